@@ -1,0 +1,14 @@
+"""What a user can ask of a trace."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TraceOptions:
+    ignore: tuple[str, ...] = ()
+    """Module paths or file:line patterns whose births are deliberate."""
+    sync: bool = False
+    poison: bool = False
+    eager: bool = False
+    from_step: int = 0
+    keep_going: bool = False

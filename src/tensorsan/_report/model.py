@@ -133,3 +133,23 @@ class Unchecked:
 
     what: str
     why: str
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """One tensor of a scanned file, with its census."""
+
+    file: str
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    size: int = 0
+    nan: int = 0
+    posinf: int = 0
+    neginf: int = 0
+    zero: int = 0
+    subnormal: int = 0
+    at_max: int = 0
+    max_abs: float = 0.0
+    first_bad: tuple[int, ...] | None = None
+    finite: bool = True

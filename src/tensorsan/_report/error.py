@@ -1,0 +1,16 @@
+"""The error that carries a report."""
+
+from tensorsan._errors import TensorsanError
+from tensorsan._report.model import Unchecked
+from tensorsan._report.report import Report
+
+_LOST = Unchecked("the values behind this error", "the error was made from its message alone, without its report")
+
+
+class NumericsError(TensorsanError, FloatingPointError):
+    """A non-finite value did harm. `report` says where it was born."""
+
+    def __init__(self, message: str, report: Report | None = None) -> None:
+        super().__init__(message)
+        # A DataLoader raises a worker's error again from its text. The stand-in must not read as clean.
+        self.report = Report(unchecked=(_LOST,)) if report is None else report

@@ -1,0 +1,86 @@
+"""The Report, and its life as a JSON file."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tensorsan._errors import TensorsanError
+from tensorsan._report.atomic import write_atomically
+from tensorsan._report.codec import decode, encode
+from tensorsan._report.model import Finding, Ignored, Note, StoredTensor, Unchecked
+
+SCHEMA = 1
+
+
+class ReportError(TensorsanError):
+    """A report could not be read or written."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What was found, what was let pass and what was not checked."""
+
+    schema: int = SCHEMA
+    program_status: int | None = None
+    """The exit status of the program under `tensorsan run`."""
+    findings: tuple[Finding, ...] = ()
+    warnings: tuple[Note, ...] = ()
+    ignored: tuple[Ignored, ...] = ()
+    unchecked: tuple[Unchecked, ...] = ()
+    tensors: tuple[StoredTensor, ...] = ()
+
+    @property
+    def verdict(self) -> Literal["clean", "findings", "incomplete"]:
+        if self.findings:
+            return "findings"
+        return "incomplete" if self.unchecked else "clean"
+
+    def to_json(self) -> str:
+        """Return strict JSON: a non-finite number is the string "nan", "inf" or "-inf"."""
+        fields = {"schema": self.schema, "verdict": self.verdict, **encode(self)}
+        return json.dumps(fields, indent=2, allow_nan=False) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str | bytes, name: str = "the text") -> Report:
+        """Read a report. `name` says in an error where the text came from."""
+        if not text.strip():
+            raise ReportError(f"{name} is empty, so it is not a tensorsan report")
+        try:
+            data = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ReportError(f"{name} is not a tensorsan report, or is cut short: bad JSON ({error})") from None
+        if not isinstance(data, dict) or not {"schema", "verdict", "findings"} <= data.keys():
+            raise ReportError(f'{name} is not a tensorsan report: it lacks "schema", "verdict" or "findings"')
+        if isinstance(data["schema"], int) and data["schema"] > SCHEMA:
+            raise ReportError(
+                f"{name} has schema {data['schema']}, and this version reads up to {SCHEMA}; upgrade tensorsan"
+            )
+        try:
+            report = decode(cls, data, "report")
+        except (ValueError, OverflowError) as error:
+            raise ReportError(f"{name} is damaged: {error}") from None
+        if data["verdict"] != report.verdict:
+            raise ReportError(
+                f"{name} is damaged: its verdict is {data['verdict']!r}, but its contents say {report.verdict!r}"
+            )
+        return report
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        """Read a report that `save` or `--json` wrote."""
+        try:
+            content = Path(path).read_bytes()
+        except OSError as error:
+            raise ReportError(f"cannot read {os.fspath(path)}: {error.strerror}") from error
+        return cls.from_json(content, os.fspath(path))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as JSON, atomically."""
+        try:
+            write_atomically(Path(path), self.to_json())
+        except OSError as error:
+            raise ReportError(f"cannot write the report to {os.fspath(path)}: {error.strerror}") from error

@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.26)
+project(tensorsan LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(native src/tensorsan/_census/native)
+nanobind_add_module(_native STABLE_ABI NOMINSIZE ${native}/module.cpp ${native}/cpu.cpp ${native}/plan.cpp ${native}/queue.cpp)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# One source, compiled once for each instruction set. The module picks among them when it is loaded.
+function(add_cpu_kernel name)
+  add_library(${name} OBJECT ${native}/cpu_kernel.cpp)
+  target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name})
+  target_compile_options(${name} PRIVATE -Wall -Wextra ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_cpu_kernel(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_cpu_kernel(avx2 -mavx2)
+  add_cpu_kernel(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  target_compile_definitions(_native PRIVATE TENSORSAN_X86)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION tensorsan/_census)

@@ -51,9 +51,7 @@ class _Finder:
         # Other import hooks delegate as this one does, and would come back here for ever.
         self._searching.add(name)
         try:
-            specs = (
-                finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec")
-            )
+            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
             spec = next((spec for spec in specs if spec is not None), None)
         finally:
             self._searching.discard(name)

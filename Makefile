@@ -1,0 +1,34 @@
+# Each target sets up what it needs in .venv. The machine needs Python 3.11 or later and a C++ compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+NATIVE := CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+
+.PHONY: demo test lint
+
+# Status 3 means a finding, which is what the demo is there to show.
+demo: $(VENV)/.built $(VENV)/.group-demo
+	$(BIN)/tensorsan run examples/train.py; test $$? -eq 3
+
+test: $(VENV)/.built $(VENV)/.group-dev
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.built $(VENV)/.group-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=25.1'
+	@touch $@
+
+$(VENV)/.built: pyproject.toml $(NATIVE) | $(VENV)/.created
+	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/.group-%: pyproject.toml | $(VENV)/.created
+	$(PIP) --group $*
+	@touch $@

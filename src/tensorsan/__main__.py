@@ -1,0 +1,5 @@
+"""`python -m tensorsan`."""
+
+from tensorsan._cli import main
+
+main()

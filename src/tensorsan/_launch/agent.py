@@ -1,0 +1,133 @@
+"""Inside one process of the program: runs the tracer and keeps that process's part of the report up to date."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn
+
+from tensorsan._launch.mailbox import STOP_STATUS, Mailbox
+from tensorsan._launch.parts import Part, read_settings, write_part
+from tensorsan._pytorch import Tracer
+from tensorsan._render import plain_text
+from tensorsan._report import Report
+
+
+class Agent:
+    def __init__(self, folder: str) -> None:
+        self._mailbox = Mailbox(folder)
+        self._settings = read_settings(self._mailbox)
+        self._tracer = Tracer(self._settings.trace, self._on_finding)
+
+    def start(self) -> None:
+        self._open_part()
+        self._tracer.start()
+        # Handlers run last in, first out, so the program's own are still traced.
+        atexit.register(self._finish)
+        os.register_at_fork(after_in_child=self._after_fork)
+        # These three leave without running exit handlers; every forked worker ends by the first.
+        os._exit = self._finishing(os._exit)  # type: ignore[assignment]
+        os.execv = self._handing_over(os.execv)
+        os.execve = self._handing_over(os.execve)
+        ForkingPickler.dumps = self._saving_after(ForkingPickler.dumps)  # type: ignore[method-assign]
+
+    def _open_part(self) -> None:
+        """Write a part at once, so that the process is missed if it is killed."""
+        self._lock = threading.RLock()
+        self._name = f"{time.time_ns()}-{os.getpid()}"
+        self._part = Part(os.getpid(), os.path.basename(sys.argv[0]) if sys.argv else "", Report())
+        self._write()
+
+    def _after_fork(self) -> None:
+        # `subprocess` runs fork handlers for the sake of `preexec_fn`, in a child that goes on to exec from C.
+        forker = sys._getframe().f_back
+        if forker is None or forker.f_globals.get("__name__") != "subprocess":
+            self._open_part()
+
+    def _on_finding(self, report: Report) -> None:
+        self._save(report)
+        self._mailbox.announce_finding()
+        go_on = self._settings.trace.keep_going
+        if self._settings.pdb:
+            from tensorsan._launch.debugger import debug
+
+            go_on &= debug(report.findings[-1], self._mailbox)
+        if not go_on:
+            self._stop_program()
+
+    def _stop_program(self) -> NoReturn:
+        self._mailbox.request_stop()
+        parent = multiprocessing.parent_process()
+        if parent and parent.pid and multiprocessing.current_process().daemon:
+            # A DataLoader answers a failed worker with an error of its own, even in the midst of a `finally`.
+            os.kill(parent.pid, signal.SIGURG)
+            raise SystemExit(0)
+        raise SystemExit(STOP_STATUS)
+
+    def _finish(self) -> None:
+        # A fork made in C runs no fork handler, and its child must not close its parent's part.
+        if self._part.pid == os.getpid():
+            self._save(self._tracer.stop(), finished=True)
+
+    def _save(self, report: Report, *, finished: bool = False) -> None:
+        with self._lock:
+            # Another thread may have saved a later report between the making of this one and now.
+            if len(report.findings) < len(self._part.report.findings):
+                report = self._part.report
+            tracer = self._tracer
+            part = replace(self._part, report=report, traced=tracer.traced, steps=tracer.steps, finished=finished)
+            if part != self._part:
+                self._part = part
+                self._write()
+
+    def _write(self) -> None:
+        try:
+            write_part(self._mailbox, self._name, self._part)
+        except OSError as error:
+            if self._part.report.findings:
+                print(plain_text(self._part.report), file=sys.stderr)
+                print(f"tensorsan: the above could not be handed to the launcher: {error}", file=sys.stderr)
+
+    def _finishing(self, leave: Callable[[int], NoReturn]) -> Callable[[int], NoReturn]:
+        @functools.wraps(leave)
+        def finish_and_leave(status: int) -> NoReturn:
+            try:
+                self._finish()
+            finally:
+                leave(status)
+
+        return finish_and_leave
+
+    def _handing_over(self, execute: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+        @functools.wraps(execute)
+        def save_and_execute(*args: Any, **kwargs: Any) -> NoReturn:
+            # The tracer is left running, since an exec may fail and the program go on.
+            self._save(self._tracer.report(), finished=True)
+            try:
+                execute(*args, **kwargs)
+            finally:
+                self._save(self._tracer.report())
+
+        return save_and_execute
+
+    def _saving_after(self, dumps: Callable[..., Any]) -> Any:
+        """A daemonic worker is terminated without notice, so it saves its part before each result that it sends."""
+        unbound = dumps.__func__  # type: ignore[attr-defined]
+
+        @functools.wraps(unbound)
+        def dump_and_save(*args: Any, **kwargs: Any) -> Any:
+            message = unbound(*args, **kwargs)
+            if multiprocessing.current_process().daemon and not self._part.finished:
+                self._save(self._tracer.report())
+            return message
+
+        return classmethod(dump_and_save)

@@ -1,0 +1,99 @@
+"""Arms a Python process under `tensorsan run`, then makes way for the sitecustomize that it hides.
+
+This runs in every Python process of the program, whatever its version and whether or not it has tensorsan. Until
+PyTorch is imported it does not load the package, which would load NumPy before the program has set it up.
+"""
+
+from __future__ import annotations
+
+# The `signal` module would bring in `enum`, which costs more than all the rest of this file.
+import _signal  # type: ignore[import-not-found]
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _load(*path: str) -> Any:
+    module = type(sys)("tensorsan_boot")
+    SourceFileLoader(module.__name__, os.path.normpath(os.path.join(_HERE, *path))).exec_module(module)
+    return module
+
+
+def _mark_booted() -> None:
+    _mailbox.mark(_protocol.BOOTED, os.getpid())
+
+
+def _load_tracer(_torch: object) -> None:
+    # Starting the agent is left to a second hook, since it may be the tracer's own import that brought in PyTorch.
+    try:
+        __import__("tensorsan._pytorch")
+    except Exception as error:
+        _mark_unarmed(error)
+
+
+def _start_agent(_tracer: object) -> None:
+    try:
+        from tensorsan._launch.agent import Agent
+
+        Agent(_mailbox.folder).start()
+    except Exception as error:
+        _mark_unarmed(error)
+
+
+def _mark_unarmed(error: Exception) -> None:
+    why = f"{sys.executable} could not start tensorsan ({type(error).__name__}: {error})"
+    if isinstance(error, ImportError):
+        why += "; install it for that interpreter"
+    _mailbox.mark(_protocol.UNARMED, os.getpid(), why)
+
+
+def _watch_dismissals(popen_fork: Any) -> None:
+    """Pools and DataLoaders end their workers with a signal. Every start method's Popen derives from this one."""
+    terminate = popen_fork.Popen.terminate
+
+    def dismiss(self: Any) -> None:
+        if any(child.pid == self.pid and child.daemon for child in sys.modules["multiprocessing"].active_children()):
+            _mailbox.mark(_protocol.DISMISSED, self.pid)
+        terminate(self)
+
+    popen_fork.Popen.terminate = dismiss
+
+
+def _stop_if_asked(_number: int, frame: FrameType | None) -> None:
+    """End the main thread in good order, because another thread or process has a finding."""
+    if frame is None or not _mailbox.stop_requested():
+        return
+    while frame.f_back is not None:
+        frame = frame.f_back
+    # Clean-up is not cut short: `finally` blocks have an exception, and exit handlers have no module beneath them.
+    cleaning_up = sys.exc_info()[0] is not None or frame.f_code.co_name not in ("<module>", "_run_module_as_main")
+    multiprocessing = sys.modules.get("multiprocessing")
+    ended_by_parent = hasattr(multiprocessing, "current_process") and multiprocessing.current_process().daemon  # type: ignore[union-attr]
+    if not cleaning_up and not ended_by_parent:
+        raise SystemExit(_protocol.STOP_STATUS)
+
+
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+_protocol = _load("..", "mailbox.py")
+_mailbox = _protocol.Mailbox(os.environ.get(_protocol.VARIABLE, ""))
+
+if _mailbox.folder:
+    _mark_booted()
+    os.register_at_fork(after_in_child=_mark_booted)
+    # SIGURG is ignored by default and all but unused, so the launcher can send it to any process.
+    _signal.signal(_signal.SIGURG, _stop_if_asked)
+    _when_imported = _load("..", "..", "_imports.py").when_imported
+    _when_imported("multiprocessing.popen_fork", _watch_dismissals)
+    _when_imported("tensorsan._pytorch", _start_agent)
+    _when_imported("torch", _load_tracer)
+
+# If there is no other sitecustomize, `site` takes the ImportError to mean just that, as in a plain run.
+del sys.modules["sitecustomize"]
+__import__("sitecustomize")

@@ -1,0 +1,68 @@
+"""The folder through which the launcher and the program's processes tell each other things.
+
+Every Python process of the program loads this file by its path at start-up, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import os
+
+VARIABLE = "TENSORSAN_RUN_FOLDER"
+
+BOOTED = "booted"
+"""The process loaded our sitecustomize, so it will be traced if it imports PyTorch."""
+UNARMED = "unarmed"
+"""The process imported PyTorch but could not be traced. The mark's text says why."""
+DISMISSED = "dismissed"
+"""The process was a daemonic worker, and its parent terminated it in the normal course."""
+
+STOP_STATUS = 3
+
+
+class Mailbox:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.parts = os.path.join(folder, "parts")
+        self.settings = os.path.join(folder, "settings.json")
+        self.debugger_lock = os.path.join(folder, "debugger")
+        self._news = os.path.join(folder, "news")
+        self._stop = os.path.join(folder, "stop")
+
+    def create(self) -> None:
+        for name in (self.parts, BOOTED, UNARMED, DISMISSED):
+            os.mkdir(os.path.join(self.folder, name))
+
+    def mark(self, kind: str, pid: int, text: str = "") -> None:
+        _append(os.path.join(self.folder, kind, str(pid)), text)
+
+    def is_marked(self, kind: str, pid: int) -> bool:
+        return os.path.exists(os.path.join(self.folder, kind, str(pid)))
+
+    def texts(self, kind: str) -> list[str]:
+        texts = []
+        for name in sorted(os.listdir(os.path.join(self.folder, kind))):
+            with open(os.path.join(self.folder, kind, name), "rb") as mark:
+                texts.append(os.fsdecode(mark.read()))
+        return texts
+
+    def announce_finding(self) -> None:
+        _append(self._news, "!")
+
+    def findings_announced(self) -> int:
+        return os.path.getsize(self._news) if os.path.exists(self._news) else 0
+
+    def request_stop(self) -> None:
+        _append(self._stop, "")
+
+    def stop_requested(self) -> bool:
+        return os.path.exists(self._stop)
+
+
+def _append(path: str, text: str) -> None:
+    try:
+        with open(path, "ab") as file:
+            file.write(os.fsencode(text))
+    except OSError:
+        # The program must go on when it outlives the launcher, or runs where the folder is not. While the launcher
+        # lives, a missing mark can only make it report more as unchecked.
+        return

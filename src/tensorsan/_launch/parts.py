@@ -1,0 +1,46 @@
+"""What the launcher tells each process, and the part of the report that each hands back."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorsan._launch.mailbox import Mailbox
+from tensorsan._origin.options import TraceOptions
+from tensorsan._report import Report
+from tensorsan._report.atomic import write_atomically
+from tensorsan._report.codec import decode, encode
+
+
+@dataclass(frozen=True)
+class Settings:
+    trace: TraceOptions
+    pdb: bool = False
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one process has seen so far."""
+
+    pid: int
+    program: str
+    report: Report
+    traced: bool = False
+    steps: int = 0
+    finished: bool = False
+
+
+def write_settings(mailbox: Mailbox, settings: Settings) -> None:
+    write_atomically(Path(mailbox.settings), json.dumps(encode(settings)))
+
+
+def read_settings(mailbox: Mailbox) -> Settings:
+    return decode(Settings, json.loads(Path(mailbox.settings).read_bytes()), "settings")
+
+
+def write_part(mailbox: Mailbox, name: str, part: Part) -> None:
+    write_atomically(Path(mailbox.parts, f"{name}.json"), json.dumps(encode(part)))
+
+
+def read_parts(mailbox: Mailbox) -> list[Part]:
+    """Return the parts in the order in which their processes began to be traced."""
+    return [decode(Part, json.loads(path.read_bytes()), "part") for path in sorted(Path(mailbox.parts).glob("*.json"))]

@@ -1,0 +1,138 @@
+"""Starting the program, and seeing it to its end."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tensorsan._launch.command import LaunchError
+from tensorsan._launch.family import Family
+from tensorsan._launch.mailbox import DISMISSED, UNARMED, VARIABLE, Mailbox
+from tensorsan._launch.merge import Evidence
+from tensorsan._launch.parts import Settings, read_parts, write_settings
+from tensorsan._launch.relay import SignalRelay
+
+_BOOT_FOLDER = Path(__file__).with_name("boot")
+_TICK_SECONDS = 0.05
+_STRAGGLER_SECONDS = 3
+"""How long a helper process, such as a fork server, may take to notice that the program has ended."""
+_ASK_EVERY_SECONDS = 1
+"""Also the time that other ranks have to reach their own symptom, which may lead to the real origin."""
+_TERMINATE_AFTER_SECONDS = 10
+_KILL_AFTER_SECONDS = 15
+_PR_SET_PDEATHSIG = 1
+
+
+def supervise(
+    command: Sequence[str], settings: Settings, on_news: Callable[[Evidence], None], on_end: Callable[[Evidence], int]
+) -> int:
+    """Run the program, and return what `on_end` does.
+
+    `on_news` is called when it has started and after each finding. Both calls are safe from a late Ctrl-C.
+    """
+    with SignalRelay() as relay, tempfile.TemporaryDirectory(prefix="tensorsan-", ignore_cleanup_errors=True) as folder:
+        mailbox = Mailbox(os.path.abspath(folder))
+        mailbox.create()
+        write_settings(mailbox, settings)
+        run = _Run(_start(command, mailbox), mailbox, relay, settings)
+        run.follow(on_news)
+        return on_end(run.evidence())
+
+
+def _start(command: Sequence[str], mailbox: Mailbox) -> subprocess.Popen[bytes]:
+    search_path = os.pathsep.join(filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": search_path, VARIABLE: mailbox.folder}
+    try:
+        # Descriptors stay open for the sake of `3< data` and `<(...)`.
+        return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_die_with_launcher)
+    except OSError as error:
+        raise LaunchError(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+def _die_with_launcher() -> None:
+    """SIGKILL cannot be passed on, and must not leave the program behind with its GPU."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+class _Run:
+    def __init__(
+        self, program: subprocess.Popen[bytes], mailbox: Mailbox, relay: SignalRelay, settings: Settings
+    ) -> None:
+        self._program = program
+        self._mailbox = mailbox
+        self._relay = relay
+        self._settings = settings
+        self._family = Family(program.pid, mailbox)
+
+    def follow(self, on_news: Callable[[Evidence], None]) -> None:
+        told = None
+        while self._program.poll() is None:
+            stopping = self._mailbox.stop_requested()
+            if told != (announced := self._mailbox.findings_announced()):
+                told = announced
+                on_news(self.evidence())
+            if stopping:
+                break
+            self._tick()
+        deadline = time.monotonic() + _STRAGGLER_SECONDS
+        while not self._mailbox.stop_requested() and self._unfinished() and time.monotonic() < deadline:
+            self._tick()
+        if self._mailbox.stop_requested():
+            self._stop_everything()
+
+    def evidence(self) -> Evidence:
+        if not os.path.isdir(self._mailbox.parts):
+            raise LaunchError(f"{self._mailbox.folder} was removed during the run, and the report with it; set TMPDIR")
+        parts = read_parts(self._mailbox)
+        code = self._program.returncode
+        killer = -code if code is not None and code < 0 else None
+        return Evidence(
+            parts=parts,
+            status=128 + killer if killer else code,
+            signal=_signal_name(killer) if killer else None,
+            root=self._program.pid,
+            from_step=self._settings.trace.from_step,
+            stopped=self._mailbox.stop_requested(),
+            dismissed={part.pid for part in parts if self._mailbox.is_marked(DISMISSED, part.pid)},
+            living=self._family.living(),
+            unarmed=self._mailbox.texts(UNARMED),
+            untraced=self._family.untraced,
+        )
+
+    def _tick(self) -> None:
+        time.sleep(_TICK_SECONDS)
+        self._relay.forward_to(self._program)
+        self._family.look()
+
+    def _unfinished(self) -> set[int]:
+        pids = {part.pid for part in read_parts(self._mailbox) if not part.finished}
+        for pid in pids:
+            self._family.adopt(pid)
+        return pids & self._family.living()
+
+    def _stop_everything(self) -> None:
+        """Ask every process to end in good order, then insist."""
+        self._unfinished()
+        asks = range(_ASK_EVERY_SECONDS, _TERMINATE_AFTER_SECONDS, _ASK_EVERY_SECONDS)
+        schedule = [(delay, signal.SIGURG) for delay in asks]
+        schedule += [(_TERMINATE_AFTER_SECONDS, signal.SIGTERM), (_KILL_AFTER_SECONDS, signal.SIGKILL)]
+        started = time.monotonic()
+        for delay, number in schedule:
+            while time.monotonic() < started + delay:
+                if self._program.poll() is not None and not self._family.living():
+                    return
+                self._tick()
+            self._family.send(number)
+        self._program.wait()

@@ -1,0 +1,76 @@
+"""The parts of a report, each put in a few words."""
+
+import math
+import os
+import re
+
+from tensorsan._report import Finding, Values
+
+_INSTALL_FOLDER = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+
+
+def headline(finding: Finding) -> str:
+    symptom, origin = finding.symptom, finding.origin
+    text = symptom.what or "A non-finite value"
+    if symptom.file:
+        text += f" ({place(symptom.file, symptom.line)})"
+    text += ", born"
+    if kinds := _kinds(finding.values):
+        text += f" as {' and '.join(kinds)}"
+    if owner := origin.module or origin.node or origin.tensor:
+        return f"{text} in {owner}"
+    return f"{text} at {place(origin.file, origin.line)}" if origin.file else f"{text} at an unknown place"
+
+
+def short_path(file: str) -> str:
+    """An installed file from its package on, and a file below the working folder from there on."""
+    if installed := _INSTALL_FOLDER.match(file):
+        return file[installed.end() :]
+    try:
+        return file.removeprefix(os.path.join(os.getcwd(), ""))
+    except FileNotFoundError:
+        return file
+
+
+def place(file: str | None, line: int | None) -> str:
+    if not file:
+        return ""
+    return short_path(file) if line is None else f"{short_path(file)}:{line}"
+
+
+def damage(values: Values) -> str:
+    """Such as "3 of 1,024 float16 values are Inf, first at [0, 7]"; empty when all are finite."""
+    kinds = _kinds(values)
+    if not kinds:
+        return ""
+    bad, size = sum(kinds.values()), math.prod(values.shape)
+    what = " and ".join(kinds if len(kinds) == 1 else (f"{kind} ({number:,})" for kind, number in kinds.items()))
+    if size == 1:
+        return f"its one {values.dtype} value is {what}"
+    text = f"{bad:,} of {size:,} {values.dtype} values {'is' if bad == 1 else 'are'} {what}"
+    if values.first_bad is None or bad == size:
+        return text
+    return f"{text}, {'at' if bad == 1 else 'first at'} {list(values.first_bad)}"
+
+
+def operand(values: Values) -> str:
+    counts = [f"{number:,} {kind}" for kind, number in _kinds(values).items()] or ["finite"]
+    largest = None if values.max_abs is None else f"largest finite magnitude {values.max_abs:.6g}"
+    return join(f"{values.dtype} {list(values.shape)}", *counts, largest)
+
+
+def passed_on(ops: int) -> str:
+    return "1 op passes it on" if ops == 1 else f"{ops:,} ops pass it on"
+
+
+def count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def join(*parts: str | None) -> str:
+    return ", ".join(part for part in parts if part)
+
+
+def _kinds(values: Values | None) -> dict[str, int]:
+    counts = {"NaN": values.nan, "Inf": values.posinf, "-Inf": values.neginf} if values else {}
+    return {kind: number for kind, number in counts.items() if number}

@@ -1,0 +1,152 @@
+"""The words for each cause: what happened, and what to change."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Advice(NamedTuple):
+    explanation: str
+    fix: str
+
+
+# The fields are {op}, {value} (NaN or Inf), {format} and {limit}.
+CAUSES = {
+    "overflow": Advice(
+        "The result of {op} is too large for {format}, which ends at {limit}.",
+        "Keep the operands smaller: normalise the inputs, lower the learning rate, or clip the gradients.",
+    ),
+    "cast_overflow": Advice(
+        "A value beyond {limit} was converted to {format}, which cannot hold it.",
+        "Scale or clamp the value to within {limit} before the cast, or keep it in a wider format.",
+    ),
+    "division_by_zero": Advice(
+        "{op} met a pole: it is not finite where its operand is exactly zero or at the edge of its domain.",
+        "Keep the divisor away from zero with clamp(min=eps), or leave those elements out before dividing.",
+    ),
+    "domain_error": Advice(
+        "{op} is undefined for some of its operand's values.",
+        "Clamp the operand to the op's domain, if only rounding took it outside; else mend what computes it.",
+    ),
+    "singular_derivative": Advice(
+        "The forward result is finite, but its derivative is not at this point, such as sqrt at 0 or acos at 1.",
+        "Keep the operand away from that point: add a small epsilon inside the op, or clamp just short of it.",
+    ),
+    "discarded_branch": Advice(
+        "The forward pass made {value} here and discarded it, but the derivative still runs on those elements, "
+        "and 0 * NaN is NaN.",
+        "Make the operand safe before the op, with clamp or where, and do not only mask its result.",
+    ),
+    "masked_row": Advice(
+        "A row of {op} is masked out entirely, so there is nothing to normalise over.",
+        "Leave at least one position of each row unmasked, such as its diagonal, and zero those rows afterwards.",
+    ),
+    "empty_reduction": Advice(
+        "{op} had too few elements to work on, and divided 0 by 0.",
+        "Handle the empty case: divide the sum by a count clamped to at least 1, or skip the term.",
+    ),
+    "misused_sentinel": Advice(
+        "A NaN or Inf that the program wrote on purpose was used as a number by {op}.",
+        "Take those elements out before this op, by indexing or with where. Multiplying by a mask does not do it.",
+    ),
+    "epsilon_underflow": Advice(
+        "The epsilon that should keep {op} away from zero is itself 0 in {format}.",
+        "Use an epsilon of at least 1e-4, or compute this step in float32.",
+    ),
+    "divergence": Advice(
+        "Training diverged, until {op} went past {limit}, where {format} ends.",
+        "Lower the learning rate, or clip the gradients; resume from before the growth began.",
+    ),
+    "unwritten_memory": Advice(
+        "Memory from {op} was read before anything had been written to it.",
+        "Initialise it, or allocate it with zeros.",
+    ),
+    "bad_input": Advice(
+        "The data already held {value} when it came in.",
+        "Clean or drop those samples where they are loaded, or mask them before the model computes with them.",
+    ),
+    "bad_weight": Advice(
+        "A weight already held {value} before the traced code used it.",
+        "Load an earlier checkpoint, or mend how this one was saved or converted.",
+    ),
+    "absorbed_overflow": Advice(
+        "The result of {op} is too large for {format}, which ends at {limit}. A later op turns the Inf back into a "
+        "finite number, so the answer is wrong without any NaN.",
+        "Compute this step in a wider format, or scale its operands down first.",
+    ),
+    "unseen_kernel": Advice(
+        "{value} came out of code that the tracer cannot look into: {op}.",
+        "Check that code for divisions, logarithms and exponentials, and that it writes all of its output.",
+    ),
+    "unknown": Advice(
+        "{op} gave {value} from finite operands.",
+        "Run the op by itself on these operands, in float64, to tell a limit of the format from a fault in the kernel.",
+    ),
+}
+
+_WIDEN = "Keep this layer in float32, or use bfloat16."
+_OVERFLOWS = ("overflow", "absorbed_overflow")
+_CTC = "_ctc_loss _cudnn_ctc_loss _ctc_loss_backward"
+_SOLVERS = """linalg_cholesky_ex linalg_inv_ex _linalg_solve_ex linalg_solve_triangular triangular_solve cholesky_solve
+    cholesky_inverse linalg_lu_solve _linalg_slogdet"""
+
+# (causes, ops or "" for any, circumstance or "", fix). The first row that fits replaces the cause's own fix.
+FIXES: tuple[tuple[tuple[str, ...], str, str, str], ...] = (
+    (("overflow", "cast_overflow"), "", "mask", "Mask with masked_fill and torch.finfo(dtype).min, or with -1e4."),
+    (
+        _OVERFLOWS,
+        "exp exp2 expm1 sinh cosh",
+        "",
+        "Use a stable form (sigmoid, softplus, logsumexp, log_softmax), subtract the maximum, or clamp the exponent.",
+    ),
+    (_OVERFLOWS, "prod cumprod _linalg_det", "", "Work with logarithms: a sum of logs, or slogdet."),
+    (_OVERFLOWS, "", "scaled", "Step through the loss scaler, and compute this op in float32 if its scale collapses."),
+    (_OVERFLOWS, "", "narrow", _WIDEN),
+    (
+        ("epsilon_underflow",),
+        "",
+        "optimizer",
+        "Keep the weights in float32 and use autocast, or give the optimizer eps=1e-4.",
+    ),
+    (
+        ("division_by_zero",),
+        "log log2 log10 log1p xlogy",
+        "",
+        "Keep the operand above zero with clamp(min=eps), or work from logits with log_softmax or logsigmoid.",
+    ),
+    (("division_by_zero", "domain_error"), "acos asin atanh logit erfinv", "", "Clamp the operand inside its range."),
+    (
+        ("domain_error",),
+        "sqrt rsqrt log log2 log10 pow",
+        "",
+        "The operand is negative. Clamp it at a small positive value, if only rounding took it below zero; else mend "
+        "what computes it.",
+    ),
+    (
+        ("domain_error", "singular_derivative"),
+        _CTC,
+        "",
+        "A target is too long for its input. Drop such samples, or pass zero_infinity=True.",
+    ),
+    (("domain_error",), _SOLVERS, "", "The matrix is singular or indefinite. Add a small multiple of the identity."),
+    (
+        ("empty_reduction",),
+        "nll_loss_forward nll_loss2d_forward",
+        "",
+        'Every label is ignored or has weight 0. Skip such batches, or use reduction="sum" over a count of at least 1.',
+    ),
+    (
+        ("empty_reduction",),
+        "var std var_mean std_mean",
+        "",
+        "The deviation of one element is undefined. Pass correction=0, or skip batches of one.",
+    ),
+    (("unseen_kernel",), "", "compiled", "Run again without compilation to find the op inside."),
+)
+
+
+def fix_for(cause: str, op: str, circumstances: set[str]) -> str:
+    for causes, ops, circumstance, fix in FIXES:
+        if cause in causes and (not ops or op in ops.split()) and (not circumstance or circumstance in circumstances):
+            return fix
+    return CAUSES[cause].fix

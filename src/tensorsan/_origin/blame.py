@@ -1,0 +1,285 @@
+"""Ties each non-finite output of an op to the births that it inherits, or makes the op a birth itself.
+
+Walking back from a symptom would need the whole tape. Carrying the origin forward gives the same answer in bounded
+memory.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from tensorsan._origin import causes
+from tensorsan._origin.ledger import Ledger
+from tensorsan._origin.ops import OPAQUE, RECOUNT, Role
+from tensorsan._origin.strands import Act, Birth, Intent, Strand, most_suspect
+from tensorsan._origin.tape import DATA, INF, MASKS, NAN, NEGINF, POSINF, Event, Value, Writer, kind_names
+
+UNSEEN_WRITE = "no op that the tracer saw wrote it; an extension, a kernel or a NumPy view may have, at any time before"
+UNEXPLAINED = "its operands, when last counted, do not explain it; code that the tracer cannot see may have written them"
+_MOVERS = (Role.COPY, Role.MOVE)
+
+
+class Blame:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def strands_of(self, event: Event, output: Value) -> tuple[Strand, ...]:
+        """Account for every kind of non-finite value in the output."""
+        if event.rule.role is Role.RECOUNT:
+            return most_suspect(self._recounted(event, output))
+        sources = _sources(event)
+        if event.rule.role in _MOVERS or event.rule.casts:
+            strands = self._moved(event, output, sources)
+        else:
+            strands = self._computed(event, output, sources)
+        return most_suspect(strands)
+
+    def _moved(self, event: Event, output: Value, sources: list[Strand]) -> list[Strand]:
+        assert output.format is not None
+        kinds = output.kinds
+        written = _scalar_kinds(event.scalars) & kinds
+        twins = [value for value in event.inputs if value.strands and _same_damage(value, output)]
+        if twins and len(sources) > 1:
+            sources = [strand for value in twins for strand in value.strands]
+        strands = [strand.onward(strand.kinds & kinds) for strand in sources if strand.kinds & kinds]
+        if written:
+            strands.append(self._sentinel(event, output, written))
+        unexplained = kinds & ~_kinds_of(strands)
+        if unexplained & NAN and _kinds_of(sources) & INF and not _overflows_in_cast(event, output):
+            # A format without Inf turns it into NaN, and so does adding at an index.
+            return strands + self._turned_nan(event, output, sources)
+        if unexplained or (event.rule.casts and _overflows_in_cast(event, output)):
+            strands.append(self._born(event, output, unexplained or kinds & INF or kinds))
+        return strands
+
+    def _computed(self, event: Event, output: Value, sources: list[Strand]) -> list[Strand]:
+        kinds = output.kinds
+        if written := _scalar_kinds(event.scalars) if event.rule.elementwise else 0:
+            sources = [*sources, self._sentinel(event, output, written)]
+        strands: list[Strand] = []
+        born = 0
+        if kinds & NAN:
+            nans = [strand for strand in sources if strand.kinds & NAN]
+            strands += [self._carried(event, output, strand, NAN) for strand in nans]
+            if not nans:
+                strands += self._turned_nan(event, output, sources)
+            elif not any(strand.armed for strand in nans):
+                strands += self._turned_nan(event, output, [strand for strand in sources if strand.armed])
+            born |= 0 if strands else NAN
+        if kinds & INF:
+            infs = _infinite_sources(event, sources)
+            signed = event.rule.keeps_sign and all(scalar >= 0 for scalar in event.scalars)
+            for strand in infs:
+                if passed := kinds & INF & (strand.kinds if signed else INF):
+                    strands.append(self._carried(event, output, strand, passed))
+            born |= kinds & INF & ~_kinds_of(strands)
+        if not born and event.rule.elementwise and not written and output.bad > _most_inherited(event, output):
+            born = kinds & ~_kinds_of(sources) or kinds
+        if born:
+            strands.append(self._born(event, output, born))
+        return strands
+
+    def _carried(self, event: Event, output: Value, source: Strand, kinds: int) -> Strand:
+        """The strand of a value that an op computed with, and passed on as what it was."""
+        rule, birth = event.rule, source.birth
+        spreads = not rule.elementwise and rule.role is not Role.OPAQUE
+        if birth.intent is Intent.SENTINEL and _misuses(event, output, source):
+            return self._misuse(event, output, [source], kinds)
+        strand = source.onward(kinds)
+        strand.computed = True
+        strand.rooted |= rule.root or (rule.power and any(0 < abs(power) < 1 for power in event.scalars))
+        strand.spread |= spreads
+        if rule.role is Role.OPAQUE and birth.cause != "unseen_kernel":
+            strand.unseen = event.op
+        if birth.intent is Intent.INPUT and strand.weight is None:
+            strand.weight = _weight_name(event, source)
+        if birth.intent in (Intent.SENTINEL, Intent.IGNORED):
+            if strand.use is None and (rule.sums or rule.averages):
+                strand.use = _act(event, output)
+        elif birth.intent is Intent.INPUT and source.kinds != NEGINF:
+            strand.armed = True
+        elif not strand.armed:
+            strand.armed = rule.averages or (not birth.rule.logarithm and birth.kinds != NEGINF and output.basis == DATA)
+        if strand.armed and event.when.phase != source.last.when.phase and source.last.when.phase != "input":
+            strand.turn(_act(event, output, _ENTERS.get(event.when.phase, "passes it on"), "passed"))
+        elif strand.armed and spreads and not source.spread and output.bad > 1:
+            strand.turn(_act(event, output, f"spreads it to {output.bad:,} of {output.size:,} values"))
+        return strand
+
+    def _turned_nan(self, event: Event, output: Value, sources: list[Strand]) -> list[Strand]:
+        """The strands of a NaN that was made of the operands' infinities."""
+        infs = [strand for strand in sources if strand.kinds & INF]
+        if event.rule.softmax and any(strand.kinds & POSINF for strand in infs):
+            infs = [strand for strand in infs if strand.kinds & POSINF]
+        if not infs:
+            return []
+        suspects = [strand for strand in infs if strand.armed] or [
+            strand for strand in infs if strand.birth.intent < Intent.SENTINEL and not event.rule.softmax
+        ]
+        if not suspects:
+            return [self._misuse(event, output, infs, NAN)]
+        strands = []
+        for source in suspects:
+            strand = source.onward(NAN)
+            strand.armed = strand.computed = source.birth.became_nan = True
+            if source.birth.intent is Intent.INPUT and strand.weight is None:
+                strand.weight = _weight_name(event, source)
+            evidence = event.operands_at(output) if event.operands_at and not source.birth.reported else None
+            strand.turn(_act(event, output, f"{evidence} gives NaN" if evidence else _how_inf_turns(event)))
+            strands.append(strand)
+        return strands
+
+    def _misuse(self, event: Event, output: Value, sentinels: list[Strand], kinds: int) -> Strand:
+        cause = "masked_row" if event.rule.softmax and kinds & NAN else "misused_sentinel"
+        if event.rule.role is Role.OPAQUE:
+            cause = "unseen_kernel"
+        related = tuple(
+            strand.birth.act._replace(role="wrote", what=f"wrote the {kind_names(strand.birth.kinds)}")
+            for strand in most_suspect(sentinels)
+        )
+        return self._register(event, output, kinds, cause, Intent.ACCIDENT, related=related)
+
+    def _sentinel(self, event: Event, output: Value, kinds: int) -> Strand:
+        return self._register(event, output, kinds, "misused_sentinel", Intent.SENTINEL)
+
+    def _born(self, event: Event, output: Value, kinds: int) -> Strand:
+        assert output.format is not None
+        cause = causes.cause_of(event, output, kinds)
+        intent = Intent.ACCIDENT
+        if cause == "division_by_zero" and output.basis != DATA and not kinds & NAN and event.when.phase == "forward":
+            intent = Intent.SENTINEL if event.rule.logarithm and output.basis == MASKS else Intent.POLE
+        elif cause == "unseen_kernel" and kinds == NEGINF:
+            intent = Intent.POLE
+        strand = self._register(event, output, kinds, cause, intent, related=causes.lost_epsilon(event, output))
+        birth = strand.birth
+        if cause == "unknown":
+            birth.uncertain, birth.rerun = (None, None) if event.operands_at else (UNEXPLAINED, "--sync")
+        at_limit = event.rule.symbol in ("+", "-") and any(v.max_abs == output.format.max for v in event.inputs)
+        birth.masklike = cause in causes.OVERFLOWS and kinds == NEGINF and (at_limit or output.basis != DATA)
+        return strand
+
+    def _register(
+        self, event: Event, output: Value, kinds: int, cause: str, intent: Intent, related: tuple[Act, ...] = ()
+    ) -> Strand:
+        birth = Birth(_act(event, output, role="born"), event.rule, cause, intent, kinds, related=related)
+        birth.rerun = event.rerun
+        self._ledger.enter(birth)
+        if birth.intent is not Intent.SENTINEL:
+            birth.operands = tuple(value.sample() for value in event.inputs[:6] if value.format)
+            birth.evidence = event.operands_at(output) if event.operands_at else None
+        return Strand(birth, kinds, armed=birth.intent is Intent.ACCIDENT)
+
+    def _recounted(self, event: Event, output: Value) -> list[Strand]:
+        """Explain a fresh census by the newest records of that memory, and what is left over by its writer."""
+        kinds = output.kinds
+        nans, infs = output.counts[0], output.counts[1] + output.counts[2]
+        strands: list[Strand] = []
+        for record in event.inputs:
+            wanted = (NAN if nans > 0 else 0) | (INF if infs > 0 else 0)
+            for source in record.strands:
+                if source.kinds & wanted:
+                    # A view that negates or conjugates shows the other sign.
+                    signs = source.kinds & kinds & INF or (kinds & INF if source.kinds & INF else 0)
+                    strands.append(dataclasses.replace(source, kinds=source.kinds & kinds & NAN | signs))
+            nans -= record.counts[0]
+            infs -= record.counts[1] + record.counts[2]
+        left = kinds & ~_kinds_of(strands)
+        if event.writer is not None:
+            left |= (NAN if nans > 0 else 0) | (kinds & INF if infs > 0 else 0)
+        if left:
+            writer = event.writer or Writer("unknown", event.place, event.when, "unseen_kernel", (), UNSEEN_WRITE)
+            strands += self._written(writer, output, left)
+        return strands
+
+    def _written(self, writer: Writer, output: Value, kinds: int) -> list[Strand]:
+        rule = OPAQUE if writer.cause == "unseen_kernel" else RECOUNT
+        event = Event(writer.op, rule, writer.place, writer.when, writer.inputs, [output])
+        event.rerun = writer.rerun
+        sources = _sources(event)
+        if inherited := [strand for strand in sources if strand.armed]:
+            return self._computed(event, output, inherited)
+        if not kinds & ~_kinds_of(sources):
+            return [strand.onward(strand.kinds & kinds) for strand in sources if strand.kinds & kinds]
+        intent = _WRITERS_INTENT.get(writer.cause, Intent.POLE if kinds == NEGINF else Intent.ACCIDENT)
+        strand = self._register(event, output, kinds, writer.cause, intent)
+        strand.birth.uncertain = writer.uncertain
+        return [strand]
+
+
+_WRITERS_INTENT = {"bad_input": Intent.INPUT, "misused_sentinel": Intent.SENTINEL, "unwritten_memory": Intent.ACCIDENT}
+_ENTERS = {
+    "backward": "it enters the gradients",
+    "optimizer": "the optimizer applies it",
+    "forward": "a later forward pass reads it",
+}
+
+
+def _act(event: Event, output: Value, what: str = "", role: str = "changed") -> Act:
+    return Act(event.op, event.place, event.when, output.sample(), what, role)
+
+
+def _sources(event: Event) -> list[Strand]:
+    return [strand for value in event.inputs for strand in value.strands]
+
+
+def _kinds_of(strands: Sequence[Strand]) -> int:
+    kinds = 0
+    for strand in strands:
+        kinds |= strand.kinds
+    return kinds
+
+
+def _scalar_kinds(scalars: Sequence[float]) -> int:
+    kinds = 0
+    for scalar in scalars:
+        if not math.isfinite(scalar):
+            kinds |= NAN if math.isnan(scalar) else POSINF if scalar > 0 else NEGINF
+    return kinds
+
+
+def _same_damage(one: Value, other: Value) -> bool:
+    return one.size == other.size and one.counts[:3] == other.counts[:3] and one.counts[7] == other.counts[7]
+
+
+def _overflows_in_cast(event: Event, output: Value) -> bool:
+    assert output.format is not None
+    limit = output.format.max
+    return any(value.max_abs > limit for value in event.inputs) and output.bad > _most_inherited(event, output)
+
+
+def _most_inherited(event: Event, output: Value) -> int:
+    """How many of an elementwise op's outputs its operands' bad values can account for."""
+    return sum(value.bad * -(-output.size // value.size) for value in event.inputs if value.strands)
+
+
+def _infinite_sources(event: Event, sources: list[Strand]) -> list[Strand]:
+    if event.rule.divides and (event.rule.symbol != "/" or len(event.inputs) > 1):
+        # An infinite divisor gives zero.
+        divisor = {id(strand) for strand in event.inputs[-1].strands}
+        sources = [strand for strand in sources if id(strand) not in divisor]
+    return [strand for strand in sources if strand.kinds & INF]
+
+
+def _misuses(event: Event, output: Value, sentinel: Strand) -> bool:
+    """Whether the op let a sentinel destroy real values, and did not just pass it on."""
+    rule = event.rule
+    if not sentinel.kinds & NAN:
+        return rule.averages and any(value.bad < value.size for value in event.inputs if value.strands)
+    if event.learned or event.when.phase != "forward":
+        return True
+    spreads = not rule.elementwise and rule.role is not Role.OPAQUE
+    return spreads and any(value.bad < value.size for value in event.inputs if value.format)
+
+
+def _weight_name(event: Event, source: Strand) -> str | None:
+    for value in event.inputs:
+        if value.weight and any(strand is source for strand in value.strands):
+            return event.place.parameter_name(value) or ""
+    return None
+
+
+def _how_inf_turns(event: Event) -> str:
+    sums = {"*": "Inf * 0", "/": "Inf / Inf", "+": "Inf - Inf", "-": "Inf - Inf"}
+    return f"{sums[event.rule.symbol]} = NaN" if event.rule.symbol in sums else "Inf becomes NaN"

@@ -1,0 +1,60 @@
+"""How large an op's result can be, given its operands' largest magnitudes.
+
+On a GPU, reading a result costs about half as much as making it. An op in this table that has finite operands and a
+bound far below the format's limit has a finite result, which then need not be read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+
+class Bound(NamedTuple):
+    """|result| <= constant + first * A + second * B + product * A * B, for operands no larger than A and B."""
+
+    constant: float = 0.0
+    first: float = 0.0
+    second: float = 0.0
+    product: float = 0.0
+
+    def at(self, a: float, b: float = 0.0) -> float:
+        return self.constant + self.first * a + self.second * b + self.product * a * b
+
+
+ROUNDING = 1.01
+"""A result may be rounded up past its exact bound, in bfloat16 by 1 part in 256."""
+
+Formula = Callable[[int, Sequence[float], int], Bound | None]
+"""From the number of tensor operands, the scalar operands and the size of the result."""
+
+
+def _sum(tensors: int, scalars: Sequence[float], size: int) -> Bound | None:
+    factor = 1.0
+    for scalar in scalars:
+        factor *= max(1.0, abs(scalar))
+    return Bound(factor if tensors == 1 else 0.0, factor, factor)
+
+
+def _product(tensors: int, scalars: Sequence[float], size: int) -> Bound | None:
+    return Bound(product=1.0) if tensors == 2 else Bound(first=abs(scalars[0]))
+
+
+def _power(tensors: int, scalars: Sequence[float], size: int) -> Bound | None:
+    return Bound(first=1.0) if tensors == 1 and list(scalars) == [1] else None
+
+
+def _fixed(bound: Bound) -> Formula:
+    return lambda tensors, scalars, size: bound
+
+
+BOUNDS: dict[str, Formula] = {
+    "add": _sum,
+    "sub": _sum,
+    "mul": _product,
+    "pow": _power,
+    **dict.fromkeys(("neg", "abs", "relu", "silu", "gelu", "_to_copy", "threshold_backward"), _fixed(Bound(first=1.0))),
+    **dict.fromkeys(("tanh", "sigmoid", "sin", "cos", "_softmax"), _fixed(Bound(constant=1.0))),
+    "silu_backward": _fixed(Bound(first=1.2)),
+    "_log_softmax": _fixed(Bound(constant=50.0, first=2.0)),
+}

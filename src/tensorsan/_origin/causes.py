@@ -1,0 +1,101 @@
+"""Why a value was born, judged from the censuses of an op's operands."""
+
+from __future__ import annotations
+
+import math
+
+from tensorsan._origin.ops import Role
+from tensorsan._origin.strands import Act
+from tensorsan._origin.tape import NAN, Event, Value
+
+OVERFLOWS = frozenset({"overflow", "cast_overflow", "divergence"})
+
+
+def cause_of(event: Event, output: Value, kinds: int) -> str:
+    """The cause of non-finite values that no operand passed on."""
+    rule = event.rule
+    if rule.role is Role.OPAQUE:
+        return "unseen_kernel"
+    assert output.format is not None
+    largest = max(_magnitudes(event), default=0.0)
+    if rule.casts or (rule.role is Role.MOVE and largest > output.format.max):
+        return "cast_overflow" if largest > output.format.max else "unknown"
+    if kinds & NAN and _has_no_terms(event, output):
+        return "empty_reduction"
+    pole = pole_operand(event)
+    if pole is not None and pole.lost_epsilon:
+        return "epsilon_underflow"
+    # A logarithm or a root makes Inf of a zero and NaN of a negative number; a division makes both of a zero.
+    at_pole = (pole is not None or _divides_by_scalar_zero(event)) and not (rule.domain and kinds & NAN)
+    if at_pole or (rule.domain and (kinds & NAN or not rule.power)):
+        if event.when.derivative:
+            return "singular_derivative"
+        return "division_by_zero" if at_pole or (rule.elementwise and not kinds & NAN) else "domain_error"
+    if rule.steep or rule.power or rule.divides or _can_reach(event, largest, output.format.max):
+        return "overflow"
+    return "unknown"
+
+
+def pole_operand(event: Event) -> Value | None:
+    """The operand whose zeros are poles of the op, if it has any zeros."""
+    rule = event.rule
+    if rule.divides and not _divides_by_scalar(event):
+        operand = event.inputs[-1]
+    elif rule.logarithm or (rule.power and not any(exponent >= 0 for exponent in event.scalars)):
+        operand = event.inputs[0]
+    else:
+        return None
+    return operand if operand.may_hold_zero else None
+
+
+def lost_epsilon(event: Event, output: Value) -> tuple[Act, ...]:
+    """The op whose epsilon should have kept this one from its pole."""
+    pole = pole_operand(event)
+    if pole is None or pole.lost_epsilon is None or pole.format is None:
+        return ()
+    epsilon, place = pole.lost_epsilon
+    what = f"its epsilon, {epsilon:g}, is 0 in {pole.format.name}"
+    return (Act("", place, event.when, pole.sample(), what, "wrote"),)
+
+
+def note_epsilon(event: Event, output: Value) -> None:
+    """Remember an epsilon that is too small for the output's format, for as long as the zeros that it let through."""
+    assert output.format is not None
+    if not output.may_hold_zero:
+        return
+    if event.rule.floors:
+        for scalar in event.scalars:
+            if 0 < scalar <= output.format.smallest_subnormal / 2:
+                output.lost_epsilon = scalar, event.place
+    elif event.inputs:
+        output.lost_epsilon = event.inputs[0].lost_epsilon
+
+
+def _divides_by_scalar(event: Event) -> bool:
+    return event.rule.symbol == "/" and len(event.inputs) < 2
+
+
+def _divides_by_scalar_zero(event: Event) -> bool:
+    return _divides_by_scalar(event) and 0 in event.scalars
+
+
+def _has_no_terms(event: Event, output: Value) -> bool:
+    if any(value.format and not value.size for value in event.inputs):
+        return True
+    assert output.format is not None
+    largest = max((value.max_abs for value in event.inputs if value.format), default=0.0)
+    return event.rule.counts_terms and largest < math.sqrt(output.format.max) * 2**8
+
+
+def _magnitudes(event: Event) -> list[float]:
+    return [value.max_abs for value in event.inputs] + [abs(s) for s in event.scalars if math.isfinite(s)]
+
+
+def _can_reach(event: Event, largest: float, limit: float) -> bool:
+    """Whether sums of products of these operands can get to the limit at all."""
+    if event.rule.role is Role.MOVE and not event.inputs:
+        return False
+    terms = 1 if event.rule.elementwise else max((value.size for value in event.inputs), default=1)
+    largest = max(largest, 1.0) * 2
+    # Fused ops also divide by small statistics, so allow one factor more than a product has.
+    return largest * largest * largest * terms >= limit

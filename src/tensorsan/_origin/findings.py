@@ -1,0 +1,137 @@
+"""Turns a harm into the finding of a report."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tensorsan._origin import advice
+from tensorsan._origin.judge import Harm
+from tensorsan._origin.ledger import line_of
+from tensorsan._origin.strands import Act, Birth, Intent
+from tensorsan._origin.tape import Place, kind_names
+from tensorsan._report import Finding, Link, Origin, Symptom
+
+_CURVE_POINTS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What a source knows of the program as a whole."""
+
+    has_optimizer: bool = False
+    optimizer_place: Place | None = None
+    rank: int | None = None
+
+
+def finding_of(harm: Harm, program: Program) -> Finding:
+    strand, birth = harm.strand, harm.strand.birth
+    act = birth.act
+    cause = _final_cause(harm)
+    format = act.sample.format
+    assert format is not None
+    words = {"op": act.op, "value": kind_names(birth.kinds), "format": format.name, "limit": _number(format.max)}
+    explanation = advice.CAUSES[cause].explanation.format(**words)
+    curve = birth.growth.curve if birth.growth and cause == "divergence" else ()
+    if birth.growth and curve:
+        (first, low), (last, high) = curve[0], curve[-1]
+        explanation += f" From step {first} to step {last}, {birth.growth.what} grew from {low:.3g} to {high:.3g}."
+    uncertain, rerun = birth.uncertain, birth.rerun
+    if strand.unseen and birth.intent is not Intent.ACCIDENT:
+        uncertain = f"the value went through {strand.unseen}, which may have dropped it and made another"
+    return Finding(
+        origin=Origin(
+            *line_of(act.place),
+            op=act.op,
+            module=act.place.module(),
+            phase=act.when.phase,
+            step=act.when.step if program.has_optimizer else None,
+            rank=program.rank,
+            tensor=strand.weight or None,
+        ),
+        cause=cause,
+        explanation=explanation,
+        fix=advice.fix_for(cause, birth.rule.name, _circumstances(birth)).format(**words),
+        symptom=Symptom(
+            harm.kind,
+            harm.what,
+            *line_of(harm.place),
+            source=_source(harm.place),
+            module=harm.place.module(),
+            step=harm.when.step if program.has_optimizer else None,
+        ),
+        chain=_chain(harm, cause, program),
+        stack=act.place.frames,
+        values=act.sample.values(),
+        operands=tuple(sample.values() for sample in birth.operands),
+        evidence=birth.evidence,
+        growth=curve[:: -max(1, len(curve) // _CURVE_POINTS)][::-1],
+        uncertain=uncertain,
+        rerun=rerun,
+        time=harm.time,
+    )
+
+
+def _final_cause(harm: Harm) -> str:
+    """Some causes show only in what became of the value."""
+    strand, birth = harm.strand, harm.strand.birth
+    if birth.growth:
+        return "divergence"
+    if harm.kind == "absorbed":
+        return "absorbed_overflow"
+    if birth.cause == "bad_input" and (strand.weight is not None or (harm.kind == "weight" and not strand.computed)):
+        return "bad_weight"
+    revived = birth.act.when.derivative or any(act.when.phase == "backward" for act, _ in strand.turns[:2])
+    poles = ("singular_derivative", "division_by_zero", "domain_error")
+    if birth.cause in poles and revived and birth.dropped and birth.dropped.role == "discarded":
+        return "discarded_branch"
+    return birth.cause
+
+
+def _chain(harm: Harm, cause: str, program: Program) -> tuple[Link, ...]:
+    strand, birth = harm.strand, harm.strand.birth
+    born = birth.act._replace(what=f"born as {kind_names(birth.kinds)}")
+    acts = [born, *(act for act, _ in strand.turns)]
+    passed = [*(count for _, count in strand.turns), strand.passed]
+    links = [_link(act, program, count) for act, count in zip(acts, passed, strict=True)]
+    if birth.dropped and (birth.act.when.phase == "backward" or any(a.when.phase == "backward" for a in acts)):
+        links.insert(1, _link(birth.dropped, program))
+    before = [_link(act, program) for act in birth.related]
+    setup = program.optimizer_place
+    if setup and (cause == "divergence" or birth.act.when.phase == "optimizer"):
+        before = [Link("wrote", "sets up the optimizer", None, *line_of(setup), _source(setup)), *before]
+    return (*before, *links)
+
+
+def _link(act: Act, program: Program, skipped: int = 0) -> Link:
+    return Link(
+        act.role,
+        act.what,
+        act.op or None,
+        *line_of(act.place),
+        source=_source(act.place),
+        module=act.place.module(),
+        phase=act.when.phase,
+        step=act.when.step if program.has_optimizer else None,
+        values=act.sample.values(),
+        skipped=skipped,
+    )
+
+
+def _circumstances(birth: Birth) -> set[str]:
+    format = birth.act.sample.format
+    holding = {
+        "mask": birth.masklike,
+        "scaled": birth.scaled,
+        "narrow": format is not None and format.max < 1e30,
+        "optimizer": birth.act.when.phase == "optimizer",
+        "compiled": birth.rerun == "--eager",
+    }
+    return {name for name, holds in holding.items() if holds}
+
+
+def _source(place: Place) -> str:
+    return place.line.source if place.line else ""
+
+
+def _number(value: float) -> str:
+    return f"{value:,g}" if value < 1e6 else f"{value:.3g}"

@@ -1,0 +1,62 @@
+"""Follows an accidental value into the booleans and indices that were worked out from it.
+
+`x > 0` and `isnan(x)` do no harm by themselves: they are also how a program gets rid of a NaN. So their results carry
+a flag, and it is what happens to those that counts.
+"""
+
+from __future__ import annotations
+
+import math
+
+from tensorsan._origin.ops import Role
+from tensorsan._origin.strands import Act, Flag
+from tensorsan._origin.tape import INF, NAN, NEGINF, POSINF, Event
+
+_MOST_FLAGS = 4
+_TESTED = {"isnan": NAN, "isinf": INF, "isposinf": POSINF, "isneginf": NEGINF}
+
+
+def pass_on(event: Event) -> list[Flag]:
+    """Flag the op's integer and boolean outputs. Returns the decisions of a NaN that its other outputs rest on."""
+    carried = [flag for value in event.inputs for flag in value.flags]
+    # `~isnan(x) & (x > 0)` has dealt with the NaN, and so has `where(x > 0, x, 0)`.
+    handled = {id(flag.strand.birth) for flag in carried if flag.alarm is not None}
+    handled |= {id(strand.birth) for value in event.inputs for strand in value.strands}
+    carried = [flag for flag in carried if flag.alarm is not None or id(flag.strand.birth) not in handled]
+    if event.rule.negates:
+        carried = [flag if flag.alarm is None else flag._replace(alarm=not flag.alarm) for flag in carried]
+    for output in event.outputs:
+        if output.format is None:
+            output.flags = tuple(_raised(event) + carried)[:_MOST_FLAGS]
+    if event.when.phase == "backward" or not any(output.format for output in event.outputs):
+        return []
+    return [flag for flag in carried if flag.alarm is None]
+
+
+def _raised(event: Event) -> list[Flag]:
+    rule = event.rule
+    alarm: bool | None
+    if rule.role is Role.COMPARE or rule.ranks:
+        kinds, alarm = NAN, None
+    elif rule.role is Role.TEST:
+        kinds, alarm = _tested_kinds(event), rule.name != "eq"
+        if kinds & INF and rule.name in ("eq", "ne"):
+            alarm = not alarm
+    else:
+        return []
+    return [
+        Flag(strand, Act(event.op, event.place, event.when, value.sample()), alarm)
+        for value in event.inputs[: 1 if rule.role is Role.TEST else None]
+        for strand in value.strands[:1]
+        if strand.armed and strand.kinds & kinds
+    ]
+
+
+def _tested_kinds(event: Event) -> int:
+    if event.rule.name in _TESTED:
+        return _TESTED[event.rule.name]
+    if any(math.isinf(scalar) for scalar in event.scalars):
+        return INF
+    # `x != x` is how isfinite and many programs ask for NaN.
+    same = len(event.inputs) == 2 and event.inputs[0].counts == event.inputs[1].counts
+    return NAN if same else 0

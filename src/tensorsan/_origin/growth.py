@@ -1,0 +1,43 @@
+"""A short history of magnitudes over steps, to tell a divergence from a sudden overflow."""
+
+from __future__ import annotations
+
+import collections
+
+from tensorsan._origin.strands import Growth
+
+_STEPS_KEPT = 512
+_LEAST_RATE = 1.1
+
+
+class History:
+    """One magnitude for each step. It has diverged once it has grown by `factor`, and geometrically."""
+
+    def __init__(self, what: str, factor: float) -> None:
+        self._what = what
+        self._factor = factor
+        self._points: collections.deque[tuple[int, float]] = collections.deque(maxlen=_STEPS_KEPT)
+
+    def add(self, step: int, magnitude: float) -> None:
+        if self._points and self._points[-1][0] == step:
+            magnitude = max(magnitude, self._points.pop()[1])
+        self._points.append((step, magnitude))
+
+    def divergence(self) -> Growth | None:
+        points = [point for point in self._points if point[1] > 0]
+        if len(points) < 3:
+            return None
+        last = points[-1][1]
+        # One jump is a bad batch, not a divergence: the step before must have been on the way already.
+        rising = points[-2][1]
+        starts = [
+            index
+            for index, (_, early) in enumerate(points[:-2])
+            if last >= early * max(self._factor, _LEAST_RATE ** (len(points) - 1 - index))
+            and rising >= early * self._factor**0.25
+        ]
+        if not starts or last < max(magnitude for _, magnitude in points) / self._factor**0.25:
+            return None
+        lowest = min(points[index][1] for index in starts)
+        start = max(index for index in starts if points[index][1] <= 2 * lowest)
+        return Growth(self._what, tuple(points[start:]))

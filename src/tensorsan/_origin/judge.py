@@ -1,0 +1,276 @@
+"""The symptoms: where a non-finite value does harm, and so becomes a finding."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from tensorsan._origin import absorption, causes, flags
+from tensorsan._origin.blame import Blame
+from tensorsan._origin.ledger import Ledger, line_of
+from tensorsan._origin.ops import Role
+from tensorsan._origin.strands import Act, Birth, Intent, Strand, most_suspect
+from tensorsan._origin.tape import DATA, NAN, NEGINF, POSINF, Event, Place, Value, When, derive_counts, kind_names
+
+# A scale that was halved this often has fallen by nine orders of magnitude.
+_SKIPS_OF_A_COLLAPSE = 30
+_MOST_HELD = 100
+
+
+class Harm(NamedTuple):
+    """A symptom, with the strand that leads back from it."""
+
+    kind: str
+    what: str
+    place: Place
+    when: When
+    strand: Strand
+    time: float
+
+
+class Judge:
+    """Takes a run's events in their order, and collects the harms: one for each origin."""
+
+    def __init__(self, ignore: Iterable[str] = ()) -> None:
+        self.ledger = Ledger(ignore)
+        self.harms: list[Harm] = []
+        self._blame = Blame(self.ledger)
+        self._origins: set[object] = set()
+        self._absorbed: dict[object, Harm] = {}
+        self._scaled: dict[object, Harm] = {}
+        self._overflowed: Strand | None = None
+        self._skips = 0
+
+    def event(self, event: Event) -> None:
+        """Judge an op whose outputs have all been counted, or are copies."""
+        rule = event.rule
+        plain = True
+        for value in event.inputs:
+            if value.strands or value.flags:
+                plain = False
+        for value in event.outputs:
+            if not value.counted:
+                value.settle(derive_counts(value, event.inputs) if value.format else Value.counts)
+                value.source = None
+            if not value.finite:
+                plain = False
+                value.strands = self._blame.strands_of(event, value)
+            if (rule.floors or rule.casts or rule.root) and value.format and value.format.bits <= 16:
+                self._note_rounding(event, value)
+            if value.size != 1:
+                continue
+            if rule.role is Role.RECOUNT and event.inputs:
+                value.factor = event.inputs[0].factor
+            elif rule.symbol == "*":
+                constants = [*event.scalars, *(v.max_abs for v in event.inputs if v.basis != DATA and v.format)]
+                value.factor = max(constants, default=1.0)
+        if not plain and rule.role is not Role.RECOUNT:
+            self._look_for_harm(event)
+
+    def read(self, value: Value, how: str, place: Place, when: When, answer: bool | None = None) -> None:
+        """A value leaves the framework. `answer` is what a single boolean says."""
+        for strand in value.strands:
+            if strand.armed:
+                self._harm("read", f"{kind_names(strand.kinds)} {how}", place, when, strand)
+                break
+        else:
+            if any(strand.use or (strand.spread and strand.birth.intent is Intent.POLE) for strand in value.strands):
+                self.ledger.warn(f"a sum over a deliberate {kind_names(value.kinds)} was {how}", place)
+        for strand, act, alarm in value.flags:
+            name = kind_names(strand.kinds)
+            if alarm is None:
+                self._harm("choice", "NaN decides a comparison", act.place, act.when, strand)
+            elif alarm is answer:
+                strand.birth.seen_by_scaler = True
+                self._harm("test", f"{name} caught by the program's own test", place, when, strand)
+            elif answer is None and not strand.birth.scaled:
+                self.ledger.warn(f"the program counted or listed accidental {name} values", place)
+        self.release_absorbed()
+
+    def export(self, value: Value, how: str, place: Place, when: When) -> None:
+        """A tensor is saved or shared. A buffer that is still to be filled may be."""
+        if value.strands and all(s.birth.cause == "unwritten_memory" and not s.computed for s in value.strands):
+            self.ledger.warn(f"memory that was not yet written, and holds {kind_names(value.kinds)}, was {how}", place)
+        else:
+            self.read(value, how, place, when)
+
+    def insist(self, value: Value, kind: str, where: str, place: Place, when: When) -> None:
+        """A value must be finite here, deliberate or not."""
+        if value.strands:
+            self._harm(kind, f"{kind_names(value.kinds)} {where}", place, when, value.strands[0])
+
+    def state(self, value: Value, kind: str, where: str, place: Place, when: When) -> None:
+        """A value stays in the model: a weight, a buffer or a gradient. It may hold a mask."""
+        for strand in value.strands:
+            birth = strand.birth
+            dormant = birth.masklike or (birth.cause == "unwritten_memory" and not strand.computed)
+            if kind == "weight" and (strand.armed or strand.kinds & NAN):
+                self._harm(kind, f"{kind_names(strand.kinds)} {where}", place, when, strand)
+            elif strand.armed and not dormant:
+                self._harm(kind, f"{kind_names(strand.kinds)} {where}", place, when, strand)
+            else:
+                continue
+            return
+
+    def refused(self, op: str, inputs: Iterable[Value], place: Place, when: When) -> None:
+        """An op that takes no NaN is about to run."""
+        for strand in most_suspect(strand for value in inputs for strand in value.strands):
+            if strand.kinds & NAN or (strand.armed and strand.kinds & POSINF):
+                self._harm("refused", f"{kind_names(strand.kinds)} reaches {op}", place, when, strand)
+                return
+
+    def backward(self, root: Value, place: Place, when: When, *, scaled: bool, clock: int) -> None:
+        """A backward pass starts from this value. `clock` counts steps, or passes where there are no steps."""
+        # A loss scale written by hand is a large power of two; a term's weight is seldom one.
+        scaled |= root.factor >= 1000 or (root.factor >= 8 and math.frexp(root.factor)[0] == 0.5)
+        self.ledger.scaling = scaled
+        if root.finite:
+            if root.size == 1 and not scaled:
+                self.ledger.losses.add(clock, root.max_abs)
+        elif scaled and (birth := root.strands[0].birth).cause == "overflow" and birth.rule.symbol == "*":
+            birth.scaled |= not root.strands[0].passed
+        if root.size == 1:
+            self.insist(root, "loss", "in the loss", place, when)
+        elif root.kinds & ~NEGINF:
+            self.state(root, "loss", "in the output that backward starts from", place, when)
+        self.release_absorbed()
+
+    def stepped(self, largest_weight: float, when: When) -> None:
+        self.ledger.weights.add(when.step, largest_weight)
+        self._scaled.clear()
+        self.release_absorbed()
+
+    def scaler_stepped(self, place: Place, when: When) -> None:
+        """A loss scaler has taken its step, or skipped it."""
+        overflowed, self._overflowed = self._overflowed, None
+        self._scaled.clear()
+        self._skips = self._skips + 1 if overflowed else 0
+        if overflowed and self._skips == _SKIPS_OF_A_COLLAPSE:
+            what = f"{kind_names(overflowed.kinds)} in the gradients of {self._skips} steps in a row"
+            self._harm("collapse", what, place, when, overflowed)
+
+    def forget(self) -> None:
+        """Start a new report."""
+        for held in (self.harms, self._origins, self._absorbed, self._scaled):
+            held.clear()
+        self.ledger.forget()
+
+    def release_absorbed(self, *, all: bool = False) -> None:
+        """Report absorbed overflows. One that has also become NaN will soon show a plainer symptom."""
+        for key, harm in list(self._absorbed.items()) if self._absorbed else ():
+            if all or not harm.strand.birth.became_nan or harm.strand.birth.reported:
+                del self._absorbed[key]
+                self._convict(harm)
+
+    def close(self, has_optimizer: Callable[[], bool], steps: int) -> None:
+        # Without an optimizer there was no step to skip, so a multiplied loss was no loss scaling.
+        for harm in self._scaled.values():
+            if not harm.strand.birth.seen_by_scaler and not has_optimizer():
+                self._convict(harm)
+        if self._skips and self._skips == steps and not self._origins:
+            self.ledger.warn(f"the loss scaler skipped every one of the {steps} steps, so nothing was learned")
+
+    def _look_for_harm(self, event: Event) -> None:
+        rule, place, when = event.rule, event.place, event.when
+        sources = [strand for value in event.inputs for strand in value.strands]
+        for flag in flags.pass_on(event):
+            self._harm("choice", "NaN decides a comparison", flag.act.place, flag.act.when, flag.strand)
+        if rule.role is Role.CHOOSE:
+            self._choice(event, sources)
+        elif rule.unscales:
+            self._unscaled(event, sources)
+        elif rule.keeps_state:
+            for strand in (strand for value in event.outputs for strand in value.strands):
+                if strand.armed and not strand.passed and not event.outputs[0].strands:
+                    self._hold(self._absorbed, "absorbed", "Inf in the optimizer's state", place, when, strand)
+        if (absorbed := absorption.harmful(event)) is not None:
+            self._hold(self._absorbed, "absorbed", f"An overflow is absorbed by {event.op}", place, when, absorbed)
+        if event.outputs and all(value.finite for value in event.outputs) and event.outputs[0].format:
+            for strand in sources:
+                if strand.birth.dropped is None and strand.birth.act.when.phase == when.phase:
+                    strand.birth.dropped = _dropping(event)
+
+    def _choice(self, event: Event, sources: list[Strand]) -> None:
+        rule = event.rule
+        for strand in sources:
+            loses = {"argmax": NEGINF, "multinomial": 0, "argmin": POSINF}.get(rule.name, 0)
+            if event.inputs[0].bad == event.inputs[0].size:
+                loses = 0
+            orders = rule.name in ("bucketize", "searchsorted")
+            if strand.kinds & NAN or (strand.armed and strand.kinds & ~loses and not orders):
+                how = "cast to an integer" if rule.casts else f"decides {event.op}"
+                kind = "cast" if rule.casts else "choice"
+                self._harm(kind, f"{kind_names(strand.kinds & ~loses)} {how}", event.place, event.when, strand)
+                return
+
+    def _unscaled(self, event: Event, sources: list[Strand]) -> None:
+        for strand in sources:
+            if strand.birth.scaled:
+                strand.birth.seen_by_scaler = True
+                self._overflowed = strand
+            elif strand.armed:
+                what = f"{kind_names(strand.kinds)} in a gradient that no loss scale can mend"
+                self._harm("gradient", what, event.place, event.when, strand)
+
+    def _note_rounding(self, event: Event, output: Value) -> None:
+        assert output.format is not None
+        causes.note_epsilon(event, output)
+        if event.rule.casts and output.finite and event.inputs and event.inputs[0].exact:
+            source = event.inputs[0]
+            if source.max_abs > output.format.max * (1 + output.format.eps) or source.bad:
+                self.ledger.warn(f"a cast to {output.format.name} saturates at {output.format.max:g}", event.place)
+
+    def _hold(self, held: dict[object, Harm], kind: str, what: str, place: Place, when: When, strand: Strand) -> None:
+        if len(held) < _MOST_HELD and not (strand.birth.scaled and held is self._absorbed):
+            held.setdefault(_origin_key(strand.birth), Harm(kind, what, place, when, strand, time.time()))
+
+    def _harm(self, kind: str, what: str, place: Place, when: When, strand: Strand) -> None:
+        if strand.birth.scaled and kind not in ("weight", "collapse"):
+            self._hold(self._scaled, kind, what, place, when, strand)
+            return
+        if strand.birth.intent >= Intent.SENTINEL:
+            misuse = self._misuse(kind, place, when, strand)
+            if misuse is None:
+                return
+            strand = misuse
+        harm = Harm(kind, what, place, when, strand, time.time())
+        # Findings go in the order of their symptoms, and an absorbed overflow came first.
+        self._absorbed.pop(_origin_key(strand.birth), None)
+        self.release_absorbed()
+        self._convict(harm)
+
+    def _misuse(self, kind: str, place: Place, when: When, strand: Strand) -> Strand | None:
+        """Blame a deliberate value on the op that summed over it, or else on the symptom's own line."""
+        wrote = strand.birth
+        if wrote.intent is Intent.IGNORED and kind not in ("loss", "weight"):
+            return None
+        act = strand.use or Act(wrote.act.op if kind in ("loss", "weight") else kind, place, when, wrote.act.sample)
+        if strand.use is None and kind in ("loss", "weight"):
+            act = wrote.act
+        if self.ledger.ignores(act.place):
+            return None
+        related = wrote.act._replace(role="wrote", what=f"wrote the {kind_names(wrote.kinds)}")
+        birth = Birth(act._replace(role="born"), wrote.rule, "misused_sentinel", Intent.ACCIDENT, strand.kinds)
+        birth.related = () if act is wrote.act else (related,)
+        return dataclasses.replace(strand, birth=birth, passed=0)
+
+    def _convict(self, harm: Harm) -> None:
+        birth = harm.strand.birth
+        self.ledger.blame(birth)
+        if (key := _origin_key(birth)) not in self._origins:
+            self._origins.add(key)
+            self.harms.append(harm)
+
+
+def _origin_key(birth: Birth) -> object:
+    place = birth.act.place
+    return line_of(place), place.frames[-1:], birth.act.when.phase
+
+
+def _dropping(event: Event) -> Act:
+    selects = event.rule.role is Role.MOVE or event.rule.name in ("nansum", "nanmedian")
+    role, what = ("discarded", "leaves it out of the forward result") if selects else ("absorbed", "absorbs it")
+    return Act(event.op, event.place, event.when, event.outputs[0].sample(), what, role)

@@ -1,0 +1,110 @@
+"""The account of all births, grouped by line, and of what else a report must own up to."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Iterable
+
+from tensorsan._origin import patterns
+from tensorsan._origin.causes import OVERFLOWS
+from tensorsan._origin.growth import History
+from tensorsan._origin.strands import Birth, Intent
+from tensorsan._origin.tape import Place
+from tensorsan._report import Ignored, Note, Unchecked
+
+_MOST_ENTRIES = 1000
+# A loss scale cannot cause a pole or an invalid operation, but it can cause whatever a fused kernel hides.
+_SCALING_CAUSES = OVERFLOWS | {"unknown", "unseen_kernel"}
+
+Line = tuple[str | None, int | None]
+
+
+def line_of(place: Place) -> Line:
+    return (place.line.file, place.line.line) if place.line else (None, None)
+
+
+@dataclasses.dataclass(slots=True)
+class _Entry:
+    last: Birth
+    count: int = 0
+    reported: bool = False
+
+
+class Ledger:
+    def __init__(self, ignore: Iterable[str] = ()) -> None:
+        self._patterns = [patterns.parse(pattern) for pattern in ignore]
+        self._verdicts: weakref.WeakKeyDictionary[Place, bool] = weakref.WeakKeyDictionary()
+        self._entries: dict[tuple[Line, str], _Entry] = {}
+        self.warnings: dict[Note, None] = {}
+        self.unchecked: dict[Unchecked, None] = {}
+        self.losses = History("the loss", 1000.0)
+        self.weights = History("the largest weight", 100.0)
+        self.accidents = 0
+        self.scaling = False
+        """Whether gradients are being multiplied by a loss scale."""
+
+    def enter(self, birth: Birth) -> None:
+        """Count a birth, and add what only the run as a whole can tell about it."""
+        act = birth.act
+        if self.ignores(act.place):
+            birth.intent = Intent.IGNORED
+        if self.scaling and act.when.phase == "backward" and birth.cause in _SCALING_CAUSES:
+            birth.scaled = True
+        elif birth.cause in ("overflow", "cast_overflow"):
+            birth.growth = self.weights.divergence() or self.losses.divergence()
+        self.accidents += birth.intent is not Intent.SENTINEL
+        key = line_of(act.place), act.when.phase
+        if key in self._entries or len(self._entries) < _MOST_ENTRIES:
+            entry = self._entries.setdefault(key, _Entry(birth))
+            if act.when.phase == "backward" and (forward := self._entries.get((key[0], "forward"))):
+                same_step = forward.last.act.when.step == act.when.step and forward.last.act.place is act.place
+                birth.dropped = forward.last.dropped if same_step else None
+            entry.reported |= entry.last.reported
+            entry.last = birth
+            entry.count += 1
+
+    def ignores(self, place: Place) -> bool:
+        if place.deliberate or not self._patterns:
+            return place.deliberate
+        if place not in self._verdicts:
+            self._verdicts[place] = any(pattern.matches(place) for pattern in self._patterns)
+        return self._verdicts[place]
+
+    def blame(self, birth: Birth) -> None:
+        birth.reported = True
+        if entry := self._entries.get((line_of(birth.act.place), birth.act.when.phase)):
+            entry.reported = True
+
+    def warn(self, what: str, place: Place | None = None) -> None:
+        if len(self.warnings) < _MOST_ENTRIES:
+            self.warnings[Note(what, *(line_of(place) if place else ()))] = None
+
+    def leave_unchecked(self, what: str, why: str) -> None:
+        if len(self.unchecked) < _MOST_ENTRIES:
+            self.unchecked[Unchecked(what, why)] = None
+
+    def forget(self) -> None:
+        for account in (self._entries, self.warnings, self.unchecked):
+            account.clear()
+
+    def ignored(self) -> tuple[Ignored, ...]:
+        blamed = {line for (line, _), entry in self._entries.items() if entry.reported}
+        return tuple(
+            Ignored(*line, entry.last.act.op, _reason(entry.last), entry.count)
+            for (line, _), entry in self._entries.items()
+            if line not in blamed
+        )
+
+
+def _reason(birth: Birth) -> str:
+    if birth.intent is Intent.IGNORED:
+        return "declared deliberate"
+    if birth.intent is Intent.SENTINEL:
+        return "written on purpose, as a mask or a sentinel"
+    if birth.scaled:
+        return "gradient overflow in a step that the loss scaler skipped"
+    what = "came in with the data" if birth.intent is Intent.INPUT else birth.cause.replace("_", " ")
+    if birth.dropped is not None:
+        return f"{what}, but {birth.dropped.op} gave a finite result"
+    return f"{what}, but it reached no symptom"

@@ -1,0 +1,215 @@
+"""What a source records: places in the program, the values that tensors hold, and the ops between them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tensorsan._origin.ops import Rule
+from tensorsan._report import Frame, Values
+from tensorsan.formats import Format
+
+if TYPE_CHECKING:
+    from tensorsan._origin.strands import Flag, Strand
+
+Counts = tuple[int, int, int, int, int, int, float, int]
+"""A raw census: NaN, +Inf, -Inf, zeros, subnormals, values at the limit, largest magnitude, first bad index."""
+
+UNKNOWN = -1
+"""A count or an index of a census that was derived from other censuses. Its magnitude is then an upper bound."""
+
+NAN, POSINF, NEGINF = 1, 2, 4
+INF = POSINF | NEGINF
+
+# What a value was computed from. The least among an op's operands passes to its outputs.
+DATA, NUMBERS, MASKS = 0, 1, 2
+
+
+class Place:
+    """Somewhere in a program. A source makes one for each distinct stack, and reuses it."""
+
+    deliberate = False
+    """Whether it lies inside `ts.ignore`."""
+
+    @functools.cached_property
+    def frames(self) -> tuple[Frame, ...]:
+        """The stack, outermost first."""
+        return self.read_frames()
+
+    @functools.cached_property
+    def line(self) -> Frame | None:
+        """The innermost frame of the user's own code, or else the innermost of all."""
+        return next((frame for frame in reversed(self.frames) if frame.user), self.frames[-1] if self.frames else None)
+
+    def read_frames(self) -> tuple[Frame, ...]:
+        return ()
+
+    def module(self) -> str | None:
+        """The dotted path of the innermost module. It may be slow to find."""
+        return None
+
+    def parameter_name(self, value: Value) -> str | None:
+        """The name of the parameter of that module which holds the value."""
+        return None
+
+    def __reduce__(self) -> tuple[type[Place], tuple[object, ...]]:
+        return SavedPlace, (self.frames, self.module(), self.deliberate)
+
+
+class SavedPlace(Place):
+    """A place in another process."""
+
+    def __init__(self, frames: tuple[Frame, ...], module: str | None = None, deliberate: bool = False) -> None:
+        self.frames, self._module, self.deliberate = frames, module, deliberate
+
+    def module(self) -> str | None:
+        return self._module
+
+
+class When(NamedTuple):
+    phase: str
+    step: int
+    """Optimizer steps attempted so far."""
+    derivative: bool = False
+    """Whether the framework's own formula for a derivative is running."""
+
+
+class Value:
+    """What one tensor held at one time. It refers to no tensor and to no earlier value, so the tape stays bounded."""
+
+    # Class attributes serve as defaults: most values never get their own, and making one is on the hot path.
+    counts: Counts = (0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, 0.0, UNKNOWN)
+    counted = False
+    finite = False
+    """Known to be finite: False until the census has arrived."""
+    strands: tuple[Strand, ...] = ()
+    flags: tuple[Flag, ...] = ()
+    weight = False
+    lost_epsilon: tuple[float, Place] | None = None
+    factor = 1.0
+    """For a scalar product: the constant that it was multiplied by, which may be a loss scale."""
+    waiting = False
+    """Whether its census is under way, on which device and stream, and under which ticket."""
+    line: object = None
+    ticket = -1
+    source: Value | None = None
+    """The value that it is a copy of, until it has that one's census."""
+
+    def __init__(self, owner: object, format: Format | None, shape: Sequence[int], size: int, basis: int) -> None:
+        self.owner = owner
+        self.format = format
+        """None for integers and booleans."""
+        self.shape = shape
+        self.size = size
+        self.basis = basis
+
+    def settle(self, counts: Counts) -> Value:
+        self.counts = counts
+        self.counted = True
+        self.waiting = False
+        self.finite = not (counts[0] or counts[1] or counts[2])
+        return self
+
+    @property
+    def kinds(self) -> int:
+        nan, posinf, neginf = self.counts[:3]
+        return (NAN if nan else 0) | (POSINF if posinf else 0) | (NEGINF if neginf else 0)
+
+    @property
+    def bad(self) -> int:
+        return sum(self.counts[:3])
+
+    @property
+    def max_abs(self) -> float:
+        return self.counts[6]
+
+    @property
+    def exact(self) -> bool:
+        return self.counts[5] != UNKNOWN
+
+    @property
+    def may_hold_zero(self) -> bool:
+        return self.counts[3] != 0
+
+    def sample(self) -> Sample:
+        return Sample(self.format, tuple(self.shape), self.counts)
+
+
+class Sample(NamedTuple):
+    """A value's census, cut loose from its history."""
+
+    format: Format | None
+    shape: tuple[int, ...]
+    counts: Counts
+
+    @property
+    def first_bad(self) -> tuple[int, ...] | None:
+        if self.counts[7] < 0:
+            return None
+        return tuple(map(int, np.unravel_index(self.counts[7], self.shape))) if self.shape else ()
+
+    def values(self) -> Values:
+        nan, posinf, neginf, _, _, at_max, max_abs, _ = self.counts
+        name = self.format.name if self.format else "integer"
+        return Values(name, self.shape, nan, posinf, neginf, None if at_max == UNKNOWN else max_abs, self.first_bad)
+
+
+class Writer(NamedTuple):
+    """Who is answerable for memory that no recorded op has written."""
+
+    op: str
+    place: Place
+    when: When
+    cause: str
+    inputs: tuple[Value, ...] = ()
+    uncertain: str | None = None
+    rerun: str | None = None
+
+
+class Event:
+    """One op. It is judged once the censuses of its outputs have arrived, and then forgotten."""
+
+    learned = False
+    """Whether an operand depends on trainable weights."""
+    complex = False
+    basis = DATA
+    writer: Writer | None = None
+    """For a recount: who wrote whatever its inputs, the tape's records of that memory, do not explain."""
+    rerun: str | None = None
+    operands_at: Callable[[Value], str | None] | None = None
+    """Describes the operands at an output's first bad index, for as long as they are at hand."""
+
+    def __init__(
+        self,
+        op: str,
+        rule: Rule,
+        place: Place,
+        when: When,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        scalars: Sequence[float] = (),
+    ) -> None:
+        self.op = op
+        self.rule = rule
+        self.place = place
+        self.when = when
+        self.inputs = inputs
+        self.outputs = outputs
+        self.scalars = scalars
+
+
+def derive_counts(output: Value, inputs: Sequence[Value]) -> Counts:
+    """The census of a copy, which holds all of its inputs' values, each equally often."""
+    total = sum(value.size for value in inputs)
+    if len(inputs) == 1 and total == output.size and inputs[0].shape == output.shape:
+        return inputs[0].counts
+    nan, posinf, neginf = (-(-sum(v.counts[kind] for v in inputs) * output.size // (total or 1)) for kind in range(3))
+    zero = UNKNOWN if any(value.may_hold_zero for value in inputs) else 0
+    return nan, posinf, neginf, zero, UNKNOWN, UNKNOWN, max((v.max_abs for v in inputs), default=0.0), UNKNOWN
+
+
+def kind_names(kinds: int) -> str:
+    return "NaN" if kinds & NAN else "-Inf" if kinds == NEGINF else "Inf"

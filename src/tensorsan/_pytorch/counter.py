@@ -1,0 +1,153 @@
+"""Takes the census of tensors: at once on the CPU, and without waiting on a GPU."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorsan import formats
+from tensorsan._census import census, cpu, cuda, kernel_code
+from tensorsan._origin.bounds import ROUNDING, Bound
+from tensorsan._origin.tape import UNKNOWN, Counts, Value
+from tensorsan._pytorch.private import raw_stream, unobserved
+
+_NAMES = """float64 float32 float16 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
+    complex32 complex64 complex128"""
+FORMATS = {getattr(torch, name): formats.get(name) for name in _NAMES.split()}
+"""The dtypes that can hold a non-finite value."""
+
+_CODES = {format.name: kernel_code(format) for format in FORMATS.values()}
+_EMPTY: Counts = (0, 0, 0, 0, 0, 0, 0.0, -1)
+# Proving that a result is finite takes the host a microsecond, in which a GPU reads this many elements.
+_WORTH_A_PROOF = 1 << 20
+
+
+class _Device:
+    """The censuses that are under way on one GPU."""
+
+    def __init__(self, queue: Any) -> None:
+        self.queue = queue
+        self.waiting: collections.deque[Value] = collections.deque()
+        self.room: int = queue.capacity // 2
+
+    def take(self, *, wait: bool) -> None:
+        next_waiting = self.waiting.popleft
+        for counts in self.queue.take(wait):
+            next_waiting().settle(counts)
+
+
+class Counter:
+    def __init__(self) -> None:
+        self.devices: dict[int, _Device | None] = {}
+        self.busy = False
+        """Whether any census may still be under way."""
+        self._batch: dict[tuple[_Device, int], list[tuple[Value, torch.Tensor]]] | None = None
+
+    def count(self, value: Value, tensor: torch.Tensor, bound: Bound | None = None, inputs: Sequence[Value] = ()) -> None:
+        """Start the census of a plain, strided tensor. With a bound, a GPU may prove it finite and not read it."""
+        if not value.size:
+            value.settle(_EMPTY)
+        elif tensor.is_cuda:
+            index = tensor.get_device()
+            device = self.devices.get(index) or self._open(index)
+            if device:
+                self.enqueue(device, raw_stream(index), value, tensor, bound, inputs)
+            else:
+                value.settle(_portable(tensor))
+        elif tensor.is_cpu:
+            value.settle(cpu.count(tensor.data_ptr(), _CODES[value.format.name], value.shape, tensor.stride()))  # type: ignore[union-attr]
+        else:
+            value.settle(_portable(tensor))
+
+    def enqueue(
+        self, device: _Device, stream: int, value: Value, tensor: torch.Tensor, bound: Bound | None, inputs: Sequence[Value]
+    ) -> None:
+        proof = None
+        if bound is not None:
+            proof = _prove(value, bound, inputs, (device, stream))
+            if value.counted:
+                return
+        if self._batch is not None:
+            self._batch.setdefault((device, stream), []).append((value, tensor))
+        else:
+            if len(device.waiting) >= device.room:
+                device.take(wait=True)
+            code = _CODES[value.format.name]  # type: ignore[union-attr]
+            value.ticket = device.queue.put(tensor.data_ptr(), code, value.shape, tensor.stride(), stream, proof)
+            value.line = device, stream
+            device.waiting.append(value)
+        value.waiting = self.busy = True
+
+    @property
+    def batching(self) -> bool:
+        return self._batch is not None
+
+    @contextlib.contextmanager
+    def batch(self, *, wanted: bool = True) -> Iterator[None]:
+        """Count all that the block asks for in as few launches as fit. Nothing may be judged until it ends."""
+        self._batch = {} if wanted else None
+        try:
+            yield
+        finally:
+            batch, self._batch = self._batch or {}, None
+            self._launch(batch)
+
+    def _launch(self, batch: dict[tuple[_Device, int], list[tuple[Value, torch.Tensor]]]) -> None:
+        for (device, stream), items in batch.items():
+            for start in range(0, len(items), device.room):
+                if len(device.waiting) >= device.room:
+                    device.take(wait=True)
+                part = items[start : start + device.room]
+                views = [(t.data_ptr(), _CODES[v.format.name], v.shape, t.stride()) for v, t in part]  # type: ignore[union-attr]
+                device.queue.put_many(views, stream)
+                device.waiting.extend(value for value, _ in part)
+
+    def collect(self, *, wait: bool) -> None:
+        busy = False
+        for device in self.devices.values():
+            if device and device.waiting:
+                device.take(wait=wait)
+                busy |= bool(device.waiting)
+        self.busy = busy
+
+    def _open(self, index: int) -> _Device | None:
+        if index not in self.devices:
+            self.devices[index] = None if torch.version.hip or cuda.unavailable() else _Device(cuda.Queue(index))
+        return self.devices[index]
+
+
+def _prove(value: Value, bound: Bound, inputs: Sequence[Value], line: tuple[_Device, int]) -> tuple[Any, ...] | None:
+    """Settle the value if its operands' censuses are in and bound it. Else say how the GPU can do the same."""
+    assert value.format is not None
+    constant, first, second, product = bound
+    tickets = [-1, -1]
+    for position, operand in enumerate(inputs):
+        if operand.finite and operand.format:
+            if position:
+                constant, first = constant + second * operand.max_abs, first + product * operand.max_abs
+                second = product = 0.0
+            else:
+                constant, second = constant + first * operand.max_abs, second + product * operand.max_abs
+                first = product = 0.0
+        elif value.size >= _WORTH_A_PROOF and (source := operand.source or operand).waiting and source.line == line:
+            tickets[position] = source.ticket
+        else:
+            return None
+    if tickets != [-1, -1]:
+        return *tickets, constant * ROUNDING, first * ROUNDING, second * ROUNDING, product * ROUNDING
+    if math.isfinite(constant) and constant < value.format.max / 4:
+        value.settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, constant * ROUNDING, UNKNOWN))
+    return None
+
+
+def _portable(tensor: torch.Tensor) -> Counts:
+    with unobserved():
+        found = census(tensor)
+    first = -1 if found.first_bad is None else int(np.ravel_multi_index(found.first_bad or (0,), tensor.shape or (1,)))
+    return found.nan, found.posinf, found.neginf, found.zero, found.subnormal, found.at_max, found.max_abs, first

@@ -1,0 +1,79 @@
+"""The dispatch mode through which PyTorch shows each op."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from tensorsan._pytorch import arrivals, lanes, opaque, private
+from tensorsan._pytorch.places import OWN_CODE
+from tensorsan._pytorch.plans import PLANS, Plan, Way, plan_for
+from tensorsan._pytorch.private import modes_beneath, no_torch_function
+from tensorsan._pytorch.recorder import flatten
+
+if TYPE_CHECKING:
+    from tensorsan._pytorch.tracer import Tracer
+
+_RUNNERS = {
+    Way.LANES: lanes.run,
+    Way.ADOPT: arrivals.adopt,
+    Way.COLLECTIVE: arrivals.collective,
+    Way.HIGHER_ORDER: opaque.higher_order,
+}
+
+
+class TracingMode(private.Mode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.tracer = tracer
+
+    @private.uncompiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        plan = PLANS.get(id(func)) or plan_for(func)
+        tracer = self.tracer
+        try:
+            with no_torch_function():
+                # Only PyTorch's own modes lie beneath this one, and under those the tensors are fake.
+                if plan.way is Way.PASS or tracer.stopped or modes_beneath():
+                    return plan.call(*args, **kwargs)
+                if types:
+                    # A subclass, such as DTensor, now runs its ops on the plain tensors inside.
+                    return NotImplemented
+                tracer.traced = True
+                frame = sys._getframe().f_back
+                if plan.way is Way.RECORD and tracer.graphs.capture is None:
+                    result = tracer.recorder.run(plan, args, kwargs, frame)
+                else:
+                    result = self._run_otherwise(plan, args, kwargs, frame)
+            if tracer.undelivered:
+                tracer.deliver()
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+        return result
+
+    def _run_otherwise(self, plan: Plan, args: Any, kwargs: Any, frame: Any) -> Any:
+        tracer = self.tracer
+        if plan.way is Way.UNFOLD and all(map(private.unfolds_for, flatten((args, kwargs)))):
+            return private.unfold(plan.func, self, args, kwargs)
+        if tracer.graphs.capture is not None:
+            return tracer.graphs.capture.run(plan, args, kwargs, frame)
+        if plan.way is Way.UNFOLD:
+            return tracer.recorder.run(plan, args, kwargs, frame)
+        return _RUNNERS[plan.way](tracer.recorder, plan, args, kwargs, frame)
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """Leave the traceback as it would be without the tracer. A bare `raise` must follow, which adds no frame."""
+    traceback = error.__traceback__
+    while traceback is not None and traceback.tb_frame.f_code.co_filename.startswith(OWN_CODE):
+        traceback = traceback.tb_next
+    error.__traceback__ = traceback
+
+
+def current_tracer() -> Tracer | None:
+    """The tracer that watches this thread."""
+    for mode in private.modes():
+        if type(mode) is TracingMode and not mode.tracer.stopped:
+            return mode.tracer
+    return None

@@ -1,0 +1,101 @@
+"""The ways by which values leave PyTorch without an op: printing, lists, NumPy, DLPack, pickles and files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tensorsan._origin.memory import Buffer
+from tensorsan._origin.tape import Value, Writer
+from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.private import unobserved
+from tensorsan._pytorch.recorder import At, Recorder
+
+if TYPE_CHECKING:
+    from tensorsan._pytorch.patches import Watch
+    from tensorsan._pytorch.tracer import Tracer
+
+_SHARED = "its memory was shared from here on, and code outside PyTorch wrote it some time later"
+
+
+def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> Iterator[tuple[Tensor, Value]]:
+    """What these tensors hold right now, judged."""
+    storages = recorder.storages
+    with recorder.counter.batch():
+        found = [
+            (tensor, storages.recount(part, at) if part.dtype in FORMATS else storages.read(part, at))
+            for tensor in tensors
+            for part in storages.parts(tensor)
+        ]
+    # A finite value on the CPU is no reason to wait for a GPU.
+    if not all(value.finite for _, value in found):
+        recorder.tape.settle()
+    return iter(found)
+
+
+def printed(tracer: Tracer, frame: FrameType, tensor: Tensor, **kwargs: Any) -> Watch:
+    _read(tracer, frame, tensor, "printed")
+    yield
+
+
+def listed(tracer: Tracer, frame: FrameType, tensor: Tensor) -> Watch:
+    _read(tracer, frame, tensor, "read with tolist()")
+    yield
+
+
+def pickled(tracer: Tracer, frame: FrameType, tensor: Tensor, *args: Any) -> Watch:
+    _export(tracer, frame, [tensor], "saved")
+    yield
+
+
+def saved(tracer: Tracer, frame: FrameType, tensors: Any = None, *args: Any, **kwargs: Any) -> Watch:
+    if isinstance(tensors, dict):
+        _export(tracer, frame, [tensor for tensor in tensors.values() if isinstance(tensor, Tensor)], "saved")
+    with tracer.paused():
+        yield
+
+
+def shared_with(library: str) -> Any:
+    def shared(tracer: Tracer, frame: FrameType, tensor: Tensor, *args: Any, **kwargs: Any) -> Watch:
+        recorder, storages = tracer.recorder, tracer.recorder.storages
+        parts = storages.parts(tensor)
+        records = [storages.record_of(part) for part in parts]
+        # A new buffer is handed over to be filled.
+        if not any(isinstance(record, Buffer) and record.never_written for record in records):
+            _export(tracer, frame, [tensor], f"handed to {library}")
+        yield
+        with recorder.lock:
+            at = recorder.whereabouts.of(frame)
+            for part, record in zip(parts, records, strict=True):
+                if part.dtype in FORMATS and not (isinstance(record, Buffer) and record.shared):
+                    writer = Writer(f"a write through {library}", *at, "unseen_kernel", (), _SHARED)
+                    storages.expose(part, writer).shared = True
+
+    return shared
+
+
+def _read(tracer: Tracer, frame: FrameType, tensor: Tensor, how: str) -> None:
+    recorder = tracer.recorder
+    if tracer.graphs.capture is None:
+        with recorder.lock:
+            at = recorder.whereabouts.of(frame)
+            for _, value in fresh_values(recorder, [tensor], at):
+                recorder.judge.read(value, how, *at, _answer(tensor) if value.flags else None)
+
+
+def _export(tracer: Tracer, frame: FrameType, tensors: list[Tensor], how: str) -> None:
+    recorder = tracer.recorder
+    if tracer.graphs.capture is None:
+        with recorder.lock:
+            at = recorder.whereabouts.of(frame)
+            for _, value in fresh_values(recorder, tensors, at):
+                recorder.judge.export(value, how, *at)
+
+
+def _answer(tensor: Tensor) -> bool | None:
+    with unobserved():
+        return bool(tensor) if tensor.dtype is torch.bool and tensor.numel() == 1 else None

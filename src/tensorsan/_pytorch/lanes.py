@@ -1,0 +1,48 @@
+"""Ops on lists of tensors, such as an optimizer's: one event for each position, and one launch for them all."""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any
+
+from tensorsan._pytorch.plans import Argument, Plan
+from tensorsan._pytorch.recorder import Recorder
+
+
+def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+    counter = recorder.counter
+    lanes = range(len(args[0]))
+    events = []
+    with recorder.owning_up(plan.name), recorder.lock:
+        at = recorder.whereabouts.of(frame, plan.name)
+        operands = _by_lane(plan.operands, args, kwargs, lanes)
+        with counter.batch():
+            events = [recorder.begin(plan, lane, at) for lane in operands]
+    assert plan.caller is not None
+    result = plan.caller(plan.call, args, kwargs)
+    if events:
+        with recorder.owning_up(plan.name), recorder.lock:
+            written = _by_lane(_lists_among(plan.writes, args, kwargs), args, kwargs, lanes)
+            returned = [result] if isinstance(result, list) else result or ()
+            with counter.batch(wanted=not recorder.options.sync):
+                for lane, event in enumerate(events):
+                    fresh = [tensors[lane] for tensors in returned if isinstance(tensors, list) and tensors]
+                    recorder.finish(plan, event, operands[lane], fresh, written[lane])
+            recorder.tape.poll()
+    return result
+
+
+def _lists_among(arguments: tuple[Argument, ...], args: Any, kwargs: Any) -> tuple[Argument, ...]:
+    """A lone tensor that such an op writes is a finite flag."""
+    return tuple(argument for argument in arguments if isinstance(_value(argument, args, kwargs), list))
+
+
+def _by_lane(arguments: tuple[Argument, ...], args: Any, kwargs: Any, lanes: range) -> list[tuple[Any, ...]]:
+    values = [value for argument in arguments if (value := _value(argument, args, kwargs)) is not None]
+    columns = [value if type(value) is list else [value] * len(lanes) for value in values]
+    return list(zip(*filter(None, columns), strict=False)) or [() for _ in lanes]
+
+
+def _value(argument: Argument, args: Any, kwargs: Any) -> Any:
+    position, name = argument
+    return args[position] if position < len(args) else kwargs.get(name)

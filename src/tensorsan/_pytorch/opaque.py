@@ -1,0 +1,90 @@
+"""Code that runs without ops: compiled graphs, higher-order ops and Triton kernels. Their results are counted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from tensorsan._origin.memory import Buffer
+from tensorsan._origin.ops import OPAQUE
+from tensorsan._origin.tape import DATA, Event, Place, Writer
+from tensorsan._pytorch import private
+from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.plans import Plan, Way
+from tensorsan._pytorch.recorder import Recorder, flatten
+
+if TYPE_CHECKING:
+    from tensorsan._pytorch.patches import Watch
+    from tensorsan._pytorch.tracer import Tracer
+
+_COMPILED = Plan(None, "compiled code", OPAQUE, Way.HIGHER_ORDER, print, basis=DATA)
+
+
+def higher_order(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+    event = _begin(recorder, plan, (args, kwargs), frame)
+    result = plan.call(*args, **kwargs)
+    _finish(recorder, plan, event, result, (), "its results were counted, but not the ops inside")
+    return result
+
+
+def compiled_graph(tracer: Tracer, frame: FrameType, graph: Any, inputs: list[Any]) -> Watch:
+    recorder = tracer.recorder
+    event = _begin(recorder, _COMPILED, inputs, frame)
+    if event:
+        event.rerun = "--eager"
+    # The graph empties the list, to free each input early.
+    mutated = [inputs[index] for index in private.mutated_inputs(graph)]
+    del inputs
+    with tracer.paused():
+        result = yield
+    _finish(recorder, _COMPILED, event, result, mutated, "its results were counted; --eager looks inside")
+
+
+def triton_kernel(tracer: Tracer, frame: FrameType, kernel: Any, *args: Any, **kwargs: Any) -> Watch:
+    """Nothing tells which arguments a kernel writes, so each is counted again when it is next read."""
+    recorder, storages = tracer.recorder, tracer.recorder.storages
+    given = [getattr(item, "base", item) for item in flatten((args, kwargs))]
+    tensors = [item for item in given if isinstance(item, Tensor) and item.dtype in FORMATS]
+    parts = [] if kwargs.get("warmup") else [part for tensor in tensors for part in storages.parts(tensor)]
+    if tracer.graphs.capture is not None:
+        tracer.graphs.capture.note_writes(parts)
+    elif parts:
+        with recorder.lock:
+            at = recorder.whereabouts.of(frame)
+            inputs = tuple(storages.read(part, at) for part in parts if not _never_written(storages.record_of(part)))
+            writer = Writer(f"Triton kernel {kernel.fn.__name__}", *at, "unseen_kernel", inputs)
+            for part in parts:
+                storages.expose(part, writer)
+    del args, kwargs, given, tensors, parts
+    yield
+
+
+def describe(what: str, place: Place) -> str:
+    return f"{what} called at {place.line.file}:{place.line.line}" if place.line else what
+
+
+def _never_written(record: object) -> bool:
+    return isinstance(record, Buffer) and record.never_written
+
+
+def _begin(recorder: Recorder, plan: Plan, operands: Any, frame: FrameType | None) -> Event | None:
+    with recorder.owning_up(plan.name), recorder.lock, private.no_torch_function():
+        tensors = [item for item in flatten(operands) if isinstance(item, Tensor)]
+        with recorder.counter.batch():
+            event = recorder.begin(plan, tensors, recorder.whereabouts.of(frame, plan.name))
+        event.basis = DATA
+        return event
+    return None
+
+
+def _finish(recorder: Recorder, plan: Plan, event: Event | None, result: Any, written: Sequence[Any], why: str) -> None:
+    if event is None:
+        return
+    with recorder.owning_up(plan.name), recorder.lock, private.no_torch_function():
+        recorder.judge.ledger.leave_unchecked(describe(plan.name, event.place), why)
+        with recorder.counter.batch():
+            recorder.finish(plan, event, (), flatten(result), written)
+        recorder.tape.poll()

@@ -1,0 +1,216 @@
+"""Where in the program an op runs: its Python stack and its module, found cheaply enough to do for every op."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import gc
+import linecache
+import os
+import sysconfig
+import weakref
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+import torch
+
+from tensorsan._origin.tape import Place
+from tensorsan._pytorch.private import MODULE_CALL, OPTIMIZER_STEP, RUN_BACKWARD
+from tensorsan._report import Frame
+
+_T = TypeVar("_T")
+_SCOPE_IN_FRAME = "<tensorsan scope>"
+_MOST_PLACES = 100_000
+OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_FOLDERS = tuple(
+    os.path.join(folder, "")
+    for folder in (*map(sysconfig.get_path, ("stdlib", "platstdlib", "scripts")), os.path.dirname(torch.__file__))
+)
+_GENERATED = "<frozen ", "<eval_with_key>"
+_CHECKPOINTING = os.path.join("torch", "utils", "checkpoint.py")
+
+
+class Site(Place):
+    """A stack: the frames of its scope, and its own on top of them."""
+
+    def __init__(self, scope: Scope, code: tuple[tuple[CodeType, int], ...]) -> None:
+        self.scope = scope
+        self.code = code
+        """Innermost first, each with the offset of its running instruction."""
+        self.scopes: dict[object, Scope] = {}
+        self.labels: dict[str, tuple[Site, str]] = {}
+        """It paired with each of its ops, made once, so that remembering a node takes no memory."""
+        caller = scope.caller if scope.module else None
+        self.optimizer_steps: int = sum(c is OPTIMIZER_STEP for c, _ in code) + (caller.optimizer_steps if caller else 0)
+        self.recomputed: bool = any(c.co_filename.endswith(_CHECKPOINTING) for c, _ in code) or bool(
+            caller and caller.recomputed
+        )
+        self.by_user: bool = any(_is_users(c.co_filename) for c, _ in code) or bool(caller and caller.by_user)
+        self.deliberate = bool(scope.caller and scope.caller.deliberate)
+
+    @functools.cached_property
+    def ignored(self) -> Site:
+        """The same place inside `ts.ignore`."""
+        twin = copy.copy(self)
+        twin.deliberate, twin.scopes = True, {}
+        return twin
+
+    def __copy__(self) -> Site:
+        return Site(self.scope, self.code)
+
+    def read_frames(self) -> tuple[Frame, ...]:
+        own = (_frame(code, offset) for code, offset in reversed(self.code) if not _is_plumbing(code))
+        return (*(self.scope.caller.frames if self.scope.caller else ()), *own)
+
+    def module(self) -> str | None:
+        scope = self.scope.innermost_module
+        return scope.full_path if scope else None
+
+    def parameter_name(self, value: object) -> str | None:
+        scope = self.scope.innermost_module
+        module = scope.module() if scope and scope.module else None
+        for name, parameter in module.named_parameters() if module else ():
+            if getattr(parameter.untyped_storage(), "_tensorsan", None) is value:
+                return f"{scope.path}.{name}".lstrip(".") if scope else name
+        return None
+
+    @functools.cached_property
+    def statement(self) -> str:
+        """The whole source of the innermost running expression."""
+        for code, offset in self.code:
+            if not code.co_filename.startswith((OWN_CODE, *_LIBRARY_FOLDERS[-1:])):
+                first, last, _, _ = list(code.co_positions())[offset // 2]
+                lines = range(first or 0, (last or 0) + 1)
+                return "".join(linecache.getline(code.co_filename, line) for line in lines)
+        return ""
+
+
+class Scope:
+    """One module called from one place, or the backward pass of one place, or the bottom of the stack."""
+
+    def __init__(self, caller: Site | None = None, module: torch.nn.Module | None = None) -> None:
+        self.caller = caller
+        self.sites: dict[tuple[int, ...], Site] = {}
+        self.module = None if module is None else weakref.ref(module, functools.partial(_forget, caller, id(module)))
+        outer = caller.scope.innermost_module if caller else None
+        self._outer: Scope | None = outer
+        self.root: Scope | None = None
+        self.path = ""
+        self.kind = type(module).__name__
+        while module is not None and outer is not None and self.root is None:
+            if (name := _name_in(outer.module() if outer.module else None, module)) is not None:
+                self.root, self.path = outer.root or outer, f"{outer.path}.{name}".strip(".")
+            outer = outer._outer
+
+    @property
+    def innermost_module(self) -> Scope | None:
+        return self if self.module else self._outer
+
+    @property
+    def full_path(self) -> str:
+        path = f"{(self.root or self).prefix}.{self.path}".replace("_orig_mod", "").replace("..", ".").strip(".")
+        return path or self.kind
+
+    @functools.cached_property
+    def prefix(self) -> str:
+        """The module's name in a model that was never called itself, as `generate` calls an encoder."""
+        module = self.module() if self.module else None
+        return path_of(module) if module else ""
+
+
+class Places:
+    def __init__(self) -> None:
+        self.bottom = Scope()
+        self._made = 0
+        self._modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+
+    def at(self, frame: FrameType | None, bottom: Scope) -> Site:
+        """The place of a frame. The walk ends at the nearest module call, which remembers all that lies beneath."""
+        key: tuple[int, ...] = ()
+        end, scope = frame, bottom
+        while end is not None:
+            code = end.f_code
+            if code is MODULE_CALL:
+                scope = self._scope_of(end, bottom)
+                break
+            if code is RUN_BACKWARD and bottom is not self.bottom:
+                break
+            key += id(code), end.f_lasti
+            end = end.f_back
+        return scope.sites.get(key) or self._make(scope, key, frame, end)
+
+    def behind(self, forward: Site) -> Scope:
+        """The scope of Python code that runs in the backward pass of a place."""
+        return forward.scopes.get(None) or forward.scopes.setdefault(None, Scope(forward))
+
+    def modules(self) -> list[torch.nn.Module]:
+        return list(self._modules.values())
+
+    def _scope_of(self, call: FrameType, bottom: Scope) -> Scope:
+        # Reading the locals of a user's frame would keep deleted tensors alive. This one is PyTorch's.
+        names = call.f_locals
+        known = names.get(_SCOPE_IN_FRAME)
+        if known is not None and known[0] is self:
+            return known[1]  # type: ignore[no-any-return]
+        caller, module = self.at(call.f_back, bottom), names["self"]
+        scope = caller.scopes.get(id(module))
+        if scope is None:
+            scope = caller.scopes[id(module)] = Scope(caller, module)
+            self._modules[id(module)] = module
+        names[_SCOPE_IN_FRAME] = self, scope
+        return scope
+
+    def _make(self, scope: Scope, key: tuple[int, ...], frame: FrameType | None, end: FrameType | None) -> Site:
+        self._made += 1
+        if self._made % _MOST_PLACES == 0:
+            # Recursion and generated code make ever new stacks.
+            self.bottom.sites.clear()
+        code = []
+        while frame is not end and frame is not None:
+            code.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        return scope.sites.setdefault(key, Site(scope, tuple(code)))
+
+
+def live_objects(kind: type[_T]) -> Iterator[_T]:
+    """A walk over the whole heap: for a finding, not for a step."""
+    return (item for item in gc.get_objects() if issubclass(type(item), kind))
+
+
+def path_of(module: torch.nn.Module) -> str:
+    """The name of a module within the outermost module that holds it."""
+    parents: dict[int, tuple[str, torch.nn.Module]] = {}
+    for parent in live_objects(torch.nn.Module):
+        for name, child in vars(parent).get("_modules", {}).items() if "training" in vars(parent) else ():
+            parents.setdefault(id(child), (name, parent))
+    names = []
+    while id(module) in parents:
+        name, module = parents.pop(id(module))
+        names.append(name)
+    return ".".join(reversed(names))
+
+
+def _forget(caller: Site | None, key: int, _: Any) -> None:
+    if caller:
+        caller.scopes.pop(key, None)
+
+
+def _name_in(outer: torch.nn.Module | None, module: torch.nn.Module) -> str | None:
+    return None if outer is None else next((name for name, inner in outer.named_modules() if inner is module), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(file: str) -> bool:
+    installed = any(part in ("site-packages", "dist-packages") for part in file.split(os.sep))
+    return not installed and not file.startswith((OWN_CODE, *_LIBRARY_FOLDERS, *_GENERATED))
+
+
+def _is_plumbing(code: CodeType) -> bool:
+    return code.co_filename.startswith(OWN_CODE) or code.co_name == "_wrapped_call_impl"
+
+
+def _frame(code: CodeType, offset: int) -> Frame:
+    line = next((line for start, stop, line in code.co_lines() if start <= offset < stop), None) or code.co_firstlineno
+    file = code.co_filename
+    return Frame(file, line, code.co_name, linecache.getline(file, line).strip(), _is_users(file))

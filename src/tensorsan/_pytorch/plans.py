@@ -1,0 +1,125 @@
+"""What to do about each op, worked out once from its schema and its rule."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tensorsan._origin.bounds import BOUNDS
+from tensorsan._origin.ops import OPAQUE, Role, Rule, rule_for
+from tensorsan._origin.tape import DATA, MASKS
+from tensorsan._pytorch import private
+
+
+class Way(enum.Enum):
+    PASS = enum.auto()
+    """It makes no values: a view, or a question about a tensor."""
+    RECORD = enum.auto()
+    LANES = enum.auto()
+    """It does the same to each tensor of some lists."""
+    UNFOLD = enum.auto()
+    ADOPT = enum.auto()
+    """It gives a tensor memory that no op has written."""
+    COLLECTIVE = enum.auto()
+    HIGHER_ORDER = enum.auto()
+
+
+# Their schemas do not say that they return views.
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift"}
+_ADOPTERS = {"lift_fresh", "set", "resize", "resize_as"}
+_COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "symm_mem"}
+_BOOKKEEPING = {"profiler", "prim"}
+# Their schemas do not say that they write these.
+_RUNNING_STATISTICS = {"running_mean", "running_var"}
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
+_BATCH_NORMS |= {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
+_RULE_NAMES = {"pow.Scalar": "exp2", "pow.ScalarAndTensor": "exp2", "max.other": "maximum", "min.other": "minimum"}
+_LIST_ENDINGS = "_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_"
+
+Argument = tuple[int, str]
+"""Its position, and its name for when it comes as a keyword."""
+
+
+@dataclasses.dataclass(slots=True)
+class Plan:
+    func: Any
+    name: str
+    rule: Rule
+    way: Way
+    call: Callable[..., Any]
+    caller: Callable[..., Any] | None = None
+    """Restores what the op needs of the state that a handler loses."""
+    operands: tuple[Argument, ...] = ()
+    writes: tuple[Argument, ...] = ()
+    results: tuple[int, ...] | None = None
+    """Which of its returned values are new tensors to count. None if it returns just one."""
+    scratch: tuple[int, ...] = ()
+    basis: int = MASKS
+    bound: Any = None
+    special: bool = False
+    """Whether its role asks for more than reading the operands and counting the results."""
+
+
+PLANS: dict[int, Plan] = {}
+"""By the id of the op, whose own hash is slow. A plan keeps its op alive."""
+
+
+def plan_for(func: Any) -> Plan:
+    plan = PLANS[id(func)] = _work_out(func)
+    return plan
+
+
+def _work_out(func: Any) -> Plan:
+    if private.is_higher_order(func):
+        return Plan(func, func.name(), OPAQUE, Way.HIGHER_ORDER, func)
+    schema = private.schema_of(func)
+    namespace, _, name = schema.name.partition("::")
+    stem = name if name.endswith("__") else name.removesuffix("_")
+    lanes = namespace == "aten" and stem.startswith(_LIST_ENDINGS)
+    rule = OPAQUE
+    if namespace == "aten":
+        each = stem.removeprefix("_foreach_")
+        rule = rule_for(_RULE_NAMES.get(f"{each}.{schema.overload_name}", "linalg_vector_norm" if each == "norm" else each))
+    plan = Plan(func, f"{namespace}.{name}", rule, Way.LANES if lanes else Way.RECORD, private.kernel_of(func))
+    plan.caller = private.call_with_versions if lanes else private.call_with_autocast if rule is OPAQUE else None
+    _read_schema(plan, schema, writes_statistics=stem in _BATCH_NORMS)
+    if namespace in _COLLECTIVES:
+        plan.way = Way.COLLECTIVE
+    elif private.is_composite(func):
+        plan.way = Way.UNFOLD
+    elif namespace == "aten" and stem in _ADOPTERS:
+        plan.way = Way.ADOPT
+    elif namespace in _BOOKKEEPING or (namespace == "aten" and _makes_no_values(plan, stem)):
+        plan.way = Way.PASS
+    plan.basis = DATA if rule.random or rule is OPAQUE else MASKS
+    plan.bound = None if plan.writes else BOUNDS.get(rule.name)
+    plan.special = rule.role not in (Role.COMPUTE, Role.MOVE, Role.OPAQUE) or rule.validates
+    return plan
+
+
+def _makes_no_values(plan: Plan, stem: str) -> bool:
+    if plan.func.is_view or stem in _UNDECLARED_VIEWS or torch.Tag.inplace_view in plan.func.tags:
+        return True
+    return plan.results == () and not plan.writes and plan.rule.role is not Role.READ
+
+
+def _read_schema(plan: Plan, schema: Any, *, writes_statistics: bool) -> None:
+    operands, writes = [], []
+    for position, argument in enumerate(schema.arguments):
+        kind = str(argument.type)
+        written = bool(argument.alias_info and argument.alias_info.is_write)
+        if "Tensor" in kind and (written or (writes_statistics and argument.name in _RUNNING_STATISTICS)):
+            writes.append((position, argument.name))
+        unread = argument.is_out or (position == 0 and plan.rule.overwrites and (written or "like" in schema.name))
+        unread |= position == 0 and schema.name.startswith("aten::new_")
+        if ("Tensor" in kind or "number" in kind) and not unread:
+            operands.append((position, argument.name))
+    plan.operands, plan.writes = tuple(operands), tuple(writes)
+    fresh = [i for i, result in enumerate(schema.returns) if "Tensor" in str(result.type) and not result.alias_info]
+    counted = plan.rule.results or len(schema.returns)
+    plan.scratch = tuple(index for index in fresh if index >= counted)
+    plan.results = None if len(schema.returns) == 1 and fresh else tuple(i for i in fresh if i < counted)

@@ -1,0 +1,194 @@
+"""Every use of PyTorch's private API. tests/pytorch/test_private.py fails when PyTorch moves one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+modes_beneath: Callable[[], int] = _C._len_torch_dispatch_stack
+running_node: Callable[[], Any] = _C._current_autograd_node
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+no_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
+push_mode: Callable[[TorchDispatchMode], None] = _C._push_on_torch_dispatch_stack
+raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
+
+MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
+RUN_BACKWARD: CodeType = torch.autograd.graph._engine_run_backward.__code__
+OPTIMIZER_STEP: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+# Where to intercept what no public hook shows: (module, attribute path).
+BACKWARD = "torch.autograd", "_engine_run_backward"
+COMPILED_GRAPH = "torch._inductor.output_code", "CompiledFxGraph.__call__"
+COMPILER = "torch._dynamo"
+
+
+class Mode(TorchDispatchMode):
+    """A dispatch mode that leaves compiled code and higher-order ops as they are."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # PyTorch's own way to keep the compiler out of the handler imports it, which takes over a second.
+        return False
+
+
+def uncompiled(function: _F, *, callees_too: bool = True) -> _F:
+    """Keep the compiler from taking up the function's frames."""
+    frames = _C._dynamo.eval_frame
+    callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
+    return function
+
+
+def modes() -> list[Any]:
+    return [_C._get_dispatch_stack_at(index) for index in range(modes_beneath())]
+
+
+def pop_mode() -> Any:
+    return _C._pop_torch_dispatch_stack(None)
+
+
+def swap_mode(old: Mode | None, new: Mode | None) -> None:
+    """Take a mode out of this thread's stack, and put one beneath the program's own, which must not see its work."""
+    above = [pop_mode() for mode in modes() if not hasattr(mode, "_mode_key")]
+    for mode in (new, *reversed(above)):
+        if mode is not None and (mode is new or mode is not old):
+            push_mode(mode)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide our own work on tensors from modes, subclasses and transforms."""
+    with no_torch_function(), no_dispatch(), _C._DisableFuncTorch():
+        yield
+
+
+def is_higher_order(func: Any) -> bool:
+    return isinstance(func, torch._ops.HigherOrderOperator)
+
+
+def schema_of(func: Any) -> Any:
+    return func._schema
+
+
+def kernel_of(func: Any) -> Callable[..., Any]:
+    """The op without its Python wrapper, whose frame would cost time and show in tracebacks."""
+    return func if isinstance(func, torch._ops.TorchBindOpOverload) else func._op  # type: ignore[no-any-return]
+
+
+def is_composite(func: Any) -> bool:
+    """Whether the op is only a recipe of other ops. Autograd unfolds those, but inference mode hands them over."""
+
+    def has(key: Any) -> bool:
+        return bool(_C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
+
+    if not _C._dispatch_has_kernel(func.name()):
+        return False
+    own = _Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd
+    return has(_Key.CompositeImplicitAutograd) and not any(map(has, own))
+
+
+def unfolds_for(operand: Any) -> bool:
+    """Nested, sparse, quantized and MKL-DNN tensors may have kernels of their own for a composite."""
+    if not isinstance(operand, torch.Tensor):
+        return True
+    return operand.layout is torch.strided and not (operand.is_nested or operand.is_quantized)
+
+
+def unfold(func: Any, mode: Mode, args: Any, kwargs: Any) -> Any:
+    """Run a composite's recipe with the mode on again, so that it sees each op."""
+    push_mode(mode)
+    try:
+        with _as_the_caller_had_it(_LAZY_VALUES):
+            return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+    finally:
+        pop_mode()
+
+
+_LAZY_VALUES = _Key.Conjugate, _Key.Negative, _Key.ZeroTensor
+_AUTOCASTS = _Key.AutocastCPU, _Key.AutocastCUDA
+
+
+def _as_the_caller_had_it(keys: Any) -> Any:
+    excluded = _C._dispatch_tls_local_exclude_set()
+    for key in keys:
+        excluded = excluded.remove(key)
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+
+
+def call_with_lazy_values(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A handler runs with conjugate, negative and zero views unresolved, which makes some kernels wrong."""
+    with _as_the_caller_had_it(_LAZY_VALUES):
+        return call(*args, **kwargs)
+
+
+def call_with_versions(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Ops on lists of tensors leave it to the ops inside them to count a write, for autograd's sake."""
+    with _as_the_caller_had_it((*_LAZY_VALUES, _Key.ADInplaceOrView)):
+        return call(*args, **kwargs)
+
+
+def call_with_autocast(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The body of a custom op runs under its caller's autocast, which is off in a handler."""
+    with _C._RestorePythonTLSSnapshot():
+        enabled = [key for key in _AUTOCASTS if not _C._dispatch_tls_is_dispatch_key_excluded(key)]
+    with _as_the_caller_had_it((*_LAZY_VALUES, *enabled)):
+        return call(*args, **kwargs)
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
+    """The plain tensors that hold a tensor's values: none if it has no data, and None if they are out of reach."""
+    if _C._functorch.is_functorch_wrapped_tensor(tensor):
+        return dense_parts(_C._functorch.get_unwrapped(tensor))
+    if _C._dispatch_keys(tensor).has(_Key.Python):
+        if isinstance(tensor, torch._subclasses.FakeTensor | torch._subclasses.functional_tensor.FunctionalTensor):
+            return []
+        if not hasattr(tensor, "__tensor_flatten__"):
+            return [tensor] if tensor.layout is torch.strided and _has_memory(tensor) else None
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [part for item in inner if isinstance(item, torch.Tensor) for part in dense_parts(item) or ()]
+    if tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor() or torch._is_functional_tensor(tensor):
+        return []
+    with unobserved(), torch.no_grad():
+        if tensor.is_mkldnn:
+            return [tensor.to_dense()]
+        if tensor.is_sparse:
+            return [tensor._values()]
+        if tensor.is_nested or tensor.layout is not torch.strided:
+            return [tensor.values()]
+    return [tensor] if _has_memory(tensor) else []
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    """A sharded model frees a storage and keeps its tensors; a wrapper has a storage that is no memory."""
+    if not tensor.numel():
+        return True
+    last = tensor.storage_offset() + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return bool(tensor.data_ptr() and last * tensor.element_size() < tensor.untyped_storage().nbytes())
+
+
+def mutated_inputs(compiled_graph: Any) -> list[int]:
+    return list(compiled_graph.mutated_input_idxs)

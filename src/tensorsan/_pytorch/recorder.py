@@ -1,0 +1,261 @@
+"""Runs each op and puts it on the tape: the hot path."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from tensorsan._origin.judge import Judge
+from tensorsan._origin.memory import Buffer
+from tensorsan._origin.ops import Role, Rule
+from tensorsan._origin.options import TraceOptions
+from tensorsan._origin.tape import DATA, MASKS, NUMBERS, Event, Value, When, Writer
+from tensorsan._pytorch import evidence, private, roles
+from tensorsan._pytorch.counter import FORMATS, Counter
+from tensorsan._pytorch.places import Site
+from tensorsan._pytorch.plans import Argument, Plan
+from tensorsan._pytorch.storages import DATA_SET, Storages
+from tensorsan._pytorch.tape import Tape
+from tensorsan._pytorch.whereabouts import Whereabouts
+
+At = tuple[Site, When]
+
+_COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
+_WIDE = {FORMATS[torch.float32], FORMATS[torch.bfloat16]}
+_NARROWING = Rule("_to_copy", Role.MOVE, elementwise=True, keeps_sign=True, casts=True)
+
+
+class Recorder:
+    def __init__(self, options: TraceOptions, counter: Counter, deliver: Callable[[], None]) -> None:
+        self.deliver = deliver
+        self.options = options
+        self.judge = Judge(options.ignore)
+        self.counter = counter
+        self.tape = Tape(self.judge, counter)
+        self.storages = Storages(counter, self.tape.submit, self._unreadable)
+        self.whereabouts = Whereabouts()
+        self.lock = threading.RLock()
+
+    def run(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+        """Run an op. A fault in the recording is owned up to in the report, and never reaches the program."""
+        event = None
+        caller = plan.caller
+        try:
+            at = self.whereabouts.of(frame, plan.name)
+            operands = values_of(plan.operands, args, kwargs)
+            if kwargs and kwargs.get("beta") == 0:
+                del operands[0]
+            with self.lock:
+                event = self.begin(plan, operands, at)
+                if plan.special:
+                    roles.prepare(self, plan, event, operands)
+            if event.complex and caller is None:
+                caller = private.call_with_lazy_values
+        except Exception as error:
+            self.give_up(plan.name, error)
+        if plan.rule.validates:
+            self.deliver()
+        result = caller(plan.call, args, kwargs) if caller else plan.call(*args, **kwargs)
+        if event is not None:
+            try:
+                with self.lock:
+                    self._finish(plan, event, operands, args, kwargs, result, at)
+            except Exception as error:
+                self.give_up(plan.name, error)
+        return result
+
+    def begin(self, plan: Plan, operands: Sequence[Any], at: At) -> Event:
+        """An event with its operands' values, and no outputs yet."""
+        inputs: list[Value] = []
+        scalars: list[float] = []
+        event = Event(plan.name, plan.rule, at[0], at[1], inputs, (), scalars)
+        basis, read = plan.basis, self.storages.read
+        picks = plan.rule.role is Role.MOVE
+        for operand in operands:
+            if isinstance(operand, Tensor):
+                value = read(operand, at, picks)
+                inputs.append(value)
+                if operand.requires_grad:
+                    event.learned, basis = True, DATA
+                    if type(operand) is Parameter:
+                        value.weight = True
+                elif value.basis < basis:
+                    basis = value.basis
+                if operand.dtype in _COMPLEX:
+                    event.complex = True
+            elif type(operand) is float or type(operand) is int:
+                scalars.append(operand)
+        event.basis = basis
+        return event
+
+    def finish(self, plan: Plan, event: Event, operands: Sequence[Any], fresh: Sequence[Any], written: Sequence[Any]) -> None:
+        """Count what an op returned and wrote, and submit its event."""
+        outputs: list[Value] = []
+        for tensor in fresh:
+            if isinstance(tensor, Tensor):
+                self._produce(plan, event, tensor, outputs, fresh=True)
+        for tensor in written:
+            if isinstance(tensor, Tensor):
+                self._produce(plan, event, tensor, outputs, fresh=False)
+        if not outputs and event.rule.role is not Role.CHOOSE:
+            return
+        event.outputs = outputs
+        tape = self.tape
+        if self.options.sync and not self.counter.batching:
+            tape.settle()
+        if tape.pending or self.counter.busy:
+            tape.pending.append(event)
+            return
+        for value in outputs:
+            if value.counted and not value.finite:
+                self._gather_evidence(event, operands, written)
+                break
+        self.judge.event(event)
+
+    def forked(self) -> None:
+        """Another thread may have held the lock, and the parent's GPU is out of a child's reach."""
+        self.lock = threading.RLock()
+        self.tape.pending.clear()
+        self.counter.devices.clear()
+        self.counter.busy = False
+        self.judge.forget()
+
+    @contextlib.contextmanager
+    def owning_up(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.give_up(what, error)
+
+    def give_up(self, op: str, error: Exception) -> None:
+        self.judge.ledger.leave_unchecked(op, f"the tracer failed on it: {type(error).__name__}: {error}")
+
+    def _finish(self, plan: Plan, event: Event, operands: list[Any], args: Any, kwargs: Any, result: Any, at: At) -> None:
+        fresh: Sequence[Any]
+        if plan.results is None:
+            fresh = result if type(result) is list else (result,)
+        else:
+            fresh = flatten([result[index] for index in plan.results])
+            for index in plan.scratch:
+                self._vouch_for(result[index])
+        written = ()
+        if plan.writes:
+            written = values_of(plan.writes, args, kwargs)
+            if event.learned and torch.is_grad_enabled() and written and private.is_view(written[0]):
+                self.whereabouts.claim_next_node(at[0], plan.name)
+        if not (plan.special and roles.conclude(self, plan, event, operands, [*fresh, *written], result)):
+            self.finish(plan, event, operands, fresh, written)
+        if self.tape.pending:
+            self.tape.poll()
+
+    def _produce(self, plan: Plan, event: Event, tensor: Tensor, outputs: list[Value], *, fresh: bool) -> None:
+        format = FORMATS.get(tensor.dtype)
+        if format is None:
+            self._produce_integers(event, tensor, outputs, fresh=fresh)
+            return
+        try:
+            storage, shape = tensor.untyped_storage(), tensor.shape
+            plain = tensor.data_ptr() and fresh and "_tensorsan" not in storage.__dict__ and type(tensor) is Tensor
+        except RuntimeError:
+            plain = False
+        if not plain:
+            for part in self.storages.parts(tensor):
+                if part.dtype in FORMATS:
+                    value = self._value_of(plan, event, part, FORMATS[part.dtype], part.shape)
+                    self.storages.write(part, value)
+                    outputs.append(value)
+            return
+        storage._tensorsan = value = self._value_of(plan, event, tensor, format, shape)  # type: ignore[attr-defined]
+        outputs.append(value)
+
+    def _value_of(self, plan: Plan, event: Event, tensor: Tensor, format: Any, shape: torch.Size) -> Value:
+        value = Value(self.storages.owner, format, shape, tensor.numel(), event.basis)
+        inputs = event.inputs
+        if event.rule.role is Role.COPY:
+            for source in inputs:
+                if source.format is not format and not _widens(source.format, format):
+                    event.rule = _NARROWING
+                    break
+            else:
+                if len(inputs) == 1:
+                    value.source = inputs[0].source or inputs[0]
+                return value
+        bound = None
+        if plan.bound and format in _WIDE and 0 < len(inputs) <= 2:
+            bound = plan.bound(len(inputs), event.scalars, value.size)
+        self.counter.count(value, tensor, bound, inputs)
+        return value
+
+    def _produce_integers(self, event: Event, tensor: Tensor, outputs: list[Value], *, fresh: bool) -> None:
+        """Integers and booleans are recorded only if they were worked out from something that may not be finite."""
+        if event.rule.role is Role.CHOOSE or tensor.layout is not torch.strided:
+            return
+        if not fresh and (parts := self.storages.parts(tensor)):
+            record = self.storages.record_of(parts[0])
+            if isinstance(record, Buffer) or (record and record.format):
+                self.storages.expose(parts[0], Writer(event.op, event.place, event.when, "bad_input"))
+                return
+        basis = MASKS if tensor.dtype is torch.bool else NUMBERS
+        if fresh and all(value.finite and not value.flags for value in event.inputs):
+            return
+        value = Value(self.storages.owner, None, (), 1, basis)
+        self.storages.keep(tensor, value)
+        outputs.append(value)
+
+    def _vouch_for(self, scratch: Any) -> None:
+        if isinstance(scratch, Tensor) and scratch.dtype in FORMATS and not scratch.is_nested:
+            value = Value(self.storages.owner, FORMATS[scratch.dtype], scratch.shape, scratch.numel(), DATA)
+            self.storages.keep(scratch, value.settle(Value.counts))
+
+    def _gather_evidence(self, event: Event, operands: Sequence[Any], written: Sequence[Any]) -> None:
+        """The operands are still at hand: make sure that nothing changed them behind the tape's back, and show them."""
+        tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+        changed = {id(part.untyped_storage()) for t in written if isinstance(t, Tensor) for part in self.storages.parts(t)}
+        inputs = list(event.inputs)
+        for position, tensor in enumerate(tensors):
+            parts = self.storages.parts(tensor) if tensor.dtype in FORMATS else []
+            known = inputs[position].strands and tensor.numel() > DATA_SET
+            if parts and not known and id(parts[0].untyped_storage()) not in changed:
+                before, inputs[position] = inputs[position], self.storages.recount(parts[0], (event.place, event.when))
+                inputs[position].weight, inputs[position].lost_epsilon = before.weight, before.lost_epsilon
+        self.tape.settle()
+        event.inputs = inputs
+        event.operands_at = functools.partial(evidence.operands_at, event.rule, operands, written)
+
+    def _unreadable(self, tensor: Tensor) -> None:
+        self.judge.ledger.leave_unchecked(f"tensors of type {type(tensor).__name__}", "they do not expose their data")
+
+
+def values_of(arguments: Sequence[Argument], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """These arguments of a call, with lists laid flat."""
+    found = []
+    given = len(args)
+    for position, name in arguments:
+        value = args[position] if position < given else kwargs.get(name)
+        if type(value) is list:
+            found += value
+        elif value is not None:
+            found.append(value)
+    return found
+
+
+def flatten(items: Any) -> list[Any]:
+    """The leaves of nested tuples, lists, mappings and dataclasses."""
+    if isinstance(items, Mapping):
+        items = list(items.values())
+    elif dataclasses.is_dataclass(items) and not isinstance(items, type):
+        items = [getattr(items, field.name, None) for field in dataclasses.fields(items)]
+    return [leaf for item in items for leaf in flatten(item)] if isinstance(items, list | tuple) else [items]
+
+
+def _widens(source: Any, target: Any) -> bool:
+    return source is not None and source.bits < target.bits and source.max <= target.max and target.bits > 8

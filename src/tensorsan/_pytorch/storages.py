@@ -1,0 +1,188 @@
+"""Which value each tensor holds. The record hangs on the storage: views share it, and it goes when the memory does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorsan._origin.memory import Buffer, Region
+from tensorsan._origin.ops import RECOUNT
+from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNKNOWN, Event, Place, Value, When, Writer
+from tensorsan._pytorch.counter import FORMATS, Counter
+from tensorsan._pytorch.private import dense_parts, no_dispatch
+
+At = tuple[Place, When]
+
+DATA_SET = 1 << 24
+"""Elements from which a tensor is too large to count for the sake of a few rows."""
+
+_MADE_OUTSIDE = "it was made out of the tracer's sight; this is where it was first used"
+
+
+def _stand_in(basis: int, max_abs: float) -> Value:
+    return Value(None, None, (), 1, basis).settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, max_abs, UNKNOWN))
+
+
+_INTEGERS, _BOOLEANS = _stand_in(NUMBERS, 2.0**31), _stand_in(MASKS, 1.0)
+NO_DATA = _stand_in(DATA, 0.0)
+
+
+class Storages:
+    def __init__(self, counter: Counter, submit: Callable[[Event], None], unreadable: Callable[[Tensor], None]) -> None:
+        self.owner = object()
+        """Marks this trace's records: a storage outlives a trace, and what it holds then is not known."""
+        self.saw_kernels = False
+        """Whether a kernel that is no op has been given a tensor."""
+        self._counter = counter
+        self._submit = submit
+        self._unreadable = unreadable
+
+    def read(self, tensor: Tensor, at: At, picks: bool = False) -> Value:
+        """The value of an operand: from the record if that is exact or finite, else from a census.
+
+        An op that `picks` may take a few rows of a whole data set, which is then not counted unless they are bad.
+        """
+        format = FORMATS.get(tensor.dtype)
+        try:
+            record = tensor.untyped_storage().__dict__.get("_tensorsan")
+        except RuntimeError:
+            record = None
+        if type(record) is Value and record.format is format and record.owner is self.owner:
+            size = tensor.numel()
+            if size == record.size or (size and record.finite) or format is None:
+                return record
+        if format is None:
+            return _BOOLEANS if tensor.dtype is torch.bool else _INTEGERS
+        parts = self.parts(tensor)
+        return self._read_part(parts[0], at, picks) if parts else NO_DATA
+
+    def parts(self, tensor: Tensor) -> list[Tensor]:
+        """The plain tensors inside any tensor."""
+        parts = dense_parts(tensor)
+        if parts is None and tensor.dtype in FORMATS:
+            self._unreadable(tensor)
+        return parts or []
+
+    def record_of(self, tensor: Tensor) -> Value | Buffer | None:
+        record = tensor.untyped_storage().__dict__.get("_tensorsan")
+        return record if record is not None and record.owner is self.owner else None
+
+    def knows(self, storage: Any) -> bool:
+        return getattr(storage.__dict__.get("_tensorsan"), "owner", None) is self.owner
+
+    def keep(self, tensor: Tensor, record: Value | Buffer) -> None:
+        tensor.untyped_storage()._tensorsan = record  # type: ignore[attr-defined]
+
+    def is_suspect(self, tensor: Tensor) -> bool:
+        """Whether a plain tensor was last known to hold an accident, or has since been given to a kernel."""
+        record = self.record_of(tensor)
+        if isinstance(record, Buffer) and record.stale and record.writer and record.writer.cause == "unseen_kernel":
+            return True
+        return any(strand.armed for value in self.recorded(tensor) for strand in value.strands)
+
+    def recorded(self, tensor: Tensor) -> list[Value]:
+        """What the tape has seen written to a plain tensor, newest first."""
+        record = self.record_of(tensor)
+        return record.under(_region(tensor)) if isinstance(record, Buffer) else [record] if record else []
+
+    def recount(self, tensor: Tensor, at: At) -> Value:
+        """Count a plain tensor now, and have the judge square that with the record."""
+        tensor = _unexpanded(tensor)
+        record = self.record_of(tensor)
+        if record is None:
+            record = self.expose(tensor, _entry(at))
+        value = Value(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), record.basis)
+        self._counter.count(value, tensor)
+        event = Event("", RECOUNT, *at, self.recorded(tensor), [value])
+        if isinstance(record, Buffer) and (record.stale or record.shared):
+            event.writer = record.writer or _entry(at)
+        if _is_whole(tensor):
+            self.write(tensor, value)
+        self._submit(event)
+        return value
+
+    def write(self, tensor: Tensor, value: Value) -> None:
+        """Note that a plain tensor now holds the value."""
+        record = self.record_of(tensor)
+        whole = _is_whole(tensor)
+        if whole and not (isinstance(record, Buffer) and record.shared):
+            self.keep(tensor, value)
+            return
+        buffer = self._buffer_of(tensor, record)
+        buffer.write(None if whole else _region(tensor), value)
+        if whole:
+            buffer.stale = False
+
+    def expose(self, tensor: Tensor, writer: Writer, basis: int = DATA) -> Buffer:
+        """Note that the writer may have written anywhere in a plain tensor's storage."""
+        return self.expose_storage(tensor.untyped_storage(), writer, basis)
+
+    def expose_storage(self, storage: Any, writer: Writer, basis: int = DATA) -> Buffer:
+        buffer = storage._tensorsan = self._as_buffer(storage._tensorsan if self.knows(storage) else None)
+        self.saw_kernels |= writer.cause == "unseen_kernel" and writer.uncertain is None
+        buffer.writer, buffer.stale, buffer.basis = writer, True, basis
+        return buffer
+
+    def _buffer_of(self, tensor: Tensor, record: Value | Buffer | None) -> Buffer:
+        buffer = self._as_buffer(record)
+        self.keep(tensor, buffer)
+        if record is None:
+            buffer.stale, buffer.basis = True, DATA
+        return buffer
+
+    def _as_buffer(self, record: Value | Buffer | None) -> Buffer:
+        if isinstance(record, Buffer):
+            return record
+        buffer = Buffer(self.owner)
+        if record is not None:
+            buffer.write(None, record)
+        return buffer
+
+    def _read_part(self, tensor: Tensor, at: At, picks: bool) -> Value:
+        record = self.record_of(tensor)
+        if record is None or not tensor.numel():
+            return self.recount(tensor, at)
+        if isinstance(record, Buffer) and (record.stale or record.shared):
+            if not (picks and record.shared and tensor.is_cpu and tensor.numel() > DATA_SET):
+                return self.recount(tensor, at)
+            if record.stale:
+                return Value(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), DATA).settle(Value.counts)
+        format, values = FORMATS[tensor.dtype], self.recorded(tensor)
+        if any(value.format is not format for value in values):
+            return self.recount(tensor, at)
+        everything = isinstance(record, Value) or [region for region, _ in record.marks] == [None]
+        if everything and values[0].size == _unexpanded(tensor).numel():
+            return values[0]
+        if not all(value.finite for value in values):
+            return self.recount(tensor, at)
+        largest = max([record.max_abs, *(value.max_abs for value in values)])
+        finite = Value(self.owner, format, tensor.shape, tensor.numel(), record.basis)
+        return finite.settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, largest, UNKNOWN))
+
+
+def _entry(at: At) -> Writer:
+    return Writer("input", at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _region(tensor: Tensor) -> Region:
+    return Region.of(int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.element_size())
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """Each value once: a scalar broadcast over a batch is one value to count."""
+    strides = tensor.stride()
+    if 0 not in strides:
+        return tensor
+    shape = [length if stride else min(length, 1) for length, stride in zip(tensor.shape, strides, strict=True)]
+    if math.prod(shape) == tensor.numel():
+        return tensor
+    with no_dispatch(), torch.no_grad():
+        return tensor.as_strided(shape, strides)

@@ -1,0 +1,53 @@
+"""Holds events back until their censuses have arrived, and hands them to the judge in order."""
+
+from __future__ import annotations
+
+import collections
+
+from tensorsan._origin.judge import Judge
+from tensorsan._origin.tape import Event
+from tensorsan._pytorch.counter import Counter
+
+_POLL_EVERY = 64
+_MOST_PENDING = 16_384
+
+
+class Tape:
+    def __init__(self, judge: Judge, counter: Counter) -> None:
+        self.judge = judge
+        self.counter = counter
+        self.pending: collections.deque[Event] = collections.deque()
+        self._poll_at = _POLL_EVERY
+
+    @property
+    def idle(self) -> bool:
+        """Whether every value so far has been counted and judged."""
+        return not self.pending and not self.counter.busy
+
+    def submit(self, event: Event) -> None:
+        if self.pending or self.counter.busy:
+            self.pending.append(event)
+        else:
+            self.judge.event(event)
+
+    def poll(self) -> None:
+        """Judge what has finished, now and then."""
+        if len(self.pending) >= self._poll_at:
+            self.settle(wait=len(self.pending) >= _MOST_PENDING)
+
+    def settle(self, *, wait: bool = True) -> None:
+        # Judging what is ready first keeps the host busy while the GPU catches up.
+        self.counter.collect(wait=False)
+        self._judge_ready()
+        if wait and self.counter.busy:
+            self.counter.collect(wait=True)
+            self._judge_ready()
+        self._poll_at = len(self.pending) + _POLL_EVERY
+
+    def _judge_ready(self) -> None:
+        pending, judge = self.pending, self.judge.event
+        while pending:
+            for value in pending[0].outputs:
+                if value.waiting:
+                    return
+            judge(pending.popleft())

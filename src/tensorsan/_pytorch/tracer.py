@@ -1,0 +1,218 @@
+"""One trace of a PyTorch program, from start to report."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorsan._imports import when_imported
+from tensorsan._origin.findings import finding_of
+from tensorsan._origin.options import TraceOptions
+from tensorsan._pytorch import exits, graphs, opaque, private, training, workers
+from tensorsan._pytorch.counter import Counter
+from tensorsan._pytorch.dispatch import TracingMode, current_tracer
+from tensorsan._pytorch.patches import Patch, Patches, Watch
+from tensorsan._pytorch.recorder import Recorder, flatten
+from tensorsan._report import Finding, Report
+
+_open: weakref.WeakSet[Tracer] = weakref.WeakSet()
+
+
+class Tracer:
+    """Watches the thread that starts it, and the threads and forks that come of that one."""
+
+    def __init__(
+        self,
+        options: TraceOptions,
+        on_finding: Callable[[Report], None] | None = None,
+        counter: Counter | None = None,
+    ) -> None:
+        self.options = options
+        self.mode = TracingMode(self)
+        self.traced = False
+        self.watching = False
+        self.stopped = False
+        self._on_finding = on_finding
+        self._outer: Tracer | None = None
+        self._thread: int | None = None
+        self._undo = contextlib.ExitStack()
+        self.recorder = Recorder(options, counter or Counter(), self.deliver)
+        self.training = training.Training(self.recorder)
+        self.graphs = graphs.Graphs()
+        self.undelivered = self.recorder.judge.harms
+        self._findings: list[Finding] = []
+
+    @property
+    def steps(self) -> int:
+        return self.training.steps
+
+    def start(self) -> None:
+        _PATCHES.acquire()
+        self._undo.callback(_PATCHES.release)
+        _open.add(self)
+        if self.options.from_step <= 0:
+            self._watch()
+
+    def stop(self) -> Report:
+        if not self.stopped:
+            self.stopped = True
+            if self.watching:
+                private.swap_mode(self.mode, self._outer.mode if self._outer else None)
+                with self.recorder.owning_up("the last ops"), self.recorder.lock, private.no_torch_function():
+                    self._close()
+            _open.discard(self)
+            self._undo.close()
+            self._write_findings()
+        return self.report()
+
+    def report(self) -> Report:
+        with self.recorder.lock:
+            ledger = self.recorder.judge.ledger
+            return Report(
+                findings=tuple(self._findings),
+                warnings=tuple(ledger.warnings),
+                ignored=ledger.ignored(),
+                unchecked=tuple(ledger.unchecked),
+            )
+
+    def settled_report(self) -> Report:
+        """The report, once the devices have caught up."""
+        if not self.stopped and self.graphs.capture is None:
+            with self.recorder.lock:
+                self.recorder.tape.settle()
+            self._write_findings()
+        return self.report()
+
+    def in_own_thread(self) -> bool:
+        """Whether an error raised here reaches the code that started the trace."""
+        return threading.get_ident() == self._thread or private.running_node() is not None
+
+    def deliver(self) -> None:
+        """Hand new findings to whoever asked, who may raise."""
+        if self.undelivered and self._write_findings() and self._on_finding:
+            with self.paused():
+                self._on_finding(self.report())
+
+    def count_step(self) -> None:
+        self.training.count_step()
+        if not self.watching and self.steps >= self.options.from_step:
+            self._watch()
+
+    def judge_result(self, result: object, frame: FrameType) -> None:
+        """The traced call has returned this."""
+        with self.recorder.lock, private.no_torch_function():
+            at = self.recorder.whereabouts.of(frame)
+            tensors = [item for item in flatten(result) if isinstance(item, Tensor)]
+            for _, value in exits.fresh_values(self.recorder, tensors, at):
+                self.recorder.judge.read(value, "in the result", *at)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        active = self.mode in private.modes()
+        if active:
+            private.swap_mode(self.mode, None)
+        try:
+            yield
+        finally:
+            if active and not self.stopped:
+                private.swap_mode(None, self.mode)
+
+    def _watch(self) -> None:
+        self.watching, self._thread = True, threading.get_ident()
+        self._outer = current_tracer()
+        private.swap_mode(self._outer.mode if self._outer else None, self.mode)
+        self.recorder.whereabouts.enter_thread()
+        if self.options.eager:
+            self._undo.callback(when_imported(private.COMPILER, self._stop_compiling))
+
+    def _stop_compiling(self, _: object) -> None:
+        self._undo.push(torch.compiler.set_stance("force_eager"))
+
+    def _close(self) -> None:
+        recorder = self.recorder
+        recorder.tape.settle()
+        recorder.judge.release_absorbed(all=True)
+        self.training.check_leftovers(recorder.whereabouts.of(sys._getframe()))
+        recorder.judge.close(lambda: self.training.program().has_optimizer, self.steps)
+
+    def _write_findings(self) -> bool:
+        with self.recorder.lock, private.no_torch_function():
+            harms = self.undelivered[: None if self.options.keep_going else 1 - len(self._findings)]
+            self.undelivered.clear()
+            if harms:
+                program = self.training.program()
+                self._findings += [finding_of(harm, program) for harm in harms]
+            return bool(harms)
+
+    def _go_on_in_fork(self) -> None:
+        """A child keeps what is known of the tensors that it inherits, and starts its own report."""
+        self.recorder.forked()
+        self._findings = []
+        self.traced = False
+
+
+def _counting_tracer() -> Tracer | None:
+    """Also one that is waiting for its first step."""
+    return current_tracer() or next((tracer for tracer in _open if not tracer.watching), None)
+
+
+def _unwatched(tracer: Tracer, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    with tracer.paused():
+        yield
+
+
+def _subclass_made(tracer: Tracer, frame: FrameType, cls: type, *args: Any, **kwargs: Any) -> Watch:
+    """Under any mode the constructor of a subclass finds its tensor already taken by Python."""
+    with contextlib.nullcontext() if cls is Tensor else tracer.paused():
+        yield
+
+
+def _after_fork() -> None:
+    for tracer in _open:
+        tracer._go_on_in_fork()
+
+
+_PATCHES = Patches(
+    [
+        *(
+            Patch(*target, watcher, current_tracer)
+            for target, watcher in (
+                (("torch", "Tensor.__repr__"), exits.printed),
+                (("torch", "Tensor.tolist"), exits.listed),
+                (("torch", "Tensor.numpy"), exits.shared_with("NumPy")),
+                (("torch", "Tensor.__dlpack__"), exits.shared_with("DLPack")),
+                (("torch", "Tensor.__cuda_array_interface__"), exits.shared_with("the CUDA array interface")),
+                (("torch", "Tensor.__reduce_ex__"), exits.pickled),
+                (("safetensors.torch", "save"), exits.saved),
+                (("safetensors.torch", "save_file"), exits.saved),
+                (("torch", "Tensor.__new__"), _subclass_made),
+                (("torch.jit", "trace"), _unwatched),
+                (("torch.jit", "trace_module"), _unwatched),
+                (private.BACKWARD, training.backward),
+                (private.COMPILED_GRAPH, opaque.compiled_graph),
+                (("triton.runtime.jit", "JITFunction.run"), opaque.triton_kernel),
+                (("torch.cuda", "CUDAGraph.capture_begin"), graphs.capture_begin),
+                (("torch.cuda", "CUDAGraph.capture_end"), graphs.capture_end),
+                (("torch.cuda", "CUDAGraph.replay"), graphs.replay),
+                ((threading.__name__, "Thread.start"), workers.thread_started),
+            )
+        ),
+        Patch("torch.optim", "Optimizer.__init__", training.optimizer_made, _counting_tracer),
+        Patch("torch.amp", "GradScaler.scale", training.loss_scaled, _counting_tracer),
+        Patch("torch.amp", "GradScaler.step", training.scaler_step, _counting_tracer),
+    ],
+    lambda: training.hook_optimizers(_counting_tracer),
+    workers.send_origins,
+)
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,200 @@
+"""The course of training: backward passes, optimizer steps and loss scalers, and the state that they leave."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import optimizer as optimizers
+
+from tensorsan._origin.findings import Program
+from tensorsan._origin.tape import Value, When, Writer
+from tensorsan._pytorch import private
+from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.dispatch import hide_own_frames
+from tensorsan._pytorch.exits import fresh_values
+from tensorsan._pytorch.places import Site, live_objects
+from tensorsan._pytorch.recorder import At, Recorder
+
+if TYPE_CHECKING:
+    from tensorsan._pytorch.patches import Watch
+    from tensorsan._pytorch.tracer import Tracer
+
+
+class Training:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.steps = 0
+        self.backward_passes = 0
+        self.scaling = False
+        """Whether a loss scaler has scaled a loss since its last step."""
+        self.optimizer_site: Site | None = None
+        self._before_step: dict[int, list[object]] = {}
+        self._accidents_checked = 0
+
+    def program(self) -> Program:
+        known = self.steps or self.optimizer_site
+        has_optimizer = bool(known) or next(live_objects(torch.optim.Optimizer), None) is not None
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return Program(has_optimizer, self.optimizer_site, torch.distributed.get_rank() if distributed else None)
+
+    def count_step(self) -> None:
+        self.steps += 1
+        self._recorder.whereabouts.set_step(self.steps)
+
+    def begin_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._before_step[id(optimizer)] = [self._record(weight) for weight in _weights(optimizer)]
+
+    def end_step(self, optimizer: torch.optim.Optimizer, at: At) -> None:
+        recorder = self._recorder
+        weights = _weights(optimizer)
+        before = self._before_step.pop(id(optimizer), [])
+        values: list[tuple[Tensor, Value]] = []
+        with recorder.counter.batch():
+            for index, weight in enumerate(weights):
+                record = self._record(weight)
+                if type(record) is Value and (index >= len(before) or record is not before[index]):
+                    values.append((weight, record))
+                elif weight.grad is not None:
+                    values += self._count_unseen_update(optimizer, weight, at)
+        recorder.tape.settle()
+        for _, value in values:
+            if value.strands:
+                recorder.judge.state(value, "weight", "in the weights after an optimizer step", *at)
+        recorder.judge.stepped(max((value.max_abs for _, value in values), default=0.0), at[1])
+        self._check_buffers(recorder.whereabouts.places.modules, at)
+
+    def check_leftovers(self, at: At) -> None:
+        """At the end, look for an accident that sits in a gradient, a weight or a buffer, and was never read."""
+        if not self._recorder.judge.ledger.accidents and not self._recorder.storages.saw_kernels:
+            return
+        self._accidents_checked = -1
+        self._check_buffers(lambda: live_objects(torch.nn.Module), at)
+        leaves = [tensor for tensor in live_objects(Tensor) if tensor.is_leaf and tensor.requires_grad]
+        self._check_state(((leaf, "in a weight") for leaf in leaves), "state", at)
+        gradients = ((leaf.grad, "in a gradient") for leaf in leaves if leaf.grad is not None)
+        self._check_state(gradients, "gradient", at)
+
+    def _check_buffers(self, modules: Callable[[], Iterable[torch.nn.Module]], at: At) -> None:
+        accidents = self._recorder.judge.ledger.accidents
+        if accidents != self._accidents_checked:
+            self._accidents_checked = accidents
+            buffers = (
+                (buffer, f"in the buffer {name} of {type(module).__name__}")
+                for module in modules()
+                if "_buffers" in vars(module)
+                for name, buffer in module.named_buffers(recurse=False)
+            )
+            self._check_state(buffers, "buffer", at)
+
+    def _check_state(self, tensors: Iterable[tuple[Tensor, str]], kind: str, at: At) -> None:
+        recorder, storages = self._recorder, self._recorder.storages
+        for tensor, where in tensors:
+            parts = [] if torch.nn.parameter.is_lazy(tensor) else storages.parts(tensor)
+            if any(storages.is_suspect(part) for part in parts):
+                for _, value in fresh_values(recorder, [tensor], at):
+                    recorder.judge.state(value, kind, where, *at)
+
+    def _count_unseen_update(self, optimizer: Any, weight: Tensor, at: At) -> list[tuple[Tensor, Value]]:
+        """The step may have run in an extension's kernel."""
+        storages = self._recorder.storages
+        found = []
+        for part in storages.parts(weight) if weight.dtype in FORMATS else ():
+            record = storages.record_of(part)
+            if record is not None and (isinstance(record, Value) or not record.stale) and weight.grad is not None:
+                gradient = (storages.read(weight.grad, at),)
+                op = f"{type(optimizer).__name__}.step"
+                storages.expose(part, Writer(op, at[0], When("optimizer", at[1].step), "unseen_kernel", gradient))
+            found.append((weight, storages.recount(part, at)))
+        return found
+
+    def _record(self, weight: Tensor) -> object:
+        plain = type(weight) is torch.nn.Parameter and weight.layout is torch.strided
+        return self._recorder.storages.record_of(weight) if plain else None
+
+
+def backward(tracer: Tracer, frame: FrameType, roots: Any, *args: Any, **kwargs: Any) -> Watch:
+    recorder, training = tracer.recorder, tracer.training
+    if private.running_node() is None and tracer.graphs.capture is None:
+        with recorder.lock:
+            at = recorder.whereabouts.of(frame)
+            training.backward_passes += 1
+            clock = training.steps or training.backward_passes - 1
+            values = list(fresh_values(recorder, [root for root in roots if isinstance(root, Tensor)], at))
+            recorder.tape.settle()
+            for _, value in values:
+                recorder.judge.backward(value, *at, scaled=training.scaling, clock=clock)
+    del roots, args, kwargs
+    recorder.whereabouts.enter_backward()
+    try:
+        yield
+    finally:
+        recorder.whereabouts.leave_backward()
+
+
+def optimizer_made(tracer: Tracer, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    tracer.training.optimizer_site = tracer.recorder.whereabouts.of(frame)[0]
+    yield
+
+
+def loss_scaled(tracer: Tracer, frame: FrameType, scaler: Any, *args: Any, **kwargs: Any) -> Watch:
+    tracer.training.scaling |= scaler.is_enabled()
+    yield
+
+
+def scaler_step(tracer: Tracer, frame: FrameType, scaler: Any, *args: Any, **kwargs: Any) -> Watch:
+    recorder, training = tracer.recorder, tracer.training
+    at, steps = recorder.whereabouts.of(frame), training.steps
+    yield
+    if tracer.watching and tracer.graphs.capture is None:
+        with recorder.lock:
+            recorder.tape.settle()
+            recorder.judge.scaler_stepped(*at)
+    training.scaling = False
+    if training.steps == steps:
+        tracer.count_step()
+
+
+def hook_optimizers(find_tracer: Callable[[], Tracer | None]) -> Callable[[], None]:
+    @private.uncompiled
+    def before(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or (tracer := find_tracer()) is None or not tracer.watching:
+            return
+        recorder = tracer.recorder
+        recorder.whereabouts.thread.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        with recorder.owning_up("an optimizer step"), private.no_torch_function():
+            tracer.training.begin_step(optimizer)
+
+    @private.uncompiled
+    def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or (tracer := find_tracer()) is None:
+            return
+        recorder = tracer.recorder
+        at = recorder.whereabouts.of(sys._getframe(1))
+        if at[0].optimizer_steps > 1 or tracer.graphs.capture is not None:
+            return
+        if tracer.watching:
+            with recorder.owning_up("an optimizer step"), recorder.lock, private.no_torch_function():
+                tracer.training.end_step(optimizer, at)
+        tracer.count_step()
+        try:
+            tracer.deliver()
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    handles = optimizers.register_optimizer_step_pre_hook(before), optimizers.register_optimizer_step_post_hook(after)
+
+    def unhook() -> None:
+        for handle in handles:
+            handle.remove()
+
+    return unhook
+
+
+def _weights(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]

@@ -1,0 +1,123 @@
+"""The place, phase and step of the op that is running. A derivative gets the place of its forward op."""
+
+from __future__ import annotations
+
+import threading
+from types import FrameType
+from typing import Any
+
+import torch
+
+from tensorsan._origin.patterns import ignore_blocks
+from tensorsan._origin.tape import When
+from tensorsan._pytorch.places import Places, Site
+from tensorsan._pytorch.private import RUN_BACKWARD, next_node_number, node_number, running_node
+
+_NODES_KEPT = 1 << 18
+_THREADS_KEPT = 16
+
+
+class _Nodes:
+    """The places of the autograd nodes that one thread made last, by their sequence numbers."""
+
+    def __init__(self, first: int) -> None:
+        self.first = self.next = first
+        self.made: list[tuple[Site, str] | None] = [None] * _NODES_KEPT
+
+    def get(self, number: int) -> tuple[Site, str] | None:
+        known = self.first <= number < self.next <= number + _NODES_KEPT
+        return self.made[number % _NODES_KEPT] if known else None
+
+
+class _Thread(threading.local):
+    nodes: _Nodes | None = None
+    next_node = -1
+    backward_depth = 0
+    has_closure = False
+
+
+class Whereabouts:
+    def __init__(self) -> None:
+        self.places = Places()
+        self.thread = _Thread()
+        self._all_nodes: list[_Nodes] = []
+        self._callers_nodes: _Nodes | None = None
+        self.set_step(0)
+
+    def set_step(self, step: int) -> None:
+        self.step = step
+        self._forward, self._backward = When("forward", step), When("backward", step)
+        self._optimizer, self._derivative = When("optimizer", step), When("backward", step, derivative=True)
+
+    def of(self, frame: FrameType | None, op: str = "") -> tuple[Site, When]:
+        """Where the code in this frame is. Naming an op also claims the autograd nodes that were made for it."""
+        places, thread = self.places, self.thread
+        node = running_node()
+        if node is None:
+            site = places.at(frame, places.bottom)
+            optimizing = site.optimizer_steps and not (thread.has_closure and torch.is_grad_enabled())
+            when = self._optimizer if optimizing else self._forward
+        else:
+            site, when = self._in_backward(node, frame)
+        if ignore_blocks.depth:
+            site = site.ignored
+        if op and (number := next_node_number()) > thread.next_node:
+            self._claim(number, site, op)
+        return site, when
+
+    def enter_thread(self) -> None:
+        self.thread.next_node = next_node_number()
+
+    def claim_next_node(self, site: Site, op: str) -> None:
+        """Autograd makes the node for a write through a view only after the op."""
+        self._claim(next_node_number() + 1, site, op)
+
+    def enter_backward(self) -> None:
+        self.thread.backward_depth += 1
+        if running_node() is None:
+            self._callers_nodes = self.thread.nodes
+
+    def leave_backward(self) -> None:
+        self.thread.backward_depth -= 1
+
+    def _claim(self, stop: int, site: Site, op: str) -> None:
+        thread = self.thread
+        # The autograd engine's own threads are first met here.
+        start = thread.next_node if thread.next_node >= 0 else max(stop - 1, 0)
+        thread.next_node = stop
+        if start == stop:
+            return
+        nodes = thread.nodes
+        if nodes is None:
+            nodes = thread.nodes = _Nodes(start)
+            self._all_nodes = [nodes, *self._all_nodes[: _THREADS_KEPT - 1]]
+        # Views are not recorded. Their nodes go to the op that follows, most often on the same line.
+        label = site.labels.get(op) or site.labels.setdefault(op, (site, op))
+        for number in range(max(start, stop - _NODES_KEPT), stop):
+            nodes.made[number % _NODES_KEPT] = label
+        nodes.next = stop
+
+    def _in_backward(self, node: Any, frame: FrameType | None) -> tuple[Site, When]:
+        places = self.places
+        forward = self._forward_site(node)
+        if forward is None:
+            return places.at(frame, places.bottom), self._derivative
+        if frame is None or frame.f_code is RUN_BACKWARD:
+            return forward, self._derivative
+        site = places.at(frame, places.behind(forward))
+        if site.recomputed:
+            return site, self._forward
+        return (site, self._backward) if site.by_user or node.name().endswith("Backward") else (forward, self._derivative)
+
+    def _forward_site(self, node: Any) -> Site | None:
+        number = node_number(node)
+        if len(self._all_nodes) == 1:
+            label = self._all_nodes[0].get(number)
+            return label[0] if label else None
+        # Each thread numbers its nodes from 0, so several may know this number; the node's name then decides.
+        likely = self.thread.nodes if self.thread.backward_depth else self._callers_nodes
+        labels = [label for nodes in (likely, *self._all_nodes) if nodes and (label := nodes.get(number))]
+        if len({label[0] for label in labels}) > 1:
+            name = node.name().lower().partition("backward")[0]
+            labels.sort(key=lambda label: label[1].rpartition(".")[2].replace("_", "") != name)
+        return labels[0][0] if labels else None

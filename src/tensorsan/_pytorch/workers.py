@@ -1,0 +1,84 @@
+"""Carries a trace into new threads, and a value's origin from one process to another."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+from tensorsan._origin.strands import Strand
+from tensorsan._origin.tape import DATA, Counts, Value, When
+from tensorsan._pytorch import private
+from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.dispatch import current_tracer
+from tensorsan._pytorch.exits import fresh_values
+
+if TYPE_CHECKING:
+    from tensorsan._pytorch.patches import Watch
+    from tensorsan._pytorch.tracer import Tracer
+
+
+def thread_started(tracer: Tracer, frame: FrameType, thread: threading.Thread) -> Watch:
+    run = thread.run
+
+    @functools.wraps(run)
+    def run_traced() -> None:
+        del thread.run
+        # Not `with mode`, which saves and restores flags that all threads share.
+        private.push_mode(tracer.mode)
+        tracer.recorder.whereabouts.enter_thread()
+        try:
+            run()
+        finally:
+            private.swap_mode(tracer.mode, None)
+
+    if thread.ident is None and "run" not in vars(thread):
+        thread.run = run_traced  # type: ignore[method-assign]
+    yield
+
+
+def send_origins() -> Callable[[], None]:
+    """Have the tensors that a DataLoader's workers send say where their bad values were born."""
+    ForkingPickler.register(Tensor, _reduce)
+    return lambda: ForkingPickler.register(Tensor, reduce_tensor)
+
+
+def _reduce(tensor: Tensor) -> Any:
+    tracer = current_tracer()
+    if tracer is None:
+        return reduce_tensor(tensor)  # type: ignore[no-untyped-call]
+    recorder = tracer.recorder
+    bad = None
+    if tensor.dtype in FORMATS and tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested:
+        with recorder.owning_up("a tensor sent to another process"), recorder.lock:
+            at = recorder.whereabouts.of(sys._getframe())
+            bad = next((value for _, value in fresh_values(recorder, [tensor], at) if value.strands), None)
+    with tracer.paused():
+        reduced = reduce_tensor(tensor)  # type: ignore[no-untyped-call]
+    if bad is None or bad.size != tensor.numel():
+        return reduced
+    return _rebuild, (*reduced, bad.counts, bad.strands, torch.utils.data.get_worker_info() is not None)
+
+
+def _rebuild(rebuild: Callable[..., Tensor], args: Any, counts: Counts, strands: tuple[Strand, ...], loaded: bool) -> Tensor:
+    tensor = rebuild(*args)
+    tracer = current_tracer()
+    if tracer is not None:
+        recorder = tracer.recorder
+        value = Value(recorder.storages.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), DATA)
+        value.settle(counts).strands = strands
+        with recorder.lock:
+            for strand in strands:
+                if loaded:
+                    strand.birth.act = strand.birth.act._replace(when=When("input", tracer.steps))
+                recorder.judge.ledger.enter(strand.birth)
+            recorder.storages.write(tensor, value)
+    return tensor

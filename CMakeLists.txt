@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.18...3.31)
 project(tensorsan LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 17)

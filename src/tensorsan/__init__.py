@@ -1,0 +1,41 @@
+"""A sanitizer for tensor programs: finds where a NaN was born, why, and what to change."""
+
+from importlib import import_module
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from tensorsan import formats as formats
+    from tensorsan import layout as layout
+    from tensorsan._api import locate as locate
+    from tensorsan._api import trace as trace
+    from tensorsan._errors import TensorsanError as TensorsanError
+    from tensorsan._origin.patterns import ignore as ignore
+    from tensorsan._report import Finding as Finding
+    from tensorsan._report import NumericsError as NumericsError
+    from tensorsan._report import Report as Report
+
+# Each public name, and the module that defines it. Nothing is loaded until it is used.
+_HOMES = {
+    "Finding": "_report",
+    "NumericsError": "_report",
+    "Report": "_report",
+    "TensorsanError": "_errors",
+    "formats": "formats",
+    "ignore": "_origin.patterns",
+    "layout": "layout",
+    "locate": "_api",
+    "trace": "_api",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tensorsan' has no attribute {name!r}")
+    home = import_module(f"tensorsan.{_HOMES[name]}")
+    value = globals()[name] = home if _HOMES[name] == name else getattr(home, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,32 @@
+"""The integer that tells a kernel how values are stored. `native/encoding.h` unpacks it."""
+
+from functools import cache
+
+from tensorsan.formats import Format
+
+Counts = tuple[int, int, int, int, int, int, float, int]
+"""nan, posinf, neginf, zero, subnormal, at_max, max_abs, first_bad (a flat row-major index, or -1)."""
+
+NULL_POINTER = -2
+"""As first_bad: a table of pointers held a null one."""
+
+PACKED = 1 << 28
+"""Values of under 8 bits share bytes, low bits first. Without it, each has a byte to itself."""
+SWAPPED = 1 << 29
+NEGATED_REAL = 1 << 30
+NEGATED_IMAGINARY = 1 << 31
+BYTE_STRIDES = 1 << 32
+BIT_STRIDES = 2 << 32
+
+
+@cache
+def kernel_code(format: Format) -> int:
+    """Return the code for values in the machine's byte order, with strides in elements. The flags above modify it."""
+    return (
+        format.part_bits
+        | format.mantissa_bits << 7
+        | format.bias << 13
+        | format.kind.value << 23
+        | format.signed << 26
+        | format.is_complex << 27
+    )

@@ -1,0 +1,109 @@
+"""The census of GPU memory, by the CUDA kernel: queued on the caller's stream, and read back later."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import cache
+from typing import TYPE_CHECKING
+
+from tensorsan._census import _native
+from tensorsan._errors import TensorsanError
+
+if TYPE_CHECKING:
+    from tensorsan._census.codes import Counts
+    from tensorsan._census.driver import Device
+
+_SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.05
+
+_devices: dict[int, Device] = {}
+# Freeing GPU memory waits for the device, so that of a dropped queue is kept for the next.
+_spare: dict[int, list[_native.Queue]] = {}
+
+
+@cache
+def unavailable() -> str | None:
+    """Say why the CUDA kernel cannot be used, or return None if it can."""
+    if getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None):
+        return "PyTorch is built for ROCm"
+    try:
+        from tensorsan._census import driver
+    except ImportError:
+        return "cuda-bindings is not installed (pip install 'tensorsan[cuda]')"
+    try:
+        driver.nvrtc.version()
+    except (RuntimeError, OSError):
+        return "NVRTC is not installed (pip install 'tensorsan[cuda]')"
+    try:
+        return driver.why_unusable()
+    except TensorsanError as error:
+        return str(error)
+    except (RuntimeError, OSError):
+        return "there is no NVIDIA driver"
+
+
+def device(index: int) -> Device:
+    if index not in _devices:
+        if reason := unavailable():
+            raise TensorsanError(f"the CUDA kernel cannot be used: {reason}")
+        from tensorsan._census.driver import Device
+
+        _devices.setdefault(index, Device(index))
+    return _devices[index]
+
+
+class Queue:
+    """Censuses in flight on one GPU, on any mix of streams and threads. Tickets count from zero.
+
+    `put(address, code, shape, strides, stream, proof=None)` and `put_many(requests, stream)` return at once with
+    the first ticket. With `proof=(ticket_a, ticket_b, c0, ca, cb, cab)`, where A and B are those tickets' largest
+    magnitudes (0 for ticket -1) and both were finite, the tensor is not read if c0 + ca*A + cb*B + cab*A*B is under
+    a quarter of the format's largest value; its result is then (0, 0, 0, -1, -1, -1, that bound, -1).
+    """
+
+    capacity = _native.Queue.CAPACITY
+    """The most tickets that can be outstanding."""
+
+    def __init__(self, device_index: int) -> None:
+        self._device = device(device_index)
+        self._spare = _spare.setdefault(device_index, [])
+        self._native = self._reuse() or _native.Queue(
+            self._device.gpu, *self._device.allocate(_native.Queue.DEVICE_BYTES, _native.Queue.HOST_BYTES)
+        )
+        # The extension's own methods: a wrapper would cost a tenth of the launch.
+        self.put = self._native.put
+        self.put_many = self._native.put_many
+        self.outstanding = self._native.outstanding
+        self.is_capturing = self._device.gpu.is_capturing
+
+    def take(self, wait: bool) -> list[Counts]:
+        """Return the results not yet taken, in ticket order: all of them, or without waiting those that are ready."""
+        while wait and not self._native.wait(_SECONDS_BETWEEN_SIGNS_OF_LIFE):
+            self._device.ensure_alive()
+        return self._native.take()
+
+    def _reuse(self) -> _native.Queue | None:
+        try:
+            spare = self._spare.pop(0)
+        except IndexError:
+            return None
+        spare.take()
+        if spare.outstanding():
+            self._spare.append(spare)
+            return None
+        spare.restart()
+        return spare
+
+    def __del__(self) -> None:
+        if hasattr(self, "_native"):
+            self._spare.append(self._native)
+
+
+def _forget_devices() -> None:
+    """A forked child can use neither its parent's context nor its pinned memory."""
+    _devices.clear()
+    _spare.clear()
+    unavailable.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_devices)

@@ -1,0 +1,180 @@
+// The Python face of the kernels. `_native.pyi` describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "cpu.h"
+#include "queue.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace tensorsan;
+
+namespace {
+
+// Below this, other threads would get less time than handing over the GIL takes.
+constexpr u64 kValuesWorthUnlocking = 1 << 16;
+
+template <class Pointer>
+Pointer pointer(u64 address) { return reinterpret_cast<Pointer>(address); }
+
+i64 integer(nb::handle number) {
+    const i64 value = PyLong_AsLongLong(number.ptr());
+    if (value == -1 && PyErr_Occurred()) throw nb::python_error();
+    return value;
+}
+
+int read_axes(const nb::tuple& numbers, i64* axes) {
+    const size_t count = numbers.size();
+    if (count > kMaxAxes) throw std::invalid_argument("an array can have at most 64 axes");
+    for (size_t i = 0; i < count; ++i) axes[i] = integer(numbers[i]);
+    return int(count);
+}
+
+Plan make_plan(u64 address, u64 code, const nb::tuple& shape, const nb::tuple& strides, nb::handle band = nb::none(),
+               nb::handle pointer_offset = nb::none()) {
+    const int width = Encoding(code).width;
+    if (width == 0 || (width > 8 && width != 16 && width != 32 && width != 64))
+        throw std::invalid_argument("not the code of a format");
+    Request request;
+    request.address = address, request.code = code, request.rank = read_axes(shape, request.shape);
+    if (read_axes(strides, request.strides) != request.rank)
+        throw std::invalid_argument("the shape and the strides differ in length");
+    if ((request.banded = !band.is_none())) request.band_low = integer(band[0]), request.band_high = integer(band[1]);
+    if ((request.indirect = !pointer_offset.is_none())) request.offset = integer(pointer_offset);
+    return Plan(request);
+}
+
+std::vector<Job> make_jobs(const nb::list& requests) {
+    std::vector<Job> jobs;
+    jobs.reserve(requests.size());
+    for (nb::handle item : requests) {
+        const nb::tuple request = nb::cast<nb::tuple>(item);
+        const size_t size = request.size();
+        if (size != 4 && size != 6) throw std::invalid_argument("a request has four or six items");
+        jobs.emplace_back(make_plan(nb::cast<u64>(request[0]), nb::cast<u64>(request[1]), nb::cast<nb::tuple>(request[2]),
+                                    nb::cast<nb::tuple>(request[3]), size == 6 ? request[4] : nb::handle(Py_None),
+                                    size == 6 ? request[5] : nb::handle(Py_None)));
+    }
+    return jobs;
+}
+
+nb::tuple to_tuple(const Counts& c) {
+    return nb::make_tuple(c.nan, c.posinf, c.neginf, c.zero, c.subnormal, c.at_max, c.max_abs, c.first_bad);
+}
+
+nb::tuple count(u64 address, u64 code, nb::tuple shape, nb::tuple strides, nb::handle band, nb::handle pointer_offset) {
+    const Plan plan = make_plan(address, code, shape, strides, band, pointer_offset);
+    std::optional<nb::gil_scoped_release> unlocked;
+    if (plan.summary.size >= kValuesWorthUnlocking) unlocked.emplace();
+    const Counts counts = count_on_cpu(plan);
+    unlocked.reset();
+    return to_tuple(counts);
+}
+
+// NumPy's own ways to an address take longer than the census of a small array.
+u64 address_in_array_struct(nb::capsule capsule) {
+    struct ArrayInterface {
+        int two, rank;
+        char kind;
+        int item_size, flags;
+        void *shape, *strides, *data;
+    };
+    const auto* array = static_cast<const ArrayInterface*>(capsule.data());
+    if (array->two != 2) throw std::invalid_argument("not an __array_struct__");
+    return reinterpret_cast<u64>(array->data);
+}
+
+void init_gpu(Gpu* gpu, std::vector<u64> functions, u64 context, u32 multiprocessors, bool overlaps_launches,
+              nb::callable load_kernel, nb::callable fail) {
+    Driver driver;
+    driver.launch = pointer<decltype(driver.launch)>(functions.at(0));
+    driver.get_context = pointer<decltype(driver.get_context)>(functions.at(1));
+    driver.push_context = pointer<decltype(driver.push_context)>(functions.at(2));
+    driver.pop_context = pointer<decltype(driver.pop_context)>(functions.at(3));
+    driver.is_capturing = pointer<decltype(driver.is_capturing)>(functions.at(4));
+    driver.load_kernel = [load_kernel](u64 code, Variant variant) {
+        return pointer<void*>(nb::cast<u64>(load_kernel(code, int(variant))));
+    };
+    driver.fail = [fail](const char* what, int status) { fail(what, status); };
+    new (gpu) Gpu(std::move(driver), pointer<void*>(context), multiprocessors, overlaps_launches);
+}
+
+u64 put(Queue& queue, u64 address, u64 code, nb::tuple shape, nb::tuple strides, u64 stream, nb::handle proof) {
+    Job job(make_plan(address, code, shape, strides));
+    if (proof.is_none()) return queue.put(&job, 1, pointer<void*>(stream));
+    const nb::tuple terms = nb::cast<nb::tuple>(proof);
+    if (terms.size() != 6) throw std::invalid_argument("a proof has six items");
+    auto real = [&](size_t i) { return nb::cast<double>(terms[i]); };
+    const Claim claim{integer(terms[0]), integer(terms[1]), real(2), real(3), real(4), real(5)};
+    return queue.put(&job, 1, pointer<void*>(stream), &claim);
+}
+
+template <class Owner>
+nb::class_<Owner> bind_owner_of_memory(nb::module_& module, const char* name, u64 slots, u64 result_bytes) {
+    nb::class_<Owner> bound(module, name);
+    bound.attr("CAPACITY") = Owner::kCapacity;
+    bound.attr("DEVICE_BYTES") = slots * sizeof(Slot);
+    bound.attr("HOST_BYTES") = slots * result_bytes;
+    auto init = [](Owner* owner, Gpu& gpu, u64 device, u64 host) {
+        new (owner) Owner(gpu, {pointer<Slot*>(device), pointer<void*>(host)});
+    };
+    return bound.def("__init__", init, nb::keep_alive<1, 2>());
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+    // A GPU's objects live as long as the process.
+    nb::set_leak_warnings(false);
+
+    module.def("count", count, "address"_a, "code"_a, "shape"_a, "strides"_a, "band"_a = nb::none(),
+               "pointer_offset"_a = nb::none());
+    module.def("address_in_array_struct", address_in_array_struct);
+    module.def("instruction_sets", instruction_sets);
+    module.def("use_instruction_set", use_instruction_set);
+    module.def("limit_threads", limit_threads);
+    module.def("thread_limit", thread_limit);
+
+    nb::class_<Gpu>(module, "Gpu")
+        .def("__init__", init_gpu)
+        .def("is_capturing", [](Gpu& gpu, u64 stream) { return gpu.is_capturing(pointer<void*>(stream)); })
+        .def_rw("resident_blocks", &Gpu::resident_blocks)
+        .def_rw("waves", &Gpu::waves)
+        .def_rw("wave_tiles", &Gpu::wave_tiles)
+        .def_rw("overlaps_launches", &Gpu::overlaps_launches);
+
+    bind_owner_of_memory<Queue>(module, "Queue", Queue::kSlots, sizeof(Result))
+        .def("put", put, "address"_a, "code"_a, "shape"_a, "strides"_a, "stream"_a, "proof"_a = nb::none())
+        .def("put_many", [](Queue& queue, nb::list requests, u64 stream) {
+            std::vector<Job> jobs = make_jobs(requests);
+            return queue.put(jobs.data(), jobs.size(), pointer<void*>(stream));
+        })
+        .def("take", [](Queue& queue) {
+            nb::list finished;
+            while (const auto counts = queue.take_one()) finished.append(to_tuple(*counts));
+            return finished;
+        })
+        .def("wait", [](const Queue& queue, double seconds) {
+            std::optional<nb::gil_scoped_release> unlocked;
+            return queue.wait(seconds, [&] { unlocked.emplace(); });
+        })
+        .def("outstanding", &Queue::outstanding)
+        .def("restart", &Queue::restart);
+
+    bind_owner_of_memory<Watches>(module, "Watches", Watches::kCapacity, sizeof(Replays))
+        .def("put_many", [](Watches& watches, nb::list requests, u64 stream, bool subnormal_too) {
+            std::vector<Job> jobs = make_jobs(requests);
+            const Watch watch = subnormal_too ? Watch::subnormal_too : Watch::non_finite;
+            return watches.put(jobs.data(), jobs.size(), pointer<void*>(stream), watch);
+        })
+        .def("news", [](Watches& watches) {
+            nb::list all;
+            for (const auto& news : watches.news())
+                all.append(nb::make_tuple(news.watch, news.replays, news.faults, to_tuple(news.counts)));
+            return all;
+        });
+}

@@ -1,0 +1,93 @@
+"""Compiles the CUDA kernel for one format, and keeps the result on disk."""
+
+import contextlib
+import hashlib
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from tensorsan._errors import TensorsanError
+
+KERNEL_NAME = b"tensorsan_census"
+VARIANTS = range(3)
+"""`Variant` in native/launch.h."""
+
+_FILES = ("cuda_kernel.cu", "cuda_tally.h", "launch.h", "layout.h", "encoding.h")
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def version() -> tuple[int, int]:
+    major, minor = _call(nvrtc.nvrtcVersion)
+    return major, minor
+
+
+def architectures() -> list[int]:
+    return list(_call(nvrtc.nvrtcGetSupportedArchs)[0])
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("TENSORSAN_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tensorsan")
+
+
+def cached_kernel(code: int, variant: int, architecture: int) -> bytes:
+    """Return the kernel's machine code. Any number of processes may share the cache, which may also be unwritable."""
+    key = hashlib.sha256(repr((_sources(), _options(code, variant, architecture), version())).encode()).hexdigest()
+    path = cache_directory() / f"{key[:32]}.cubin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        # The driver trusts what it loads, so a file that a crash cut short must not reach it.
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+    cubin = compile_kernel(code, variant, architecture)
+    draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
+    with contextlib.suppress(OSError):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    return cubin
+
+
+def compile_kernel(code: int, variant: int, architecture: int) -> bytes:
+    """Compile for, say, architecture 90. Needs no GPU."""
+    main, *headers = _sources()
+    main_name, *header_names = (name.encode() for name in _FILES)
+    options = _options(code, variant, architecture)
+    (program,) = _call(nvrtc.nvrtcCreateProgram, main, main_name, len(headers), headers, header_names)
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program).rstrip(b"\0")
+            raise TensorsanError(f"NVRTC could not compile the census for sm_{architecture}:\n{log.decode()}")
+        return _fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@cache
+def _sources() -> tuple[bytes, ...]:
+    return tuple((Path(__file__).parent / "native" / name).read_bytes() for name in _FILES)
+
+
+def _options(code: int, variant: int, architecture: int) -> list[bytes]:
+    options = f"-std=c++17 -default-device -arch=sm_{architecture} -DFORMAT_CODE={code}ull -DVARIANT={variant}"
+    return options.encode().split()
+
+
+def _fetch(get_size: Any, get: Any, program: object) -> bytes:
+    buffer = bytearray(*_call(get_size, program))
+    _call(get, program, buffer)
+    return bytes(buffer)
+
+
+def _call(function: Any, *arguments: object) -> list[Any]:
+    status, *results = function(*arguments)
+    if status:
+        raise TensorsanError(f"{function.__name__} failed with {status.name}")
+    return results

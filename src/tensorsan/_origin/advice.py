@@ -29,8 +29,8 @@ CAUSES = {
         "Clamp the operand to the op's domain, if only rounding took it outside; else mend what computes it.",
     ),
     "singular_derivative": Advice(
-        "The forward result is finite, but its derivative is not at this point, such as sqrt at 0 or acos at 1.",
-        "Keep the operand away from that point: add a small epsilon inside the op, or clamp just short of it.",
+        "{op} is not finite at some of its operand's values, although the forward result may be.",
+        "Keep the operand off that point: add an epsilon, as in sqrt(x + 1e-12), or clamp just short of it.",
     ),
     "discarded_branch": Advice(
         "The forward pass made {value} here and discarded it, but the derivative still runs on those elements, "
@@ -141,6 +141,7 @@ FIXES: tuple[tuple[tuple[str, ...], str, str, str], ...] = (
         "",
         "The deviation of one element is undefined. Pass correction=0, or skip batches of one.",
     ),
+    (("domain_error",), "logdet", "", "The determinant is negative. Use slogdet, which gives its sign apart."),
     (("unseen_kernel",), "", "compiled", "Run again without compilation to find the op inside."),
 )
 

@@ -93,8 +93,8 @@ class Blame:
         strand.spread |= spreads
         if rule.role is Role.OPAQUE and birth.cause != "unseen_kernel":
             strand.unseen = event.op
-        if birth.intent is Intent.INPUT and strand.weight is None:
-            strand.weight = _weight_name(event, source)
+        if birth.intent is Intent.INPUT and not source.computed:
+            strand.weight = event.place.parameter_with(source)
         if birth.intent in (Intent.SENTINEL, Intent.IGNORED):
             if strand.use is None and (rule.sums or rule.averages):
                 strand.use = _act(event, output)
@@ -104,7 +104,7 @@ class Blame:
             strand.armed = rule.averages or (not birth.rule.logarithm and birth.kinds != NEGINF and output.basis == DATA)
         if strand.armed and event.when.phase != source.last.when.phase and source.last.when.phase != "input":
             strand.turn(_act(event, output, _ENTERS.get(event.when.phase, "passes it on"), "passed"))
-        elif strand.armed and spreads and not source.spread and output.bad > 1:
+        elif strand.armed and spreads and not source.spread and not source.turns and output.bad > _bad(event):
             strand.turn(_act(event, output, f"spreads it to {output.bad:,} of {output.size:,} values"))
         return strand
 
@@ -124,8 +124,8 @@ class Blame:
         for source in suspects:
             strand = source.onward(NAN)
             strand.armed = strand.computed = source.birth.became_nan = True
-            if source.birth.intent is Intent.INPUT and strand.weight is None:
-                strand.weight = _weight_name(event, source)
+            if source.birth.intent is Intent.INPUT and not source.computed:
+                strand.weight = event.place.parameter_with(source)
             evidence = event.operands_at(output) if event.operands_at and not source.birth.reported else None
             strand.turn(_act(event, output, f"{evidence} gives NaN" if evidence else _how_inf_turns(event)))
             strands.append(strand)
@@ -142,6 +142,10 @@ class Blame:
         return self._register(event, output, kinds, cause, Intent.ACCIDENT, related=related)
 
     def _sentinel(self, event: Event, output: Value, kinds: int) -> Strand:
+        # The framework writes a NaN of its own to say that a result or a derivative is undefined.
+        if kinds & NAN and (event.when.derivative or event.rule.undefined):
+            cause = "singular_derivative" if event.when.derivative else "domain_error"
+            return self._register(event, output, kinds, cause, Intent.ACCIDENT)
         return self._register(event, output, kinds, "misused_sentinel", Intent.SENTINEL)
 
     def _born(self, event: Event, output: Value, kinds: int) -> Strand:
@@ -220,6 +224,10 @@ def _act(event: Event, output: Value, what: str = "", role: str = "changed") -> 
     return Act(event.op, event.place, event.when, output.sample(), what, role)
 
 
+def _bad(event: Event) -> int:
+    return sum(value.bad for value in event.inputs)
+
+
 def _sources(event: Event) -> list[Strand]:
     return [strand for value in event.inputs for strand in value.strands]
 
@@ -271,13 +279,6 @@ def _misuses(event: Event, output: Value, sentinel: Strand) -> bool:
         return True
     spreads = not rule.elementwise and rule.role is not Role.OPAQUE
     return spreads and any(value.bad < value.size for value in event.inputs if value.format)
-
-
-def _weight_name(event: Event, source: Strand) -> str | None:
-    for value in event.inputs:
-        if value.weight and any(strand is source for strand in value.strands):
-            return event.place.parameter_name(value) or ""
-    return None
 
 
 def _how_inf_turns(event: Event) -> str:

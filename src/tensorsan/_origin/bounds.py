@@ -25,27 +25,27 @@ class Bound(NamedTuple):
 ROUNDING = 1.01
 """A result may be rounded up past its exact bound, in bfloat16 by 1 part in 256."""
 
-Formula = Callable[[int, Sequence[float], int], Bound | None]
-"""From the number of tensor operands, the scalar operands and the size of the result."""
+Formula = Callable[[int, Sequence[float]], Bound | None]
+"""From the number of tensor operands and the scalar operands."""
 
 
-def _sum(tensors: int, scalars: Sequence[float], size: int) -> Bound | None:
+def _sum(tensors: int, scalars: Sequence[float]) -> Bound | None:
     factor = 1.0
     for scalar in scalars:
         factor *= max(1.0, abs(scalar))
     return Bound(factor if tensors == 1 else 0.0, factor, factor)
 
 
-def _product(tensors: int, scalars: Sequence[float], size: int) -> Bound | None:
+def _product(tensors: int, scalars: Sequence[float]) -> Bound | None:
     return Bound(product=1.0) if tensors == 2 else Bound(first=abs(scalars[0]))
 
 
-def _power(tensors: int, scalars: Sequence[float], size: int) -> Bound | None:
+def _power(tensors: int, scalars: Sequence[float]) -> Bound | None:
     return Bound(first=1.0) if tensors == 1 and list(scalars) == [1] else None
 
 
 def _fixed(bound: Bound) -> Formula:
-    return lambda tensors, scalars, size: bound
+    return lambda tensors, scalars: bound
 
 
 BOUNDS: dict[str, Formula] = {

@@ -29,8 +29,13 @@ def finding_of(harm: Harm, program: Program) -> Finding:
     cause = _final_cause(harm)
     format = act.sample.format
     assert format is not None
-    words = {"op": act.op, "value": kind_names(birth.kinds), "format": format.name, "limit": _number(format.max)}
+    op = f"the derivative of {act.called}" if act.when.derivative and act.place.derives else act.op
+    words = {"op": op, "value": kind_names(birth.kinds), "format": format.name, "limit": _number(format.max)}
     explanation = advice.CAUSES[cause].explanation.format(**words)
+    explanation = explanation[0].upper() + explanation[1:] if explanation.startswith("the ") else explanation
+    known = [sample.values().max_abs for sample in birth.operands]
+    if cause == "overflow" and not birth.evidence and known and None not in known:
+        explanation += f" Its operands reach {_number(max(filter(None, known), default=0.0))}."
     curve = birth.growth.curve if birth.growth and cause == "divergence" else ()
     if birth.growth and curve:
         (first, low), (last, high) = curve[0], curve[-1]
@@ -41,12 +46,12 @@ def finding_of(harm: Harm, program: Program) -> Finding:
     return Finding(
         origin=Origin(
             *line_of(act.place),
-            op=act.op,
+            op=act.called,
             module=act.place.module(),
             phase=act.when.phase,
             step=act.when.step if program.has_optimizer else None,
             rank=program.rank,
-            tensor=strand.weight or None,
+            tensor=strand.weight,
         ),
         cause=cause,
         explanation=explanation,
@@ -81,10 +86,14 @@ def _final_cause(harm: Harm) -> str:
     if birth.cause == "bad_input" and (strand.weight is not None or (harm.kind == "weight" and not strand.computed)):
         return "bad_weight"
     revived = birth.act.when.derivative or any(act.when.phase == "backward" for act, _ in strand.turns[:2])
-    poles = ("singular_derivative", "division_by_zero", "domain_error")
-    if birth.cause in poles and revived and birth.dropped and birth.dropped.role == "discarded":
+    poles = ("singular_derivative", "division_by_zero", "domain_error", "overflow")
+    if birth.cause in poles and revived and birth.dropped and _discarded_forward(birth.dropped):
         return "discarded_branch"
     return birth.cause
+
+
+def _discarded_forward(act: Act) -> bool:
+    return act.role == "discarded" and act.when.phase == "forward"
 
 
 def _chain(harm: Harm, cause: str, program: Program) -> tuple[Link, ...]:
@@ -93,8 +102,8 @@ def _chain(harm: Harm, cause: str, program: Program) -> tuple[Link, ...]:
     acts = [born, *(act for act, _ in strand.turns)]
     passed = [*(count for _, count in strand.turns), strand.passed]
     links = [_link(act, program, count) for act, count in zip(acts, passed, strict=True)]
-    if birth.dropped and (birth.act.when.phase == "backward" or any(a.when.phase == "backward" for a in acts)):
-        links.insert(1, _link(birth.dropped, program))
+    if birth.dropped and _discarded_forward(birth.dropped) and any(act.when.phase == "backward" for act in acts):
+        links[:1] = _link(born, program), _link(birth.dropped, program, passed[0])
     before = [_link(act, program) for act in birth.related]
     setup = program.optimizer_place
     if setup and (cause == "divergence" or birth.act.when.phase == "optimizer"):
@@ -106,7 +115,7 @@ def _link(act: Act, program: Program, skipped: int = 0) -> Link:
     return Link(
         act.role,
         act.what,
-        act.op or None,
+        act.called or None,
         *line_of(act.place),
         source=_source(act.place),
         module=act.place.module(),

@@ -38,6 +38,7 @@ class History:
         ]
         if not starts or last < max(magnitude for _, magnitude in points) / self._factor**0.25:
             return None
-        lowest = min(points[index][1] for index in starts)
-        start = max(index for index in starts if points[index][1] <= 2 * lowest)
+        start = starts[-1]
+        while start and points[start - 1][1] * _LEAST_RATE <= points[start][1]:
+            start -= 1
         return Growth(self._what, tuple(points[start:]))

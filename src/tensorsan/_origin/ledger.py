@@ -58,8 +58,9 @@ class Ledger:
         if key in self._entries or len(self._entries) < _MOST_ENTRIES:
             entry = self._entries.setdefault(key, _Entry(birth))
             if act.when.phase == "backward" and (forward := self._entries.get((key[0], "forward"))):
-                same_step = forward.last.act.when.step == act.when.step and forward.last.act.place is act.place
-                birth.dropped = forward.last.dropped if same_step else None
+                before = forward.last.act
+                if before.when.step == act.when.step and before.op == act.place.derives:
+                    birth.dropped = forward.last.dropped
             entry.reported |= entry.last.reported
             entry.last = birth
             entry.count += 1

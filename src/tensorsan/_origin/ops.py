@@ -69,6 +69,8 @@ class Rule:
     random: bool = False
     overwrites: bool = False
     """Does not read the tensor that it writes or takes its shape from."""
+    undefined: bool = False
+    """Writes the NaN with which a composite op answers an operand outside its domain."""
     negates: bool = False
     validates: bool = False
     """Refuses a NaN, on a GPU with an assertion that ends the process's use of the device."""
@@ -193,6 +195,9 @@ def rule_for(name: str) -> Rule:
 def listed_names() -> set[str]:
     return {name for _, names in _TABLE for name in names.split()}
 
+
+UNDEFINED_BY_CONSTANT = ("logdet",)
+"""Composites whose NaN is a constant of their recipe, and so would pass for the program's own."""
 
 OPAQUE = Rule("", Role.OPAQUE)
 RECOUNT = Rule("", Role.RECOUNT)

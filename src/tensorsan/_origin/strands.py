@@ -39,6 +39,11 @@ class Act(NamedTuple):
     what: str = ""
     role: str = "changed"
 
+    @property
+    def called(self) -> str:
+        """The op that the program called. A derivative is made of ops that it never asked for."""
+        return (self.when.derivative and self.place.derives) or self.op
+
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Birth:
@@ -85,7 +90,7 @@ class Strand:
     spread: bool = False
     rooted: bool = False
     weight: str | None = None
-    """The parameter that brought an input value in; "" if its name is not known."""
+    """The parameter that brought an input value in."""
     unseen: str | None = None
     """Opaque code that it went through, where another birth could hide behind it."""
     use: Act | None = None

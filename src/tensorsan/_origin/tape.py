@@ -33,6 +33,8 @@ class Place:
 
     deliberate = False
     """Whether it lies inside `ts.ignore`."""
+    derives: str | None = None
+    """For the place of a derivative: the forward op."""
 
     @functools.cached_property
     def frames(self) -> tuple[Frame, ...]:
@@ -51,8 +53,8 @@ class Place:
         """The dotted path of the innermost module. It may be slow to find."""
         return None
 
-    def parameter_name(self, value: Value) -> str | None:
-        """The name of the parameter of that module which holds the value."""
+    def parameter_with(self, strand: Strand) -> str | None:
+        """The name of a parameter of that module which holds the strand's value."""
         return None
 
     def __reduce__(self) -> tuple[type[Place], tuple[object, ...]]:
@@ -87,7 +89,6 @@ class Value:
     """Known to be finite: False until the census has arrived."""
     strands: tuple[Strand, ...] = ()
     flags: tuple[Flag, ...] = ()
-    weight = False
     lost_epsilon: tuple[float, Place] | None = None
     factor = 1.0
     """For a scalar product: the constant that it was multiplied by, which may be a loss scale."""

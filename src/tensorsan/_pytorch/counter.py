@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from tensorsan import formats
-from tensorsan._census import census, cpu, cuda, kernel_code
+from tensorsan import _census, formats
+from tensorsan._census import cpu, cuda, kernel_code
 from tensorsan._origin.bounds import ROUNDING, Bound
 from tensorsan._origin.tape import UNKNOWN, Counts, Value
 from tensorsan._pytorch.private import raw_stream, unobserved
@@ -26,6 +25,7 @@ _CODES = {format.name: kernel_code(format) for format in FORMATS.values()}
 _EMPTY: Counts = (0, 0, 0, 0, 0, 0, 0.0, -1)
 # Proving that a result is finite takes the host a microsecond, in which a GPU reads this many elements.
 _WORTH_A_PROOF = 1 << 20
+_FAR_BELOW_THE_LIMIT = FORMATS[torch.bfloat16].max / 4
 
 
 class _Device:
@@ -124,7 +124,6 @@ class Counter:
 
 def _prove(value: Value, bound: Bound, inputs: Sequence[Value], line: tuple[_Device, int]) -> tuple[Any, ...] | None:
     """Settle the value if its operands' censuses are in and bound it. Else say how the GPU can do the same."""
-    assert value.format is not None
     constant, first, second, product = bound
     tickets = [-1, -1]
     for position, operand in enumerate(inputs):
@@ -141,13 +140,13 @@ def _prove(value: Value, bound: Bound, inputs: Sequence[Value], line: tuple[_Dev
             return None
     if tickets != [-1, -1]:
         return *tickets, constant * ROUNDING, first * ROUNDING, second * ROUNDING, product * ROUNDING
-    if math.isfinite(constant) and constant < value.format.max / 4:
+    if constant < _FAR_BELOW_THE_LIMIT:
         value.settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, constant * ROUNDING, UNKNOWN))
     return None
 
 
 def _portable(tensor: torch.Tensor) -> Counts:
     with unobserved():
-        found = census(tensor)
+        found = _census.census(tensor)
     first = -1 if found.first_bad is None else int(np.ravel_multi_index(found.first_bad or (0,), tensor.shape or (1,)))
     return found.nan, found.posinf, found.neginf, found.zero, found.subnormal, found.at_max, found.max_abs, first

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import gc
 import linecache
@@ -15,8 +14,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from tensorsan._origin.strands import Strand
 from tensorsan._origin.tape import Place
 from tensorsan._pytorch.private import MODULE_CALL, OPTIMIZER_STEP, RUN_BACKWARD
+from tensorsan._pytorch.storages import strands_in
 from tensorsan._report import Frame
 
 _T = TypeVar("_T")
@@ -39,8 +40,7 @@ class Site(Place):
         self.code = code
         """Innermost first, each with the offset of its running instruction."""
         self.scopes: dict[object, Scope] = {}
-        self.labels: dict[str, tuple[Site, str]] = {}
-        """It paired with each of its ops, made once, so that remembering a node takes no memory."""
+        self.derivatives: dict[str, Site] = {}
         caller = scope.caller if scope.module else None
         self.optimizer_steps: int = sum(c is OPTIMIZER_STEP for c, _ in code) + (caller.optimizer_steps if caller else 0)
         self.recomputed: bool = any(c.co_filename.endswith(_CHECKPOINTING) for c, _ in code) or bool(
@@ -52,12 +52,15 @@ class Site(Place):
     @functools.cached_property
     def ignored(self) -> Site:
         """The same place inside `ts.ignore`."""
-        twin = copy.copy(self)
-        twin.deliberate, twin.scopes = True, {}
+        twin = Site(self.scope, self.code)
+        twin.deliberate, twin.derives = True, self.derives
         return twin
 
-    def __copy__(self) -> Site:
-        return Site(self.scope, self.code)
+    def derivative(self, op: str) -> Site:
+        """The same place, for the derivative of one of its ops."""
+        twin = self.derivatives[op] = Site(self.scope, self.code)
+        twin.deliberate, twin.derives = self.deliberate, self.derives or op
+        return twin
 
     def read_frames(self) -> tuple[Frame, ...]:
         own = (_frame(code, offset) for code, offset in reversed(self.code) if not _is_plumbing(code))
@@ -67,12 +70,12 @@ class Site(Place):
         scope = self.scope.innermost_module
         return scope.full_path if scope else None
 
-    def parameter_name(self, value: object) -> str | None:
+    def parameter_with(self, strand: Strand) -> str | None:
         scope = self.scope.innermost_module
         module = scope.module() if scope and scope.module else None
         for name, parameter in module.named_parameters() if module else ():
-            if getattr(parameter.untyped_storage(), "_tensorsan", None) is value:
-                return f"{scope.path}.{name}".lstrip(".") if scope else name
+            if scope and any(held.birth is strand.birth for held in strands_in(parameter)):
+                return f"{scope.path}.{name}".lstrip(".")
         return None
 
     @functools.cached_property

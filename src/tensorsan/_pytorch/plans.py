@@ -97,7 +97,7 @@ def _work_out(func: Any) -> Plan:
         plan.way = Way.PASS
     plan.basis = DATA if rule.random or rule is OPAQUE else MASKS
     plan.bound = None if plan.writes else BOUNDS.get(rule.name)
-    plan.special = rule.role not in (Role.COMPUTE, Role.MOVE, Role.OPAQUE) or rule.validates
+    plan.special = rule.role not in (Role.COMPUTE, Role.MOVE, Role.OPAQUE) or rule.validates or stem == "scalar_tensor"
     return plan
 
 

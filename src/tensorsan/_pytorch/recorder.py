@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from tensorsan._origin.judge import Judge
 from tensorsan._origin.memory import Buffer
@@ -26,11 +25,18 @@ from tensorsan._pytorch.plans import Argument, Plan
 from tensorsan._pytorch.storages import DATA_SET, Storages
 from tensorsan._pytorch.tape import Tape
 from tensorsan._pytorch.whereabouts import Whereabouts
+from tensorsan.formats import Format
 
 At = tuple[Site, When]
 
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
-_WIDE = {FORMATS[torch.float32], FORMATS[torch.bfloat16]}
+_WIDE = {"float32", "bfloat16"}
+_WIDENINGS = {
+    (source.name, target.name)
+    for source in FORMATS.values()
+    for target in FORMATS.values()
+    if source.bits < target.bits and source.max <= target.max
+}
 _NARROWING = Rule("_to_copy", Role.MOVE, elementwise=True, keeps_sign=True, casts=True)
 
 
@@ -86,8 +92,6 @@ class Recorder:
                 inputs.append(value)
                 if operand.requires_grad:
                     event.learned, basis = True, DATA
-                    if type(operand) is Parameter:
-                        value.weight = True
                 elif value.basis < basis:
                     basis = value.basis
                 if operand.dtype in _COMPLEX:
@@ -177,21 +181,18 @@ class Recorder:
         storage._tensorsan = value = self._value_of(plan, event, tensor, format, shape)  # type: ignore[attr-defined]
         outputs.append(value)
 
-    def _value_of(self, plan: Plan, event: Event, tensor: Tensor, format: Any, shape: torch.Size) -> Value:
+    def _value_of(self, plan: Plan, event: Event, tensor: Tensor, format: Format, shape: torch.Size) -> Value:
         value = Value(self.storages.owner, format, shape, tensor.numel(), event.basis)
         inputs = event.inputs
         if event.rule.role is Role.COPY:
-            for source in inputs:
-                if source.format is not format and not _widens(source.format, format):
-                    event.rule = _NARROWING
-                    break
-            else:
+            if keeps_values([source.format for source in inputs], format):
                 if len(inputs) == 1:
                     value.source = inputs[0].source or inputs[0]
                 return value
+            event.rule = _NARROWING
         bound = None
-        if plan.bound and format in _WIDE and 0 < len(inputs) <= 2:
-            bound = plan.bound(len(inputs), event.scalars, value.size)
+        if plan.bound and format.name in _WIDE and 0 < len(inputs) <= 2:
+            bound = plan.bound(len(inputs), event.scalars)
         self.counter.count(value, tensor, bound, inputs)
         return value
 
@@ -226,7 +227,7 @@ class Recorder:
             known = inputs[position].strands and tensor.numel() > DATA_SET
             if parts and not known and id(parts[0].untyped_storage()) not in changed:
                 before, inputs[position] = inputs[position], self.storages.recount(parts[0], (event.place, event.when))
-                inputs[position].weight, inputs[position].lost_epsilon = before.weight, before.lost_epsilon
+                inputs[position].lost_epsilon = before.lost_epsilon
         self.tape.settle()
         event.inputs = inputs
         event.operands_at = functools.partial(evidence.operands_at, event.rule, operands, written)
@@ -257,5 +258,9 @@ def flatten(items: Any) -> list[Any]:
     return [leaf for item in items for leaf in flatten(item)] if isinstance(items, list | tuple) else [items]
 
 
-def _widens(source: Any, target: Any) -> bool:
-    return source is not None and source.bits < target.bits and source.max <= target.max and target.bits > 8
+def keeps_values(sources: Sequence[Format | None], target: Format) -> bool:
+    """Whether a copy from these formats holds each of their values as it is."""
+    for source in sources:
+        if source is not target and not (source and (source.name, target.name) in _WIDENINGS):
+            return False
+    return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from tensorsan._origin.memory import Buffer
-from tensorsan._origin.ops import Role, Rule
+from tensorsan._origin.ops import UNDEFINED_BY_CONSTANT, Role, Rule
 from tensorsan._origin.tape import MASKS, Event, Writer
 from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Plan
 from tensorsan._pytorch.storages import NO_DATA, Storages
 
@@ -28,6 +30,10 @@ def prepare(recorder: Recorder, plan: Plan, event: Event, operands: Sequence[Any
     rule = plan.rule
     if rule.role is Role.CHOOSE or rule.name == "isnan" or (rule.role is Role.TEST and operands[0] is operands[-1]):
         _recount(recorder.storages, event, operands)
+    if rule.name == "scalar_tensor" and math.isnan(operands[0].real) and isinstance(event.place, Site):
+        for name in UNDEFINED_BY_CONSTANT:
+            if re.search(rf"\b{name}\(", event.place.statement):
+                event.op, event.rule = f"aten.{name}", Rule(name, Role.MOVE, undefined=True)
     if rule.validates and not all(value.finite for value in event.inputs):
         recorder.tape.settle()
         recorder.judge.refused(plan.name, event.inputs, event.place, event.when)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tensorsan._origin.memory import Buffer, Region
 from tensorsan._origin.ops import RECOUNT
+from tensorsan._origin.strands import Strand
 from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNKNOWN, Event, Place, Value, When, Writer
 from tensorsan._pytorch.counter import FORMATS, Counter
 from tensorsan._pytorch.private import dense_parts, no_dispatch
@@ -162,6 +163,13 @@ class Storages:
         largest = max([record.max_abs, *(value.max_abs for value in values)])
         finite = Value(self.owner, format, tensor.shape, tensor.numel(), record.basis)
         return finite.settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, largest, UNKNOWN))
+
+
+def strands_in(tensor: Tensor) -> list[Strand]:
+    """The non-finite values that a tensor's storage was last known to hold."""
+    records = [part.untyped_storage().__dict__.get("_tensorsan") for part in dense_parts(tensor) or ()]
+    values = [value for r in records if r for value in (r.under(None) if isinstance(r, Buffer) else [r])]
+    return [strand for value in values for strand in value.strands]
 
 
 def _entry(at: At) -> Writer:

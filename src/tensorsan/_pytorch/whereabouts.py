@@ -22,9 +22,9 @@ class _Nodes:
 
     def __init__(self, first: int) -> None:
         self.first = self.next = first
-        self.made: list[tuple[Site, str] | None] = [None] * _NODES_KEPT
+        self.made: list[Site | None] = [None] * _NODES_KEPT
 
-    def get(self, number: int) -> tuple[Site, str] | None:
+    def get(self, number: int) -> Site | None:
         known = self.first <= number < self.next <= number + _NODES_KEPT
         return self.made[number % _NODES_KEPT] if known else None
 
@@ -92,9 +92,9 @@ class Whereabouts:
             nodes = thread.nodes = _Nodes(start)
             self._all_nodes = [nodes, *self._all_nodes[: _THREADS_KEPT - 1]]
         # Views are not recorded. Their nodes go to the op that follows, most often on the same line.
-        label = site.labels.get(op) or site.labels.setdefault(op, (site, op))
+        derivative = site.derivatives.get(op) or site.derivative(op)
         for number in range(max(start, stop - _NODES_KEPT), stop):
-            nodes.made[number % _NODES_KEPT] = label
+            nodes.made[number % _NODES_KEPT] = derivative
         nodes.next = stop
 
     def _in_backward(self, node: Any, frame: FrameType | None) -> tuple[Site, When]:
@@ -112,12 +112,11 @@ class Whereabouts:
     def _forward_site(self, node: Any) -> Site | None:
         number = node_number(node)
         if len(self._all_nodes) == 1:
-            label = self._all_nodes[0].get(number)
-            return label[0] if label else None
+            return self._all_nodes[0].get(number)
         # Each thread numbers its nodes from 0, so several may know this number; the node's name then decides.
         likely = self.thread.nodes if self.thread.backward_depth else self._callers_nodes
-        labels = [label for nodes in (likely, *self._all_nodes) if nodes and (label := nodes.get(number))]
-        if len({label[0] for label in labels}) > 1:
+        sites = [site for nodes in (likely, *self._all_nodes) if nodes and (site := nodes.get(number))]
+        if len(set(sites)) > 1:
             name = node.name().lower().partition("backward")[0]
-            labels.sort(key=lambda label: label[1].rpartition(".")[2].replace("_", "") != name)
-        return labels[0][0] if labels else None
+            sites.sort(key=lambda site: str(site.derives).rpartition(".")[2].replace("_", "") != name)
+        return sites[0] if sites else None

@@ -9,6 +9,10 @@ constexpr int kVectorBits = kVectorValues * kValueBits;
 constexpr int kVectorAlignment = kVectorBits == 128 ? 128 : 32;
 constexpr u32 kWholeWarp = ~0u;
 
+inline bool is_aligned(const u8* base, i64 bit) {
+    return !format().swapped && (u32(reinterpret_cast<u64>(base)) * 8 + u32(bit)) % kVectorAlignment == 0;
+}
+
 inline Vector load_whole(const u8* address) {
     Vector vector;
     if constexpr (kVectorBits == 128) {
@@ -67,6 +71,20 @@ struct Share {
     bool null_pointer;
 };
 
+// The shares [begin, end) of one long row, which lie in whole aligned tiles and need no test of any edge.
+struct Interior {
+    const u8* origin;
+    i64 skewed, begin, end;
+
+    Share load(i64 number) const {
+        const i64 vector = (number - threadIdx.x) * kLoads + threadIdx.x;
+        Share share{{}, vector * kVectorValues - skewed, kThreads * kVectorValues, false};
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) share.vectors[i] = load_whole(origin + (vector + i * kThreads) * (kVectorBits / 8));
+        return share;
+    }
+};
+
 // `one_row` tensors hold their values side by side, though perhaps not in row-major order.
 template <bool one_row>
 struct Tensor {
@@ -74,11 +92,18 @@ struct Tensor {
     u64 length;
     const Layout* layout;  // null if it is one row in row-major order
 
+    bool is_ordered() const { return !layout || layout->ordered; }
     i64 start() const { return layout ? layout->start : 0; }
     u64 row_threads() const {
         return one_row ? threads_for(format(), length + skew(format(), address, start())) : layout->row_threads.value;
     }
     u64 shares() const { return one_row ? row_threads() : row_threads() * layout->rows; }
+
+    Interior interior() const {
+        const i64 skewed = skew(format(), address, start()), bit = start() - skewed * kValueBits;
+        const u64 tiles = is_aligned(address, bit) ? (length + skewed) / (kThreads * kLoads * kVectorValues) : 0;
+        return {address + (bit >> 3), skewed, skewed ? kThreads : 0, i64(tiles * kThreads)};
+    }
 
     Share load(u64 number) const {
         const u64 thread = one_row ? number : layout->row_threads.split(number);
@@ -91,9 +116,8 @@ struct Tensor {
         const i64 skewed = step == kValueBits ? skew(format(), row.base, row.start) : 0;
         const i64 column = i64(leader * (kLoads - 1) + thread) * kVectorValues - skewed;
         const i64 bit = row.start + column * step;
-        const int begin = one_row && column >= 0 ? 0 : near(row.begin - column), end = row.base ? near(row.end - column) : 0;
-        const bool aligned = step == kValueBits && !format().swapped &&
-                             (reinterpret_cast<u64>(row.base) * 8 + u64(bit)) % kVectorAlignment == 0;
+        const int begin = one_row && column >= 0 ? 0 : near(row.begin - column), end = one_row || row.base ? near(row.end - column) : 0;
+        const bool aligned = step == kValueBits && is_aligned(row.base, bit);
 
         Share share{{}, (one_row ? 0 : i64(number * length)) + column, spacing, !one_row && !row.base};
         const u8* first = row.base + (bit >> 3);
@@ -111,52 +135,60 @@ struct Tensor {
         return share;
     }
 
-    static int near(i64 distance) { return distance < 0 ? 0 : distance > 1 << 20 ? 1 << 20 : int(distance); }
+    static int near(i64 distance) { return u64(distance) < 1 << 20 ? int(distance) : distance < 0 ? 0 : 1 << 20; }
 };
 
-// The kFirst word for a vector's bad values, when the order of memory is not row-major.
-__noinline__ u64 first_of_reordered(const Layout* layout, i64 position, u32 bad) {
-    const Axis& inner = layout->axes()[0];
+// The kFirst word of a share that holds a NaN or an Inf. It loads the share again, which keeps the main loop lean.
+template <bool one_row>
+__noinline__ u64 locate(const Tensor<one_row> tensor, i64 number) {
+    const Share share = tensor.load(u64(number));
+    u32 masks[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) masks[i] = bad_values(share.vectors[i]);
     u64 first = 0;
-    while (bad) {
-        const int value = __ffs(bad) - 1;
-        u64 at = u64(position + value);
-        const u64 word = kMaxSize - layout->index(at);
-        first = word > first ? word : first;
-        // Indices grow along the rest of the innermost axis, so its other values cannot come first.
-        const u64 passed = inner.weight > 0 ? inner.extent.value - inner.extent.split(at) : 1;
-        bad = value + passed < 32 ? bad & ~0u << (value + passed) : 0;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+        for (u32 bad = masks[i]; bad;) {
+            const int value = __ffs(bad) - 1;
+            u64 position = u64(share.position + i * share.spacing + value);
+            if (tensor.is_ordered()) return kMaxSize - position;
+            const u64 word = kMaxSize - tensor.layout->index(position);
+            first = word > first ? word : first;
+            // Indices grow along the rest of the innermost axis, so its other values cannot come first.
+            const Axis& inner = tensor.layout->axes()[0];
+            const u64 passed = inner.weight > 0 ? inner.extent.value - inner.extent.split(position) : 1;
+            bad = value + passed < 32 ? bad & ~0u << (value + passed) : 0;
+        }
     }
     return first;
 }
 
-inline void locate(const Share& share, const Layout* reordered, u64& first) {
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-        const u32 bad = bad_values(share.vectors[i]);
-        if (!bad) continue;
-        const i64 position = share.position + i * share.spacing;
-        const u64 word = reordered ? first_of_reordered(reordered, position, bad) : kMaxSize - u64(position + __ffs(bad) - 1);
-        first = word > first ? word : first;
-    }
-}
-
+// Backwards: the end of a tensor that was just written is still in the cache, and its start is read next.
 template <bool one_row>
 inline Tally walk(const Tensor<one_row> tensor, u32 block, u32 blocks) {
-    const Layout* reordered = tensor.layout && !tensor.layout->ordered ? tensor.layout : nullptr;
     const i64 shares = i64(tensor.shares()), stride = i64(blocks) * kThreads;
     i64 number = ((shares - 1) & ~i64(kThreads - 1)) - i64(block) * kThreads + threadIdx.x, earliest_bad = -1;
     if (number >= shares) number -= stride;
     Tally tally;
-    // Backwards: the end of a tensor that was just written is still in the cache, and its start is read next.
-    for (; number >= 0; number -= stride) {
-        const Share share = tensor.load(u64(number));
-        if (share.null_pointer) tally.first = kNullPointer;
-        if (!tally.add(share.vectors)) continue;
-        if (reordered) locate(share, reordered, tally.first);
-        else earliest_bad = number;
+    auto add = [&](const Share& share) {
+        if (tally.add(share.vectors)) {
+            if (!tensor.is_ordered()) tally.found(locate(tensor, number));
+            else earliest_bad = number;
+        }
+        number -= stride;
+    };
+    const Interior interior = tensor.interior();
+    while (number >= 0) {
+        if (one_row && number >= interior.begin && number < interior.end) {
+            do add(interior.load(number));
+            while (number >= interior.begin);
+        } else {
+            const Share share = tensor.load(u64(number));
+            if (share.null_pointer) tally.found(kNullPointer);
+            add(share);
+        }
     }
-    if (earliest_bad >= 0) locate(tensor.load(u64(earliest_bad)), nullptr, tally.first);
+    if (earliest_bad >= 0) tally.found(locate(tensor, earliest_bad));
     return tally;
 }
 
@@ -185,7 +217,7 @@ inline u64 merge_block(const Tally& tally) {
 #pragma unroll
     for (int field = 0; field < kPeak; ++field) words[field] = across_warp<true>(tally.counted(field));
     words[kPeak] = kLaneWidth == 64 ? largest_in_warp(tally.peak()) : across_warp<false>(u32(tally.peak()));
-    words[kFirst] = largest_in_warp(tally.first);
+    words[kFirst] = largest_in_warp(tally.first());
     if (threadIdx.x % 32 == 0) {
 #pragma unroll
         for (int field = 0; field < kFields; ++field) warps[threadIdx.x / 32][field] = words[field];
@@ -289,7 +321,7 @@ template <> struct ArgumentOf<Variant::short_table> { using type = Table<kShortT
 template <> struct ArgumentOf<Variant::long_table> { using type = Table<kLongTable>; };
 using Argument = ArgumentOf<Variant(VARIANT)>::type;
 
-extern "C" __global__ void __launch_bounds__(kThreads, 4) tensorsan_census(const __grid_constant__ Argument argument) {
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) tensorsan_census(const __grid_constant__ Argument argument) {
     run(argument);
 }
 

@@ -120,8 +120,6 @@ inline u32 bad_values(const Vector& vector) {
 
 class Tally {
   public:
-    u64 first = 0;
-
     // Returns whether the vectors hold a NaN or an Inf. Only those that hold an extreme take a second look.
     bool add(const Vector (&vectors)[kLoads]) {
         constexpr u64 max_finite = format().max_finite();
@@ -130,8 +128,8 @@ class Tally {
         for_each(vectors, [&](Parts value) {
             const Word real = magnitude(value.real), imaginary = magnitude(value.imaginary);
             count(counters_[kNonzero], at_least<1>(real | imaginary));
-            if constexpr (format().is_float() && format().has_zero())
-                count(counters_[kSubnormal], subnormal(real) | subnormal(imaginary));
+            if constexpr (kCountsNormals) count(counters_[kSubnormal], at_least<format().min_normal()>(real));
+            if constexpr (kParts == 2) count(counters_[kSubnormal], subnormal(real) | subnormal(imaginary));
             if constexpr (format().kind == Kind::nan_for_negative_zero) alarm |= bad_lanes(value.real);
             peak.add(real);
             if constexpr (kParts == 2) peak.add(imaginary);
@@ -147,10 +145,18 @@ class Tally {
         return bad;
     }
 
-    u32 counted(int field) const { return kCountsByDot ? counters_[field] >> 7 : counters_[field]; }
+    u32 counted(int field) const {
+        const u32 counter = kCountsNormals && field == kSubnormal ? counters_[kNonzero] - counters_[field] : counters_[field];
+        return kCountsByDot ? counter >> 7 : counter;
+    }
+    void found(u64 first) { first_ = first > first_ ? first : first_; }
+    u64 first() const { return first_; }
     u64 peak() const { return peak_.value(); }
 
   private:
+    // It is cheaper to count the normal values and subtract.
+    static constexpr bool kCountsNormals = format().is_float() && format().has_zero() && kParts == 1;
+
     template <class Function>
     static void for_each(const Vector (&vectors)[kLoads], Function function) {
 #pragma unroll
@@ -186,6 +192,7 @@ class Tally {
 
     u32 counters_[kPeak] = {};
     Peak peak_;
+    u64 first_ = 0;
 };
 
 }  // namespace tensorsan

@@ -6,6 +6,8 @@
 namespace tensorsan {
 
 constexpr u32 kThreads = 256;
+// On each multiprocessor. A fourth would leave too few registers, and cost up to a tenth of the speed.
+constexpr u32 kResidentBlocks = 3;
 // A thread loads this many vectors before it looks at any. One such round of a block is a tile.
 constexpr int kLoads = 4;
 // Keeps a block's 32-bit counters from wrapping.
@@ -17,7 +19,7 @@ constexpr int vector_values(const Encoding& encoding) { return 128 / (lane_width
 
 // Vectors are aligned in memory, so a row may begin this many values into its first one.
 inline i64 skew(const Encoding& encoding, const u8* base, i64 start) {
-    const int bit = int((reinterpret_cast<u64>(base) * 8 + u64(start)) & 127);
+    const u32 bit = (u32(reinterpret_cast<u64>(base)) * 8 + u32(start)) & 127;
     return encoding.width == 6 || bit % encoding.value_bits() ? 0 : bit / encoding.value_bits();
 }
 

@@ -106,7 +106,7 @@ class Gpu::CurrentContext {
 };
 
 Gpu::Gpu(Driver driver, void* context, u32 multiprocessors, bool overlaps)
-    : resident_blocks(4 * multiprocessors), overlaps_launches(overlaps), driver_(std::move(driver)), context_(context) {}
+    : resident_blocks(kResidentBlocks * multiprocessors), overlaps_launches(overlaps), driver_(std::move(driver)), context_(context) {}
 
 bool Gpu::is_capturing(void* stream) {
     if (!stream) return false;  // the default stream cannot be captured

@@ -49,7 +49,7 @@ class Gpu {
     void prepare(const Job* jobs, size_t count, Watch watch);
     void launch(const Job* jobs, size_t count, void* stream, const Target& target, const Proof& proof = {});
 
-    u32 resident_blocks, waves = 8, wave_tiles = 8;
+    u32 resident_blocks, waves = 16, wave_tiles = 4;
     bool overlaps_launches;
 
   private:

@@ -206,13 +206,15 @@ class Blame:
             return self._computed(event, output, inherited)
         if not kinds & ~_kinds_of(sources):
             return [strand.onward(strand.kinds & kinds) for strand in sources if strand.kinds & kinds]
-        intent = _WRITERS_INTENT.get(writer.cause, Intent.POLE if kinds == NEGINF else Intent.ACCIDENT)
+        may_be_mask = rule is OPAQUE and kinds == NEGINF
+        intent = _WRITERS_INTENT.get(writer.cause, Intent.POLE if may_be_mask else Intent.ACCIDENT)
         strand = self._register(event, output, kinds, writer.cause, intent)
         strand.birth.uncertain = writer.uncertain
+        strand.birth.masklike = writer.cause == "cast_overflow" and kinds == NEGINF
         return [strand]
 
 
-_WRITERS_INTENT = {"bad_input": Intent.INPUT, "misused_sentinel": Intent.SENTINEL, "unwritten_memory": Intent.ACCIDENT}
+_WRITERS_INTENT = {"bad_input": Intent.INPUT, "misused_sentinel": Intent.SENTINEL}
 _ENTERS = {
     "backward": "it enters the gradients",
     "optimizer": "the optimizer applies it",

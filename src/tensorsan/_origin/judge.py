@@ -11,13 +11,14 @@ from typing import NamedTuple
 from tensorsan._origin import absorption, causes, flags
 from tensorsan._origin.blame import Blame
 from tensorsan._origin.ledger import Ledger, line_of
-from tensorsan._origin.ops import Role
+from tensorsan._origin.ops import RECOUNT, Role
 from tensorsan._origin.strands import Act, Birth, Intent, Strand, most_suspect
 from tensorsan._origin.tape import DATA, NAN, NEGINF, POSINF, Event, Place, Value, When, derive_counts, kind_names
 
 # A scale that was halved this often has fallen by nine orders of magnitude.
 _SKIPS_OF_A_COLLAPSE = 30
 _MOST_HELD = 100
+_NARROW = {"float16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"}
 
 
 class Harm(NamedTuple):
@@ -58,15 +59,10 @@ class Judge:
             if not value.finite:
                 plain = False
                 value.strands = self._blame.strands_of(event, value)
-            if (rule.floors or rule.casts or rule.root) and value.format and value.format.bits <= 16:
+            if (rule.floors or rule.casts or rule.root) and value.format and value.format.name in _NARROW:
                 self._note_rounding(event, value)
-            if value.size != 1:
-                continue
-            if rule.role is Role.RECOUNT and event.inputs:
-                value.factor = event.inputs[0].factor
-            elif rule.symbol == "*":
-                constants = [*event.scalars, *(v.max_abs for v in event.inputs if v.basis != DATA and v.format)]
-                value.factor = max(constants, default=1.0)
+            if value.size == 1 and event.inputs:
+                value.factor = _factor(event)
         if not plain and rule.role is not Role.RECOUNT:
             self._look_for_harm(event)
 
@@ -218,9 +214,9 @@ class Judge:
     def _note_rounding(self, event: Event, output: Value) -> None:
         assert output.format is not None
         causes.note_epsilon(event, output)
-        if event.rule.casts and output.finite and event.inputs and event.inputs[0].exact:
+        if event.rule.casts and output.finite and event.inputs and output.counts[5] > 0:
             source = event.inputs[0]
-            if source.max_abs > output.format.max * (1 + output.format.eps) or source.bad:
+            if source.format and source.max_abs > output.format.max * (1 + output.format.eps) or source.bad:
                 self.ledger.warn(f"a cast to {output.format.name} saturates at {output.format.max:g}", event.place)
 
     def _hold(self, held: dict[object, Harm], kind: str, what: str, place: Place, when: When, strand: Strand) -> None:
@@ -263,6 +259,12 @@ class Judge:
         if (key := _origin_key(birth)) not in self._origins:
             self._origins.add(key)
             self.harms.append(harm)
+
+
+def _factor(event: Event) -> float:
+    if event.rule.symbol != "*":
+        return event.inputs[0].factor if event.rule is RECOUNT else 1.0
+    return max([1.0, *event.scalars, *(v.max_abs for v in event.inputs if v.basis != DATA and v.format)])
 
 
 def _origin_key(birth: Birth) -> object:

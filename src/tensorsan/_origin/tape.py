@@ -204,9 +204,9 @@ class Event:
 
 def derive_counts(output: Value, inputs: Sequence[Value]) -> Counts:
     """The census of a copy, which holds all of its inputs' values, each equally often."""
-    total = sum(value.size for value in inputs)
-    if len(inputs) == 1 and total == output.size and inputs[0].shape == output.shape:
+    if len(inputs) == 1 and (inputs[0].shape == output.shape or (inputs[0].finite and inputs[0].size == output.size)):
         return inputs[0].counts
+    total = sum(value.size for value in inputs)
     nan, posinf, neginf = (-(-sum(v.counts[kind] for v in inputs) * output.size // (total or 1)) for kind in range(3))
     zero = UNKNOWN if any(value.may_hold_zero for value in inputs) else 0
     return nan, posinf, neginf, zero, UNKNOWN, UNKNOWN, max((v.max_abs for v in inputs), default=0.0), UNKNOWN

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ import torch
 
 from tensorsan import _census, formats
 from tensorsan._census import cpu, cuda, kernel_code
-from tensorsan._origin.bounds import ROUNDING, Bound
-from tensorsan._origin.tape import UNKNOWN, Counts, Value
+from tensorsan._origin.bounds import BOUNDS, ROUNDING
+from tensorsan._origin.tape import UNKNOWN, Counts, Event, Value
 from tensorsan._pytorch.private import raw_stream, unobserved
 
 _NAMES = """float64 float32 float16 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
@@ -25,6 +25,7 @@ _CODES = {format.name: kernel_code(format) for format in FORMATS.values()}
 _EMPTY: Counts = (0, 0, 0, 0, 0, 0, 0.0, -1)
 # Proving that a result is finite takes the host a microsecond, in which a GPU reads this many elements.
 _WORTH_A_PROOF = 1 << 20
+_WIDE = {"float32", "bfloat16"}
 _FAR_BELOW_THE_LIMIT = FORMATS[torch.bfloat16].max / 4
 
 
@@ -49,15 +50,15 @@ class Counter:
         """Whether any census may still be under way."""
         self._batch: dict[tuple[_Device, int], list[tuple[Value, torch.Tensor]]] | None = None
 
-    def count(self, value: Value, tensor: torch.Tensor, bound: Bound | None = None, inputs: Sequence[Value] = ()) -> None:
-        """Start the census of a plain, strided tensor. With a bound, a GPU may prove it finite and not read it."""
+    def count(self, value: Value, tensor: torch.Tensor, maker: Event | None = None) -> None:
+        """Start the census of a plain, strided tensor. Given an op with a bound, a GPU may not have to read it."""
         if not value.size:
             value.settle(_EMPTY)
         elif tensor.is_cuda:
             index = tensor.get_device()
             device = self.devices.get(index) or self._open(index)
             if device:
-                self.enqueue(device, raw_stream(index), value, tensor, bound, inputs)
+                self.enqueue(device, raw_stream(index), value, tensor, maker)
             else:
                 value.settle(_portable(tensor))
         elif tensor.is_cpu:
@@ -65,12 +66,10 @@ class Counter:
         else:
             value.settle(_portable(tensor))
 
-    def enqueue(
-        self, device: _Device, stream: int, value: Value, tensor: torch.Tensor, bound: Bound | None, inputs: Sequence[Value]
-    ) -> None:
+    def enqueue(self, device: _Device, stream: int, value: Value, tensor: torch.Tensor, maker: Event | None) -> None:
         proof = None
-        if bound is not None:
-            proof = _prove(value, bound, inputs, (device, stream))
+        if maker is not None and value.format.name in _WIDE:  # type: ignore[union-attr]
+            proof = _prove(value, maker, (device, stream))
             if value.counted:
                 return
         if self._batch is not None:
@@ -122,8 +121,14 @@ class Counter:
         return self.devices[index]
 
 
-def _prove(value: Value, bound: Bound, inputs: Sequence[Value], line: tuple[_Device, int]) -> tuple[Any, ...] | None:
+def _prove(value: Value, maker: Event, line: tuple[_Device, int]) -> tuple[Any, ...] | None:
     """Settle the value if its operands' censuses are in and bound it. Else say how the GPU can do the same."""
+    inputs = maker.inputs
+    if not 0 < len(inputs) <= 2 or (value.size < _WORTH_A_PROOF and not (inputs[0].finite and inputs[-1].finite)):
+        return None
+    bound = BOUNDS[maker.rule.name](len(inputs), maker.scalars)
+    if bound is None:
+        return None
     constant, first, second, product = bound
     tickets = [-1, -1]
     for position, operand in enumerate(inputs):
@@ -134,7 +139,7 @@ def _prove(value: Value, bound: Bound, inputs: Sequence[Value], line: tuple[_Dev
             else:
                 constant, second = constant + first * operand.max_abs, second + product * operand.max_abs
                 first = product = 0.0
-        elif value.size >= _WORTH_A_PROOF and (source := operand.source or operand).waiting and source.line == line:
+        elif (source := operand.source or operand).waiting and source.line == line:
             tickets[position] = source.ticket
         else:
             return None

@@ -14,6 +14,8 @@ from tensorsan._pytorch.recorder import flatten
 if TYPE_CHECKING:
     from tensorsan._pytorch.tracer import Tracer
 
+# Looking up a member of an enum is slow.
+_PASS, _RECORD = Way.PASS, Way.RECORD
 _RUNNERS = {
     Way.LANES: lanes.run,
     Way.ADOPT: arrivals.adopt,
@@ -34,14 +36,14 @@ class TracingMode(private.Mode):
         try:
             with no_torch_function():
                 # Only PyTorch's own modes lie beneath this one, and under those the tensors are fake.
-                if plan.way is Way.PASS or tracer.stopped or modes_beneath():
+                if plan.way is _PASS or tracer.stopped or modes_beneath():
                     return plan.call(*args, **kwargs)
                 if types:
                     # A subclass, such as DTensor, now runs its ops on the plain tensors inside.
                     return NotImplemented
                 tracer.traced = True
                 frame = sys._getframe().f_back
-                if plan.way is Way.RECORD and tracer.graphs.capture is None:
+                if plan.way is _RECORD and tracer.graphs.capture is None:
                     result = tracer.recorder.run(plan, args, kwargs, frame)
                 else:
                     result = self._run_otherwise(plan, args, kwargs, frame)

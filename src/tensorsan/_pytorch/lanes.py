@@ -22,7 +22,7 @@ def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType
     result = plan.caller(plan.call, args, kwargs)
     if events:
         with recorder.owning_up(plan.name), recorder.lock:
-            written = _by_lane(_lists_among(plan.writes, args, kwargs), args, kwargs, lanes)
+            written = _by_lane(_written_lists(plan.writes, args, kwargs), args, kwargs, lanes)
             returned = [result] if isinstance(result, list) else result or ()
             with counter.batch(wanted=not recorder.options.sync):
                 for lane, event in enumerate(events):
@@ -32,9 +32,10 @@ def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType
     return result
 
 
-def _lists_among(arguments: tuple[Argument, ...], args: Any, kwargs: Any) -> tuple[Argument, ...]:
-    """A lone tensor that such an op writes is a finite flag."""
-    return tuple(argument for argument in arguments if isinstance(_value(argument, args, kwargs), list))
+def _written_lists(arguments: tuple[Argument, ...], args: Any, kwargs: Any) -> tuple[Argument, ...]:
+    """A lone tensor that such an op writes is a finite flag, and an optimizer writes gradients only to unscale them."""
+    unchanged = "grads" if kwargs.get("grad_scale") is None else None
+    return tuple(each for each in arguments if each[1] != unchanged and isinstance(_value(each, args, kwargs), list))
 
 
 def _by_lane(arguments: tuple[Argument, ...], args: Any, kwargs: Any, lanes: range) -> list[tuple[Any, ...]]:

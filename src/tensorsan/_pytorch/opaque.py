@@ -63,7 +63,7 @@ def triton_kernel(tracer: Tracer, frame: FrameType, kernel: Any, *args: Any, **k
 
 
 def describe(what: str, place: Place) -> str:
-    return f"{what} called at {place.line.file}:{place.line.line}" if place.line else what
+    return f"{what} at {place.line.file}:{place.line.line}" if place.line else what
 
 
 def _never_written(record: object) -> bool:

@@ -8,9 +8,9 @@ import linecache
 import os
 import sysconfig
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -32,6 +32,13 @@ _GENERATED = "<frozen ", "<eval_with_key>"
 _CHECKPOINTING = os.path.join("torch", "utils", "checkpoint.py")
 
 
+class _Name(NamedTuple):
+    root: Scope | None
+    """The outermost running module that holds this one, if any."""
+    path: str
+    kind: str
+
+
 class Site(Place):
     """A stack: the frames of its scope, and its own on top of them."""
 
@@ -41,7 +48,7 @@ class Site(Place):
         """Innermost first, each with the offset of its running instruction."""
         self.scopes: dict[object, Scope] = {}
         self.derivatives: dict[str, Site] = {}
-        caller = scope.caller if scope.module else None
+        caller = scope.caller if scope.name else None
         self.optimizer_steps: int = sum(c is OPTIMIZER_STEP for c, _ in code) + (caller.optimizer_steps if caller else 0)
         self.recomputed: bool = any(c.co_filename.endswith(_CHECKPOINTING) for c, _ in code) or bool(
             caller and caller.recomputed
@@ -72,10 +79,10 @@ class Site(Place):
 
     def parameter_with(self, strand: Strand) -> str | None:
         scope = self.scope.innermost_module
-        module = scope.module() if scope and scope.module else None
-        for name, parameter in module.named_parameters() if module else ():
-            if scope and any(held.birth is strand.birth for held in strands_in(parameter)):
-                return f"{scope.path}.{name}".lstrip(".")
+        module = scope.module() if scope else None
+        for name, parameter in () if module is None else module.named_parameters():
+            if scope and scope.name and any(held.birth is strand.birth for held in strands_in(parameter)):
+                return f"{scope.name.path}.{name}".lstrip(".")
         return None
 
     @functools.cached_property
@@ -92,34 +99,43 @@ class Site(Place):
 class Scope:
     """One module called from one place, or the backward pass of one place, or the bottom of the stack."""
 
-    def __init__(self, caller: Site | None = None, module: torch.nn.Module | None = None) -> None:
+    def __init__(self, caller: Site | None = None, name: _Name | None = None) -> None:
         self.caller = caller
         self.sites: dict[tuple[int, ...], Site] = {}
-        self.module = None if module is None else weakref.ref(module, functools.partial(_forget, caller, id(module)))
-        outer = caller.scope.innermost_module if caller else None
-        self._outer: Scope | None = outer
-        self.root: Scope | None = None
-        self.path = ""
-        self.kind = type(module).__name__
-        while module is not None and outer is not None and self.root is None:
-            if (name := _name_in(outer.module() if outer.module else None, module)) is not None:
-                self.root, self.path = outer.root or outer, f"{outer.path}.{name}".strip(".")
+        self.name = name
+        self.module: Callable[[], torch.nn.Module | None] = lambda: None
+        self._outer: Scope | None = caller.scope.innermost_module if caller else None
+
+    @classmethod
+    def of(cls, caller: Site, module: torch.nn.Module) -> Scope:
+        """A module that is made anew for each step takes over its forerunner's scope, so that none pile up."""
+        name = _Name(None, "", type(module).__name__)
+        outer = caller.scope.innermost_module
+        while outer is not None and outer.name is not None and name.root is None:
+            if (inner := _name_in(outer.module(), module)) is not None:
+                name = _Name(outer.name.root or outer, f"{outer.name.path}.{inner}".strip("."), name.kind)
             outer = outer._outer
+        scope = caller.scopes.pop(name, None) or cls(caller, name)
+        vars(scope).pop("prefix", None)
+        caller.scopes[id(module)] = scope
+        scope.module = weakref.ref(module, functools.partial(_retire, caller, id(module)))
+        return scope
 
     @property
     def innermost_module(self) -> Scope | None:
-        return self if self.module else self._outer
+        return self if self.name else self._outer
 
     @property
     def full_path(self) -> str:
-        path = f"{(self.root or self).prefix}.{self.path}".replace("_orig_mod", "").replace("..", ".").strip(".")
-        return path or self.kind
+        assert self.name is not None
+        steps = f"{(self.name.root or self).prefix}.{self.name.path}".split(".")
+        return ".".join(step for step in steps if step not in ("", "_orig_mod")) or self.name.kind
 
     @functools.cached_property
     def prefix(self) -> str:
         """The module's name in a model that was never called itself, as `generate` calls an encoder."""
-        module = self.module() if self.module else None
-        return path_of(module) if module else ""
+        module = self.module()
+        return "" if module is None else path_of(module)
 
 
 class Places:
@@ -159,7 +175,7 @@ class Places:
         caller, module = self.at(call.f_back, bottom), names["self"]
         scope = caller.scopes.get(id(module))
         if scope is None:
-            scope = caller.scopes[id(module)] = Scope(caller, module)
+            scope = Scope.of(caller, module)
             self._modules[id(module)] = module
         names[_SCOPE_IN_FRAME] = self, scope
         return scope
@@ -194,9 +210,9 @@ def path_of(module: torch.nn.Module) -> str:
     return ".".join(reversed(names))
 
 
-def _forget(caller: Site | None, key: int, _: Any) -> None:
-    if caller:
-        caller.scopes.pop(key, None)
+def _retire(caller: Site, key: int, _: object) -> None:
+    if scope := caller.scopes.pop(key, None):
+        caller.scopes[scope.name] = scope
 
 
 def _name_in(outer: torch.nn.Module | None, module: torch.nn.Module) -> str | None:

@@ -55,13 +55,16 @@ class Plan:
     """Restores what the op needs of the state that a handler loses."""
     operands: tuple[Argument, ...] = ()
     writes: tuple[Argument, ...] = ()
-    results: tuple[int, ...] | None = None
+    results: tuple[Argument, ...] | None = None
     """Which of its returned values are new tensors to count. None if it returns just one."""
     scratch: tuple[int, ...] = ()
+    # The rest restates the rule, in forms that are quick to test.
     basis: int = MASKS
-    bound: Any = None
-    special: bool = False
-    """Whether its role asks for more than reading the operands and counting the results."""
+    bounded: bool = False
+    copies: bool = False
+    picks: bool = False
+    prepares: bool = False
+    concludes: bool = False
 
 
 PLANS: dict[int, Plan] = {}
@@ -96,8 +99,10 @@ def _work_out(func: Any) -> Plan:
     elif namespace in _BOOKKEEPING or (namespace == "aten" and _makes_no_values(plan, stem)):
         plan.way = Way.PASS
     plan.basis = DATA if rule.random or rule is OPAQUE else MASKS
-    plan.bound = None if plan.writes else BOUNDS.get(rule.name)
-    plan.special = rule.role not in (Role.COMPUTE, Role.MOVE, Role.OPAQUE) or rule.validates or stem == "scalar_tensor"
+    plan.bounded = not plan.writes and rule.name in BOUNDS
+    plan.copies, plan.picks = rule.role is Role.COPY, rule.role is Role.MOVE
+    plan.prepares = rule.role in (Role.CHOOSE, Role.TEST) or rule.validates or stem == "scalar_tensor"
+    plan.concludes = rule.role in (Role.READ, Role.EMPTY, Role.ZEROS, Role.COPY)
     return plan
 
 
@@ -122,4 +127,4 @@ def _read_schema(plan: Plan, schema: Any, *, writes_statistics: bool) -> None:
     fresh = [i for i, result in enumerate(schema.returns) if "Tensor" in str(result.type) and not result.alias_info]
     counted = plan.rule.results or len(schema.returns)
     plan.scratch = tuple(index for index in fresh if index >= counted)
-    plan.results = None if len(schema.returns) == 1 and fresh else tuple(i for i in fresh if i < counted)
+    plan.results = None if len(schema.returns) == 1 and fresh else tuple((i, "") for i in fresh if i < counted)

@@ -30,7 +30,6 @@ from tensorsan.formats import Format
 At = tuple[Site, When]
 
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
-_WIDE = {"float32", "bfloat16"}
 _WIDENINGS = {
     (source.name, target.name)
     for source in FORMATS.values()
@@ -62,21 +61,29 @@ class Recorder:
                 del operands[0]
             with self.lock:
                 event = self.begin(plan, operands, at)
-                if plan.special:
+                if plan.prepares:
                     roles.prepare(self, plan, event, operands)
             if event.complex and caller is None:
                 caller = private.call_with_lazy_values
         except Exception as error:
             self.give_up(plan.name, error)
-        if plan.rule.validates:
+        if plan.prepares and plan.rule.validates:
             self.deliver()
         result = caller(plan.call, args, kwargs) if caller else plan.call(*args, **kwargs)
-        if event is not None:
-            try:
-                with self.lock:
-                    self._finish(plan, event, operands, args, kwargs, result, at)
-            except Exception as error:
-                self.give_up(plan.name, error)
+        if event is None:
+            return result
+        try:
+            with self.lock:
+                if plan.results is None and not plan.writes and type(result) is Tensor:
+                    fresh, written = (result,), ()
+                else:
+                    fresh, written = self._outputs(plan, event, args, kwargs, result, at[0])
+                if not (plan.concludes and roles.conclude(self, plan, event, operands, fresh or written, result)):
+                    self.finish(plan, event, operands, fresh, written)
+                if len(self.tape.pending) >= self.tape.poll_at:
+                    self.tape.poll()
+        except Exception as error:
+            self.give_up(plan.name, error)
         return result
 
     def begin(self, plan: Plan, operands: Sequence[Any], at: At) -> Event:
@@ -85,10 +92,9 @@ class Recorder:
         scalars: list[float] = []
         event = Event(plan.name, plan.rule, at[0], at[1], inputs, (), scalars)
         basis, read = plan.basis, self.storages.read
-        picks = plan.rule.role is Role.MOVE
         for operand in operands:
             if isinstance(operand, Tensor):
-                value = read(operand, at, picks)
+                value = read(operand, at, plan.picks)
                 inputs.append(value)
                 if operand.requires_grad:
                     event.learned, basis = True, DATA
@@ -106,10 +112,10 @@ class Recorder:
         outputs: list[Value] = []
         for tensor in fresh:
             if isinstance(tensor, Tensor):
-                self._produce(plan, event, tensor, outputs, fresh=True)
+                self._produce(plan, event, tensor, outputs, True)
         for tensor in written:
             if isinstance(tensor, Tensor):
-                self._produce(plan, event, tensor, outputs, fresh=False)
+                self._produce(plan, event, tensor, outputs, False)
         if not outputs and event.rule.role is not Role.CHOOSE:
             return
         event.outputs = outputs
@@ -143,57 +149,51 @@ class Recorder:
     def give_up(self, op: str, error: Exception) -> None:
         self.judge.ledger.leave_unchecked(op, f"the tracer failed on it: {type(error).__name__}: {error}")
 
-    def _finish(self, plan: Plan, event: Event, operands: list[Any], args: Any, kwargs: Any, result: Any, at: At) -> None:
-        fresh: Sequence[Any]
+    def _outputs(self, plan: Plan, event: Event, args: Any, kwargs: Any, result: Any, site: Site) -> tuple[Any, Any]:
+        """The tensors that an op has made, and those that it has written to."""
         if plan.results is None:
-            fresh = result if type(result) is list else (result,)
+            fresh = result if type(result) is list else [result]
         else:
-            fresh = flatten([result[index] for index in plan.results])
+            fresh = values_of(plan.results, result, {})
             for index in plan.scratch:
                 self._vouch_for(result[index])
-        written = ()
-        if plan.writes:
-            written = values_of(plan.writes, args, kwargs)
-            if event.learned and torch.is_grad_enabled() and written and private.is_view(written[0]):
-                self.whereabouts.claim_next_node(at[0], plan.name)
-        if not (plan.special and roles.conclude(self, plan, event, operands, [*fresh, *written], result)):
-            self.finish(plan, event, operands, fresh, written)
-        if self.tape.pending:
-            self.tape.poll()
+        written = values_of(plan.writes, args, kwargs)
+        if written and event.learned and torch.is_grad_enabled() and private.is_view(written[0]):
+            self.whereabouts.claim_next_node(site, plan.name)
+        return fresh, written
 
-    def _produce(self, plan: Plan, event: Event, tensor: Tensor, outputs: list[Value], *, fresh: bool) -> None:
+    def _produce(self, plan: Plan, event: Event, tensor: Tensor, outputs: list[Value], fresh: bool) -> None:
         format = FORMATS.get(tensor.dtype)
         if format is None:
             self._produce_integers(event, tensor, outputs, fresh=fresh)
             return
+        # Nearly always a plain tensor that has a storage to itself. The other kinds raise, or have no address.
         try:
-            storage, shape = tensor.untyped_storage(), tensor.shape
-            plain = tensor.data_ptr() and fresh and "_tensorsan" not in storage.__dict__ and type(tensor) is Tensor
+            storage, shape, address = tensor.untyped_storage(), tensor.shape, tensor.data_ptr()
+            record = getattr(storage, "_tensorsan", None)
+            alone = (record is None and fresh) or (type(record) is Value and tensor.nbytes == storage.nbytes())
         except RuntimeError:
-            plain = False
-        if not plain:
-            for part in self.storages.parts(tensor):
-                if part.dtype in FORMATS:
-                    value = self._value_of(plan, event, part, FORMATS[part.dtype], part.shape)
-                    self.storages.write(part, value)
-                    outputs.append(value)
+            alone = False
+        if alone and address:
+            storage._tensorsan = value = self._value_of(plan, event, tensor, format, shape)  # type: ignore[attr-defined]
+            outputs.append(value)
             return
-        storage._tensorsan = value = self._value_of(plan, event, tensor, format, shape)  # type: ignore[attr-defined]
-        outputs.append(value)
+        for part in self.storages.parts(tensor):
+            if part.dtype in FORMATS:
+                value = self._value_of(plan, event, part, FORMATS[part.dtype], part.shape)
+                self.storages.write(part, value)
+                outputs.append(value)
 
     def _value_of(self, plan: Plan, event: Event, tensor: Tensor, format: Format, shape: torch.Size) -> Value:
         value = Value(self.storages.owner, format, shape, tensor.numel(), event.basis)
         inputs = event.inputs
-        if event.rule.role is Role.COPY:
+        if plan.copies:
             if keeps_values([source.format for source in inputs], format):
                 if len(inputs) == 1:
                     value.source = inputs[0].source or inputs[0]
                 return value
             event.rule = _NARROWING
-        bound = None
-        if plan.bound and format.name in _WIDE and 0 < len(inputs) <= 2:
-            bound = plan.bound(len(inputs), event.scalars)
-        self.counter.count(value, tensor, bound, inputs)
+        self.counter.count(value, tensor, event if plan.bounded else None)
         return value
 
     def _produce_integers(self, event: Event, tensor: Tensor, outputs: list[Value], *, fresh: bool) -> None:

@@ -43,6 +43,8 @@ def conclude(
     recorder: Recorder, plan: Plan, event: Event, operands: Sequence[Any], outputs: Sequence[Tensor], result: Any
 ) -> bool:
     """Runs after the op. Returns whether nothing is left to record."""
+    if plan.copies and outputs[0].dtype in FORMATS:
+        return False
     role = plan.rule.role
     if role is Role.READ:
         _read(recorder, event, operands[0], result)
@@ -50,7 +52,7 @@ def conclude(
     if role is Role.EMPTY or (role is Role.ZEROS and not plan.writes):
         _allocated(recorder, event, outputs[0])
         return True
-    if role is Role.COPY and event.inputs and outputs[0].dtype not in FORMATS:
+    if role is Role.COPY and event.inputs:
         if outputs[0].dtype is operands[0].dtype is torch.uint8 and len(event.inputs) == 1:
             return _copy_bytes(recorder.storages, operands[0], outputs[0])
         if outputs[0].dtype is not torch.bool and event.inputs[0].format:

@@ -49,7 +49,7 @@ class Storages:
         """
         format = FORMATS.get(tensor.dtype)
         try:
-            record = tensor.untyped_storage().__dict__.get("_tensorsan")
+            record = getattr(tensor.untyped_storage(), "_tensorsan", None)
         except RuntimeError:
             record = None
         if type(record) is Value and record.format is format and record.owner is self.owner:
@@ -69,11 +69,11 @@ class Storages:
         return parts or []
 
     def record_of(self, tensor: Tensor) -> Value | Buffer | None:
-        record = tensor.untyped_storage().__dict__.get("_tensorsan")
+        record = getattr(tensor.untyped_storage(), "_tensorsan", None)
         return record if record is not None and record.owner is self.owner else None
 
     def knows(self, storage: Any) -> bool:
-        return getattr(storage.__dict__.get("_tensorsan"), "owner", None) is self.owner
+        return getattr(getattr(storage, "_tensorsan", None), "owner", None) is self.owner
 
     def keep(self, tensor: Tensor, record: Value | Buffer) -> None:
         tensor.untyped_storage()._tensorsan = record  # type: ignore[attr-defined]
@@ -167,7 +167,7 @@ class Storages:
 
 def strands_in(tensor: Tensor) -> list[Strand]:
     """The non-finite values that a tensor's storage was last known to hold."""
-    records = [part.untyped_storage().__dict__.get("_tensorsan") for part in dense_parts(tensor) or ()]
+    records = [getattr(part.untyped_storage(), "_tensorsan", None) for part in dense_parts(tensor) or ()]
     values = [value for r in records if r for value in (r.under(None) if isinstance(r, Buffer) else [r])]
     return [strand for value in values for strand in value.strands]
 

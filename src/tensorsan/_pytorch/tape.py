@@ -17,7 +17,7 @@ class Tape:
         self.judge = judge
         self.counter = counter
         self.pending: collections.deque[Event] = collections.deque()
-        self._poll_at = _POLL_EVERY
+        self.poll_at = _POLL_EVERY
 
     @property
     def idle(self) -> bool:
@@ -32,7 +32,7 @@ class Tape:
 
     def poll(self) -> None:
         """Judge what has finished, now and then."""
-        if len(self.pending) >= self._poll_at:
+        if len(self.pending) >= self.poll_at:
             self.settle(wait=len(self.pending) >= _MOST_PENDING)
 
     def settle(self, *, wait: bool = True) -> None:
@@ -42,7 +42,7 @@ class Tape:
         if wait and self.counter.busy:
             self.counter.collect(wait=True)
             self._judge_ready()
-        self._poll_at = len(self.pending) + _POLL_EVERY
+        self.poll_at = len(self.pending) + _POLL_EVERY
 
     def _judge_ready(self) -> None:
         pending, judge = self.pending, self.judge.event

@@ -116,7 +116,7 @@ class Whereabouts:
         # Each thread numbers its nodes from 0, so several may know this number; the node's name then decides.
         likely = self.thread.nodes if self.thread.backward_depth else self._callers_nodes
         sites = [site for nodes in (likely, *self._all_nodes) if nodes and (site := nodes.get(number))]
-        if len(set(sites)) > 1:
+        if len(sites) > 2 or (len(sites) == 2 and sites[0] is not sites[1]):
             name = node.name().lower().partition("backward")[0]
             sites.sort(key=lambda site: str(site.derives).rpartition(".")[2].replace("_", "") != name)
         return sites[0] if sites else None

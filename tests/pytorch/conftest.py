@@ -1,0 +1,53 @@
+"""The `device` fixture runs a test three ways: counted at once, counted late as on a GPU, and on a real GPU."""
+
+import pytest
+import torch
+
+from tensorsan._census import cpu
+from tensorsan._pytorch import counter, tracer
+
+
+class LateQueue:
+    """A GPU's queue on the CPU: results show only after later ones were asked for, or after a wait."""
+
+    capacity = 256
+
+    def __init__(self):
+        self.results, self.taken = [], 0
+
+    def put(self, address, code, shape, strides, stream, proof=None):
+        self.results.append(self.proven(*proof) if proof else None)
+        self.results[-1] = self.results[-1] or cpu.count(address, code, shape, strides)
+        assert len(self.results) - self.taken <= self.capacity
+        return len(self.results) - 1
+
+    def proven(self, ticket_a, ticket_b, constant, first, second, product):
+        assert all(ticket == -1 or ticket >= self.taken for ticket in (ticket_a, ticket_b))
+        a, b = (self.results[ticket] if ticket >= 0 else (0,) * 8 for ticket in (ticket_a, ticket_b))
+        bound = constant + first * a[6] + second * b[6] + product * a[6] * b[6]
+        return (0, 0, 0, -1, -1, -1, bound, -1) if not any(a[:3] + b[:3]) and bound < 8e37 else None
+
+    def put_many(self, views, stream):
+        return [self.put(*view, stream) for view in views][0]
+
+    def take(self, wait):
+        start, self.taken = self.taken, len(self.results) if wait else max(self.taken, len(self.results) - 20)
+        return self.results[start : self.taken]
+
+
+class LateCounter(counter.Counter):
+    def count(self, value, tensor, maker=None):
+        if not value.size:
+            return super().count(value, tensor)
+        device = self.devices.get(0) or self.devices.setdefault(0, counter._Device(LateQueue()))
+        return self.enqueue(device, 0, value, tensor, maker)
+
+
+@pytest.fixture(params=["cpu", "late", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    monkeypatch.setattr(counter, "_WORTH_A_PROOF", 0)
+    if request.param == "late":
+        monkeypatch.setattr(tracer, "Counter", LateCounter)
+    torch.manual_seed(0)
+    with torch.device("cuda" if request.param == "cuda" else "cpu"):
+        yield request.param

@@ -1,0 +1,176 @@
+"""PyTorch's own OpInfo samples: tracing changes no result, and what the tracer does not count cannot bear a NaN.
+
+A few samples of each op run by default; TENSORSAN_TEST_ALL_SAMPLES=1 runs them all.
+"""
+
+import contextlib
+import itertools
+import os
+import warnings
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from tensorsan._origin.bounds import BOUNDS, ROUNDING
+from tensorsan._origin.ops import Role
+from tensorsan._origin.options import TraceOptions
+from tensorsan._pytorch import Tracer
+from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.plans import Way, plan_for
+from tensorsan._pytorch.recorder import flatten, keeps_values, values_of
+
+SAMPLES = None if os.environ.get("TENSORSAN_TEST_ALL_SAMPLES") else 5
+SHARDS = 8
+# PyTorch picks other formulas for these under any dispatch mode.
+LAST_BITS = {"linalg.svdvals", "linalg.eigvalsh", "prod", "masked.prod", "masked_fill"}
+UNWRITTEN = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided", "resize_", "resize_as_"}
+
+
+@pytest.fixture(scope="module")
+def op_db():
+    flags = torch.backends.flags_frozen()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from torch.testing._internal.common_methods_invocations import op_db
+
+        yield [op for op in op_db if op.name not in UNWRITTEN]
+    if not flags:
+        # Importing PyTorch's test helpers forbids every later change of a backend's flags.
+        torch.backends.__dict__["m"].__dict__["__allow_nonbracketed_mutation_flag"] = True
+
+
+def samples(op, dtype, requires_grad=False):
+    if dtype not in op.supported_dtypes("cpu"):
+        return []
+    found = list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad))
+    return found if SAMPLES is None else found[:: -(-len(found) // SAMPLES) or 1]
+
+
+def outcome(op, sample, way):
+    """The op's results and gradients, or the type of its error."""
+    torch.manual_seed(0)
+    given = tree_map(copied, (sample.input, sample.args, sample.kwargs))
+    try:
+        with torch.inference_mode() if way == "inference" else contextlib.nullcontext():
+            results = tree_leaves(op(given[0], *given[1], **given[2]))
+        roots = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad and r.layout is torch.strided]
+        leaves = [t for t in tree_leaves(given) if isinstance(t, torch.Tensor) and t.requires_grad]
+        if way == "backward" and roots:
+            results += torch.autograd.grad(roots, leaves, list(map(torch.ones_like, roots)), allow_unused=True)
+    except Exception as error:
+        return [type(error)]
+    return results
+
+
+def copied(item):
+    if not isinstance(item, torch.Tensor) or item.layout is not torch.strided or item._base is not None:
+        return item
+    return item.detach().clone().requires_grad_(item.requires_grad)
+
+
+def same(plain, traced, exactly):
+    if len(plain) != len(traced):
+        return False
+    for one, other in zip(plain, traced, strict=True):
+        if isinstance(one, torch.Tensor):
+            tolerance = {"rtol": 0, "atol": 0} if exactly else {"rtol": 1e-4, "atol": 1e-4}
+            try:
+                torch.testing.assert_close(other, one, equal_nan=True, **tolerance)
+            except AssertionError:
+                return False
+        elif one != other and one == one:
+            return False
+    return True
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_results_are_the_same_traced(op_db, shard):
+    differing, failures, compared = set(), set(), 0
+    for op, dtype, way in itertools.product(op_db[shard::SHARDS], (torch.float32, torch.complex64), ("backward", "inference")):
+        grads = way == "backward" and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+        cases = samples(op, dtype, grads)
+        plain = [outcome(op, sample, way) for sample in cases]
+        tracer = Tracer(TraceOptions(keep_going=True))
+        tracer.start()
+        try:
+            traced = [outcome(op, sample, way) for sample in cases]
+        finally:
+            tracer.training.check_leftovers = lambda at: None
+            tracer._write_findings = lambda: False
+            failures |= {(op.name, *vars(item).values()) for item in tracer.stop().unchecked}
+        for sample, one, other in zip(cases, plain, traced, strict=True):
+            compared += 1
+            if not same(one, other, op.name not in LAST_BITS) and same(one, outcome(op, sample, way), True):
+                differing.add((op.name, str(dtype), way))
+    print(f"{compared} samples compared")
+    assert compared > 100
+    assert not failures
+    assert not differing
+
+
+class Uncounted(TorchDispatchMode):
+    """Checks each op that the tracer would not count, or would only bound, against what it really returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.bounded, self.wrong = set(), set(), set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        plan = plan_for(func)
+        operands = values_of(plan.operands, args, kwargs or {})
+        inputs = [item for item in operands if isinstance(item, torch.Tensor)]
+        before = [largest(tensor) for tensor in inputs]
+        result = func(*args, **(kwargs or {}))
+        outputs = [item for item in flatten(result) if isinstance(item, torch.Tensor) and item.dtype in FORMATS]
+        if None in before or not outputs:
+            return result
+        formats = [FORMATS.get(tensor.dtype) for tensor in inputs]
+        copies = plan.rule.role is Role.COPY and keeps_values(formats, FORMATS[outputs[0].dtype])
+        # A view under another dtype is counted when it is read; `as_strided` may show more than its operand does.
+        views = plan.way is Way.PASS and formats[:1] == [FORMATS[outputs[0].dtype]] and "as_strided" not in plan.name
+        if copies or views or plan.rule.role is Role.ZEROS:
+            self.seen.add(plan.name)
+            after = [largest(output) for output in outputs]
+            if None in after or max(after) > max(before, default=0.0):
+                self.wrong.add(plan.name)
+        elif plan.bounded and None not in formats and 0 < len(inputs) <= 2 and outputs[0].dtype is torch.float32:
+            scalars = [item for item in operands if type(item) in (int, float)]
+            bound = BOUNDS[plan.rule.name](len(inputs), scalars) if not any(t.is_complex() for t in inputs) else None
+            if bound and (most := bound.at(*before)) < torch.finfo().max / 4:
+                self.bounded.add(plan.rule.name)
+                if (after := largest(outputs[0])) is None or after > most * ROUNDING:
+                    self.wrong.add(plan.name)
+        return result
+
+
+def largest(tensor):
+    """The largest magnitude, or None if a value is not finite."""
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor._is_zerotensor():
+        return None
+    values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    values = values.detach().double()
+    return (values.abs().max().item() if values.numel() else 0.0) if values.isfinite().all() else None
+
+
+def scaled(item, factor):
+    if not isinstance(item, torch.Tensor) or not item.is_floating_point() or item.layout is not torch.strided:
+        return item
+    limit = torch.finfo(item.dtype).max
+    return (item.detach() * factor).clamp(-limit, limit).requires_grad_(item.requires_grad)
+
+
+def test_uncounted_ops_cannot_bear_a_non_finite_value(op_db):
+    mode = Uncounted()
+    for op in op_db:
+        if op.name.startswith(("linalg.", "special.", "nn.functional.conv", "fft.")) or "lowrank" in op.name:
+            continue
+        grads = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
+        for sample, factor in itertools.product(samples(op, torch.float32, grads)[:2], (1, 1e18, 1e38)):
+            sample = sample.transform(lambda item, factor=factor: scaled(item, factor))
+            with mode:
+                outcome(op, sample, "backward")
+    assert not mode.wrong
+    assert len(mode.seen) > 25
+    assert mode.bounded == set(BOUNDS)

@@ -1,0 +1,183 @@
+"""Each way in which a value does harm, and its harmless twin."""
+
+import io
+import math
+import pickle
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tracing import blamed, clean
+
+pytestmark = pytest.mark.usefixtures("device")
+
+READS = {
+    "item": lambda x: x.sum().item(),
+    "float": lambda x: float(x[0]),
+    "bool": lambda x: bool(x[0]),
+    "format": lambda x: f"{x[0]:.2f}",
+    "repr": repr,
+    "f-string": lambda x: f"{x}",
+    "tolist": lambda x: x.tolist(),
+    "numpy": lambda x: x.cpu().numpy(),
+    "asarray": lambda x: np.asarray(x.cpu()),
+    "dlpack": lambda x: np.from_dlpack(x.cpu()),
+    "pickle": pickle.dumps,
+    "save": lambda x: torch.save({"x": nn.Parameter(x)}, io.BytesIO()),
+    "safetensors": lambda x: safetensors.torch.save({"x": x}),
+}
+
+
+def accident():
+    return (torch.rand(4) - 2).log()  # origin
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_an_accident_may_not_leave(read, inference):
+    with blamed("domain_error", symptom="read"), torch.inference_mode(inference):
+        read(accident() * 2)
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_a_mask_may_leave(read):
+    with clean():
+        read(torch.rand(4).masked_fill(torch.arange(4) < 2, -math.inf) * 2)
+
+
+def test_input_may_leave_until_it_is_computed_with():
+    labels = np.array([1, np.nan], dtype=np.float32)
+    with clean():
+        torch.from_numpy(labels).clone().double()[None].tolist()
+    with blamed("bad_input", phase="input"):
+        y = torch.from_numpy(labels)  # origin
+        (y * 2).tolist()
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: bool(x.isnan().any()),
+        lambda x: not x.isfinite().all(),
+        lambda x: bool((x != x).any()),
+        lambda x: not (~x.isnan()).all(),
+        lambda x: repr(x.isnan().any()),
+    ],
+)
+def test_the_programs_own_test_is_a_symptom(test):
+    with blamed("domain_error", symptom="test"):
+        assert test(accident())
+
+
+def test_a_test_that_passes_or_only_selects_is_none():
+    with clean():
+        x = torch.cat([accident(), torch.ones(2)])
+        assert not x.isnan().all()
+        assert not x.isinf().any()
+        assert x[~x.isnan()].sum().item() == 2
+        assert torch.where(x > 0, x, 0).sum().item() == 2
+        assert (~x.isnan() & (x > 0)).sum().item() == 2
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda x: x.long(),
+        lambda x: torch.zeros(4, dtype=torch.uint8).copy_(x),
+        lambda x: x.argmax(),
+        lambda x: x.topk(2).indices.tolist(),
+        lambda x: torch.rand(4)[x.max(0).indices[None]],
+        lambda x: (x > 0).float(),
+        lambda x: bool(x[0] < 1),
+    ],
+)
+def test_a_nan_may_not_decide(choose):
+    with blamed("domain_error"):
+        choose(accident())
+
+
+def test_an_overflow_may_lose_a_choice_but_not_win_it():
+    with clean():
+        (torch.tensor([-300.0, 1.0]).half() * 300).argmax().item()
+    with blamed("overflow", symptom="choice"):
+        (torch.tensor([300.0, 1.0]).half() * 300).argmax().item()  # origin
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    "normalise",
+    [
+        lambda x, total: x * total.rsqrt(),
+        lambda x, total: x / total.sqrt(),
+        lambda x, total: x * total**-0.5,
+        lambda x, total: total.clamp(max=torch.finfo(x.dtype).max * 0.98),
+        lambda x, total: total.nan_to_num(),
+    ],
+)
+def test_an_absorbed_overflow_that_changes_the_answer(normalise, dtype):
+    with blamed("absorbed_overflow", symptom="absorbed"):
+        x = (torch.rand(2, 4, dtype=dtype) + 2) * torch.finfo(dtype).max ** 0.5
+        total = (x * x).mean(-1, keepdim=True)  # origin
+        assert normalise(x, total).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: 1 / (1 + x.exp()),
+        lambda x: x / (1 + (-x).exp()),
+        lambda x: (x * x * x).tanh(),
+        lambda x: (-x * x).exp(),
+        lambda x: 1 / (1 + x * x),
+        lambda x: x.exp().clamp(max=100),
+    ],
+)
+def test_an_absorbed_overflow_that_does_not(formula):
+    with clean() as trace:
+        x = torch.tensor([-400.0, -12.0, 0.5, 400.0]) + torch.rand(4)
+        assert torch.allclose(formula(x.half()).double(), formula(x.double()), rtol=1e-2, atol=2e-3)
+    assert trace.report.ignored
+
+
+def test_an_overflow_in_a_fused_optimizers_state():
+    weight = nn.Parameter(torch.ones(4))
+    optimizer = torch.optim.Adam([weight], fused=True)
+    with blamed("absorbed_overflow", phase="optimizer"):
+        (weight * 1e25).sum().backward()
+        optimizer.step()  # origin
+
+
+def test_a_gradient_that_nobody_reads():
+    with blamed("singular_derivative", phase="backward", symptom="gradient") as trace:
+        x = torch.zeros(3, requires_grad=True)
+        x.sqrt().sum().backward()  # origin
+    assert trace.report.findings[0].origin.op == "aten.sqrt"
+
+
+def test_a_gradient_that_is_mended_before_the_step():
+    x = nn.Parameter(torch.zeros(3))
+    optimizer = torch.optim.SGD([x], lr=0.1)
+    with clean():
+        x.sqrt().sum().backward()
+        x.grad.nan_to_num_(0, 0, 0)
+        optimizer.step()
+
+
+def test_running_statistics_without_a_backward_pass():
+    norm = nn.BatchNorm1d(4)
+    with blamed("domain_error", symptom="buffer"), torch.no_grad():
+        norm(accident().expand(3, 4) + torch.rand(3, 4))
+
+
+def test_a_nan_that_an_op_would_refuse_is_found_first():
+    import tensorsan as ts
+
+    with pytest.raises(ts.NumericsError, match="multinomial") as raised, ts.trace():
+        torch.multinomial(accident().softmax(0), 1)
+    assert raised.value.report.findings[0].cause == "domain_error"
+    with pytest.raises(ts.NumericsError, match="binary_cross_entropy"), ts.trace():
+        F.binary_cross_entropy(accident().sigmoid(), torch.ones(4))

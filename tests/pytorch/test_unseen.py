@@ -1,0 +1,129 @@
+"""Code that the tracer cannot enter: what it leaves alone, and what it still finds."""
+
+import ctypes
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import tensorsan as ts
+from tensorsan._origin.options import TraceOptions
+from tensorsan._pytorch import Tracer
+from tracing import blamed, clean
+
+
+def write_nan(tensor):
+    ctypes.c_float.from_address(tensor.data_ptr()).value = math.nan
+
+
+@torch.library.custom_op("tensorsan_tests::root", mutates_args=())
+def root(x: torch.Tensor) -> torch.Tensor:
+    return x.sqrt()
+
+
+def test_a_custom_op_is_named():
+    with blamed("unseen_kernel") as trace:
+        root(-torch.rand(2)).tolist()  # origin
+    assert trace.report.findings[0].origin.op == "tensorsan_tests.root"
+
+
+@pytest.mark.parametrize(("allocate", "cause"), [(torch.empty, "unwritten_memory"), (torch.zeros, "unseen_kernel")])
+def test_a_buffer_that_an_extension_fills_is_blamed_on_its_allocation(allocate, cause):
+    with blamed(cause):
+        buffer = allocate(1)  # origin
+        write_nan(buffer)
+        (buffer + 1).tolist()
+
+
+@pytest.mark.parametrize("use", [lambda x: (x + 1).tolist(), lambda x: x.tolist(), torch.Tensor.long, torch.argmax])
+def test_a_write_over_a_counted_tensor_is_uncertain(use):
+    with ts.trace(on_fault="record") as trace:
+        x = torch.rand(2)
+        write_nan(x)
+        use(x)
+    (finding,) = trace.report.findings
+    assert finding.cause == "unseen_kernel"
+    assert finding.uncertain
+
+
+def test_an_optimizer_that_steps_in_an_extension():
+    class Hidden(torch.optim.SGD):
+        def step(self):
+            write_nan(self.param_groups[0]["params"][0])
+
+    model = nn.Linear(2, 2)
+    optimizer = Hidden(model.parameters())
+    with blamed("unseen_kernel", phase="optimizer", symptom="weight"):
+        model(torch.rand(2)).sum().backward()
+        optimizer.step()  # origin
+
+
+def test_sparse_and_nested_tensors_are_counted():
+    with blamed("domain_error"):
+        sparse = (-torch.eye(2)).to_sparse().sqrt()  # origin
+        sparse.to_dense().tolist()
+    with blamed("domain_error"):
+        nested = torch.nested.nested_tensor([-torch.rand(2), torch.rand(3)], layout=torch.jagged).sqrt()  # origin
+        nested.values().tolist()
+
+
+def test_a_higher_order_op_is_counted_and_listed():
+    with blamed("unseen_kernel") as trace:
+        x = -torch.rand(2)
+        torch.cond(x.sum() < 0, lambda x: x.sqrt(), lambda x: x.sin(), (x,)).tolist()  # origin
+    assert trace.report.unchecked[0].what.startswith("cond at")
+
+
+def root_of_shifted(x):  # origin
+    return (x - 2).sqrt().cos()
+
+
+def test_compiled_code_stays_compiled_and_eager_looks_inside(device):
+    if device == "late":
+        pytest.skip("one compilation on the CPU is enough")
+    compiled = torch.compile(root_of_shifted, fullgraph=True)
+    healthy = torch.rand(64) + 3
+    with ts.trace() as trace:
+        traced = compiled(healthy)
+    assert torch.equal(traced, compiled(healthy))
+    assert trace.report.verdict == "incomplete"
+    with blamed("unseen_kernel") as trace:
+        compiled(torch.rand(64)).tolist()
+    assert trace.report.findings[0].rerun == "--eager"
+    tracer = Tracer(TraceOptions(eager=True))
+    tracer.start()
+    compiled(torch.rand(64)).tolist()
+    report = tracer.stop()
+    assert report.findings[0].origin.op == "aten.sqrt"
+    assert report.findings[0].origin.line == root_of_shifted.__code__.co_firstlineno + 1
+    assert not report.unchecked
+
+
+def test_from_step_runs_unwatched_until_then():
+    weight = nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([weight])
+    tracer = Tracer(TraceOptions(from_step=2))
+    tracer.start()
+    modes = []
+    for _ in range(4):
+        modes.append(torch._C._len_torch_dispatch_stack())
+        (-torch.rand(1)).log().item()
+        optimizer.step()
+    assert tracer.stop().findings[0].origin.step == 2
+    assert modes == [0, 0, 1, 1]
+
+
+def test_a_fault_in_the_tracer_spares_the_program_and_is_owned_up_to(monkeypatch):
+    monkeypatch.setattr("tensorsan._census.cpu.count", None)
+    with ts.trace() as trace:
+        assert (torch.ones(2) + 1).tolist() == [2, 2]
+    assert trace.report.verdict == "incomplete"
+
+
+def test_a_mode_of_the_programs_own_may_be_open_first():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as flops, clean():
+        (torch.rand(2, 2) @ torch.rand(2, 2)).tolist()
+    assert flops.get_total_flops() == 16

@@ -44,7 +44,9 @@ class Agent:
         """Write a part at once, so that the process is missed if it is killed."""
         self._lock = threading.RLock()
         self._name = f"{time.time_ns()}-{os.getpid()}"
-        self._part = Part(os.getpid(), os.path.basename(sys.argv[0]) if sys.argv else "", Report())
+        program = os.path.basename(sys.argv[0]) if sys.argv else ""
+        earlier = tuple(thread.name for thread in threading.enumerate() if thread is not threading.current_thread())
+        self._part = Part(os.getpid(), program, Report(), earlier_threads=earlier)
         self._write()
 
     def _after_fork(self) -> None:

@@ -10,6 +10,7 @@ from tensorsan._launch.parts import Part
 from tensorsan._report import Finding, Ignored, Report, Unchecked
 
 _COLLECTIVE = "c10d."
+_EARLIER_THREAD = "it was running before PyTorch was imported; import torch before starting any thread"
 _NOT_BOOTED = (
     "it loaded PyTorch without being traced: Python was started with -I, -E or -S, or with PYTHONPATH replaced "
     "(add to it instead)"
@@ -80,6 +81,9 @@ def _gaps(evidence: Evidence, has_findings: bool) -> Iterator[Unchecked]:
         yield Unchecked("a process that imported PyTorch", why)
     for command in evidence.untraced.values():
         yield Unchecked(f"the process `{command}`", _NOT_BOOTED)
+    for part in evidence.parts:
+        for name in part.earlier_threads:
+            yield Unchecked(f"the thread {name} of {part.program}", _EARLIER_THREAD)
     if evidence.status is None:
         yield Unchecked("the rest of the run", "this report was written before the program ended")
         return

@@ -27,6 +27,8 @@ class Part:
     traced: bool = False
     steps: int = 0
     finished: bool = False
+    earlier_threads: tuple[str, ...] = ()
+    """Threads that were running before the tracer was, which it cannot enter."""
 
 
 def write_settings(mailbox: Mailbox, settings: Settings) -> None:

@@ -16,10 +16,15 @@ def headline(finding: Finding) -> str:
         text += f" ({place(symptom.file, symptom.line)})"
     text += ", born"
     if kinds := _kinds(finding.values):
-        text += f" as {' and '.join(kinds)}"
-    if owner := origin.module or origin.node or origin.tensor:
+        text += f" as {' and '.join(kind for kind in kinds if kind != '-Inf' or 'Inf' not in kinds)}"
+    if owner := module(origin.module) or origin.node or origin.tensor:
         return f"{text} in {owner}"
     return f"{text} at {place(origin.file, origin.line)}" if origin.file else f"{text} at an unknown place"
+
+
+def module(path: str | None) -> str | None:
+    """A Sequential's children are named by bare numbers, which do not read as names."""
+    return f"module {path}" if path and path[0].isdigit() else path
 
 
 def short_path(file: str) -> str:
@@ -44,7 +49,7 @@ def damage(values: Values) -> str:
     if not kinds:
         return ""
     bad, size = sum(kinds.values()), math.prod(values.shape)
-    what = " and ".join(kinds if len(kinds) == 1 else (f"{kind} ({number:,})" for kind, number in kinds.items()))
+    what = join(*kinds) if len(kinds) == 1 else f"non-finite ({join(*_counts(values))})"
     if size == 1:
         return f"its one {values.dtype} value is {what}"
     text = f"{bad:,} of {size:,} {values.dtype} values {'is' if bad == 1 else 'are'} {what}"
@@ -54,9 +59,8 @@ def damage(values: Values) -> str:
 
 
 def operand(values: Values) -> str:
-    counts = [f"{number:,} {kind}" for kind, number in _kinds(values).items()] or ["finite"]
     largest = None if values.max_abs is None else f"largest finite magnitude {values.max_abs:.6g}"
-    return join(f"{values.dtype} {list(values.shape)}", *counts, largest)
+    return join(f"{values.dtype} {list(values.shape)}", *(_counts(values) or ["finite"]), largest)
 
 
 def passed_on(ops: int) -> str:
@@ -69,6 +73,10 @@ def count(number: int, noun: str) -> str:
 
 def join(*parts: str | None) -> str:
     return ", ".join(part for part in parts if part)
+
+
+def _counts(values: Values) -> list[str]:
+    return [f"{number:,} {kind}" for kind, number in _kinds(values).items()]
 
 
 def _kinds(values: Values | None) -> dict[str, int]:

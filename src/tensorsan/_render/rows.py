@@ -46,7 +46,7 @@ def report_rows(report: Report, verbose: bool) -> Iterator[Row]:
     if verbose:
         for birth in report.ignored:
             times = f"{birth.count:,} times" if birth.count > 1 else None
-            where = phrases.join(phrases.place(birth.file, birth.line), birth.op, birth.module, times)
+            where = phrases.join(phrases.place(birth.file, birth.line), birth.op, phrases.module(birth.module), times)
             yield Row(f"{where}: {birth.reason}", "ignored", "aside")
     elif report.findings and report.ignored:
         yield Row("  " + _ignored_count(report), tone="aside")
@@ -77,9 +77,7 @@ def _notes(label: str, texts: list[str], verbose: bool) -> Iterator[Row]:
 
 def _finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:
     yield from _section("born", _birth_rows(finding))
-    for link in finding.chain:
-        if link.role == "wrote":
-            yield from _section("from", _link_rows(link))
+    yield from _section("before", (row for link in finding.chain if link.role == "wrote" for row in _link_rows(link)))
     yield Row(f"{finding.explanation} [{finding.cause}]", "why", prose=True)
     if finding.growth:
         yield Row(_growth(finding.growth, verbose), "growth", prose=True)
@@ -114,7 +112,7 @@ def _birth_rows(finding: Finding) -> Iterator[Row]:
         yield _frame_row(library)
     labelled = {"step": origin.step, "rank": origin.rank, "node": origin.node, "tensor": origin.tensor}
     facts = (f"{name} {value}" for name, value in labelled.items() if value is not None)
-    if text := phrases.join(origin.op, origin.phase, *facts):
+    if text := phrases.join(*dict.fromkeys([origin.op, origin.phase]), *facts):
         yield Row(text)
     if finding.values and (damage := phrases.damage(finding.values)):
         yield Row(damage, prose=True)
@@ -150,7 +148,7 @@ def _chain_rows(chain: tuple[Link, ...], verbose: bool) -> Iterator[Row]:
 
 def _link_rows(link: Link) -> Iterator[Row]:
     phase = link.phase if link.phase != "forward" else None
-    context = phrases.join(link.op, link.module, phase)
+    context = phrases.join(link.op, phrases.module(link.module), phase)
     text = f"{link.what} ({context})" if context else link.what
     yield Row(f"{text}, and {phrases.passed_on(link.skipped)}" if link.skipped else text, prose=True)
     if link.file:

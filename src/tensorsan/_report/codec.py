@@ -35,7 +35,7 @@ def decode(kind: type[T], data: object, where: str) -> T:
     if not isinstance(data, dict):
         raise _mismatch(where, "an object", data)
     fields = {}
-    for name, hint, required in _fields(kind):
+    for name, hint, required in _fields(kind):  # type: ignore[arg-type]
         if name in data:
             fields[name] = _decode_value(hint, data[name], f"{where}.{name}")
         elif required:

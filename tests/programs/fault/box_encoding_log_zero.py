@@ -13,7 +13,7 @@ anchor_centre, anchor_size = torch.tensor([50.0, 50.0]), torch.tensor([20.0, 20.
 
 
 def crop(boxes, limit=100.0):
-    return boxes.clamp(0, limit)  # related
+    return boxes.clamp(0, limit)  # upstream
 
 
 def encode(boxes):

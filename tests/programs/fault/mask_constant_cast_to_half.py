@@ -1,4 +1,4 @@
-"""model.half() turns the -1e9 buffer into -inf, and the mask arithmetic then computes 0 * -inf on every real token.
+"""The cast to float16 turns the -1e9 buffer into -Inf, and the mask then computes 0 * -Inf on every real token.
 
 After NVIDIA/apex#93.
 """

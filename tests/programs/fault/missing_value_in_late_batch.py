@@ -16,7 +16,7 @@ class Readings(Dataset):
     def __init__(self, n):
         rows = [[f"{v:.3f}" for v in row] for row in rng.normal(size=(n, 6))]
         rows[77][4] = "n/a"
-        self.features = np.genfromtxt([",".join(r) for r in rows], delimiter=",", dtype=np.float32)  # related
+        self.features = np.genfromtxt([",".join(r) for r in rows], delimiter=",", dtype=np.float32)  # upstream
         self.targets = (self.features[:, :2] * 2).astype(np.float32)
         self.targets[::3, 1] = np.nan
 

@@ -14,7 +14,7 @@ torch.manual_seed(0)
 
 def make_schedule(n=1000):
     root = torch.cumprod(1 - torch.linspace(1e-4, 0.02, n), 0).sqrt()
-    root = (root - root[-1]) * root[0] / (root[0] - root[-1])  # related
+    root = (root - root[-1]) * root[0] / (root[0] - root[-1])  # upstream
     return root**2
 
 

@@ -68,16 +68,30 @@ def _watch_dismissals(popen_fork: Any) -> None:
 
 def _stop_if_asked(_number: int, frame: FrameType | None) -> None:
     """End the main thread in good order, because another thread or process has a finding."""
-    if frame is None or not _mailbox.stop_requested():
-        return
-    while frame.f_back is not None:
+    stack = []
+    while frame is not None:
+        stack.append(frame)
         frame = frame.f_back
-    # Clean-up is not cut short: `finally` blocks have an exception, and exit handlers have no module beneath them.
-    cleaning_up = sys.exc_info()[0] is not None or frame.f_code.co_name not in ("<module>", "_run_module_as_main")
-    multiprocessing = sys.modules.get("multiprocessing")
-    ended_by_parent = hasattr(multiprocessing, "current_process") and multiprocessing.current_process().daemon  # type: ignore[union-attr]
-    if not cleaning_up and not ended_by_parent:
+    if stack and _mailbox.stop_requested() and not _is_cleaning_up(stack) and not _ends_with_its_parent(stack):
         raise SystemExit(_protocol.STOP_STATUS)
+
+
+def _is_cleaning_up(stack: list[FrameType]) -> bool:
+    """A `finally` block has an exception, and an exit handler has no module beneath it."""
+    return sys.exc_info()[0] is not None or stack[-1].f_code.co_name not in ("<module>", "_run_module_as_main")
+
+
+def _ends_with_its_parent(stack: list[FrameType]) -> bool:
+    """Daemonic workers and the servers of multiprocessing: their parent's own clean-up counts on them."""
+    process = sys.modules.get("multiprocessing.process")
+    if process is None:
+        return False
+    if process.parent_process() is not None:
+        return bool(process.current_process().daemon)
+    return any(
+        frame.f_code.co_name == "main" and frame.f_code.co_filename.endswith(("resource_tracker.py", "forkserver.py"))
+        for frame in stack
+    )
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]

@@ -1,0 +1,70 @@
+"""`tensorsan show`, and how a report looks on a terminal and in a log."""
+
+import re
+from dataclasses import replace
+from importlib.metadata import version
+
+import pytest
+
+from commands import TENSORSAN, Terminal, call
+from samples import FINDING, REPORT
+from tensorsan._render import plain_text
+from tensorsan._report import Report
+
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+LONG_COMMAND = "tensorsan run --eager train.py" + " --option value" * 20
+AWKWARD = replace(
+    FINDING,
+    origin=replace(FINDING.origin, module="[red]层[/red]:smile:\x1b[2J"),
+    explanation="word " * 60,
+    rerun=LONG_COMMAND,
+)
+
+
+def show(report, folder, *options, **variables):
+    report.save(folder / "report.json")
+    return call(*TENSORSAN, "show", "report.json", *options, cwd=folder, **variables)
+
+
+def show_on_terminal(folder, **variables):
+    Report(findings=(AWKWARD,)).save(folder / "report.json")
+    with Terminal(*TENSORSAN, "show", "report.json", cwd=folder, COLUMNS="80", **variables) as terminal:
+        return terminal.read()
+
+
+@pytest.mark.parametrize(
+    ("report", "status"), [(Report(findings=(AWKWARD,)), 3), (Report(unchecked=REPORT.unchecked), 2), (Report(), 0)]
+)
+def test_log_gets_the_plain_text_and_the_verdict_is_the_status(tmp_path, report, status):
+    done = show(report, tmp_path)
+    assert (done.returncode, done.stdout, done.stderr) == (status, plain_text(report) + "\n", "")
+
+
+def test_verbose(tmp_path):
+    assert show(REPORT, tmp_path, "--verbose").stdout == plain_text(REPORT, verbose=True) + "\n"
+
+
+def test_terminal_gets_colour_and_folded_prose_but_whole_commands(tmp_path):
+    shown = show_on_terminal(tmp_path)
+    text = COLOUR.sub("", shown)
+    assert text != shown
+    assert r"[red]层[/red]:smile:\x1b[2J" in text
+    assert LONG_COMMAND in text
+    assert max(len(line) for line in text.splitlines() if "word" in line) <= 80
+
+
+def test_no_color(tmp_path):
+    assert "\x1b" not in show_on_terminal(tmp_path, NO_COLOR="1")
+
+
+def test_output_that_cannot_hold_a_name_gets_it_escaped(tmp_path):
+    assert r"[red]\u5c42" in show(Report(findings=(AWKWARD,)), tmp_path, PYTHONIOENCODING="ascii").stdout
+
+
+def test_bad_file_gets_one_line(tmp_path):
+    done = call(*TENSORSAN, "show", "absent.json", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (2, "tensorsan: cannot read absent.json: No such file or directory\n")
+
+
+def test_version(tmp_path):
+    assert call(*TENSORSAN, "--version", cwd=tmp_path).stdout == f"tensorsan {version('tensorsan')}\n"

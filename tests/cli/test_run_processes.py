@@ -88,7 +88,7 @@ def test_finding_in_a_dataloader_worker_ends_the_run_without_a_traceback(tmp_pat
 
 def test_processes_that_end_in_the_normal_course_are_not_missed(tmp_path, write):
     program = write("""
-        import multiprocessing, subprocess
+        import multiprocessing, pickle, subprocess
         from concurrent.futures import ProcessPoolExecutor
 
         if __name__ == "__main__":
@@ -97,6 +97,7 @@ def test_processes_that_end_in_the_normal_course_are_not_missed(tmp_path, write)
                     pool.apply(healthy)
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
                 pool.submit(healthy).result()
+            assert pickle.loads(pickle.dumps(os._exit)) is os._exit
             subprocess.run(["true"], preexec_fn=os.getpid)
             subprocess.run([sys.executable, "-I", "-c", "import time; time.sleep(1)"])
             for leave in (lambda: os._exit(0), lambda: os.execvp("true", ["true"])):

@@ -5,6 +5,7 @@ keep their numbers, and no op that could bear a NaN is called from this file, wh
 """
 
 import ast
+import os
 import sys
 from pathlib import Path
 
@@ -43,6 +44,8 @@ def filled_on_cpu(fill):
     return fill_and_move
 
 
+# Without this, cuBLAS refuses to run in the programs that ask for deterministic algorithms.
+os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 torch.set_default_device(DEVICE)
 for name in ("rand", "randn", "randint", "randperm"):
     setattr(torch, name, drawn_on_cpu(getattr(torch, name)))

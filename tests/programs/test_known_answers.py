@@ -1,5 +1,10 @@
-"""`tensorsan run` on the programs with known answers (see README.md)."""
+"""`tensorsan run` on the programs with known answers (see README.md).
 
+Importing PyTorch takes far longer than any of them, so most share one run, each in a process of its own.
+"""
+
+import json
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -7,11 +12,25 @@ from pathlib import Path
 import pytest
 
 from commands import call, run
+from tensorsan._render import plain_text
+from tensorsan._report import Report
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
+IN_TURN, ON_DEVICE = HERE / "in_turn.py", HERE / "on_device.py"
 ANSWERS = tomllib.loads((HERE / "answers.toml").read_text())
 FAULTS, CLEAN, HEALTHY = (sorted((HERE / kind).glob("[!_]*.py")) for kind in ("fault", "clean", "healthy"))
 MOVABLE_FAULTS = [program for program in FAULTS if "cpu_only" not in ANSWERS.get(program.stem, {})]
+# One for each place from which the program has to be stopped.
+STOPPED_FAULTS = [
+    HERE / "fault" / f"{name}.py"
+    for name in (
+        "adam_eps_underflow_fp16",
+        "inference_scores_overflow_into_argmax",
+        "lbfgs_steps_to_negative_variance",
+        "thread_pool_cosine_of_empty_query",
+        "worker_standardises_blank_image",
+    )
+]
 
 
 def each(programs):
@@ -22,43 +41,64 @@ def marked(program, mark):
     return {number for number, line in enumerate(program.read_text().splitlines(), 1) if line.endswith(f"# {mark}")}
 
 
-def on(device, program):
-    return HERE / "on_device.py", device, program
+def findings_of(program, report):
+    return tuple(finding for finding in report.findings if str(program) in (finding.origin.file, finding.symptom.file))
 
 
-def check_fault(program, traced):
-    answer = ANSWERS[program.stem]
-    assert traced.status == 3, traced.stderr
-    finding = traced.report.findings[0]
-    origin = finding.origin
-    assert origin.file and Path(origin.file).name == program.name, traced.stderr
-    assert origin.line in marked(program, "origin"), traced.stderr
-    assert origin.phase in answer["phase"], traced.stderr
-    assert finding.cause in answer["cause"], traced.stderr
-    assert answer.get("step") in ("any", origin.step), traced.stderr
-    for line in marked(program, "related"):
-        assert f"{program.name}:{line}" in traced.stderr, traced.stderr
-    blamed = {later.origin.line for later in traced.report.findings if later.origin.file == origin.file}
-    assert not blamed & marked(program, "decoy"), traced.stderr
+def check_fault(program, findings):
+    assert findings, "no finding"
+    answer, first = ANSWERS[program.stem], findings[0]
+    text = plain_text(Report(findings=(first,)))
+    assert first.origin.file == str(program), text
+    assert first.origin.line in marked(program, "origin"), text
+    assert first.origin.phase in answer["phase"], text
+    assert first.cause in answer["cause"], text
+    assert answer.get("step") in ("any", first.origin.step), text
+    shown = {int(line) for line in re.findall(rf"{re.escape(program.name)}:(\d+)", text)}
+    assert marked(program, "related") <= shown, text
+    blamed = {finding.origin.line for finding in findings if finding.origin.file == str(program)}
+    assert not blamed & marked(program, "decoy"), plain_text(Report(findings=findings))
 
 
-def check_unchanged(command, folder):
-    traced, plain = run(*command, cwd=folder), call(sys.executable, *command, cwd=folder)
-    assert plain.returncode == 0, plain.stderr
-    assert not traced.report.findings, traced.stderr
-    assert traced.status == 0, traced.stderr
-    assert traced.stdout == plain.stdout
-    return traced
+@pytest.fixture(scope="module")
+def faults_traced(tmp_path_factory):
+    return run("--keep-going", IN_TURN, *FAULTS, cwd=tmp_path_factory.mktemp("faults"))
+
+
+@pytest.fixture(scope="module")
+def clean_traced(tmp_path_factory):
+    return run("--keep-going", IN_TURN, *CLEAN, cwd=tmp_path_factory.mktemp("clean"))
+
+
+@pytest.fixture(scope="module")
+def clean_alone(tmp_path_factory):
+    return json.loads(call(sys.executable, IN_TURN, *CLEAN, cwd=tmp_path_factory.mktemp("alone")).stdout)
 
 
 def test_every_fault_has_an_answer_and_an_origin():
-    assert {program.stem for program in FAULTS if marked(program, "origin")} == set(ANSWERS)
+    assert [program.stem for program in FAULTS if marked(program, "origin")] == sorted(ANSWERS)
     assert len(FAULTS) == len(ANSWERS)
 
 
 @each(FAULTS)
-def test_fault_is_blamed_on_its_origin(program, tmp_path):
-    check_fault(program, run("--keep-going", program, cwd=tmp_path))
+def test_fault_is_blamed_on_its_origin(program, faults_traced):
+    check_fault(program, findings_of(program, faults_traced.report))
+
+
+def test_faults_are_checked_throughout(faults_traced):
+    assert (faults_traced.status, faults_traced.report.unchecked) == (3, ())
+
+
+@each(CLEAN)
+def test_clean_program_runs_as_if_unwatched(program, clean_traced, clean_alone):
+    findings = findings_of(program, clean_traced.report)
+    assert not findings, plain_text(Report(findings=findings))
+    assert clean_alone[program.name]["status"] == 0
+    assert json.loads(clean_traced.stdout)[program.name] == clean_alone[program.name]
+
+
+def test_clean_programs_are_checked_throughout(clean_traced):
+    assert (clean_traced.status, clean_traced.report.verdict) == (0, "clean"), clean_traced.stderr
 
 
 def test_each_fix_makes_its_fault_clean(tmp_path):
@@ -67,35 +107,43 @@ def test_each_fix_makes_its_fault_clean(tmp_path):
         source = program.read_text()
         assert source.count(old) == 1, program.name
         (tmp_path / program.name).write_text(source.replace(old, new))
-    traced = run("--keep-going", HERE / "in_turn.py", *(program.name for program in FAULTS), cwd=tmp_path)
+    traced = run("--keep-going", IN_TURN, *(program.name for program in FAULTS), cwd=tmp_path)
     assert (traced.status, traced.report.verdict) == (0, "clean"), traced.stderr
+    assert not [name for name, result in json.loads(traced.stdout).items() if result["status"]], traced.stderr
 
 
-@each(CLEAN)
-def test_clean_program_runs_as_if_unwatched(program, tmp_path):
-    traced = check_unchanged([program], tmp_path)
-    assert traced.report.verdict == "clean", traced.stderr
+@each(STOPPED_FAULTS)
+def test_fault_stops_its_program(program, tmp_path):
+    traced = run(program, cwd=tmp_path)
+    assert (traced.status, traced.report.program_status, len(traced.report.findings)) == (3, 3, 1), traced.stderr
+    assert "Traceback" not in traced.stderr
+    check_fault(program, traced.report.findings)
 
 
 @each(HEALTHY)
 def test_healthy_program_runs_as_if_unwatched(program, tmp_path):
-    check_unchanged([program], tmp_path)
+    traced, plain = run(program, cwd=tmp_path), call(sys.executable, program, cwd=tmp_path)
+    assert plain.returncode == 0, plain.stderr
+    assert (traced.status, traced.report.findings) == (0, ()), traced.stderr
+    assert traced.stdout == plain.stdout
 
 
 def test_moving_a_program_keeps_its_lines_and_values(tmp_path):
     program = HERE / "fault" / "missing_value_in_late_batch.py"
-    check_fault(program, run(*on("cpu", program), cwd=tmp_path))
+    check_fault(program, run(ON_DEVICE, "cpu", program, cwd=tmp_path).report.findings)
 
 
 @pytest.mark.gpu
 @each(MOVABLE_FAULTS)
 def test_fault_is_blamed_on_its_origin_on_a_gpu(program, tmp_path):
-    check_fault(program, run("--keep-going", *on("cuda", program), cwd=tmp_path))
+    traced = run("--keep-going", ON_DEVICE, "cuda", program, cwd=tmp_path)
+    assert traced.status == 3, traced.stdout + traced.stderr
+    check_fault(program, traced.report.findings)
 
 
 @pytest.mark.gpu
 @each(CLEAN)
 def test_clean_program_has_no_finding_on_a_gpu(program, tmp_path):
     # Output is not compared: sums by atomic additions differ between two plain runs as well.
-    traced = run(*on("cuda", program), cwd=tmp_path)
+    traced = run(ON_DEVICE, "cuda", program, cwd=tmp_path)
     assert (traced.status, traced.report.verdict) == (0, "clean"), traced.stderr

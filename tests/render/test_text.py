@@ -122,6 +122,11 @@ def test_names_stay_text():
     assert r"\x1b[2J[red]层\nfix \u202e\udce9" in text
 
 
+def test_spaces_and_joiners_of_other_scripts_are_kept():
+    name = "a\u00a0b\u3000c\u200cd"
+    assert name in text_of(origin=replace(FINDING.origin, module=name))
+
+
 def test_plain_text_needs_no_rich(tmp_path):
     probe = "import sys, tensorsan._render{}; print('rich' in sys.modules)"
     assert call(sys.executable, "-c", probe.format(""), cwd=tmp_path).stdout == "False\n"

@@ -51,6 +51,10 @@ def test_minimal_report_opens():
     assert (finding.origin.line, finding.cause, finding.chain) == (21, "overflow", ())
 
 
+def test_whole_number_may_be_written_with_a_point():
+    assert repr(Report.from_json(MINIMAL.replace("21", "21.0")).findings[0].origin.line) == "21"
+
+
 def test_fields_added_by_a_later_version_are_passed_over():
     data = json.loads(REPORT.to_json())
     data["colour"] = data["findings"][0]["origin"]["colour"] = {"new": [1]}

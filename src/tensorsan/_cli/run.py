@@ -27,7 +27,7 @@ from tensorsan._report import Report, ReportError
 def run(
     program: Annotated[
         list[str] | None,
-        typer.Argument(metavar="PROGRAM [ARGS]...", help="A script, a module after -m, or any command."),
+        typer.Argument(metavar="PROGRAM", help="A script, a module after -m, or any command, with its arguments."),
     ] = None,
     module: Annotated[bool, typer.Option("-m", help="PROGRAM is a module, as for python -m.")] = False,
     json: JsonPath = None,
@@ -56,7 +56,7 @@ def run(
     trace = TraceOptions(
         ignore=tuple(ignore or ()), sync=sync, poison=poison, eager=eager, from_step=from_step, keep_going=keep_going
     )
-    reporter = _Reporter(json, strict=strict, verbose=verbose, live=keep_going and not pdb)
+    reporter = _Reporter(json, strict=strict, verbose=verbose, keep_going=keep_going, pdb=pdb)
     raise typer.Exit(supervise(command, Settings(trace, pdb), reporter.on_news, reporter.on_end))
 
 
@@ -65,8 +65,8 @@ class _Reporter:
     json: Path | None
     strict: bool
     verbose: bool
-    live: bool
-    """Whether to announce each finding as it comes, since the end may be hours away."""
+    keep_going: bool
+    pdb: bool
     announced: set[str] = field(default_factory=set)
 
     def on_news(self, evidence: Evidence) -> None:
@@ -75,7 +75,8 @@ class _Reporter:
         if self.json and (self.json.is_file() or not self.json.exists()):
             with contextlib.suppress(ReportError):
                 report.save(self.json)
-        for line in map(headline, report.findings if self.live else ()):
+        # The end may be hours away, so each finding gets a line at once. The debugger prints its own.
+        for line in map(headline, report.findings if self.keep_going and not self.pdb else ()):
             if line not in self.announced:
                 self.announced.add(line)
                 print(f"tensorsan: {printable(line)}; going on", file=sys.stderr)
@@ -91,6 +92,8 @@ class _Reporter:
         if report.findings:
             print(file=sys.stderr)
         print_report(report, sys.stderr, verbose=self.verbose)
+        if evidence.stopped and not self.keep_going:
+            print("  The program was stopped here (--keep-going lets it run on).", file=sys.stderr)
         if problem:
             print(f"tensorsan: {printable(str(problem))}", file=sys.stderr)
         if report.findings:

@@ -38,6 +38,9 @@ class Agent:
         os._exit = self._finishing(os._exit)  # type: ignore[assignment]
         os.execv = self._handing_over(os.execv)
         os.execve = self._handing_over(os.execve)
+        for wrapper in (os._exit, os.execv, os.execve):
+            # Pickle finds a function by its module and name, and `posix` still has the original.
+            wrapper.__module__ = "os"
         ForkingPickler.dumps = self._saving_after(ForkingPickler.dumps)  # type: ignore[method-assign]
 
     def _open_part(self) -> None:

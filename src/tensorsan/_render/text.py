@@ -1,5 +1,6 @@
 """Rows laid out as lines of text. Nothing here needs Rich, so an error's message can use it."""
 
+import re
 import textwrap
 from collections.abc import Iterator
 
@@ -12,6 +13,8 @@ Line = list[tuple[str, str]]
 _INDENT = 2
 _LABEL_WIDTH = 8
 _NARROWEST = 40
+# Control characters, line separators, overrides of direction, and the stray bytes of a file's name.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain_text(report: Report, verbose: bool = False) -> str:
@@ -21,7 +24,7 @@ def plain_text(report: Report, verbose: bool = False) -> str:
 
 def printable(text: str) -> str:
     """Spell out escape codes, line breaks and the like: a name or a source line must not drive the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+    return _UNSAFE.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def lay_out(report: Report, verbose: bool, width: int | None = None) -> Iterator[Line]:

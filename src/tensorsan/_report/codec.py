@@ -50,6 +50,9 @@ def _fields(kind: Any) -> tuple[tuple[str, Any, bool], ...]:
 
 
 def _decode_value(hint: Any, data: Any, where: str) -> Any:
+    # JSON has one kind of number, and some tools write 21 back as 21.0.
+    if hint is int and isinstance(data, float) and data.is_integer():
+        return int(data)
     if hint in _SCALARS:
         if type(data) is not hint:
             raise _mismatch(where, _SCALARS[hint], data)

@@ -55,7 +55,7 @@ class Report:
             raise ReportError(f"{name} is not a tensorsan report, or is cut short: bad JSON ({error})") from None
         if not isinstance(data, dict) or not {"schema", "verdict", "findings"} <= data.keys():
             raise ReportError(f'{name} is not a tensorsan report: it lacks "schema", "verdict" or "findings"')
-        if isinstance(data["schema"], int) and data["schema"] > SCHEMA:
+        if isinstance(data["schema"], int | float) and data["schema"] > SCHEMA:
             raise ReportError(
                 f"{name} has schema {data['schema']}, and this version reads up to {SCHEMA}; upgrade tensorsan"
             )

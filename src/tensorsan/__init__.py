@@ -4,22 +4,40 @@ from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from tensorsan import blas as blas
     from tensorsan import formats as formats
     from tensorsan import layout as layout
     from tensorsan._api import locate as locate
     from tensorsan._api import trace as trace
+    from tensorsan._census import Census as Census
+    from tensorsan._census import census as census
+    from tensorsan._checks.check import check as check
+    from tensorsan._checks.checked import checked as checked
+    from tensorsan._checks.deferred import flush as flush
+    from tensorsan._checks.describe import describe as describe
+    from tensorsan._checks.mode import Mode as Mode
     from tensorsan._errors import TensorsanError as TensorsanError
     from tensorsan._origin.patterns import ignore as ignore
     from tensorsan._report import Finding as Finding
     from tensorsan._report import NumericsError as NumericsError
     from tensorsan._report import Report as Report
+    from tensorsan._views import View as View
 
 # Each public name, and the module that defines it. Nothing is loaded until it is used.
 _HOMES = {
+    "Census": "_census",
     "Finding": "_report",
+    "Mode": "_checks.mode",
     "NumericsError": "_report",
     "Report": "_report",
     "TensorsanError": "_errors",
+    "View": "_views",
+    "blas": "blas",
+    "census": "_census",
+    "check": "_checks.check",
+    "checked": "_checks.checked",
+    "describe": "_checks.describe",
+    "flush": "_checks.deferred",
     "formats": "formats",
     "ignore": "_origin.patterns",
     "layout": "layout",

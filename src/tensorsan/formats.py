@@ -232,7 +232,9 @@ def _read_tables() -> dict[str, dict[str, tuple[str, Code | None]]]:
             for library, cell in zip(libraries, cells, strict=True):
                 if cell != "-":
                     name, _, number = (ours if cell == "same" else cell).partition("=")
-                    code = (int(number), _BY_NAME[ours].bits) if library == "dlpack" else int(number) if number else None
+                    code = (
+                        (int(number), _BY_NAME[ours].bits) if library == "dlpack" else int(number) if number else None
+                    )
                     spellings[library][ours] = (_PREFIXES.get(library, "") + name, code)
     return spellings
 

@@ -2,11 +2,15 @@
 
 from functools import cache
 
+from tensorsan._views import Storage, View
 from tensorsan.formats import Format
 
 Counts = tuple[int, int, int, int, int, int, float, int]
 """nan, posinf, neginf, zero, subnormal, at_max, max_abs, first_bad (a flat row-major index, or -1)."""
+Request = tuple[int, int, tuple[int, ...], tuple[int, ...], tuple[int, int] | None, int, bool]
+"""address, code, shape, strides, and as a View has them: band, offset, indirect."""
 
+NOTHING: Counts = (0, 0, 0, 0, 0, 0, 0.0, -1)
 NULL_POINTER = -2
 """As first_bad: a table of pointers held a null one."""
 
@@ -30,3 +34,19 @@ def kernel_code(format: Format) -> int:
         | format.signed << 26
         | format.is_complex << 27
     )
+
+
+@cache
+def storage_code(storage: Storage) -> int:
+    return (
+        kernel_code(storage.format)
+        | storage.packed * PACKED
+        | storage.swapped * SWAPPED
+        | storage.negated[0] * NEGATED_REAL
+        | storage.negated[1] * NEGATED_IMAGINARY
+        | {1: BIT_STRIDES, 8: BYTE_STRIDES}.get(storage.stride_bits, 0)
+    )
+
+
+def request(view: View) -> Request:
+    return view.address, storage_code(view.storage), view.shape, view.strides, view.band, view.offset, view.indirect

@@ -11,7 +11,7 @@ from tensorsan._census import _native
 from tensorsan._errors import TensorsanError
 
 if TYPE_CHECKING:
-    from tensorsan._census.codes import Counts
+    from tensorsan._census.codes import Counts, Request
     from tensorsan._census.driver import Device
 
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.05
@@ -44,12 +44,24 @@ def unavailable() -> str | None:
 
 def device(index: int) -> Device:
     if index not in _devices:
-        if reason := unavailable():
-            raise TensorsanError(f"the CUDA kernel cannot be used: {reason}")
+        _require_kernel()
         from tensorsan._census.driver import Device
 
         _devices.setdefault(index, Device(index))
     return _devices[index]
+
+
+def device_of(address: int) -> int | None:
+    """Return the GPU that can read an address, or None."""
+    _require_kernel()
+    from tensorsan._census import driver
+
+    return driver.device_of(address)
+
+
+def _require_kernel() -> None:
+    if reason := unavailable():
+        raise TensorsanError(f"the CUDA kernel cannot be used: {reason}")
 
 
 class Queue:
@@ -97,6 +109,32 @@ class Queue:
     def __del__(self) -> None:
         if hasattr(self, "_native"):
             self._spare.append(self._native)
+
+
+class Watches:
+    """The censuses that were captured in one GPU's CUDA graphs, and run at every replay. They count from zero."""
+
+    def __init__(self, device_index: int) -> None:
+        self._device = device(device_index)
+        self._blocks: list[_native.Watches] = []
+
+    def put_many(self, requests: list[Request], stream: int, subnormal_too: bool) -> int:
+        """Capture at most `Queue.capacity` censuses, and return the number of the first."""
+        while not self._blocks or (first := self._blocks[-1].put_many(requests, stream, subnormal_too)) is None:
+            memory = self._device.allocate(_native.Watches.DEVICE_BYTES, _native.Watches.HOST_BYTES)
+            self._blocks.append(_native.Watches(self._device.gpu, *memory))
+        return (len(self._blocks) - 1) * _native.Watches.CAPACITY + first
+
+    def news(self) -> dict[int, tuple[int, int, Counts]]:
+        """Wait for the GPU. For each census that ran since the last call, return how often it did, how often it
+        found a fault, and the counts of the first fault, or else of the latest replay."""
+        # A graph may be replayed on any stream.
+        self._device.synchronize()
+        return {
+            number * _native.Watches.CAPACITY + watch: (replays, faults, counts)
+            for number, block in enumerate(self._blocks)
+            for watch, replays, faults, counts in block.news()
+        }
 
 
 def _forget_devices() -> None:

@@ -54,7 +54,9 @@ def architecture(index: int) -> int:
 
 def device_of(address: int) -> int | None:
     """Return the device that owns the memory, or None if CUDA does not know the address."""
-    status, index = driver.cuPointerGetAttribute(driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+    status, index = driver.cuPointerGetAttribute(
+        driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
+    )
     return None if status else int(index)
 
 

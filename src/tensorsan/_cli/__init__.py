@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from tensorsan._cli.doctor import doctor
 from tensorsan._cli.run import run
 from tensorsan._cli.show import show
 from tensorsan._cli.status import UNCHECKED
@@ -17,6 +18,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 # Whatever follows the program's name belongs to the program.
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(show)
+app.command()(doctor)
 
 
 def _print_version(wanted: bool) -> None:

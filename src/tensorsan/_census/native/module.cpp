@@ -35,7 +35,7 @@ int read_axes(const nb::tuple& numbers, i64* axes) {
 }
 
 Plan make_plan(u64 address, u64 code, const nb::tuple& shape, const nb::tuple& strides, nb::handle band = nb::none(),
-               nb::handle pointer_offset = nb::none()) {
+               i64 offset = 0, bool indirect = false) {
     const int width = Encoding(code).width;
     if (width == 0 || (width > 8 && width != 16 && width != 32 && width != 64))
         throw std::invalid_argument("not the code of a format");
@@ -44,7 +44,7 @@ Plan make_plan(u64 address, u64 code, const nb::tuple& shape, const nb::tuple& s
     if (read_axes(strides, request.strides) != request.rank)
         throw std::invalid_argument("the shape and the strides differ in length");
     if ((request.banded = !band.is_none())) request.band_low = integer(band[0]), request.band_high = integer(band[1]);
-    if ((request.indirect = !pointer_offset.is_none())) request.offset = integer(pointer_offset);
+    request.offset = offset, request.indirect = indirect;
     return Plan(request);
 }
 
@@ -54,10 +54,10 @@ std::vector<Job> make_jobs(const nb::list& requests) {
     for (nb::handle item : requests) {
         const nb::tuple request = nb::cast<nb::tuple>(item);
         const size_t size = request.size();
-        if (size != 4 && size != 6) throw std::invalid_argument("a request has four or six items");
+        if (size != 4 && size != 7) throw std::invalid_argument("a request has four items or seven");
         jobs.emplace_back(make_plan(nb::cast<u64>(request[0]), nb::cast<u64>(request[1]), nb::cast<nb::tuple>(request[2]),
-                                    nb::cast<nb::tuple>(request[3]), size == 6 ? request[4] : nb::handle(Py_None),
-                                    size == 6 ? request[5] : nb::handle(Py_None)));
+                                    nb::cast<nb::tuple>(request[3]), size == 7 ? request[4] : nb::handle(Py_None),
+                                    size == 7 ? integer(request[5]) : 0, size == 7 && integer(request[6])));
     }
     return jobs;
 }
@@ -66,26 +66,13 @@ nb::tuple to_tuple(const Counts& c) {
     return nb::make_tuple(c.nan, c.posinf, c.neginf, c.zero, c.subnormal, c.at_max, c.max_abs, c.first_bad);
 }
 
-nb::tuple count(u64 address, u64 code, nb::tuple shape, nb::tuple strides, nb::handle band, nb::handle pointer_offset) {
-    const Plan plan = make_plan(address, code, shape, strides, band, pointer_offset);
+nb::tuple count(u64 address, u64 code, nb::tuple shape, nb::tuple strides, nb::handle band, i64 offset, bool indirect) {
+    const Plan plan = make_plan(address, code, shape, strides, band, offset, indirect);
     std::optional<nb::gil_scoped_release> unlocked;
     if (plan.summary.size >= kValuesWorthUnlocking) unlocked.emplace();
     const Counts counts = count_on_cpu(plan);
     unlocked.reset();
     return to_tuple(counts);
-}
-
-// NumPy's own ways to an address take longer than the census of a small array.
-u64 address_in_array_struct(nb::capsule capsule) {
-    struct ArrayInterface {
-        int two, rank;
-        char kind;
-        int item_size, flags;
-        void *shape, *strides, *data;
-    };
-    const auto* array = static_cast<const ArrayInterface*>(capsule.data());
-    if (array->two != 2) throw std::invalid_argument("not an __array_struct__");
-    return reinterpret_cast<u64>(array->data);
 }
 
 void init_gpu(Gpu* gpu, std::vector<u64> functions, u64 context, u32 multiprocessors, bool overlaps_launches,
@@ -132,8 +119,7 @@ NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);
 
     module.def("count", count, "address"_a, "code"_a, "shape"_a, "strides"_a, "band"_a = nb::none(),
-               "pointer_offset"_a = nb::none());
-    module.def("address_in_array_struct", address_in_array_struct);
+               "offset"_a = 0, "indirect"_a = false);
     module.def("instruction_sets", instruction_sets);
     module.def("use_instruction_set", use_instruction_set);
     module.def("limit_threads", limit_threads);

@@ -1,0 +1,78 @@
+"""`check`: one call for any array, or any container of them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TypeVar
+
+from tensorsan._census import CapturingError, combine, count, count_all, has_kernel
+from tensorsan._checks import deferred
+from tensorsan._checks.mode import ENVIRONMENT, INFO, KEY, SUBNORMAL, Mode, Setting, bits_of
+from tensorsan._checks.verdict import Call, Outcome, judge
+from tensorsan._views import View, pieces_of
+from tensorsan._views.containers import Leaf, leaves_of
+
+T = TypeVar("T")
+
+_OFF = (b"off", "off", Mode.OFF, b"0")
+_modules = sys.modules
+
+
+def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = False) -> T:
+    """Check an array, nested containers of arrays or a module's parameters and buffers, and return `x`.
+
+    `mode` is a Mode, words such as "warn,subnormal", or one of rocBLAS's numbers. It defaults to TENSORSAN_CHECK,
+    and that to "fail", which raises NumericsError for a NaN or an Inf. With `defer`, the check does not wait for the
+    device and is judged by `flush`; in a CUDA graph and under torch.compile it defers by itself.
+    """
+    if (ENVIRONMENT.get(KEY) if mode is None else mode) in _OFF:
+        return x
+    if is_compiling():
+        from tensorsan._checks import compiled
+
+        compiled.check(x, "x" if name is None else name, mode)
+        return x
+    bits = bits_of(mode)
+    if not bits:
+        return x
+    leaves = leaves_of(x, "x" if name is None else str(name), has_kernel)
+    if not (defer or bits & (INFO | SUBNORMAL)) and len(leaves) == 1 and _is_plainly_finite(leaves[0][2]):
+        return x
+    caller = sys._getframe(1)
+    run(leaves, Call(bits, caller.f_code.co_qualname, caller.f_code.co_filename, caller.f_lineno), defer)
+    return x
+
+
+def is_compiling() -> bool:
+    torch = _modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+
+
+def run(leaves: Sequence[Leaf], call: Call, defer: bool) -> None:
+    everything = call.bits & (INFO | SUBNORMAL)
+    if not everything:
+        leaves = [leaf for leaf in leaves if not isinstance(leaf[2], View) or leaf[2].format.has_nan]
+    if defer:
+        return deferred.defer(leaves, call)
+    groups = [pieces_of(array) for _, _, array in leaves]
+    try:
+        counts = count_all([piece for group in groups for piece in group])
+    except CapturingError:
+        return deferred.defer(leaves, call)
+    if not everything and all(found[7] == -1 for found in counts):
+        return None
+    each = iter(counts)
+    outcomes = [
+        Outcome(call, path, array, combine(array, [next(each) for _ in group]), source)
+        for (path, source, array), group in zip(leaves, groups, strict=True)
+    ]
+    return judge(outcomes)
+
+
+def _is_plainly_finite(array: object) -> bool:
+    """The everyday case, with nothing built for a message that will not be needed."""
+    try:
+        return type(array) is View and (not array.format.has_nan or count(array)[7] == -1)
+    except CapturingError:
+        return False

@@ -1,0 +1,98 @@
+"""`checked`: checks a function's array arguments before it runs, and its results after."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar, overload
+
+from tensorsan._census import has_kernel
+from tensorsan._checks.check import is_compiling, run
+from tensorsan._checks.mode import Setting, bits_of
+from tensorsan._checks.verdict import Call
+from tensorsan._views.containers import Arguments, Results
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Not a name that an argument can have.
+_RESULT = "<result>"
+
+
+@overload
+def checked(function: Callable[P, R], /) -> Callable[P, R]: ...
+@overload
+def checked(
+    *, mode: Setting = None, write_only: Iterable[str] = (), defer: bool = False
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def checked(
+    function: Any = None, /, *, mode: Setting = None, write_only: Iterable[str] = (), defer: bool = False
+) -> Any:
+    """Check the arrays that a function is given, and only then call it and check what it returns.
+
+    Arguments named in `write_only` hold nothing yet, and are checked afterwards, as outputs.
+    `mode` and `defer` are as for `check`.
+    """
+    if mode is not None:
+        bits_of(mode)
+    if function is None:
+        return functools.partial(checked, mode=mode, write_only=write_only, defer=defer)
+    if not callable(function):
+        raise TypeError(f"checked decorates a function, not {function!r}; pass a mode as mode=")
+    if inspect.isclass(function) or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"checked cannot see the results of {function.__qualname__}; call check() inside it")
+    checks = _Checks(function, mode, {write_only} if isinstance(write_only, str) else set(write_only), defer)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        outputs = checks.before(args, kwargs)
+        return checks.after(function(*args, **kwargs), outputs)
+
+    @functools.wraps(function)
+    async def awaiting(*args: Any, **kwargs: Any) -> Any:
+        outputs = checks.before(args, kwargs)
+        return checks.after(await function(*args, **kwargs), outputs)
+
+    return awaiting if inspect.iscoroutinefunction(function) else wrapper
+
+
+class _Checks:
+    def __init__(self, function: Callable[..., Any], mode: Setting, write_only: set[str], defer: bool) -> None:
+        self._mode, self._write_only, self._defer = mode, tuple(write_only), defer
+        self._name = getattr(function, "__qualname__", type(function).__name__)
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        self._place = (code.co_filename, code.co_firstlineno) if code else (None, None)
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except ValueError:  # a builtin need not have a signature
+            parameters = [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
+        self._positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self._rest = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "args")
+        unknown = write_only - {each.name for each in parameters}
+        if unknown and not any(each.kind == each.VAR_KEYWORD for each in parameters):
+            raise ValueError(f"write_only names {sorted(unknown)}, which {self._name} does not take")
+
+    def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Check the inputs, and return the write-only arguments."""
+        rest = args[len(self._positional) :]
+        named = {**dict(zip(self._positional, args, strict=False)), **({self._rest: rest} if rest else {}), **kwargs}
+        self._check("input", {name: value for name, value in named.items() if name not in self._write_only})
+        return {name: value for name, value in named.items() if name in self._write_only}
+
+    def after(self, result: R, outputs: dict[str, Any]) -> R:
+        returned = {} if any(result is output for output in outputs.values()) else {_RESULT: result}
+        self._check("output", {**returned, **outputs})
+        return result
+
+    def _check(self, role: str, values: dict[str, Any]) -> None:
+        if is_compiling():
+            from tensorsan._checks import compiled
+
+            for name, value in values.items():
+                compiled.check(value, name, self._mode, self._name, role)
+        elif bits := bits_of(self._mode):
+            walk = (Arguments if role == "input" else Results)(has_kernel)
+            for name, value in values.items():
+                walk.visit(value, name)
+            run(walk.leaves, Call(bits, self._name, *self._place, role), self._defer)

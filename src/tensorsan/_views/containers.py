@@ -1,0 +1,143 @@
+"""Finds the arrays in nested containers and modules, each with its path."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable, Mapping, Set, ValuesView
+from types import GeneratorType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tensorsan._views.adapters import HasKernel, adapter_for, not_an_array
+from tensorsan._views.numpy_arrays import adapt_other, is_number
+from tensorsan._views.piece import Array, NoDataError
+
+Leaf = tuple[str, Any, Array]
+"""A path, the object there, and what a census of it runs over."""
+
+_MAX_DEPTH = 100
+# Values that sit beside arrays in a state dict or a batch, and cannot hide one.
+_INERT = (str, bytes, type(None), enum.Enum, os.PathLike, np.dtype, range, slice, type)
+
+
+class Walk:
+    """Collects leaves. A container's unknown objects are refused, or they would pass for checked."""
+
+    def __init__(self, has_kernel: HasKernel) -> None:
+        self.leaves: list[Leaf] = []
+        self._has_kernel = has_kernel
+        self._open: dict[int, str] = {}
+
+    def visit(self, x: Any, path: str) -> None:
+        adapter = adapter_for(x)
+        if adapter is not None and not (self._open and self._is_inert(x)):
+            try:
+                self.leaves.append((path, x, adapter(x, self._has_kernel)))
+            except (TypeError, ValueError) as error:
+                self.refuse(x, path, error)
+        elif is_number(x) or (isinstance(x, list | tuple) and x and all(map(is_number, x))):
+            self.visit_numbers(x, path)
+        elif (children := self.children(x)) is not None:
+            self._enter(x, path, children)
+        elif not (self._open and self._is_inert(x)):
+            self.visit_unknown(x, path)
+
+    def visit_numbers(self, x: Any, path: str) -> None:
+        try:
+            self.leaves.append((path, x, adapt_other(x)))
+        except ValueError as error:
+            self.refuse(x, path, error)
+
+    def visit_unknown(self, x: object, path: str) -> None:
+        self.refuse(x, path, not_an_array(x))
+
+    def refuse(self, x: object, path: str, error: Exception) -> None:
+        kind = next(kind for kind in (NoDataError, ValueError, TypeError) if isinstance(error, kind))
+        raise kind(f"cannot check {path}: {error}") from None
+
+    def children(self, x: Any) -> Iterable[tuple[str, Any]] | None:
+        """Return the steps into a container, or None for anything else."""
+        if isinstance(x, Mapping):
+            return ((f"[{key!r}]", value) for key, value in x.items())
+        if isinstance(x, tuple) and hasattr(x, "_fields"):
+            return ((f".{name}", value) for name, value in zip(x._fields, x, strict=True))
+        if isinstance(x, list | tuple | deque | Set | ValuesView):
+            return ((f"[{index}]", value) for index, value in enumerate(x))
+        if is_module(x):
+            return ((f".{name}", value) for name, value in (*x.named_parameters(), *x.named_buffers()))
+        if dataclasses.is_dataclass(x) and not isinstance(x, type):
+            return ((f".{field.name}", getattr(x, field.name, None)) for field in dataclasses.fields(x))
+        if isinstance(x, SimpleNamespace):
+            return ((f".{name}", value) for name, value in vars(x).items())
+        if x is not None and (tree_util := sys.modules.get("jax.tree_util")):
+            leaves, _ = tree_util.tree_flatten_with_path(x)
+            if len(leaves) != 1 or leaves[0][1] is not x:
+                return ((tree_util.keystr(keys), value) for keys, value in leaves)
+        return None
+
+    def _enter(self, x: object, path: str, children: Iterable[tuple[str, Any]]) -> None:
+        if id(x) in self._open:
+            raise ValueError(f"cannot check a cyclic container: {path} is {self._open[id(x)]} itself")
+        if len(self._open) >= _MAX_DEPTH:
+            raise ValueError(f"cannot check containers nested more than {_MAX_DEPTH} deep, as at {path[:60]}...")
+        self._open[id(x)] = path
+        for step, child in children:
+            self.visit(child, path + step)
+        del self._open[id(x)]
+
+    @staticmethod
+    def _is_inert(x: object) -> bool:
+        kind = type(x)
+        if kind.__module__ == "torch":
+            return kind.__name__ in ("dtype", "device", "layout", "memory_format")
+        return isinstance(x, _INERT) or kind.__name__ in ("function", "builtin_function_or_method")
+
+
+class Arguments(Walk):
+    """The arrays among a function's arguments. `max=inf` is no fault, and `self` may be anything."""
+
+    def visit_numbers(self, x: Any, path: str) -> None:
+        pass
+
+    def visit_unknown(self, x: object, path: str) -> None:
+        pass
+
+    def children(self, x: Any) -> Iterable[tuple[str, Any]] | None:
+        return None if is_module(x) or id(x) in self._open else super().children(x)
+
+    def visit(self, x: Any, path: str) -> None:
+        # An array of labels is no more a fault than a string is.
+        if not (isinstance(x, bytes) or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "SUTmM")):
+            super().visit(x, path)
+
+
+class Results(Arguments):
+    """The arrays and the numbers that a function returned."""
+
+    visit_numbers = Walk.visit_numbers
+
+
+def is_module(x: object) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def leaves_of(x: object, name: str, has_kernel: HasKernel, kind: type[Walk] = Walk) -> list[Leaf]:
+    """Return the leaves of what a caller named outright, which must not be text alone."""
+    if (adapter := adapter_for(x)) is not None:
+        try:
+            return [(name, x, adapter(x, has_kernel))]
+        except (TypeError, ValueError):
+            pass  # the walk meets it again, and says where
+    # A generator, such as model.parameters(), would be used up, and the caller gets it back.
+    if isinstance(x, GeneratorType):
+        raise TypeError(f"cannot check {name}: that would use up the generator; pass a list of its items")
+    walk = kind(has_kernel)
+    walk.visit(x, name)
+    if not walk.leaves and isinstance(x, list | tuple) and any(isinstance(item, str) for item in x):
+        raise TypeError(f"cannot check {name}: this {type(x).__name__} holds strings and no array")
+    return walk.leaves

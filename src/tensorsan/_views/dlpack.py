@@ -1,0 +1,87 @@
+"""Views of anything that speaks DLPack."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from tensorsan import formats
+from tensorsan._views.piece import Array, NoDataError
+from tensorsan._views.stored import storage
+from tensorsan._views.view import View, dense_strides, with_lanes
+
+# DLDeviceType: the CPU, and host memory pinned by CUDA or ROCm; CUDA, and its managed memory.
+ON_HOST = (1, 3, 11)
+ON_CUDA = (2, 13)
+_LEGACY_DEFAULT_STREAM = 1
+_SUBBYTE_IS_PADDED = 4
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager_and_deleter", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def adapt(x: Any) -> Array:
+    device_type, device_id = x.__dlpack_device__()
+    if device_type not in ON_HOST + ON_CUDA:
+        raise TypeError(
+            f"this {type(x).__name__} is on DLPack device type {int(device_type)}, which tensorsan can read only "
+            "through PyTorch, CuPy or JAX; convert it with their from_dlpack()"
+        )
+    gpu = device_id if device_type in ON_CUDA else None
+    # The producer makes this stream wait for its own.
+    stream = {} if gpu is None else {"stream": _LEGACY_DEFAULT_STREAM}
+    try:
+        capsule = x.__dlpack__(max_version=(1, 1), **stream)
+    except TypeError:  # a producer from before version 1
+        capsule = x.__dlpack__(**stream)
+    tensor, flags = _open(capsule)
+
+    format = formats.get((tensor.code, tensor.bits), "dlpack")
+    if format.bits < 8 and tensor.lanes == 1 and flags is None:
+        raise TypeError(f"this {type(x).__name__} uses a DLPack too old to say whether its {format} is packed")
+    stored = storage(format, 1, format.bits < 8 and not (flags or 0) & _SUBBYTE_IS_PADDED)
+    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    if not tensor.data and all(shape):
+        raise NoDataError(f"this {type(x).__name__} holds no data: its address is null")
+    elements = tensor.strides[: tensor.ndim] if tensor.strides else dense_strides(shape)
+    strides = tuple(stride * stored.value_bits * tensor.lanes for stride in elements)
+    # The capsule stays unconsumed, so it frees the tensor when the view is gone.
+    view = View.of(tensor.data + tensor.byte_offset, stored, shape, strides, capsule, gpu, lent=True)
+    return view if tensor.lanes == 1 else with_lanes(view, tensor.lanes)
+
+
+def _open(capsule: object) -> tuple[_Tensor, int | None]:
+    name = _capsule_name(capsule)
+    if name == b"dltensor":
+        return _Tensor.from_address(_capsule_pointer(capsule, name)), None
+    versioned = _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+    if versioned.version[0] != 1:
+        raise TypeError(f"DLPack version {versioned.version[0]} is newer than tensorsan; upgrade tensorsan")
+    return versioned.tensor, versioned.flags

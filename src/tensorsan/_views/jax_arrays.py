@@ -1,0 +1,62 @@
+"""Views of JAX arrays, shard by shard."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from tensorsan import formats
+from tensorsan._views import dlpack
+from tensorsan._views.foreign import Foreign, Library, Region
+from tensorsan._views.numpy_arrays import adapt_array
+from tensorsan._views.piece import Array, NoDataError, Whole, placed
+from tensorsan.formats import Format
+
+
+class _Jax(Library):
+    def working_on(self, array: Any) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def patterns(self, array: Any, region: Region, format: Format) -> list[Any]:
+        values = jax.lax.dynamic_slice(array, [s.start for s in region], [s.stop - s.start for s in region])
+        if format.name == "bool":
+            return [values.astype("int8")]
+        parts = [values.real, values.imag] if format.is_complex else [values]
+        return [jax.lax.bitcast_convert_type(part, getattr(jax.numpy, f"int{format.part_bits}")) for part in parts]
+
+    def flatten(self, array: Any) -> Any:
+        return array.reshape(-1)
+
+
+_LIBRARY = _Jax(jax.numpy)
+
+
+def adapt(array: Any, has_kernel: Callable[[str], bool]) -> Array:
+    if isinstance(array, jax.core.Tracer):
+        raise NoDataError("a JAX tracer holds no data; check the function's result, or use jax.debug.callback")
+    if array.is_deleted():
+        raise NoDataError("this JAX array holds no data: it was deleted or donated")
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    # Replicas share their start, and count once.
+    shards = {tuple(part.start or 0 for part in shard.index): shard.data for shard in array.addressable_shards}
+    pieces = {origin: _shard(data, has_kernel) for origin, data in shards.items()}
+    if len(pieces) == 1 and array.is_fully_replicated:
+        return next(iter(pieces.values()))
+    parts = tuple(part for origin, piece in pieces.items() for part in placed(piece, origin=origin))
+    return Whole(parts, array.shape, "sharded" if array.is_fully_addressable else "this process's shards")
+
+
+def _shard(data: Any, has_kernel: Callable[[str], bool]) -> Array:
+    format, (device,) = formats.get(data.dtype), data.devices()
+    # JAX packs formats of under 8 bits on some devices and not on others, and does not say which.
+    if format.bits >= 8:
+        if device.platform == "cpu" and has_kernel("cpu"):
+            return adapt_array(np.asarray(data))
+        if device.platform == "gpu" and data.__dlpack_device__()[0] in dlpack.ON_CUDA and has_kernel("cuda"):
+            return dlpack.adapt(data)
+    return Foreign(data, _LIBRARY, format, data.shape, device.platform)

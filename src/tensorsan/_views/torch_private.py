@@ -1,0 +1,17 @@
+"""The private parts of PyTorch that the views use. tests/checks/test_torch.py fails if they move."""
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+__all__ = ["current_stream", "inner_tensors", "is_fake"]
+
+# The public way builds a Stream object, which takes as long as the launch. Builds for the CPU lack this one.
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+    lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+
+
+def inner_tensors(wrapper: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Return the tensors that hold a wrapper subclass's data, by attribute; none for any other tensor."""
+    names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()
+    return {name: inner for name in names if isinstance(inner := getattr(wrapper, name), torch.Tensor)}

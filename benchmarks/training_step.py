@@ -103,7 +103,7 @@ def profile(step):
     for event in profiler.events():
         if event.device_type == torch.autograd.DeviceType.CUDA:
             ours = "census" in event.name or "tensorsan" in event.name
-            kind = "the model's kernels" if not ours else "censuses over 5 us" if event.device_time > 5 else "others"
+            kind = "the model's kernels" if not ours else "long censuses" if event.device_time > 5 else "censuses under 5 us"
             kernels[kind].append(event.device_time)
     for kind, times in sorted(kernels.items()):
         print(f"  {kind:<22}{len(times):>6} launches {sum(times) / 1000:8.2f} ms")
@@ -118,13 +118,15 @@ def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    outside = 0
     for workload in arguments.workloads:
         step = make_step(workload)
         measure(step, contextlib.nullcontext, 2)
         before = outside_allocator()
         with traced():
             step()
-            outside = outside_allocator() - before
+            # The buffers of one trace are kept for the next, so they are paid for once.
+            outside += outside_allocator() - before
         results = collections.defaultdict(list)
         for _ in range(arguments.rounds):
             for name, watcher in WATCHERS.items():
@@ -134,11 +136,11 @@ def main():
         for name, seconds in medians.items():
             peak = (results[name][-1][1] - results["plain"][-1][1]) / 2**20
             print(f"  {name:<22}{seconds * 1000:8.1f} ms {seconds / medians['plain']:6.2f}x   peak {peak:+7.1f} MiB")
-        print(f"  tensorsan's own device memory: {outside / 2**20:.1f} MiB")
         if arguments.profile:
             profile(step)
         del step
         torch.cuda.empty_cache()
+    print(f"tensorsan's own device memory: {outside / 2**20:.1f} MiB")
 
 
 if __name__ == "__main__":

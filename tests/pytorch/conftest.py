@@ -36,11 +36,9 @@ class LateQueue:
 
 
 class LateCounter(counter.Counter):
-    def count(self, value, tensor, maker=None):
-        if not value.size:
-            return super().count(value, tensor)
-        device = self.devices.get(0) or self.devices.setdefault(0, counter._Device(LateQueue()))
-        return self.enqueue(device, 0, value, tensor, maker)
+    def __init__(self):
+        super().__init__()
+        self.devices[torch.empty(0).get_device()] = counter._Device(LateQueue())
 
 
 @pytest.fixture(params=["cpu", "late", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -44,6 +44,7 @@ def zeros():
         ("empty_reduction", lambda: F.cross_entropy(torch.rand(2, 3), torch.full((2,), -100))),  # origin
         ("epsilon_underflow", lambda: zeros().half() / (zeros().half() + 1e-8).sqrt()),  # origin
         ("epsilon_underflow", lambda: F.normalize(zeros().half(), dim=0)),  # origin
+        ("bad_input", lambda: torch.rand(3) * (math.inf - math.inf)),  # origin
         ("masked_row", lambda: (torch.rand(3) + torch.zeros(3).log()).softmax(0)),  # origin
         ("misused_sentinel", lambda: torch.full((3,), math.inf) * zeros()),  # origin
     ],
@@ -107,6 +108,20 @@ def test_a_birth_from_the_clean_part_of_a_bad_tensor():
         table = torch.cat([torch.rand(3, 2), torch.full((3, 1), math.nan)], 1)
         (table[:, :2] - 2).tolist()
         table[:, :2].neg_().log().tolist()  # origin
+
+
+def test_a_pick_from_two_births_is_uncertain():
+    with ts.trace(on_fault="record") as trace:
+        first = (zeros() - 1).sqrt()
+        second = zeros() / zeros()
+        torch.cat([first, second])[3:].tolist()
+    assert "in the same tensor" in trace.report.findings[0].uncertain
+
+
+def test_the_clean_part_of_a_bad_tensor_stays_clean():
+    with clean():
+        table = torch.cat([torch.rand(3, 2), (zeros()[:, None] - 1).sqrt()], 1)
+        torch.cat([-table[:, :1], table[:, 1:2]], 1).relu().sum().item()
 
 
 def test_an_overwritten_value_is_forgotten():

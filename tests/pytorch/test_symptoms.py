@@ -92,6 +92,7 @@ def test_a_test_that_passes_or_only_selects_is_none():
         lambda x: x.topk(2).indices.tolist(),
         lambda x: torch.rand(4)[x.max(0).indices[None]],
         lambda x: (x > 0).float(),
+        lambda x: x.sign(),
         lambda x: bool(x[0] < 1),
     ],
 )
@@ -143,10 +144,10 @@ def test_an_absorbed_overflow_that_does_not(formula):
     assert trace.report.ignored
 
 
-def test_an_overflow_in_a_fused_optimizers_state():
+def test_an_overflow_in_a_fused_optimizers_state(device):
     weight = nn.Parameter(torch.ones(4))
     optimizer = torch.optim.Adam([weight], fused=True)
-    with blamed("absorbed_overflow", phase="optimizer"):
+    with blamed("overflow" if device == "cuda" else "absorbed_overflow", phase="optimizer"):
         (weight * 1e25).sum().backward()
         optimizer.step()  # origin
 

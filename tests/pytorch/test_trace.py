@@ -117,6 +117,14 @@ def test_threads(device):
         pool.submit(x.tolist).result()
 
 
+def test_a_pool_that_is_older_than_the_trace():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with blamed("domain_error"):
+            pool.submit(lambda: nan().tolist()).result()
+        assert pool.submit(torch._C._len_torch_dispatch_stack).result() == 0
+
+
 def test_a_finding_in_a_thread_that_dies_of_it_is_raised_at_the_end(monkeypatch):
     monkeypatch.setattr(threading, "excepthook", lambda args: None)
     with pytest.raises(ts.NumericsError), ts.trace():

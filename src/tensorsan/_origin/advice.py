@@ -14,14 +14,14 @@ class Advice(NamedTuple):
 CAUSES = {
     "overflow": Advice(
         "The result of {op} is too large for {format}, which ends at {limit}.",
-        "Keep the operands smaller: normalise the inputs, lower the learning rate, or clip the gradients.",
+        "Keep the operands smaller, by normalising or clamping them, or use a wider format.",
     ),
     "cast_overflow": Advice(
         "A value beyond {limit} was converted to {format}, which cannot hold it.",
         "Scale or clamp the value to within {limit} before the cast, or keep it in a wider format.",
     ),
     "division_by_zero": Advice(
-        "{op} met a pole: it is not finite where its operand is exactly zero or at the edge of its domain.",
+        "{op} divided by zero, or met a pole as a logarithm does at zero.",
         "Keep the divisor away from zero with clamp(min=eps), or leave those elements out before dividing.",
     ),
     "domain_error": Advice(
@@ -30,7 +30,7 @@ CAUSES = {
     ),
     "singular_derivative": Advice(
         "{op} is not finite at some of its operand's values, although the forward result may be.",
-        "Keep the operand off that point: add an epsilon, as in sqrt(x + 1e-12), or clamp just short of it.",
+        "Keep the operand off that point: add a small epsilon to it, or clamp it just short of there.",
     ),
     "discarded_branch": Advice(
         "The forward pass made {value} here and discarded it, but the derivative still runs on those elements, "
@@ -47,7 +47,7 @@ CAUSES = {
     ),
     "misused_sentinel": Advice(
         "A NaN or Inf that the program wrote on purpose was used as a number by {op}.",
-        "Take those elements out before this op, by indexing or with where. Multiplying by a mask does not do it.",
+        "Take those elements out before this op, by indexing or with where, or write a finite value in their place.",
     ),
     "epsilon_underflow": Advice(
         "The epsilon that should keep {op} away from zero is itself 0 in {format}.",
@@ -62,7 +62,7 @@ CAUSES = {
         "Initialise it, or allocate it with zeros.",
     ),
     "bad_input": Advice(
-        "The data already held {value} when it came in.",
+        "A tensor or a Python number already held {value} when it came in.",
         "Clean or drop those samples where they are loaded, or mask them before the model computes with them.",
     ),
     "bad_weight": Advice(
@@ -92,7 +92,13 @@ _SOLVERS = """linalg_cholesky_ex linalg_inv_ex _linalg_solve_ex linalg_solve_tri
 
 # (causes, ops or "" for any, circumstance or "", fix). The first row that fits replaces the cause's own fix.
 FIXES: tuple[tuple[tuple[str, ...], str, str, str], ...] = (
-    (("overflow", "cast_overflow"), "", "mask", "Mask with masked_fill and torch.finfo(dtype).min, or with -1e4."),
+    (("overflow", "cast_overflow"), "", "mask", "Use -1e4 as the mask, or write the mask with masked_fill and do not add it."),
+    (
+        ("overflow", "cast_overflow"),
+        "",
+        "scaled",
+        "Lower the loss scale, or skip the steps that overflow, as GradScaler does; if all do, use float32 for this op.",
+    ),
     (
         _OVERFLOWS,
         "exp exp2 expm1 sinh cosh",
@@ -100,8 +106,18 @@ FIXES: tuple[tuple[tuple[str, ...], str, str, str], ...] = (
         "Use a stable form (sigmoid, softplus, logsumexp, log_softmax), subtract the maximum, or clamp the exponent.",
     ),
     (_OVERFLOWS, "prod cumprod _linalg_det", "", "Work with logarithms: a sum of logs, or slogdet."),
-    (_OVERFLOWS, "", "scaled", "Step through the loss scaler, and compute this op in float32 if its scale collapses."),
     (_OVERFLOWS, "", "narrow", _WIDEN),
+    (_OVERFLOWS, "", "training", "Normalise the inputs, lower the learning rate, or clip the gradients."),
+    (("misused_sentinel",), "mul", "", "0 * Inf and 0 * NaN are NaN. Select with where or masked_fill, not by a product."),
+    (("masked_row",), "logsumexp logaddexp", "", "Mask with a large finite number, such as -1e4, and not with -Inf."),
+    (("singular_derivative",), "sqrt pow rsqrt", "", "Keep the operand above zero, as in sqrt(x + 1e-12)."),
+    (("singular_derivative",), "acos asin", "", "Clamp the operand to between -1 + 1e-6 and 1 - 1e-6."),
+    (
+        ("singular_derivative",),
+        "_linalg_eigh _linalg_svd linalg_eig",
+        "",
+        "Two eigenvalues or singular values are equal. Add a little noise to the diagonal, or use only the values.",
+    ),
     (
         ("epsilon_underflow",),
         "",

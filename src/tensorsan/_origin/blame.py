@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from tensorsan._origin import causes
 from tensorsan._origin.ledger import Ledger
-from tensorsan._origin.ops import OPAQUE, RECOUNT, Role
+from tensorsan._origin.ops import NORMALISE_ROWS, OPAQUE, RECOUNT, Role
 from tensorsan._origin.strands import Act, Birth, Intent, Strand, most_suspect
 from tensorsan._origin.tape import DATA, INF, MASKS, NAN, NEGINF, POSINF, Event, Value, Writer, kind_names
 
@@ -28,13 +28,11 @@ class Blame:
     def strands_of(self, event: Event, output: Value) -> tuple[Strand, ...]:
         """Account for every kind of non-finite value in the output."""
         if event.rule.role is Role.RECOUNT:
-            return most_suspect(self._recounted(event, output))
+            return _picked(event, output, most_suspect(self._recounted(event, output)))
         sources = _sources(event)
         if event.rule.role in _MOVERS or event.rule.casts:
-            strands = self._moved(event, output, sources)
-        else:
-            strands = self._computed(event, output, sources)
-        return most_suspect(strands)
+            return _picked(event, output, most_suspect(self._moved(event, output, sources)))
+        return most_suspect(self._computed(event, output, sources))
 
     def _moved(self, event: Event, output: Value, sources: list[Strand]) -> list[Strand]:
         assert output.format is not None
@@ -132,7 +130,8 @@ class Blame:
         return strands
 
     def _misuse(self, event: Event, output: Value, sentinels: list[Strand], kinds: int) -> Strand:
-        cause = "masked_row" if event.rule.softmax and kinds & NAN else "misused_sentinel"
+        rows = event.rule.softmax or (event.when.derivative and str(event.place.derives).endswith(NORMALISE_ROWS))
+        cause = "masked_row" if rows and kinds & NAN else "misused_sentinel"
         if event.rule.role is Role.OPAQUE:
             cause = "unseen_kernel"
         related = tuple(
@@ -146,6 +145,9 @@ class Blame:
         if kinds & NAN and (event.when.derivative or event.rule.undefined):
             cause = "singular_derivative" if event.when.derivative else "domain_error"
             return self._register(event, output, kinds, cause, Intent.ACCIDENT)
+        # A NaN is a way to mark values, but not a factor or a rate that anyone means.
+        if kinds & NAN and event.rule.role is Role.COMPUTE and "nan" not in _line_text(event).lower():
+            return self._register(event, output, kinds, "bad_input", Intent.ACCIDENT)
         return self._register(event, output, kinds, "misused_sentinel", Intent.SENTINEL)
 
     def _born(self, event: Event, output: Value, kinds: int) -> Strand:
@@ -156,7 +158,7 @@ class Blame:
             intent = Intent.SENTINEL if event.rule.logarithm and output.basis == MASKS else Intent.POLE
         elif cause == "unseen_kernel" and kinds == NEGINF:
             intent = Intent.POLE
-        strand = self._register(event, output, kinds, cause, intent, related=causes.lost_epsilon(event, output))
+        strand = self._register(event, output, kinds, cause, intent, related=causes.upstream(event, cause))
         birth = strand.birth
         if cause == "unknown":
             birth.uncertain, birth.rerun = (None, None) if event.operands_at else (UNEXPLAINED, "--sync")
@@ -171,7 +173,7 @@ class Blame:
         birth.rerun = event.rerun
         self._ledger.enter(birth)
         if birth.intent is not Intent.SENTINEL:
-            birth.operands = tuple(value.sample() for value in event.inputs[:6] if value.format)
+            birth.operands = tuple(value.sample() for value in event.inputs if value.format)[:8]
             birth.evidence = event.operands_at(output) if event.operands_at else None
         return Strand(birth, kinds, armed=birth.intent is Intent.ACCIDENT)
 
@@ -193,7 +195,7 @@ class Blame:
         if event.writer is not None:
             left |= (NAN if nans > 0 else 0) | (kinds & INF if infs > 0 else 0)
         if left:
-            writer = event.writer or Writer("unknown", event.place, event.when, "unseen_kernel", (), UNSEEN_WRITE)
+            writer = event.writer or Writer("an unseen write", event.place, event.when, "unseen_kernel", (), UNSEEN_WRITE)
             strands += self._written(writer, output, left)
         return strands
 
@@ -218,7 +220,7 @@ _WRITERS_INTENT = {"bad_input": Intent.INPUT, "misused_sentinel": Intent.SENTINE
 _ENTERS = {
     "backward": "it enters the gradients",
     "optimizer": "the optimizer applies it",
-    "forward": "a later forward pass reads it",
+    "forward": "it is used after the backward pass",
 }
 
 
@@ -226,8 +228,19 @@ def _act(event: Event, output: Value, what: str = "", role: str = "changed") -> 
     return Act(event.op, event.place, event.when, output.sample(), what, role)
 
 
+def _picked(event: Event, output: Value, strands: tuple[Strand, ...]) -> tuple[Strand, ...]:
+    """When an op takes some of the bad values of two births, counts cannot tell whose it took."""
+    if len(strands) > 1 and strands[1].armed and strands[0].kinds & strands[1].kinds and output.bad < _bad(event):
+        strands[0].rival = strands[1].birth.act
+    return strands
+
+
 def _bad(event: Event) -> int:
     return sum(value.bad for value in event.inputs)
+
+
+def _line_text(event: Event) -> str:
+    return event.place.line.source if event.place.line else ""
 
 
 def _sources(event: Event) -> list[Strand]:

@@ -22,6 +22,8 @@ def cause_of(event: Event, output: Value, kinds: int) -> str:
         return "cast_overflow" if largest > output.format.max else "unknown"
     if kinds & NAN and _has_no_terms(event, output):
         return "empty_reduction"
+    if rule.normalises and kinds & NAN:
+        return "division_by_zero"
     pole = pole_operand(event)
     if pole is not None and pole.lost_epsilon:
         return "epsilon_underflow"
@@ -31,6 +33,8 @@ def cause_of(event: Event, output: Value, kinds: int) -> str:
         if event.when.derivative:
             return "singular_derivative"
         return "division_by_zero" if at_pole or (rule.elementwise and not kinds & NAN) else "domain_error"
+    if rule.softmax and kinds & NAN and any(_is_mask(value) for value in event.inputs):
+        return "masked_row"
     if rule.steep or rule.power or rule.divides or _can_reach(event, largest, output.format.max):
         return "overflow"
     return "unknown"
@@ -48,14 +52,23 @@ def pole_operand(event: Event) -> Value | None:
     return operand if operand.may_hold_zero else None
 
 
-def lost_epsilon(event: Event, output: Value) -> tuple[Act, ...]:
-    """The op whose epsilon should have kept this one from its pole."""
-    pole = pole_operand(event)
-    if pole is None or pole.lost_epsilon is None or pole.format is None:
+def upstream(event: Event, cause: str) -> tuple[Act, ...]:
+    """The op that lost the epsilon, or made the zero or the empty operand, if that was on another line."""
+    if cause == "empty_reduction":
+        operand, what = next((value for value in event.inputs if not value.size), None), "made the empty operand"
+    elif cause in ("division_by_zero", "epsilon_underflow"):
+        operand, what = pole_operand(event), "made the operand that holds the zero"
+    else:
         return ()
-    epsilon, place = pole.lost_epsilon
-    what = f"its epsilon, {epsilon:g}, is 0 in {pole.format.name}"
-    return (Act("", place, event.when, pole.sample(), what, "wrote"),)
+    if operand is None or operand.format is None:
+        return ()
+    place = operand.place
+    if operand.lost_epsilon:
+        epsilon, place = operand.lost_epsilon
+        what = f"its epsilon, {epsilon:g}, is 0 in {operand.format.name}"
+    elif place is None or place.line == event.place.line:
+        return ()
+    return (Act("", place, event.when, operand.sample(), what, "wrote"),)
 
 
 def note_epsilon(event: Event, output: Value) -> None:
@@ -69,6 +82,13 @@ def note_epsilon(event: Event, output: Value) -> None:
                 output.lost_epsilon = scalar, event.place
     elif event.inputs:
         output.lost_epsilon = event.inputs[0].lost_epsilon
+
+
+def _is_mask(value: Value) -> bool:
+    """Attention kernels that take no -Inf are given a mask of zeros and the least float16 or bfloat16."""
+    if value.format is None or value.counts[3] <= 0:
+        return False
+    return value.max_abs in (65504, 65536, value.format.max)
 
 
 def _divides_by_scalar(event: Event) -> bool:

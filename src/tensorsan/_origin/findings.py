@@ -43,11 +43,15 @@ def finding_of(harm: Harm, program: Program) -> Finding:
     uncertain, rerun = birth.uncertain, birth.rerun
     if strand.unseen and birth.intent is not Intent.ACCIDENT:
         uncertain = f"the value went through {strand.unseen}, which may have dropped it and made another"
+    elif strand.rival and line_of(strand.rival.place) != line_of(act.place):
+        file, line = line_of(strand.rival.place)
+        uncertain = f"values born at {file}:{line} were in the same tensor, and only some of the two were used"
+    module = strand.weight.rpartition(".")[0] if strand.weight else act.place.module()
     return Finding(
         origin=Origin(
             *line_of(act.place),
             op=act.called,
-            module=act.place.module(),
+            module=module or None,
             phase=act.when.phase,
             step=act.when.step if program.has_optimizer else None,
             rank=program.rank,
@@ -55,7 +59,7 @@ def finding_of(harm: Harm, program: Program) -> Finding:
         ),
         cause=cause,
         explanation=explanation,
-        fix=advice.fix_for(cause, birth.rule.name, _circumstances(birth)).format(**words),
+        fix=advice.fix_for(cause, act.called.rpartition(".")[2].removesuffix("_"), _circumstances(birth, program)).format(**words),
         symptom=Symptom(
             harm.kind,
             harm.what,
@@ -106,8 +110,10 @@ def _chain(harm: Harm, cause: str, program: Program) -> tuple[Link, ...]:
         links[:1] = _link(born, program), _link(birth.dropped, program, passed[0])
     before = [_link(act, program) for act in birth.related]
     setup = program.optimizer_place
-    if setup and (cause == "divergence" or birth.act.when.phase == "optimizer"):
-        before = [Link("wrote", "sets up the optimizer", None, *line_of(setup), _source(setup)), *before]
+    if setup and cause == "divergence":
+        before = [Link("wrote", "sets up the optimizer", None, *line_of(setup), _source(setup))]
+    elif setup and cause == "epsilon_underflow" and birth.act.when.phase == "optimizer":
+        before = [Link("wrote", link.what, None, *line_of(setup), _source(setup)) for link in before]
     return (*before, *links)
 
 
@@ -126,13 +132,14 @@ def _link(act: Act, program: Program, skipped: int = 0) -> Link:
     )
 
 
-def _circumstances(birth: Birth) -> set[str]:
+def _circumstances(birth: Birth, program: Program) -> set[str]:
     format = birth.act.sample.format
     holding = {
         "mask": birth.masklike,
         "scaled": birth.scaled,
         "narrow": format is not None and format.max < 1e30,
         "optimizer": birth.act.when.phase == "optimizer",
+        "training": program.has_optimizer,
         "compiled": birth.rerun == "--eager",
     }
     return {name for name, holds in holding.items() if holds}

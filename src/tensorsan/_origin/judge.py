@@ -56,12 +56,13 @@ class Judge:
             if not value.counted:
                 value.settle(derive_counts(value, event.inputs) if value.format else Value.counts)
                 value.source = None
+            value.place = event.place
             if not value.finite:
                 plain = False
                 value.strands = self._blame.strands_of(event, value)
             if (rule.floors or rule.casts or rule.root) and value.format and value.format.name in _NARROW:
                 self._note_rounding(event, value)
-            if value.size == 1 and event.inputs:
+            if (rule.symbol == "*" or rule is RECOUNT) and value.size == 1 and event.inputs:
                 value.factor = _factor(event)
         if not plain and rule.role is not Role.RECOUNT:
             self._look_for_harm(event)
@@ -73,12 +74,12 @@ class Judge:
                 self._harm("read", f"{kind_names(strand.kinds)} {how}", place, when, strand)
                 break
         else:
-            if any(strand.use or (strand.spread and strand.birth.intent is Intent.POLE) for strand in value.strands):
-                self.ledger.warn(f"a sum over a deliberate {kind_names(value.kinds)} was {how}", place)
+            if any(map(_is_summed, value.strands)):
+                self.ledger.warn(f"a sum over deliberate values gives {kind_names(value.kinds)} {how}", place)
         for strand, act, alarm in value.flags:
             name = kind_names(strand.kinds)
             if alarm is None:
-                self._harm("choice", "NaN decides a comparison", act.place, act.when, strand)
+                self._harm("choice", f"NaN decides {act.op}", act.place, act.when, strand)
             elif alarm is answer:
                 strand.birth.seen_by_scaler = True
                 self._harm("test", f"{name} caught by the program's own test", place, when, strand)
@@ -89,7 +90,7 @@ class Judge:
     def export(self, value: Value, how: str, place: Place, when: When) -> None:
         """A tensor is saved or shared. A buffer that is still to be filled may be."""
         if value.strands and all(s.birth.cause == "unwritten_memory" and not s.computed for s in value.strands):
-            self.ledger.warn(f"memory that was not yet written, and holds {kind_names(value.kinds)}, was {how}", place)
+            self.ledger.warn(f"memory that was not yet written gives {kind_names(value.kinds)} {how}", place)
         else:
             self.read(value, how, place, when)
 
@@ -173,9 +174,13 @@ class Judge:
         rule, place, when = event.rule, event.place, event.when
         sources = [strand for value in event.inputs for strand in value.strands]
         for flag in flags.pass_on(event):
-            self._harm("choice", "NaN decides a comparison", flag.act.place, flag.act.when, flag.strand)
+            self._harm("choice", f"NaN decides {flag.act.op}", flag.act.place, flag.act.when, flag.strand)
         if rule.role is Role.CHOOSE:
             self._choice(event, sources)
+        elif rule.signs and not when.derivative:
+            for strand in sources:
+                if strand.armed and strand.kinds & NAN:
+                    self._harm("choice", f"NaN taken for 0 by {event.op}", place, when, strand)
         elif rule.unscales:
             self._unscaled(event, sources)
         elif rule.keeps_state:
@@ -183,6 +188,8 @@ class Judge:
                 if strand.armed and not strand.passed and not event.outputs[0].strands:
                     self._hold(self._absorbed, "absorbed", "Inf in the optimizer's state", place, when, strand)
         if (absorbed := absorption.harmful(event)) is not None:
+            absorbed = absorbed.onward(absorbed.kinds)
+            absorbed.turn(_dropping(event)._replace(role="absorbed", what="makes a wrong finite number of it"))
             self._hold(self._absorbed, "absorbed", f"An overflow is absorbed by {event.op}", place, when, absorbed)
         if event.outputs and all(value.finite for value in event.outputs) and event.outputs[0].format:
             for strand in sources:
@@ -248,6 +255,7 @@ class Judge:
             act = wrote.act
         if self.ledger.ignores(act.place):
             return None
+        wrote.reported = True
         related = wrote.act._replace(role="wrote", what=f"wrote the {kind_names(wrote.kinds)}")
         birth = Birth(act._replace(role="born"), wrote.rule, "misused_sentinel", Intent.ACCIDENT, strand.kinds)
         birth.related = () if act is wrote.act else (related,)
@@ -261,15 +269,21 @@ class Judge:
             self.harms.append(harm)
 
 
+def _is_summed(strand: Strand) -> bool:
+    intent = strand.birth.intent
+    summed = strand.use is not None if intent is Intent.SENTINEL else strand.spread and intent is Intent.POLE
+    return summed and not strand.birth.reported
+
+
 def _factor(event: Event) -> float:
-    if event.rule.symbol != "*":
-        return event.inputs[0].factor if event.rule is RECOUNT else 1.0
+    if event.rule is RECOUNT:
+        return event.inputs[0].factor
     return max([1.0, *event.scalars, *(v.max_abs for v in event.inputs if v.basis != DATA and v.format)])
 
 
 def _origin_key(birth: Birth) -> object:
     place = birth.act.place
-    return line_of(place), place.frames[-1:], birth.act.when.phase
+    return line_of(place), place.frames[-1:], birth.act.called
 
 
 def _dropping(event: Event) -> Act:

@@ -53,6 +53,8 @@ class Region(NamedTuple):
 class Buffer:
     """A storage that one value does not describe. The common case, one op that wrote it whole, needs no Buffer."""
 
+    dtype = None
+
     def __init__(self, owner: object, writer: Writer | None = None, basis: int = MASKS) -> None:
         self.owner = owner
         self.marks: list[tuple[Region | None, Value]] = []

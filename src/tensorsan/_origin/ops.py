@@ -71,6 +71,10 @@ class Rule:
     """Does not read the tensor that it writes or takes its shape from."""
     undefined: bool = False
     """Writes the NaN with which a composite op answers an operand outside its domain."""
+    signs: bool = False
+    """Makes a finite number of a NaN, as if it had compared it."""
+    normalises: bool = False
+    """Divides by a norm, with no epsilon."""
     negates: bool = False
     validates: bool = False
     """Refuses a NaN, on a GPU with an assertion that ends the process's use of the device."""
@@ -135,7 +139,7 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
         f"""{_LOGARITHMS} {_PARTIAL} rsqrt _ctc_loss _cudnn_ctc_loss _ctc_loss_backward _linalg_slogdet polygamma
         linalg_cholesky_ex linalg_inv_ex _linalg_solve_ex linalg_solve_triangular triangular_solve cholesky_solve
         cholesky_inverse linalg_lu_solve linalg_lstsq special_xlog1py special_entr special_zeta igamma igammac
-        logit_backward _weight_norm_interface _weight_norm_interface_backward _dirichlet_grad _standard_gamma_grad
+        logit_backward _dirichlet_grad _standard_gamma_grad
         mvlgamma""",
     ),
     ({"divides": True}, _DIVISIONS),
@@ -169,6 +173,8 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
         f"""{_RANDOM_FILLS} {_RANDOM_LIKES} copy fill zero full_like ones_like zeros_like empty_like new_full new_ones
         new_zeros new_empty new_empty_strided""",
     ),
+    ({"signs": True}, "sign sgn heaviside"),
+    ({"normalises": True}, "_weight_norm_interface _weight_norm_interface_backward"),
     ({"negates": True}, "logical_not bitwise_not"),
     ({"validates": True}, "multinomial binary_cross_entropy bernoulli histc _linalg_svd _linalg_eigh linalg_cholesky_ex"),
     ({"results": 1}, f"{_ATTENTION} {_BATCH_NORMS} _ctc_loss nll_loss_forward nll_loss2d_forward log_sigmoid_forward"),
@@ -195,6 +201,9 @@ def rule_for(name: str) -> Rule:
 def listed_names() -> set[str]:
     return {name for _, names in _TABLE for name in names.split()}
 
+
+NORMALISE_ROWS = ("logsumexp", "logaddexp", "logcumsumexp")
+"""Their derivative is a softmax, made of plainer ops."""
 
 UNDEFINED_BY_CONSTANT = ("logdet",)
 """Composites whose NaN is a constant of their recipe, and so would pass for the program's own."""

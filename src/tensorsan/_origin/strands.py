@@ -93,6 +93,8 @@ class Strand:
     """The parameter that brought an input value in."""
     unseen: str | None = None
     """Opaque code that it went through, where another birth could hide behind it."""
+    rival: Act | None = None
+    """Another birth in the same tensor, of which only a part was then taken."""
     use: Act | None = None
     """For a sentinel: the first op that summed over it."""
     turns: tuple[tuple[Act, int], ...] = ()
@@ -101,8 +103,8 @@ class Strand:
 
     def onward(self, kinds: int) -> Strand:
         return Strand(
-            self.birth, kinds, self.armed, self.computed, self.spread, self.rooted, self.weight, self.unseen, self.use,
-            self.turns, self.passed + 1,
+            self.birth, kinds, self.armed, self.computed, self.spread, self.rooted, self.weight, self.unseen,
+            self.rival, self.use, self.turns, self.passed + 1,
         )  # fmt: skip
 
     def turn(self, act: Act) -> None:

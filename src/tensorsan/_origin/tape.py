@@ -90,6 +90,8 @@ class Value:
     strands: tuple[Strand, ...] = ()
     flags: tuple[Flag, ...] = ()
     lost_epsilon: tuple[float, Place] | None = None
+    place: Place | None = None
+    """Where it was made, once its op has been judged."""
     factor = 1.0
     """For a scalar product: the constant that it was multiplied by, which may be a loss scale."""
     waiting = False
@@ -99,13 +101,15 @@ class Value:
     source: Value | None = None
     """The value that it is a copy of, until it has that one's census."""
 
-    def __init__(self, owner: object, format: Format | None, shape: Sequence[int], size: int, basis: int) -> None:
+    def __init__(self, owner: object, format: Format | None, shape: Sequence[int], size: int, basis: int, dtype: object = None) -> None:
         self.owner = owner
         self.format = format
         """None for integers and booleans."""
         self.shape = shape
         self.size = size
         self.basis = basis
+        self.dtype = dtype
+        """The framework's own name for the format, by which a source can match a tensor to its value quickly."""
 
     def settle(self, counts: Counts) -> Value:
         self.counts = counts
@@ -190,7 +194,7 @@ class Event:
         place: Place,
         when: When,
         inputs: Sequence[Value],
-        outputs: Sequence[Value],
+        outputs: Sequence[Value] = (),
         scalars: Sequence[float] = (),
     ) -> None:
         self.op = op

@@ -63,7 +63,7 @@ def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, site: Site, when: Whe
         recorder.storages.expose(tensor, as_input._replace(op="from_numpy")).shared = True
     else:
         cause, basis = _read_literal(site.statement, FORMATS[tensor.dtype].max, scalar=tensor.dim() == 0)
-        writer = as_input._replace(op="tensor") if cause == "bad_input" else Writer("tensor", site, when, cause)
+        writer = as_input._replace(op="torch.tensor") if cause == "bad_input" else Writer("a constant", site, when, cause)
         recorder.storages.expose(tensor, writer, basis)
 
 

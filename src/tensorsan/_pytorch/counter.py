@@ -52,22 +52,19 @@ class Counter:
 
     def count(self, value: Value, tensor: torch.Tensor, maker: Event | None = None) -> None:
         """Start the census of a plain, strided tensor. Given an op with a bound, a GPU may not have to read it."""
+        index = tensor.get_device()
+        device = self.devices.get(index) or (tensor.is_cuda and self._open(index))
         if not value.size:
             value.settle(_EMPTY)
-        elif tensor.is_cuda:
-            index = tensor.get_device()
-            device = self.devices.get(index) or self._open(index)
-            if device:
-                self.enqueue(device, raw_stream(index), value, tensor, maker)
-            else:
-                value.settle(_portable(tensor))
+        elif device:
+            self.enqueue(device, index, value, tensor, maker)
         elif tensor.is_cpu:
             value.settle(cpu.count(tensor.data_ptr(), _CODES[value.format.name], value.shape, tensor.stride()))  # type: ignore[union-attr]
         else:
             value.settle(_portable(tensor))
 
-    def enqueue(self, device: _Device, stream: int, value: Value, tensor: torch.Tensor, maker: Event | None) -> None:
-        proof = None
+    def enqueue(self, device: _Device, index: int, value: Value, tensor: torch.Tensor, maker: Event | None) -> None:
+        proof, stream = None, raw_stream(index)
         if maker is not None and value.format.name in _WIDE:  # type: ignore[union-attr]
             proof = _prove(value, maker, (device, stream))
             if value.counted:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from tensorsan._pytorch import arrivals, lanes, opaque, private
 from tensorsan._pytorch.places import OWN_CODE
 from tensorsan._pytorch.plans import PLANS, Plan, Way, plan_for
@@ -34,6 +36,8 @@ class TracingMode(private.Mode):
         plan = PLANS.get(id(func)) or plan_for(func)
         tracer = self.tracer
         try:
+            if plan.way is _PASS and args and type(args[0]) is Tensor:
+                return plan.call(*args, **kwargs)
             with no_torch_function():
                 # Only PyTorch's own modes lie beneath this one, and under those the tensors are fake.
                 if plan.way is _PASS or tracer.stopped or modes_beneath():

@@ -20,14 +20,16 @@ def operands_at(rule: Rule, operands: Sequence[Any], overwritten: Sequence[Any],
     for operand in operands:
         if isinstance(operand, torch.Tensor):
             gone = any(operand is tensor for tensor in overwritten)
-            numbers.append("x" if gone else _element(operand, index, output))
+            numbers.append("(overwritten)" if gone else _element(operand, index, output))
         elif isinstance(operand, int | float | complex):
             numbers.append(_text(operand))
-    if not numbers or None in numbers or numbers == ["x"]:
+    if not numbers or None in numbers or numbers == ["(overwritten)"]:
         return None
     where = f" at {list(index)}" if index else ""
     if rule.casts:
-        return f"{numbers[-1]}{where}"
+        return f"it was {numbers[-1]}{where}"
+    if rule.name == "addcdiv" and len(numbers) > 2:
+        return f"{numbers[1]} / {numbers[2]}{where}"
     if rule.symbol and len(numbers) == 2:
         return f"{numbers[0]} {rule.symbol} {numbers[1]}{where}"
     return f"{rule.name}({', '.join(map(str, numbers))}){where}"

@@ -38,7 +38,7 @@ def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> Iterator[
 
 
 def printed(tracer: Tracer, frame: FrameType, tensor: Tensor, **kwargs: Any) -> Watch:
-    _read(tracer, frame, tensor, "printed")
+    _read(tracer, frame, tensor, "in a tensor that is printed")
     yield
 
 
@@ -48,13 +48,13 @@ def listed(tracer: Tracer, frame: FrameType, tensor: Tensor) -> Watch:
 
 
 def pickled(tracer: Tracer, frame: FrameType, tensor: Tensor, *args: Any) -> Watch:
-    _export(tracer, frame, [tensor], "saved")
+    _export(tracer, frame, [tensor], "in a tensor that is saved")
     yield
 
 
 def saved(tracer: Tracer, frame: FrameType, tensors: Any = None, *args: Any, **kwargs: Any) -> Watch:
     if isinstance(tensors, dict):
-        _export(tracer, frame, [tensor for tensor in tensors.values() if isinstance(tensor, Tensor)], "saved")
+        _export(tracer, frame, [tensor for tensor in tensors.values() if isinstance(tensor, Tensor)], "in a tensor that is saved")
     with tracer.paused():
         yield
 
@@ -66,7 +66,7 @@ def shared_with(library: str) -> Any:
         records = [storages.record_of(part) for part in parts]
         # A new buffer is handed over to be filled.
         if not any(isinstance(record, Buffer) and record.never_written for record in records):
-            _export(tracer, frame, [tensor], f"handed to {library}")
+            _export(tracer, frame, [tensor], f"in a tensor handed to {library}")
         yield
         with recorder.lock:
             at = recorder.whereabouts.of(frame)

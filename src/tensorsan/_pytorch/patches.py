@@ -18,8 +18,8 @@ from tensorsan._pytorch.private import no_torch_function, uncompiled
 if TYPE_CHECKING:
     from tensorsan._pytorch.tracer import Tracer
 
-Watch = Generator[None, Any, None]
-"""Runs up to its one `yield` before the call, is sent the result, and runs on."""
+Watch = Generator[tuple[Any, ...] | None, Any, None]
+"""Runs up to its one `yield`, which may give other arguments for the call, is sent the result, and runs on."""
 
 
 class Patch(NamedTuple):
@@ -85,7 +85,7 @@ def _wrap(original: Callable[..., Any], patch: Patch) -> Any:
             return original(*args, **kwargs)
         watch = None
         try:
-            watch = _before(patch, args, kwargs)
+            watch, args = _before(patch, args, kwargs)
             result = original(*args, **kwargs)
             if watch is not None:
                 _after(patch, watch, result)
@@ -98,23 +98,23 @@ def _wrap(original: Callable[..., Any], patch: Patch) -> Any:
 
 
 @uncompiled
-def _before(patch: Patch, args: Any, kwargs: Any) -> tuple[Tracer, Watch] | None:
+def _before(patch: Patch, args: Any, kwargs: Any) -> tuple[tuple[Tracer, Watch] | None, Any]:
     tracer = patch.find_tracer()
     if tracer is None:
-        return None
+        return None, args
     try:
         with no_torch_function():
             watch = patch.watcher(tracer, sys._getframe(1).f_back, *args, **kwargs)
-            next(watch)
+            args = next(watch) or args
     except Exception as error:
         tracer.recorder.give_up(patch.path, error)
-        return None
+        return None, args
     try:
         tracer.deliver()
     except BaseException:
         watch.close()
         raise
-    return tracer, watch
+    return (tracer, watch), args
 
 
 @uncompiled

@@ -60,6 +60,11 @@ class Plan:
     scratch: tuple[int, ...] = ()
     # The rest restates the rule, in forms that are quick to test.
     basis: int = MASKS
+    leading: int = 0
+    """How many operands it has, if they are its first arguments and none is a list."""
+    keywords: bool = False
+    simple: bool = False
+    """Whether it only returns one new tensor."""
     bounded: bool = False
     copies: bool = False
     picks: bool = False
@@ -100,9 +105,11 @@ def _work_out(func: Any) -> Plan:
         plan.way = Way.PASS
     plan.basis = DATA if rule.random or rule is OPAQUE else MASKS
     plan.bounded = not plan.writes and rule.name in BOUNDS
-    plan.copies, plan.picks = rule.role is Role.COPY, rule.role is Role.MOVE
+    plan.copies = rule.role is Role.COPY
+    plan.picks = (rule.role is Role.MOVE and not rule.ranks and not rule.clamps) or rule.name in ("neg", "cat")
     plan.prepares = rule.role in (Role.CHOOSE, Role.TEST) or rule.validates or stem == "scalar_tensor"
     plan.concludes = rule.role in (Role.READ, Role.EMPTY, Role.ZEROS, Role.COPY)
+    plan.simple = plan.results is None and not plan.writes and rule.role in (Role.COMPUTE, Role.MOVE, Role.COPY)
     return plan
 
 
@@ -124,6 +131,10 @@ def _read_schema(plan: Plan, schema: Any, *, writes_statistics: bool) -> None:
         if ("Tensor" in kind or "number" in kind) and not unread:
             operands.append((position, argument.name))
     plan.operands, plan.writes = tuple(operands), tuple(writes)
+    positional = [position for position, _ in operands if not schema.arguments[position].kwarg_only]
+    plan.keywords = len(positional) < len(operands)
+    lists = any("List" in str(schema.arguments[position].type) for position in positional)
+    plan.leading = len(positional) if positional == list(range(len(positional))) and not lists else 0
     fresh = [i for i, result in enumerate(schema.returns) if "Tensor" in str(result.type) and not result.alias_info]
     counted = plan.rule.results or len(schema.returns)
     plan.scratch = tuple(index for index in fresh if index >= counted)

@@ -159,8 +159,14 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+_PLAIN_KEYS: set[int] = set()
+"""The sets of dispatch keys that have turned out to mean a plain tensor."""
+
+
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     """The plain tensors that hold a tensor's values: none if it has no data, and None if they are out of reach."""
+    if _C._dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS:
+        return [tensor] if _has_memory(tensor) else []
     if _C._functorch.is_functorch_wrapped_tensor(tensor):
         return dense_parts(_C._functorch.get_unwrapped(tensor))
     if _C._dispatch_keys(tensor).has(_Key.Python):
@@ -179,6 +185,7 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
             return [tensor._values()]
         if tensor.is_nested or tensor.layout is not torch.strided:
             return [tensor.values()]
+    _PLAIN_KEYS.add(_C._dispatch_keys(tensor).raw_repr())
     return [tensor] if _has_memory(tensor) else []
 
 
@@ -186,8 +193,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
     """A sharded model frees a storage and keeps its tensors; a wrapper has a storage that is no memory."""
     if not tensor.numel():
         return True
-    last = tensor.storage_offset() + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return bool(tensor.data_ptr() and last * tensor.element_size() < tensor.untyped_storage().nbytes())
+    return bool(tensor.data_ptr() and tensor.storage_offset() < tensor.untyped_storage().nbytes())
 
 
 def mutated_inputs(compiled_graph: Any) -> list[int]:

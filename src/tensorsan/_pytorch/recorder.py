@@ -22,14 +22,14 @@ from tensorsan._pytorch import evidence, private, roles
 from tensorsan._pytorch.counter import FORMATS, Counter
 from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Argument, Plan
-from tensorsan._pytorch.storages import DATA_SET, Storages
+from tensorsan._pytorch.storages import DATA_SET, NO_DATA, Storages
 from tensorsan._pytorch.tape import Tape
 from tensorsan._pytorch.whereabouts import Whereabouts
 from tensorsan.formats import Format
 
 At = tuple[Site, When]
 
-_COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
+_REALS = {dtype: format for dtype, format in FORMATS.items() if not format.is_complex}
 _WIDENINGS = {
     (source.name, target.name)
     for source in FORMATS.values()
@@ -49,24 +49,29 @@ class Recorder:
         self.storages = Storages(counter, self.tape.submit, self._unreadable)
         self.whereabouts = Whereabouts()
         self.lock = threading.RLock()
+        self._owner, self._pending, self._devices = self.storages.owner, self.tape.pending, counter.devices
+        self._defers = not options.sync
 
     def run(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
         """Run an op. A fault in the recording is owned up to in the report, and never reaches the program."""
-        event = None
         caller = plan.caller
         try:
             at = self.whereabouts.of(frame, plan.name)
-            operands = values_of(plan.operands, args, kwargs)
-            if kwargs and kwargs.get("beta") == 0:
-                del operands[0]
-            with self.lock:
-                event = self.begin(plan, operands, at)
-                if plan.prepares:
+            if plan.leading and not (kwargs and plan.keywords):
+                operands = args[: plan.leading]
+            else:
+                operands = values_of(plan.operands, args, kwargs)
+                if kwargs and kwargs.get("beta") == 0:
+                    del operands[0]
+            event = self.begin(plan, operands, at)
+            if plan.prepares:
+                with self.lock:
                     roles.prepare(self, plan, event, operands)
             if event.complex and caller is None:
                 caller = private.call_with_lazy_values
         except Exception as error:
             self.give_up(plan.name, error)
+            event = None
         if plan.prepares and plan.rule.validates:
             self.deliver()
         result = caller(plan.call, args, kwargs) if caller else plan.call(*args, **kwargs)
@@ -74,13 +79,11 @@ class Recorder:
             return result
         try:
             with self.lock:
-                if plan.results is None and not plan.writes and type(result) is Tensor:
-                    fresh, written = (result,), ()
-                else:
+                if not (plan.simple and self._defers and self._enqueue(plan, event, result)):
                     fresh, written = self._outputs(plan, event, args, kwargs, result, at[0])
-                if not (plan.concludes and roles.conclude(self, plan, event, operands, fresh or written, result)):
-                    self.finish(plan, event, operands, fresh, written)
-                if len(self.tape.pending) >= self.tape.poll_at:
+                    if not (plan.concludes and roles.conclude(self, plan, event, operands, fresh or written, result)):
+                        self.finish(plan, event, operands, fresh, written)
+                if len(self._pending) >= self.tape.poll_at:
                     self.tape.poll()
         except Exception as error:
             self.give_up(plan.name, error)
@@ -89,23 +92,52 @@ class Recorder:
     def begin(self, plan: Plan, operands: Sequence[Any], at: At) -> Event:
         """An event with its operands' values, and no outputs yet."""
         inputs: list[Value] = []
-        scalars: list[float] = []
-        event = Event(plan.name, plan.rule, at[0], at[1], inputs, (), scalars)
-        basis, read = plan.basis, self.storages.read
+        event = Event(plan.name, plan.rule, at[0], at[1], inputs)
+        basis, owner = plan.basis, self._owner
         for operand in operands:
-            if isinstance(operand, Tensor):
-                value = read(operand, at, plan.picks)
-                inputs.append(value)
-                if operand.requires_grad:
-                    event.learned, basis = True, DATA
-                elif value.basis < basis:
-                    basis = value.basis
-                if operand.dtype in _COMPLEX:
-                    event.complex = True
-            elif type(operand) is float or type(operand) is int:
-                scalars.append(operand)
+            kind = type(operand)
+            if kind is not Tensor and not issubclass(kind, Tensor):
+                if kind is float or kind is int:
+                    event.scalars = (*event.scalars, operand)
+                continue
+            # Nearly always the whole of what a recorded op wrote. Sparse tensors have no storage to ask.
+            try:
+                value = getattr(operand.untyped_storage(), "_tensorsan", NO_DATA)
+            except RuntimeError:
+                value = NO_DATA
+            if value.dtype is not operand.dtype or value.owner is not owner or value.size != operand.numel():
+                with self.lock:
+                    value = self.storages.read(operand, at, plan.picks)
+                event.complex |= operand.is_complex()
+            inputs.append(value)
+            if operand.requires_grad:
+                event.learned, basis = True, DATA
+            elif value.basis < basis:
+                basis = value.basis
         event.basis = basis
         return event
+
+    def _enqueue(self, plan: Plan, event: Event, tensor: Any) -> bool:
+        """What `finish` does for the commonest op, one new real tensor on a GPU, with the least work for the host."""
+        if not self._devices or type(tensor) is not Tensor:
+            return False
+        index, dtype = tensor.get_device(), tensor.dtype
+        device, format = self._devices.get(index), _REALS.get(dtype)
+        if device is None or format is None:
+            return False
+        try:
+            storage, shape, address = tensor.untyped_storage(), tensor.shape, tensor.data_ptr()
+        except RuntimeError:
+            return False
+        if not address:
+            return False
+        value = Value(self._owner, format, shape, tensor.numel(), event.basis, dtype)
+        storage._tensorsan = value  # type: ignore[attr-defined]
+        event.outputs = (value,)
+        if not (plan.copies and _is_copy(event, value)):
+            self.counter.enqueue(device, index, value, tensor, event if plan.bounded else None)
+        self._pending.append(event)
+        return True
 
     def finish(self, plan: Plan, event: Event, operands: Sequence[Any], fresh: Sequence[Any], written: Sequence[Any]) -> None:
         """Count what an op returned and wrote, and submit its event."""
@@ -152,12 +184,12 @@ class Recorder:
     def _outputs(self, plan: Plan, event: Event, args: Any, kwargs: Any, result: Any, site: Site) -> tuple[Any, Any]:
         """The tensors that an op has made, and those that it has written to."""
         if plan.results is None:
-            fresh = result if type(result) is list else [result]
+            fresh = result if type(result) is list else (result,)
         else:
-            fresh = values_of(plan.results, result, {})
+            fresh = values_of(plan.results, result, {}) if plan.results else []
             for index in plan.scratch:
                 self._vouch_for(result[index])
-        written = values_of(plan.writes, args, kwargs)
+        written = values_of(plan.writes, args, kwargs) if plan.writes else ()
         if written and event.learned and torch.is_grad_enabled() and private.is_view(written[0]):
             self.whereabouts.claim_next_node(site, plan.name)
         return fresh, written
@@ -185,28 +217,25 @@ class Recorder:
                 outputs.append(value)
 
     def _value_of(self, plan: Plan, event: Event, tensor: Tensor, format: Format, shape: torch.Size) -> Value:
-        value = Value(self.storages.owner, format, shape, tensor.numel(), event.basis)
-        inputs = event.inputs
-        if plan.copies:
-            if keeps_values([source.format for source in inputs], format):
-                if len(inputs) == 1:
-                    value.source = inputs[0].source or inputs[0]
-                return value
-            event.rule = _NARROWING
-        self.counter.count(value, tensor, event if plan.bounded else None)
+        dtype = None if format.is_complex else tensor.dtype
+        value = Value(self._owner, format, shape, tensor.numel(), event.basis, dtype)
+        if not (plan.copies and _is_copy(event, value)):
+            self.counter.count(value, tensor, event if plan.bounded else None)
         return value
 
     def _produce_integers(self, event: Event, tensor: Tensor, outputs: list[Value], *, fresh: bool) -> None:
         """Integers and booleans are recorded only if they were worked out from something that may not be finite."""
         if event.rule.role is Role.CHOOSE or tensor.layout is not torch.strided:
             return
+        flagged = False
         if not fresh and (parts := self.storages.parts(tensor)):
             record = self.storages.record_of(parts[0])
             if isinstance(record, Buffer) or (record and record.format):
                 self.storages.expose(parts[0], Writer(event.op, event.place, event.when, "bad_input"))
                 return
+            flagged = record is not None
         basis = MASKS if tensor.dtype is torch.bool else NUMBERS
-        if fresh and all(value.finite and not value.flags for value in event.inputs):
+        if not flagged and all(value.finite and not value.flags for value in event.inputs):
             return
         value = Value(self.storages.owner, None, (), 1, basis)
         self.storages.keep(tensor, value)
@@ -227,7 +256,7 @@ class Recorder:
             known = inputs[position].strands and tensor.numel() > DATA_SET
             if parts and not known and id(parts[0].untyped_storage()) not in changed:
                 before, inputs[position] = inputs[position], self.storages.recount(parts[0], (event.place, event.when))
-                inputs[position].lost_epsilon = before.lost_epsilon
+                inputs[position].lost_epsilon, inputs[position].place = before.lost_epsilon, before.place
         self.tape.settle()
         event.inputs = inputs
         event.operands_at = functools.partial(evidence.operands_at, event.rule, operands, written)
@@ -256,6 +285,20 @@ def flatten(items: Any) -> list[Any]:
     elif dataclasses.is_dataclass(items) and not isinstance(items, type):
         items = [getattr(items, field.name, None) for field in dataclasses.fields(items)]
     return [leaf for item in items for leaf in flatten(item)] if isinstance(items, list | tuple) else [items]
+
+
+def _is_copy(event: Event, output: Value) -> bool:
+    """Whether the census of a copy follows from its operands': not if it is narrower, or holds only part of them."""
+    inputs = event.inputs
+    assert output.format is not None
+    if not keeps_values([source.format for source in inputs], output.format):
+        event.rule = _NARROWING
+        return False
+    if len(inputs) > 1 and sum([source.size for source in inputs]) != output.size:
+        return all(source.finite for source in inputs)
+    if len(inputs) == 1:
+        output.source = inputs[0].source or inputs[0]
+    return True
 
 
 def keeps_values(sources: Sequence[Format | None], target: Format) -> bool:

@@ -81,7 +81,7 @@ def _read(recorder: Recorder, event: Event, tensor: Tensor, number: Any) -> None
     if not recorder.tape.idle and (tensor.is_cuda or not value.finite):
         recorder.tape.settle(wait=not value.finite)
     answer = number if isinstance(number, bool) else None
-    recorder.judge.read(value, "read from a tensor", event.place, event.when, answer)
+    recorder.judge.read(value, "read as a Python number", event.place, event.when, answer)
 
 
 def _allocated(recorder: Recorder, event: Event, tensor: Tensor) -> None:

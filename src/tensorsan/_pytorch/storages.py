@@ -45,7 +45,8 @@ class Storages:
     def read(self, tensor: Tensor, at: At, picks: bool = False) -> Value:
         """The value of an operand: from the record if that is exact or finite, else from a census.
 
-        An op that `picks` may take a few rows of a whole data set, which is then not counted unless they are bad.
+        An op that only `picks` values can bear none, so it may get the value of more than it reads. It may also take
+        a few rows of a whole data set, which is then not counted unless they are bad.
         """
         format = FORMATS.get(tensor.dtype)
         try:
@@ -54,7 +55,9 @@ class Storages:
             record = None
         if type(record) is Value and record.format is format and record.owner is self.owner:
             size = tensor.numel()
-            if size == record.size or (size and record.finite) or format is None:
+            if size == record.size or format is None:
+                return record
+            if size and (record.finite or (picks and not record.strands) or _distinct(tensor) == record.size):
                 return record
         if format is None:
             return _BOOLEANS if tensor.dtype is torch.bool else _INTEGERS
@@ -70,7 +73,10 @@ class Storages:
 
     def record_of(self, tensor: Tensor) -> Value | Buffer | None:
         record = getattr(tensor.untyped_storage(), "_tensorsan", None)
-        return record if record is not None and record.owner is self.owner else None
+        if record is None or record.owner is not self.owner:
+            return None
+        # A file is read as bytes, which say nothing of the floats that they turn out to be.
+        return None if type(record) is Value and record.format is None and tensor.dtype in FORMATS else record
 
     def knows(self, storage: Any) -> bool:
         return getattr(getattr(storage, "_tensorsan", None), "owner", None) is self.owner
@@ -96,7 +102,8 @@ class Storages:
         record = self.record_of(tensor)
         if record is None:
             record = self.expose(tensor, _entry(at))
-        value = Value(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), record.basis)
+        dtype = None if tensor.is_complex() else tensor.dtype
+        value = Value(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), record.basis, dtype)
         self._counter.count(value, tensor)
         event = Event("", RECOUNT, *at, self.recorded(tensor), [value])
         if isinstance(record, Buffer) and (record.stale or record.shared):
@@ -156,7 +163,7 @@ class Storages:
         if any(value.format is not format for value in values):
             return self.recount(tensor, at)
         everything = isinstance(record, Value) or [region for region, _ in record.marks] == [None]
-        if everything and values[0].size == _unexpanded(tensor).numel():
+        if everything and values[0].size == _distinct(tensor):
             return values[0]
         if not all(value.finite for value in values):
             return self.recount(tensor, at)
@@ -173,7 +180,7 @@ def strands_in(tensor: Tensor) -> list[Strand]:
 
 
 def _entry(at: At) -> Writer:
-    return Writer("input", at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
+    return Writer("first use", at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
 
 
 def _is_whole(tensor: Tensor) -> bool:
@@ -182,6 +189,10 @@ def _is_whole(tensor: Tensor) -> bool:
 
 def _region(tensor: Tensor) -> Region:
     return Region.of(int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.element_size())
+
+
+def _distinct(tensor: Tensor) -> int:
+    return math.prod([length for length, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride])
 
 
 def _unexpanded(tensor: Tensor) -> Tensor:

@@ -204,6 +204,7 @@ _PATCHES = Patches(
                 (("torch.cuda", "CUDAGraph.capture_end"), graphs.capture_end),
                 (("torch.cuda", "CUDAGraph.replay"), graphs.replay),
                 ((threading.__name__, "Thread.start"), workers.thread_started),
+                (("concurrent.futures.thread", "ThreadPoolExecutor.submit"), workers.job_submitted),
             )
         ),
         Patch("torch.optim", "Optimizer.__init__", training.optimizer_made, _counting_tracer),

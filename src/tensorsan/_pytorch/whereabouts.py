@@ -58,10 +58,15 @@ class Whereabouts:
             optimizing = site.optimizer_steps and not (thread.has_closure and torch.is_grad_enabled())
             when = self._optimizer if optimizing else self._forward
         else:
-            site, when = self._in_backward(node, frame)
+            forward = self._forward_site(node)
+            if forward and (frame is None or frame.f_code is RUN_BACKWARD):
+                site, when = forward, self._derivative
+            else:
+                site, when = self._in_python_backward(node, forward, frame)
         if ignore_blocks.depth:
             site = site.ignored
-        if op and (number := next_node_number()) > thread.next_node:
+        # Only a backward pass that is itself differentiated makes nodes.
+        if op and (node is None or torch.is_grad_enabled()) and (number := next_node_number()) > thread.next_node:
             self._claim(number, site, op)
         return site, when
 
@@ -93,17 +98,17 @@ class Whereabouts:
             self._all_nodes = [nodes, *self._all_nodes[: _THREADS_KEPT - 1]]
         # Views are not recorded. Their nodes go to the op that follows, most often on the same line.
         derivative = site.derivatives.get(op) or site.derivative(op)
-        for number in range(max(start, stop - _NODES_KEPT), stop):
-            nodes.made[number % _NODES_KEPT] = derivative
+        made = nodes.made
+        while start < stop:
+            made[start % _NODES_KEPT] = derivative
+            start += 1
         nodes.next = stop
 
-    def _in_backward(self, node: Any, frame: FrameType | None) -> tuple[Site, When]:
+    def _in_python_backward(self, node: Any, forward: Site | None, frame: FrameType | None) -> tuple[Site, When]:
         places = self.places
-        forward = self._forward_site(node)
         if forward is None:
-            return places.at(frame, places.bottom), self._derivative
-        if frame is None or frame.f_code is RUN_BACKWARD:
-            return forward, self._derivative
+            in_engine = frame is None or frame.f_code is RUN_BACKWARD
+            return places.at(frame, places.bottom), self._derivative if in_engine else self._backward
         site = places.at(frame, places.behind(forward))
         if site.recomputed:
             return site, self._forward

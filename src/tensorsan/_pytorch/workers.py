@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from tensorsan._origin.strands import Strand
 from tensorsan._origin.tape import DATA, Counts, Value, When
 from tensorsan._pytorch import private
 from tensorsan._pytorch.counter import FORMATS
-from tensorsan._pytorch.dispatch import current_tracer
+from tensorsan._pytorch.dispatch import current_tracer, hide_own_frames
 from tensorsan._pytorch.exits import fresh_values
 
 if TYPE_CHECKING:
@@ -29,20 +28,37 @@ if TYPE_CHECKING:
 def thread_started(tracer: Tracer, frame: FrameType, thread: threading.Thread) -> Watch:
     run = thread.run
 
-    @functools.wraps(run)
-    def run_traced() -> None:
+    def run_once() -> None:
         del thread.run
-        # Not `with mode`, which saves and restores flags that all threads share.
-        private.push_mode(tracer.mode)
-        tracer.recorder.whereabouts.enter_thread()
-        try:
-            run()
-        finally:
-            private.swap_mode(tracer.mode, None)
+        run()
 
     if thread.ident is None and "run" not in vars(thread):
-        thread.run = run_traced  # type: ignore[method-assign]
+        thread.run = _traced(tracer, run_once)  # type: ignore[method-assign]
     yield
+
+
+def job_submitted(tracer: Tracer, frame: FrameType, pool: Any, job: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    """A pool's threads may be older than the trace."""
+    yield pool, _traced(tracer, job), *args
+
+
+def _traced(tracer: Tracer, function: Callable[..., Any]) -> Callable[..., Any]:
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        enters = current_tracer() is None
+        if enters:
+            # Not `with mode`, which saves and restores flags that all threads share.
+            private.swap_mode(None, tracer.mode)
+            tracer.recorder.whereabouts.enter_thread()
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+        finally:
+            if enters:
+                private.swap_mode(tracer.mode, None)
+
+    return traced
 
 
 def send_origins() -> Callable[[], None]:

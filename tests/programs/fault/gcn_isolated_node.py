@@ -1,4 +1,4 @@
-"""An isolated node has degree 0. Its Inf comes from counts alone, so the product that misuses it is to blame."""
+"""An isolated node has degree 0. Its Inf comes from counts alone and is let pass, until it does harm."""
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +9,8 @@ torch.manual_seed(0)
 
 def normalise(edges):
     degree = edges.sum(1).float()
-    scale = degree.pow(-0.5)  # related
-    return scale[:, None] * edges.float() * scale[None]  # origin
+    scale = degree.pow(-0.5)  # origin
+    return scale[:, None] * edges.float() * scale[None]  # related
 
 
 def ring(n):

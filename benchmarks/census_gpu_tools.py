@@ -47,6 +47,11 @@ def read_ceiling(data):
     return data.nbytes / min(times)
 
 
+def can_fill(format):
+    """Older releases of ml_dtypes lack a few formats."""
+    return not format.name.startswith("float8") or hasattr(ml_dtypes, format.name)
+
+
 def fill_with_normals(data, name):
     """Fill a byte tensor with random normals in a format; integers and packed formats get random bits."""
     format, random = formats.get(name), np.random.default_rng(0)

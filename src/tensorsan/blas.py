@@ -92,6 +92,7 @@ def _operand(
     batch = None if batch is None else _integer("batch", batch)
     if x is None or min(shape) <= 0 or (batch is not None and batch <= 0):
         return Whole((), (0,))
+    piece: Piece
     if points_to is not None:
         piece = _through_pointers(_buffer(x), formats.get(points_to), batch, shape, strides, offset)
     elif isinstance(x, list | tuple):

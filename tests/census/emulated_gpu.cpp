@@ -18,7 +18,6 @@ static unsigned round_number, posted[2][256];
 
 static void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
 static void __syncwarp() { __syncthreads(); }
-static void __threadfence() {}
 
 // Returns the values that the lanes of this thread's warp passed in.
 static const unsigned* exchange(unsigned value) {

@@ -14,7 +14,12 @@ _POINTER = ctypes.c_void_p
 
 
 class _LaunchConfig(ctypes.Structure):
-    _fields_ = (("grid", ctypes.c_uint * 3), ("block", ctypes.c_uint * 3), ("shared", ctypes.c_uint), ("stream", _POINTER))
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared", ctypes.c_uint),
+        ("stream", _POINTER),
+    )
 
 
 class EmulatedDevice:
@@ -62,7 +67,9 @@ class EmulatedDevice:
             architecture = 800 if bin(code).count("1") % 2 else 900
             flags = f"-std=c++17 -shared -fPIC -w -DFORMAT_CODE={code}ull -D__CUDA_ARCH__={architecture}".split()
             source = Path(__file__).with_suffix(".cpp")
-            subprocess.run(["c++", *flags, "-fvisibility-inlines-hidden", "-I", NATIVE, source, "-o", built], check=True)
+            subprocess.run(
+                ["c++", *flags, "-fvisibility-inlines-hidden", "-I", NATIVE, source, "-o", built], check=True
+            )
         # PyDLL keeps the GIL, which the fibers' static state needs.
         self._kernels.append((ctypes.PyDLL(str(built)), variant))
         return len(self._kernels)

@@ -1,11 +1,20 @@
 """The census as NumPy and ml_dtypes see it, and values that put it to the test."""
 
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 
+import tensorsan as ts
 from tensorsan import formats
+from tensorsan._census import has_kernel, is_finite
+from tensorsan._views import adapt
 
 PARTS = {"complex128": "float64", "complex64": "float32", "complex32": "float16", "bcomplex32": "bfloat16"}
+
+
+# Older releases of ml_dtypes lack a few formats.
+NAMES = [format.name for format in formats.FORMATS if hasattr(ml_dtypes, format.name) or hasattr(np, format.name)]
 
 
 def dtype_of(name):
@@ -18,7 +27,9 @@ def expected(array, keep=None):
     keep = np.ones(array.shape, bool) if keep is None else np.broadcast_to(keep, array.shape)
     name = array.dtype.name
     part = dtype_of(PARTS.get(name, name))
-    stored = np.ascontiguousarray(array.astype(array.dtype.newbyteorder("=")) if array.dtype.byteorder == ">" else array)
+    stored = np.ascontiguousarray(
+        array.astype(array.dtype.newbyteorder("=")) if array.dtype.byteorder == ">" else array
+    )
     stored = stored.reshape(-1).view(part).reshape(array.size, 2 if name in PARTS else 1)[keep.reshape(-1)]
     with np.errstate(invalid="ignore"):
         values = stored.astype(np.float64)
@@ -37,6 +48,14 @@ def expected(array, keep=None):
     counts = [int(each.sum()) for each in (nan, posinf, neginf, (size == 0).all(1), subnormal.any(1), at_max.any(1))]
     first = tuple(map(int, np.unravel_index(bad[0], array.shape))) if len(bad) else None
     return len(values), *counts, float(size[np.isfinite(size)].max(initial=0)), first, first is None
+
+
+def assert_census(x, array, keep=None):
+    wanted = expected(array, keep)
+    assert dataclasses.astuple(ts.census(x)) == wanted
+    # A check gets its verdict by a shorter way.
+    if isinstance(view := adapt(x, has_kernel), ts.View) and view.format.has_nan:
+        assert is_finite(view) == wanted[-1]
 
 
 def expected_counts(array):

@@ -8,12 +8,15 @@ from itertools import islice
 from typing import cast
 
 from tensorsan._census import cpu, cuda, portable
-from tensorsan._census.codes import NOTHING, Counts, request
+from tensorsan._census.codes import FIRST_BAD_ONLY, NOTHING, Counts, request, storage_code
 from tensorsan._census.result import Census, combine
 from tensorsan._views import Array, Foreign, Piece, View, adapt, pieces_of
 
 Lane = tuple[int, int]
 """A GPU's number and a stream."""
+
+KERNELS = {"cpu", "cuda"}
+"""Arrays on other devices are counted by the portable backend."""
 
 # Each waiting thread has a queue to itself, so that it waits for nothing but its own work.
 _idle_queues: dict[int, list[cuda.Queue]] = {}
@@ -25,7 +28,7 @@ class CapturingError(RuntimeError):
 
 
 def has_kernel(device: str) -> bool:
-    return device == "cpu" or cuda.unavailable() is None
+    return device in KERNELS and (device == "cpu" or cuda.unavailable() is None)
 
 
 def census(x: object) -> Census:
@@ -45,6 +48,13 @@ def count(piece: Piece) -> Counts:
     if piece.gpu is None:
         return cpu.count(*request(piece))
     return _count_on_gpu([piece], lane_of(piece))[0]
+
+
+def is_finite(view: View) -> bool:
+    if view.gpu is not None:
+        return _count_on_gpu([view], lane_of(view))[0][7] == -1
+    code = storage_code(view.storage) | FIRST_BAD_ONLY
+    return cpu.count(view.address, code, view.shape, view.strides, view.band, view.offset, view.indirect)[7] == -1
 
 
 def count_all(pieces: Sequence[Piece]) -> list[Counts]:
@@ -69,7 +79,9 @@ def by_lane(pieces: Sequence[Piece]) -> dict[Lane | None, list[int]]:
 
 def lane_of(view: View) -> Lane:
     gpu = view.gpu or 0
-    if view.raw and all(view.shape):
+    if not view.raw:
+        return gpu, view.stream
+    if all(view.shape):
         # One read outside a GPU's memory would kill the context, and the caller's program with it.
         low, high = (0, 64 * view.shape[0]) if view.indirect else view.reach()
         for address in (view.address + low // 8, view.address + (high - 1) // 8):

@@ -21,6 +21,8 @@ NEGATED_REAL = 1 << 30
 NEGATED_IMAGINARY = 1 << 31
 BYTE_STRIDES = 1 << 32
 BIT_STRIDES = 2 << 32
+FIRST_BAD_ONLY = 1 << 34
+"""Lets the CPU kernel leave every count but first_bad wrong, which is faster in the cache."""
 
 
 @cache

@@ -27,11 +27,11 @@ def unavailable() -> str | None:
     if getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None):
         return "PyTorch is built for ROCm"
     try:
-        from tensorsan._census import driver
+        from tensorsan._census import driver, nvrtc
     except ImportError:
         return "cuda-bindings is not installed (pip install 'tensorsan[cuda]')"
     try:
-        driver.nvrtc.version()
+        nvrtc.version()
     except (RuntimeError, OSError):
         return "NVRTC is not installed (pip install 'tensorsan[cuda]')"
     try:

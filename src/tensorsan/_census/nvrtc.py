@@ -90,4 +90,4 @@ def _call(function: Any, *arguments: object) -> list[Any]:
     status, *results = function(*arguments)
     if status:
         raise TensorsanError(f"{function.__name__} failed with {status.name}")
-    return results
+    return list(results)

@@ -40,7 +40,7 @@ def combine(array: Array, counts: Sequence[Counts]) -> Census:
         (found,) = counts
         return Census(array.size, *found[:7], unravel(found[7], array.shape), found[7] < 0)
     parts, zeros = parts_of(array), array.implicit_zeros or 0
-    nan, posinf, neginf, zero, subnormal, at_max = (sum(each[field] for each in counts) for field in range(6))
+    nan, posinf, neginf, zero, subnormal, at_max = (sum(int(each[field]) for each in counts) for field in range(6))
     firsts = [(part, unravel(each[7], part.piece.shape)) for part, each in zip(parts, counts, strict=True)]
     first = min((part.place(index) for part, index in firsts if index is not None), default=None)
     size, max_abs = zeros + sum(part.piece.size for part in parts), max((each[6] for each in counts), default=0.0)

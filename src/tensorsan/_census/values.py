@@ -22,7 +22,7 @@ def all_values(piece: Piece) -> list[Any]:
     """Return a small piece's values in row-major order, with None for places that are not part of it."""
     values = np.full(piece.shape, None)
     for origin, chunk in piece.chunks(CHUNK_VALUES):
-        region = tuple(slice(start, start + length) for start, length in zip(origin, chunk.shape, strict=True))
+        region: Any = tuple(slice(start, start + length) for start, length in zip(origin, chunk.shape, strict=True))
         values[(*region, ...)] = _read(chunk)
     if (kept := piece.kept()) is not None:
         values[~kept] = None

@@ -6,16 +6,16 @@ import sys
 from collections.abc import Sequence
 from typing import TypeVar
 
-from tensorsan._census import CapturingError, combine, count, count_all, has_kernel
+from tensorsan._census import CapturingError, combine, count_all, has_kernel, is_finite
 from tensorsan._checks import deferred
-from tensorsan._checks.mode import ENVIRONMENT, INFO, KEY, SUBNORMAL, Mode, Setting, bits_of
+from tensorsan._checks.mode import ENVIRONMENT, EVERY_COUNT, KEY, Mode, Setting, bits_of
 from tensorsan._checks.verdict import Call, Outcome, judge
 from tensorsan._views import View, pieces_of
 from tensorsan._views.containers import Leaf, leaves_of
 
 T = TypeVar("T")
 
-_OFF = (b"off", "off", Mode.OFF, b"0")
+_OFF = (b"off", "off", Mode.OFF, b"0", b"OFF")
 _modules = sys.modules
 
 
@@ -37,11 +37,25 @@ def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = 
     if not bits:
         return x
     leaves = leaves_of(x, "x" if name is None else str(name), has_kernel)
-    if not (defer or bits & (INFO | SUBNORMAL)) and len(leaves) == 1 and _is_plainly_finite(leaves[0][2]):
-        return x
-    caller = sys._getframe(1)
-    run(leaves, Call(bits, caller.f_code.co_qualname, caller.f_code.co_filename, caller.f_lineno), defer)
+    # The everyday case, one plain array, builds nothing for a message that will not be needed.
+    if len(leaves) == 1 and not bits & EVERY_COUNT and type(view := leaves[0][2]) is View:
+        try:
+            if not view.format.has_nan or (not defer and is_finite(view)):
+                return x
+        except CapturingError:
+            defer = True
+        if defer:
+            deferred.defer_view(leaves[0][0], view, _call(bits))
+            return x
+    run(leaves, _call(bits), defer)
     return x
+
+
+def _call(bits: int) -> Call:
+    caller = sys._getframe(2)
+    code = caller.f_code
+    # Call() would take three times as long.
+    return tuple.__new__(Call, (bits, code.co_qualname, code.co_filename, caller.f_lineno, ""))
 
 
 def is_compiling() -> bool:
@@ -50,7 +64,7 @@ def is_compiling() -> bool:
 
 
 def run(leaves: Sequence[Leaf], call: Call, defer: bool) -> None:
-    everything = call.bits & (INFO | SUBNORMAL)
+    everything = call.bits & EVERY_COUNT
     if not everything:
         leaves = [leaf for leaf in leaves if not isinstance(leaf[2], View) or leaf[2].format.has_nan]
     if defer:
@@ -68,11 +82,3 @@ def run(leaves: Sequence[Leaf], call: Call, defer: bool) -> None:
         for (path, source, array), group in zip(leaves, groups, strict=True)
     ]
     return judge(outcomes)
-
-
-def _is_plainly_finite(array: object) -> bool:
-    """The everyday case, with nothing built for a message that will not be needed."""
-    try:
-        return type(array) is View and (not array.format.has_nan or count(array)[7] == -1)
-    except CapturingError:
-        return False

@@ -62,7 +62,7 @@ class _Checks:
         self._mode, self._write_only, self._defer = mode, tuple(write_only), defer
         self._name = getattr(function, "__qualname__", type(function).__name__)
         code = getattr(inspect.unwrap(function), "__code__", None)
-        self._place = (code.co_filename, code.co_firstlineno) if code else (None, None)
+        self._file, self._line = (code.co_filename, code.co_firstlineno) if code else (None, None)
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except ValueError:  # a builtin need not have a signature
@@ -95,4 +95,4 @@ class _Checks:
             walk = (Arguments if role == "input" else Results)(has_kernel)
             for name, value in values.items():
                 walk.visit(value, name)
-            run(walk.leaves, Call(bits, self._name, *self._place, role), self._defer)
+            run(walk.leaves, Call(bits, self._name, self._file, self._line, role), self._defer)

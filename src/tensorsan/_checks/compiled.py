@@ -26,7 +26,7 @@ def _check_tensor(tensor: torch.Tensor, path: str, bits: int, function: str, rol
 
 _check_tensor.register_fake(lambda *arguments: None)
 # An op with no result and no effect would be optimised away.
-_check_tensor.register_effect(torch.library.EffectType.ORDERED)
+_check_tensor.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[attr-defined]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -73,7 +73,10 @@ def _shape(array: Array, part: Part, first: Index, confined: list[bool], total: 
     region = piece
     for axis, at in enumerate(first):
         region = region.narrow(axis, at, at + 1) if confined[axis] else region
-    fixed = [True] * (len(place) - len(first)) + confined
+    # Axes of length 1 say nothing, and are shown as fixed only before one that is.
+    lead = next((axis for axis, length in enumerate(piece.shape) if length > 1), 0)
+    leading = len(place) - len(first) + (lead if any(confined) else 0)
+    fixed = [True] * leading + confined[leading - len(place) + len(first) :]
     if not any(fixed):
         to_the_end = piece.shape == tuple(array.shape) and total == piece.size - ravel(first, piece.shape)
         return f"every value from {wording.index(place)} on" if to_the_end and piece.band is None else ""

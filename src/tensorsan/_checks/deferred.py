@@ -13,7 +13,7 @@ from typing import Any
 from tensorsan._census import Counts, combine, count, cuda, portable
 from tensorsan._census.backends import Lane, lane_of
 from tensorsan._census.codes import NOTHING, Request, request
-from tensorsan._checks.mode import INFO, SUBNORMAL
+from tensorsan._checks.mode import EVERY_COUNT, INFO, SUBNORMAL
 from tensorsan._checks.verdict import Call, Outcome, judge, log
 from tensorsan._errors import TensorsanError
 from tensorsan._views import Array, Foreign, View, pieces_of
@@ -22,6 +22,7 @@ from tensorsan._views.containers import Leaf
 # A program that never flushes must not grow for ever. Beyond these, the oldest checks are settled early.
 _MOST_PENDING = 2 * cuda.Queue.capacity
 _MOST_OUTCOMES = 1000
+_WORTH_COLLECTING = 64
 
 # For each piece: its counts, or a function that waits for them, or None until the GPU has sent them.
 Pending = tuple[Call, str, Array, list[Any]]
@@ -32,6 +33,7 @@ class _Gpu:
     def __init__(self, index: int) -> None:
         self.queue = cuda.Queue(index)
         self.queued: deque[Address] = deque()
+        self.arrived: deque[Counts] = deque()
         self.watches = cuda.Watches(index)
         self.watched: dict[int, Address] = {}
 
@@ -42,9 +44,12 @@ class _Gpu:
         self.queued += addresses
 
     def collect(self, wait: bool) -> None:
-        for counts in self.queue.take(wait):
-            pending, piece = self.queued.popleft()
-            pending[3][piece] = counts
+        # By way of an attribute, so that a Ctrl-C in the loop cannot give results to the wrong checks.
+        self.arrived += self.queue.take(wait)
+        while self.arrived:
+            pending, piece = self.queued[0]
+            pending[3][piece] = self.arrived[0]
+            del self.queued[0], self.arrived[0]
 
     def replays(self) -> list[Outcome]:
         news = self.watches.news() if self.watched else {}
@@ -103,11 +108,25 @@ class _Backlog:
         self.pending += added
         self.settle(keep=_MOST_PENDING)
 
+    def add_view(self, path: str, view: View, call: Call) -> bool:
+        """The everyday case, in half the time of `add`. Returns False if it is not that case."""
+        gpu = self.gpus.get(view.gpu)  # type: ignore[arg-type]
+        if gpu is None or view.lent or (view.stream and gpu.queue.is_capturing(view.stream)):
+            return False
+        if len(gpu.queued) >= _WORTH_COLLECTING:
+            gpu.collect(wait=len(gpu.queued) == gpu.queue.capacity)
+            self.settle(keep=_MOST_PENDING)
+        pending: Pending = call, path, view.outline(), [None]
+        gpu.queue.put_many([request(view)], view.stream)
+        gpu.queued.append((pending, 0))
+        self.pending.append(pending)
+        return True
+
     def settle(self, keep: int) -> None:
         """Turn finished checks into outcomes, and wait for the oldest while more than `keep` remain."""
         while self.pending:
             call, path, array, counts = self.pending[0]
-            quiet = not call.bits & (INFO | SUBNORMAL)
+            quiet = not call.bits & EVERY_COUNT
             for piece, found in enumerate(counts):
                 if type(found) is not tuple:
                     if len(self.pending) <= keep:
@@ -145,6 +164,12 @@ _backlog = _Backlog()
 def defer(leaves: Sequence[Leaf], call: Call) -> None:
     with _backlog.lock:
         _backlog.add(leaves, call)
+
+
+def defer_view(path: str, view: View, call: Call) -> None:
+    with _backlog.lock:
+        if not _backlog.add_view(path, view, call):
+            _backlog.add([(path, None, view)], call)
 
 
 def flush() -> None:

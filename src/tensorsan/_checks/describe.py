@@ -89,9 +89,9 @@ def _statistics(source: object, array: Array, census: Census) -> str:
     deviation = math.sqrt((squares + counts * (means - mean) ** 2).sum() / counts.sum())
     with np.errstate(over="ignore"):
         mean, deviation = np.ldexp([mean, deviation], exponent)
-    low, high, mean, deviation = map(wording.number, (lows.min(), highs.max(), mean, deviation))
+    numbers = map(wording.number, (lows.min(), highs.max(), mean, deviation))
     what = "modulus " if any(piece.format.is_complex for piece in pieces_of(array)) else ""
-    return f"{what}{low} to {high}, mean {mean}, deviation {deviation}"
+    return what + "{} to {}, mean {}, deviation {}".format(*numbers)
 
 
 def _chunks(source: object, array: Array) -> Iterator[tuple[Any, Any]]:

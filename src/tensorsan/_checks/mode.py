@@ -7,7 +7,7 @@ import operator
 import os
 import re
 from functools import lru_cache
-from typing import SupportsIndex
+from typing import Any
 
 VARIABLE = "TENSORSAN_CHECK"
 
@@ -29,8 +29,10 @@ class Mode(enum.Flag):
     __hash__ = object.__hash__
 
 
-Setting = Mode | str | SupportsIndex | None
+Setting = Mode | str | int | None
 INFO, WARN, FAIL, SUBNORMAL = (flag.value for flag in Mode)
+EVERY_COUNT = INFO | SUBNORMAL
+"""Without these flags, all that matters is whether an array is finite."""
 
 # os.environ.get() takes longer than a check that is off may, so its table is read directly.
 ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
@@ -48,7 +50,7 @@ def bits_of(mode: Setting) -> int:
 
 
 @lru_cache(64, typed=True)
-def parse(setting: Setting | bytes) -> int:
+def parse(setting: Any) -> int:
     """`setting` is a mode, or the variable's value: bytes, or None if it is not set."""
     if setting is None or setting == b"":
         return FAIL

@@ -38,7 +38,8 @@ def not_an_array(x: object) -> TypeError:
 
 def adapter_for(x: object) -> Adapter | None:
     """Return None for what is not an array. Python's numbers and lists are not."""
-    adapter = _adapter_for_type(type(x))
+    kind: type = type(x)
+    adapter = _adapter_for_type(kind)
     if adapter is not _by_protocol:
         return adapter
     # Only the object can tell: some set an interface on the instance, and before Python 3.12 a buffer has no name.

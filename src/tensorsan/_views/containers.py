@@ -35,7 +35,7 @@ class Walk:
 
     def visit(self, x: Any, path: str) -> None:
         adapter = adapter_for(x)
-        if adapter is not None and not (self._open and self._is_inert(x)):
+        if adapter is not None and not (self._open and isinstance(x, bytes)):
             try:
                 self.leaves.append((path, x, adapter(x, self._has_kernel)))
             except (TypeError, ValueError) as error:

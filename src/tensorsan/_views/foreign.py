@@ -26,7 +26,7 @@ class Library:
         self.module: Any = module
 
     def working_on(self, array: Any) -> AbstractContextManager[Any]:
-        return np.errstate(all="ignore") if self.module is np else array.device  # type: ignore[no-any-return]
+        return np.errstate(all="ignore") if self.module is np else array.device
 
     def patterns(self, array: Any, region: Region, format: Format) -> list[Any]:
         """Return the bit patterns of a region, as signed integers: one array, or two for a complex format."""
@@ -88,7 +88,7 @@ class Foreign(Piece):
             return self.library.patterns(self.array, self.region, self.format)
         offset, strides = self.layout
         places = np.ogrid[self.region]
-        index = offset + sum(place * stride for place, stride in zip(places, strides, strict=True))
+        index = np.asarray(offset + sum(place * stride for place, stride in zip(places, strides, strict=True)))
         begin, end = int(index.min()), int(index.max()) + 1
         picks = self.library.upload(index - begin, self.array)
         return [part[picks] for part in self.library.patterns(self.array, (slice(begin, end),), self.format)]

@@ -40,7 +40,7 @@ def adapt(array: Any, has_kernel: Callable[[str], bool]) -> Array:
         raise NoDataError("a JAX tracer holds no data; check the function's result, or use jax.debug.callback")
     if array.is_deleted():
         raise NoDataError("this JAX array holds no data: it was deleted or donated")
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     # Replicas share their start, and count once.
     shards = {tuple(part.start or 0 for part in shard.index): shard.data for shard in array.addressable_shards}

@@ -69,10 +69,10 @@ def _numbers_by_pattern(format: Format) -> NDArray[Any]:
     """Built from the table of formats, so that it covers those that the installed ml_dtypes lacks."""
     count = 1 << format.part_bits
     if format.kind is Kind.BOOLEAN:
-        return np.arange(count) != 0
+        return np.arange(count).astype(bool)
     if not format.is_float:
         return np.roll(np.arange(count) - count // 2, count // 2) if format.signed else np.arange(count)
-    numbers = np.full(count >> format.signed, np.nan, np.float32)
+    numbers: NDArray[Any] = np.full(count >> format.signed, np.nan, np.float32)
     numbers[: format.max_pattern + 1] = [format.value(pattern) for pattern in range(format.max_pattern + 1)]
     if format.has_inf:
         numbers[format.max_pattern + 1] = np.inf

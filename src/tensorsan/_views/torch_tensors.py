@@ -29,7 +29,9 @@ class _Torch(Library):
     def patterns(self, array: Any, region: Region, format: Format) -> list[Any]:
         if array.dtype is _PAIRS:
             *leading, last = region
-            pairs = torch.atleast_1d(array.view(torch.int8))[(*leading, slice(last.start // 2, (last.stop + 1) // 2))]
+            pairs = array.view(torch.int8).view(array.shape or (1,))[
+                (*leading, slice(last.start // 2, (last.stop + 1) // 2))
+            ]
             values = torch.stack([pairs, pairs >> 4], -1).flatten(-2)
             return [values.narrow(-1, last.start % 2, last.stop - last.start)]
         values = array.detach()[region].resolve_conj().resolve_neg()
@@ -74,8 +76,8 @@ def adapt(tensor: torch.Tensor, has_kernel: HasKernel) -> Array:
     elif tensor.is_meta:
         raise NoDataError("a meta tensor holds no data")
     else:
-        shape = (*shape[:-1], 2 * (shape[-1] if shape else 1)) if dtype is _PAIRS else shape
-        return Foreign(tensor, _LIBRARY, stored.format, shape, tensor.device.type)
+        values = (*shape[:-1], 2 * (shape[-1] if shape else 1)) if dtype is _PAIRS else shape
+        return Foreign(tensor, _LIBRARY, stored.format, values, tensor.device.type)
     # FSDP frees a parameter's storage and keeps its shape.
     if (not address or (tensor.storage_offset() and not tensor.untyped_storage().data_ptr())) and all(shape):
         raise NoDataError("this tensor holds no data: its storage is empty or was freed")

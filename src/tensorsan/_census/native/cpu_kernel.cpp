@@ -34,16 +34,26 @@ class Kernel {
     static constexpr int kParts = family == Family::complex ? 2 : 1;
     static constexpr bool kInteger = family >= Family::signed_integer;
 
-    // A comparison gives -1 where it holds, so masks are subtracted to count them.
+    struct Counter {
+        typedef std::make_unsigned_t<Lane> Lanes __attribute__((vector_size(kVectorBytes)));
+        Lanes lanes{};
+
+        // A comparison gives -1 where it holds.
+        void add(Vector mask) { lanes -= Lanes(mask); }
+        Wide bits() const { return Wide(lanes); }
+    };
+
     struct Block {
-        Vector zero{}, tiny{}, at_max{}, nan{}, posinf{}, neginf{}, peak{}, alarm{};
+        Counter zero, tiny, at_max, nan, posinf, neginf;
+        Vector peak{}, alarm{};
     };
 
   public:
     explicit Kernel(const Encoding& encoding)
         : mask_(all(kInteger ? low_bits(encoding.width) : encoding.magnitude_mask())), sign_(all(encoding.sign_bit())),
           min_normal_(all(encoding.min_normal())), max_(all(encoding.max_finite())),
-          nan_above_(encoding.kind == Kind::ieee ? all(encoding.infinity()) : max_) {
+          nan_above_(encoding.kind == Kind::ieee ? all(encoding.infinity()) : max_),
+          first_bad_only_(encoding.first_bad_only) {
         for (int lane = 0; encoding.negated && lane < kLanes; ++lane)
             if (encoding.negated >> lane % kParts & 1) negated_[lane] = sign_[lane];
     }
@@ -75,20 +85,31 @@ class Kernel {
     static Vector all(u64 pattern) { return Vector{} + Lane(pattern); }
     static Vector larger(Vector a, Vector b) { return a > b ? a : b; }
 
+    static Vector load(const u8* data) {
+        Vector value;
+        std::memcpy(&value, data, kVectorBytes);
+        return value;
+    }
+
+    static void prefetch(const u8* step) {
+        for (u64 line = 0; line < kStepBytes; line += 64)
+            __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(step) + line + kPrefetchBytes));
+    }
+
     static u64 total(Wide sums) {
         u64 sum = 0;
         for (int i = 0; i < kVectorBytes / 8; ++i) sum += sums[i];
         return sum;
     }
 
-    static bool any(Vector lanes) {
+    static bool any(Wide lanes) {
         u64 bits = 0;
-        for (int i = 0; i < kVectorBytes / 8; ++i) bits |= Wide(lanes)[i];
+        for (int i = 0; i < kVectorBytes / 8; ++i) bits |= lanes[i];
         return bits;
     }
 
-    static Wide widen(Vector counters) {
-        Wide sums = Wide(counters);
+    static Wide widen(Counter counter) {
+        Wide sums = counter.bits();
         if (sizeof(Lane) <= 1) sums = (sums & 0x00ff00ff00ff00ff) + (sums >> 8 & 0x00ff00ff00ff00ff);
         if (sizeof(Lane) <= 2) sums = (sums + (sums >> 16)) & 0x0000ffff0000ffff;
         if (sizeof(Lane) <= 4) sums = (sums + (sums >> 32)) & 0xffffffff;
@@ -108,17 +129,19 @@ class Kernel {
 
     // Returns whether the block holds a NaN or an Inf.
     bool add(const u8* data, u64 bytes) {
+        if constexpr (std::is_signed_v<Lane> && family != Family::negative_zero_is_nan)
+            if (first_bad_only_) return holds_bad(data, bytes);
         Block block;
         // Extremes come in stretches, such as masks, so a block that follows one is not tried the quick way first.
         if (!thorough_) {
             block = scan<false>(data, bytes);
-            thorough_ = any(block.alarm | Vector(block.peak >= max_));
+            thorough_ = any(Wide(block.alarm | Vector(block.peak >= max_)));
         }
         bool bad = false;
         if (thorough_) {
             block = scan<true>(data, bytes);
-            bad = any(block.nan | block.posinf | block.neginf);
-            thorough_ = bad || any(block.at_max);
+            bad = any(block.nan.bits() | block.posinf.bits() | block.neginf.bits());
+            thorough_ = bad || any(block.at_max.bits());
             at_max_ += widen(block.at_max);
             nan_ += widen(block.nan);
             posinf_ += widen(block.posinf);
@@ -130,19 +153,25 @@ class Kernel {
         return bad;
     }
 
+    // Half the work of counting, which shows when the data is in the cache.
+    bool holds_bad(const u8* data, u64 bytes) const {
+        Vector signs{};
+        for (u64 step = 0; step < bytes; step += kStepBytes) {
+            prefetch(data + step);
+#pragma GCC unroll 4
+            for (int i = 0; i < kUnroll; ++i) signs |= max_ - magnitude(load(data + step + i * kVectorBytes));
+        }
+        return any(Wide(signs < 0));
+    }
+
     template <bool thorough>
     Block scan(const u8* data, u64 bytes) const {
         Block block;
         for (u64 step = 0; step < bytes; step += kStepBytes) {
-            for (u64 line = 0; line < kStepBytes; line += 64)
-                __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(data) + step + line + kPrefetchBytes));
+            prefetch(data + step);
             Vector finite[kUnroll];
 #pragma GCC unroll 4
-            for (int i = 0; i < kUnroll; ++i) {
-                Vector value;
-                std::memcpy(&value, data + step + i * kVectorBytes, kVectorBytes);
-                finite[i] = count<thorough>(value, block);
-            }
+            for (int i = 0; i < kUnroll; ++i) finite[i] = count<thorough>(load(data + step + i * kVectorBytes), block);
             block.peak = larger(block.peak, larger(larger(finite[0], finite[1]), larger(finite[2], finite[3])));
         }
         return block;
@@ -152,29 +181,30 @@ class Kernel {
     template <bool thorough>
     Vector count(Vector value, Block& block) const {
         const Vector size = magnitude(value), zero = Vector(size == 0);
-        block.zero -= both(zero);
+        block.zero.add(both(zero));
         if constexpr (kInteger) {
-            if (thorough) block.at_max -= Vector(size >= max_);
+            if (thorough) block.at_max.add(Vector(size >= max_));
             return size;
         }
         const Vector tiny = Vector(size < min_normal_);
-        block.tiny -= kParts == 1 ? tiny : both(zero) | either(tiny & ~zero);
-        if (thorough) block.at_max -= either(Vector(size == max_));
+        block.tiny.add(kParts == 1 ? tiny : both(zero) | either(tiny & ~zero));
+        if (thorough) block.at_max.add(either(Vector(size == max_)));
         if constexpr (family == Family::negative_zero_is_nan) {
-            if (thorough) block.nan -= Vector(value == sign_);
+            if (thorough) block.nan.add(Vector(value == sign_));
             else block.alarm |= Vector(value == sign_);
             return size;
         }
         if (!thorough) return size;
         const Vector bad = Vector(size > max_), nan = either(Vector(size > nan_above_));
         const Vector posinf = either(bad & Vector((value ^ negated_) == size)) & ~nan;
-        block.nan -= nan;
-        block.posinf -= posinf;
-        block.neginf -= either(bad) & ~(nan | posinf);
+        block.nan.add(nan);
+        block.posinf.add(posinf);
+        block.neginf.add(either(bad) & ~(nan | posinf));
         return size & ~bad;
     }
 
     const Vector mask_, sign_, min_normal_, max_, nan_above_;
+    const bool first_bad_only_;
     Vector negated_{}, peak_{};
     Wide zero_{}, tiny_{}, at_max_{}, nan_{}, posinf_{}, neginf_{};
     bool thorough_ = false;

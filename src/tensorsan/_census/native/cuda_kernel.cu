@@ -126,11 +126,16 @@ struct Tensor {
         for (int i = 0; i < kLoads; ++i)
             if (whole(i * spacing)) share.vectors[i] = load_whole(first + u32(i * spacing) * kValueBits / 8);
         if (whole(0) && whole((kLoads - 1) * spacing)) return share;
+#pragma unroll 1
+        for (int i = 0, at = 0; i < kLoads; ++i, at += spacing) {
+            if (whole(at) || at >= end || at + kVectorValues <= begin) continue;
+            // The edges of many rows are read inline, while the loads above are in flight; a call would wait for them.
+            const Vector rest = !one_row && aligned
+                                    ? gather_lanes<true>(first + u32(at) * kValueBits / 8, 0, kValueBits, begin - at, end - at)
+                                    : gather(row.base, bit + at * step, step, begin - at, end - at);
 #pragma unroll
-        for (int i = 0; i < kLoads; ++i) {
-            const int at = i * spacing;
-            if (!whole(at) && at < end && at + kVectorValues > begin)
-                share.vectors[i] = gather(row.base, bit + at * step, step, begin - at, end - at);
+            for (int place = 0; place < kLoads; ++place)
+                if (place == i) share.vectors[place] = rest;
         }
         return share;
     }
@@ -234,16 +239,26 @@ inline u64 merge_block(const Tally& tally) {
     return merged;
 }
 
+// Returns how many came before, and orders memory as a fence on each side would, for less.
+inline u32 arrive(u32* arrivals, u32 blocks) {
+#ifdef __CUDACC_RTC__
+    u32 before;
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(arrivals), "r"(blocks - 1) : "memory");
+    return before;
+#else
+    return atomicInc(arrivals, blocks - 1);
+#endif
+}
+
 // Called by the first warp. Returns true in the last block to arrive, whose `word` is then that of the whole tensor.
 inline bool merge_grid(u64& word, Slot* slot, u32 blocks) {
     if (blocks == 1) return true;
     const u32 field = threadIdx.x;
     if (word && field < kPeak) atomicAdd(&slot->words[field], word);
     else if (word) atomicMax(&slot->words[field], word);
-    __threadfence();
     __syncwarp();
-    if (__shfl_sync(kWholeWarp, field == 0 ? atomicInc(&slot->arrivals, blocks - 1) : 0, 0) != blocks - 1) return false;
-    __threadfence();
+    if (__shfl_sync(kWholeWarp, field == 0 ? arrive(&slot->arrivals, blocks) : 0, 0) != blocks - 1) return false;
+    __syncwarp();
     if (field < kFields) word = atomicExch(&slot->words[field], 0ull);
     return true;
 }

@@ -137,10 +137,10 @@ class Tally {
         const bool bad = alarm || (format().can_be_bad() && peak.value() > max_finite);
         if (bad) {
             peak = Peak();
-            for_each(vectors, [&](Parts value) { add_bad(value, peak); });
+            look_again(vectors, [&](Parts value) { add_bad(value, peak); });
         }
         if (peak.value() >= max_finite)
-            for_each(vectors, [&](Parts value) { count(counters_[kAtMax], at_max(value.real) | at_max(value.imaginary)); });
+            look_again(vectors, [&](Parts value) { count(counters_[kAtMax], at_max(value.real) | at_max(value.imaginary)); });
         peak_.add(peak);
         return bad;
     }
@@ -156,6 +156,17 @@ class Tally {
   private:
     // It is cheaper to count the normal values and subtract.
     static constexpr bool kCountsNormals = format().is_float() && format().has_zero() && kParts == 1;
+
+    // Hides that the words are those of the first look. The compiler would keep its flags for reuse, and spill.
+    template <class Function>
+    static void look_again(const Vector (&vectors)[kLoads], Function function) {
+        for_each(vectors, [&](Parts value) {
+#ifdef __CUDACC_RTC__
+            if constexpr (kWordLanes > 1) asm volatile("" : "+r"(value.real), "+r"(value.imaginary));
+#endif
+            function({value.real, kParts == 2 ? value.imaginary : value.real});
+        });
+    }
 
     template <class Function>
     static void for_each(const Vector (&vectors)[kLoads], Function function) {

@@ -129,6 +129,7 @@ NB_MODULE(_native, module) {
         .def("__init__", init_gpu)
         .def("is_capturing", [](Gpu& gpu, u64 stream) { return gpu.is_capturing(pointer<void*>(stream)); })
         .def_rw("resident_blocks", &Gpu::resident_blocks)
+        .def_rw("one_wave_tiles", &Gpu::one_wave_tiles)
         .def_rw("waves", &Gpu::waves)
         .def_rw("wave_tiles", &Gpu::wave_tiles)
         .def_rw("overlaps_launches", &Gpu::overlaps_launches);

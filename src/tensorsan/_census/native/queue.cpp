@@ -135,9 +135,11 @@ void Gpu::start(u64 code, Variant variant, u64 blocks, void* stream, void* argum
 
 // One wave of blocks is the cheapest to start, to merge and to skip. More waves even out the end of a long read.
 u64 Gpu::tiles_per_block(u64 tiles, bool one_tensor, const Proof& proof) const {
+    // Merging blocks takes longer than reading a few tiles.
+    if (one_tensor && tiles <= 3) return tiles;
     const u64 in_one_wave = div_up(tiles, resident_blocks);
     const u64 in_many = std::max<u64>(div_up(in_one_wave, waves), std::min<u64>(in_one_wave, wave_tiles));
-    const bool one_wave = proof.a || proof.b || (one_tensor && in_one_wave < u64(waves) * wave_tiles);
+    const bool one_wave = proof.a || proof.b || (one_tensor && in_one_wave < one_wave_tiles);
     return std::min(one_wave ? in_one_wave : in_many, kMaxTilesPerBlock);
 }
 

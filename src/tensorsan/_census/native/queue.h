@@ -49,7 +49,7 @@ class Gpu {
     void prepare(const Job* jobs, size_t count, Watch watch);
     void launch(const Job* jobs, size_t count, void* stream, const Target& target, const Proof& proof = {});
 
-    u32 resident_blocks, waves = 16, wave_tiles = 4;
+    u32 resident_blocks, waves = 16, wave_tiles = 4, one_wave_tiles = 64;
     bool overlaps_launches;
 
   private:

@@ -1,0 +1,144 @@
+"""The census and `ts.check` on the CPU, beside the read ceiling and the checks that people write by hand.
+
+Usage: python benchmarks/census_cpu.py
+"""
+
+import ctypes
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import tensorsan as ts
+from tensorsan._census import cpu
+
+BYTES = 1 << 30
+FORMATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2fnuz", "complex64", "int8"]
+PEERS_FORMATS = ["float32", "bfloat16", "float8_e4m3fn"]
+
+READ = """
+#include <atomic>
+#include <thread>
+#include <vector>
+typedef unsigned long Vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__), aligned(1)));
+extern "C" unsigned long xor_all(const char* data, long bytes, int threads, long ahead) {
+    std::atomic<long> next{0};
+    std::atomic<unsigned long> all{0};
+    auto work = [&] {
+        Vector bits{};
+        for (long begin; (begin = next.fetch_add(1 << 21)) < bytes;)
+            for (const char* at = data + begin; at < data + begin + (1 << 21); at += 64) {
+                if (ahead) __builtin_prefetch(at + ahead);
+                for (int i = 0; i < 64; i += sizeof bits) bits ^= *(const Vector*)(at + i);
+            }
+        for (int i = 0; i < sizeof bits / 8; ++i) all ^= bits[i];
+    };
+    std::vector<std::thread> helpers;
+    for (int i = 1; i < threads; ++i) helpers.emplace_back(work);
+    work();
+    for (auto& helper : helpers) helper.join();
+    return all;
+}"""
+
+
+def seconds(work, repeats=3, number=1):
+    return min(timeit.repeat(work, repeat=repeats, number=number)) / number
+
+
+def compile_reader():
+    with tempfile.TemporaryDirectory() as directory:
+        library = Path(directory, "read.so")
+        flags = ["-O3", "-march=native", "-shared", "-fPIC", "-pthread", "-xc++", "-", "-o", library]
+        subprocess.run(["c++", *flags], input=READ, text=True, check=True)
+        reader = ctypes.CDLL(str(library)).xor_all
+    reader.argtypes = ctypes.c_void_p, ctypes.c_long, ctypes.c_int, ctypes.c_long
+    return reader
+
+
+def normals(name, count):
+    return (np.random.default_rng(0).standard_normal(count) * 4).astype(getattr(ml_dtypes, name, name))
+
+
+def bandwidth():
+    reader, memory, cores = compile_reader(), np.empty(BYTES, np.uint8), cpu.thread_limit()
+    print(f"\n{BYTES >> 20} MiB, GB/s{'one core':>16}{'ceiling':>15}{f'{cores} cores':>10}{'ceiling':>16}   peers")
+    for name in FORMATS:
+        piece = normals(name, 1 << 18)
+        array = memory.view(piece.dtype)
+        array.reshape(-1, piece.size)[:] = piece
+        row = f"{name:<20}"
+        for threads, repeats in ((1, 2), (cores, 7)):
+            cpu.limit_threads(threads)
+            # The ceiling is measured anew beside each figure, at its best distance of prefetch.
+            read = min(
+                seconds(lambda a=ahead, t=threads: reader(memory.ctypes.data, BYTES, t, a), repeats)
+                for ahead in (0, 2048)
+            )
+            count = seconds(lambda a=array: ts.census(a), 2 * repeats)
+            row += f"{BYTES / count / 1e9:10.1f}{BYTES / read / 1e9:9.1f} ({read / count:4.0%})"
+        print(row + (peers(array[: array.size // 8]) if name in PEERS_FORMATS else ""))
+
+
+def peers(array):
+    text = f"   np.isfinite {array.nbytes / seconds(lambda: np.isfinite(array).all(), 2) / 1e9:.1f}"
+    if array.itemsize == 1:
+        return text
+    tensor = torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
+    return f"{text}, torch.isfinite {array.nbytes / seconds(lambda: tensor.isfinite().all(), 2) / 1e9:.1f}"
+
+
+def against_numpy():
+    sizes = [100_000, 1_000_000, 10_000_000]
+    print(f"\nts.check / np.isfinite(x).all(), us{sizes[0]:>9,}" + "".join(f"{size:>20,}" for size in sizes[1:]))
+    for name in ("float64", "float32", "float16", "bfloat16", "complex64", "complex128"):
+        row = f"{name:<24}"
+        for size in sizes:
+            x, number = np.resize(normals(name, sizes[0]), size), max(2_000_000 // size, 1)
+            ours, theirs = (
+                seconds(work, 5, number) * 1e6 for work in (lambda x=x: ts.check(x), lambda x=x: np.isfinite(x).all())
+            )
+            row += f"{f'{ours:.1f} / {theirs:.1f}':>20}"
+        print(row)
+
+
+def small():
+    names = {"ts": ts, "np": np, "x": np.ones(16, np.float32), "t": torch.ones(16)}
+    print("\n16 float32 values, us")
+
+    def show(statement, label=""):
+        print(
+            f"{label or statement:<34}{min(timeit.repeat(statement, globals=names, repeat=50, number=500)) / 500 * 1e6:6.2f}"
+        )
+
+    for statement in ("ts.check(x)", "ts.check(t)", "np.isfinite(x).all()", "t.isfinite().all().item()"):
+        show(statement)
+    os.environ["TENSORSAN_CHECK"] = "off"
+    show("ts.check(x)", "ts.check(x), mode off")
+    del os.environ["TENSORSAN_CHECK"]
+
+
+def imports():
+    print("\nWhole process, ms")
+    for program in ("import numpy, ml_dtypes", "import tensorsan", "import tensorsan; tensorsan.check(1.0)"):
+        times = []
+        for _ in range(7):
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-c", program], check=True)
+            times.append(time.perf_counter() - start)
+        print(f"{program:<42}{statistics.median(times) * 1e3:6.0f}")
+
+
+if __name__ == "__main__":
+    print(f"{cpu.instruction_sets()[0]}, NumPy {np.__version__}, PyTorch {torch.__version__}")
+    bandwidth()
+    against_numpy()
+    small()
+    imports()

@@ -1,0 +1,164 @@
+"""Every kind of PyTorch tensor, and checks inside torch.compile."""
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tensorsan as ts
+from census.fixtures import to_torch
+from census.oracle import assert_census, pack, sample
+from tensorsan._census import backends
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(params=["cpu", "portable", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.setattr(backends, "KERNELS", set())
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+def test_dense_tensors(device):
+    values = sample("float32", 120, edges=0.1).reshape(2, 3, 4, 5)
+    tensor = to_torch(values).to(device)
+    assert_census(torch.nn.Parameter(tensor), values)
+    assert_census(tensor.contiguous(memory_format=torch.channels_last), values)
+    assert_census(tensor[1, :, ::2].mT.expand(2, 3, 5, 2), np.broadcast_to(values[1, :, ::2].mT, (2, 3, 5, 2)))
+    assert_census(tensor.as_subclass(type("Image", (torch.Tensor,), {})), values)
+    assert_census(tensor[:0], values[:0])
+    with torch.inference_mode():
+        assert_census(tensor.clone(), values)
+
+
+def test_conj_and_neg_bits(device):
+    values = np.array([1j, complex(1, np.inf), complex(2, np.inf), complex(-np.inf, 0)], np.complex64)
+    tensor = torch.tensor(values, device=device)
+    assert tensor.conj().is_conj() and tensor.conj().imag.is_neg()
+    assert_census(tensor.conj(), values.conj())
+    assert_census(tensor.conj().imag, -values.imag)
+    assert_census(torch._neg_view(tensor.conj()), -values.conj())
+    assert ts.describe(tensor.conj().imag).endswith("[-1, -inf, -inf, -0]")
+
+
+def test_packed_fp4(device):
+    values = sample("float4_e2m1fn", 48).reshape(4, 12)
+    tensor = torch.tensor(pack(values), device=device).view(4, 6).view(torch.float4_e2m1fn_x2)
+    transposed = values.reshape(4, 6, 2).transpose(1, 0, 2).reshape(6, 8)
+    for each, wanted in [(tensor, values), (tensor.T, transposed), (tensor[1, 2], values[1, 4:6])]:
+        assert_census(each, wanted)
+        assert ts.describe(each, values=48).split("; ")[1:] == ts.describe(wanted, values=48).split("; ")[1:]
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
+def test_sparse_tensors(device, layout):
+    dense = torch.zeros(4, 6)
+    dense[[0, 1, 2, 3, 1], [0, 5, 0, 3, 4]] = torch.tensor([2, torch.nan, torch.inf, -1, 1e-40])
+    blocks = (2, 3) if layout.startswith("b") else None
+    for each in (dense, torch.stack([dense.nan_to_num(1, 1), dense])):
+        assert_census(each.to(device).to_sparse(layout=getattr(torch, f"sparse_{layout}"), blocksize=blocks), each)
+
+
+def test_duplicate_sparse_entries_are_summed(device):
+    assert ts.census(torch.sparse_coo_tensor([[1, 1]], [3e38, 3e38], (3,), device=device)).first_bad == (1,)
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_nested_tensors(device, layout):
+    items = [torch.ones(2, 3), torch.ones(4, 3)]
+    items[1][3] = torch.nan
+    nested = torch.nested.nested_tensor(items, layout=layout, device=device)
+    assert ts.census(nested) == ts.Census(18, 3, 0, 0, 0, 0, 0, 1.0, (1, 3, 0), False)
+    with pytest.raises(ts.NumericsError, match=r"(?s)\[2, \*, 3\] \(nested\).*all of \[1, 3, :\]"):
+        ts.check(nested)
+
+
+def test_dtensor_is_checked_on_this_rank():
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        tensor = DTensor.from_local(torch.tensor([1, torch.inf]), init_device_mesh("cpu", (1,)), [Shard(0)])
+        with pytest.raises(ts.NumericsError, match=r"(?s)1 \+Inf.*this rank's shard"):
+            ts.check(tensor)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_wrappers_and_other_layouts():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    bad = torch.tensor([[1, torch.nan]])
+    with pytest.raises(ts.NumericsError, match=r"x\.b in"):
+        ts.check(TwoTensor(torch.ones(1, 2), bad))
+    with pytest.raises(ts.NumericsError):
+        torch.vmap(ts.check)(bad)
+    assert_census(bad.to_mkldnn(), bad)
+    assert ts.census(torch.quantize_per_tensor(torch.tensor([0.0, 3]), 0.5, 4, torch.quint8)).max_abs == 3
+
+
+def test_tensors_without_data_say_so():
+    with FakeTensorMode():
+        fake = torch.ones(3)
+    freed = torch.ones(8)
+    tail = freed[4:]
+    freed.untyped_storage().resize_(0)
+    for tensor, word in [(torch.ones(3, device="meta"), "meta"), (fake, "fake"), (freed, "freed"), (tail, "freed")]:
+        with pytest.raises(ValueError, match=f"cannot check w: .*{word}"):
+            ts.check(tensor, "w")
+        assert "holds no data" in ts.describe(tensor)
+
+
+def test_a_check_dispatches_no_op_even_to_explain_a_failure():
+    class Forbid(TorchDispatchMode):
+        def __torch_dispatch__(self, op, *_):
+            raise AssertionError(op)
+
+    bad = torch.full((3, 3), torch.nan).triu()
+    with Forbid(), pytest.raises(ts.NumericsError, match="around"):
+        ts.check([bad])
+
+
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [
+        ("cpu", {}),
+        pytest.param("cuda", {}, marks=pytest.mark.gpu),
+        pytest.param("cuda", {"mode": "reduce-overhead"}, marks=pytest.mark.gpu),
+    ],
+)
+def test_compiled_checks_break_no_graph_and_are_not_optimised_away(device, options):
+    @torch.compile(fullgraph=True, **options)
+    def step(x):
+        ts.check({"unused": [x.sqrt(), None]}, "roots")
+        return x * 2
+
+    good = torch.ones(4, device=device)
+    for _ in range(4):
+        step(good)
+    ts.flush()
+    step(-good), step(good)
+    with pytest.raises(ts.NumericsError, match=r"roots\['unused'\]\[0\] in compiled code: 4 NaN"):
+        ts.flush()
+
+
+def test_compiled_checks_follow_the_mode_and_keep_gradients(monkeypatch, caplog):
+    @ts.checked
+    def log(x, scale=float("inf")):
+        return x.log()
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(x):
+        return log(ts.check(x, mode=ts.Mode.INFO)).sum()
+
+    x = torch.tensor([-1.0, 2.0], requires_grad=True)
+    monkeypatch.setenv("TENSORSAN_CHECK", "off")
+    step(x).backward()
+    ts.flush()
+    assert x.grad.tolist() == [-1, 0.5] and "2 finite" in caplog.text
+    monkeypatch.setenv("TENSORSAN_CHECK", "fail")
+    step(x)
+    with pytest.raises(ts.NumericsError, match=r"output <result> of .*log"):
+        ts.flush()

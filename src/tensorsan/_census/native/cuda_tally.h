@@ -157,14 +157,20 @@ class Tally {
     // It is cheaper to count the normal values and subtract.
     static constexpr bool kCountsNormals = format().is_float() && format().has_zero() && kParts == 1;
 
+    template <class Bits>
+    static Bits opaque(Bits word) {
+#ifdef __CUDACC_RTC__
+        if constexpr (sizeof word == 4 && kWordLanes > 1) asm volatile("" : "+r"(word));
+#endif
+        return word;
+    }
+
     // Hides that the words are those of the first look. The compiler would keep its flags for reuse, and spill.
     template <class Function>
     static void look_again(const Vector (&vectors)[kLoads], Function function) {
         for_each(vectors, [&](Parts value) {
-#ifdef __CUDACC_RTC__
-            if constexpr (kWordLanes > 1) asm volatile("" : "+r"(value.real), "+r"(value.imaginary));
-#endif
-            function({value.real, kParts == 2 ? value.imaginary : value.real});
+            const Word real = opaque(value.real);
+            function({real, kParts == 2 ? opaque(value.imaginary) : real});
         });
     }
 
@@ -180,7 +186,7 @@ class Tally {
     static Word finite_magnitude(Word word) {
         const Flags bad = bad_lanes(word);
         if constexpr (kWordLanes == 1) return bad ? 0 : magnitude(word);
-        else return magnitude(word) & ~((bad >> (kLaneWidth - 1)) * Word(low_bits(kLaneWidth)));
+        else return magnitude(word) & ~((Word(bad) >> (kLaneWidth - 1)) * Word(low_bits(kLaneWidth)));
     }
 
     static Flags positive(Word word, int part) { return top_bits(format().negated >> part & 1 ? word : ~word); }

@@ -114,9 +114,8 @@ def small():
     print("\n16 float32 values, us")
 
     def show(statement, label=""):
-        print(
-            f"{label or statement:<34}{min(timeit.repeat(statement, globals=names, repeat=50, number=500)) / 500 * 1e6:6.2f}"
-        )
+        best = min(timeit.repeat(statement, globals=names, repeat=50, number=500)) / 500
+        print(f"{label or statement:<34}{best * 1e6:6.2f}")
 
     for statement in ("ts.check(x)", "ts.check(t)", "np.isfinite(x).all()", "t.isfinite().all().item()"):
         show(statement)

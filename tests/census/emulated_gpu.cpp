@@ -11,8 +11,12 @@
 #define __noinline__
 #define __shared__ static
 
-struct uint4 { unsigned x, y, z, w; };
-static struct { unsigned x; } threadIdx, blockIdx, gridDim;
+struct uint4 {
+    unsigned x, y, z, w;
+};
+static struct {
+    unsigned x;
+} threadIdx, blockIdx, gridDim;
 static ucontext_t scheduler, fibers[256];
 static unsigned round_number, posted[2][256];
 
@@ -38,21 +42,38 @@ static unsigned __reduce_add_sync(unsigned, unsigned value) {
     for (int lane = 0; lane < 32; ++lane) sum += lanes[lane];
     return sum;
 }
-static unsigned __ballot_sync(unsigned mask, bool vote) { return __reduce_add_sync(mask, unsigned(vote) << threadIdx.x % 32); }
+static unsigned __ballot_sync(unsigned mask, bool vote) {
+    return __reduce_add_sync(mask, unsigned(vote) << threadIdx.x % 32);
+}
 
-template <class T> static void atomicAdd(T* at, T value) { *at += value; }
-template <class T> static void atomicMax(T* at, T value) { *at = std::max(*at, value); }
-template <class T> static T atomicExch(T* at, T value) { std::swap(*at, value); return value; }
+template <class T>
+static void atomicAdd(T* at, T value) {
+    *at += value;
+}
+template <class T>
+static void atomicMax(T* at, T value) {
+    *at = std::max(*at, value);
+}
+template <class T>
+static T atomicExch(T* at, T value) {
+    std::swap(*at, value);
+    return value;
+}
 static unsigned atomicInc(unsigned* at, unsigned last) { return atomicExch(at, *at >= last ? 0 : *at + 1); }
 
 // A GPU faults on a misaligned load.
-template <class T> static T __ldg(const T* at) { return size_t(at) % sizeof(T) ? std::abort(), *at : *at; }
+template <class T>
+static T __ldg(const T* at) {
+    return size_t(at) % sizeof(T) ? std::abort(), *at : *at;
+}
 static double __ldcg(const double* at) { return *at; }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static int __ffs(unsigned bits) { return __builtin_ffs(int(bits)); }
 static double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 static long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
-static unsigned __vmaxu2(unsigned a, unsigned b) { return std::max(a >> 16, b >> 16) << 16 | std::max(a & 0xffff, b & 0xffff); }
+static unsigned __vmaxu2(unsigned a, unsigned b) {
+    return std::max(a >> 16, b >> 16) << 16 | std::max(a & 0xffff, b & 0xffff);
+}
 static unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
     return sum;

@@ -64,7 +64,7 @@ def test_read_only_memory_mapped_and_matrix(tmp_path):
 
 
 def test_masked_values_do_not_count():
-    for keep in (np.isfinite(VALUES), np.arange(60).reshape(VALUES.shape) % 3 > 0, VALUES > np.inf):
+    for keep in (np.isfinite(VALUES), np.arange(60).reshape(VALUES.shape) % 3 > 0, np.inf < VALUES):
         assert_census(np.ma.array(VALUES, mask=~keep), VALUES, keep)
     assert_census(np.ma.array(VALUES), VALUES)
     assert ts.census(np.ma.array(VALUES.astype(">f4"), mask=np.isnan(VALUES))).nan == 0

@@ -1,5 +1,9 @@
 """What only a real GPU can show: streams, other libraries' arrays, and sizes past 32 bits."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -92,3 +96,19 @@ def test_the_portable_backend_takes_little_memory(monkeypatch):
     torch.cuda.reset_peak_memory_stats()
     ts.check(x)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 128 << 20
+
+
+def test_the_portable_backend_refuses_a_graph_that_it_could_not_judge(monkeypatch):
+    monkeypatch.setattr("tensorsan._census.backends.KERNELS", set())
+    x = torch.ones(4, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ts.TensorsanError, match="needs the CUDA kernel"):
+        ts.check(x * 2, defer=True)
+
+
+def test_doctor_finds_the_kernel():
+    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    done = subprocess.run(
+        [sys.executable, "-m", "tensorsan", "doctor"], capture_output=True, text=True, env=environment
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("CUDA kernel; self-test passed") >= 3, done.stdout

@@ -158,6 +158,10 @@ def test_compiled_checks_follow_the_mode_and_keep_gradients(monkeypatch, caplog)
     step(x).backward()
     ts.flush()
     assert x.grad.tolist() == [-1, 0.5] and "2 finite" in caplog.text
+    monkeypatch.setenv("TENSORSAN_CHECK", "warn")
+    step(x)
+    ts.flush()
+    assert "1 NaN" in caplog.text
     monkeypatch.setenv("TENSORSAN_CHECK", "fail")
     step(x)
     with pytest.raises(ts.NumericsError, match=r"output <result> of .*log"):

@@ -12,6 +12,7 @@ from typing import Any
 
 from tensorsan._census.codes import Counts
 from tensorsan._census.result import ravel, unravel
+from tensorsan._errors import TensorsanError
 from tensorsan._views import Foreign, Index
 from tensorsan.formats import Format, Kind
 
@@ -20,8 +21,12 @@ CHUNK_VALUES = 1 << 21
 
 def start(piece: Foreign) -> Callable[[], Counts]:
     """Queue the work, and return a function that waits for its result. That holds none of the array's memory."""
-    library, format, shape = piece.library, piece.format, piece.shape
+    library, format, shape, size = piece.library, piece.format, piece.shape, piece.size
     with library.working_on(piece.array):
+        if library.is_capturing(piece.array):
+            raise TensorsanError(
+                "a check in a GPU graph needs the CUDA kernel; `tensorsan doctor` says why it is not in use"
+            )
         tallies = [(origin, chunk.shape, _tally(chunk)) for origin, chunk in piece.chunks(CHUNK_VALUES)]
 
     def finish() -> Counts:
@@ -36,7 +41,6 @@ def start(piece: Foreign) -> Callable[[], Counts]:
         max_abs = format.value(peak) if sum(sums[:3]) < size or peak else 0.0
         return nan, posinf, neginf, zero, subnormal, at_max, max_abs, ravel(min(firsts), shape) if firsts else -1
 
-    size = piece.size
     return finish
 
 

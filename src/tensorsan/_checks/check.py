@@ -8,14 +8,13 @@ from typing import TypeVar
 
 from tensorsan._census import CapturingError, combine, count_all, has_kernel, is_finite
 from tensorsan._checks import deferred
-from tensorsan._checks.mode import ENVIRONMENT, EVERY_COUNT, KEY, Mode, Setting, bits_of
+from tensorsan._checks.mode import ENVIRONMENT, EVERY_COUNT, KEY, OFF, Setting, bits_of
 from tensorsan._checks.verdict import Call, Outcome, judge
 from tensorsan._views import View, pieces_of
 from tensorsan._views.containers import Leaf, leaves_of
 
 T = TypeVar("T")
 
-_OFF = (b"off", "off", Mode.OFF, b"0", b"OFF")
 _modules = sys.modules
 
 
@@ -26,7 +25,7 @@ def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = 
     and that to "fail", which raises NumericsError for a NaN or an Inf. With `defer`, the check does not wait for the
     device and is judged by `flush`; in a CUDA graph and under torch.compile it defers by itself.
     """
-    if (ENVIRONMENT.get(KEY) if mode is None else mode) in _OFF:
+    if (ENVIRONMENT.get(KEY) if mode is None else mode) in OFF:  # is_off(), without the time of a call
         return x
     if is_compiling():
         from tensorsan._checks import compiled

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from tensorsan._census import has_kernel
 from tensorsan._checks.check import is_compiling, run
-from tensorsan._checks.mode import Setting, bits_of
+from tensorsan._checks.mode import Setting, bits_of, is_off
 from tensorsan._checks.verdict import Call
 from tensorsan._views.containers import Arguments, Results
 
@@ -62,7 +62,8 @@ class _Checks:
         self._mode, self._write_only, self._defer = mode, tuple(write_only), defer
         self._name = getattr(function, "__qualname__", type(function).__name__)
         code = getattr(inspect.unwrap(function), "__code__", None)
-        self._file, self._line = (code.co_filename, code.co_firstlineno) if code else (None, None)
+        self._file: str | None = code.co_filename if code else None
+        self._line: int | None = code.co_firstlineno if code else None
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except ValueError:  # a builtin need not have a signature
@@ -75,12 +76,16 @@ class _Checks:
 
     def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Check the inputs, and return the write-only arguments."""
+        if is_off(self._mode):
+            return {}
         rest = args[len(self._positional) :]
         named = {**dict(zip(self._positional, args, strict=False)), **({self._rest: rest} if rest else {}), **kwargs}
         self._check("input", {name: value for name, value in named.items() if name not in self._write_only})
         return {name: value for name, value in named.items() if name in self._write_only}
 
     def after(self, result: R, outputs: dict[str, Any]) -> R:
+        if is_off(self._mode):
+            return result
         returned = {} if any(result is output for output in outputs.values()) else {_RESULT: result}
         self._check("output", {**returned, **outputs})
         return result

@@ -14,7 +14,7 @@ import torch
 
 from tensorsan._census import has_kernel
 from tensorsan._checks.check import run
-from tensorsan._checks.mode import ENVIRONMENT, KEY, Mode, Setting, parse
+from tensorsan._checks.mode import ENVIRONMENT, KEY, Setting, parse
 from tensorsan._checks.verdict import Call
 from tensorsan._views.containers import leaves_of
 
@@ -30,23 +30,15 @@ _check_tensor.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _bits(setting: str | int | None, from_variable: bool) -> int:
-    return parse(ENVIRONMENT.get(KEY) if from_variable else setting)
+def _bits(setting: Setting | bytes) -> int:
+    return parse(setting)
 
 
 def check(x: object, path: str, mode: Setting, function: str = "compiled code", role: str = "") -> None:
-    # Reading the variable here makes Dynamo compile again when it changes.
-    if mode is None and ENVIRONMENT.get(KEY) == b"off":
-        return
-    bits = _mode_bits(mode) if isinstance(mode, Mode) else _bits(mode, mode is None)
-    if bits:
+    # Dynamo sees the variable read here, and compiles again when it changes.
+    if bits := _bits(ENVIRONMENT.get(KEY) if mode is None else mode):
         for step, tensor in _tensors(x, path, lenient=bool(role)):
             _check_tensor(tensor, step, bits, function, role)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _mode_bits(mode: Mode) -> int:
-    return parse(mode)
 
 
 def _tensors(x: Any, path: str, lenient: bool) -> list[tuple[str, torch.Tensor]]:
@@ -63,7 +55,7 @@ def _tensors(x: Any, path: str, lenient: bool) -> list[tuple[str, torch.Tensor]]
         children = [(f"[{index}]", value) for index, value in enumerate(x)]
     elif isinstance(x, torch.nn.Module) and not lenient:
         children = [(f".{name}", value) for name, value in [*x.named_parameters(), *x.named_buffers()]]
-    elif lenient and not dataclasses.is_dataclass(x) or x is None or isinstance(x, (int, str)):
+    elif (lenient and not dataclasses.is_dataclass(x)) or x is None or isinstance(x, (int, str)):
         children = []
     elif dataclasses.is_dataclass(x):
         children = [(f".{field.name}", getattr(x, field.name)) for field in dataclasses.fields(x)]

@@ -40,7 +40,7 @@ def survey(array: Array, census: Census) -> Damage:
     ]
     if not suspects:  # another thread has written to it meanwhile
         return Damage(census.first_bad)
-    part, counts, first = min(suspects, key=lambda suspect: suspect[0].place(suspect[2]))
+    part, _, first = min(suspects, key=lambda suspect: suspect[0].place(suspect[2]))
     total = sum(hurt(counts) for _, counts, _ in suspects)
     if total == census.size:
         shape = "every value" if total > 1 else ""

@@ -37,8 +37,14 @@ EVERY_COUNT = INFO | SUBNORMAL
 # os.environ.get() takes longer than a check that is off may, so its table is read directly.
 ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 KEY = os.fsencode(VARIABLE)
+OFF = (b"off", "off", Mode.OFF, b"0", b"OFF")
 
 _WORDS = {name.lower(): flag.value for name, flag in Mode.__members__.items()}
+
+
+def is_off(mode: Setting) -> bool:
+    """A quick test, which Dynamo can trace, for the usual spellings. `bits_of` knows them all."""
+    return (ENVIRONMENT.get(KEY) if mode is None else mode) in OFF
 
 
 def bits_of(mode: Setting) -> int:

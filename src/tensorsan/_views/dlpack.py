@@ -15,6 +15,7 @@ ON_HOST = (1, 3, 11)
 ON_CUDA = (2, 13)
 _LEGACY_DEFAULT_STREAM = 1
 _SUBBYTE_IS_PADDED = 4
+_WRAP = 8 << 64
 
 
 class _Tensor(ctypes.Structure):
@@ -71,7 +72,10 @@ def adapt(x: Any) -> Array:
     if not tensor.data and all(shape):
         raise NoDataError(f"this {type(x).__name__} holds no data: its address is null")
     elements = tensor.strides[: tensor.ndim] if tensor.strides else dense_strides(shape)
-    strides = tuple(stride * stored.value_bits * tensor.lanes for stride in elements)
+    # CuPy divides a negative stride as an unsigned number, and counts on the byte offsets to wrap as they do in C.
+    strides = tuple(
+        (stride * stored.value_bits * tensor.lanes + _WRAP // 2) % _WRAP - _WRAP // 2 for stride in elements
+    )
     # The capsule stays unconsumed, so it frees the tensor when the view is gone.
     view = View.of(tensor.data + tensor.byte_offset, stored, shape, strides, capsule, gpu, lent=True)
     return view if tensor.lanes == 1 else with_lanes(view, tensor.lanes)

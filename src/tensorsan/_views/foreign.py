@@ -28,6 +28,10 @@ class Library:
     def working_on(self, array: Any) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore") if self.module is np else array.device
 
+    def is_capturing(self, array: Any) -> bool:
+        """Whether work on the array would go into a graph instead of running."""
+        return hasattr(self.module, "cuda") and bool(self.module.cuda.get_current_stream().is_capturing())
+
     def patterns(self, array: Any, region: Region, format: Format) -> list[Any]:
         """Return the bit patterns of a region, as signed integers: one array, or two for a complex format."""
         values = self.module.ascontiguousarray(array[(*region, ...)])

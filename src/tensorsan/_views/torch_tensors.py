@@ -19,12 +19,15 @@ from tensorsan.formats import Format
 
 HasKernel = Callable[[str], bool]
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_PAIRS = torch.float4_e2m1fn_x2
+_PAIRS = getattr(torch, "float4_e2m1fn_x2", None)
 
 
 class _Torch(Library):
     def working_on(self, array: Any) -> contextlib.AbstractContextManager[Any]:
         return torch.no_grad()
+
+    def is_capturing(self, array: Any) -> bool:
+        return bool(array.is_cuda and torch.cuda.is_current_stream_capturing())
 
     def patterns(self, array: Any, region: Region, format: Format) -> list[Any]:
         if array.dtype is _PAIRS:

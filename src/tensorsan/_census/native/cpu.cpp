@@ -74,7 +74,10 @@ class Walker final : Locator {
     u64 words[kFields] = {};
 
     explicit Walker(const Plan& plan)
-        : plan_(plan), layout_(plan.layout), encoding_(plan.summary.code), lane_bytes_(u64(encoding_.width + 7) / 8),
+        : plan_(plan),
+          layout_(plan.layout),
+          encoding_(plan.summary.code),
+          lane_bytes_(u64(encoding_.width + 7) / 8),
           value_bytes_(lane_bytes_ * u64(encoding_.parts)),
           side_by_side_(layout_.step == encoding_.value_bits() && !encoding_.packed) {}
 
@@ -86,7 +89,8 @@ class Walker final : Locator {
             const i64 first = std::max(row.begin, i64(position) - row_position);
             const i64 last = std::min(row.end, i64(end) - row_position);
             if (!row.base) words[kFirst] = kNullPointer;
-            else if (first < last) read(row.base, row.start + first * layout_.step, u64(last - first), u64(row_position + first));
+            else if (first < last)
+                read(row.base, row.start + first * layout_.step, u64(last - first), u64(row_position + first));
         }
         flush();
     }
@@ -132,7 +136,9 @@ class Walker final : Locator {
     void flush() {
         if (!buffered_) return;
         if (encoding_.swapped && lane_bytes_ > 1)
-            (lane_bytes_ == 2 ? swap_bytes<u16> : lane_bytes_ == 4 ? swap_bytes<u32> : swap_bytes<u64>)(buffer_, buffered_ * value_bytes_);
+            (lane_bytes_ == 2   ? swap_bytes<u16>
+             : lane_bytes_ == 4 ? swap_bytes<u32>
+                                : swap_bytes<u64>)(buffer_, buffered_ * value_bytes_);
         tally(buffer_, buffered_, buffer_position_);
         buffered_ = 0;
     }
@@ -184,10 +190,12 @@ void count_in_parallel(const Plan& plan, u64 positions, u64 share, unsigned thre
     std::atomic<u64> next{0}, merged[kFields] = {};
     auto work = [&] {
         Walker walker(plan);
-        for (u64 begin; (begin = next.fetch_add(share)) < positions;) walker.walk(begin, std::min(begin + share, positions));
+        for (u64 begin; (begin = next.fetch_add(share)) < positions;)
+            walker.walk(begin, std::min(begin + share, positions));
         for (int field = 0; field < kPeak; ++field) merged[field] += walker.words[field];
         for (int field : {kPeak, kFirst})
-            for (u64 seen = merged[field]; seen < walker.words[field];) merged[field].compare_exchange_weak(seen, walker.words[field]);
+            for (u64 seen = merged[field]; seen < walker.words[field];)
+                merged[field].compare_exchange_weak(seen, walker.words[field]);
     };
     std::vector<std::thread> helpers;
     helpers.reserve(threads);

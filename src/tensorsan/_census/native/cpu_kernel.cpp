@@ -50,8 +50,10 @@ class Kernel {
 
   public:
     explicit Kernel(const Encoding& encoding)
-        : mask_(all(kInteger ? low_bits(encoding.width) : encoding.magnitude_mask())), sign_(all(encoding.sign_bit())),
-          min_normal_(all(encoding.min_normal())), max_(all(encoding.max_finite())),
+        : mask_(all(kInteger ? low_bits(encoding.width) : encoding.magnitude_mask())),
+          sign_(all(encoding.sign_bit())),
+          min_normal_(all(encoding.min_normal())),
+          max_(all(encoding.max_finite())),
           nan_above_(encoding.kind == Kind::ieee ? all(encoding.infinity()) : max_),
           first_bad_only_(encoding.first_bad_only) {
         for (int lane = 0; encoding.negated && lane < kLanes; ++lane)
@@ -59,17 +61,19 @@ class Kernel {
     }
 
     void run(const u8* data, u64 bytes, u64* words, Locator& locator) {
-        const u64 whole = bytes - bytes % kStepBytes;
-        for (u64 done = 0; done < whole; done += kBlockBytes) {
-            const u64 size = whole - done < kBlockBytes ? whole - done : kBlockBytes;
-            if (add(data + done, size)) locator.search(done, size);
+        // A load that straddles two cache lines costs two, so a long read starts with a short step to a boundary.
+        const u64 head = -std::uintptr_t(data) % kVectorBytes;
+        u64 size = bytes > kBlockBytes && head % (sizeof(Lane) * kParts) == 0 ? head : 0, lanes = 0;
+        for (u64 done = 0; done < bytes; done += size, size = 0) {
+            const u64 left = bytes - done;
+            if (!size) size = left > kBlockBytes ? kBlockBytes : left < kStepBytes ? left : left - left % kStepBytes;
+            u8 padded[kStepBytes];
+            const bool partial = size < kStepBytes;
+            if (partial) std::memcpy(std::memset(padded, 0, kStepBytes), data + done, size);
+            if (add(partial ? padded : data + done, partial ? kStepBytes : size)) locator.search(done, size);
+            lanes += (partial ? kStepBytes : size) / sizeof(Lane);
         }
-        if (whole < bytes) {
-            u8 padded[kStepBytes] = {};
-            std::memcpy(padded, data + whole, bytes - whole);
-            if (add(padded, kStepBytes)) locator.search(whole, bytes - whole);
-        }
-        const u64 lanes = (bytes + kStepBytes - 1) / kStepBytes * kUnroll * kLanes, zeros = total(zero_);
+        const u64 zeros = total(zero_);
         words[kNonzero] += (lanes - zeros) / kParts;
         if (!kInteger) words[kSubnormal] += (total(tiny_) - zeros) / kParts;
         words[kAtMax] += total(at_max_) / kParts;
@@ -118,7 +122,9 @@ class Kernel {
 
     // Both parts of a complex value get the same mask, so its counts come out doubled.
     template <std::size_t... lane>
-    static Vector other_part(Vector parts, std::index_sequence<lane...>) { return Vector{parts[lane ^ (kParts - 1)]...}; }
+    static Vector other_part(Vector parts, std::index_sequence<lane...>) {
+        return Vector{parts[lane ^ (kParts - 1)]...};
+    }
     static Vector either(Vector mask) { return mask | other_part(mask, std::make_index_sequence<kLanes>()); }
     static Vector both(Vector mask) { return mask & other_part(mask, std::make_index_sequence<kLanes>()); }
 

@@ -13,8 +13,14 @@ struct Locator {
 // Adds to `words`, all but kFirst. A value of under 8 bits has a byte to itself.
 using CpuKernel = void(const Encoding& encoding, const u8* data, u64 bytes, u64* words, Locator& locator);
 
-namespace baseline { CpuKernel tally; }
-namespace avx2 { CpuKernel tally; }
-namespace avx512 { CpuKernel tally; }
+namespace baseline {
+CpuKernel tally;
+}
+namespace avx2 {
+CpuKernel tally;
+}
+namespace avx512 {
+CpuKernel tally;
+}
 
 }  // namespace tensorsan

@@ -39,7 +39,8 @@ inline Word read_lane(const u8* base, i64 bit) {
     if constexpr (aligned && kLaneWidth > 16) return *reinterpret_cast<const Word*>(bytes);
     Word lane = 0;
 #pragma unroll
-    for (int i = 0; i < kLaneWidth / 8; ++i) lane |= Word(bytes[i]) << (format().swapped ? kLaneWidth - 8 - 8 * i : 8 * i);
+    for (int i = 0; i < kLaneWidth / 8; ++i)
+        lane |= Word(bytes[i]) << (format().swapped ? kLaneWidth - 8 - 8 * i : 8 * i);
     return lane;
 }
 
@@ -58,7 +59,8 @@ inline Vector gather_lanes(const u8* base, i64 bit, i64 step, int begin, int end
 
 // Values [begin, end) of a vector at the edge of a row, or of a strided or misaligned one. The rest are zero.
 __noinline__ Vector gather(const u8* base, i64 bit, i64 step, int begin, int end) {
-    const bool aligned = !format().swapped && ((reinterpret_cast<u64>(base) * 8 + u64(bit)) | u64(step)) % kLaneWidth == 0;
+    const bool aligned =
+        !format().swapped && ((reinterpret_cast<u64>(base) * 8 + u64(bit)) | u64(step)) % kLaneWidth == 0;
     return kLaneWidth <= 8 || aligned ? gather_lanes<true>(base, bit, step, begin, end)
                                       : gather_lanes<false>(base, bit, step, begin, end);
 }
@@ -80,7 +82,8 @@ struct Interior {
         const i64 vector = (number - threadIdx.x) * kLoads + threadIdx.x;
         Share share{{}, vector * kVectorValues - skewed, kThreads * kVectorValues, false};
 #pragma unroll
-        for (int i = 0; i < kLoads; ++i) share.vectors[i] = load_whole(origin + (vector + i * kThreads) * (kVectorBits / 8));
+        for (int i = 0; i < kLoads; ++i)
+            share.vectors[i] = load_whole(origin + (vector + i * kThreads) * (kVectorBits / 8));
         return share;
     }
 };
@@ -116,7 +119,8 @@ struct Tensor {
         const i64 skewed = step == kValueBits ? skew(format(), row.base, row.start) : 0;
         const i64 column = i64(leader * (kLoads - 1) + thread) * kVectorValues - skewed;
         const i64 bit = row.start + column * step;
-        const int begin = one_row && column >= 0 ? 0 : near(row.begin - column), end = one_row || row.base ? near(row.end - column) : 0;
+        const int begin = one_row && column >= 0 ? 0 : near(row.begin - column),
+                  end = one_row || row.base ? near(row.end - column) : 0;
         const bool aligned = step == kValueBits && is_aligned(row.base, bit);
 
         Share share{{}, (one_row ? 0 : i64(number * length)) + column, spacing, !one_row && !row.base};
@@ -130,9 +134,9 @@ struct Tensor {
         for (int i = 0, at = 0; i < kLoads; ++i, at += spacing) {
             if (whole(at) || at >= end || at + kVectorValues <= begin) continue;
             // The edges of many rows are read inline, while the loads above are in flight; a call would wait for them.
-            const Vector rest = !one_row && aligned
-                                    ? gather_lanes<true>(first + u32(at) * kValueBits / 8, 0, kValueBits, begin - at, end - at)
-                                    : gather(row.base, bit + at * step, step, begin - at, end - at);
+            const Vector rest = !one_row && aligned ? gather_lanes<true>(first + u32(at) * kValueBits / 8, 0,
+                                                                         kValueBits, begin - at, end - at)
+                                                    : gather(row.base, bit + at * step, step, begin - at, end - at);
 #pragma unroll
             for (int place = 0; place < kLoads; ++place)
                 if (place == i) share.vectors[place] = rest;
@@ -331,12 +335,22 @@ inline void run(const Table<capacity>& table) {
     publish(tally, blocks, slot, result, table.watch);
 }
 
-template <Variant variant> struct ArgumentOf { using type = Single; };
-template <> struct ArgumentOf<Variant::short_table> { using type = Table<kShortTable>; };
-template <> struct ArgumentOf<Variant::long_table> { using type = Table<kLongTable>; };
+template <Variant variant>
+struct ArgumentOf {
+    using type = Single;
+};
+template <>
+struct ArgumentOf<Variant::short_table> {
+    using type = Table<kShortTable>;
+};
+template <>
+struct ArgumentOf<Variant::long_table> {
+    using type = Table<kLongTable>;
+};
 using Argument = ArgumentOf<Variant(VARIANT)>::type;
 
-extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) tensorsan_census(const __grid_constant__ Argument argument) {
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    tensorsan_census(const __grid_constant__ Argument argument) {
     run(argument);
 }
 

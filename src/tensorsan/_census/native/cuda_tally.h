@@ -12,8 +12,14 @@ constexpr int kLaneWidth = lane_width(format());
 constexpr int kParts = format().parts;
 constexpr int kVectorValues = vector_values(format());
 
-template <bool wide> struct WordOf { using type = u32; };
-template <> struct WordOf<true> { using type = u64; };
+template <bool wide>
+struct WordOf {
+    using type = u32;
+};
+template <>
+struct WordOf<true> {
+    using type = u64;
+};
 using Word = WordOf<kLaneWidth == 64>::type;
 constexpr int kWordWidth = 8 * sizeof(Word);
 constexpr int kWordLanes = kWordWidth / kLaneWidth;
@@ -140,13 +146,15 @@ class Tally {
             look_again(vectors, [&](Parts value) { add_bad(value, peak); });
         }
         if (peak.value() >= max_finite)
-            look_again(vectors, [&](Parts value) { count(counters_[kAtMax], at_max(value.real) | at_max(value.imaginary)); });
+            look_again(vectors,
+                       [&](Parts value) { count(counters_[kAtMax], at_max(value.real) | at_max(value.imaginary)); });
         peak_.add(peak);
         return bad;
     }
 
     u32 counted(int field) const {
-        const u32 counter = kCountsNormals && field == kSubnormal ? counters_[kNonzero] - counters_[field] : counters_[field];
+        const u32 counter =
+            kCountsNormals && field == kSubnormal ? counters_[kNonzero] - counters_[field] : counters_[field];
         return kCountsByDot ? counter >> 7 : counter;
     }
     void found(u64 first) { first_ = first > first_ ? first : first_; }
@@ -198,7 +206,8 @@ class Tally {
             constexpr u64 lowest_nan = format().infinity() + 1;
             nan = at_least<lowest_nan>(magnitude(value.real)) | at_least<lowest_nan>(magnitude(value.imaginary));
             const Flags infinite = (bad_real | bad_imaginary) & ~nan;
-            const Flags up = (bad_real & positive(value.real, 0)) | (bad_imaginary & positive(value.imaginary, kParts - 1));
+            const Flags up =
+                (bad_real & positive(value.real, 0)) | (bad_imaginary & positive(value.imaginary, kParts - 1));
             count(counters_[kPosinf], infinite & up);
             count(counters_[kNeginf], infinite & ~up);
         }

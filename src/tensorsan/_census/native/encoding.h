@@ -34,9 +34,17 @@ struct Encoding {
     bool first_bad_only;  // the caller will ignore the other counts
 
     constexpr explicit Encoding(u64 code)
-        : width(code & 127), mantissa(code >> 7 & 63), bias(code >> 13 & 1023), kind(Kind(code >> 23 & 7)),
-          is_signed(code >> 26 & 1), parts(1 + (code >> 27 & 1)), packed(code >> 28 & 1), swapped(code >> 29 & 1),
-          negated(code >> 30 & 3), stride_unit(StrideUnit(code >> 32 & 3)), first_bad_only(code >> 34 & 1) {}
+        : width(code & 127),
+          mantissa(code >> 7 & 63),
+          bias(code >> 13 & 1023),
+          kind(Kind(code >> 23 & 7)),
+          is_signed(code >> 26 & 1),
+          parts(1 + (code >> 27 & 1)),
+          packed(code >> 28 & 1),
+          swapped(code >> 29 & 1),
+          negated(code >> 30 & 3),
+          stride_unit(StrideUnit(code >> 32 & 3)),
+          first_bad_only(code >> 34 & 1) {}
 
     constexpr bool is_float() const { return kind < Kind::integer; }
     constexpr bool can_be_bad() const { return kind < Kind::finite; }

@@ -49,7 +49,7 @@ struct Layout {
     i64 band_low, band_high;  // a banded layout keeps band_low <= index on axis 0 - index on axis 1 <= band_high
     Divisor row_threads;
     u8 axis_count;
-    u8 row_axes;  // how many axes make up a row
+    u8 row_axes;   // how many axes make up a row
     bool ordered;  // positions are row-major indices
     bool banded;
     bool indirect;  // the address is a table of pointers, indexed by the outermost axis

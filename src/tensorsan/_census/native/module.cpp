@@ -19,7 +19,9 @@ namespace {
 constexpr u64 kValuesWorthUnlocking = 1 << 16;
 
 template <class Pointer>
-Pointer pointer(u64 address) { return reinterpret_cast<Pointer>(address); }
+Pointer pointer(u64 address) {
+    return reinterpret_cast<Pointer>(address);
+}
 
 i64 integer(nb::handle number) {
     const i64 value = PyLong_AsLongLong(number.ptr());
@@ -55,9 +57,10 @@ std::vector<Job> make_jobs(const nb::list& requests) {
         const nb::tuple request = nb::cast<nb::tuple>(item);
         const size_t size = request.size();
         if (size != 4 && size != 7) throw std::invalid_argument("a request has four items or seven");
-        jobs.emplace_back(make_plan(nb::cast<u64>(request[0]), nb::cast<u64>(request[1]), nb::cast<nb::tuple>(request[2]),
-                                    nb::cast<nb::tuple>(request[3]), size == 7 ? request[4] : nb::handle(Py_None),
-                                    size == 7 ? integer(request[5]) : 0, size == 7 && integer(request[6])));
+        jobs.emplace_back(make_plan(nb::cast<u64>(request[0]), nb::cast<u64>(request[1]),
+                                    nb::cast<nb::tuple>(request[2]), nb::cast<nb::tuple>(request[3]),
+                                    size == 7 ? request[4] : nb::handle(Py_None), size == 7 ? integer(request[5]) : 0,
+                                    size == 7 && integer(request[6])));
     }
     return jobs;
 }
@@ -118,46 +121,45 @@ NB_MODULE(_native, module) {
     // A GPU's objects live as long as the process.
     nb::set_leak_warnings(false);
 
-    module.def("count", count, "address"_a, "code"_a, "shape"_a, "strides"_a, "band"_a = nb::none(),
-               "offset"_a = 0, "indirect"_a = false);
+    module.def("count", count, "address"_a, "code"_a, "shape"_a, "strides"_a, "band"_a = nb::none(), "offset"_a = 0,
+               "indirect"_a = false);
     module.def("instruction_sets", instruction_sets);
     module.def("use_instruction_set", use_instruction_set);
     module.def("limit_threads", limit_threads);
     module.def("thread_limit", thread_limit);
 
-    nb::class_<Gpu>(module, "Gpu")
-        .def("__init__", init_gpu)
-        .def("is_capturing", [](Gpu& gpu, u64 stream) { return gpu.is_capturing(pointer<void*>(stream)); })
-        .def_rw("resident_blocks", &Gpu::resident_blocks)
-        .def_rw("one_wave_tiles", &Gpu::one_wave_tiles)
-        .def_rw("waves", &Gpu::waves)
-        .def_rw("wave_tiles", &Gpu::wave_tiles)
-        .def_rw("overlaps_launches", &Gpu::overlaps_launches);
+    nb::class_<Gpu>(module, "Gpu").def("__init__", init_gpu).def("is_capturing", [](Gpu& gpu, u64 stream) {
+        return gpu.is_capturing(pointer<void*>(stream));
+    });
 
     bind_owner_of_memory<Queue>(module, "Queue", Queue::kSlots, sizeof(Result))
         .def("put", put, "address"_a, "code"_a, "shape"_a, "strides"_a, "stream"_a, "proof"_a = nb::none())
-        .def("put_many", [](Queue& queue, nb::list requests, u64 stream) {
-            std::vector<Job> jobs = make_jobs(requests);
-            return queue.put(jobs.data(), jobs.size(), pointer<void*>(stream));
-        })
-        .def("take", [](Queue& queue) {
-            nb::list finished;
-            while (const auto counts = queue.take_one()) finished.append(to_tuple(*counts));
-            return finished;
-        })
-        .def("wait", [](const Queue& queue, double seconds) {
-            std::optional<nb::gil_scoped_release> unlocked;
-            return queue.wait(seconds, [&] { unlocked.emplace(); });
-        })
+        .def("put_many",
+             [](Queue& queue, nb::list requests, u64 stream) {
+                 std::vector<Job> jobs = make_jobs(requests);
+                 return queue.put(jobs.data(), jobs.size(), pointer<void*>(stream));
+             })
+        .def("take",
+             [](Queue& queue) {
+                 nb::list finished;
+                 while (const auto counts = queue.take_one()) finished.append(to_tuple(*counts));
+                 return finished;
+             })
+        .def("wait",
+             [](const Queue& queue, double seconds) {
+                 std::optional<nb::gil_scoped_release> unlocked;
+                 return queue.wait(seconds, [&] { unlocked.emplace(); });
+             })
         .def("outstanding", &Queue::outstanding)
         .def("restart", &Queue::restart);
 
     bind_owner_of_memory<Watches>(module, "Watches", Watches::kCapacity, sizeof(Replays))
-        .def("put_many", [](Watches& watches, nb::list requests, u64 stream, bool subnormal_too) {
-            std::vector<Job> jobs = make_jobs(requests);
-            const Watch watch = subnormal_too ? Watch::subnormal_too : Watch::non_finite;
-            return watches.put(jobs.data(), jobs.size(), pointer<void*>(stream), watch);
-        })
+        .def("put_many",
+             [](Watches& watches, nb::list requests, u64 stream, bool subnormal_too) {
+                 std::vector<Job> jobs = make_jobs(requests);
+                 const Watch watch = subnormal_too ? Watch::subnormal_too : Watch::non_finite;
+                 return watches.put(jobs.data(), jobs.size(), pointer<void*>(stream), watch);
+             })
         .def("news", [](Watches& watches) {
             nb::list all;
             for (const auto& news : watches.news())

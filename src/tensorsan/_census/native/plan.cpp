@@ -37,8 +37,7 @@ int merge(Axis* axes, int count) {
         const i64 extent = last ? i64(last->extent.value) : 0;
         if (last && axes[i].stride == last->stride * extent && axes[i].weight == last->weight * extent)
             last->extent.value *= axes[i].extent.value;
-        else
-            axes[kept++] = axes[i];
+        else axes[kept++] = axes[i];
     }
     return kept;
 }
@@ -124,6 +123,7 @@ Counts Summary::counts(const u64* words) const {
     const Encoding encoding(code);
     u64 zero = encoding.has_zero() ? size - words[kNonzero] : 0;
     if (encoding.kind == Kind::nan_for_negative_zero) zero -= words[kNan];
+    // Without a zero in the format, a peak of 0 is a number, unless nothing was finite.
     const bool any_finite = size > words[kNan] + words[kPosinf] + words[kNeginf];
     return {i64(words[kNan] * repeat),
             i64(words[kPosinf] * repeat),

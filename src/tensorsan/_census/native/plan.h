@@ -11,7 +11,7 @@ struct Request {
     i64 shape[kMaxAxes], strides[kMaxAxes];
     bool banded = false;  // keep band_low <= column - row <= band_high of the last two axes
     i64 band_low = 0, band_high = 0;
-    i64 offset = 0;  // in bits, from the address to the first value
+    i64 offset = 0;         // in bits, from the address to the first value
     bool indirect = false;  // axis 0 is a table of pointers, and the offset counts from each
 };
 

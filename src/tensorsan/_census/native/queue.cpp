@@ -22,6 +22,9 @@ struct LaunchConfig {
 };
 constexpr LaunchAttribute kProgrammaticStreamSerialization{6, {1}};
 
+// Measured on an H100, where one wave is best up to about 500 MB.
+constexpr u64 kMostWaves = 16, kFewestTilesInWaves = 4, kMostTilesInOneWave = 80;
+
 constexpr size_t kEntryWords = sizeof(Entry) / 8;
 
 u64 div_up(u64 a, u64 b) { return (a + b - 1) / b; }
@@ -34,13 +37,17 @@ template <class Visit>
 void for_each_launch(const Job* jobs, size_t count, Watch watch, Visit visit) {
     auto emit = [&](const Job* const* group, size_t size, size_t words) {
         const bool single = size == 1 && group[0]->layout.empty() && watch == Watch::none;
-        visit(group, size, single ? Variant::single : words <= kShortTable ? Variant::short_table : Variant::long_table);
+        visit(group, size,
+              single                 ? Variant::single
+              : words <= kShortTable ? Variant::short_table
+                                     : Variant::long_table);
     };
     if (count == 1) return jobs->tiles ? emit(&jobs, 1, kEntryWords + jobs->layout.size()) : void();
     std::vector<const Job*> sorted;
     for (size_t i = 0; i < count; ++i)
         if (jobs[i].tiles) sorted.push_back(jobs + i);
-    std::stable_sort(sorted.begin(), sorted.end(), [](auto a, auto b) { return kernel_format(*a) < kernel_format(*b); });
+    std::stable_sort(sorted.begin(), sorted.end(),
+                     [](auto a, auto b) { return kernel_format(*a) < kernel_format(*b); });
     for (size_t begin = 0, end = 0; begin < sorted.size(); begin = end) {
         size_t words = 0;
         for (; end < sorted.size() && kernel_format(*sorted[end]) == kernel_format(*sorted[begin]); ++end) {
@@ -106,7 +113,10 @@ class Gpu::CurrentContext {
 };
 
 Gpu::Gpu(Driver driver, void* context, u32 multiprocessors, bool overlaps)
-    : resident_blocks(kResidentBlocks * multiprocessors), overlaps_launches(overlaps), driver_(std::move(driver)), context_(context) {}
+    : driver_(std::move(driver)),
+      context_(context),
+      resident_blocks_(kResidentBlocks * multiprocessors),
+      overlaps_launches_(overlaps) {}
 
 bool Gpu::is_capturing(void* stream) {
     if (!stream) return false;  // the default stream cannot be captured
@@ -124,11 +134,13 @@ void* Gpu::kernel(u64 code, Variant variant) {
 }
 
 void Gpu::prepare(const Job* jobs, size_t count, Watch watch) {
-    for_each_launch(jobs, count, watch, [&](auto group, size_t, Variant variant) { kernel(kernel_format(**group), variant); });
+    for_each_launch(jobs, count, watch,
+                    [&](auto group, size_t, Variant variant) { kernel(kernel_format(**group), variant); });
 }
 
 void Gpu::start(u64 code, Variant variant, u64 blocks, void* stream, void* argument) {
-    const LaunchConfig config{{u32(blocks), 1, 1}, {kThreads, 1, 1}, 0, stream, &kProgrammaticStreamSerialization, overlaps_launches};
+    const LaunchConfig config{{u32(blocks), 1, 1}, {kThreads, 1, 1}, 0, stream, &kProgrammaticStreamSerialization,
+                              overlaps_launches_};
     if (const int status = driver_.launch(&config, kernel(code, variant), &argument, nullptr))
         driver_.fail("cuLaunchKernelEx", status);
 }
@@ -137,9 +149,9 @@ void Gpu::start(u64 code, Variant variant, u64 blocks, void* stream, void* argum
 u64 Gpu::tiles_per_block(u64 tiles, bool one_tensor, const Proof& proof) const {
     // Merging blocks takes longer than reading a few tiles.
     if (one_tensor && tiles <= 3) return tiles;
-    const u64 in_one_wave = div_up(tiles, resident_blocks);
-    const u64 in_many = std::max<u64>(div_up(in_one_wave, waves), std::min<u64>(in_one_wave, wave_tiles));
-    const bool one_wave = proof.a || proof.b || (one_tensor && in_one_wave < one_wave_tiles);
+    const u64 in_one_wave = div_up(tiles, resident_blocks_);
+    const u64 in_many = std::max<u64>(div_up(in_one_wave, kMostWaves), std::min<u64>(in_one_wave, kFewestTilesInWaves));
+    const bool one_wave = proof.a || proof.b || (one_tensor && in_one_wave <= kMostTilesInOneWave);
     return std::min(one_wave ? in_one_wave : in_many, kMaxTilesPerBlock);
 }
 
@@ -148,7 +160,8 @@ void Gpu::launch(const Job* jobs, size_t count, void* stream, const Target& targ
     for_each_launch(jobs, count, target.watch, [&](const Job* const* group, size_t size, Variant variant) {
         if (variant != Variant::single) return launch_table(group, size, variant, stream, target, proof);
         const Job& job = **group;
-        Single single{job.address, job.length, target.slots + job.slot, static_cast<Result*>(target.results) + job.slot, proof};
+        Single single{job.address, job.length, target.slots + job.slot, static_cast<Result*>(target.results) + job.slot,
+                      proof};
         start(kernel_format(job), variant, div_up(job.tiles, tiles_per_block(job.tiles, true, proof)), stream, &single);
     });
 }
@@ -222,7 +235,8 @@ u64 Queue::put(Job* jobs, size_t count, void* stream, const Claim* claim) {
     gpu_.prepare(jobs, count, Watch::none);
     if (broken_) throw std::runtime_error("the queue cannot be used after a failed launch");
     if (outstanding() + count > kCapacity) throw std::overflow_error("the queue is full: take results first");
-    if (gpu_.is_capturing(stream)) throw std::runtime_error("a census cannot be queued while its stream is being captured");
+    if (gpu_.is_capturing(stream))
+        throw std::runtime_error("a census cannot be queued while its stream is being captured");
     const Proof proof = claim && jobs->tiles ? make_proof(*claim, jobs->summary.code, stream) : Proof{};
     for (size_t i = 0; i < count; ++i) {
         jobs[i].slot = u16((next_ + i) % kSlots);

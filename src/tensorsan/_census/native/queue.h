@@ -49,9 +49,6 @@ class Gpu {
     void prepare(const Job* jobs, size_t count, Watch watch);
     void launch(const Job* jobs, size_t count, void* stream, const Target& target, const Proof& proof = {});
 
-    u32 resident_blocks, waves = 16, wave_tiles = 4, one_wave_tiles = 64;
-    bool overlaps_launches;
-
   private:
     class CurrentContext;
 
@@ -62,11 +59,13 @@ class Gpu {
 
     Driver driver_;
     void* context_;
+    u32 resident_blocks_;
+    bool overlaps_launches_;
     std::unordered_map<u64, void*> kernels_;
 };
 
 struct Memory {
-    Slot* slots;  // on the device, zeroed
+    Slot* slots;    // on the device, zeroed
     void* results;  // pinned host memory, which the device reaches at the same address
 };
 

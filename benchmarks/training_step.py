@@ -103,7 +103,13 @@ def profile(step):
     for event in profiler.events():
         if event.device_type == torch.autograd.DeviceType.CUDA:
             ours = "census" in event.name or "tensorsan" in event.name
-            kind = "the model's kernels" if not ours else "long censuses" if event.device_time > 5 else "censuses under 5 us"
+            kind = (
+                "the model's kernels"
+                if not ours
+                else "long censuses"
+                if event.device_time > 5
+                else "censuses under 5 us"
+            )
             kernels[kind].append(event.device_time)
     for kind, times in sorted(kernels.items()):
         print(f"  {kind:<22}{len(times):>6} launches {sum(times) / 1000:8.2f} ms")

@@ -28,7 +28,8 @@ class LateQueue:
         return (0, 0, 0, -1, -1, -1, bound, -1) if not any(a[:3] + b[:3]) and bound < 8e37 else None
 
     def put_many(self, views, stream):
-        return [self.put(*view, stream) for view in views][0]
+        for view in views:
+            self.put(*view, stream)
 
     def take(self, wait):
         start, self.taken = self.taken, len(self.results) if wait else max(self.taken, len(self.results) - 20)

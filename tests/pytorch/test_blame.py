@@ -307,7 +307,9 @@ def test_an_ignored_value_can_still_be_misused():
         (z * zeros()).tolist()  # origin
 
 
-@pytest.mark.parametrize("pattern", ["encoder", "encoder.*.1", "test_blame.py", f"test_blame.py:{Block.forward.__code__.co_firstlineno + 1}"])
+@pytest.mark.parametrize(
+    "pattern", ["encoder", "encoder.*.1", "test_blame.py", f"test_blame.py:{Block.forward.__code__.co_firstlineno + 1}"]
+)
 def test_ignore_patterns(pattern):
     model = Model()
     with clean(ignore=[pattern]):

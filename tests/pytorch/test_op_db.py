@@ -25,7 +25,16 @@ SAMPLES = None if os.environ.get("TENSORSAN_TEST_ALL_SAMPLES") else 5
 SHARDS = 8
 # PyTorch picks other formulas for these under any dispatch mode.
 LAST_BITS = {"linalg.svdvals", "linalg.eigvalsh", "prod", "masked.prod", "masked_fill"}
-UNWRITTEN = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided", "resize_", "resize_as_"}
+UNWRITTEN = {
+    "empty",
+    "empty_like",
+    "empty_permuted",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+    "resize_",
+    "resize_as_",
+}
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +97,9 @@ def same(plain, traced, exactly):
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_results_are_the_same_traced(op_db, shard):
     differing, failures, compared = set(), set(), 0
-    for op, dtype, way in itertools.product(op_db[shard::SHARDS], (torch.float32, torch.complex64), ("backward", "inference")):
+    for op, dtype, way in itertools.product(
+        op_db[shard::SHARDS], (torch.float32, torch.complex64), ("backward", "inference")
+    ):
         grads = way == "backward" and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
         cases = samples(op, dtype, grads)
         plain = [outcome(op, sample, way) for sample in cases]

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import tensorsan as ts
 from tracing import blamed, clean
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -174,9 +175,15 @@ def test_running_statistics_without_a_backward_pass():
         norm(accident().expand(3, 4) + torch.rand(3, 4))
 
 
-def test_a_nan_that_an_op_would_refuse_is_found_first():
-    import tensorsan as ts
+def test_a_failed_check_gets_its_origin():
+    with pytest.raises(ts.NumericsError) as raised, ts.trace():
+        ts.check({"scores": accident() * 2})
+    finding = raised.value.report.findings[0]
+    assert (finding.cause, finding.symptom.kind, finding.origin.op) == ("domain_error", "check", "aten.log")
+    assert "scores" in finding.symptom.what
 
+
+def test_a_nan_that_an_op_would_refuse_is_found_first():
     with pytest.raises(ts.NumericsError, match="multinomial") as raised, ts.trace():
         torch.multinomial(accident().softmax(0), 1)
     assert raised.value.report.findings[0].cause == "domain_error"

@@ -92,12 +92,17 @@ _SOLVERS = """linalg_cholesky_ex linalg_inv_ex _linalg_solve_ex linalg_solve_tri
 
 # (causes, ops or "" for any, circumstance or "", fix). The first row that fits replaces the cause's own fix.
 FIXES: tuple[tuple[tuple[str, ...], str, str, str], ...] = (
-    (("overflow", "cast_overflow"), "", "mask", "Use -1e4 as the mask, or write the mask with masked_fill and do not add it."),
+    (
+        ("overflow", "cast_overflow"),
+        "",
+        "mask",
+        "Use -1e4 as the mask, or write the mask with masked_fill and do not add it.",
+    ),
     (
         ("overflow", "cast_overflow"),
         "",
         "scaled",
-        "Lower the loss scale, or skip the steps that overflow, as GradScaler does; if all do, use float32 for this op.",
+        "Lower the loss scale, or skip the steps that overflow, as GradScaler does; if all do, use float32 here.",
     ),
     (
         _OVERFLOWS,
@@ -108,7 +113,12 @@ FIXES: tuple[tuple[tuple[str, ...], str, str, str], ...] = (
     (_OVERFLOWS, "prod cumprod _linalg_det", "", "Work with logarithms: a sum of logs, or slogdet."),
     (_OVERFLOWS, "", "narrow", _WIDEN),
     (_OVERFLOWS, "", "training", "Normalise the inputs, lower the learning rate, or clip the gradients."),
-    (("misused_sentinel",), "mul", "", "0 * Inf and 0 * NaN are NaN. Select with where or masked_fill, not by a product."),
+    (
+        ("misused_sentinel",),
+        "mul",
+        "",
+        "0 * Inf and 0 * NaN are NaN. Select with where or masked_fill, not by a product.",
+    ),
     (("masked_row",), "logsumexp logaddexp", "", "Mask with a large finite number, such as -1e4, and not with -Inf."),
     (("singular_derivative",), "sqrt pow rsqrt", "", "Keep the operand above zero, as in sqrt(x + 1e-12)."),
     (("singular_derivative",), "acos asin", "", "Clamp the operand to between -1 + 1e-6 and 1 - 1e-6."),

@@ -17,7 +17,9 @@ from tensorsan._origin.strands import Act, Birth, Intent, Strand, most_suspect
 from tensorsan._origin.tape import DATA, INF, MASKS, NAN, NEGINF, POSINF, Event, Value, Writer, kind_names
 
 UNSEEN_WRITE = "no op that the tracer saw wrote it; an extension, a kernel or a NumPy view may have, at any time before"
-UNEXPLAINED = "its operands, when last counted, do not explain it; code that the tracer cannot see may have written them"
+UNEXPLAINED = (
+    "its operands, when last counted, do not explain it; code that the tracer cannot see may have written them"
+)
 _MOVERS = (Role.COPY, Role.MOVE)
 
 
@@ -99,7 +101,9 @@ class Blame:
         elif birth.intent is Intent.INPUT and source.kinds != NEGINF:
             strand.armed = True
         elif not strand.armed:
-            strand.armed = rule.averages or (not birth.rule.logarithm and birth.kinds != NEGINF and output.basis == DATA)
+            strand.armed = rule.averages or (
+                not birth.rule.logarithm and birth.kinds != NEGINF and output.basis == DATA
+            )
         if strand.armed and event.when.phase != source.last.when.phase and source.last.when.phase != "input":
             strand.turn(_act(event, output, _ENTERS.get(event.when.phase, "passes it on"), "passed"))
         elif strand.armed and spreads and not source.spread and not source.turns and output.bad > _bad(event):
@@ -195,7 +199,9 @@ class Blame:
         if event.writer is not None:
             left |= (NAN if nans > 0 else 0) | (kinds & INF if infs > 0 else 0)
         if left:
-            writer = event.writer or Writer("an unseen write", event.place, event.when, "unseen_kernel", (), UNSEEN_WRITE)
+            writer = event.writer or Writer(
+                "an unseen write", event.place, event.when, "unseen_kernel", (), UNSEEN_WRITE
+            )
             strands += self._written(writer, output, left)
         return strands
 

@@ -59,7 +59,9 @@ def finding_of(harm: Harm, program: Program) -> Finding:
         ),
         cause=cause,
         explanation=explanation,
-        fix=advice.fix_for(cause, act.called.rpartition(".")[2].removesuffix("_"), _circumstances(birth, program)).format(**words),
+        fix=advice.fix_for(
+            cause, act.called.rpartition(".")[2].removesuffix("_"), _circumstances(birth, program)
+        ).format(**words),
         symptom=Symptom(
             harm.kind,
             harm.what,

@@ -13,7 +13,19 @@ from tensorsan._origin.blame import Blame
 from tensorsan._origin.ledger import Ledger, line_of
 from tensorsan._origin.ops import RECOUNT, Role
 from tensorsan._origin.strands import Act, Birth, Intent, Strand, most_suspect
-from tensorsan._origin.tape import DATA, NAN, NEGINF, POSINF, Event, Place, Value, When, derive_counts, kind_names
+from tensorsan._origin.tape import (
+    DATA,
+    NAN,
+    NEGINF,
+    POSINF,
+    UNCOUNTED,
+    Event,
+    Place,
+    Value,
+    When,
+    derive_counts,
+    kind_names,
+)
 
 # A scale that was halved this often has fallen by nine orders of magnitude.
 _SKIPS_OF_A_COLLAPSE = 30
@@ -54,7 +66,7 @@ class Judge:
                 plain = False
         for value in event.outputs:
             if not value.counted:
-                value.settle(derive_counts(value, event.inputs) if value.format else Value.counts)
+                value.settle(derive_counts(value, event.inputs) if value.format else UNCOUNTED)
                 value.source = None
             value.place = event.place
             if not value.finite:
@@ -104,9 +116,7 @@ class Judge:
         for strand in value.strands:
             birth = strand.birth
             dormant = birth.masklike or (birth.cause == "unwritten_memory" and not strand.computed)
-            if kind == "weight" and (strand.armed or strand.kinds & NAN):
-                self._harm(kind, f"{kind_names(strand.kinds)} {where}", place, when, strand)
-            elif strand.armed and not dormant:
+            if (kind == "weight" and (strand.armed or strand.kinds & NAN)) or (strand.armed and not dormant):
                 self._harm(kind, f"{kind_names(strand.kinds)} {where}", place, when, strand)
             else:
                 continue
@@ -116,7 +126,7 @@ class Judge:
         """An op that takes no NaN is about to run."""
         for strand in most_suspect(strand for value in inputs for strand in value.strands):
             if strand.kinds & NAN or (strand.armed and strand.kinds & POSINF):
-                self._harm("refused", f"{kind_names(strand.kinds)} reaches {op}", place, when, strand)
+                self._harm("refusal", f"{kind_names(strand.kinds)} reaches {op}", place, when, strand)
                 return
 
     def backward(self, root: Value, place: Place, when: When, *, scaled: bool, clock: int) -> None:
@@ -223,7 +233,7 @@ class Judge:
         causes.note_epsilon(event, output)
         if event.rule.casts and output.finite and event.inputs and output.counts[5] > 0:
             source = event.inputs[0]
-            if source.format and source.max_abs > output.format.max * (1 + output.format.eps) or source.bad:
+            if (source.format and source.max_abs > output.format.max * (1 + output.format.eps)) or source.bad:
                 self.ledger.warn(f"a cast to {output.format.name} saturates at {output.format.max:g}", event.place)
 
     def _hold(self, held: dict[object, Harm], kind: str, what: str, place: Place, when: When, strand: Strand) -> None:
@@ -246,13 +256,13 @@ class Judge:
         self._convict(harm)
 
     def _misuse(self, kind: str, place: Place, when: When, strand: Strand) -> Strand | None:
-        """Blame a deliberate value on the op that summed over it, or else on the symptom's own line."""
+        """Blame a deliberate value on the op that summed over it, or the line that chose by it, or else its writer."""
         wrote = strand.birth
         if wrote.intent is Intent.IGNORED and kind not in ("loss", "weight"):
             return None
-        act = strand.use or Act(wrote.act.op if kind in ("loss", "weight") else kind, place, when, wrote.act.sample)
-        if strand.use is None and kind in ("loss", "weight"):
-            act = wrote.act
+        act = strand.use or (
+            wrote.act if kind in ("loss", "weight") else Act(f"a {kind}", place, when, wrote.act.sample)
+        )
         if self.ledger.ignores(act.place):
             return None
         wrote.reported = True

@@ -105,7 +105,7 @@ class Buffer:
         self.marks = [(region, value) for region, value in self.marks if not value.finite]
         # Of many bad writes with one origin the oldest can speak for all: a recount falls back on it.
         if len(self.marks) > _MOST_MARKS:
-            births = set()
+            births: set[object] = set()
             kept: list[tuple[Region | None, Value]] = []
             for region, value in self.marks[:-_MOST_MARKS]:
                 key = tuple((strand.birth.act.place, strand.kinds) for strand in value.strands)

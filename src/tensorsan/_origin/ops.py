@@ -176,7 +176,10 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
     ({"signs": True}, "sign sgn heaviside"),
     ({"normalises": True}, "_weight_norm_interface _weight_norm_interface_backward"),
     ({"negates": True}, "logical_not bitwise_not"),
-    ({"validates": True}, "multinomial binary_cross_entropy bernoulli histc _linalg_svd _linalg_eigh linalg_cholesky_ex"),
+    (
+        {"validates": True},
+        "multinomial binary_cross_entropy bernoulli histc _linalg_svd _linalg_eigh linalg_cholesky_ex",
+    ),
     ({"results": 1}, f"{_ATTENTION} {_BATCH_NORMS} _ctc_loss nll_loss_forward nll_loss2d_forward log_sigmoid_forward"),
     ({"results": 1}, "native_layer_norm native_group_norm _fused_rms_norm"),
     ({"results": 2}, "_thnn_fused_lstm_cell"),

@@ -53,8 +53,14 @@ def _fits(name: str, pattern: str) -> bool:
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
-class _Blocks(threading.local):
+class _Depth(threading.local):
     depth = 0
+
+
+class _Blocks:
+    anywhere = False
+    """Whether `ignore` was ever used, which is quicker to ask than a thread's own state."""
+    here = _Depth()
 
 
 ignore_blocks = _Blocks()
@@ -63,8 +69,9 @@ ignore_blocks = _Blocks()
 @contextlib.contextmanager
 def ignore() -> Iterator[None]:
     """Declare the non-finite values that are born in this block, and in its derivative, to be deliberate."""
-    ignore_blocks.depth += 1
+    ignore_blocks.anywhere = True
+    ignore_blocks.here.depth += 1
     try:
         yield
     finally:
-        ignore_blocks.depth -= 1
+        ignore_blocks.here.depth -= 1

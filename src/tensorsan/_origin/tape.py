@@ -21,6 +21,8 @@ Counts = tuple[int, int, int, int, int, int, float, int]
 UNKNOWN = -1
 """A count or an index of a census that was derived from other censuses. Its magnitude is then an upper bound."""
 
+UNCOUNTED: Counts = (0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, 0.0, UNKNOWN)
+
 NAN, POSINF, NEGINF = 1, 2, 4
 INF = POSINF | NEGINF
 
@@ -82,26 +84,21 @@ class When(NamedTuple):
 class Value:
     """What one tensor held at one time. It refers to no tensor and to no earlier value, so the tape stays bounded."""
 
-    # Class attributes serve as defaults: most values never get their own, and making one is on the hot path.
-    counts: Counts = (0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, 0.0, UNKNOWN)
-    counted = False
-    finite = False
-    """Known to be finite: False until the census has arrived."""
-    strands: tuple[Strand, ...] = ()
-    flags: tuple[Flag, ...] = ()
-    lost_epsilon: tuple[float, Place] | None = None
-    place: Place | None = None
-    """Where it was made, once its op has been judged."""
-    factor = 1.0
-    """For a scalar product: the constant that it was multiplied by, which may be a loss scale."""
-    waiting = False
-    """Whether its census is under way, on which device and stream, and under which ticket."""
-    line: object = None
-    ticket = -1
-    source: Value | None = None
-    """The value that it is a copy of, until it has that one's census."""
+    # fmt: off
+    __slots__ = (
+        "basis", "counted", "counts", "dtype", "factor", "finite", "flags", "format", "lost_epsilon", "owner", "place",
+        "queue", "shape", "size", "source", "strands", "stream", "ticket", "waiting",
+    )
+    # fmt: on
 
-    def __init__(self, owner: object, format: Format | None, shape: Sequence[int], size: int, basis: int, dtype: object = None) -> None:
+    queue: object
+    stream: int
+    ticket: int
+    """Where its census is under way. They are set only while it is `waiting`."""
+
+    def __init__(
+        self, owner: object, format: Format | None, shape: Sequence[int], size: int, basis: int, dtype: object = None
+    ) -> None:
         self.owner = owner
         self.format = format
         """None for integers and booleans."""
@@ -110,6 +107,19 @@ class Value:
         self.basis = basis
         self.dtype = dtype
         """The framework's own name for the format, by which a source can match a tensor to its value quickly."""
+        self.counts = UNCOUNTED
+        self.counted = self.waiting = False
+        self.finite = False
+        """Known to be finite: False until the census has arrived."""
+        self.strands: tuple[Strand, ...] = ()
+        self.flags: tuple[Flag, ...] = ()
+        self.source: Value | None = None
+        """The value that it is a copy of, until it has that one's census."""
+        self.place: Place | None = None
+        """Where it was made, once its op has been judged."""
+        self.lost_epsilon: tuple[float, Place] | None = None
+        self.factor = 1.0
+        """For a scalar product: the constant that it was multiplied by, which may be a loss scale."""
 
     def settle(self, counts: Counts) -> Value:
         self.counts = counts
@@ -177,10 +187,7 @@ class Writer(NamedTuple):
 class Event:
     """One op. It is judged once the censuses of its outputs have arrived, and then forgotten."""
 
-    learned = False
-    """Whether an operand depends on trainable weights."""
     complex = False
-    basis = DATA
     writer: Writer | None = None
     """For a recount: who wrote whatever its inputs, the tape's records of that memory, do not explain."""
     rerun: str | None = None
@@ -196,6 +203,8 @@ class Event:
         inputs: Sequence[Value],
         outputs: Sequence[Value] = (),
         scalars: Sequence[float] = (),
+        basis: int = DATA,
+        learned: bool = False,
     ) -> None:
         self.op = op
         self.rule = rule
@@ -204,6 +213,9 @@ class Event:
         self.inputs = inputs
         self.outputs = outputs
         self.scalars = scalars
+        self.basis = basis
+        self.learned = learned
+        """Whether an operand depends on trainable weights."""
 
 
 def derive_counts(output: Value, inputs: Sequence[Value]) -> Counts:
@@ -211,7 +223,9 @@ def derive_counts(output: Value, inputs: Sequence[Value]) -> Counts:
     if len(inputs) == 1 and (inputs[0].shape == output.shape or (inputs[0].finite and inputs[0].size == output.size)):
         return inputs[0].counts
     total = sum(value.size for value in inputs)
-    nan, posinf, neginf = (-(-sum(v.counts[kind] for v in inputs) * output.size // (total or 1)) for kind in range(3))
+    nan, posinf, neginf = (
+        -(-sum(v.counts[:3][kind] for v in inputs) * output.size // (total or 1)) for kind in range(3)
+    )
     zero = UNKNOWN if any(value.may_hold_zero for value in inputs) else 0
     return nan, posinf, neginf, zero, UNKNOWN, UNKNOWN, max((v.max_abs for v in inputs), default=0.0), UNKNOWN
 

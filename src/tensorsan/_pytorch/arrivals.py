@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from types import FrameType
 from typing import Any
@@ -63,10 +64,13 @@ def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, site: Site, when: Whe
         recorder.storages.expose(tensor, as_input._replace(op="from_numpy")).shared = True
     else:
         cause, basis = _read_literal(site.statement, FORMATS[tensor.dtype].max, scalar=tensor.dim() == 0)
-        writer = as_input._replace(op="torch.tensor") if cause == "bad_input" else Writer("a constant", site, when, cause)
+        writer = (
+            as_input._replace(op="torch.tensor") if cause == "bad_input" else Writer("a constant", site, when, cause)
+        )
         recorder.storages.expose(tensor, writer, basis)
 
 
+@functools.lru_cache(maxsize=1024)
 def _read_literal(source: str, limit: float, *, scalar: bool) -> tuple[str, int]:
     """Python numbers reach the tracer as a finished tensor. Only the source tells a constant from loaded data."""
     literal = scalar or bool(_LITERAL.search(source))

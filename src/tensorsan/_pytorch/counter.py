@@ -21,11 +21,11 @@ _NAMES = """float64 float32 float16 bfloat16 float8_e4m3fn float8_e4m3fnuz float
 FORMATS = {getattr(torch, name): formats.get(name) for name in _NAMES.split()}
 """The dtypes that can hold a non-finite value."""
 
-_CODES = {format.name: kernel_code(format) for format in FORMATS.values()}
+CODES = {format.name: kernel_code(format) for format in FORMATS.values()}
 _EMPTY: Counts = (0, 0, 0, 0, 0, 0, 0.0, -1)
 # Proving that a result is finite takes the host a microsecond, in which a GPU reads this many elements.
 _WORTH_A_PROOF = 1 << 20
-_WIDE = {"float32", "bfloat16"}
+WIDE = {"float32", "bfloat16"}
 _FAR_BELOW_THE_LIMIT = FORMATS[torch.bfloat16].max / 4
 
 
@@ -34,6 +34,7 @@ class _Device:
 
     def __init__(self, queue: Any) -> None:
         self.queue = queue
+        self.put = queue.put
         self.waiting: collections.deque[Value] = collections.deque()
         self.room: int = queue.capacity // 2
 
@@ -59,24 +60,25 @@ class Counter:
         elif device:
             self.enqueue(device, index, value, tensor, maker)
         elif tensor.is_cpu:
-            value.settle(cpu.count(tensor.data_ptr(), _CODES[value.format.name], value.shape, tensor.stride()))  # type: ignore[union-attr]
+            value.settle(cpu.count(tensor.data_ptr(), CODES[value.format.name], tensor.shape, tensor.stride()))  # type: ignore[union-attr]
         else:
             value.settle(_portable(tensor))
 
     def enqueue(self, device: _Device, index: int, value: Value, tensor: torch.Tensor, maker: Event | None) -> None:
         proof, stream = None, raw_stream(index)
-        if maker is not None and value.format.name in _WIDE:  # type: ignore[union-attr]
-            proof = _prove(value, maker, (device, stream))
+        if maker is not None and value.format.name in WIDE:  # type: ignore[union-attr]
+            proof = prove(value, maker, stream, device)
             if value.counted:
                 return
         if self._batch is not None:
             self._batch.setdefault((device, stream), []).append((value, tensor))
+            value.queue = None
         else:
             if len(device.waiting) >= device.room:
                 device.take(wait=True)
-            code = _CODES[value.format.name]  # type: ignore[union-attr]
-            value.ticket = device.queue.put(tensor.data_ptr(), code, value.shape, tensor.stride(), stream, proof)
-            value.line = device, stream
+            code = CODES[value.format.name]  # type: ignore[union-attr]
+            value.ticket = device.put(tensor.data_ptr(), code, value.shape, tensor.stride(), stream, proof)
+            value.queue, value.stream = device, stream
             device.waiting.append(value)
         value.waiting = self.busy = True
 
@@ -100,7 +102,7 @@ class Counter:
                 if len(device.waiting) >= device.room:
                     device.take(wait=True)
                 part = items[start : start + device.room]
-                views = [(t.data_ptr(), _CODES[v.format.name], v.shape, t.stride()) for v, t in part]  # type: ignore[union-attr]
+                views = [(t.data_ptr(), CODES[v.format.name], v.shape, t.stride()) for v, t in part]  # type: ignore[union-attr]
                 device.queue.put_many(views, stream)
                 device.waiting.extend(value for value, _ in part)
 
@@ -118,33 +120,38 @@ class Counter:
         return self.devices[index]
 
 
-def _prove(value: Value, maker: Event, line: tuple[_Device, int]) -> tuple[Any, ...] | None:
+def prove(value: Value, maker: Event, stream: int, device: _Device) -> tuple[Any, ...] | None:
     """Settle the value if its operands' censuses are in and bound it. Else say how the GPU can do the same."""
     inputs = maker.inputs
-    if not 0 < len(inputs) <= 2 or (value.size < _WORTH_A_PROOF and not (inputs[0].finite and inputs[-1].finite)):
+    if not 0 < len(inputs) <= 2:
+        return None
+    a, b = inputs[0], inputs[-1]
+    known = a.finite and b.finite
+    if not (a.format and b.format and (known or value.size >= _WORTH_A_PROOF)):
         return None
     bound = BOUNDS[maker.rule.name](len(inputs), maker.scalars)
     if bound is None:
         return None
+    if known:
+        if (most := bound.at(a.counts[6], b.counts[6] if len(inputs) == 2 else 0.0)) < _FAR_BELOW_THE_LIMIT:
+            value.settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, most * ROUNDING, UNKNOWN))
+        return None
     constant, first, second, product = bound
-    tickets = [-1, -1]
-    for position, operand in enumerate(inputs):
-        if operand.finite and operand.format:
-            if position:
-                constant, first = constant + second * operand.max_abs, first + product * operand.max_abs
-                second = product = 0.0
-            else:
-                constant, second = constant + first * operand.max_abs, second + product * operand.max_abs
-                first = product = 0.0
-        elif (source := operand.source or operand).waiting and source.line == line:
-            tickets[position] = source.ticket
-        else:
-            return None
-    if tickets != [-1, -1]:
-        return *tickets, constant * ROUNDING, first * ROUNDING, second * ROUNDING, product * ROUNDING
-    if constant < _FAR_BELOW_THE_LIMIT:
-        value.settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, constant * ROUNDING, UNKNOWN))
-    return None
+    ticket_a = ticket_b = -1
+    if a.finite:
+        constant, first, second, product = constant + first * a.max_abs, 0.0, second + product * a.max_abs, 0.0
+    elif (ticket_a := _ticket_of(a, stream, device)) < 0:
+        return None
+    if len(inputs) == 2 and b.finite:
+        constant, first, second, product = constant + second * b.max_abs, first + product * b.max_abs, 0.0, 0.0
+    elif len(inputs) == 2 and (ticket_b := _ticket_of(b, stream, device)) < 0:
+        return None
+    return ticket_a, ticket_b, constant * ROUNDING, first * ROUNDING, second * ROUNDING, product * ROUNDING
+
+
+def _ticket_of(value: Value, stream: int, device: _Device) -> int:
+    source = value.source or value
+    return source.ticket if source.waiting and source.queue is device and source.stream == stream else -1
 
 
 def _portable(tensor: torch.Tensor) -> Counts:

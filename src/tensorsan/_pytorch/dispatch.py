@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from tensorsan._pytorch import arrivals, lanes, opaque, private
+from tensorsan._pytorch import arrivals, express, lanes, opaque, private
 from tensorsan._pytorch.places import OWN_CODE
 from tensorsan._pytorch.plans import PLANS, Plan, Way, plan_for
 from tensorsan._pytorch.private import modes_beneath, no_torch_function
@@ -38,6 +38,12 @@ class TracingMode(private.Mode):
         try:
             if plan.way is _PASS and args and type(args[0]) is Tensor:
                 return plan.call(*args, **kwargs)
+            if plan.leading and tracer.express and not (types or (kwargs and plan.keywords) or modes_beneath()):
+                result = express.run(tracer.recorder, plan, args, kwargs, sys._getframe().f_back)
+                if result is not express.DECLINED:
+                    if tracer.undelivered:
+                        tracer.deliver()
+                    return result
             with no_torch_function():
                 # Only PyTorch's own modes lie beneath this one, and under those the tensors are fake.
                 if plan.way is _PASS or tracer.stopped or modes_beneath():
@@ -46,6 +52,7 @@ class TracingMode(private.Mode):
                     # A subclass, such as DTensor, now runs its ops on the plain tensors inside.
                     return NotImplemented
                 tracer.traced = True
+                tracer.express = tracer.may_express()
                 frame = sys._getframe().f_back
                 if plan.way is _RECORD and tracer.graphs.capture is None:
                     result = tracer.recorder.run(plan, args, kwargs, frame)

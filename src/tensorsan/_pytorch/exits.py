@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,8 @@ from torch import Tensor
 from tensorsan._origin.memory import Buffer
 from tensorsan._origin.tape import Value, Writer
 from tensorsan._pytorch.counter import FORMATS
-from tensorsan._pytorch.private import unobserved
+from tensorsan._pytorch.dispatch import current_tracer
+from tensorsan._pytorch.private import no_torch_function, unobserved
 from tensorsan._pytorch.recorder import At, Recorder
 
 if TYPE_CHECKING:
@@ -54,7 +56,12 @@ def pickled(tracer: Tracer, frame: FrameType, tensor: Tensor, *args: Any) -> Wat
 
 def saved(tracer: Tracer, frame: FrameType, tensors: Any = None, *args: Any, **kwargs: Any) -> Watch:
     if isinstance(tensors, dict):
-        _export(tracer, frame, [tensor for tensor in tensors.values() if isinstance(tensor, Tensor)], "in a tensor that is saved")
+        _export(
+            tracer,
+            frame,
+            [tensor for tensor in tensors.values() if isinstance(tensor, Tensor)],
+            "in a tensor that is saved",
+        )
     with tracer.paused():
         yield
 
@@ -76,6 +83,19 @@ def shared_with(library: str) -> Any:
                     storages.expose(part, writer).shared = True
 
     return shared
+
+
+def check_failed(array: object, path: str) -> None:
+    """Inside a trace, a `ts.check` that fails is a symptom."""
+    tracer = current_tracer()
+    if tracer is None or not isinstance(array, Tensor):
+        return
+    recorder = tracer.recorder
+    with recorder.owning_up("a failed check"), recorder.lock, no_torch_function():
+        at = recorder.whereabouts.of(sys._getframe())
+        for _, value in fresh_values(recorder, [array], at):
+            recorder.judge.insist(value, "check", f"fails the check of {path or 'a tensor'}", *at)
+    tracer.deliver()
 
 
 def _read(tracer: Tracer, frame: FrameType, tensor: Tensor, how: str) -> None:

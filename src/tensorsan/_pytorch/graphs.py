@@ -94,6 +94,7 @@ def capture_begin(tracer: Tracer, frame: FrameType, graph: Any, *args: Any, **kw
         tracer.recorder.tape.settle()
     with tracer.paused():
         yield
+    tracer.express = False
     tracer.graphs.capture = tracer.graphs.captured[graph] = Capture(tracer.recorder)
 
 

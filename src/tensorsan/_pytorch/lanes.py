@@ -23,11 +23,13 @@ def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType
     if events:
         with recorder.owning_up(plan.name), recorder.lock:
             written = _by_lane(_written_lists(plan.writes, args, kwargs), args, kwargs, lanes)
-            returned = [result] if isinstance(result, list) else result or ()
+            returned = (
+                [result] if isinstance(result, list) else [each for each in result or () if type(each) is list and each]
+            )
+            fresh = list(zip(*returned, strict=True)) or [()] * len(lanes)
             with counter.batch(wanted=not recorder.options.sync):
                 for lane, event in enumerate(events):
-                    fresh = [tensors[lane] for tensors in returned if isinstance(tensors, list) and tensors]
-                    recorder.finish(plan, event, operands[lane], fresh, written[lane])
+                    recorder.finish(plan, event, operands[lane], fresh[lane], written[lane])
             recorder.tape.poll()
     return result
 

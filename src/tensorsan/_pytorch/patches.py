@@ -18,7 +18,7 @@ from tensorsan._pytorch.private import no_torch_function, uncompiled
 if TYPE_CHECKING:
     from tensorsan._pytorch.tracer import Tracer
 
-Watch = Generator[tuple[Any, ...] | None, Any, None]
+Watch = Generator[Any, Any, None]
 """Runs up to its one `yield`, which may give other arguments for the call, is sent the result, and runs on."""
 
 
@@ -59,7 +59,7 @@ class Patches:
         *outer, name = patch.path.split(".")
         owner = functools.reduce(getattr, outer, module)
         own, original = vars(owner).get(name), getattr(owner, name)
-        wrapper = _wrap(original.fget if isinstance(original, property) else original, patch)
+        wrapper = _wrap(getattr(original, "fget", original), patch)
         if isinstance(original, property):
             wrapper = property(wrapper)
         elif name == "__new__":

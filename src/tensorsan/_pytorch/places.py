@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 import linecache
 import os
 import sysconfig
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -21,7 +22,7 @@ from tensorsan._pytorch.storages import strands_in
 from tensorsan._report import Frame
 
 _T = TypeVar("_T")
-_SCOPE_IN_FRAME = "<tensorsan scope>"
+_traces = itertools.count()
 _MOST_PLACES = 100_000
 OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY_FOLDERS = tuple(
@@ -49,7 +50,9 @@ class Site(Place):
         self.scopes: dict[object, Scope] = {}
         self.derivatives: dict[str, Site] = {}
         caller = scope.caller if scope.name else None
-        self.optimizer_steps: int = sum(c is OPTIMIZER_STEP for c, _ in code) + (caller.optimizer_steps if caller else 0)
+        self.optimizer_steps: int = sum(c is OPTIMIZER_STEP for c, _ in code) + (
+            caller.optimizer_steps if caller else 0
+        )
         self.recomputed: bool = any(c.co_filename.endswith(_CHECKPOINTING) for c, _ in code) or bool(
             caller and caller.recomputed
         )
@@ -142,6 +145,7 @@ class Places:
     def __init__(self) -> None:
         self.bottom = Scope()
         self._made = 0
+        self._key_in_frame = f"<tensorsan scope {next(_traces)}>"
         self._modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 
     def at(self, frame: FrameType | None, bottom: Scope) -> Site:
@@ -151,7 +155,9 @@ class Places:
         while end is not None:
             code = end.f_code
             if code is MODULE_CALL:
-                scope = self._scope_of(end, bottom)
+                # Reading the locals of a user's frame would keep deleted tensors alive. This one is PyTorch's.
+                names = end.f_locals
+                scope = names.get(self._key_in_frame) or self._enter(end, names, bottom)
                 break
             if code is RUN_BACKWARD and bottom is not self.bottom:
                 break
@@ -166,18 +172,13 @@ class Places:
     def modules(self) -> list[torch.nn.Module]:
         return list(self._modules.values())
 
-    def _scope_of(self, call: FrameType, bottom: Scope) -> Scope:
-        # Reading the locals of a user's frame would keep deleted tensors alive. This one is PyTorch's.
-        names = call.f_locals
-        known = names.get(_SCOPE_IN_FRAME)
-        if known is not None and known[0] is self:
-            return known[1]  # type: ignore[no-any-return]
+    def _enter(self, call: FrameType, names: dict[str, Any], bottom: Scope) -> Scope:
         caller, module = self.at(call.f_back, bottom), names["self"]
         scope = caller.scopes.get(id(module))
         if scope is None:
             scope = Scope.of(caller, module)
             self._modules[id(module)] = module
-        names[_SCOPE_IN_FRAME] = self, scope
+        names[self._key_in_frame] = scope
         return scope
 
     def _make(self, scope: Scope, key: tuple[int, ...], frame: FrameType | None, end: FrameType | None) -> Site:

@@ -61,10 +61,9 @@ class Plan:
     # The rest restates the rule, in forms that are quick to test.
     basis: int = MASKS
     leading: int = 0
-    """How many operands it has, if they are its first arguments and none is a list."""
+    """For an op that only returns one new tensor: how many operands it has, if they are its first arguments."""
     keywords: bool = False
-    simple: bool = False
-    """Whether it only returns one new tensor."""
+    """Whether it has more, which come as keywords."""
     bounded: bool = False
     copies: bool = False
     picks: bool = False
@@ -91,7 +90,9 @@ def _work_out(func: Any) -> Plan:
     rule = OPAQUE
     if namespace == "aten":
         each = stem.removeprefix("_foreach_")
-        rule = rule_for(_RULE_NAMES.get(f"{each}.{schema.overload_name}", "linalg_vector_norm" if each == "norm" else each))
+        rule = rule_for(
+            _RULE_NAMES.get(f"{each}.{schema.overload_name}", "linalg_vector_norm" if each == "norm" else each)
+        )
     plan = Plan(func, f"{namespace}.{name}", rule, Way.LANES if lanes else Way.RECORD, private.kernel_of(func))
     plan.caller = private.call_with_versions if lanes else private.call_with_autocast if rule is OPAQUE else None
     _read_schema(plan, schema, writes_statistics=stem in _BATCH_NORMS)
@@ -109,7 +110,9 @@ def _work_out(func: Any) -> Plan:
     plan.picks = (rule.role is Role.MOVE and not rule.ranks and not rule.clamps) or rule.name in ("neg", "cat")
     plan.prepares = rule.role in (Role.CHOOSE, Role.TEST) or rule.validates or stem == "scalar_tensor"
     plan.concludes = rule.role in (Role.READ, Role.EMPTY, Role.ZEROS, Role.COPY)
-    plan.simple = plan.results is None and not plan.writes and rule.role in (Role.COMPUTE, Role.MOVE, Role.COPY)
+    simple = plan.way is Way.RECORD and plan.results is None and not plan.writes and not plan.prepares
+    if not simple or rule.role not in (Role.COMPUTE, Role.MOVE, Role.COPY) or "List" in str(schema.returns[0].type):
+        plan.leading = 0
     return plan
 
 
@@ -128,6 +131,7 @@ def _read_schema(plan: Plan, schema: Any, *, writes_statistics: bool) -> None:
             writes.append((position, argument.name))
         unread = argument.is_out or (position == 0 and plan.rule.overwrites and (written or "like" in schema.name))
         unread |= position == 0 and schema.name.startswith("aten::new_")
+        unread |= argument.name == "state_steps"
         if ("Tensor" in kind or "number" in kind) and not unread:
             operands.append((position, argument.name))
     plan.operands, plan.writes = tuple(operands), tuple(writes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 modes_beneath: Callable[[], int] = _C._len_torch_dispatch_stack
 running_node: Callable[[], Any] = _C._current_autograd_node
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
 no_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
@@ -32,7 +34,7 @@ COMPILED_GRAPH = "torch._inductor.output_code", "CompiledFxGraph.__call__"
 COMPILER = "torch._dynamo"
 
 
-class Mode(TorchDispatchMode):
+class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """A dispatch mode that leaves compiled code and higher-order ops as they are."""
 
     supports_higher_order_operators = True
@@ -88,7 +90,7 @@ def schema_of(func: Any) -> Any:
 
 def kernel_of(func: Any) -> Callable[..., Any]:
     """The op without its Python wrapper, whose frame would cost time and show in tracebacks."""
-    return func if isinstance(func, torch._ops.TorchBindOpOverload) else func._op  # type: ignore[no-any-return]
+    return func if isinstance(func, torch._ops.TorchBindOpOverload) else func._op
 
 
 def is_composite(func: Any) -> bool:
@@ -149,10 +151,6 @@ def call_with_autocast(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         enabled = [key for key in _AUTOCASTS if not _C._dispatch_tls_is_dispatch_key_excluded(key)]
     with _as_the_caller_had_it((*_LAZY_VALUES, *enabled)):
         return call(*args, **kwargs)
-
-
-def node_number(node: Any) -> int:
-    return node._sequence_nr()  # type: ignore[no-any-return]
 
 
 def is_view(tensor: torch.Tensor) -> bool:

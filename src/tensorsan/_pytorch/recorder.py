@@ -8,7 +8,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from tensorsan._origin.judge import Judge
 from tensorsan._origin.memory import Buffer
 from tensorsan._origin.ops import Role, Rule
 from tensorsan._origin.options import TraceOptions
-from tensorsan._origin.tape import DATA, MASKS, NUMBERS, Event, Value, When, Writer
+from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, Event, Value, When, Writer
 from tensorsan._pytorch import evidence, private, roles
 from tensorsan._pytorch.counter import FORMATS, Counter
 from tensorsan._pytorch.places import Site
@@ -29,7 +29,6 @@ from tensorsan.formats import Format
 
 At = tuple[Site, When]
 
-_REALS = {dtype: format for dtype, format in FORMATS.items() if not format.is_complex}
 _WIDENINGS = {
     (source.name, target.name)
     for source in FORMATS.values()
@@ -49,20 +48,16 @@ class Recorder:
         self.storages = Storages(counter, self.tape.submit, self._unreadable)
         self.whereabouts = Whereabouts()
         self.lock = threading.RLock()
-        self._owner, self._pending, self._devices = self.storages.owner, self.tape.pending, counter.devices
-        self._defers = not options.sync
+        self.owner, self.devices = self.storages.owner, counter.devices
 
     def run(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
         """Run an op. A fault in the recording is owned up to in the report, and never reaches the program."""
         caller = plan.caller
         try:
             at = self.whereabouts.of(frame, plan.name)
-            if plan.leading and not (kwargs and plan.keywords):
-                operands = args[: plan.leading]
-            else:
-                operands = values_of(plan.operands, args, kwargs)
-                if kwargs and kwargs.get("beta") == 0:
-                    del operands[0]
+            operands = values_of(plan.operands, args, kwargs)
+            if kwargs and kwargs.get("beta") == 0:
+                del operands[0]
             event = self.begin(plan, operands, at)
             if plan.prepares:
                 with self.lock:
@@ -79,12 +74,7 @@ class Recorder:
             return result
         try:
             with self.lock:
-                if not (plan.simple and self._defers and self._enqueue(plan, event, result)):
-                    fresh, written = self._outputs(plan, event, args, kwargs, result, at[0])
-                    if not (plan.concludes and roles.conclude(self, plan, event, operands, fresh or written, result)):
-                        self.finish(plan, event, operands, fresh, written)
-                if len(self._pending) >= self.tape.poll_at:
-                    self.tape.poll()
+                self.conclude(plan, event, operands, args, kwargs, result)
         except Exception as error:
             self.give_up(plan.name, error)
         return result
@@ -93,7 +83,7 @@ class Recorder:
         """An event with its operands' values, and no outputs yet."""
         inputs: list[Value] = []
         event = Event(plan.name, plan.rule, at[0], at[1], inputs)
-        basis, owner = plan.basis, self._owner
+        basis, owner = plan.basis, self.owner
         for operand in operands:
             kind = type(operand)
             if kind is not Tensor and not issubclass(kind, Tensor):
@@ -117,29 +107,16 @@ class Recorder:
         event.basis = basis
         return event
 
-    def _enqueue(self, plan: Plan, event: Event, tensor: Any) -> bool:
-        """What `finish` does for the commonest op, one new real tensor on a GPU, with the least work for the host."""
-        if not self._devices or type(tensor) is not Tensor:
-            return False
-        index, dtype = tensor.get_device(), tensor.dtype
-        device, format = self._devices.get(index), _REALS.get(dtype)
-        if device is None or format is None:
-            return False
-        try:
-            storage, shape, address = tensor.untyped_storage(), tensor.shape, tensor.data_ptr()
-        except RuntimeError:
-            return False
-        if not address:
-            return False
-        value = Value(self._owner, format, shape, tensor.numel(), event.basis, dtype)
-        storage._tensorsan = value  # type: ignore[attr-defined]
-        event.outputs = (value,)
-        if not (plan.copies and _is_copy(event, value)):
-            self.counter.enqueue(device, index, value, tensor, event if plan.bounded else None)
-        self._pending.append(event)
-        return True
+    def conclude(self, plan: Plan, event: Event, operands: Sequence[Any], args: Any, kwargs: Any, result: Any) -> None:
+        """Record an op that has run."""
+        fresh, written = self._outputs(plan, event, args, kwargs, result)
+        if not (plan.concludes and roles.conclude(self, plan, event, operands, fresh or written, result)):
+            self.finish(plan, event, operands, fresh, written)
+        self.tape.poll()
 
-    def finish(self, plan: Plan, event: Event, operands: Sequence[Any], fresh: Sequence[Any], written: Sequence[Any]) -> None:
+    def finish(
+        self, plan: Plan, event: Event, operands: Sequence[Any], fresh: Sequence[Any], written: Sequence[Any]
+    ) -> None:
         """Count what an op returned and wrote, and submit its event."""
         outputs: list[Value] = []
         for tensor in fresh:
@@ -181,7 +158,7 @@ class Recorder:
     def give_up(self, op: str, error: Exception) -> None:
         self.judge.ledger.leave_unchecked(op, f"the tracer failed on it: {type(error).__name__}: {error}")
 
-    def _outputs(self, plan: Plan, event: Event, args: Any, kwargs: Any, result: Any, site: Site) -> tuple[Any, Any]:
+    def _outputs(self, plan: Plan, event: Event, args: Any, kwargs: Any, result: Any) -> tuple[Any, Any]:
         """The tensors that an op has made, and those that it has written to."""
         if plan.results is None:
             fresh = result if type(result) is list else (result,)
@@ -191,7 +168,7 @@ class Recorder:
                 self._vouch_for(result[index])
         written = values_of(plan.writes, args, kwargs) if plan.writes else ()
         if written and event.learned and torch.is_grad_enabled() and private.is_view(written[0]):
-            self.whereabouts.claim_next_node(site, plan.name)
+            self.whereabouts.claim_next_node(cast(Site, event.place), plan.name)
         return fresh, written
 
     def _produce(self, plan: Plan, event: Event, tensor: Tensor, outputs: list[Value], fresh: bool) -> None:
@@ -218,8 +195,8 @@ class Recorder:
 
     def _value_of(self, plan: Plan, event: Event, tensor: Tensor, format: Format, shape: torch.Size) -> Value:
         dtype = None if format.is_complex else tensor.dtype
-        value = Value(self._owner, format, shape, tensor.numel(), event.basis, dtype)
-        if not (plan.copies and _is_copy(event, value)):
+        value = Value(self.owner, format, shape, tensor.numel(), event.basis, dtype)
+        if not (plan.copies and is_copy(event, value)):
             self.counter.count(value, tensor, event if plan.bounded else None)
         return value
 
@@ -244,12 +221,14 @@ class Recorder:
     def _vouch_for(self, scratch: Any) -> None:
         if isinstance(scratch, Tensor) and scratch.dtype in FORMATS and not scratch.is_nested:
             value = Value(self.storages.owner, FORMATS[scratch.dtype], scratch.shape, scratch.numel(), DATA)
-            self.storages.keep(scratch, value.settle(Value.counts))
+            self.storages.keep(scratch, value.settle(UNCOUNTED))
 
     def _gather_evidence(self, event: Event, operands: Sequence[Any], written: Sequence[Any]) -> None:
         """The operands are still at hand: make sure that nothing changed them behind the tape's back, and show them."""
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-        changed = {id(part.untyped_storage()) for t in written if isinstance(t, Tensor) for part in self.storages.parts(t)}
+        changed = {
+            id(part.untyped_storage()) for t in written if isinstance(t, Tensor) for part in self.storages.parts(t)
+        }
         inputs = list(event.inputs)
         for position, tensor in enumerate(tensors):
             parts = self.storages.parts(tensor) if tensor.dtype in FORMATS else []
@@ -287,7 +266,7 @@ def flatten(items: Any) -> list[Any]:
     return [leaf for item in items for leaf in flatten(item)] if isinstance(items, list | tuple) else [items]
 
 
-def _is_copy(event: Event, output: Value) -> bool:
+def is_copy(event: Event, output: Value) -> bool:
     """Whether the census of a copy follows from its operands': not if it is narrower, or holds only part of them."""
     inputs = event.inputs
     assert output.format is not None

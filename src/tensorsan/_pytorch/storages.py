@@ -12,7 +12,7 @@ from torch import Tensor
 from tensorsan._origin.memory import Buffer, Region
 from tensorsan._origin.ops import RECOUNT
 from tensorsan._origin.strands import Strand
-from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNKNOWN, Event, Place, Value, When, Writer
+from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, UNKNOWN, Event, Place, Value, When, Writer
 from tensorsan._pytorch.counter import FORMATS, Counter
 from tensorsan._pytorch.private import dense_parts, no_dispatch
 
@@ -158,7 +158,7 @@ class Storages:
             if not (picks and record.shared and tensor.is_cpu and tensor.numel() > DATA_SET):
                 return self.recount(tensor, at)
             if record.stale:
-                return Value(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), DATA).settle(Value.counts)
+                return Value(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), DATA).settle(UNCOUNTED)
         format, values = FORMATS[tensor.dtype], self.recorded(tensor)
         if any(value.format is not format for value in values):
             return self.recount(tensor, at)

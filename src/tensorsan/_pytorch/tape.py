@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import time
 
 from tensorsan._origin.judge import Judge
 from tensorsan._origin.tape import Event
 from tensorsan._pytorch.counter import Counter
 
 _POLL_EVERY = 64
+_NAP, _MOST_NAPS = 1e-4, 1000
 _MOST_PENDING = 16_384
 
 
@@ -36,11 +38,18 @@ class Tape:
             self.settle(wait=len(self.pending) >= _MOST_PENDING)
 
     def settle(self, *, wait: bool = True) -> None:
-        # Judging what is ready first keeps the host busy while the GPU catches up.
-        self.counter.collect(wait=False)
+        counter = self.counter
+        counter.collect(wait=False)
         self._judge_ready()
-        if wait and self.counter.busy:
-            self.counter.collect(wait=True)
+        # While the GPU catches up there is time to judge; once it has, it idles until the host goes on.
+        for _ in range(_MOST_NAPS if wait else 0):
+            if not counter.busy or len(self.pending) < _POLL_EVERY:
+                break
+            time.sleep(_NAP)
+            counter.collect(wait=False)
+            self._judge_ready()
+        if wait and counter.busy:
+            counter.collect(wait=True)
             self._judge_ready()
         self.poll_at = len(self.pending) + _POLL_EVERY
 

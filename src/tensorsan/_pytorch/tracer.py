@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorsan._checks import on_failure
 from tensorsan._imports import when_imported
 from tensorsan._origin.findings import finding_of
 from tensorsan._origin.options import TraceOptions
@@ -41,6 +42,8 @@ class Tracer:
         self.traced = False
         self.watching = False
         self.stopped = False
+        self.express = False
+        """Whether ops may take the short way."""
         self._on_finding = on_finding
         self._outer: Tracer | None = None
         self._thread: int | None = None
@@ -64,7 +67,7 @@ class Tracer:
 
     def stop(self) -> Report:
         if not self.stopped:
-            self.stopped = True
+            self.stopped, self.express = True, False
             if self.watching:
                 private.swap_mode(self.mode, self._outer.mode if self._outer else None)
                 with self.recorder.owning_up("the last ops"), self.recorder.lock, private.no_torch_function():
@@ -91,6 +94,9 @@ class Tracer:
                 self.recorder.tape.settle()
             self._write_findings()
         return self.report()
+
+    def may_express(self) -> bool:
+        return bool(self.recorder.devices) and not self.options.sync and self.graphs.capture is None
 
     def in_own_thread(self) -> bool:
         """Whether an error raised here reaches the code that started the trace."""
@@ -157,7 +163,7 @@ class Tracer:
         """A child keeps what is known of the tensors that it inherits, and starts its own report."""
         self.recorder.forked()
         self._findings = []
-        self.traced = False
+        self.traced = self.express = False
 
 
 def _counting_tracer() -> Tracer | None:
@@ -213,6 +219,7 @@ _PATCHES = Patches(
     ],
     lambda: training.hook_optimizers(_counting_tracer),
     workers.send_origins,
+    lambda: on_failure(exits.check_failed),
 )
 
 if hasattr(os, "register_at_fork"):

@@ -165,7 +165,7 @@ def hook_optimizers(find_tracer: Callable[[], Tracer | None]) -> Callable[[], No
         if torch.compiler.is_compiling() or (tracer := find_tracer()) is None or not tracer.watching:
             return
         recorder = tracer.recorder
-        recorder.whereabouts.thread.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        recorder.whereabouts.threads.own.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         with recorder.owning_up("an optimizer step"), private.no_torch_function():
             tracer.training.begin_step(optimizer)
 

@@ -6,7 +6,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-import torch
+from torch import is_grad_enabled
 
 from tensorsan._origin.patterns import ignore_blocks
 from tensorsan._origin.tape import When
@@ -29,17 +29,23 @@ class _Nodes:
         return self.made[number % _NODES_KEPT] if known else None
 
 
-class _Thread(threading.local):
+class _Thread:
     nodes: _Nodes | None = None
     next_node = -1
     backward_depth = 0
     has_closure = False
 
 
+class _Threads(threading.local):
+    def __init__(self) -> None:
+        # One object behind one attribute, since each access to a thread-local is slow.
+        self.own = _Thread()
+
+
 class Whereabouts:
     def __init__(self) -> None:
         self.places = Places()
-        self.thread = _Thread()
+        self.threads = _Threads()
         self._all_nodes: list[_Nodes] = []
         self._callers_nodes: _Nodes | None = None
         self.set_step(0)
@@ -51,42 +57,43 @@ class Whereabouts:
 
     def of(self, frame: FrameType | None, op: str = "") -> tuple[Site, When]:
         """Where the code in this frame is. Naming an op also claims the autograd nodes that were made for it."""
-        places, thread = self.places, self.thread
         node = running_node()
         if node is None:
-            site = places.at(frame, places.bottom)
-            optimizing = site.optimizer_steps and not (thread.has_closure and torch.is_grad_enabled())
+            site = self.places.at(frame, self.places.bottom)
+            optimizing = site.optimizer_steps and not (self.threads.own.has_closure and is_grad_enabled())
             when = self._optimizer if optimizing else self._forward
         else:
-            forward = self._forward_site(node)
+            all_nodes = self._all_nodes
+            forward = all_nodes[0].get(node_number(node)) if len(all_nodes) == 1 else self._forward_site(node)
             if forward and (frame is None or frame.f_code is RUN_BACKWARD):
                 site, when = forward, self._derivative
             else:
                 site, when = self._in_python_backward(node, forward, frame)
-        if ignore_blocks.depth:
+            # Only a backward pass that is itself differentiated makes nodes.
+            if not is_grad_enabled():
+                op = ""
+        if ignore_blocks.anywhere and ignore_blocks.here.depth:
             site = site.ignored
-        # Only a backward pass that is itself differentiated makes nodes.
-        if op and (node is None or torch.is_grad_enabled()) and (number := next_node_number()) > thread.next_node:
-            self._claim(number, site, op)
+        if op and (number := next_node_number()) > (thread := self.threads.own).next_node:
+            self._claim(thread, number, site, op)
         return site, when
 
     def enter_thread(self) -> None:
-        self.thread.next_node = next_node_number()
+        self.threads.own.next_node = next_node_number()
 
     def claim_next_node(self, site: Site, op: str) -> None:
         """Autograd makes the node for a write through a view only after the op."""
-        self._claim(next_node_number() + 1, site, op)
+        self._claim(self.threads.own, next_node_number() + 1, site, op)
 
     def enter_backward(self) -> None:
-        self.thread.backward_depth += 1
+        self.threads.own.backward_depth += 1
         if running_node() is None:
-            self._callers_nodes = self.thread.nodes
+            self._callers_nodes = self.threads.own.nodes
 
     def leave_backward(self) -> None:
-        self.thread.backward_depth -= 1
+        self.threads.own.backward_depth -= 1
 
-    def _claim(self, stop: int, site: Site, op: str) -> None:
-        thread = self.thread
+    def _claim(self, thread: _Thread, stop: int, site: Site, op: str) -> None:
         # The autograd engine's own threads are first met here.
         start = thread.next_node if thread.next_node >= 0 else max(stop - 1, 0)
         thread.next_node = stop
@@ -112,14 +119,14 @@ class Whereabouts:
         site = places.at(frame, places.behind(forward))
         if site.recomputed:
             return site, self._forward
-        return (site, self._backward) if site.by_user or node.name().endswith("Backward") else (forward, self._derivative)
+        return (
+            (site, self._backward) if site.by_user or node.name().endswith("Backward") else (forward, self._derivative)
+        )
 
     def _forward_site(self, node: Any) -> Site | None:
         number = node_number(node)
-        if len(self._all_nodes) == 1:
-            return self._all_nodes[0].get(number)
         # Each thread numbers its nodes from 0, so several may know this number; the node's name then decides.
-        likely = self.thread.nodes if self.thread.backward_depth else self._callers_nodes
+        likely = self.threads.own.nodes if self.threads.own.backward_depth else self._callers_nodes
         sites = [site for nodes in (likely, *self._all_nodes) if nodes and (site := nodes.get(number))]
         if len(sites) > 2 or (len(sites) == 2 and sites[0] is not sites[1]):
             name = node.name().lower().partition("backward")[0]

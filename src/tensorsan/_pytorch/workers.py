@@ -84,7 +84,9 @@ def _reduce(tensor: Tensor) -> Any:
     return _rebuild, (*reduced, bad.counts, bad.strands, torch.utils.data.get_worker_info() is not None)
 
 
-def _rebuild(rebuild: Callable[..., Tensor], args: Any, counts: Counts, strands: tuple[Strand, ...], loaded: bool) -> Tensor:
+def _rebuild(
+    rebuild: Callable[..., Tensor], args: Any, counts: Counts, strands: tuple[Strand, ...], loaded: bool
+) -> Tensor:
     tensor = rebuild(*args)
     tracer = current_tracer()
     if tracer is not None:

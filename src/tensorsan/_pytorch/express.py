@@ -1,0 +1,88 @@
+"""The commonest op, recorded with the least work: whole real tensors in, and one new real tensor on a GPU out.
+
+Between two ops PyTorch and the driver flush the host's caches, so each function that the tracer enters costs several
+times what it would in a loop. This is `Recorder.run` for that one case, written out flat; whatever does not fit goes
+there. The tests run both against the same answers.
+"""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from tensorsan._origin.tape import DATA, Event, Value
+from tensorsan._pytorch.counter import CODES, FORMATS, WIDE, prove
+from tensorsan._pytorch.plans import Plan
+from tensorsan._pytorch.private import raw_stream
+from tensorsan._pytorch.recorder import Recorder, is_copy
+from tensorsan._pytorch.storages import NO_DATA
+
+DECLINED = object()
+
+_REALS = {dtype: (f, CODES[f.name], f.name in WIDE) for dtype, f in FORMATS.items() if not f.is_complex}
+
+
+def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+    """Run and record the op, or return DECLINED before anything has happened."""
+    owner = recorder.owner
+    inputs: list[Value] = []
+    scalars: tuple[float, ...] = ()
+    basis, learned = plan.basis, False
+    try:
+        for operand in args[: plan.leading]:
+            kind = type(operand)
+            if kind is Tensor or kind is Parameter:
+                value = getattr(operand.untyped_storage(), "_tensorsan", NO_DATA)
+                if value.dtype is not operand.dtype or value.owner is not owner or value.size != operand.numel():
+                    return DECLINED
+                inputs.append(value)
+                if kind is Parameter or operand.requires_grad:
+                    basis, learned = DATA, True
+                elif value.basis < basis:
+                    basis = value.basis
+            elif kind is float or kind is int:
+                scalars += (operand,)
+            elif operand is not None:
+                return DECLINED
+        site, when = recorder.whereabouts.of(frame, plan.name)
+    except Exception:
+        return DECLINED
+
+    result = plan.call(*args, **kwargs)
+
+    event = Event(plan.name, plan.rule, site, when, inputs, (), scalars, basis, learned)
+    recorder.lock.acquire()
+    try:
+        index, dtype = result.get_device(), result.dtype
+        device, real = recorder.devices.get(index), _REALS.get(dtype)
+        address = 0
+        if device and real and len(device.waiting) < device.room:
+            try:
+                storage, shape, address = result.untyped_storage(), result.shape, result.data_ptr()
+            except RuntimeError:
+                address = 0
+        if not (address and device and real):
+            recorder.conclude(plan, event, args[: plan.leading], args, kwargs, result)
+            return result
+        value = storage._tensorsan = Value(owner, real[0], shape, result.numel(), basis, dtype)
+        event.outputs = (value,)
+        if not (plan.copies and is_copy(event, value)):
+            stream = raw_stream(index)
+            proof = prove(value, event, stream, device) if plan.bounded and real[2] else None
+            if not value.counted:
+                value.ticket = device.put(address, real[1], shape, result.stride(), stream, proof)
+                value.queue, value.stream = device, stream
+                value.waiting = recorder.counter.busy = True
+                device.waiting.append(value)
+        tape = recorder.tape
+        tape.pending.append(event)
+        if len(tape.pending) >= tape.poll_at:
+            tape.poll()
+    except Exception as error:
+        recorder.give_up(plan.name, error)
+    finally:
+        recorder.lock.release()
+    return result

@@ -1,0 +1,74 @@
+"""Fails when PyTorch moves a part of its private API that the tracer stands on."""
+
+import functools
+import importlib
+import sys
+
+import pytest
+import torch
+
+from tensorsan._origin.ops import listed_names
+from tensorsan._pytorch import private
+
+
+@pytest.mark.parametrize("target", [private.BACKWARD, private.COMPILED_GRAPH])
+def test_what_is_wrapped_is_there(target):
+    module, path = target
+    assert callable(functools.reduce(getattr, path.split("."), importlib.import_module(module)))
+
+
+def test_the_frames_that_are_looked_for_are_on_the_stack():
+    codes = set()
+
+    def note(*_):
+        frame = sys._getframe()
+        while frame:
+            codes.add(frame.f_code)
+            if frame.f_code is private.MODULE_CALL:
+                assert frame.f_locals["self"] is module
+            frame = frame.f_back
+
+    module = torch.nn.Linear(1, 1)
+    module.register_forward_hook(note)
+    module.weight.register_hook(note)
+    torch.optim.SGD(module.parameters()).step(lambda: module(torch.ones(1)).sum().backward())
+    assert {private.MODULE_CALL, private.RUN_BACKWARD, private.OPTIMIZER_STEP} <= codes
+
+
+def test_a_node_has_the_number_that_its_op_saw():
+    y = torch.ones(1, requires_grad=True).sin()
+    seen = [private.next_node_number() - 1]
+    y.register_hook(lambda _: seen.append(private.node_number(private.running_node())))
+    y.backward()
+    assert seen[0] == seen[1]
+    assert private.running_node() is None
+
+
+def test_a_storage_keeps_an_attribute_and_its_views_share_it():
+    x = torch.ones(4)
+    x.untyped_storage().note = 1
+    assert x[1:].untyped_storage().note == 1
+
+
+def test_composites_are_told_from_kernels():
+    aten = torch.ops.aten
+    assert private.is_composite(aten.linear.default)
+    assert not private.is_composite(aten.mm.default)
+    assert private.is_higher_order(torch.ops.higher_order.cond)
+
+
+def test_tensors_without_data_have_no_parts():
+    freed = torch.ones(4)
+    freed.untyped_storage().resize_(0)
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(2)
+    for tensor in (freed, fake, torch._efficientzerotensor(2)):
+        assert private.dense_parts(tensor) == []
+    assert private.dense_parts(torch.ones(2, device="meta")) == []
+    assert private.dense_parts(torch.eye(2).to_sparse())[0].tolist() == [1, 1]
+
+
+def test_every_op_of_the_table_exists():
+    assert not [
+        name for name in listed_names() if not hasattr(torch.ops.aten, name) and not hasattr(torch.ops.aten, f"{name}_")
+    ]

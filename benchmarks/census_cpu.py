@@ -80,7 +80,7 @@ def bandwidth():
             # The ceiling is measured anew beside each figure, at its best distance of prefetch.
             read = min(
                 seconds(lambda a=ahead, t=threads: reader(memory.ctypes.data, BYTES, t, a), repeats)
-                for ahead in (0, 2048)
+                for ahead in (0, 2048, 4096)
             )
             count = seconds(lambda a=array: ts.census(a), 2 * repeats)
             row += f"{BYTES / count / 1e9:10.1f}{BYTES / read / 1e9:9.1f} ({read / count:4.0%})"

@@ -11,6 +11,7 @@ import tensorsan as ts
 from census.gpus import EmulatedGpu, RealGpu
 from census.oracle import NAMES, PARTS
 from tensorsan._census import backends, cpu
+from tensorsan._checks import deferred
 
 KERNELS = [*cpu.instruction_sets(), "emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 PORTABLE = ["numpy", "torch", "jax", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("torch-cuda", "cupy"))]
@@ -25,6 +26,11 @@ def _emulated_gpu():
     return EmulatedGpu(Path(directory.name)), directory
 
 
+def use_portable_backend(monkeypatch):
+    monkeypatch.setattr(backends, "KERNELS", set())
+    monkeypatch.setattr(deferred, "_backlog", deferred._Backlog())
+
+
 class Backend:
     """`place` puts a NumPy array where this backend counts it; `names` are the formats that it is tested on."""
 
@@ -37,7 +43,7 @@ class Backend:
         elif name in cpu.instruction_sets():
             cpu.use_instruction_set(name)
         else:
-            monkeypatch.setattr(backends, "KERNELS", set())
+            use_portable_backend(monkeypatch)
         if name.startswith("torch"):
             import torch
 

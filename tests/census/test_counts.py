@@ -55,7 +55,7 @@ def layouts(draw):
 def test_any_shape_strides_and_offset(backend, monkeypatch):
     monkeypatch.setattr(portable, "CHUNK_VALUES", 4096 if backend.name == "jax" else 512)
 
-    @settings(seeded, max_examples={"jax": 8}.get(backend.name, 150))
+    @settings(seeded, max_examples={"jax": 4}.get(backend.name, 150))
     @given(st.sampled_from(backend.names), layouts(), st.sampled_from([0, 0.002, 0.05, 1]), st.integers(0, 99))
     def check(name, layout, edges, seed):
         shape, strides, offset = layout

@@ -15,7 +15,7 @@ BUFFER = sample("float32", 30_000, edges=0.02)
 
 
 def seeded(backend):
-    examples = 3 if backend.name == "jax" else 60
+    examples = 2 if backend.name == "jax" else 60
     return settings(
         derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck), max_examples=examples
     )

@@ -43,6 +43,19 @@ def test_it_does_not_wait_for_the_gpu(gpu):
         ts.flush()
 
 
+@pytest.mark.gpu
+def test_torch_tensors_are_judged_in_order_and_not_kept_alive():
+    import torch
+
+    before = torch.cuda.memory_allocated()
+    for i in range(20_000):
+        ts.check(torch.full((2, 3), torch.nan if i % 7000 == 1 else 0.0, device="cuda").T, f"step{i}", defer=True)
+    assert torch.cuda.memory_allocated() == before
+    with pytest.raises(ts.NumericsError, match=r"6 NaN in 6 values\n  array   float32 \[3, 2\] on cuda") as caught:
+        ts.flush()
+    assert [each.origin.tensor for each in caught.value.report.findings] == ["step1", "step7001", "step14001"]
+
+
 def test_many_tensors_take_one_launch(gpu):
     arrays = {f"layer{i}": np.ones(1 + 37 * i, np.float32) for i in range(40)}
     arrays["layer31"][5] = np.inf

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tensorsan as ts
+from census.fixtures import use_portable_backend
 from census.oracle import assert_census, sample
 from checks.test_arrays import OnlyDlpack
 
@@ -91,7 +92,7 @@ def test_a_raw_address_that_no_gpu_can_read_is_refused():
 
 
 def test_the_portable_backend_takes_little_memory(monkeypatch):
-    monkeypatch.setattr("tensorsan._census.backends.KERNELS", set())
+    use_portable_backend(monkeypatch)
     x = torch.ones(1 << 28, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     ts.check(x)
@@ -99,7 +100,7 @@ def test_the_portable_backend_takes_little_memory(monkeypatch):
 
 
 def test_the_portable_backend_refuses_a_graph_that_it_could_not_judge(monkeypatch):
-    monkeypatch.setattr("tensorsan._census.backends.KERNELS", set())
+    use_portable_backend(monkeypatch)
     x = torch.ones(4, device="cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ts.TensorsanError, match="needs the CUDA kernel"):
         ts.check(x * 2, defer=True)

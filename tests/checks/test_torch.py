@@ -7,9 +7,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tensorsan as ts
-from census.fixtures import to_torch
+from census.fixtures import to_torch, use_portable_backend
 from census.oracle import assert_census, pack, sample
-from tensorsan._census import backends
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -17,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.fixture(params=["cpu", "portable", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(backends, "KERNELS", set())
+        use_portable_backend(monkeypatch)
     return "cuda" if request.param == "cuda" else "cpu"
 
 

@@ -8,9 +8,10 @@ from typing import TypeVar
 
 from tensorsan._census import CapturingError, combine, count_all, has_kernel, is_finite
 from tensorsan._checks import deferred
-from tensorsan._checks.mode import ENVIRONMENT, EVERY_COUNT, KEY, OFF, Setting, bits_of
+from tensorsan._checks.mode import ENVIRONMENT, EVERY_COUNT, FAIL, KEY, OFF, Setting, bits_of
 from tensorsan._checks.verdict import Call, Outcome, judge
 from tensorsan._views import View, pieces_of
+from tensorsan._views.adapters import SHORTCUTS
 from tensorsan._views.containers import Leaf, leaves_of
 
 T = TypeVar("T")
@@ -25,27 +26,28 @@ def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = 
     and that to "fail", which raises NumericsError for a NaN or an Inf. With `defer`, the check does not wait for the
     device and is judged by `flush`; in a CUDA graph and under torch.compile it defers by itself.
     """
-    if (ENVIRONMENT.get(KEY) if mode is None else mode) in OFF:  # is_off(), without the time of a call
+    if (setting := ENVIRONMENT.get(KEY) if mode is None else mode) in OFF:  # is_off(), without the time of a call
         return x
     if is_compiling():
         from tensorsan._checks import compiled
 
         compiled.check(x, "x" if name is None else name, mode)
         return x
-    bits = bits_of(mode)
+    bits = FAIL if setting is None else bits_of(mode)
     if not bits:
         return x
-    leaves = leaves_of(x, "x" if name is None else str(name), has_kernel)
-    # The everyday case, one plain array, builds nothing for a message that will not be needed.
-    if len(leaves) == 1 and not bits & EVERY_COUNT and type(view := leaves[0][2]) is View:
+    path = "x" if name is None else str(name)
+    # The everyday cases, of one plain array, build nothing for a message that will not be needed.
+    memory = shortcut(x) if defer and (shortcut := SHORTCUTS.get(type(x))) else None
+    if memory and deferred.defer_quickly(path, memory, _call(bits)):
+        return x
+    leaves = leaves_of(x, path, has_kernel)
+    if not (defer or bits & EVERY_COUNT) and len(leaves) == 1 and type(view := leaves[0][2]) is View:
         try:
-            if not view.format.has_nan or (not defer and is_finite(view)):
+            if not view.format.has_nan or is_finite(view):
                 return x
         except CapturingError:
             defer = True
-        if defer:
-            deferred.defer_view(leaves[0][0], view, _call(bits))
-            return x
     run(leaves, _call(bits), defer)
     return x
 

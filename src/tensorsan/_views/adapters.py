@@ -13,11 +13,14 @@ import numpy as np
 
 from tensorsan._views import cuda_arrays, dlpack, numpy_arrays
 from tensorsan._views.piece import Array, Whole
-from tensorsan._views.view import View
+from tensorsan._views.view import OnGpu, View
 
 HasKernel = Callable[[str], bool]
 """Says whether memory on "cpu" or on "cuda" can be read directly. If not, the array's library has to read it."""
 Adapter = Callable[[Any, HasKernel], Array]
+
+SHORTCUTS: dict[type, Callable[[Any], OnGpu | None]] = {}
+"""By exact type, once its adapter is loaded: a quicker way to the memory of an everyday array on a GPU."""
 
 _NUMPY_PROTOCOLS = ("__array_interface__", "__array_struct__", "__array__")
 
@@ -63,6 +66,7 @@ def _adapter_for_type(kind: type) -> Adapter | None:
     if _extends(kind, "torch", "Tensor"):
         from tensorsan._views import torch_tensors
 
+        SHORTCUTS.update(dict.fromkeys(torch_tensors.PLAIN, torch_tensors.plain_on_gpu))
         return torch_tensors.adapt
     if _extends(kind, "jax", "Array") or _extends(kind, "jax.core", "Tracer"):
         from tensorsan._views import jax_arrays

@@ -54,8 +54,6 @@ class Library:
 
 
 class Foreign(Piece):
-    __slots__ = ("array", "layout", "library", "mask", "origin")
-
     def __init__(self, array: Any, library: Library, format: Format, shape: Index, device: str) -> None:
         super().__init__(format, tuple(shape), device)
         self.array = array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ class NoDataError(ValueError):
 class Piece:
     """Values of one format on one device. By itself it is only their outline, which keeps no memory alive."""
 
-    __slots__ = ("band", "device", "format", "shape")
+    band: Band | None = None
 
     def __init__(self, format: Format, shape: Index, device: str, band: Band | None = None) -> None:
         self.format = format
@@ -55,10 +56,7 @@ class Piece:
         return Piece(self.format, self.shape, self.device, self.band)
 
     def narrow(self, axis: int, start: int, stop: int) -> Self:
-        part = object.__new__(type(self))
-        for kind in type(self).__mro__[:-1]:
-            for name in kind.__slots__:  # type: ignore[attr-defined]
-                setattr(part, name, getattr(self, name))
+        part = copy.copy(self)
         part.shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
         if self.band is not None:
             shift = {len(self.shape) - 2: start, len(self.shape) - 1: -start}.get(axis, 0)

@@ -14,11 +14,12 @@ from tensorsan._views.foreign import Foreign, Library, Region
 from tensorsan._views.piece import Array, Index, NoDataError, Part, Whole, pieces_of, placed
 from tensorsan._views.stored import Storage, storage
 from tensorsan._views.torch_private import current_stream, inner_tensors, is_fake
-from tensorsan._views.view import View, with_lanes
+from tensorsan._views.view import OnGpu, View, with_lanes
 from tensorsan.formats import Format
 
 HasKernel = Callable[[str], bool]
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_ROCM = bool(torch.version.hip)
 _PAIRS = getattr(torch, "float4_e2m1fn_x2", None)
 
 
@@ -59,7 +60,7 @@ _LIBRARY = _Torch(torch)
 
 
 def adapt(tensor: torch.Tensor, has_kernel: HasKernel) -> Array:
-    if type(tensor) not in _PLAIN and (unwrapped := _subclass(tensor, has_kernel)) is not None:
+    if type(tensor) not in PLAIN and (unwrapped := _subclass(tensor, has_kernel)) is not None:
         return unwrapped
     try:
         address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
@@ -71,7 +72,7 @@ def adapt(tensor: torch.Tensor, has_kernel: HasKernel) -> Array:
         if not tensor.is_quantized:
             raise TypeError(f"{dtype} is not a number format that tensorsan knows")
         return adapt(tensor.dequantize(), has_kernel)
-    if tensor.is_cuda and has_kernel("cuda") and not torch.version.hip:
+    if tensor.is_cuda and has_kernel("cuda") and not _ROCM:
         gpu = tensor.get_device()
         view = View.of(address, stored, shape, strides, tensor, gpu, current_stream(gpu))
     elif tensor.is_cpu and has_kernel("cpu"):
@@ -81,13 +82,30 @@ def adapt(tensor: torch.Tensor, has_kernel: HasKernel) -> Array:
     else:
         values = (*shape[:-1], 2 * (shape[-1] if shape else 1)) if dtype is _PAIRS else shape
         return Foreign(tensor, _LIBRARY, stored.format, values, tensor.device.type)
-    # FSDP frees a parameter's storage and keeps its shape.
-    if (not address or (tensor.storage_offset() and not tensor.untyped_storage().data_ptr())) and all(shape):
+    if _is_freed(tensor, address) and all(shape):
         raise NoDataError("this tensor holds no data: its storage is empty or was freed")
     if dtype is not _PAIRS:
         return view
     view.strides = tuple(8 * stride for stride in strides)
     return with_lanes(view, 2)
+
+
+def plain_on_gpu(tensor: torch.Tensor) -> OnGpu | None:
+    """Return what `adapt` would find, or None for any tensor that is at all unusual."""
+    try:
+        address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
+    except RuntimeError:
+        return None
+    stored = _storage(tensor.dtype, tensor.is_neg(), tensor.is_conj())
+    if stored is None or stored.packed or _ROCM or not tensor.is_cuda or _is_freed(tensor, address):
+        return None
+    gpu = tensor.get_device()
+    return address, stored, shape, strides, gpu, current_stream(gpu)
+
+
+def _is_freed(tensor: torch.Tensor, address: int) -> bool:
+    """FSDP frees a parameter's storage and keeps its shape."""
+    return not address or (tensor.storage_offset() > 0 and not tensor.untyped_storage().data_ptr())
 
 
 @cache

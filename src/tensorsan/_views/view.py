@@ -17,6 +17,10 @@ _MAX_AXES = 64
 _MAX_BITS = 1 << 62
 _new = object.__new__
 
+OnGpu = tuple[int, Storage, Index, Index, int, int]
+"""A view that need not keep its owner alive, for when making the View takes too long: address, storage, shape,
+strides, GPU and stream."""
+
 
 class View(Piece):
     """Memory at a raw address, for `check`, `census` and `describe`.
@@ -27,20 +31,18 @@ class View(Piece):
     `owner` is kept alive as long as the view is in use.
     """
 
-    __slots__ = ("address", "gpu", "indirect", "lent", "offset", "owner", "raw", "storage", "stream", "strides")
-
     address: int
     storage: Storage
     strides: Index
-    offset: int
+    offset = 0
     """Bits from the address to the first value."""
-    indirect: bool
+    indirect = False
     """The address is a table of pointers, one for each index of axis 0, and `offset` counts from each."""
     gpu: int | None
     """The GPU's number; -1 if the address has to tell, and None for host memory."""
     stream: int
     owner: Any
-    raw: bool
+    raw = False
     """No library vouches for the address."""
     lent: bool
     """Once its owner is gone, the memory may be reused before `stream` has got this far."""
@@ -68,7 +70,7 @@ class View(Piece):
         self.storage = storage(format, 1, format.bits < 8, swapped)
         self.strides = self._bit_strides(byte_strides)
         self.gpu, self.stream = _gpu_and_stream(self.device, stream)
-        self.offset, self.indirect, self.owner, self.raw, self.lent = 0, False, owner, True, True
+        self.owner, self.raw, self.lent = owner, True, True
         self._validate_extent()
 
     @classmethod
@@ -95,9 +97,6 @@ class View(Piece):
         view.device = "cpu" if gpu is None else "cuda"
         view.stream = stream
         view.lent = lent
-        view.band = None
-        view.offset = 0
-        view.indirect = view.raw = False
         return view
 
     def reach(self) -> tuple[int, int]:

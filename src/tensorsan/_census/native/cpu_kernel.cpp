@@ -20,7 +20,8 @@ constexpr int kUnroll = 4;
 constexpr u64 kStepBytes = kUnroll * kVectorBytes;
 // Counters are as wide as the values, so a block ends before one of 8 bits can wrap.
 constexpr u64 kBlockBytes = 60 * kStepBytes;
-constexpr u64 kPrefetchBytes = 2048;
+// The best distances on a Xeon with AVX-512, and on an EPYC without.
+constexpr u64 kPrefetchBytes = kVectorBytes == 64 ? 4096 : 2048;
 
 typedef u64 Wide __attribute__((vector_size(kVectorBytes)));
 

@@ -147,9 +147,9 @@ struct Tensor {
     static int near(i64 distance) { return u64(distance) < 1 << 20 ? int(distance) : distance < 0 ? 0 : 1 << 20; }
 };
 
-// The kFirst word of a share that holds a NaN or an Inf. It loads the share again, which keeps the main loop lean.
+// The kFirst word of a share. It loads the share again, which keeps the main loop lean.
 template <bool one_row>
-__noinline__ u64 locate(const Tensor<one_row> tensor, i64 number) {
+inline u64 first_in_share(const Tensor<one_row>& tensor, i64 number) {
     const Share share = tensor.load(u64(number));
     u32 masks[kLoads];
 #pragma unroll
@@ -172,17 +172,33 @@ __noinline__ u64 locate(const Tensor<one_row> tensor, i64 number) {
     return first;
 }
 
+// The kFirst word of a thread's shares from `earliest` to `latest`, which both hold a NaN or an Inf.
+template <bool one_row>
+inline u64 locate(const Tensor<one_row>& tensor, i64 earliest, i64 latest, i64 stride) {
+    // In another order than row-major any of them may come first. But when all is NaN, so is the very first value.
+    i64 number = tensor.is_ordered() ? earliest : earliest - stride;
+    const i64 last = tensor.is_ordered() ? earliest : latest;
+    u64 first = 0;
+#pragma unroll 1
+    for (; number <= last && first != kMaxSize; number += stride) {
+        const u64 word = first_in_share(tensor, number < earliest ? 0 : number);
+        first = word > first ? word : first;
+    }
+    return first;
+}
+
 // Backwards: the end of a tensor that was just written is still in the cache, and its start is read next.
 template <bool one_row>
 inline Tally walk(const Tensor<one_row> tensor, u32 block, u32 blocks) {
     const i64 shares = i64(tensor.shares()), stride = i64(blocks) * kThreads;
-    i64 number = ((shares - 1) & ~i64(kThreads - 1)) - i64(block) * kThreads + threadIdx.x, earliest_bad = -1;
+    i64 number = ((shares - 1) & ~i64(kThreads - 1)) - i64(block) * kThreads + threadIdx.x;
     if (number >= shares) number -= stride;
     Tally tally;
+    i64 earliest_bad = -1, latest_bad = -1;
     auto add = [&](const Share& share) {
         if (tally.add(share.vectors)) {
-            if (!tensor.is_ordered()) tally.found(locate(tensor, number));
-            else earliest_bad = number;
+            if (earliest_bad < 0) latest_bad = number;
+            earliest_bad = number;
         }
         number -= stride;
     };
@@ -197,7 +213,7 @@ inline Tally walk(const Tensor<one_row> tensor, u32 block, u32 blocks) {
             add(share);
         }
     }
-    if (earliest_bad >= 0) tally.found(locate(tensor, earliest_bad));
+    if (earliest_bad >= 0) tally.found(locate(tensor, earliest_bad, latest_bad, stride));
     return tally;
 }
 
@@ -267,8 +283,16 @@ inline bool merge_grid(u64& word, Slot* slot, u32 blocks) {
     return true;
 }
 
-inline void publish(const Tally& tally, u32 blocks, Slot* slot, Result* result, Watch watch) {
+struct Destination {
+    Slot* slot;
+    Result* result;
+    u32 blocks;
+};
+
+// `destination` is read only after a barrier.
+inline void publish(const Tally& tally, const Destination& destination, Watch watch) {
     u64 word = merge_block(tally);
+    const auto [slot, result, blocks] = destination;
     const u32 field = threadIdx.x;
     if (field >= 32 || !merge_grid(word, slot, blocks)) return;
     const u32 present = __ballot_sync(kWholeWarp, word != 0);
@@ -308,7 +332,7 @@ inline void run(const Single& single) {
     wait_for_producer();
     if (proved(single.proof, single.slot, single.result)) return;
     const Tally tally = walk(Tensor<true>{single.address, single.length, nullptr}, blockIdx.x, gridDim.x);
-    publish(tally, gridDim.x, single.slot, single.result, Watch::none);
+    publish(tally, {single.slot, single.result, gridDim.x}, Watch::none);
 }
 
 template <int capacity>
@@ -328,11 +352,14 @@ inline void run(const Table<capacity>& table) {
                                                 : &static_cast<Replays*>(table.results)[entry.slot].latest;
     wait_for_producer();
     if (proved(table.proof, slot, result)) return;
+    // Kept out of registers: a single spilled word, written by every thread, costs 4% of the bandwidth.
+    __shared__ Destination destination;
+    if (threadIdx.x == 0) destination = {slot, result, blocks};
     const Layout* layout = entry.layout ? reinterpret_cast<const Layout*>(table.words + entry.layout) : nullptr;
     const Tally tally = !layout || layout->is_one_row(format())
                             ? walk(Tensor<true>{entry.address, entry.length, layout}, block, blocks)
                             : walk(Tensor<false>{entry.address, entry.length, layout}, block, blocks);
-    publish(tally, blocks, slot, result, table.watch);
+    publish(tally, destination, table.watch);
 }
 
 template <Variant variant>

@@ -45,6 +45,8 @@ def zeros():
         ("epsilon_underflow", lambda: zeros().half() / (zeros().half() + 1e-8).sqrt()),  # origin
         ("epsilon_underflow", lambda: F.normalize(zeros().half(), dim=0)),  # origin
         ("bad_input", lambda: torch.rand(3) * (math.inf - math.inf)),  # origin
+        ("bad_input", lambda: torch.rand(3) - (math.inf - math.inf)),  # origin
+        ("domain_error", lambda: (torch.rand(3) * True - 2).log()),  # origin
         ("masked_row", lambda: (torch.rand(3) + torch.zeros(3).log()).softmax(0)),  # origin
         ("misused_sentinel", lambda: torch.full((3,), math.inf) * zeros()),  # origin
     ],
@@ -122,6 +124,13 @@ def test_the_clean_part_of_a_bad_tensor_stays_clean():
     with clean():
         table = torch.cat([torch.rand(3, 2), (zeros()[:, None] - 1).sqrt()], 1)
         torch.cat([-table[:, :1], table[:, 1:2]], 1).relu().sum().item()
+        (torch.cat([table[:, :1]]) > 0).tolist()
+
+
+def test_a_clean_row_expanded_to_the_size_of_its_bad_tensor_stays_clean():
+    with clean():
+        table = torch.stack([torch.rand(3), (zeros() - 1).sqrt()])
+        (table[:1].expand(2, 3) > 0).tolist()
 
 
 def test_an_overwritten_value_is_forgotten():

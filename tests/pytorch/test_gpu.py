@@ -127,6 +127,27 @@ def test_a_cuda_graph_stays_a_graph():
     assert trace.report.unchecked[0].what.startswith("CUDA graph")
 
 
+def test_a_cuda_graph_is_not_blamed_for_its_input():
+    with blamed("division_by_zero"):
+        x = torch.rand(8, device="cuda") + 1
+        graph, y = captured_root(x)
+        x.copy_(torch.rand(8, device="cuda") / 0)  # origin
+        graph.replay()
+        y.tolist()
+
+
+def test_compiled_code_in_a_cuda_graph():
+    root, graph = torch.compile(lambda x: (x - 1).sqrt()), torch.cuda.CUDAGraph()
+    with blamed("unseen_kernel"):
+        x = torch.rand(8, device="cuda") + 1
+        root(x)
+        with torch.cuda.graph(graph):
+            y = root(x)
+        x.sub_(1)
+        graph.replay()  # origin
+        (y + 1).tolist()
+
+
 def test_eager_looks_inside_a_cuda_graph():
     tracer = Tracer(TraceOptions(eager=True))
     tracer.start()

@@ -24,7 +24,9 @@ from tensorsan._pytorch.recorder import flatten, keeps_values, values_of
 SAMPLES = None if os.environ.get("TENSORSAN_TEST_ALL_SAMPLES") else 5
 SHARDS = 8
 # PyTorch picks other formulas for these under any dispatch mode.
-LAST_BITS = {"linalg.svdvals", "linalg.eigvalsh", "prod", "masked.prod", "masked_fill"}
+LAST_BITS = {"linalg.svdvals", "linalg.eigvalsh", "prod", "masked.prod", "masked_fill", "cumprod"}
+# Under any mode their derivative skips its check that the loss does not depend on an eigenvector's phase.
+UNCHECKED_PHASE = {"linalg.eig", "linalg.eigh"}
 UNWRITTEN = {
     "empty",
     "empty_like",
@@ -35,6 +37,9 @@ UNWRITTEN = {
     "resize_",
     "resize_as_",
 }
+
+
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +59,9 @@ def samples(op, dtype, requires_grad=False):
     if dtype not in op.supported_dtypes("cpu"):
         return []
     found = list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad))
+    # LAPACK's gelsy gives other bits from one plain run to the next.
+    if op.name == "linalg.lstsq":
+        found = [sample for sample in found if sample.kwargs.get("driver") not in (None, "gelsy")]
     return found if SAMPLES is None else found[:: -(-len(found) // SAMPLES) or 1]
 
 
@@ -112,6 +120,8 @@ def test_results_are_the_same_traced(op_db, shard):
             tracer._write_findings = lambda: False
             failures |= {(op.name, *vars(item).values()) for item in tracer.stop().unchecked}
         for sample, one, other in zip(cases, plain, traced, strict=True):
+            if op.name in UNCHECKED_PHASE and one[0] is RuntimeError:
+                continue
             compared += 1
             if not same(one, other, op.name not in LAST_BITS) and same(one, outcome(op, sample, way), True):
                 differing.add((op.name, str(dtype), way))
@@ -138,7 +148,7 @@ class Uncounted(TorchDispatchMode):
         if None in before or not outputs:
             return result
         formats = [FORMATS.get(tensor.dtype) for tensor in inputs]
-        copies = plan.rule.role is Role.COPY and keeps_values(formats, FORMATS[outputs[0].dtype])
+        copies = plan.rule.role is Role.COPY and all(keeps_values(each, FORMATS[outputs[0].dtype]) for each in formats)
         # A view under another dtype is counted when it is read; `as_strided` may show more than its operand does.
         views = plan.way is Way.PASS and formats[:1] == [FORMATS[outputs[0].dtype]] and "as_strided" not in plan.name
         if copies or views or plan.rule.role is Role.ZEROS:

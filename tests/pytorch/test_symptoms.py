@@ -59,6 +59,12 @@ def test_input_may_leave_until_it_is_computed_with():
         (y * 2).tolist()
 
 
+def test_a_best_score_from_a_checkpoint_may_be_infinite():
+    best = torch.tensor(math.inf)
+    with clean():
+        assert (best - torch.rand(())).item() == math.inf
+
+
 @pytest.mark.parametrize(
     "test",
     [
@@ -94,6 +100,13 @@ def test_a_test_that_passes_or_only_selects_is_none():
         lambda x: torch.rand(4)[x.max(0).indices[None]],
         lambda x: (x > 0).float(),
         lambda x: x.sign(),
+        lambda x: (x.round() == torch.ones(4)).sum().item(),
+        lambda x: x.bool().tolist(),
+        lambda x: x.nonzero().tolist(),
+        lambda x: x.sum(dtype=torch.long).item(),
+        lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127),
+        lambda x: F.grid_sample(torch.rand(1, 1, 2, 2), x.view(1, 1, 2, 2), align_corners=True).tolist(),
+        lambda x: F.scaled_dot_product_attention(x.view(1, 1, 1, 4), *torch.rand(2, 1, 1, 3, 4)).tolist(),
         lambda x: bool(x[0] < 1),
     ],
 )
@@ -169,10 +182,42 @@ def test_a_gradient_that_is_mended_before_the_step():
         optimizer.step()
 
 
+def test_a_multiplied_loss_without_steps_is_no_loss_scaling():
+    x = torch.ones(2, dtype=torch.half, requires_grad=True)
+    with blamed("overflow", phase="backward"):
+        ((x * 100).float().sum() * 1024).backward()  # origin
+        x.grad.tolist()
+
+
 def test_running_statistics_without_a_backward_pass():
     norm = nn.BatchNorm1d(4)
     with blamed("domain_error", symptom="buffer"), torch.no_grad():
         norm(accident().expand(3, 4) + torch.rand(3, 4))
+
+
+@pytest.mark.parametrize("device", ["cpu", "late"], indirect=True)
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: torch.normal(torch.zeros(4), x),
+        lambda x: torch.linalg.pinv(x.view(2, 2)),
+        lambda x: torch._assert_async(x.isfinite().all()),
+    ],
+)
+def test_an_op_that_fails_on_an_accident(op):
+    with blamed("domain_error"), pytest.raises(RuntimeError):
+        op(accident())
+
+
+def test_an_op_that_fails_for_another_reason():
+    with clean(), pytest.raises(RuntimeError):
+        accident() + torch.ones(3)
+
+
+def test_a_variance_that_overflows_inside_a_norm_is_a_warning():
+    with clean() as trace:
+        F.layer_norm(torch.tensor([1e20, -1e20]), (2,))
+    assert "variance overflows" in trace.report.warnings[0].what
 
 
 def test_a_failed_check_gets_its_origin():

@@ -1,9 +1,11 @@
 """`ts.trace` and `ts.locate`: their arguments, their errors, and what they leave behind."""
 
+import collections
 import gc
 import threading
 import traceback
 import tracemalloc
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -145,6 +147,11 @@ def test_locate_judges_the_result(device):
     report = ts.locate(lambda x, *, shift: {"y": [(x - shift).log()]}, (torch.rand(2),), {"shift": 2})
     assert report.findings[0].evidence.startswith("log(-1.")
     assert ts.locate(lambda x: x.masked_fill(x > 0, -torch.inf), [torch.rand(2)]).verdict == "clean"
+
+
+@pytest.mark.parametrize("wrap", [lambda y: types.SimpleNamespace(y=y), lambda y: collections.deque([y])])
+def test_locate_looks_into_any_result(wrap):
+    assert ts.locate(lambda: wrap(nan())).findings
 
 
 def test_locate_and_a_call_that_raises():

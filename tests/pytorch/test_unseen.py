@@ -68,6 +68,14 @@ def test_sparse_and_nested_tensors_are_counted():
         nested.values().tolist()
 
 
+def test_an_origin_survives_the_making_of_a_sparse_gradient():
+    table = nn.Embedding(5, 3, sparse=True)
+    optimizer = torch.optim.SparseAdam(table.parameters())
+    with blamed("singular_derivative", symptom="weight"):
+        (table(torch.tensor([1, 2])) * 0).sqrt().sum().backward()  # origin
+        optimizer.step()
+
+
 def test_a_higher_order_op_is_counted_and_listed():
     with blamed("unseen_kernel") as trace:
         x = -torch.rand(2)

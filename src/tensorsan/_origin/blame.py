@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from tensorsan._origin import causes
 from tensorsan._origin.ledger import Ledger
-from tensorsan._origin.ops import NORMALISE_ROWS, OPAQUE, RECOUNT, Role
+from tensorsan._origin.ops import COLLECTIVE, NORMALISE_ROWS, OPAQUE, RECOUNT, Role
 from tensorsan._origin.strands import Act, Birth, Intent, Strand, most_suspect
 from tensorsan._origin.tape import DATA, INF, MASKS, NAN, NEGINF, POSINF, Event, Value, Writer, kind_names
 
@@ -98,12 +98,8 @@ class Blame:
         if birth.intent in (Intent.SENTINEL, Intent.IGNORED):
             if strand.use is None and (rule.sums or rule.averages):
                 strand.use = _act(event, output)
-        elif birth.intent is Intent.INPUT and source.kinds != NEGINF:
-            strand.armed = True
         elif not strand.armed:
-            strand.armed = rule.averages or (
-                not birth.rule.logarithm and birth.kinds != NEGINF and output.basis == DATA
-            )
+            strand.armed = rule.averages or _arms(source, output)
         if strand.armed and event.when.phase != source.last.when.phase and source.last.when.phase != "input":
             strand.turn(_act(event, output, _ENTERS.get(event.when.phase, "passes it on"), "passed"))
         elif strand.armed and spreads and not source.spread and not source.turns and output.bad > _bad(event):
@@ -206,7 +202,7 @@ class Blame:
         return strands
 
     def _written(self, writer: Writer, output: Value, kinds: int) -> list[Strand]:
-        rule = OPAQUE if writer.cause == "unseen_kernel" else RECOUNT
+        rule = COLLECTIVE if writer.remote else OPAQUE if writer.cause == "unseen_kernel" else RECOUNT
         event = Event(writer.op, rule, writer.place, writer.when, writer.inputs, [output])
         event.rerun = writer.rerun
         sources = _sources(event)
@@ -289,6 +285,16 @@ def _infinite_sources(event: Event, sources: list[Strand]) -> list[Strand]:
         divisor = {id(strand) for strand in event.inputs[-1].strands}
         sources = [strand for strand in sources if id(strand) not in divisor]
     return [strand for strand in sources if strand.kinds & INF]
+
+
+def _arms(source: Strand, output: Value) -> bool:
+    """Whether computing with an input or a pole is an accident. A -Inf may be a mask, a lone Inf a "best so far"."""
+    birth = source.birth
+    if source.kinds == NEGINF or birth.kinds == NEGINF:
+        return False
+    if birth.intent is Intent.INPUT:
+        return bool(source.kinds & NAN) or math.prod(birth.act.sample.shape) > 1
+    return not birth.rule.logarithm and output.basis == DATA
 
 
 def _misuses(event: Event, output: Value, sentinel: Strand) -> bool:

@@ -6,6 +6,8 @@ bound far below the format's limit has a finite result, which then need not be r
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -37,10 +39,11 @@ def _sum(tensors: int, scalars: Sequence[float]) -> Bound | None:
 
 
 def _product(tensors: int, scalars: Sequence[float]) -> Bound | None:
-    return Bound(product=1.0) if tensors == 2 else Bound(first=abs(scalars[0]))
+    return Bound(product=1.0) if tensors == 2 else Bound(first=abs(scalars[0])) if scalars else None
 
 
 def _power(tensors: int, scalars: Sequence[float]) -> Bound | None:
+    # The derivative of a square takes its operand to the power of 1.
     return Bound(first=1.0) if tensors == 1 and list(scalars) == [1] else None
 
 
@@ -58,3 +61,8 @@ BOUNDS: dict[str, Formula] = {
     "silu_backward": _fixed(Bound(first=1.2)),
     "_log_softmax": _fixed(Bound(constant=50.0, first=2.0)),
 }
+
+
+@functools.lru_cache(maxsize=1024)
+def bound_of(op: str, tensors: int, scalars: Sequence[float]) -> Bound | None:
+    return BOUNDS[op](tensors, scalars) if all(map(math.isfinite, scalars)) else None

@@ -36,17 +36,17 @@ def pass_on(event: Event) -> list[Flag]:
 def _raised(event: Event) -> list[Flag]:
     rule = event.rule
     alarm: bool | None
-    if rule.role is Role.COMPARE or rule.ranks:
-        kinds, alarm = NAN, None
-    elif rule.role is Role.TEST:
-        kinds, alarm = _tested_kinds(event), rule.name != "eq"
+    if rule.role is Role.TEST and (kinds := _tested_kinds(event)):
+        alarm, operands = rule.name != "eq", event.inputs[:1]
         if kinds & INF and rule.name in ("eq", "ne"):
             alarm = not alarm
+    elif rule.ranks or not any(output.format for output in event.outputs):
+        kinds, alarm, operands = NAN, None, event.inputs
     else:
         return []
     return [
         Flag(strand, Act(event.op, event.place, event.when, value.sample()), alarm)
-        for value in event.inputs[: 1 if rule.role is Role.TEST else None]
+        for value in operands
         for strand in value.strands[:1]
         if strand.armed and strand.kinds & kinds
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tensorsan._origin import absorption, causes, flags
@@ -30,6 +30,7 @@ from tensorsan._origin.tape import (
 # A scale that was halved this often has fallen by nine orders of magnitude.
 _SKIPS_OF_A_COLLAPSE = 30
 _MOST_HELD = 100
+_ROOT_OF_THE_LIMIT = 2.0**64
 _NARROW = {"float16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"}
 
 
@@ -54,8 +55,10 @@ class Judge:
         self._origins: set[object] = set()
         self._absorbed: dict[object, Harm] = {}
         self._scaled: dict[object, Harm] = {}
+        self._skipped: dict[object, Harm] = {}
+        """Symptoms of scaled gradients: of this backward pass, and of earlier ones that led to no step."""
         self._overflowed: Strand | None = None
-        self._skips = 0
+        self._skips: dict[object, int] = {}
 
     def event(self, event: Event) -> None:
         """Judge an op whose outputs have all been counted, or are copies."""
@@ -76,6 +79,8 @@ class Judge:
                 self._note_rounding(event, value)
             if (rule.symbol == "*" or rule is RECOUNT) and value.size == 1 and event.inputs:
                 value.factor = _factor(event)
+        if rule.takes_variance and event.inputs[0].max_abs > _ROOT_OF_THE_LIMIT:
+            self._note_variance(event)
         if not plain and rule.role is not Role.RECOUNT:
             self._look_for_harm(event)
 
@@ -122,8 +127,11 @@ class Judge:
                 continue
             return
 
-    def refused(self, op: str, inputs: Iterable[Value], place: Place, when: When) -> None:
-        """An op that takes no NaN is about to run."""
+    def refused(self, op: str, inputs: Sequence[Value], place: Place, when: When) -> None:
+        """An op that takes no NaN is about to run, or has just raised an error."""
+        for value in inputs:
+            for flag in value.flags:
+                self._harm("test", f"{kind_names(flag.strand.kinds)} fails {op}", place, when, flag.strand)
         for strand in most_suspect(strand for value in inputs for strand in value.strands):
             if strand.kinds & NAN or (strand.armed and strand.kinds & POSINF):
                 self._harm("refusal", f"{kind_names(strand.kinds)} reaches {op}", place, when, strand)
@@ -134,6 +142,8 @@ class Judge:
         # A loss scale written by hand is a large power of two; a term's weight is seldom one.
         scaled |= root.factor >= 1000 or (root.factor >= 8 and math.frexp(root.factor)[0] == 0.5)
         self.ledger.scaling = scaled
+        self._skipped |= self._scaled
+        self._scaled.clear()
         if root.finite:
             if root.size == 1 and not scaled:
                 self.ledger.losses.add(clock, root.max_abs)
@@ -147,21 +157,24 @@ class Judge:
 
     def stepped(self, largest_weight: float, when: When) -> None:
         self.ledger.weights.add(when.step, largest_weight)
-        self._scaled.clear()
+        self._convict_unchecked(self._scaled)
+        self._skipped.clear()
         self.release_absorbed()
 
-    def scaler_stepped(self, place: Place, when: When) -> None:
-        """A loss scaler has taken its step, or skipped it."""
+    def scaler_stepped(self, optimizer: object, place: Place, when: When) -> None:
+        """A loss scaler has taken this optimizer's step, or skipped it."""
         overflowed, self._overflowed = self._overflowed, None
         self._scaled.clear()
-        self._skips = self._skips + 1 if overflowed else 0
-        if overflowed and self._skips == _SKIPS_OF_A_COLLAPSE:
-            what = f"{kind_names(overflowed.kinds)} in the gradients of {self._skips} steps in a row"
-            self._harm("collapse", what, place, when, overflowed)
+        skips = self._skips.pop(optimizer, 0) + 1
+        if overflowed:
+            self._skips[optimizer] = skips
+            if skips == _SKIPS_OF_A_COLLAPSE:
+                what = f"{kind_names(overflowed.kinds)} in the gradients of {skips} steps in a row"
+                self._harm("collapse", what, place, when, overflowed)
 
     def forget(self) -> None:
         """Start a new report."""
-        for held in (self.harms, self._origins, self._absorbed, self._scaled):
+        for held in (self.harms, self._origins, self._absorbed, self._scaled, self._skipped):
             held.clear()
         self.ledger.forget()
 
@@ -172,13 +185,18 @@ class Judge:
                 del self._absorbed[key]
                 self._convict(harm)
 
-    def close(self, has_optimizer: Callable[[], bool], steps: int) -> None:
-        # Without an optimizer there was no step to skip, so a multiplied loss was no loss scaling.
-        for harm in self._scaled.values():
-            if not harm.strand.birth.seen_by_scaler and not has_optimizer():
-                self._convict(harm)
-        if self._skips and self._skips == steps and not self._origins:
+    def close(self, steps: int) -> None:
+        if not steps:
+            self._convict_unchecked(self._skipped | self._scaled)
+        if steps in self._skips.values() and not self._origins:
             self.ledger.warn(f"the loss scaler skipped every one of the {steps} steps, so nothing was learned")
+
+    def _convict_unchecked(self, held: dict[object, Harm]) -> None:
+        """The step was taken, or none ever was: unless a scaler had looked, the factor was no loss scale."""
+        for harm in held.values():
+            if not harm.strand.birth.seen_by_scaler:
+                self._convict(harm)
+        held.clear()
 
     def _look_for_harm(self, event: Event) -> None:
         rule, place, when = event.rule, event.place, event.when
@@ -187,10 +205,10 @@ class Judge:
             self._harm("choice", f"NaN decides {flag.act.op}", flag.act.place, flag.act.when, flag.strand)
         if rule.role is Role.CHOOSE:
             self._choice(event, sources)
-        elif rule.signs and not when.derivative:
-            for strand in sources:
+        elif rule.swallows is not None and not when.derivative and not event.outputs[0].counts[0]:
+            for strand in event.inputs[rule.swallows].strands:
                 if strand.armed and strand.kinds & NAN:
-                    self._harm("choice", f"NaN taken for 0 by {event.op}", place, when, strand)
+                    self._harm("choice", f"NaN turned into a finite number by {event.op}", place, when, strand)
         elif rule.unscales:
             self._unscaled(event, sources)
         elif rule.keeps_state:
@@ -235,6 +253,11 @@ class Judge:
             source = event.inputs[0]
             if (source.format and source.max_abs > output.format.max * (1 + output.format.eps)) or source.bad:
                 self.ledger.warn(f"a cast to {output.format.name} saturates at {output.format.max:g}", event.place)
+
+    def _note_variance(self, event: Event) -> None:
+        operand = event.inputs[0]
+        if operand.exact and operand.format and operand.format.name != "float64":
+            self.ledger.warn(f"the operand of {event.op} is so large that its variance overflows", event.place)
 
     def _hold(self, held: dict[object, Harm], kind: str, what: str, place: Place, when: When, strand: Strand) -> None:
         if len(held) < _MOST_HELD and not (strand.birth.scaled and held is self._absorbed):

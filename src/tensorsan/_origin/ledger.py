@@ -49,7 +49,7 @@ class Ledger:
         act = birth.act
         if self.ignores(act.place):
             birth.intent = Intent.IGNORED
-        if self.scaling and act.when.phase == "backward" and birth.cause in _SCALING_CAUSES:
+        if self.scaling and (birth.rule.remote or (act.when.phase == "backward" and birth.cause in _SCALING_CAUSES)):
             birth.scaled = True
         elif birth.cause in ("overflow", "cast_overflow"):
             birth.growth = self.weights.divergence() or self.losses.divergence()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,21 +18,24 @@ class Region(NamedTuple):
     stop: int
     pitch: int
     width: int
-    size: int
+    axes: tuple[tuple[int, int], ...]
+    """Stride in bytes and length of each axis; none if the view has no gaps."""
 
     @classmethod
     def of(cls, offset: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Region:
         """The region of a view whose offset and non-negative strides count elements."""
         axes = sorted((stride, length) for stride, length in zip(strides, shape, strict=True) if length > 1 and stride)
         pitch = width = span = 1
+        dense = True
         for stride, length in axes:
+            dense &= stride <= span
             if stride > span and pitch == width:
                 pitch, width = stride, span
             elif stride % pitch:
                 pitch = width = 1
             span += stride * (length - 1)
-        size = math.prod(length for _, length in axes)
-        return cls(*(n * itemsize for n in (offset, offset + span, pitch, width, size)))
+        gapped = () if dense else tuple((stride * itemsize, length) for stride, length in axes)
+        return cls(offset * itemsize, (offset + span) * itemsize, pitch * itemsize, width * itemsize, gapped)
 
     def overlaps(self, other: Region) -> bool:
         """False only if the two share no byte."""
@@ -46,8 +48,7 @@ class Region(NamedTuple):
 
     def covers(self, other: Region) -> bool:
         """True only if every byte of the other is in this one."""
-        dense = self.size == self.stop - self.start and self.pitch == self.width
-        return self == other or (dense and self.start <= other.start and other.stop <= self.stop)
+        return self == other or (not self.axes and self.start <= other.start and other.stop <= self.stop)
 
 
 class Buffer:

@@ -22,7 +22,6 @@ class Role(enum.Enum):
     """Picks among its inputs' values and its scalar arguments."""
     ZEROS = enum.auto()
     EMPTY = enum.auto()
-    COMPARE = enum.auto()
     TEST = enum.auto()
     """Asks whether values are finite."""
     CHOOSE = enum.auto()
@@ -69,10 +68,13 @@ class Rule:
     random: bool = False
     overwrites: bool = False
     """Does not read the tensor that it writes or takes its shape from."""
+    takes_variance: bool = False
+    """Sums squares inside, where an overflow ends in a finite result."""
+    remote: bool = False
     undefined: bool = False
     """Writes the NaN with which a composite op answers an operand outside its domain."""
-    signs: bool = False
-    """Makes a finite number of a NaN, as if it had compared it."""
+    swallows: int | None = None
+    """The operand of whose NaN it may make a finite number."""
     normalises: bool = False
     """Divides by a norm, with no epsilon."""
     negates: bool = False
@@ -95,6 +97,9 @@ _ATTENTION_DERIVATIVES = """_scaled_dot_product_flash_attention_backward _flash_
     _efficient_attention_backward _cudnn_attention_backward"""
 _BATCH_NORMS = """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm
     miopen_batch_norm _batch_norm_with_update _batch_norm_no_update"""
+_FAKE_QUANTIZERS = """fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
+    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fake_quantize_learnable_per_tensor_affine
+    _fake_quantize_learnable_per_channel_affine _fused_moving_avg_obs_fq_helper"""
 _CLAMPS = "clamp clamp_min clamp_max hardtanh nan_to_num maximum minimum fmax fmin"
 _STEEP = "exp exp2 expm1 sinh cosh"
 _LOGARITHMS = "log log2 log10"
@@ -118,9 +123,9 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
     ),
     ({"role": Role.ZEROS}, "zeros zeros_like new_zeros zero"),
     ({"role": Role.EMPTY}, "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"),
-    ({"role": Role.COMPARE}, "lt le gt ge"),
     ({"role": Role.TEST}, "isnan isinf isposinf isneginf eq ne"),
     ({"role": Role.CHOOSE}, "argmax argmin multinomial bucketize searchsorted"),
+    ({"role": Role.CHOOSE}, "quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic"),
     ({"role": Role.READ}, "_local_scalar_dense"),
     (
         {"elementwise": True},
@@ -145,7 +150,7 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
     ({"divides": True}, _DIVISIONS),
     ({"logarithm": True}, _LOGARITHMS),
     ({"power": True}, "pow"),
-    ({"root": True}, "sqrt rsqrt linalg_vector_norm norm std std_mean"),
+    ({"root": True}, "sqrt rsqrt linalg_vector_norm linalg_norm linalg_matrix_norm norm std std_mean"),
     ({"clamps": True}, _CLAMPS),
     ({"floors": True}, "add clamp clamp_min"),
     ({"casts": True}, "_to_copy copy"),
@@ -173,12 +178,14 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
         f"""{_RANDOM_FILLS} {_RANDOM_LIKES} copy fill zero full_like ones_like zeros_like empty_like new_full new_ones
         new_zeros new_empty new_empty_strided""",
     ),
-    ({"signs": True}, "sign sgn heaviside"),
+    ({"swallows": 0}, f"{_ATTENTION} {_FAKE_QUANTIZERS} sign sgn heaviside"),
+    ({"swallows": 1}, "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler"),
     ({"normalises": True}, "_weight_norm_interface _weight_norm_interface_backward"),
+    ({"takes_variance": True}, "native_layer_norm native_group_norm _fused_rms_norm"),
     ({"negates": True}, "logical_not bitwise_not"),
     (
         {"validates": True},
-        "multinomial binary_cross_entropy bernoulli histc _linalg_svd _linalg_eigh linalg_cholesky_ex",
+        "multinomial binary_cross_entropy bernoulli normal poisson histc _linalg_svd _linalg_eigh linalg_cholesky_ex",
     ),
     ({"results": 1}, f"{_ATTENTION} {_BATCH_NORMS} _ctc_loss nll_loss_forward nll_loss2d_forward log_sigmoid_forward"),
     ({"results": 1}, "native_layer_norm native_group_norm _fused_rms_norm"),
@@ -213,3 +220,4 @@ UNDEFINED_BY_CONSTANT = ("logdet",)
 
 OPAQUE = Rule("", Role.OPAQUE)
 RECOUNT = Rule("", Role.RECOUNT)
+COLLECTIVE = Rule("", Role.RECOUNT, remote=True)

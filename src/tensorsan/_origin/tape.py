@@ -86,12 +86,12 @@ class Value:
 
     # fmt: off
     __slots__ = (
-        "basis", "counted", "counts", "dtype", "factor", "finite", "flags", "format", "lost_epsilon", "owner", "place",
-        "queue", "shape", "size", "source", "strands", "stream", "ticket", "waiting",
+        "basis", "counted", "counts", "device", "dtype", "factor", "finite", "flags", "format", "lost_epsilon",
+        "owner", "place", "shape", "size", "source", "strands", "stream", "ticket", "waiting",
     )
     # fmt: on
 
-    queue: object
+    device: int | None
     stream: int
     ticket: int
     """Where its census is under way. They are set only while it is `waiting`."""
@@ -182,6 +182,8 @@ class Writer(NamedTuple):
     inputs: tuple[Value, ...] = ()
     uncertain: str | None = None
     rerun: str | None = None
+    remote: bool = False
+    """Whether it is another rank, which reports its own accidents."""
 
 
 class Event:

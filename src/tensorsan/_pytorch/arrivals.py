@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorsan._origin.tape import DATA, NUMBERS, When, Writer
+from tensorsan._origin.memory import Buffer
+from tensorsan._origin.tape import DATA, NUMBERS, Value, When, Writer
 from tensorsan._pytorch.counter import FORMATS
 from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Plan
@@ -19,6 +20,7 @@ from tensorsan._pytorch.recorder import Recorder, flatten
 _NAMES_NON_FINITE = re.compile(r"(?<![a-z])(inf|infinity|nan)(?![a-z])", re.IGNORECASE)
 _LITERAL = re.compile(r"[tT]ensor\(\s*[\[(\s]*[-+]?[\d.](?!.*\bfor\b)", re.DOTALL)
 _NUMBER = re.compile(r"(?<![\w.])\d[\d_]*\.?\d*(?:[eE][-+]?\d+)?")
+_MOST_INPUTS = 4096
 _FROM_ANOTHER_RANK = "it arrived from another rank; that rank's report has the origin"
 
 
@@ -27,7 +29,7 @@ def adopt(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameTy
     resizes = "resize" in plan.name and tensor.layout is torch.strided
     size_before = tensor.untyped_storage().nbytes() if resizes else 0
     result = plan.call(*args, **kwargs)
-    if tensor.dtype not in FORMATS:
+    if tensor.dtype not in FORMATS or not tensor.numel():
         return result
     with recorder.owning_up(plan.name), recorder.lock:
         storages = recorder.storages
@@ -39,21 +41,47 @@ def adopt(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameTy
     return result
 
 
+def expand(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+    """A tensor is matched to its record by its size, so a part that is blown up to the whole needs a closer look."""
+    result = plan.call(*args, **kwargs)
+    if args[0].numel() != result.numel() and result.layout is torch.strided and result.dtype in FORMATS:
+        with recorder.lock:
+            record = recorder.storages.record_of(result)
+            if isinstance(record, Value) and record.size == result.numel():
+                recorder.storages.keep(result, recorder.storages.as_buffer(record))
+    return result
+
+
 def collective(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
     """A collective ends some time after its call, so its tensors are counted when they are next read."""
     result = plan.call(*args, **kwargs)
-    if "wait" in plan.name:
+    if "wait" in plan.name or "_wrap_" in plan.name:
         return result
     with recorder.owning_up(plan.name), recorder.lock:
         storages = recorder.storages
         tensors = [item for item in flatten((args, result)) if isinstance(item, Tensor) and item.dtype in FORMATS]
         parts = [part for tensor in tensors for part in storages.parts(tensor)]
-        own = tuple(value for part in parts for value in storages.recorded(part))
+        # What one collective writes, the next may take up before anything has read it.
+        unread = [record for part in parts if isinstance(record := storages.record_of(part), Buffer) and record.stale]
+        known = [value for part in parts for value in storages.recorded(part)]
+        known += [value for record in unread if record.writer for value in record.writer.inputs]
+        own = tuple(dict.fromkeys(value for value in known if not value.finite))[:_MOST_INPUTS]
         op = "c10d." + plan.name.partition(".")[2]
-        writer = Writer(op, *recorder.whereabouts.of(frame), "unseen_kernel", own, _FROM_ANOTHER_RANK)
+        writer = Writer(op, *recorder.whereabouts.of(frame), "bad_input", own, _FROM_ANOTHER_RANK, remote=True)
         for part in parts:
             storages.expose(part, writer)
     return result
+
+
+def copy_into(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+    """Gloo ends some collectives by copying from a buffer of its own, which must not hide whose result that is."""
+    target, source = args[:2]
+    if all(isinstance(each, Tensor) and each.layout is torch.strided for each in (target, source)):
+        record = recorder.storages.record_of(target)
+        awaited = isinstance(record, Buffer) and record.stale and record.writer and record.writer.remote
+        if awaited and recorder.storages.record_of(source) is None:
+            return plan.call(*args, **kwargs)
+    return recorder.run(plan, args, kwargs, frame)
 
 
 def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, site: Site, when: When) -> None:

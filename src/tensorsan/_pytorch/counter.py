@@ -12,7 +12,7 @@ import torch
 
 from tensorsan import _census, formats
 from tensorsan._census import cpu, cuda, kernel_code
-from tensorsan._origin.bounds import BOUNDS, ROUNDING
+from tensorsan._origin.bounds import ROUNDING, bound_of
 from tensorsan._origin.tape import UNKNOWN, Counts, Event, Value
 from tensorsan._pytorch.private import raw_stream, unobserved
 
@@ -22,7 +22,7 @@ FORMATS = {getattr(torch, name): formats.get(name) for name in _NAMES.split()}
 """The dtypes that can hold a non-finite value."""
 
 CODES = {format.name: kernel_code(format) for format in FORMATS.values()}
-_EMPTY: Counts = (0, 0, 0, 0, 0, 0, 0.0, -1)
+EMPTY: Counts = (0, 0, 0, 0, 0, 0, 0.0, -1)
 # Proving that a result is finite takes the host a microsecond, in which a GPU reads this many elements.
 _WORTH_A_PROOF = 1 << 20
 WIDE = {"float32", "bfloat16"}
@@ -56,7 +56,7 @@ class Counter:
         index = tensor.get_device()
         device = self.devices.get(index) or (tensor.is_cuda and self._open(index))
         if not value.size:
-            value.settle(_EMPTY)
+            value.settle(EMPTY)
         elif device:
             self.enqueue(device, index, value, tensor, maker)
         elif tensor.is_cpu:
@@ -67,18 +67,18 @@ class Counter:
     def enqueue(self, device: _Device, index: int, value: Value, tensor: torch.Tensor, maker: Event | None) -> None:
         proof, stream = None, raw_stream(index)
         if maker is not None and value.format.name in WIDE:  # type: ignore[union-attr]
-            proof = prove(value, maker, stream, device)
+            proof = prove(value, maker, index, stream)
             if value.counted:
                 return
         if self._batch is not None:
             self._batch.setdefault((device, stream), []).append((value, tensor))
-            value.queue = None
+            value.device = None
         else:
             if len(device.waiting) >= device.room:
                 device.take(wait=True)
             code = CODES[value.format.name]  # type: ignore[union-attr]
             value.ticket = device.put(tensor.data_ptr(), code, value.shape, tensor.stride(), stream, proof)
-            value.queue, value.stream = device, stream
+            value.device, value.stream = index, stream
             device.waiting.append(value)
         value.waiting = self.busy = True
 
@@ -105,6 +105,7 @@ class Counter:
                 views = [(t.data_ptr(), CODES[v.format.name], v.shape, t.stride()) for v, t in part]  # type: ignore[union-attr]
                 device.queue.put_many(views, stream)
                 device.waiting.extend(value for value, _ in part)
+                self.busy = True
 
     def collect(self, *, wait: bool) -> None:
         busy = False
@@ -120,16 +121,17 @@ class Counter:
         return self.devices[index]
 
 
-def prove(value: Value, maker: Event, stream: int, device: _Device) -> tuple[Any, ...] | None:
+def prove(value: Value, maker: Event, device: int, stream: int) -> tuple[Any, ...] | None:
     """Settle the value if its operands' censuses are in and bound it. Else say how the GPU can do the same."""
     inputs = maker.inputs
-    if not 0 < len(inputs) <= 2:
+    # A lone number is read as quickly, and may be a loss or its scale, whose exact size matters.
+    if not 0 < len(inputs) <= 2 or value.size == 1:
         return None
     a, b = inputs[0], inputs[-1]
     known = a.finite and b.finite
     if not (a.format and b.format and (known or value.size >= _WORTH_A_PROOF)):
         return None
-    bound = BOUNDS[maker.rule.name](len(inputs), maker.scalars)
+    bound = bound_of(maker.rule.name, len(inputs), maker.scalars)
     if bound is None:
         return None
     if known:
@@ -140,18 +142,18 @@ def prove(value: Value, maker: Event, stream: int, device: _Device) -> tuple[Any
     ticket_a = ticket_b = -1
     if a.finite:
         constant, first, second, product = constant + first * a.max_abs, 0.0, second + product * a.max_abs, 0.0
-    elif (ticket_a := _ticket_of(a, stream, device)) < 0:
+    elif (ticket_a := _ticket_of(a, device, stream)) < 0:
         return None
     if len(inputs) == 2 and b.finite:
         constant, first, second, product = constant + second * b.max_abs, first + product * b.max_abs, 0.0, 0.0
-    elif len(inputs) == 2 and (ticket_b := _ticket_of(b, stream, device)) < 0:
+    elif len(inputs) == 2 and (ticket_b := _ticket_of(b, device, stream)) < 0:
         return None
     return ticket_a, ticket_b, constant * ROUNDING, first * ROUNDING, second * ROUNDING, product * ROUNDING
 
 
-def _ticket_of(value: Value, stream: int, device: _Device) -> int:
+def _ticket_of(value: Value, device: int, stream: int) -> int:
     source = value.source or value
-    return source.ticket if source.waiting and source.queue is device and source.stream == stream else -1
+    return source.ticket if source.waiting and source.device == device and source.stream == stream else -1
 
 
 def _portable(tensor: torch.Tensor) -> Counts:

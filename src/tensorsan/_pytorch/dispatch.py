@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+import torch
 from torch import Tensor
 
 from tensorsan._pytorch import arrivals, express, lanes, opaque, private
@@ -18,9 +19,12 @@ if TYPE_CHECKING:
 
 # Looking up a member of an enum is slow.
 _PASS, _RECORD = Way.PASS, Way.RECORD
+_OP_ERRORS = RuntimeError, torch.linalg.LinAlgError  # type: ignore[attr-defined]
 _RUNNERS = {
     Way.LANES: lanes.run,
     Way.ADOPT: arrivals.adopt,
+    Way.COPY_INTO: arrivals.copy_into,
+    Way.EXPAND: arrivals.expand,
     Way.COLLECTIVE: arrivals.collective,
     Way.HIGHER_ORDER: opaque.higher_order,
 }
@@ -61,6 +65,9 @@ class TracingMode(private.Mode):
             if tracer.undelivered:
                 tracer.deliver()
         except BaseException as error:
+            if type(error) in _OP_ERRORS and plan.way is _RECORD and tracer.records() and not modes_beneath():
+                tracer.recorder.op_raised(plan, args, kwargs, sys._getframe().f_back, cast(Exception, error))
+                tracer.deliver()
             hide_own_frames(error)
             raise
         return result

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
-from collections.abc import Iterator
-from types import FrameType
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,6 +39,25 @@ def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> Iterator[
     if not all(value.finite for _, value in found):
         recorder.tape.settle()
     return iter(found)
+
+
+def tensors_in(result: object) -> list[Tensor]:
+    """The tensors in any nest of containers and plain objects."""
+    found, seen, unread = [], {}, [result]
+    while unread:
+        item = unread.pop()
+        if id(item) in seen or isinstance(item, type | ModuleType | FunctionType):
+            continue
+        seen[id(item)] = item
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, Mapping | tuple | list | set | frozenset | deque):
+            unread += reversed(list(item.values() if isinstance(item, Mapping) else item))
+        elif dataclasses.is_dataclass(item):
+            unread += (getattr(item, field.name, None) for field in dataclasses.fields(item))
+        else:
+            unread += getattr(item, "__dict__", {}).values()
+    return found
 
 
 def printed(tracer: Tracer, frame: FrameType, tensor: Tensor, **kwargs: Any) -> Watch:

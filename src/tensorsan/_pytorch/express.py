@@ -71,10 +71,10 @@ def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType
         event.outputs = (value,)
         if not (plan.copies and is_copy(event, value)):
             stream = raw_stream(index)
-            proof = prove(value, event, stream, device) if plan.bounded and real[2] else None
+            proof = prove(value, event, index, stream) if plan.bounded and real[2] else None
             if not value.counted:
                 value.ticket = device.put(address, real[1], shape, result.stride(), stream, proof)
-                value.queue, value.stream = device, stream
+                value.device, value.stream = index, stream
                 value.waiting = recorder.counter.busy = True
                 device.waiting.append(value)
         tape = recorder.tape

@@ -6,7 +6,6 @@ Under `--eager` a graph also keeps a copy of each op's results, and those are co
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,10 +19,14 @@ from tensorsan._pytorch.opaque import describe
 from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Plan, Way
 from tensorsan._pytorch.recorder import Recorder, flatten, values_of
+from tensorsan._pytorch.storages import values_in
 
 if TYPE_CHECKING:
     from tensorsan._pytorch.patches import Watch
     from tensorsan._pytorch.tracer import Tracer
+
+
+_MAKE_VALUES = Way.RECORD, Way.LANES, Way.COPY_INTO
 
 
 class _Op(NamedTuple):
@@ -39,32 +42,43 @@ class Capture:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._written: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._read: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._ops: list[_Op] = []
 
     def run(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
         recorder = self._recorder
         result = plan.caller(plan.call, args, kwargs) if plan.caller else plan.call(*args, **kwargs)
+        if plan.way is Way.EXPAND:
+            return result
         with recorder.owning_up(plan.name):
             counted = result[: plan.rule.results] if isinstance(result, tuple) else result
-            tensors = {id(t): t for t in (*flatten(counted), *values_of(plan.writes, args, kwargs))}.values()
-            floats = [t for t in tensors if isinstance(t, Tensor) and t.dtype in FORMATS]
-            parts = [part for tensor in floats for part in recorder.storages.parts(tensor)]
-            self.note_writes(parts)
-            if recorder.options.eager and plan.way in (Way.RECORD, Way.LANES) and plan.rule.role is not Role.EMPTY:
+            parts = self.note(values_of(plan.operands, args, kwargs), (counted, values_of(plan.writes, args, kwargs)))
+            if recorder.options.eager and plan.way in _MAKE_VALUES and plan.rule.role is not Role.EMPTY:
                 site, when = recorder.whereabouts.of(frame, plan.name)
                 # An alias, since a tensor that autograd made would keep its whole graph.
                 operands = [o.detach() if isinstance(o, Tensor) else o for o in values_of(plan.operands, args, kwargs)]
                 self._ops.append(_Op(plan, site, when, operands, [(part.detach(), part.clone()) for part in parts]))
         return result
 
-    def note_writes(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            storage = tensor.untyped_storage()
-            self._written[id(storage)] = storage
+    def note(self, operands: Any, results: Any) -> list[Tensor]:
+        """Remember the memory that the graph reads and writes. Returns the plain tensors among the results."""
+        for part in self._parts(operands):
+            if id(storage := part.untyped_storage()) not in self._written:
+                self._read[id(storage)] = storage
+        parts = self._parts(results)
+        for part in parts:
+            self._written[id(storage := part.untyped_storage())] = storage
+        return parts
+
+    def _parts(self, items: Any) -> list[Tensor]:
+        tensors = {id(item): item for item in flatten(items) if isinstance(item, Tensor) and item.dtype in FORMATS}
+        return [part for tensor in tensors.values() for part in self._recorder.storages.parts(tensor)]
 
     def replayed(self, site: Site, when: When) -> None:
         storages = self._recorder.storages
-        writer = Writer("CUDA graph", site, when, "unseen_kernel", rerun=None if self._ops else "--eager")
+        known = (value for storage in self._read.values() if storages.knows(storage) for value in values_in(storage))
+        inputs = tuple(value for value in known if not value.finite)
+        writer = Writer("CUDA graph", site, when, "unseen_kernel", inputs, rerun=None if self._ops else "--eager")
         for storage in list(self._written.values()):
             if not (self._ops and storages.knows(storage)):
                 storages.expose_storage(storage, writer)

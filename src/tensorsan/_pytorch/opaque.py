@@ -7,6 +7,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from tensorsan._origin.memory import Buffer
 from tensorsan._origin.ops import OPAQUE
@@ -32,7 +33,10 @@ def higher_order(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: 
 
 def compiled_graph(tracer: Tracer, frame: FrameType, graph: Any, inputs: list[Any]) -> Watch:
     recorder = tracer.recorder
-    event = _begin(recorder, _COMPILED, inputs, frame)
+    capture = tracer.graphs.capture
+    event = None if capture else _begin(recorder, _COMPILED, inputs, frame)
+    if capture:
+        capture.note(inputs, ())
     if event:
         event.rerun = "--eager"
     # The graph empties the list, to free each input early.
@@ -40,7 +44,12 @@ def compiled_graph(tracer: Tracer, frame: FrameType, graph: Any, inputs: list[An
     del inputs
     with tracer.paused():
         result = yield
+    if capture:
+        capture.note((), (result, mutated))
     _finish(recorder, _COMPILED, event, result, mutated, "its results were counted; --eager looks inside")
+    weights: list[Tensor] = [tensor for tensor in mutated if isinstance(tensor, Parameter)]
+    if weights and event and tracer.training.end_compiled_step(weights, (event.place, event.when)):
+        tracer.count_step()
 
 
 def triton_kernel(tracer: Tracer, frame: FrameType, kernel: Any, *args: Any, **kwargs: Any) -> Watch:
@@ -50,7 +59,7 @@ def triton_kernel(tracer: Tracer, frame: FrameType, kernel: Any, *args: Any, **k
     tensors = [item for item in given if isinstance(item, Tensor) and item.dtype in FORMATS]
     parts = [] if kwargs.get("warmup") else [part for tensor in tensors for part in storages.parts(tensor)]
     if tracer.graphs.capture is not None:
-        tracer.graphs.capture.note_writes(parts)
+        tracer.graphs.capture.note(parts, parts)
     elif parts:
         with recorder.lock:
             at = recorder.whereabouts.of(frame)

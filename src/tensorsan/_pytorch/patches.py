@@ -94,6 +94,9 @@ def _wrap(original: Callable[..., Any], patch: Patch) -> Any:
             raise
         return result
 
+    # A method of a C type has no module, and pickle must find the wrapper by its name.
+    if not hasattr(original, "__module__"):
+        wrapper.__module__, wrapper.__qualname__ = patch.module, patch.path
     return uncompiled(wrapper, callees_too=False)
 
 

@@ -24,12 +24,17 @@ class Way(enum.Enum):
     UNFOLD = enum.auto()
     ADOPT = enum.auto()
     """It gives a tensor memory that no op has written."""
+    COPY_INTO = enum.auto()
+    EXPAND = enum.auto()
     COLLECTIVE = enum.auto()
     HIGHER_ORDER = enum.auto()
 
 
 # Their schemas do not say that they return views.
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift"}
+# With a mode on, these composites pick other formulas, whose last bits differ.
+_KEPT_WHOLE = {"matmul", "norm", "nuclear_norm", "linalg_norm", "linalg_matrix_norm", "linalg_cond"}
+_KEPT_WHOLE |= {"linalg_svdvals", "linalg_eigvalsh", "linalg_matrix_rank"}
 _ADOPTERS = {"lift_fresh", "set", "resize", "resize_as"}
 _COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "symm_mem"}
 _BOOKKEEPING = {"profiler", "prim"}
@@ -98,10 +103,14 @@ def _work_out(func: Any) -> Plan:
     _read_schema(plan, schema, writes_statistics=stem in _BATCH_NORMS)
     if namespace in _COLLECTIVES:
         plan.way = Way.COLLECTIVE
-    elif private.is_composite(func):
+    elif private.is_composite(func) and stem not in _KEPT_WHOLE:
         plan.way = Way.UNFOLD
     elif namespace == "aten" and stem in _ADOPTERS:
         plan.way = Way.ADOPT
+    elif plan.name == "aten.copy_":
+        plan.way = Way.COPY_INTO
+    elif plan.name == "aten.expand":
+        plan.way = Way.EXPAND
     elif namespace in _BOOKKEEPING or (namespace == "aten" and _makes_no_values(plan, stem)):
         plan.way = Way.PASS
     plan.basis = DATA if rule.random or rule is OPAQUE else MASKS
@@ -119,7 +128,7 @@ def _work_out(func: Any) -> Plan:
 def _makes_no_values(plan: Plan, stem: str) -> bool:
     if plan.func.is_view or stem in _UNDECLARED_VIEWS or torch.Tag.inplace_view in plan.func.tags:
         return True
-    return plan.results == () and not plan.writes and plan.rule.role is not Role.READ
+    return plan.results == () and not plan.writes and plan.rule.role is not Role.READ and stem != "_assert_async"
 
 
 def _read_schema(plan: Plan, schema: Any, *, writes_statistics: bool) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -35,6 +35,7 @@ _WIDENINGS = {
     for target in FORMATS.values()
     if source.bits < target.bits and source.max <= target.max
 }
+_NOT_ABOUT_VALUES = re.compile(r"size|shape|dimension|type|device|memory|index|implement|CUDA error", re.IGNORECASE)
 _NARROWING = Rule("_to_copy", Role.MOVE, elementwise=True, keeps_sign=True, casts=True)
 
 
@@ -87,7 +88,7 @@ class Recorder:
         for operand in operands:
             kind = type(operand)
             if kind is not Tensor and not issubclass(kind, Tensor):
-                if kind is float or kind is int:
+                if kind is float or kind is int or kind is bool:
                     event.scalars = (*event.scalars, operand)
                 continue
             # Nearly always the whole of what a recorded op wrote. Sparse tensors have no storage to ask.
@@ -136,9 +137,18 @@ class Recorder:
             return
         for value in outputs:
             if value.counted and not value.finite:
-                self._gather_evidence(event, operands, written)
+                self._gather_evidence(event, operands, fresh, written)
                 break
         self.judge.event(event)
+
+    def op_raised(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None, error: Exception) -> None:
+        """An op that fails on an accidental value is a symptom, unless its error is about something else."""
+        if not _NOT_ABOUT_VALUES.search(str(error)):
+            with self.owning_up(plan.name), self.lock, private.no_torch_function():
+                event = self.begin(plan, values_of(plan.operands, args, kwargs), self.whereabouts.of(frame))
+                self.tape.settle()
+                suspects = [value for value in event.inputs if value.flags or any(s.armed for s in value.strands)]
+                self.judge.refused(plan.name, suspects, event.place, event.when)
 
     def forked(self) -> None:
         """Another thread may have held the lock, and the parent's GPU is out of a child's reach."""
@@ -223,17 +233,19 @@ class Recorder:
             value = Value(self.storages.owner, FORMATS[scratch.dtype], scratch.shape, scratch.numel(), DATA)
             self.storages.keep(scratch, value.settle(UNCOUNTED))
 
-    def _gather_evidence(self, event: Event, operands: Sequence[Any], written: Sequence[Any]) -> None:
+    def _gather_evidence(
+        self, event: Event, operands: Sequence[Any], fresh: Sequence[Any], written: Sequence[Any]
+    ) -> None:
         """The operands are still at hand: make sure that nothing changed them behind the tape's back, and show them."""
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-        changed = {
-            id(part.untyped_storage()) for t in written if isinstance(t, Tensor) for part in self.storages.parts(t)
-        }
+        # A new sparse tensor shares its operand's memory, so even a fresh result may have replaced a record.
+        outputs = [tensor for tensor in (*fresh, *written) if isinstance(tensor, Tensor)]
+        changed = {id(part.untyped_storage()) for tensor in outputs for part in self.storages.parts(tensor)}
         inputs = list(event.inputs)
         for position, tensor in enumerate(tensors):
             parts = self.storages.parts(tensor) if tensor.dtype in FORMATS else []
             known = inputs[position].strands and tensor.numel() > DATA_SET
-            if parts and not known and id(parts[0].untyped_storage()) not in changed:
+            if parts and tensor.numel() and not known and id(parts[0].untyped_storage()) not in changed:
                 before, inputs[position] = inputs[position], self.storages.recount(parts[0], (event.place, event.when))
                 inputs[position].lost_epsilon, inputs[position].place = before.lost_epsilon, before.place
         self.tape.settle()
@@ -258,31 +270,28 @@ def values_of(arguments: Sequence[Argument], args: Sequence[Any], kwargs: dict[s
 
 
 def flatten(items: Any) -> list[Any]:
-    """The leaves of nested tuples, lists, mappings and dataclasses."""
+    """The leaves of nested tuples, lists and mappings."""
     if isinstance(items, Mapping):
         items = list(items.values())
-    elif dataclasses.is_dataclass(items) and not isinstance(items, type):
-        items = [getattr(items, field.name, None) for field in dataclasses.fields(items)]
     return [leaf for item in items for leaf in flatten(item)] if isinstance(items, list | tuple) else [items]
 
 
 def is_copy(event: Event, output: Value) -> bool:
     """Whether the census of a copy follows from its operands': not if it is narrower, or holds only part of them."""
     inputs = event.inputs
-    assert output.format is not None
-    if not keeps_values([source.format for source in inputs], output.format):
-        event.rule = _NARROWING
-        return False
-    if len(inputs) > 1 and sum([source.size for source in inputs]) != output.size:
-        return all(source.finite for source in inputs)
     if len(inputs) == 1:
-        output.source = inputs[0].source or inputs[0]
-    return True
+        (source,) = inputs
+        if keeps_values(source.format, output.format):
+            if source.size > output.size and not source.finite:
+                return False
+            output.source = source.source or source
+            return True
+    elif all(keeps_values(source.format, output.format) for source in inputs):
+        return sum(source.size for source in inputs) == output.size or all(source.finite for source in inputs)
+    event.rule = _NARROWING
+    return False
 
 
-def keeps_values(sources: Sequence[Format | None], target: Format) -> bool:
-    """Whether a copy from these formats holds each of their values as it is."""
-    for source in sources:
-        if source is not target and not (source and (source.name, target.name) in _WIDENINGS):
-            return False
-    return True
+def keeps_values(source: Format | None, target: Format | None) -> bool:
+    """Whether a copy from one format to another holds each value as it is."""
+    return source is target or (source is not None and target is not None and (source.name, target.name) in _WIDENINGS)

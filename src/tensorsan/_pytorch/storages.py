@@ -13,7 +13,7 @@ from tensorsan._origin.memory import Buffer, Region
 from tensorsan._origin.ops import RECOUNT
 from tensorsan._origin.strands import Strand
 from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, UNKNOWN, Event, Place, Value, When, Writer
-from tensorsan._pytorch.counter import FORMATS, Counter
+from tensorsan._pytorch.counter import EMPTY, FORMATS, Counter
 from tensorsan._pytorch.private import dense_parts, no_dispatch
 
 At = tuple[Place, When]
@@ -21,6 +21,7 @@ At = tuple[Place, When]
 DATA_SET = 1 << 24
 """Elements from which a tensor is too large to count for the sake of a few rows."""
 
+FIRST_USE = "first use"
 _MADE_OUTSIDE = "it was made out of the tracer's sight; this is where it was first used"
 
 
@@ -61,6 +62,8 @@ class Storages:
                 return record
         if format is None:
             return _BOOLEANS if tensor.dtype is torch.bool else _INTEGERS
+        if not tensor.numel():
+            return Value(self.owner, format, (0,), 0, DATA, None).settle(EMPTY)
         parts = self.parts(tensor)
         return self._read_part(parts[0], at, picks) if parts else NO_DATA
 
@@ -130,19 +133,19 @@ class Storages:
         return self.expose_storage(tensor.untyped_storage(), writer, basis)
 
     def expose_storage(self, storage: Any, writer: Writer, basis: int = DATA) -> Buffer:
-        buffer = storage._tensorsan = self._as_buffer(storage._tensorsan if self.knows(storage) else None)
+        buffer = storage._tensorsan = self.as_buffer(storage._tensorsan if self.knows(storage) else None)
         self.saw_kernels |= writer.cause == "unseen_kernel" and writer.uncertain is None
         buffer.writer, buffer.stale, buffer.basis = writer, True, basis
         return buffer
 
     def _buffer_of(self, tensor: Tensor, record: Value | Buffer | None) -> Buffer:
-        buffer = self._as_buffer(record)
+        buffer = self.as_buffer(record)
         self.keep(tensor, buffer)
         if record is None:
             buffer.stale, buffer.basis = True, DATA
         return buffer
 
-    def _as_buffer(self, record: Value | Buffer | None) -> Buffer:
+    def as_buffer(self, record: Value | Buffer | None) -> Buffer:
         if isinstance(record, Buffer):
             return record
         buffer = Buffer(self.owner)
@@ -152,7 +155,7 @@ class Storages:
 
     def _read_part(self, tensor: Tensor, at: At, picks: bool) -> Value:
         record = self.record_of(tensor)
-        if record is None or not tensor.numel():
+        if record is None:
             return self.recount(tensor, at)
         if isinstance(record, Buffer) and (record.stale or record.shared):
             if not (picks and record.shared and tensor.is_cpu and tensor.numel() > DATA_SET):
@@ -174,13 +177,17 @@ class Storages:
 
 def strands_in(tensor: Tensor) -> list[Strand]:
     """The non-finite values that a tensor's storage was last known to hold."""
-    records = [getattr(part.untyped_storage(), "_tensorsan", None) for part in dense_parts(tensor) or ()]
-    values = [value for r in records if r for value in (r.under(None) if isinstance(r, Buffer) else [r])]
+    values = (value for part in dense_parts(tensor) or () for value in values_in(part.untyped_storage()))
     return [strand for value in values for strand in value.strands]
 
 
+def values_in(storage: Any) -> list[Value]:
+    record = getattr(storage, "_tensorsan", None)
+    return record.under(None) if isinstance(record, Buffer) else [record] if record else []
+
+
 def _entry(at: At) -> Writer:
-    return Writer("first use", at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
+    return Writer(FIRST_USE, at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
 
 
 def _is_whole(tensor: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import sys
 import threading
@@ -22,7 +23,8 @@ from tensorsan._pytorch import exits, graphs, opaque, private, training, workers
 from tensorsan._pytorch.counter import Counter
 from tensorsan._pytorch.dispatch import TracingMode, current_tracer
 from tensorsan._pytorch.patches import Patch, Patches, Watch
-from tensorsan._pytorch.recorder import Recorder, flatten
+from tensorsan._pytorch.recorder import Recorder
+from tensorsan._pytorch.storages import FIRST_USE
 from tensorsan._report import Finding, Report
 
 _open: weakref.WeakSet[Tracer] = weakref.WeakSet()
@@ -89,14 +91,17 @@ class Tracer:
 
     def settled_report(self) -> Report:
         """The report, once the devices have caught up."""
-        if not self.stopped and self.graphs.capture is None:
+        if self.records():
             with self.recorder.lock:
                 self.recorder.tape.settle()
             self._write_findings()
         return self.report()
 
+    def records(self) -> bool:
+        return not self.stopped and self.graphs.capture is None
+
     def may_express(self) -> bool:
-        return bool(self.recorder.devices) and not self.options.sync and self.graphs.capture is None
+        return bool(self.recorder.devices) and not self.options.sync and self.records()
 
     def in_own_thread(self) -> bool:
         """Whether an error raised here reaches the code that started the trace."""
@@ -112,13 +117,16 @@ class Tracer:
         self.training.count_step()
         if not self.watching and self.steps >= self.options.from_step:
             self._watch()
+            for thread in threading.enumerate():
+                if thread is not threading.current_thread() and not thread.daemon:
+                    why = "it was already running when tracing began"
+                    self.recorder.judge.ledger.leave_unchecked(f"thread {thread.name}", why)
 
     def judge_result(self, result: object, frame: FrameType) -> None:
         """The traced call has returned this."""
         with self.recorder.lock, private.no_torch_function():
             at = self.recorder.whereabouts.of(frame)
-            tensors = [item for item in flatten(result) if isinstance(item, Tensor)]
-            for _, value in exits.fresh_values(self.recorder, tensors, at):
+            for _, value in exits.fresh_values(self.recorder, exits.tensors_in(result), at):
                 self.recorder.judge.read(value, "in the result", *at)
 
     @contextlib.contextmanager
@@ -148,7 +156,7 @@ class Tracer:
         recorder.tape.settle()
         recorder.judge.release_absorbed(all=True)
         self.training.check_leftovers(recorder.whereabouts.of(sys._getframe()))
-        recorder.judge.close(lambda: self.training.program().has_optimizer, self.steps)
+        recorder.judge.close(self.steps)
 
     def _write_findings(self) -> bool:
         with self.recorder.lock, private.no_torch_function():
@@ -156,8 +164,14 @@ class Tracer:
             self.undelivered.clear()
             if harms:
                 program = self.training.program()
-                self._findings += [finding_of(harm, program) for harm in harms]
+                self._findings += [self._mind_late_start(finding_of(harm, program)) for harm in harms]
             return bool(harms)
+
+    def _mind_late_start(self, finding: Finding) -> Finding:
+        if self.options.from_step <= 0 or finding.origin.op != FIRST_USE:
+            return finding
+        fix = f"It was there when tracing began at step {self.options.from_step}. Run again with a smaller --from-step."
+        return dataclasses.replace(finding, fix=fix)
 
     def _go_on_in_fork(self) -> None:
         """A child keeps what is known of the tensors that it inherits, and starts its own report."""

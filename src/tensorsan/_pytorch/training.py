@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import optimizer as optimizers
 
 from tensorsan._origin.findings import Program
-from tensorsan._origin.tape import Value, When, Writer
+from tensorsan._origin.tape import Place, Value, When, Writer
 from tensorsan._pytorch import private
 from tensorsan._pytorch.counter import FORMATS
 from tensorsan._pytorch.dispatch import hide_own_frames
@@ -35,6 +35,7 @@ class Training:
         self.optimizer_site: Site | None = None
         self._before_step: dict[int, list[object]] = {}
         self._accidents_checked = 0
+        self._passes_at_last_step = 0
 
     def program(self) -> Program:
         known = self.steps or self.optimizer_site
@@ -44,6 +45,7 @@ class Training:
 
     def count_step(self) -> None:
         self.steps += 1
+        self._passes_at_last_step = self.backward_passes
         self._recorder.whereabouts.set_step(self.steps)
 
     def begin_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -53,20 +55,33 @@ class Training:
         recorder = self._recorder
         weights = _weights(optimizer)
         before = self._before_step.pop(id(optimizer), [])
-        values: list[tuple[Tensor, Value]] = []
+        values: list[Value] = []
         with recorder.counter.batch():
             for index, weight in enumerate(weights):
                 record = self._record(weight)
                 if type(record) is Value and (index >= len(before) or record is not before[index]):
-                    values.append((weight, record))
+                    values.append(record)
                 elif weight.grad is not None:
                     values += self._count_unseen_update(optimizer, weight, at)
-        recorder.tape.settle()
-        for _, value in values:
-            if value.strands:
-                recorder.judge.state(value, "weight", "in the weights after an optimizer step", *at)
-        recorder.judge.stepped(max((value.max_abs for _, value in values), default=0.0), at[1])
+        self._judge_weights(values, at)
         self._check_buffers(recorder.whereabouts.places.modules, at)
+
+    def end_compiled_step(self, weights: list[Tensor], at: tuple[Place, When]) -> bool:
+        """A compiled optimizer runs no hook, and shows only by the weights that it writes, in one graph or several.
+
+        Returns whether this graph began a step.
+        """
+        with self._recorder.lock:
+            values = [self._recorder.storages.read(weight, at) for weight in weights]
+            self._judge_weights(values, at)
+        return self._passes_at_last_step != self.backward_passes
+
+    def _judge_weights(self, values: list[Value], at: tuple[Place, When]) -> None:
+        self._recorder.tape.settle()
+        for value in values:
+            if value.strands:
+                self._recorder.judge.state(value, "weight", "in the weights after an optimizer step", *at)
+        self._recorder.judge.stepped(max((value.max_abs for value in values), default=0.0), at[1])
 
     def check_leftovers(self, at: At) -> None:
         """At the end, look for an accident that sits in a gradient, a weight or a buffer, and was never read."""
@@ -74,7 +89,7 @@ class Training:
             return
         self._accidents_checked = -1
         self._check_buffers(lambda: live_objects(torch.nn.Module), at)
-        leaves = [tensor for tensor in live_objects(Tensor) if tensor.is_leaf and tensor.requires_grad]
+        leaves = [t for t in live_objects(Tensor) if t.is_leaf and (t.requires_grad or type(t) is torch.nn.Parameter)]
         self._check_state(((leaf, "in a weight") for leaf in leaves), "state", at)
         gradients = ((leaf.grad, "in a gradient") for leaf in leaves if leaf.grad is not None)
         self._check_state(gradients, "gradient", at)
@@ -86,7 +101,7 @@ class Training:
             buffers = (
                 (buffer, f"in the buffer {name} of {type(module).__name__}")
                 for module in modules()
-                if "_buffers" in vars(module)
+                if "_buffers" in vars(module) and not isinstance(module, torch.fx.GraphModule)
                 for name, buffer in module.named_buffers(recurse=False)
             )
             self._check_state(buffers, "buffer", at)
@@ -99,7 +114,7 @@ class Training:
                 for _, value in fresh_values(recorder, [tensor], at):
                     recorder.judge.state(value, kind, where, *at)
 
-    def _count_unseen_update(self, optimizer: Any, weight: Tensor, at: At) -> list[tuple[Tensor, Value]]:
+    def _count_unseen_update(self, optimizer: Any, weight: Tensor, at: At) -> list[Value]:
         """The step may have run in an extension's kernel."""
         storages = self._recorder.storages
         found = []
@@ -109,7 +124,7 @@ class Training:
                 gradient = (storages.read(weight.grad, at),)
                 op = f"{type(optimizer).__name__}.step"
                 storages.expose(part, Writer(op, at[0], When("optimizer", at[1].step), "unseen_kernel", gradient))
-            found.append((weight, storages.recount(part, at)))
+            found.append(storages.recount(part, at))
         return found
 
     def _record(self, weight: Tensor) -> object:
@@ -146,14 +161,14 @@ def loss_scaled(tracer: Tracer, frame: FrameType, scaler: Any, *args: Any, **kwa
     yield
 
 
-def scaler_step(tracer: Tracer, frame: FrameType, scaler: Any, *args: Any, **kwargs: Any) -> Watch:
+def scaler_step(tracer: Tracer, frame: FrameType, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Watch:
     recorder, training = tracer.recorder, tracer.training
     at, steps = recorder.whereabouts.of(frame), training.steps
     yield
     if tracer.watching and tracer.graphs.capture is None:
         with recorder.lock:
             recorder.tape.settle()
-            recorder.judge.scaler_stepped(*at)
+            recorder.judge.scaler_stepped(id(optimizer), *at)
     training.scaling = False
     if training.steps == steps:
         tracer.count_step()

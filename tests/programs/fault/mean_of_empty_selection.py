@@ -22,7 +22,7 @@ class Ranker(nn.Module):
 
 def ranking_loss(good, bad, margin=0.5):
     violation = F.relu(margin - good + bad)
-    active = violation[violation > 0]  # upstream
+    active = violation[violation > 0]  # related
     return active.mean()  # origin
 
 

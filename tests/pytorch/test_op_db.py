@@ -116,6 +116,7 @@ def test_results_are_the_same_traced(op_db, shard):
         try:
             traced = [outcome(op, sample, way) for sample in cases]
         finally:
+            # Samples bear NaNs on purpose, and writing up a finding walks the whole heap.
             tracer.training.check_leftovers = lambda at: None
             tracer._write_findings = lambda: False
             failures |= {(op.name, *vars(item).values()) for item in tracer.stop().unchecked}

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import timeit
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -75,14 +76,13 @@ def bandwidth():
         array = memory.view(piece.dtype)
         array.reshape(-1, piece.size)[:] = piece
         row = f"{name:<20}"
-        for threads, repeats in ((1, 2), (cores, 7)):
+        for threads, rounds in ((1, 3), (cores, 12)):
             cpu.limit_threads(threads)
-            # The ceiling is measured anew beside each figure, at its best distance of prefetch.
-            read = min(
-                seconds(lambda a=ahead, t=threads: reader(memory.ctypes.data, BYTES, t, a), repeats)
-                for ahead in (0, 2048, 4096)
-            )
-            count = seconds(lambda a=array: ts.census(a), 2 * repeats)
+            # In turns, since a shared machine's bandwidth drifts. The ceiling gets its best distance of prefetch.
+            works = [partial(ts.census, array)]
+            works += [partial(reader, memory.ctypes.data, BYTES, threads, ahead) for ahead in (0, 2048, 4096)]
+            count, *reads = np.median([[seconds(work, 1) for work in works] for _ in range(rounds)], axis=0)
+            read = min(reads)
             row += f"{BYTES / count / 1e9:10.1f}{BYTES / read / 1e9:9.1f} ({read / count:4.0%})"
         print(row + (peers(array[: array.size // 8]) if name in PEERS_FORMATS else ""))
 
@@ -128,7 +128,7 @@ def imports():
     print("\nWhole process, ms")
     for program in ("import numpy, ml_dtypes", "import tensorsan", "import tensorsan; tensorsan.check(1.0)"):
         times = []
-        for _ in range(7):
+        for _ in range(5):
             start = time.perf_counter()
             subprocess.run([sys.executable, "-c", program], check=True)
             times.append(time.perf_counter() - start)

@@ -123,6 +123,11 @@ def test_the_shape_of_the_damage(shape, where, damage):
     assert rows.get("damage") == damage
 
 
+def test_masked_places_do_not_pass_for_damage():
+    message = str(failure(np.ma.array([np.nan, np.nan, 1, np.nan], mask=[1, 0, 0, 0])))
+    assert message.endswith("around  [0:4] = [--, nan, 1, nan]")
+
+
 def test_a_subnormal_is_located_too():
     array = np.ones((5, 7), np.float16)
     array[3, 2] = array[4, 0] = 1e-7

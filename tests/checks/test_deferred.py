@@ -53,6 +53,7 @@ def test_torch_tensors_are_judged_in_order_and_not_kept_alive():
     assert torch.cuda.memory_allocated() == before
     with pytest.raises(ts.NumericsError, match=r"6 NaN in 6 values\n  array   float32 \[3, 2\] on cuda") as caught:
         ts.flush()
+    assert caught.value.report.findings[-1].origin.file == __file__
     assert [each.origin.tensor for each in caught.value.report.findings] == ["step1", "step7001", "step14001"]
 
 

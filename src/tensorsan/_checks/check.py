@@ -38,9 +38,10 @@ def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = 
         return x
     path = "x" if name is None else str(name)
     # The everyday cases, of one plain array, build nothing for a message that will not be needed.
-    memory = shortcut(x) if defer and (shortcut := SHORTCUTS.get(type(x))) else None
-    if memory and deferred.defer_quickly(path, memory, _call(bits)):
-        return x
+    if defer and (shortcut := SHORTCUTS.get(type(x))) and (memory := shortcut(x)):
+        caller = sys._getframe(1)
+        if deferred.defer_quickly(path, memory, (bits, caller.f_code, caller.f_lineno)):
+            return x
     leaves = leaves_of(x, path, has_kernel)
     if not (defer or bits & EVERY_COUNT) and len(leaves) == 1 and type(view := leaves[0][2]) is View:
         try:
@@ -48,15 +49,9 @@ def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = 
                 return x
         except CapturingError:
             defer = True
-    run(leaves, _call(bits), defer)
+    caller = sys._getframe(1)
+    run(leaves, Call.at(bits, caller.f_code, caller.f_lineno), defer)
     return x
-
-
-def _call(bits: int) -> Call:
-    caller = sys._getframe(2)
-    code = caller.f_code
-    # Call() would take three times as long.
-    return tuple.__new__(Call, (bits, code.co_qualname, code.co_filename, caller.f_lineno, ""))
 
 
 def is_compiling() -> bool:

@@ -5,6 +5,7 @@ It takes censuses of slices, so it works alike for every backend and copies noth
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from tensorsan._census import Census, Counts, count, count_all
@@ -79,7 +80,9 @@ def _shape(array: Array, part: Part, first: Index, confined: list[bool], total: 
     fixed = [True] * leading + confined[leading - len(place) + len(first) :]
     if not any(fixed):
         to_the_end = piece.shape == tuple(array.shape) and total == piece.size - ravel(first, piece.shape)
-        return f"every value from {wording.index(place)} on" if to_the_end and piece.band is None else ""
+        return (
+            f"every value from {wording.index(place)} on" if to_the_end and piece.size == math.prod(piece.shape) else ""
+        )
     # A shard's slice is only a part of the array's.
     entire = total == region.size and (len(place) > len(first) or piece.shape == tuple(array.shape))
     where = wording.index(at if is_fixed else ":" for at, is_fixed in zip(place, fixed, strict=True))

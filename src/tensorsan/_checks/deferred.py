@@ -17,7 +17,7 @@ from tensorsan._census import Counts, combine, count, cuda, portable
 from tensorsan._census.backends import Lane, lane_of
 from tensorsan._census.codes import NOTHING, Request, request, storage_code
 from tensorsan._checks.mode import EVERY_COUNT, INFO, SUBNORMAL
-from tensorsan._checks.verdict import Call, Outcome, judge, log
+from tensorsan._checks.verdict import Call, Outcome, Site, judge, log
 from tensorsan._errors import TensorsanError
 from tensorsan._views import Array, Foreign, Index, Piece, Storage, View, pieces_of
 from tensorsan._views.containers import Leaf
@@ -28,9 +28,13 @@ _MOST_PORTABLE = 4096
 _MOST_OUTCOMES = 1000
 _WORTH_COLLECTING = 64
 
-Pending = tuple[int, Call, str, Array, list[Any]]
+Pending = tuple[int, Call | Site, str, Array, list[Any]]
 """A serial number, the check, the path, the array's outline, and for each piece its counts, or None until they come."""
 Address = tuple[Pending, int]
+
+
+def _call(site: Call | Site) -> Call:
+    return site if isinstance(site, Call) else Call.at(*site)
 
 
 class _Gpu:
@@ -63,11 +67,11 @@ class _Gpu:
             counts[piece] = found
             tallies.append((faults, replays))
         outcomes = []
-        for (_, call, path, array, _), counts, tallies in by_array.values():
+        for (_, site, path, array, _), counts, tallies in by_array.values():
             faults, replays = max(tallies)
             remark = f"abnormal in {faults:,} of {replays:,}" if faults else f"normal in all {replays:,}"
             remark += " replays of its CUDA graph" + "; this is the first" * (faults > 1)
-            outcomes.append(Outcome(call, path, array, combine(array, counts), remark=remark))
+            outcomes.append(Outcome(_call(site), path, array, combine(array, counts), remark=remark))
         return outcomes
 
 
@@ -114,7 +118,8 @@ class _Backlog:
 
     def deliver(self, pending: Pending, piece: int, found: Counts) -> None:
         """Keep the outcome of an array's last piece, if the flush has anything to say about it."""
-        serial, call, path, array, counts = pending
+        serial, site, path, array, counts = pending
+        call = _call(site)
         counts[piece] = found
         if not all(reversed(counts)) or (not call.bits & EVERY_COUNT and all(each[7] == -1 for each in counts)):
             return
@@ -141,7 +146,7 @@ def defer(leaves: Sequence[Leaf], call: Call) -> None:
         _backlog.add(leaves, call)
 
 
-def defer_quickly(path: str, memory: OnGpu, call: Call) -> bool:
+def defer_quickly(path: str, memory: OnGpu, site: Site) -> bool:
     """The everyday case, in a third of the time of `defer`. Returns False if it is not that case after all."""
     backlog = _backlog
     address, storage, shape, strides, index, stream = memory
@@ -154,7 +159,7 @@ def defer_quickly(path: str, memory: OnGpu, call: Call) -> bool:
         code, outline = _code_and_outline(storage, shape)
         gpu.queue.put(address, code, shape, strides, stream)
         backlog.serial += 1
-        gpu.queued.append(((backlog.serial, call, path, outline, [None]), 0))
+        gpu.queued.append(((backlog.serial, site, path, outline, [None]), 0))
     return True
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import NamedTuple
 
 from tensorsan._census import Census
@@ -34,6 +35,14 @@ class Call(NamedTuple):
     line: int | None
     role: str = ""
     """For `checked`, "input" or "output"."""
+
+    @classmethod
+    def at(cls, bits: int, code: CodeType, line: int) -> Call:
+        return cls(bits, code.co_qualname, code.co_filename, line)
+
+
+Site = tuple[int, CodeType, int]
+"""The arguments of `Call.at`, for when making the Call takes too long."""
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def adapt_other(x: Any) -> Array:
         # Python's integers may be too wide for any format.
         if array.dtype == object and isinstance(x, int | list | tuple) and all(map(is_number, array.flat)):
             array = array.astype(complex if any(isinstance(item, complex) for item in array.flat) else float)
-    except (ValueError, OverflowError) as error:
+    except (ValueError, OverflowError, RuntimeError) as error:
         raise ValueError(f"this {type(x).__name__} is not one array of numbers: {error}") from None
     return adapt_array(array)
 

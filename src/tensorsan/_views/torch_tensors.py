@@ -96,7 +96,8 @@ def plain_on_gpu(tensor: torch.Tensor) -> OnGpu | None:
         address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
     except RuntimeError:
         return None
-    stored = _storage(tensor.dtype, tensor.is_neg(), tensor.is_conj())
+    dtype = tensor.dtype
+    stored = _storage(dtype, tensor.is_neg(), dtype.is_complex and tensor.is_conj())
     if stored is None or stored.packed or _ROCM or not tensor.is_cuda or _is_freed(tensor, address):
         return None
     gpu = tensor.get_device()

@@ -73,17 +73,18 @@ struct Share {
     bool null_pointer;
 };
 
-// The shares [begin, end) of one long row, which lie in whole aligned tiles and need no test of any edge.
+inline u64 own_share(int tile) { return u64(u32(tile)) * kThreads + threadIdx.x; }
+
+// The tiles [begin, end) of one long row, which are whole and aligned, and need no test of any edge.
 struct Interior {
     const u8* origin;
-    i64 skewed, begin, end;
+    int begin, end;
 
-    Share load(i64 number) const {
-        const i64 vector = (number - threadIdx.x) * kLoads + threadIdx.x;
-        Share share{{}, vector * kVectorValues - skewed, kThreads * kVectorValues, false};
+    Share load(int tile) const {
+        const u8* first = origin + (u64(u32(tile)) * kThreads * kLoads + threadIdx.x) * (kVectorBits / 8);
+        Share share = {};
 #pragma unroll
-        for (int i = 0; i < kLoads; ++i)
-            share.vectors[i] = load_whole(origin + (vector + i * kThreads) * (kVectorBits / 8));
+        for (int i = 0; i < kLoads; ++i) share.vectors[i] = load_whole(first + i * kThreads * (kVectorBits / 8));
         return share;
     }
 };
@@ -105,7 +106,7 @@ struct Tensor {
     Interior interior() const {
         const i64 skewed = skew(format(), address, start()), bit = start() - skewed * kValueBits;
         const u64 tiles = is_aligned(address, bit) ? (length + skewed) / (kThreads * kLoads * kVectorValues) : 0;
-        return {address + (bit >> 3), skewed, skewed ? kThreads : 0, i64(tiles * kThreads)};
+        return {address + (bit >> 3), skewed != 0, int(tiles)};
     }
 
     Share load(u64 number) const {
@@ -149,8 +150,8 @@ struct Tensor {
 
 // The kFirst word of a share. It loads the share again, which keeps the main loop lean.
 template <bool one_row>
-inline u64 first_in_share(const Tensor<one_row>& tensor, i64 number) {
-    const Share share = tensor.load(u64(number));
+inline u64 first_in_share(const Tensor<one_row>& tensor, u64 number) {
+    const Share share = tensor.load(number);
     u32 masks[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) masks[i] = bad_values(share.vectors[i]);
@@ -172,16 +173,16 @@ inline u64 first_in_share(const Tensor<one_row>& tensor, i64 number) {
     return first;
 }
 
-// The kFirst word of a thread's shares from `earliest` to `latest`, which both hold a NaN or an Inf.
+// The kFirst word of a thread's shares of the tiles from `earliest` to `latest`, which both hold a NaN or an Inf.
 template <bool one_row>
-inline u64 locate(const Tensor<one_row>& tensor, i64 earliest, i64 latest, i64 stride) {
+inline u64 locate(const Tensor<one_row>& tensor, i64 earliest, i64 latest, int blocks) {
     // In another order than row-major any of them may come first. But when all is NaN, so is the very first value.
-    i64 number = tensor.is_ordered() ? earliest : earliest - stride;
+    i64 tile = tensor.is_ordered() ? earliest : earliest - blocks;
     const i64 last = tensor.is_ordered() ? earliest : latest;
     u64 first = 0;
 #pragma unroll 1
-    for (; number <= last && first != kMaxSize; number += stride) {
-        const u64 word = first_in_share(tensor, number < earliest ? 0 : number);
+    for (; tile <= last && first != kMaxSize; tile += blocks) {
+        const u64 word = first_in_share(tensor, tile < earliest ? 0 : own_share(int(tile)));
         first = word > first ? word : first;
     }
     return first;
@@ -189,31 +190,31 @@ inline u64 locate(const Tensor<one_row>& tensor, i64 earliest, i64 latest, i64 s
 
 // Backwards: the end of a tensor that was just written is still in the cache, and its start is read next.
 template <bool one_row>
-inline Tally walk(const Tensor<one_row> tensor, u32 block, u32 blocks) {
-    const i64 shares = i64(tensor.shares()), stride = i64(blocks) * kThreads;
-    i64 number = ((shares - 1) & ~i64(kThreads - 1)) - i64(block) * kThreads + threadIdx.x;
-    if (number >= shares) number -= stride;
+inline Tally walk(const Tensor<one_row> tensor, int block, int blocks) {
+    int tile = int((tensor.shares() - 1) / kThreads) - block, earliest_bad = -1, latest_bad = -1;
+    if (tile >= 0 && own_share(tile) >= tensor.shares()) tile -= blocks;
     Tally tally;
-    i64 earliest_bad = -1, latest_bad = -1;
+    bool null_pointer = false;
     auto add = [&](const Share& share) {
         if (tally.add(share.vectors)) {
-            if (earliest_bad < 0) latest_bad = number;
-            earliest_bad = number;
+            if (earliest_bad < 0) latest_bad = tile;
+            earliest_bad = tile;
         }
-        number -= stride;
+        tile -= blocks;
     };
     const Interior interior = tensor.interior();
-    while (number >= 0) {
-        if (one_row && number >= interior.begin && number < interior.end) {
-            do add(interior.load(number));
-            while (number >= interior.begin);
+    while (tile >= 0) {
+        if (one_row && tile >= interior.begin && tile < interior.end) {
+            do add(interior.load(tile));
+            while (tile >= interior.begin);
         } else {
-            const Share share = tensor.load(u64(number));
-            if (share.null_pointer) tally.found(kNullPointer);
+            const Share share = tensor.load(own_share(tile));
+            null_pointer |= share.null_pointer;
             add(share);
         }
     }
-    if (earliest_bad >= 0) tally.found(locate(tensor, earliest_bad, latest_bad, stride));
+    if (null_pointer) tally.first = kNullPointer;
+    else if (earliest_bad >= 0) tally.first = locate(tensor, earliest_bad, latest_bad, blocks);
     return tally;
 }
 
@@ -242,7 +243,7 @@ inline u64 merge_block(const Tally& tally) {
 #pragma unroll
     for (int field = 0; field < kPeak; ++field) words[field] = across_warp<true>(tally.counted(field));
     words[kPeak] = kLaneWidth == 64 ? largest_in_warp(tally.peak()) : across_warp<false>(u32(tally.peak()));
-    words[kFirst] = largest_in_warp(tally.first());
+    words[kFirst] = largest_in_warp(tally.first);
     if (threadIdx.x % 32 == 0) {
 #pragma unroll
         for (int field = 0; field < kFields; ++field) warps[threadIdx.x / 32][field] = words[field];

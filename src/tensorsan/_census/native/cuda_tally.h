@@ -126,22 +126,25 @@ inline u32 bad_values(const Vector& vector) {
 
 class Tally {
   public:
+    u64 first = 0;
+
     // Returns whether the vectors hold a NaN or an Inf. Only those that hold an extreme take a second look.
     bool add(const Vector (&vectors)[kLoads]) {
         constexpr u64 max_finite = format().max_finite();
         Peak peak;
-        Flags alarm = 0;
+        const u32 nans_before = counters_[kNan];
         for_each(vectors, [&](Parts value) {
             const Word real = magnitude(value.real), imaginary = magnitude(value.imaginary);
             count(counters_[kNonzero], at_least<1>(real | imaginary));
             if constexpr (kCountsNormals) count(counters_[kSubnormal], at_least<format().min_normal()>(real));
             if constexpr (kParts == 2) count(counters_[kSubnormal], subnormal(real) | subnormal(imaginary));
-            if constexpr (format().kind == Kind::nan_for_negative_zero) alarm |= bad_lanes(value.real);
+            if constexpr (kNanIsSmall) count(counters_[kNan], bad_lanes(value.real));
             peak.add(real);
             if constexpr (kParts == 2) peak.add(imaginary);
         });
-        const bool bad = alarm || (format().can_be_bad() && peak.value() > max_finite);
-        if (bad) {
+        const bool bad =
+            kNanIsSmall ? counters_[kNan] != nans_before : format().can_be_bad() && peak.value() > max_finite;
+        if (bad && !kNanIsSmall) {
             peak = Peak();
             look_again(vectors, [&](Parts value) { add_bad(value, peak); });
         }
@@ -157,11 +160,11 @@ class Tally {
             kCountsNormals && field == kSubnormal ? counters_[kNonzero] - counters_[field] : counters_[field];
         return kCountsByDot ? counter >> 7 : counter;
     }
-    void found(u64 first) { first_ = first > first_ ? first : first_; }
-    u64 first() const { return first_; }
     u64 peak() const { return peak_.value(); }
 
   private:
+    // Such a NaN does not show in the peak, so the first look counts it.
+    static constexpr bool kNanIsSmall = format().kind == Kind::nan_for_negative_zero;
     // It is cheaper to count the normal values and subtract.
     static constexpr bool kCountsNormals = format().is_float() && format().has_zero() && kParts == 1;
 
@@ -189,7 +192,9 @@ class Tally {
     }
 
     static Flags subnormal(Word size) { return at_least<1>(size) & ~at_least<format().min_normal()>(size); }
-    static Flags at_max(Word word) { return at_least<format().max_finite()>(magnitude(word)) & ~bad_lanes(word); }
+    static Flags at_max(Word word) {
+        return at_least<format().max_finite()>(magnitude(word)) & ~(kNanIsSmall ? 0 : bad_lanes(word));
+    }
 
     static Word finite_magnitude(Word word) {
         const Flags bad = bad_lanes(word);
@@ -218,7 +223,6 @@ class Tally {
 
     u32 counters_[kPeak] = {};
     Peak peak_;
-    u64 first_ = 0;
 };
 
 }  // namespace tensorsan

@@ -83,6 +83,7 @@ Job::Job(const Plan& plan) : address(plan.address), length(plan.layout.length), 
         room = u64(rows_agree ? skew(encoding, address, plan.layout.start) : vector_values(encoding) - 1);
     const u64 row_threads = threads_for(encoding, length + room);
     tiles = div_up(row_threads * plan.layout.rows, kThreads);
+    if (tiles >> 31) throw std::invalid_argument("the shape overflows: it has too many rows for one launch");
     if (one_row && plan.layout.ordered && plan.layout.start == 0) return;
 
     Layout header = plan.layout;

@@ -22,6 +22,23 @@ def root(x: torch.Tensor) -> torch.Tensor:
     return x.sqrt()
 
 
+@torch.library.custom_op("tensorsan_tests::on_meta", mutates_args=())
+def on_meta(x: torch.Tensor) -> torch.Tensor:
+    with torch.device("meta"):
+        return torch.tensor(torch.ones(1).is_meta, device="cpu")
+
+
+def test_the_bodies_of_opaque_ops_keep_their_own_modes():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    q, bias = torch.rand(1, 2, 8, 8), torch.rand(8, 8)
+    with ts.trace() as trace:
+        assert on_meta(q)
+        traced = flex_attention(q, q, q, lambda score, b, h, i, j: score + bias[i, j])
+    assert torch.equal(traced, flex_attention(q, q, q, lambda score, b, h, i, j: score + bias[i, j]))
+    assert [item.what.split()[0] for item in trace.report.unchecked] == ["flex_attention"]
+
+
 def test_a_custom_op_is_named():
     with blamed("unseen_kernel") as trace:
         root(-torch.rand(2)).tolist()  # origin

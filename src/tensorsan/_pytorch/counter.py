@@ -13,7 +13,7 @@ import torch
 from tensorsan import _census, formats
 from tensorsan._census import cpu, cuda, kernel_code
 from tensorsan._origin.bounds import ROUNDING, bound_of
-from tensorsan._origin.tape import UNKNOWN, Counts, Event, Value
+from tensorsan._origin.tape import UNCOUNTED, UNKNOWN, Counts, Event, Value
 from tensorsan._pytorch.private import raw_stream, unobserved
 
 _NAMES = """float64 float32 float16 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
@@ -130,6 +130,9 @@ def prove(value: Value, maker: Event, device: int, stream: int) -> tuple[Any, ..
     a, b = inputs[0], inputs[-1]
     known = a.finite and b.finite
     if not (a.format and b.format and (known or value.size >= _WORTH_A_PROOF)):
+        return None
+    # A kernel's scratch is taken as finite without a census, and so has no known size.
+    if (a.finite and a.counts is UNCOUNTED) or (b.finite and b.counts is UNCOUNTED):
         return None
     bound = bound_of(maker.rule.name, len(inputs), maker.scalars)
     if bound is None:

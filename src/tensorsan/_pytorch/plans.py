@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -87,7 +88,9 @@ def plan_for(func: Any) -> Plan:
 
 def _work_out(func: Any) -> Plan:
     if private.is_higher_order(func):
-        return Plan(func, func.name(), OPAQUE, Way.HIGHER_ORDER, func)
+        return Plan(
+            func, func.name(), OPAQUE, Way.HIGHER_ORDER, functools.partial(private.call_with_function_modes, func)
+        )
     schema = private.schema_of(func)
     namespace, _, name = schema.name.partition("::")
     stem = name if name.endswith("__") else name.removesuffix("_")
@@ -100,6 +103,8 @@ def _work_out(func: Any) -> Plan:
         )
     plan = Plan(func, f"{namespace}.{name}", rule, Way.LANES if lanes else Way.RECORD, private.kernel_of(func))
     plan.caller = private.call_with_versions if lanes else private.call_with_autocast if rule is OPAQUE else None
+    if rule is OPAQUE:
+        plan.call = functools.partial(private.call_with_function_modes, plan.call)
     _read_schema(plan, schema, writes_statistics=stem in _BATCH_NORMS)
     if namespace in _COLLECTIVES:
         plan.way = Way.COLLECTIVE

@@ -133,6 +133,12 @@ def _as_the_caller_had_it(keys: Any) -> Any:
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 
+def call_with_function_modes(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The body of a custom or higher-order op may enter a mode of its own, such as `with torch.device(...)`."""
+    with _C._EnableTorchFunction(), _C.DisableTorchFunctionSubclass():
+        return call(*args, **kwargs)
+
+
 def call_with_lazy_values(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """A handler runs with conjugate, negative and zero views unresolved, which makes some kernels wrong."""
     with _as_the_caller_had_it(_LAZY_VALUES):

@@ -10,6 +10,7 @@ from typing import Any
 from tensorsan import formats
 from tensorsan._census import has_kernel
 from tensorsan._views import Foreign, Index, Part, Piece, View, Whole, adapt, placed, storage
+from tensorsan._views.dynamo import uncompiled
 from tensorsan._views.piece import Band
 
 __all__ = ["matrix", "vector"]
@@ -78,6 +79,7 @@ def _triangle(m: int, n: int, uplo: str | None, unit_diagonal: bool) -> Band | N
     raise ValueError(f"uplo is {uplo!r}; it must be 'upper', 'lower' or None")
 
 
+@uncompiled
 def _operand(
     x: Any,
     shape: Index,

@@ -222,6 +222,15 @@ _TABLES = (
 )
 _PREFIXES = {"dlpack": "kDL", "cuda": "CUDA_", "cudnn": "CUDNN_DATA_", "rocblas": "rocblas_datatype_"}
 
+# Short names, which count only in this case: "f4" is float32 to NumPy, though safetensors' "F4" is FP4.
+_ALIASES = {
+    "numpy": "half=float16 single=float32 double=float64 float=float64 complex=complex128 int=int64 b1=bool "
+    "f2=float16 f4=float32 f8=float64 c8=complex64 c16=complex128 "
+    "i1=int8 i2=int16 i4=int32 i8=int64 u1=uint8 u2=uint16 u4=uint32 u8=uint64",
+    "torch": "half=float16 float=float32 double=float64 chalf=complex32 cfloat=complex64 cdouble=complex128 "
+    "short=int16 int=int32 long=int64",
+}
+
 
 def _read_tables() -> dict[str, dict[str, tuple[str, Code | None]]]:
     spellings: dict[str, dict[str, tuple[str, Code | None]]] = {library: {} for library in LIBRARIES}
@@ -254,6 +263,7 @@ def _index(library: str) -> dict[object, Format]:
 
 _SPELLINGS = _read_tables()
 _INDEXES = {library: _index(library) for library in LIBRARIES}
+_SHORT_NAMES = {library: dict(pair.split("=") for pair in pairs.split()) for library, pairs in _ALIASES.items()}
 
 
 def _library(name: str) -> str:
@@ -273,7 +283,11 @@ def get(name_or_code: object, library: str | None = None) -> Format:
     if isinstance(name_or_code, str):
         if library is None and name_or_code in _BY_NAME:
             return _BY_NAME[name_or_code]
-        return _find(name_or_code.lower().removeprefix("torch."), name_or_code, library)
+        if name_or_code.startswith("torch."):
+            return _find(name_or_code.removeprefix("torch."), name_or_code, "torch")
+        if name_or_code.startswith(("<", ">", "=", "|")):
+            return _find(name_or_code[1:], name_or_code, library or "numpy")
+        return _find(name_or_code, name_or_code, library)
     if type(name_or_code).__module__ == "torch":
         return _find(str(name_or_code).removeprefix("torch."), name_or_code, "torch")
     if isinstance(name_or_code, tuple):
@@ -290,9 +304,15 @@ def get(name_or_code: object, library: str | None = None) -> Format:
     return _find(np.dtype(name_or_code).name, name_or_code, "numpy")
 
 
+def _lookup(key: object, library: str) -> Format | None:
+    if isinstance(key, str):
+        key = _SHORT_NAMES.get(library, {}).get(key, key).lower()
+    return _INDEXES[library].get(key)
+
+
 def _find(key: object, given: object, library: str | None) -> Format:
     libraries = LIBRARIES if library is None else (_library(library),)
-    found = {_INDEXES[each][key]: each for each in libraries if key in _INDEXES[each]}
+    found = {format: each for each in libraries if (format := _lookup(key, each))}
     if len(found) > 1:
         meanings = ", ".join(f"{format} in {each}" for format, each in found.items())
         raise ValueError(f"{given!r} is {meanings}; pass library=")

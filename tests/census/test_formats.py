@@ -134,3 +134,17 @@ def test_the_docs_hold_the_table():
     page = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
     for table in documented_tables():
         assert table in page, f"docs/formats.md is out of date; it should hold:\n\n{table}"
+
+
+def test_short_names_mean_what_their_library_says():
+    for name in formats._SHORT_NAMES["numpy"]:
+        assert formats.get(name, "numpy").name == np.dtype(name).name
+    for name in formats._SHORT_NAMES["torch"]:
+        assert formats.get(name, "torch") is formats.get(f"torch.{name}") is formats.get(getattr(torch, name))
+    assert [formats.get(name).bits for name in ("F4", "<f4", "I8", "<i8", "FLOAT")] == [4, 32, 8, 64, 32]
+
+
+@pytest.mark.parametrize("name", ["f4", "i8", "u8", "float", "int"])
+def test_a_name_that_libraries_disagree_on_is_not_guessed(name):
+    with pytest.raises(ValueError, match=r"in numpy.*pass library="):
+        formats.get(name)

@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import mmap
 import subprocess
 import sys
 import tracemalloc
@@ -166,3 +167,50 @@ def test_checking_loads_no_framework():
     loaded = set(subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.split())
     assert "numpy" in loaded
     assert not loaded & {"torch", "jax", "cupy", "cuda", "rich", "typer"}
+
+
+def test_one_masked_record():
+    records = np.ma.array(np.array([(np.nan, 1), (1, np.nan)], "f4,f4"), mask=[(1, 0), (0, 0)])
+    assert [(each.size, each.nan) for each in map(ts.census, records)] == [(1, 0), (2, 1)]
+
+
+def test_a_cyclic_list_is_refused_at_once():
+    loop = []
+    loop += [loop, loop]
+    for call in (ts.census, ts.check, ts.describe, lambda x: ts.blas.vector(x, 1)):
+        with pytest.raises(ValueError, match="cyclic"):
+            call(loop)
+
+
+def test_a_refused_export_is_named():
+    class Producer:
+        values = np.ones(2, ">f4")
+        __dlpack__, __dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+
+    with pytest.raises(ValueError, match=r"x\[0\]: this Producer refuses .* byte order"):
+        ts.check([Producer()])
+
+
+def test_memory_that_is_reserved_but_unreadable_is_refused():
+    """That is how a GPU's addresses look on the host."""
+    with mmap.mmap(-1, mmap.PAGESIZE) as page:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE), 0)
+        with pytest.raises(ValueError, match=f"{address + 15:#x}.*device='cuda'"):
+            ts.check(ts.View(address, "float32", 4))
+        for pointer in (address, 4096):
+            with pytest.raises(ValueError, match="a pointer of the batch reaches"):
+                ts.check(ts.blas.vector(np.array([VALUES.ctypes.data, pointer]), 4, points_to="float32"))
+
+
+def test_an_empty_view_cannot_overflow_either():
+    assert ts.census(ts.View(0, "float32", (0, 3))).size == 0
+    for shape, strides in [((2**70, 0), None), ((0, 2), (2**70, 4))]:
+        with pytest.raises(ValueError, match="overflow"):
+            ts.View(0, "float32", shape, byte_strides=strides)
+
+
+@pytest.mark.parametrize("typestr", ["<f4", ">f4", ">f2", "<c8", "|u1", "<i8"])
+def test_a_view_takes_numpys_type_strings(typestr):
+    values = np.array([1, 0, 3] if typestr[1] in "iu" else [1, np.nan, 3], typestr)
+    assert ts.census(ts.View(values.ctypes.data, typestr, 3)) == ts.census(values)

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import dataclasses
+import datetime
 import logging
 import subprocess
 import sys
@@ -272,3 +273,34 @@ def test_doctor():
     done = subprocess.run([sys.executable, "-m", "tensorsan", "doctor"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert np.__version__ in done.stdout and done.stdout.count("self-test passed") >= 3
+
+
+@pytest.mark.parametrize("mode", ["info", "warn", "warn,subnormal"])
+def test_a_hook_is_not_called_when_the_mode_only_logs(mode):
+    seen = []
+    remove = on_failure(lambda array, path: seen.append(path))
+    try:
+        ts.check(BAD, mode=mode)
+        ts.checked(mode=mode)(lambda x: x)(BAD)
+    finally:
+        remove()
+    assert seen == []
+
+
+def test_labels_and_dates_in_a_container_are_passed_over_but_not_alone():
+    batch = {"ids": np.array(["a"]), "day": np.datetime64("2020"), "at": datetime.date.min, "none": np.zeros(2, "V0")}
+    assert "x['x']" in str(failure({**batch, "x": BAD}))
+    for text in (batch["ids"], batch.keys()):
+        with pytest.raises(TypeError, match="cannot check x"):
+            ts.check(text)
+
+
+def test_checked_keeps_static_and_class_methods():
+    class Ops:
+        static = ts.checked(staticmethod(lambda x: x))
+        bound = ts.checked(classmethod(lambda cls, x: x))
+
+    for method in (Ops().static, Ops().bound):
+        assert method(GOOD) is GOOD
+        with pytest.raises(ts.NumericsError, match="input x"):
+            method(BAD)

@@ -1,5 +1,9 @@
 """Every kind of PyTorch tensor, and checks inside torch.compile."""
 
+import collections
+import re
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -165,3 +169,69 @@ def test_compiled_checks_follow_the_mode_and_keep_gradients(monkeypatch, caplog)
     step(x)
     with pytest.raises(ts.NumericsError, match=r"output <result> of .*log"):
         ts.flush()
+
+
+Pair = collections.namedtuple("Pair", "a b")
+
+
+def compiled(function, fullgraph=True):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=fullgraph, backend="aot_eager")
+
+
+@pytest.mark.parametrize(
+    ("function", "path"),
+    [
+        (lambda x: ts.check(x, 3), "3 in"),
+        (lambda x: ts.check(Pair(1, x)), "x.b in"),
+        (lambda x: ts.check({"a": x}.values()) and x, "x[0] in"),
+        (lambda x: ts.check({"dtype": x.dtype, "on": x.device, "shape": x.shape, "s": "", "a": x}), "x['a'] in"),
+        (lambda x: torch.vmap(ts.check)(x), "x in"),
+    ],
+)
+def test_compiled_checks_take_what_others_do(function, path):
+    compiled(function)(torch.tensor([1, torch.nan]))
+    with pytest.raises(ts.NumericsError, match=f"^{re.escape(path)}.*1 NaN"):
+        ts.flush()
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "path"),
+    [
+        (lambda x: x.a.isnan(), types.SimpleNamespace(a=torch.tensor(torch.nan)), "input x.a of"),
+        (lambda x: x[0].isnan(), collections.deque([torch.tensor(torch.nan)]), "input x[0] of"),
+        (lambda x: (x + 1, torch.nan), torch.ones(1), "output <result>[1] of"),
+    ],
+)
+def test_compiled_checked_misses_nothing(function, argument, path):
+    compiled(ts.checked(function))(argument)
+    with pytest.raises(ts.NumericsError, match=f"^{re.escape(path)}"):
+        ts.flush()
+
+
+def test_what_cannot_be_compiled_runs_outside_the_graph():
+    x = torch.tensor([1, torch.nan, 2])
+    for call in (ts.describe, ts.census):
+        assert compiled(lambda x, call=call: call(x * 2), fullgraph=False)(x) == call(x * 2)
+
+    def step(x):
+        ts.check(ts.blas.vector(x * 2, 2), "operand")
+        ts.flush()
+
+    with pytest.raises(ts.NumericsError, match=r"operand in .*: 1 NaN in 2 values"):
+        compiled(step, fullgraph=False)(x)
+    with pytest.raises(TypeError, match=r"x\[1\]: an object is not an array"):
+        compiled(lambda x: ts.check([x * 2, object()]), fullgraph=False)(torch.ones(1))
+
+
+def test_lazy_and_opaque_tensors_say_why_they_hold_no_data():
+    with pytest.raises(ValueError, match=r"x\.weight: a lazy module"):
+        ts.check(torch.nn.LazyLinear(2))
+    with pytest.raises(ValueError, match="MaskedTensor holds no data of its own"):
+        ts.check(torch.masked.masked_tensor(torch.ones(1), torch.tensor([True])))
+
+
+def test_checked_functions_do_not_share_a_limit_of_compilations():
+    torch.compiler.reset()
+    for number in range(10):
+        torch.compile(ts.checked(eval(f"lambda x: x + {number}")), fullgraph=True, backend="eager")(torch.ones(1))

@@ -11,6 +11,7 @@ from tensorsan._census import cpu, cuda, portable
 from tensorsan._census.codes import FIRST_BAD_ONLY, NOTHING, Counts, request, storage_code
 from tensorsan._census.result import Census, combine
 from tensorsan._views import Array, Foreign, Piece, View, adapt, pieces_of
+from tensorsan._views.dynamo import uncompiled
 
 Lane = tuple[int, int]
 """A GPU's number and a stream."""
@@ -31,6 +32,7 @@ def has_kernel(device: str) -> bool:
     return device in KERNELS and (device == "cpu" or cuda.unavailable() is None)
 
 
+@uncompiled
 def census(x: object) -> Census:
     """Count the NaNs, infinities, zeros and subnormals of one array, in one pass and without a copy."""
     return census_of_each([adapt(x, has_kernel)])[0]

@@ -13,10 +13,9 @@ from tensorsan._checks.verdict import Call, Outcome, judge
 from tensorsan._views import View, pieces_of
 from tensorsan._views.adapters import SHORTCUTS
 from tensorsan._views.containers import Leaf, leaves_of
+from tensorsan._views.dynamo import is_compiling
 
 T = TypeVar("T")
-
-_modules = sys.modules
 
 
 def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = False) -> T:
@@ -31,7 +30,7 @@ def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = 
     if is_compiling():
         from tensorsan._checks import compiled
 
-        compiled.check(x, "x" if name is None else name, mode)
+        compiled.check(x, "x" if name is None else str(name), mode)
         return x
     bits = FAIL if setting is None else bits_of(mode)
     if not bits:
@@ -52,11 +51,6 @@ def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = 
     caller = sys._getframe(1)
     run(leaves, Call.at(bits, caller.f_code, caller.f_lineno), defer)
     return x
-
-
-def is_compiling() -> bool:
-    torch = _modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
 def run(leaves: Sequence[Leaf], call: Call, defer: bool) -> None:

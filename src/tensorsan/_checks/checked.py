@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar, overload
 
 from tensorsan._census import has_kernel
-from tensorsan._checks.check import is_compiling, run
+from tensorsan._checks.check import run
 from tensorsan._checks.mode import Setting, bits_of, is_off
 from tensorsan._checks.verdict import Call
 from tensorsan._views.containers import Arguments, Results
+from tensorsan._views.dynamo import is_compiling, with_own_code
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,6 +39,8 @@ def checked(
         bits_of(mode)
     if function is None:
         return functools.partial(checked, mode=mode, write_only=write_only, defer=defer)
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(checked(mode=mode, write_only=write_only, defer=defer)(function.__func__))
     if not callable(function):
         raise TypeError(f"checked decorates a function, not {function!r}; pass a mode as mode=")
     if inspect.isclass(function) or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -54,7 +57,7 @@ def checked(
         outputs = checks.before(args, kwargs)
         return checks.after(await function(*args, **kwargs), outputs)
 
-    return awaiting if inspect.iscoroutinefunction(function) else wrapper
+    return awaiting if inspect.iscoroutinefunction(function) else with_own_code(wrapper)
 
 
 class _Checks:

@@ -13,6 +13,7 @@ from tensorsan._census.result import ravel, unravel
 from tensorsan._census.values import all_values
 from tensorsan._checks import wording
 from tensorsan._views import Array, Index, Part, Piece, Whole, parts_of
+from tensorsan._views.dynamo import uncompiled
 
 _NEIGHBOURS = 3
 
@@ -25,6 +26,7 @@ class Damage:
     shape: str = ""
 
 
+@uncompiled
 def survey(array: Array, census: Census) -> Damage:
     """Describe the NaNs and infinities, or the subnormals if there are none."""
     if isinstance(array, Whole) and array.implicit_zeros is not None:

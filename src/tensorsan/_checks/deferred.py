@@ -21,6 +21,7 @@ from tensorsan._checks.verdict import Call, Outcome, Site, judge, log
 from tensorsan._errors import TensorsanError
 from tensorsan._views import Array, Foreign, Index, Piece, Storage, View, pieces_of
 from tensorsan._views.containers import Leaf
+from tensorsan._views.dynamo import uncompiled
 from tensorsan._views.view import OnGpu
 
 # A program that never flushes must not grow for ever. Beyond these, the oldest checks are settled early.
@@ -168,6 +169,7 @@ def _code_and_outline(storage: Storage, shape: Index) -> tuple[int, Piece]:
     return storage_code(storage), Piece(storage.format, shape, "cuda")
 
 
+@uncompiled
 def flush() -> None:
     """Wait for the deferred checks of every thread, and for CUDA graphs that hold checks, and judge them."""
     backlog = _backlog

@@ -15,8 +15,10 @@ from tensorsan._checks import wording
 from tensorsan._render import printable
 from tensorsan._views import Array, Foreign, NoDataError, Piece, Whole, adapt, pieces_of
 from tensorsan._views.containers import Walk, leaves_of
+from tensorsan._views.dynamo import uncompiled
 
 
+@uncompiled
 def describe(x: object, *, values: int = 8) -> str:
     """Return one line: format, shape, device, range, mean, deviation and whatever is abnormal.
 

@@ -66,7 +66,7 @@ class Outcome:
 
 def judge(outcomes: Sequence[Outcome], more_failures: int = 0) -> None:
     for outcome in outcomes:
-        if outcome.source is not None and not outcome.census.finite:
+        if outcome.fails and outcome.source is not None and not outcome.census.finite:
             for hook in tuple(hooks):
                 hook(outcome.source, outcome.path)
     findings, messages, surveys_left = [], [], _MOST_IN_DETAIL

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 import sys
 from collections.abc import Callable
 from functools import lru_cache
@@ -12,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tensorsan._views import cuda_arrays, dlpack, numpy_arrays
-from tensorsan._views.piece import Array, Whole
-from tensorsan._views.view import OnGpu, View
+from tensorsan._views.piece import Array, Whole, pieces_of
+from tensorsan._views.readable import require_readable
+from tensorsan._views.view import MAX_AXES, OnGpu, View
 
 HasKernel = Callable[[str], bool]
 """Says whether memory on "cpu" or on "cuda" can be read directly. If not, the array's library has to read it."""
@@ -29,13 +28,27 @@ def adapt(x: object, has_kernel: HasKernel) -> Array:
     adapter = adapter_for(x)
     if adapter is not None:
         return adapter(x, has_kernel)
+    if isinstance(x, list | tuple):
+        _refuse_cycles(x, ())
     if isinstance(x, float | int | complex | list | tuple):
         return numpy_arrays.adapt_other(x)
     raise not_an_array(x)
 
 
+def _refuse_cycles(items: list[Any] | tuple[Any, ...], around: tuple[int, ...]) -> None:
+    """NumPy would follow a list that holds itself twice down 2**64 paths."""
+    if id(items) in around:
+        raise ValueError(f"a cyclic {type(items).__name__} is not an array")
+    if len(around) >= MAX_AXES:
+        raise ValueError(f"lists nested more than {MAX_AXES} deep are not an array")
+    for item in items:
+        if isinstance(item, list | tuple):
+            _refuse_cycles(item, (*around, id(items)))
+
+
 def not_an_array(x: object) -> TypeError:
-    what = "a string" if isinstance(x, str) else "None" if x is None else f"a {type(x).__name__}"
+    name = "string" if isinstance(x, str) else type(x).__name__
+    what = "None" if x is None else f"{'an' if name.lower().startswith(tuple('aeio')) else 'a'} {name}"
     return TypeError(f"{what} is not an array: it has no DLPack, no array interface and no buffer of numbers")
 
 
@@ -95,17 +108,8 @@ def _by_protocol(x: Any, has_kernel: HasKernel) -> Array:
 
 
 def _already_adapted(x: Array, has_kernel: HasKernel) -> Array:
-    if isinstance(x, View) and x.raw and x.gpu is None and all(x.shape):
-        low, high = x.reach()
-        for address in (x.address + low // 8, x.address + (high - 1) // 8):
-            if not _is_mapped(address):
-                raise ValueError(f"{x!r} reaches {address:#x}, where this process has no memory")
+    for piece in pieces_of(x):
+        # `blas` has tried the ends of a raw buffer that it was given, but not what a table points to.
+        if isinstance(piece, View) and piece.gpu is None and (piece.indirect or (piece.raw and piece is x)):
+            require_readable(piece)
     return x
-
-
-def _is_mapped(address: int) -> bool:
-    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
-    return not _LIBC.mincore(page, ctypes.c_size_t(1), ctypes.create_string_buffer(1))
-
-
-_LIBC = ctypes.PyDLL(None)

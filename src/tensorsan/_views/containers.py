@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import enum
 import os
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tensorsan._views.adapters import HasKernel, adapter_for, not_an_array
-from tensorsan._views.numpy_arrays import adapt_other, is_number
+from tensorsan._views.numpy_arrays import adapt_other, holds_no_numbers, is_number
 from tensorsan._views.piece import Array, NoDataError
 
 Leaf = tuple[str, Any, Array]
@@ -23,6 +24,7 @@ Leaf = tuple[str, Any, Array]
 _MAX_DEPTH = 100
 # Values that sit beside arrays in a state dict or a batch, and cannot hide one.
 _INERT = (str, bytes, type(None), enum.Enum, os.PathLike, np.dtype, range, slice, type)
+_TIMES = (datetime.date, datetime.time, datetime.timedelta)
 
 
 class Walk:
@@ -35,7 +37,9 @@ class Walk:
 
     def visit(self, x: Any, path: str) -> None:
         adapter = adapter_for(x)
-        if adapter is not None and not (self._open and isinstance(x, bytes)):
+        if adapter is not None:
+            if self._open and holds_no_numbers(x):
+                return
             try:
                 self.leaves.append((path, x, adapter(x, self._has_kernel)))
             except (TypeError, ValueError) as error:
@@ -44,7 +48,7 @@ class Walk:
             self.visit_numbers(x, path)
         elif (children := self.children(x)) is not None:
             self._enter(x, path, children)
-        elif not (self._open and self._is_inert(x)):
+        elif not (self._open and is_inert(x)):
             self.visit_unknown(x, path)
 
     def visit_numbers(self, x: Any, path: str) -> None:
@@ -90,13 +94,6 @@ class Walk:
             self.visit(child, path + step)
         del self._open[id(x)]
 
-    @staticmethod
-    def _is_inert(x: object) -> bool:
-        kind = type(x)
-        if kind.__module__ == "torch":
-            return kind.__name__ in ("dtype", "device", "layout", "memory_format")
-        return isinstance(x, _INERT) or kind.__name__ in ("function", "builtin_function_or_method")
-
 
 class Arguments(Walk):
     """The arrays among a function's arguments. `max=inf` is no fault, and `self` may be anything."""
@@ -112,7 +109,7 @@ class Arguments(Walk):
 
     def visit(self, x: Any, path: str) -> None:
         # An array of labels is no more a fault than a string is.
-        if not (isinstance(x, bytes) or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "SUTmM")):
+        if not holds_no_numbers(x):
             super().visit(x, path)
 
 
@@ -120,6 +117,13 @@ class Results(Arguments):
     """The arrays and the numbers that a function returned."""
 
     visit_numbers = Walk.visit_numbers
+
+
+def is_inert(x: object) -> bool:
+    kind = type(x)
+    if kind.__module__ == "torch":
+        return kind.__name__ in ("dtype", "device", "layout", "memory_format")
+    return isinstance(x, _INERT + _TIMES) or kind.__name__ in ("function", "builtin_function_or_method")
 
 
 def is_module(x: object) -> bool:
@@ -138,6 +142,6 @@ def leaves_of(x: object, name: str, has_kernel: HasKernel, kind: type[Walk] = Wa
         raise TypeError(f"cannot check {name}: that would use up the generator; pass a list of its items")
     walk = kind(has_kernel)
     walk.visit(x, name)
-    if not walk.leaves and isinstance(x, list | tuple) and any(isinstance(item, str) for item in x):
+    if not walk.leaves and isinstance(x, list | tuple | deque | Set) and any(isinstance(item, str) for item in x):
         raise TypeError(f"cannot check {name}: this {type(x).__name__} holds strings and no array")
     return walk.leaves

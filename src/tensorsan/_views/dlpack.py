@@ -59,9 +59,12 @@ def adapt(x: Any) -> Array:
     # The producer makes this stream wait for its own.
     stream = {} if gpu is None else {"stream": _LEGACY_DEFAULT_STREAM}
     try:
-        capsule = x.__dlpack__(max_version=(1, 1), **stream)
-    except TypeError:  # a producer from before version 1
-        capsule = x.__dlpack__(**stream)
+        try:
+            capsule = x.__dlpack__(max_version=(1, 1), **stream)
+        except TypeError:  # a producer from before version 1
+            capsule = x.__dlpack__(**stream)
+    except BufferError as error:
+        raise ValueError(f"this {type(x).__name__} refuses to export its values through DLPack: {error}") from None
     tensor, flags = _open(capsule)
 
     format = formats.get((tensor.code, tensor.bits), "dlpack")

@@ -72,11 +72,20 @@ def is_number(x: object) -> bool:
     return isinstance(x, float | int | complex)
 
 
+def holds_no_numbers(x: object) -> bool:
+    """Bytes, an array of labels or dates, or JAX's gradient of an integer, whose values take no room."""
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind in _TEXT_AND_TIME or not x.dtype.itemsize
+    return isinstance(x, bytes)
+
+
 def _fields(array: np.ndarray[Any, Any]) -> Whole:
     dtype = array.dtype
     numeric = [name for name in dtype.names or () if dtype[name].base.kind not in _TEXT_AND_TIME]
     if dtype.names is None or (dtype.names and not numeric):
         what = "an object array" if dtype.kind == "O" else f"an array of {dtype}"
         raise TypeError(f"{what} holds no number format that tensorsan knows; convert it with astype()")
-    parts = (part for name in numeric for part in placed(adapt_array(array[name]), label=f"[{name!r}]"))
+    # A field of one masked record is a scalar, which has no address.
+    fields = {name: adapt_array(np.asanyarray(array[name])) for name in numeric}
+    parts = (part for name, field in fields.items() for part in placed(field, label=f"[{name!r}]"))
     return Whole(tuple(parts), array.shape, "structured")

@@ -108,6 +108,10 @@ class Whole:
     """For a sparse array, whose pieces do not have its shape: how many zeros it does not store."""
     batched: bool = False
 
+    def __repr__(self) -> str:
+        formats = "/".join(dict.fromkeys(part.piece.format.name for part in self.parts)) or "empty"
+        return f"<{formats} values of shape {tuple(self.shape)}>"
+
     def outline(self) -> Whole:
         return replace(self, parts=tuple(replace(part, piece=part.piece.outline()) for part in self.parts))
 

@@ -83,6 +83,8 @@ def adapt(tensor: torch.Tensor, has_kernel: HasKernel) -> Array:
         values = (*shape[:-1], 2 * (shape[-1] if shape else 1)) if dtype is _PAIRS else shape
         return Foreign(tensor, _LIBRARY, stored.format, values, tensor.device.type)
     if _is_freed(tensor, address) and all(shape):
+        if type(tensor) not in PLAIN:
+            raise NoDataError(f"this {type(tensor).__name__} holds no data of its own; pass the tensors inside it")
         raise NoDataError("this tensor holds no data: its storage is empty or was freed")
     if dtype is not _PAIRS:
         return view
@@ -122,6 +124,8 @@ def _storage(dtype: torch.dtype, negated: bool, conjugated: bool) -> Storage | N
 
 def _subclass(tensor: Any, has_kernel: HasKernel) -> Array | None:
     """Return None for a subclass that holds its own data."""
+    if torch.nn.parameter.is_lazy(tensor):
+        raise NoDataError("a lazy module's tensor holds no data until the module has run")
     if is_fake(tensor):
         raise NoDataError("a fake tensor holds no data")
     if tensor.is_nested:

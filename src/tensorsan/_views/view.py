@@ -12,7 +12,7 @@ from tensorsan import formats
 from tensorsan._views.piece import Index, Part, Piece, Whole
 from tensorsan._views.stored import Storage, storage
 
-_MAX_AXES = 64
+MAX_AXES = 64
 # The kernels measure distances in bits, and keep them under 2**62.
 _MAX_BITS = 1 << 62
 _new = object.__new__
@@ -62,10 +62,11 @@ class View(Piece):
         format = formats.get(dtype)
         if byteorder not in ("=", "<", ">", "|"):
             raise ValueError(f"byteorder is {byteorder!r}; it must be '=', '<' or '>'")
-        swapped = ">" in (byteorder, getattr(dtype, "byteorder", None)) and format.part_bits > 8
+        own_order = dtype[:1] if isinstance(dtype, str) else getattr(dtype, "byteorder", None)
+        swapped = ">" in (byteorder, own_order) and format.part_bits > 8
         super().__init__(format, _integers("shape", shape if isinstance(shape, Iterable) else (shape,)), str(device))
-        if len(self.shape) > _MAX_AXES or min(self.shape, default=0) < 0:
-            raise ValueError(f"the shape {self.shape} must have at most {_MAX_AXES} axes, and no negative length")
+        if len(self.shape) > MAX_AXES or min(self.shape, default=0) < 0:
+            raise ValueError(f"the shape {self.shape} must have at most {MAX_AXES} axes, and no negative length")
         (self.address,) = _integers("address", (address,))
         self.storage = storage(format, 1, format.bits < 8, swapped)
         self.strides = self._bit_strides(byte_strides)
@@ -140,13 +141,12 @@ class View(Piece):
     def _validate_extent(self) -> None:
         if not 0 <= self.address < 1 << 64:
             raise ValueError(f"the address {self.address:#x} is outside the address space")
-        if not all(self.shape):
-            return
-        if not self.address:
+        empty = not all(self.shape)
+        if not (self.address or empty):
             raise ValueError(f"the address is null, but the shape {self.shape} has elements")
-        low, high = self.reach()
-        too_large = max(high - low, math.prod(self.shape), *map(abs, self.strides), 0) >= _MAX_BITS
-        if too_large or self.address + low // 8 <= 0 or self.address + high // 8 >= 1 << 64:
+        low, high = (0, 0) if empty else self.reach()
+        too_large = max(high - low, math.prod(self.shape), *self.shape, *map(abs, self.strides)) >= _MAX_BITS
+        if too_large or (not empty and self.address + low // 8 <= 0) or self.address + high // 8 >= 1 << 64:
             strides = tuple(stride // 8 for stride in self.strides)
             raise ValueError(f"the shape {self.shape} and strides {strides} overflow, from address {self.address:#x}")
 

@@ -1,0 +1,41 @@
+"""Keeps torch.compile out of the code that reads memory."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_modules = sys.modules
+
+
+def is_compiling() -> bool:
+    torch = _modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Break the graph and run as usual. Dynamo would turn the NumPy calls into PyTorch's, which differ."""
+
+    @functools.cache
+    def disabled() -> Callable[P, R]:
+        return _modules["torch"].compiler.disable(function)  # type: ignore[no-any-return]
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        if is_compiling():
+            return _modules["torch"].compiler.disable(function)(*args, **kwargs)  # type: ignore[no-any-return]
+        # Dynamo passes over a frame that holds no tensor, and still compiles those that it calls.
+        return (disabled() if "torch._dynamo" in _modules else function)(*args, **kwargs)
+
+    return with_own_code(wrapper)
+
+
+def with_own_code(wrapper: Callable[P, R]) -> Callable[P, R]:
+    """Dynamo compiles a code object at most 8 times, so a decorator's wrappers must not share one."""
+    wrapper.__code__ = wrapper.__code__.replace()
+    return wrapper

@@ -99,7 +99,7 @@ def test_ops_do_not_wait():
     x = torch.rand(1 << 20, device="cuda")
     with clean():
         (x * 2).exp().sum().item()
-        torch.cuda._sleep(2_000_000_000)
+        torch.cuda._sleep(6_000_000_000)
         for _ in range(300):
             (x * 2).exp()
         assert not torch.cuda.current_stream().query()

@@ -58,7 +58,9 @@ def op_db():
 def samples(op, dtype, requires_grad=False):
     if dtype not in op.supported_dtypes("cpu"):
         return []
-    found = list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad))
+    torch.manual_seed(0)
+    # `sample_inputs` would also inspect the whole stack, which takes longer than most ops.
+    found = list(op.sample_inputs_func(op, "cpu", dtype, requires_grad))
     # LAPACK's gelsy gives other bits from one plain run to the next.
     if op.name == "linalg.lstsq":
         found = [sample for sample in found if sample.kwargs.get("driver") not in (None, "gelsy")]

@@ -45,7 +45,7 @@ def test_first_finding_stops_the_program_in_good_order(tmp_path, write):
     [
         "import threading; threading.Thread(target=fault).start()",
         "import multiprocessing; multiprocessing.get_context('fork').Process(target=fault).start()",
-        "import multiprocessing; pool = multiprocessing.get_context('fork').Pool(2); pool.apply_async(fault)",
+        "global pool; import multiprocessing as m; pool = m.get_context('fork').Pool(2); pool.apply_async(fault)",
         "import subprocess; subprocess.Popen([sys.executable, '-c', 'import program; program.fault()'])",
         "import contextlib\n    with contextlib.suppress(BaseException): fault()",
     ],

@@ -4,6 +4,7 @@ A few samples of each op run by default; TENSORSAN_TEST_ALL_SAMPLES=1 runs them 
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import warnings
@@ -143,13 +144,21 @@ class Uncounted(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         plan = plan_for(func)
-        operands = values_of(plan.operands, args, kwargs or {})
+        # Only these ops get huge values; some others would take them for addresses.
+        if plan.way is Way.PASS or plan.bounded or plan.rule.role in (Role.COPY, Role.ZEROS):
+            for factor in (1, 1e18, 1e38):
+                with contextlib.suppress(RuntimeError):
+                    self.check(plan, *tree_map(functools.partial(scaled, factor=factor), (args, kwargs or {})))
+        return func(*args, **(kwargs or {}))
+
+    def check(self, plan, args, kwargs):
+        operands = values_of(plan.operands, args, kwargs)
         inputs = [item for item in operands if isinstance(item, torch.Tensor)]
         before = [largest(tensor) for tensor in inputs]
-        result = func(*args, **(kwargs or {}))
+        result = plan.func(*args, **kwargs)
         outputs = [item for item in flatten(result) if isinstance(item, torch.Tensor) and item.dtype in FORMATS]
         if None in before or not outputs:
-            return result
+            return
         formats = [FORMATS.get(tensor.dtype) for tensor in inputs]
         copies = plan.rule.role is Role.COPY and all(keeps_values(each, FORMATS[outputs[0].dtype]) for each in formats)
         # A view under another dtype is counted when it is read; `as_strided` may show more than its operand does.
@@ -166,7 +175,6 @@ class Uncounted(TorchDispatchMode):
                 self.bounded.add(plan.rule.name)
                 if (after := largest(outputs[0])) is None or after > most * ROUNDING:
                     self.wrong.add(plan.name)
-        return result
 
 
 def largest(tensor):
@@ -179,20 +187,19 @@ def largest(tensor):
 
 
 def scaled(item, factor):
-    if not isinstance(item, torch.Tensor) or not item.is_floating_point() or item.layout is not torch.strided:
+    if not isinstance(item, torch.Tensor) or item.layout is not torch.strided:
         return item
+    if not item.is_floating_point():
+        return item.clone()
     limit = torch.finfo(item.dtype).max
-    return (item.detach() * factor).clamp(-limit, limit).requires_grad_(item.requires_grad)
+    return (item.detach() * factor).clamp(-limit, limit)
 
 
 def test_uncounted_ops_cannot_bear_a_non_finite_value(op_db):
     mode = Uncounted()
     for op in op_db:
-        if op.name.startswith(("linalg.", "special.", "nn.functional.conv", "fft.")) or "lowrank" in op.name:
-            continue
         grads = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
-        for sample, factor in itertools.product(samples(op, torch.float32, grads)[:2], (1, 1e18, 1e38)):
-            sample = sample.transform(lambda item, factor=factor: scaled(item, factor))
+        for sample in samples(op, torch.float32, grads)[:: 1 if SAMPLES is None else 3]:
             with mode:
                 outcome(op, sample, "backward")
     assert not mode.wrong

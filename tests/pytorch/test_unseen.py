@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 import tensorsan as ts
 from tensorsan._origin.options import TraceOptions
 from tensorsan._pytorch import Tracer
+from tensorsan._pytorch.graphs import Capture
 from tracing import blamed, clean
 
 
@@ -123,6 +125,19 @@ def test_compiled_code_stays_compiled_and_eager_looks_inside(device):
     assert report.findings[0].origin.op == "aten.sqrt"
     assert report.findings[0].origin.line == root_of_shifted.__code__.co_firstlineno + 1
     assert not report.unchecked
+
+
+@pytest.mark.parametrize("given", [True, False], ids=["with operands", "without"])
+def test_what_a_captured_graph_writes_is_counted_after_a_replay(given):
+    with blamed("unseen_kernel") as trace:
+        recorder = trace._tracer.recorder
+        x, results = torch.rand(1), [torch.rand(1), torch.rand(1)]
+        capture = Capture(recorder)
+        capture.note([x] if given else [], results)
+        write_nan(results[1])
+        capture.replayed(*recorder.whereabouts.of(sys._getframe()))  # origin
+        (results[1] + 1).tolist()
+    assert trace.report.findings[0].origin.op == "CUDA graph"
 
 
 def test_from_step_runs_unwatched_until_then():

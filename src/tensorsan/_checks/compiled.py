@@ -70,7 +70,8 @@ def _arrays(x: Any, path: str, role: str, nested: bool) -> list[tuple[str, Any]]
         return [(path, torch.as_tensor(x))]
     if isinstance(x, (float, complex)) and role != "input":
         return [(path, torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else torch.complex128))]
-    if isinstance(x, (int, float, complex)):
+    # Dynamo 2.11 cannot ask whether None or a string is a dataclass.
+    if isinstance(x, (int, float, complex)) or (nested and (x is None or isinstance(x, (str, bytes)))):
         return []
     children = _children(x, with_modules=not role)
     if children is not None:

@@ -67,7 +67,8 @@ class Capture:
                 self._read[id(storage)] = storage
         parts = self._parts(results)
         for part in parts:
-            self._written[id(storage := part.untyped_storage())] = storage
+            storage = part.untyped_storage()
+            self._written[id(storage)] = storage
         return parts
 
     def _parts(self, items: Any) -> list[Tensor]:

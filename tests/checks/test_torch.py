@@ -204,6 +204,8 @@ def test_compiled_checks_take_what_others_do(function, path):
     ],
 )
 def test_compiled_checked_misses_nothing(function, argument, path):
+    if isinstance(argument, types.SimpleNamespace) and torch.__version__ < "2.13":
+        pytest.skip("this Dynamo cannot list the attributes of a SimpleNamespace")
     compiled(ts.checked(function))(argument)
     with pytest.raises(ts.NumericsError, match=f"^{re.escape(path)}"):
         ts.flush()

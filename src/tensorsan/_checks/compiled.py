@@ -70,8 +70,7 @@ def _arrays(x: Any, path: str, role: str, nested: bool) -> list[tuple[str, Any]]
         return [(path, torch.as_tensor(x))]
     if isinstance(x, (float, complex)) and role != "input":
         return [(path, torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else torch.complex128))]
-    # Dynamo 2.11 cannot ask whether None or a string is a dataclass.
-    if isinstance(x, (int, float, complex)) or (nested and (x is None or isinstance(x, (str, bytes)))):
+    if isinstance(x, (int, float, complex)):
         return []
     children = _children(x, with_modules=not role)
     if children is not None:
@@ -92,7 +91,8 @@ def _children(x: Any, with_modules: bool) -> list[tuple[str, Any]] | None:
     if isinstance(x, torch.nn.Module):
         tensors = [*x.named_parameters(), *x.named_buffers()] if with_modules else []
         return [(f".{name}", value) for name, value in tensors]
-    if dataclasses.is_dataclass(x) and not isinstance(x, (type, Whole)):
+    # `is_dataclass` asks the class, which Dynamo 2.11 cannot do for None or a dtype.
+    if hasattr(x, "__dataclass_fields__") and not isinstance(x, (type, Whole)):
         return [(f".{field.name}", getattr(x, field.name, None)) for field in dataclasses.fields(x)]
     if isinstance(x, SimpleNamespace):
         return [(f".{name}", value) for name, value in x.__dict__.items()]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorsan._origin.causes import OVERFLOWS
+from tensorsan._origin.causes import OVERFLOWS, divides_by_tensor
 from tensorsan._origin.strands import Strand
 from tensorsan._origin.tape import INF, Event, Value
 
@@ -22,7 +22,7 @@ def harmful(event: Event) -> Strand | None:
         lost = (s for value in event.inputs for s in _overflows(value) if s.kinds & INF & ~output.kinds)
         return next((strand for strand in lost if not strand.birth.masklike), None)
     inverts = rule.power and any(exponent < 0 for exponent in event.scalars)
-    if not inverts and not (rule.divides and (rule.symbol != "/" or len(event.inputs) > 1)):
+    if not inverts and not divides_by_tensor(event):
         return None
     divisor = event.inputs[-1]
     for strand in _overflows(divisor):

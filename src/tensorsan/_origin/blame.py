@@ -280,7 +280,7 @@ def _most_inherited(event: Event, output: Value) -> int:
 
 
 def _infinite_sources(event: Event, sources: list[Strand]) -> list[Strand]:
-    if event.rule.divides and (event.rule.symbol != "/" or len(event.inputs) > 1):
+    if causes.divides_by_tensor(event):
         # An infinite divisor gives zero.
         divisor = {id(strand) for strand in event.inputs[-1].strands}
         sources = [strand for strand in sources if id(strand) not in divisor]

@@ -8,7 +8,7 @@ from tensorsan._origin.ops import Role
 from tensorsan._origin.strands import Act
 from tensorsan._origin.tape import NAN, Event, Value
 
-OVERFLOWS = frozenset({"overflow", "cast_overflow", "divergence"})
+OVERFLOWS = frozenset({"overflow", "cast_overflow"})
 
 
 def cause_of(event: Event, output: Value, kinds: int) -> str:
@@ -40,10 +40,15 @@ def cause_of(event: Event, output: Value, kinds: int) -> str:
     return "unknown"
 
 
+def divides_by_tensor(event: Event) -> bool:
+    """Whether the op's last operand is a divisor."""
+    return event.rule.divides and not _divides_by_scalar(event)
+
+
 def pole_operand(event: Event) -> Value | None:
     """The operand whose zeros are poles of the op, if it has any zeros."""
     rule = event.rule
-    if rule.divides and not _divides_by_scalar(event):
+    if divides_by_tensor(event):
         operand = event.inputs[-1]
     elif rule.logarithm or (rule.power and not any(exponent >= 0 for exponent in event.scalars)):
         operand = event.inputs[0]

@@ -123,9 +123,7 @@ class Judge:
             dormant = birth.masklike or (birth.cause == "unwritten_memory" and not strand.computed)
             if (kind == "weight" and (strand.armed or strand.kinds & NAN)) or (strand.armed and not dormant):
                 self._harm(kind, f"{kind_names(strand.kinds)} {where}", place, when, strand)
-            else:
-                continue
-            return
+                return
 
     def refused(self, op: str, inputs: Sequence[Value], place: Place, when: When) -> None:
         """An op that takes no NaN is about to run, or has just raised an error."""
@@ -227,7 +225,7 @@ class Judge:
     def _choice(self, event: Event, sources: list[Strand]) -> None:
         rule = event.rule
         for strand in sources:
-            loses = {"argmax": NEGINF, "multinomial": 0, "argmin": POSINF}.get(rule.name, 0)
+            loses = {"argmax": NEGINF, "argmin": POSINF}.get(rule.name, 0)
             if event.inputs[0].bad == event.inputs[0].size:
                 loses = 0
             orders = rule.name in ("bucketize", "searchsorted")

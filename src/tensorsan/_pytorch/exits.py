@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -26,19 +26,19 @@ if TYPE_CHECKING:
 _SHARED = "its memory was shared from here on, and code outside PyTorch wrote it some time later"
 
 
-def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> Iterator[tuple[Tensor, Value]]:
+def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> list[Value]:
     """What these tensors hold right now, judged."""
     storages = recorder.storages
     with recorder.counter.batch():
         found = [
-            (tensor, storages.recount(part, at) if part.dtype in FORMATS else storages.read(part, at))
+            storages.recount(part, at) if part.dtype in FORMATS else storages.read(part, at)
             for tensor in tensors
             for part in storages.parts(tensor)
         ]
     # A finite value on the CPU is no reason to wait for a GPU.
-    if not all(value.finite for _, value in found):
+    if not all(value.finite for value in found):
         recorder.tape.settle()
-    return iter(found)
+    return found
 
 
 def tensors_in(result: object) -> list[Tensor]:
@@ -114,7 +114,7 @@ def check_failed(array: object, path: str) -> None:
     recorder = tracer.recorder
     with recorder.owning_up("a failed check"), recorder.lock, no_torch_function():
         at = recorder.whereabouts.of(sys._getframe())
-        for _, value in fresh_values(recorder, [array], at):
+        for value in fresh_values(recorder, [array], at):
             recorder.judge.insist(value, "check", f"fails the check of {path or 'a tensor'}", *at)
     tracer.deliver()
 
@@ -124,7 +124,7 @@ def _read(tracer: Tracer, frame: FrameType, tensor: Tensor, how: str) -> None:
     if tracer.graphs.capture is None:
         with recorder.lock:
             at = recorder.whereabouts.of(frame)
-            for _, value in fresh_values(recorder, [tensor], at):
+            for value in fresh_values(recorder, [tensor], at):
                 recorder.judge.read(value, how, *at, _answer(tensor) if value.flags else None)
 
 
@@ -133,7 +133,7 @@ def _export(tracer: Tracer, frame: FrameType, tensors: list[Tensor], how: str) -
     if tracer.graphs.capture is None:
         with recorder.lock:
             at = recorder.whereabouts.of(frame)
-            for _, value in fresh_values(recorder, tensors, at):
+            for value in fresh_values(recorder, tensors, at):
                 recorder.judge.export(value, how, *at)
 
 

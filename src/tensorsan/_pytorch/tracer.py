@@ -126,7 +126,7 @@ class Tracer:
         """The traced call has returned this."""
         with self.recorder.lock, private.no_torch_function():
             at = self.recorder.whereabouts.of(frame)
-            for _, value in exits.fresh_values(self.recorder, exits.tensors_in(result), at):
+            for value in exits.fresh_values(self.recorder, exits.tensors_in(result), at):
                 self.recorder.judge.read(value, "in the result", *at)
 
     @contextlib.contextmanager

@@ -111,7 +111,7 @@ class Training:
         for tensor, where in tensors:
             parts = [] if torch.nn.parameter.is_lazy(tensor) else storages.parts(tensor)
             if any(storages.is_suspect(part) for part in parts):
-                for _, value in fresh_values(recorder, [tensor], at):
+                for value in fresh_values(recorder, [tensor], at):
                     recorder.judge.state(value, kind, where, *at)
 
     def _count_unseen_update(self, optimizer: Any, weight: Tensor, at: At) -> list[Value]:
@@ -139,9 +139,9 @@ def backward(tracer: Tracer, frame: FrameType, roots: Any, *args: Any, **kwargs:
             at = recorder.whereabouts.of(frame)
             training.backward_passes += 1
             clock = training.steps or training.backward_passes - 1
-            values = list(fresh_values(recorder, [root for root in roots if isinstance(root, Tensor)], at))
+            values = fresh_values(recorder, [root for root in roots if isinstance(root, Tensor)], at)
             recorder.tape.settle()
-            for _, value in values:
+            for value in values:
                 recorder.judge.backward(value, *at, scaled=training.scaling, clock=clock)
     del roots, args, kwargs
     recorder.whereabouts.enter_backward()

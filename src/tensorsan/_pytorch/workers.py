@@ -76,7 +76,7 @@ def _reduce(tensor: Tensor) -> Any:
     if tensor.dtype in FORMATS and tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested:
         with recorder.owning_up("a tensor sent to another process"), recorder.lock:
             at = recorder.whereabouts.of(sys._getframe())
-            bad = next((value for _, value in fresh_values(recorder, [tensor], at) if value.strands), None)
+            bad = next((value for value in fresh_values(recorder, [tensor], at) if value.strands), None)
     with tracer.paused():
         reduced = reduce_tensor(tensor)  # type: ignore[no-untyped-call]
     if bad is None or bad.size != tensor.numel():

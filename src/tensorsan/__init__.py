@@ -7,8 +7,12 @@ if TYPE_CHECKING:
     from tensorsan import blas as blas
     from tensorsan import formats as formats
     from tensorsan import layout as layout
-    from tensorsan._api import locate as locate
-    from tensorsan._api import trace as trace
+    from tensorsan import status as status
+    from tensorsan._api.guard import guard as guard
+    from tensorsan._api.headroom import headroom as headroom
+    from tensorsan._api.locate import locate as locate
+    from tensorsan._api.scan import scan as scan
+    from tensorsan._api.trace import trace as trace
     from tensorsan._census import Census as Census
     from tensorsan._census import census as census
     from tensorsan._checks.check import check as check
@@ -39,10 +43,14 @@ _HOMES = {
     "describe": "_checks.describe",
     "flush": "_checks.deferred",
     "formats": "formats",
+    "guard": "_api.guard",
+    "headroom": "_api.headroom",
     "ignore": "_origin.patterns",
     "layout": "layout",
-    "locate": "_api",
-    "trace": "_api",
+    "locate": "_api.locate",
+    "scan": "_api.scan",
+    "status": "status",
+    "trace": "_api.trace",
 }
 __all__ = sorted(_HOMES)
 

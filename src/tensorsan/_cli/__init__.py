@@ -2,27 +2,24 @@
 
 import io
 import sys
-from importlib.metadata import version
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from tensorsan._cli.doctor import doctor
-from tensorsan._cli.run import run
-from tensorsan._cli.show import show
 from tensorsan._cli.status import UNCHECKED
 from tensorsan._errors import TensorsanError
 from tensorsan._render import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-# Whatever follows the program's name belongs to the program.
-app.command(context_settings={"allow_interspersed_args": False})(run)
-app.command()(show)
-app.command()(doctor)
+# Each is a module here, with a function of the same name.
+_COMMANDS = ("run", "scan", "headroom", "explain", "show", "doctor")
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"tensorsan {version('tensorsan')}")
         raise typer.Exit
 
@@ -39,6 +36,10 @@ def _tensorsan(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Only the command that was asked for is loaded, since a scan may take less time than the imports of the others.
+    for name in [word for word in sys.argv[1:2] if word in _COMMANDS] or _COMMANDS:
+        module = import_module(f"tensorsan._cli.{name}")
+        app.command(context_settings=getattr(module, "CONTEXT", None))(getattr(module, name))
     try:
         app(prog_name="tensorsan")
     except TensorsanError as error:

@@ -23,6 +23,9 @@ from tensorsan._render import headline, printable
 from tensorsan._render.terminal import print_report
 from tensorsan._report import Report, ReportError
 
+# Whatever follows the program's name belongs to the program.
+CONTEXT = {"allow_interspersed_args": False}
+
 
 def run(
     program: Annotated[

@@ -2,10 +2,12 @@
 
 from tensorsan._report.error import NumericsError
 from tensorsan._report.model import (
+    Damage,
     Finding,
     Frame,
     Ignored,
     Link,
+    Magnitudes,
     Note,
     Origin,
     StoredTensor,
@@ -17,10 +19,12 @@ from tensorsan._report.report import SCHEMA, Report, ReportError
 
 __all__ = [
     "SCHEMA",
+    "Damage",
     "Finding",
     "Frame",
     "Ignored",
     "Link",
+    "Magnitudes",
     "Note",
     "NumericsError",
     "Origin",

@@ -45,6 +45,26 @@ class Values:
 
 
 @dataclass(frozen=True)
+class Damage:
+    """Where a tensor's non-finite values lie: a coarse grid over its leading axes (rows) and its last axis (columns)."""
+
+    shape: tuple[int, ...]
+    cells: tuple[tuple[float, ...], ...]
+    """The share of each cell's values that are NaN or Inf."""
+
+
+@dataclass(frozen=True)
+class Magnitudes:
+    """The largest magnitude of each layer's `what` ("gradient" or "weight") at each of some steps."""
+
+    what: str
+    layers: tuple[str, ...]
+    steps: tuple[int, ...]
+    values: tuple[tuple[float | None, ...], ...]
+    """A row for each layer, with an entry for each step. It is NaN or Inf if any value was, and None if not counted."""
+
+
+@dataclass(frozen=True)
 class Link:
     """One op that matters to a finding, and what it did to the value.
 
@@ -95,6 +115,8 @@ class Finding:
     operands: tuple[Values, ...] = ()
     evidence: str | None = None
     """The operands at the first bad index, such as "0 / 0 at [3, 3]", when they were still at hand."""
+    damage: Damage | None = None
+    """Where the bad values lay in the origin's output, when it was still at hand."""
     growth: tuple[tuple[int, float], ...] = ()
     """For a divergence: (step, largest magnitude) at the origin."""
     uncertain: str | None = None

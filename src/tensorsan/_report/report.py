@@ -11,7 +11,9 @@ from typing import Literal
 from tensorsan._errors import TensorsanError
 from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, encode
-from tensorsan._report.model import Finding, Ignored, Note, StoredTensor, Unchecked
+from tensorsan._report.headroom import Headroom
+from tensorsan._report.model import Finding, Ignored, Magnitudes, Note, StoredTensor, Unchecked
+from tensorsan._report.scan import Scan
 
 SCHEMA = 1
 
@@ -32,6 +34,9 @@ class Report:
     ignored: tuple[Ignored, ...] = ()
     unchecked: tuple[Unchecked, ...] = ()
     tensors: tuple[StoredTensor, ...] = ()
+    magnitudes: tuple[Magnitudes, ...] = ()
+    scan: Scan | None = None
+    headroom: Headroom | None = None
 
     @property
     def verdict(self) -> Literal["clean", "findings", "incomplete"]:

@@ -1,13 +1,13 @@
-"""The calls that watch a program. Each picks a source, and loads it on first use."""
+"""`ts.trace`: a block of PyTorch code under the tracer."""
 
 from __future__ import annotations
 
 import dataclasses
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from tensorsan._errors import TensorsanError
 from tensorsan._origin import patterns
@@ -84,35 +84,6 @@ def trace(
     for pattern in ignored:
         patterns.parse(pattern)
     return Trace(TraceOptions(ignored, sync=sync, poison=poison, keep_going=True), raises=on_fault == "raise")
-
-
-def locate(
-    target: Callable[..., object],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    ignore: Iterable[str] = (),
-) -> Report:
-    """Call `target(*args, **kwargs)` once under the tracer. An accidental value in what it returns is a finding too.
-
-    If the call raises after a finding, the report says so; without a finding the error is passed on.
-    """
-    if not callable(target):
-        raise TypeError(f"locate takes a function or a module to call, not {type(target).__name__}")
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args is a tuple of arguments, not {type(args).__name__}; for one argument write (x,)")
-    watch = trace(on_fault="record", ignore=ignore, sync=True)
-    try:
-        with watch:
-            result = target(*args, **(kwargs or {}))
-            watch._tracer.judge_result(result, sys._getframe())
-    except Exception as error:
-        report = watch.report
-        if not report.findings:
-            raise
-        ending = Unchecked("the rest of the call", f"it raised {type(error).__name__}: {error}")
-        return dataclasses.replace(report, unchecked=(*report.unchecked, ending))
-    return watch.report
 
 
 def _pytorch_tracer(options: TraceOptions, on_finding: Callable[[Report], None] | None) -> Tracer:

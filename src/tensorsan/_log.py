@@ -1,0 +1,5 @@
+"""The library's own logger."""
+
+import logging
+
+log = logging.getLogger("tensorsan")

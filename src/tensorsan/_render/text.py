@@ -4,7 +4,8 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from tensorsan._render.rows import Row, report_rows
+from tensorsan._render.row import Row
+from tensorsan._render.rows import report_rows
 from tensorsan._report import Report
 
 Line = list[tuple[str, str]]

@@ -1,0 +1,106 @@
+"""The terminal's rows for a finding that has an origin and a chain."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from tensorsan._render import phrases
+from tensorsan._render.row import Row, section
+from tensorsan._report import Finding, Frame, Link
+
+_MOST_LINKS = 5
+_MOST_GROWTH_POINTS = 6
+_FRAMEWORKS = ("torch/", "jax/")
+
+
+def findings_rows(findings: Sequence[Finding], verbose: bool) -> Iterator[Row]:
+    """Each finding under its headline, with a blank row after it."""
+    for number, finding in enumerate(findings, 1):
+        counter = f"[{number}/{len(findings)}] " if len(findings) > 1 else ""
+        yield Row(counter + phrases.headline(finding), tone="bad")
+        yield Row()
+        yield from finding_rows(finding, verbose)
+        yield Row()
+
+
+def finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:
+    yield from section("born", _birth_rows(finding))
+    yield from section("before", (row for link in finding.chain if link.role == "wrote" for row in _link_rows(link)))
+    yield Row(f"{finding.explanation} [{finding.cause}]", "why", prose=True)
+    if finding.growth:
+        yield Row(_growth(finding.growth, verbose), "growth", prose=True)
+    yield from section("then", _chain_rows(finding.chain, verbose))
+    symptom, origin = finding.symptom, finding.origin
+    if symptom.file and (symptom.file, symptom.line, symptom.step) != (origin.file, origin.line, origin.step):
+        step = None if symptom.step in (None, origin.step) else f"step {symptom.step}"
+        yield Row(phrases.join(phrases.place(symptom.file, symptom.line), step), "seen", "place", symptom.source)
+    if finding.uncertain:
+        yield Row(finding.uncertain, "uncertain", "doubt", prose=True)
+    yield Row(finding.fix, "fix", "good", prose=True)
+    if finding.rerun:
+        bare_flag = finding.rerun.startswith("--")
+        yield Row(f"under tensorsan run {finding.rerun}" if bare_flag else finding.rerun, "rerun")
+    if verbose:
+        yield from section("operands", (Row(phrases.operand(values)) for values in finding.operands))
+        yield from section("stack", (_frame_row(frame, frame.function) for frame in finding.stack))
+
+
+def _birth_rows(finding: Finding) -> Iterator[Row]:
+    origin = finding.origin
+    if origin.file:
+        lines: tuple[Frame | Link, ...] = (*finding.stack, *finding.chain)
+        source = next((at.source for at in lines if (at.file, at.line) == (origin.file, origin.line)), "")
+        yield Row(phrases.place(origin.file, origin.line), tone="place", source=source)
+    if library := _library_frame(finding.stack):
+        yield _frame_row(library)
+    labelled = {"step": origin.step, "rank": origin.rank, "node": origin.node, "tensor": origin.tensor}
+    facts = (f"{name} {value}" for name, value in labelled.items() if value is not None)
+    if text := phrases.join(*dict.fromkeys([origin.op, origin.phase]), *facts):
+        yield Row(text)
+    if finding.values and (damage := phrases.damage(finding.values)):
+        yield Row(damage, prose=True)
+    if finding.evidence:
+        yield Row(finding.evidence, prose=True)
+
+
+def _library_frame(stack: tuple[Frame, ...]) -> Frame | None:
+    """The line that ran the op when it is not the user's: a model's own code says more than the framework's."""
+    last_of_user = max((index for index, frame in enumerate(stack) if frame.user), default=-1)
+    inner = stack[last_of_user + 1 :]
+    beside_framework = [frame for frame in inner if not phrases.short_path(frame.file).startswith(_FRAMEWORKS)]
+    return (beside_framework or inner)[-1] if inner else None
+
+
+def _frame_row(frame: Frame, function: str = "") -> Row:
+    text = phrases.place(frame.file, frame.line) + (f" in {function}" if function else "")
+    return Row(text, tone="place" if frame.user else "aside", source=frame.source)
+
+
+def _chain_rows(chain: tuple[Link, ...], verbose: bool) -> Iterator[Row]:
+    for birth in chain:
+        if birth.role == "born" and birth.skipped:
+            yield Row(phrases.passed_on(birth.skipped))
+    links = [link for link in chain if link.role not in ("wrote", "born")]
+    hidden = 0 if verbose else max(0, len(links) - _MOST_LINKS)
+    for index, link in enumerate(links):
+        if index < _MOST_LINKS - 1 or index >= _MOST_LINKS - 1 + hidden:
+            yield from _link_rows(link)
+        elif index == _MOST_LINKS - 1:
+            yield Row(f"... {phrases.count(hidden, 'more link')} (--verbose shows the whole chain)", tone="aside")
+
+
+def _link_rows(link: Link) -> Iterator[Row]:
+    phase = link.phase if link.phase != "forward" else None
+    context = phrases.join(link.op, phrases.module(link.module), phase)
+    text = f"{link.what} ({context})" if context else link.what
+    yield Row(f"{text}, and {phrases.passed_on(link.skipped)}" if link.skipped else text, prose=True)
+    if link.file:
+        yield Row("  " + phrases.place(link.file, link.line), tone="place", source=link.source)
+
+
+def _growth(points: tuple[tuple[int, float], ...], verbose: bool) -> str:
+    if not verbose and len(points) > _MOST_GROWTH_POINTS:
+        stride = math.ceil((len(points) - 1) / (_MOST_GROWTH_POINTS - 1))
+        points = (*points[:-1:stride], points[-1])
+    return ", ".join(f"{magnitude:.3g} at step {step}" for step, magnitude in points)

@@ -10,7 +10,7 @@ from typing import Literal
 
 from tensorsan._errors import TensorsanError
 from tensorsan._report.atomic import write_atomically
-from tensorsan._report.codec import decode, encode
+from tensorsan._report.codec import decode, dumps, fields_of
 from tensorsan._report.headroom import Headroom
 from tensorsan._report.model import Finding, Ignored, Magnitudes, Note, StoredTensor, Unchecked
 from tensorsan._report.scan import Scan
@@ -46,8 +46,7 @@ class Report:
 
     def to_json(self) -> str:
         """Return strict JSON: a non-finite number is the string "nan", "inf" or "-inf"."""
-        fields = {"schema": self.schema, "verdict": self.verdict, **encode(self)}
-        return json.dumps(fields, indent=2, allow_nan=False) + "\n"
+        return dumps({"schema": self.schema, "verdict": self.verdict, **fields_of(self)}) + "\n"
 
     @classmethod
     def from_json(cls, text: str | bytes, name: str = "the text") -> Report:

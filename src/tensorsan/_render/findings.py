@@ -38,9 +38,8 @@ def finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:
     if finding.uncertain:
         yield Row(finding.uncertain, "uncertain", "doubt", prose=True)
     yield Row(finding.fix, "fix", "good", prose=True)
-    if finding.rerun:
-        bare_flag = finding.rerun.startswith("--")
-        yield Row(f"under tensorsan run {finding.rerun}" if bare_flag else finding.rerun, "rerun")
+    if rerun := rerun_command(finding):
+        yield Row(rerun, "rerun")
     if verbose:
         yield from section("operands", (Row(phrases.operand(values)) for values in finding.operands))
         yield from section("stack", (_frame_row(frame, frame.function) for frame in finding.stack))
@@ -48,12 +47,7 @@ def finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:
 
 def _birth_rows(finding: Finding) -> Iterator[Row]:
     origin = finding.origin
-    if origin.file:
-        lines: tuple[Frame | Link, ...] = (*finding.stack, *finding.chain)
-        source = next((at.source for at in lines if (at.file, at.line) == (origin.file, origin.line)), "")
-        yield Row(phrases.place(origin.file, origin.line), tone="place", source=source)
-    if library := _library_frame(finding.stack):
-        yield _frame_row(library)
+    yield from map(_frame_row, birth_frames(finding))
     labelled = {"step": origin.step, "rank": origin.rank, "node": origin.node, "tensor": origin.tensor}
     facts = (f"{name} {value}" for name, value in labelled.items() if value is not None)
     if text := phrases.join(*dict.fromkeys([origin.op, origin.phase]), *facts):
@@ -62,6 +56,22 @@ def _birth_rows(finding: Finding) -> Iterator[Row]:
         yield Row(damage, prose=True)
     if finding.evidence:
         yield Row(finding.evidence, prose=True)
+
+
+def birth_frames(finding: Finding) -> Iterator[Frame]:
+    """The user's line that led to the birth, then the library's."""
+    origin = finding.origin
+    if origin.file:
+        lines: tuple[Frame | Link, ...] = (*finding.stack, *finding.chain)
+        source = next((at.source for at in lines if (at.file, at.line) == (origin.file, origin.line)), "")
+        yield Frame(origin.file, origin.line or 0, source=source)
+    if library := _library_frame(finding.stack):
+        yield library
+
+
+def rerun_command(finding: Finding) -> str | None:
+    bare_flag = finding.rerun and finding.rerun.startswith("--")
+    return f"under tensorsan run {finding.rerun}" if bare_flag else finding.rerun
 
 
 def _library_frame(stack: tuple[Frame, ...]) -> Frame | None:
@@ -73,7 +83,7 @@ def _library_frame(stack: tuple[Frame, ...]) -> Frame | None:
 
 
 def _frame_row(frame: Frame, function: str = "") -> Row:
-    text = phrases.place(frame.file, frame.line) + (f" in {function}" if function else "")
+    text = phrases.place(frame.file, frame.line or None) + (f" in {function}" if function else "")
     return Row(text, tone="place" if frame.user else "aside", source=frame.source)
 
 
@@ -92,7 +102,7 @@ def _chain_rows(chain: tuple[Link, ...], verbose: bool) -> Iterator[Row]:
 
 def _link_rows(link: Link) -> Iterator[Row]:
     phase = link.phase if link.phase != "forward" else None
-    context = phrases.join(link.op, phrases.module(link.module), phase)
+    context = phrases.join(link.op, phrases.owner(link), phase)
     text = f"{link.what} ({context})" if context else link.what
     yield Row(f"{text}, and {phrases.passed_on(link.skipped)}" if link.skipped else text, prose=True)
     if link.file:

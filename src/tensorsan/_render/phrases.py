@@ -4,27 +4,38 @@ import math
 import os
 import re
 
-from tensorsan._report import Finding, Values
+from tensorsan._report import Finding, Ignored, Link, Values
 
 _INSTALL_FOLDER = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 
 
 def headline(finding: Finding) -> str:
-    symptom, origin = finding.symptom, finding.origin
-    text = symptom.what or "A non-finite value"
-    if symptom.file:
-        text += f" ({place(symptom.file, symptom.line)})"
-    text += ", born"
-    if kinds := _kinds(finding.values):
-        text += f" as {' and '.join(kind for kind in kinds if kind != '-Inf' or 'Inf' not in kinds)}"
-    if owner := module(origin.module) or origin.node or origin.tensor:
-        return f"{text} in {owner}"
-    return f"{text} at {place(origin.file, origin.line)}" if origin.file else f"{text} at an unknown place"
+    seen = place(finding.symptom.file, finding.symptom.line)
+    return f"{harm(finding)}{f' ({seen})' if seen else ''}, {' '.join(birth(finding))}"
+
+
+def harm(finding: Finding) -> str:
+    return finding.symptom.what or "A non-finite value"
+
+
+def birth(finding: Finding) -> tuple[str, str]:
+    """Such as "born as Inf in", and the name or place that follows."""
+    origin, text = finding.origin, "born"
+    if held := kinds(finding.values):
+        text += f" as {' and '.join(kind for kind in held if kind != '-Inf' or 'Inf' not in held)}"
+    if name := module(origin.module) or origin.node or origin.tensor:
+        return f"{text} in", name
+    return f"{text} at", place(origin.file, origin.line) or "an unknown place"
 
 
 def module(path: str | None) -> str | None:
     """A Sequential's children are named by bare numbers, which do not read as names."""
     return f"module {path}" if path and path[0].isdigit() else path
+
+
+def owner(of: Link | Ignored) -> str | None:
+    """A node's name says more than its module's, and mostly holds it."""
+    return of.node or module(of.module)
 
 
 def short_path(file: str) -> str:
@@ -45,11 +56,11 @@ def place(file: str | None, line: int | None) -> str:
 
 def damage(values: Values) -> str:
     """Such as "3 of 1,024 float16 values are Inf, first at [0, 7]"; empty when all are finite."""
-    kinds = _kinds(values)
-    if not kinds:
+    held = kinds(values)
+    if not held:
         return ""
-    bad, size = sum(kinds.values()), math.prod(values.shape)
-    what = join(*kinds) if len(kinds) == 1 else f"non-finite ({join(*_counts(values))})"
+    bad, size = sum(held.values()), math.prod(values.shape)
+    what = join(*held) if len(held) == 1 else f"non-finite ({join(*_counts(values))})"
     if size == 1:
         return f"its one {values.dtype} value is {what}"
     text = f"{bad:,} of {size:,} {values.dtype} values {'is' if bad == 1 else 'are'} {what}"
@@ -76,9 +87,10 @@ def join(*parts: str | None) -> str:
 
 
 def _counts(values: Values) -> list[str]:
-    return [f"{number:,} {kind}" for kind, number in _kinds(values).items()]
+    return [f"{number:,} {kind}" for kind, number in kinds(values).items()]
 
 
-def _kinds(values: Values | None) -> dict[str, int]:
+def kinds(values: Values | None) -> dict[str, int]:
+    """How many there are of each kind of non-finite value that is there at all."""
     counts = {"NaN": values.nan, "Inf": values.posinf, "-Inf": values.neginf} if values else {}
     return {kind: number for kind, number in counts.items() if number}

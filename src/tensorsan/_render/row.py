@@ -50,5 +50,5 @@ def caveat_rows(report: Report, verbose: bool) -> Iterator[Row]:
     if verbose:
         for birth in report.ignored:
             times = f"{birth.count:,} times" if birth.count > 1 else None
-            where = phrases.join(phrases.place(birth.file, birth.line), birth.op, phrases.module(birth.module), times)
+            where = phrases.join(phrases.place(birth.file, birth.line), birth.op, phrases.owner(birth), times)
             yield Row(f"{where}: {birth.reason}", "ignored", "aside")

@@ -42,5 +42,5 @@ def _no_finding(report: Report, verbose: bool) -> Row:
 
 
 def _ignored_count(report: Report) -> str:
-    places = len({(birth.file, birth.line) for birth in report.ignored})
+    places = len({(birth.file, birth.line, birth.node) for birth in report.ignored})
     return f"Ignored as harmless: {phrases.count(places, 'place')} (--verbose lists {'them' if places > 1 else 'it'})."

@@ -1,18 +1,20 @@
-"""Writing a file so that a reader sees the old text or the new, never a part."""
+"""Writing a file so that a reader sees the old content or the new, never a part."""
 
 import errno
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | Iterable[bytes | memoryview]) -> None:
+    chunks = [content.encode()] if isinstance(content, str) else content
     if _is_stream(path):
-        path.write_text(text, encoding="utf-8")
+        _write(path, chunks)
         return
     target = path.resolve()
     draft = _draft_beside(target)
     try:
-        draft.write_text(text, encoding="utf-8")
+        _write(draft, chunks)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
@@ -28,6 +30,11 @@ def ensure_writable(path: Path) -> None:
         draft = _draft_beside(path.resolve())
         draft.touch()
         draft.unlink()
+
+
+def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    with path.open("wb") as file:
+        file.writelines(chunks)
 
 
 def _is_stream(path: Path) -> bool:

@@ -46,7 +46,7 @@ class Values:
 
 @dataclass(frozen=True)
 class Damage:
-    """Where a tensor's non-finite values lie: a coarse grid over its leading axes (rows) and its last axis (columns)."""
+    """Where a tensor's non-finite values lie: a coarse grid, its leading axes as rows and its last as columns."""
 
     shape: tuple[int, ...]
     cells: tuple[tuple[float, ...], ...]
@@ -83,6 +83,7 @@ class Link:
     step: int | None = None
     values: Values | None = None
     skipped: int = 0
+    node: str | None = None
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,7 @@ class Ignored:
     reason: str
     count: int = 1
     module: str | None = None
+    node: str | None = None
 
 
 @dataclass(frozen=True)

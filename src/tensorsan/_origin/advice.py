@@ -90,8 +90,10 @@ _CTC = "_ctc_loss _cudnn_ctc_loss _ctc_loss_backward"
 _SOLVERS = """linalg_cholesky_ex linalg_inv_ex _linalg_solve_ex linalg_solve_triangular triangular_solve cholesky_solve
     cholesky_inverse linalg_lu_solve _linalg_slogdet"""
 
-# (causes, ops or "" for any, circumstance or "", fix). The first row that fits replaces the cause's own fix.
-FIXES: tuple[tuple[tuple[str, ...], str, str, str], ...] = (
+Fixes = tuple[tuple[tuple[str, ...], str, str, str], ...]
+"""Rows of (causes, ops or "" for any, circumstance or "", fix). The first that fits replaces the cause's own fix."""
+
+FIXES: Fixes = (
     (
         ("overflow", "cast_overflow"),
         "",
@@ -172,8 +174,9 @@ FIXES: tuple[tuple[tuple[str, ...], str, str, str], ...] = (
 )
 
 
-def fix_for(cause: str, op: str, circumstances: set[str]) -> str:
-    for causes, ops, circumstance, fix in FIXES:
+def fix_for(cause: str, op: str, circumstances: set[str], own: Fixes = ()) -> str:
+    """`own` has a source's rows, which come first."""
+    for causes, ops, circumstance, fix in (*own, *FIXES):
         if cause in causes and (not ops or op in ops.split()) and (not circumstance or circumstance in circumstances):
             return fix
     return CAUSES[cause].fix

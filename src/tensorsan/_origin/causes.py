@@ -71,7 +71,7 @@ def upstream(event: Event, cause: str) -> tuple[Act, ...]:
     if operand.lost_epsilon:
         epsilon, place = operand.lost_epsilon
         what = f"its epsilon, {epsilon:g}, is 0 in {operand.format.name}"
-    elif place is None or place.line == event.place.line:
+    elif place is None or (place.line, place.node) == (event.place.line, event.place.node):
         return ()
     return (Act("", place, event.when, operand.sample(), what, "wrote"),)
 

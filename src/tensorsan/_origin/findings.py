@@ -6,7 +6,7 @@ import dataclasses
 
 from tensorsan._origin import advice
 from tensorsan._origin.judge import Harm
-from tensorsan._origin.ledger import line_of
+from tensorsan._origin.ledger import line_of, spot_of
 from tensorsan._origin.strands import Act, Birth, Intent
 from tensorsan._origin.tape import Place, kind_names
 from tensorsan._report import Finding, Link, Origin, Symptom
@@ -21,6 +21,8 @@ class Program:
     has_optimizer: bool = False
     optimizer_place: Place | None = None
     rank: int | None = None
+    fixes: advice.Fixes = ()
+    """Advice in the source's own language, by its own names for ops."""
 
 
 def finding_of(harm: Harm, program: Program) -> Finding:
@@ -43,10 +45,11 @@ def finding_of(harm: Harm, program: Program) -> Finding:
     uncertain, rerun = birth.uncertain, birth.rerun
     if strand.unseen and birth.intent is not Intent.ACCIDENT:
         uncertain = f"the value went through {strand.unseen}, which may have dropped it and made another"
-    elif strand.rival and line_of(strand.rival.place) != line_of(act.place):
-        file, line = line_of(strand.rival.place)
-        uncertain = f"values born at {file}:{line} were in the same tensor, and only some of the two were used"
-    module = strand.weight.rpartition(".")[0] if strand.weight else act.place.module()
+    elif strand.rival and spot_of(strand.rival.place) != spot_of(act.place):
+        file, line, node = spot_of(strand.rival.place)
+        where = node or f"{file}:{line}"
+        uncertain = f"values born at {where} were in the same tensor, and only some of the two were used"
+    module = strand.weight.rpartition(".")[0] if strand.weight and not act.place.node else act.place.module()
     return Finding(
         origin=Origin(
             *line_of(act.place),
@@ -55,12 +58,13 @@ def finding_of(harm: Harm, program: Program) -> Finding:
             phase=act.when.phase,
             step=act.when.step if program.has_optimizer else None,
             rank=program.rank,
+            node=act.place.node,
             tensor=strand.weight,
         ),
         cause=cause,
         explanation=explanation,
         fix=advice.fix_for(
-            cause, act.called.rpartition(".")[2].removesuffix("_"), _circumstances(birth, program)
+            cause, act.called.rpartition(".")[2].removesuffix("_"), _circumstances(birth, program), program.fixes
         ).format(**words),
         symptom=Symptom(
             harm.kind,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorsan._origin import absorption, causes, flags
 from tensorsan._origin.blame import Blame
-from tensorsan._origin.ledger import Ledger, line_of
+from tensorsan._origin.ledger import Ledger, spot_of
 from tensorsan._origin.ops import RECOUNT, Role
 from tensorsan._origin.strands import Act, Birth, Intent, Strand, most_suspect
 from tensorsan._origin.tape import (
@@ -314,7 +314,7 @@ def _factor(event: Event) -> float:
 
 def _origin_key(birth: Birth) -> object:
     place = birth.act.place
-    return line_of(place), place.frames[-1:], birth.act.called
+    return spot_of(place), place.frames[-1:], birth.act.called
 
 
 def _dropping(event: Event) -> Act:

@@ -18,10 +18,16 @@ _MOST_ENTRIES = 1000
 _SCALING_CAUSES = OVERFLOWS | {"unknown", "unseen_kernel"}
 
 Line = tuple[str | None, int | None]
+Spot = tuple[str | None, int | None, str | None]
 
 
 def line_of(place: Place) -> Line:
     return (place.line.file, place.line.line) if place.line else (None, None)
+
+
+def spot_of(place: Place) -> Spot:
+    """What births are grouped by: the line, and in a graph also the node."""
+    return (*line_of(place), place.node)
 
 
 @dataclasses.dataclass(slots=True)
@@ -35,7 +41,7 @@ class Ledger:
     def __init__(self, ignore: Iterable[str] = ()) -> None:
         self._patterns = [patterns.parse(pattern) for pattern in ignore]
         self._verdicts: weakref.WeakKeyDictionary[Place, bool] = weakref.WeakKeyDictionary()
-        self._entries: dict[tuple[Line, str], _Entry] = {}
+        self._entries: dict[tuple[Spot, str], _Entry] = {}
         self.warnings: dict[Note, None] = {}
         self.unchecked: dict[Unchecked, None] = {}
         self.losses = History("the loss", 1000.0)
@@ -54,7 +60,7 @@ class Ledger:
         elif birth.cause in ("overflow", "cast_overflow"):
             birth.growth = self.weights.divergence() or self.losses.divergence()
         self.accidents += birth.intent is not Intent.SENTINEL
-        key = line_of(act.place), act.when.phase
+        key = spot_of(act.place), act.when.phase
         if key in self._entries or len(self._entries) < _MOST_ENTRIES:
             entry = self._entries.setdefault(key, _Entry(birth))
             if act.when.phase == "backward" and (forward := self._entries.get((key[0], "forward"))):
@@ -74,11 +80,12 @@ class Ledger:
 
     def blame(self, birth: Birth) -> None:
         birth.reported = True
-        if entry := self._entries.get((line_of(birth.act.place), birth.act.when.phase)):
+        if entry := self._entries.get((spot_of(birth.act.place), birth.act.when.phase)):
             entry.reported = True
 
     def warn(self, what: str, place: Place | None = None) -> None:
         if len(self.warnings) < _MOST_ENTRIES:
+            what += f" in {place.node}" if place and place.node else ""
             self.warnings[Note(what, *(line_of(place) if place else ()))] = None
 
     def leave_unchecked(self, what: str, why: str) -> None:
@@ -90,11 +97,11 @@ class Ledger:
             account.clear()
 
     def ignored(self) -> tuple[Ignored, ...]:
-        blamed = {line for (line, _), entry in self._entries.items() if entry.reported}
+        blamed = {spot for (spot, _), entry in self._entries.items() if entry.reported}
         return tuple(
-            Ignored(*line, entry.last.act.op, _reason(entry.last), entry.count)
-            for (line, _), entry in self._entries.items()
-            if line not in blamed
+            Ignored(*spot[:2], entry.last.act.op, _reason(entry.last), entry.count)
+            for (spot, _), entry in self._entries.items()
+            if spot not in blamed
         )
 
 

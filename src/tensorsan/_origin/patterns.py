@@ -6,7 +6,7 @@ import contextlib
 import fnmatch
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tensorsan._origin.tape import Place
@@ -27,6 +27,8 @@ class ModulePattern(NamedTuple):
     path: str
 
     def matches(self, place: Place) -> bool:
+        if place.node is not None and _fits(place.node, self.path):
+            return True
         path = place.module()
         return path is not None and (_fits(path, self.path) or _fits(path, f"{self.path}.*"))
 
@@ -62,6 +64,10 @@ class _Blocks:
     """Whether `ignore` was ever used, which is quicker to ask than a thread's own state."""
     here = _Depth()
 
+    def __init__(self) -> None:
+        self.scopes: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
+        """What a source enters with each block."""
+
 
 ignore_blocks = _Blocks()
 
@@ -72,6 +78,9 @@ def ignore() -> Iterator[None]:
     ignore_blocks.anywhere = True
     ignore_blocks.here.depth += 1
     try:
-        yield
+        with contextlib.ExitStack() as stack:
+            for scope in ignore_blocks.scopes:
+                stack.enter_context(scope())
+            yield
     finally:
         ignore_blocks.here.depth -= 1

@@ -37,6 +37,8 @@ class Place:
     """Whether it lies inside `ts.ignore`."""
     derives: str | None = None
     """For the place of a derivative: the forward op."""
+    node: str | None = None
+    """For a place in a graph, which may have no stack at all: the node's name."""
 
     @functools.cached_property
     def frames(self) -> tuple[Frame, ...]:

@@ -1,6 +1,10 @@
 """A report for people to read, made from the Report alone."""
 
+from tensorsan._render.html import notebook_html
 from tensorsan._render.phrases import headline
 from tensorsan._render.text import plain_text, printable
+from tensorsan._report import Report, display
 
-__all__ = ["headline", "plain_text", "printable"]
+__all__ = ["Report", "headline", "plain_text", "printable"]
+
+display.renderers.update(html=notebook_html, text=plain_text)

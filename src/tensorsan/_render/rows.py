@@ -29,6 +29,11 @@ def _trace_rows(report: Report, verbose: bool) -> Iterator[Row]:
     yield from caveat_rows(report, verbose)
     if report.findings and report.ignored and not verbose:
         yield Row("  " + _ignored_count(report), tone="aside")
+    if report.statuses:
+        from tensorsan._render.statuses import status_rows
+
+        yield Row()
+        yield from status_rows(report.statuses)
 
 
 def _no_finding(report: Report, verbose: bool) -> Row:

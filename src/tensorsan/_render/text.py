@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tensorsan._render.row import Row
 from tensorsan._render.rows import report_rows
@@ -20,7 +20,7 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 
 def plain_text(report: Report, verbose: bool = False) -> str:
     """The report with no colour and no folded lines."""
-    return "\n".join("".join(text for text, _ in line) for line in lay_out(report, verbose))
+    return "\n".join("".join(text for text, _ in line) for line in lay_out(report_rows(report, verbose)))
 
 
 def printable(text: str) -> str:
@@ -28,12 +28,12 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def lay_out(report: Report, verbose: bool, width: int | None = None) -> Iterator[Line]:
-    """Yield the report's lines, with prose folded to `width` if there is one."""
-    rows = list(report_rows(report, verbose))
-    while rows[-1] == Row():
+def lay_out(all_rows: Iterable[Row], width: int | None = None) -> Iterator[Line]:
+    """Yield the rows' lines, with prose folded to `width` if there is one."""
+    rows = list(all_rows)
+    while rows and rows[-1] == Row():
         rows.pop()
-    margin = _INDENT + max(_LABEL_WIDTH, *(len(row.label or "") + 2 for row in rows))
+    margin = _INDENT + max([_LABEL_WIDTH, *(len(row.label or "") + 2 for row in rows)])
     for row in rows:
         text = printable(row.text)
         if row.label is None:

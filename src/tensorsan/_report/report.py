@@ -11,9 +11,11 @@ from typing import Literal
 from tensorsan._errors import TensorsanError
 from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, dumps, fields_of
+from tensorsan._report.display import Displayed
 from tensorsan._report.headroom import Headroom
 from tensorsan._report.model import Finding, Ignored, Magnitudes, Note, StoredTensor, Unchecked
 from tensorsan._report.scan import Scan
+from tensorsan.status._model import Explanation
 
 SCHEMA = 1
 
@@ -23,7 +25,7 @@ class ReportError(TensorsanError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class Report(Displayed):
     """What was found, what was let pass and what was not checked."""
 
     schema: int = SCHEMA
@@ -37,6 +39,8 @@ class Report:
     magnitudes: tuple[Magnitudes, ...] = ()
     scan: Scan | None = None
     headroom: Headroom | None = None
+    statuses: tuple[Explanation, ...] = ()
+    """The GPU errors that the program died of, root cause first."""
 
     @property
     def verdict(self) -> Literal["clean", "findings", "incomplete"]:

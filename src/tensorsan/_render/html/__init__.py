@@ -1,4 +1,4 @@
-"""A report as one self-contained web page."""
+"""A report as one self-contained web page. What draws it is loaded on first use."""
 
 from importlib.util import find_spec
 
@@ -15,3 +15,18 @@ def html_page(report: Report) -> str:
     from tensorsan._render.html.page import render
 
     return render(report)
+
+
+def notebook_html(report: Report) -> str:
+    """The page in a frame, so that its styles and the notebook's leave each other alone."""
+    from html import escape
+
+    try:
+        page = html_page(report)
+    except ReportError as missing:
+        from tensorsan._render.text import plain_text
+
+        return f"<pre>{escape(plain_text(report))}\n\n({missing})</pre>"
+    return (
+        f'<iframe title="tensorsan report" style="width:100%;height:720px;border:0" srcdoc="{escape(page)}"></iframe>'
+    )

@@ -1,40 +1,109 @@
-"""`ts.locate`: one call under the tracer."""
+"""`ts.locate`: one call, or one run of a model file, on the tape of whichever source it belongs to."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
-from tensorsan._api.trace import trace
+from tensorsan._api.trace import Trace, trace
+from tensorsan._imports import when_imported
+from tensorsan._origin import patterns
 from tensorsan._report import Report, Unchecked
+
+if TYPE_CHECKING:
+    from tensorsan._jax import Watcher
+
+_NOTHING_RAN = Unchecked("the call", "it ran no PyTorch op and no JAX op")
 
 
 def locate(
-    target: Callable[..., object],
+    target: Callable[..., object] | str | os.PathLike[str],
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     ignore: Iterable[str] = (),
 ) -> Report:
-    """Call `target(*args, **kwargs)` once under the tracer. An accidental value in what it returns is a finding too.
+    """Run `target` once, op by op, and name the origin of any non-finite value that does harm or that it returns.
 
-    If the call raises after a finding, the report says so; without a finding the error is passed on.
+    `target` is a PyTorch or JAX callable, or the path of an ONNX model, whose inputs are `kwargs` by name or `args` in
+    order. If the call raises after a finding, the report says so; without a finding the error is passed on.
     """
-    if not callable(target):
-        raise TypeError(f"locate takes a function or a module to call, not {type(target).__name__}")
+    if not callable(target) and not isinstance(target, str | os.PathLike):
+        raise TypeError(f"locate takes a function, a module or the path of an ONNX model, not {type(target).__name__}")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args is a tuple of arguments, not {type(args).__name__}; for one argument write (x,)")
-    watch = trace(on_fault="record", ignore=ignore, sync=True)
+    ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    for pattern in ignored:
+        patterns.parse(pattern)
+    if isinstance(target, str | os.PathLike):
+        if args and kwargs:
+            raise TypeError("give a model's inputs either by name in kwargs or in order in args, not both")
+        from tensorsan import _onnx
+
+        return _onnx.locate(target, kwargs or args, ignore=ignored)
+    call = _Call(target, args, kwargs or {}, ignored)
     try:
-        with watch:
-            result = target(*args, **(kwargs or {}))
-            watch._tracer.judge_result(result, sys._getframe())
+        call.run(sys._getframe())
     except Exception as error:
-        report = watch.report
+        report = call.report()
         if not report.findings:
             raise
         ending = Unchecked("the rest of the call", f"it raised {type(error).__name__}: {error}")
         return dataclasses.replace(report, unchecked=(*report.unchecked, ending))
-    return watch.report
+    return call.report()
+
+
+class _Call:
+    """Arguments need not tell which framework a callable uses, so each that is loaded watches, or does once it is."""
+
+    def __init__(
+        self, target: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any], ignore: tuple[str, ...]
+    ) -> None:
+        self._target, self._args, self._kwargs, self._ignore = target, args, kwargs, ignore
+        self._thread = threading.get_ident()
+        self._watching = contextlib.ExitStack()
+        self._pytorch: Trace | None = None
+        self._jax: Watcher | None = None
+
+    def run(self, caller: FrameType) -> None:
+        with self._watching:
+            self._watching.callback(when_imported("jax", self._watch_jax))
+            self._watching.callback(when_imported("torch", self._watch_pytorch))
+            result = self._target(*self._args, **self._kwargs)
+            if self._pytorch:
+                self._pytorch._tracer.judge_result(result, caller)
+            if self._jax:
+                self._jax.judge_result(result)
+
+    def report(self) -> Report:
+        reports = [self._jax.report()] if self._jax else []
+        ran = bool(self._jax and self._jax.traced)
+        if self._pytorch:
+            reports.append(self._pytorch._tracer.settled_report())
+            ran |= bool(self._pytorch._tracer.traced)
+        findings = sorted((f for report in reports for f in report.findings), key=lambda finding: finding.time or 0)
+        unchecked = [part for report in reports for part in report.unchecked]
+        return dataclasses.replace(
+            reports[-1] if reports else Report(),
+            findings=tuple(findings),
+            warnings=tuple(note for report in reports for note in report.warnings),
+            ignored=tuple(birth for report in reports for birth in report.ignored),
+            unchecked=tuple(unchecked if ran or findings else [*unchecked, _NOTHING_RAN]),
+        )
+
+    def _watch_jax(self, _: object) -> None:
+        if threading.get_ident() == self._thread:
+            from tensorsan._jax import Watcher
+
+            self._jax = Watcher(self._ignore)
+            self._watching.enter_context(self._jax.watching(self._target, self._args, self._kwargs))
+
+    def _watch_pytorch(self, _: object) -> None:
+        if threading.get_ident() == self._thread:
+            self._pytorch = self._watching.enter_context(trace(on_fault="record", ignore=self._ignore, sync=True))

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from tensorsan._census import CapturingError, combine, count_all, has_kernel, is_finite
 from tensorsan._checks import deferred
 from tensorsan._checks.mode import ENVIRONMENT, EVERY_COUNT, FAIL, KEY, OFF, Setting, bits_of
 from tensorsan._checks.verdict import Call, Outcome, judge
-from tensorsan._views import View, pieces_of
+from tensorsan._views import NoDataError, View, pieces_of
 from tensorsan._views.adapters import SHORTCUTS
-from tensorsan._views.containers import Leaf, leaves_of
+from tensorsan._views.containers import Leaf, Walk, leaves_of
 from tensorsan._views.dynamo import is_compiling
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = 
 
     `mode` is a Mode, words such as "warn,subnormal", or one of rocBLAS's numbers. It defaults to TENSORSAN_CHECK,
     and that to "fail", which raises NumericsError for a NaN or an Inf. With `defer`, the check does not wait for the
-    device and is judged by `flush`; in a CUDA graph and under torch.compile it defers by itself.
+    device and is judged by `flush`; in a CUDA graph and under torch.compile or jax.jit it defers by itself.
     """
     if (setting := ENVIRONMENT.get(KEY) if mode is None else mode) in OFF:  # is_off(), without the time of a call
         return x
@@ -41,7 +41,11 @@ def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = 
         caller = sys._getframe(1)
         if deferred.defer_quickly(path, memory, (bits, caller.f_code, caller.f_lineno)):
             return x
-    leaves = leaves_of(x, path, has_kernel)
+    try:
+        leaves = leaves_of(x, path, has_kernel)
+    except NoDataError as error:
+        caller = sys._getframe(1)
+        leaves = beside_tracers({path: x}, Walk, Call.at(bits, caller.f_code, caller.f_lineno), error)
     if not (defer or bits & EVERY_COUNT) and len(leaves) == 1 and type(view := leaves[0][2]) is View:
         try:
             if not view.format.has_nan or is_finite(view):
@@ -51,6 +55,15 @@ def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = 
     caller = sys._getframe(1)
     run(leaves, Call.at(bits, caller.f_code, caller.f_lineno), defer)
     return x
+
+
+def beside_tracers(values: Mapping[str, object], kind: type[Walk], call: Call, error: NoDataError) -> list[Leaf]:
+    """Some of the values hold no data. If they are JAX's tracers, they are checked when they do; returns the rest."""
+    if "jax" not in sys.modules:
+        raise error
+    from tensorsan._checks import jitted
+
+    return jitted.check_tracers(values, kind, call)
 
 
 def run(leaves: Sequence[Leaf], call: Call, defer: bool) -> None:

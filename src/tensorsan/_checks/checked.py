@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar, overload
 
 from tensorsan._census import has_kernel
-from tensorsan._checks.check import run
+from tensorsan._checks.check import beside_tracers, run
 from tensorsan._checks.mode import Setting, bits_of, is_off
 from tensorsan._checks.verdict import Call
+from tensorsan._views import NoDataError
 from tensorsan._views.containers import Arguments, Results
 from tensorsan._views.dynamo import is_compiling, with_own_code
 
@@ -101,6 +102,10 @@ class _Checks:
                 compiled.check(value, name, self._mode, self._name, role)
         elif bits := bits_of(self._mode):
             walk = (Arguments if role == "input" else Results)(has_kernel)
-            for name, value in values.items():
-                walk.visit(value, name)
-            run(walk.leaves, Call(bits, self._name, self._file, self._line, role), self._defer)
+            call = Call(bits, self._name, self._file, self._line, role)
+            try:
+                for name, value in values.items():
+                    walk.visit(value, name)
+            except NoDataError as error:
+                walk.leaves = beside_tracers(values, type(walk), call, error)
+            run(walk.leaves, call, self._defer)

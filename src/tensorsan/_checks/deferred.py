@@ -33,6 +33,9 @@ Pending = tuple[int, Call | Site, str, Array, list[Any]]
 """A serial number, the check, the path, the array's outline, and for each piece its counts, or None until they come."""
 Address = tuple[Pending, int]
 
+barriers: list[Callable[[], object]] = []
+"""Each waits until a framework's compiled code has handed over its checks."""
+
 
 def _call(site: Call | Site) -> Call:
     return site if isinstance(site, Call) else Call.at(*site)
@@ -172,6 +175,8 @@ def _code_and_outline(storage: Storage, shape: Index) -> tuple[int, Piece]:
 @uncompiled
 def flush() -> None:
     """Wait for the deferred checks of every thread, and for CUDA graphs that hold checks, and judge them."""
+    for barrier in barriers:
+        barrier()
     backlog = _backlog
     with backlog.lock:
         backlog.finish_portable(keep=0)

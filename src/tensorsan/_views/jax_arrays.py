@@ -37,11 +37,13 @@ _LIBRARY = _Jax(jax.numpy)
 
 def adapt(array: Any, has_kernel: Callable[[str], bool]) -> Array:
     if isinstance(array, jax.core.Tracer):
-        raise NoDataError("a JAX tracer holds no data; check the function's result, or use jax.debug.callback")
+        raise NoDataError("a JAX tracer holds no data; only ts.check takes one, so use that, or the function's result")
     if array.is_deleted():
         raise NoDataError("this JAX array holds no data: it was deleted or donated")
     if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
+    if array.sharding.num_devices == 1:
+        return _shard(array, has_kernel)
     # Replicas share their start, and count once.
     shards = {tuple(part.start or 0 for part in shard.index): shard.data for shard in array.addressable_shards}
     pieces = {origin: _shard(data, has_kernel) for origin, data in shards.items()}

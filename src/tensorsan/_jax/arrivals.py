@@ -1,0 +1,97 @@
+"""Puts on the tape what no op computed: arguments, arrays from elsewhere, and the program's constants."""
+
+from __future__ import annotations
+
+import cmath
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tensorsan._jax import ops
+from tensorsan._jax.arrays import Held, Likeness, basis_of, floats_in, likeness, value_of
+from tensorsan._jax.places import Site
+from tensorsan._origin.judge import Judge
+from tensorsan._origin.ops import RECOUNT, Role, Rule
+from tensorsan._origin.strands import Birth
+from tensorsan._origin.tape import MASKS, Event, Value, When, Writer
+
+_MOST_ALIKE = 3
+_WEIGHTS = re.compile(r"param|weights?\b|variables|model|kernel|\bbias", re.IGNORECASE)
+
+
+class Arrivals:
+    def __init__(self, judge: Judge, step: int) -> None:
+        self._judge = judge
+        self._when = When("input", step)
+        self._arguments: dict[Likeness, list[tuple[str, Any]]] = {}
+        self.numbers: set[complex] = set()
+        """The Python numbers among the arguments. They are data, and not constants."""
+        self.names: dict[Birth, str] = {}
+        self.handed_out: dict[Likeness, Value] = {}
+        """Bad arrays that the program's Python code got, and may give back as NumPy's."""
+        self.unseen: Writer | None = None
+        """Code that ran out of sight, and may have made any array that is new to the tape."""
+
+    def expect(self, target: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Note the arguments that hold bad values, so that a finding can name them."""
+        for name, argument in named_arguments(target, args, kwargs).items():
+            for path, leaf in floats_in(argument, name):
+                if not (value := value_of(leaf)).finite:
+                    self._arguments.setdefault(likeness(value), []).append((path, leaf))
+                if not isinstance(leaf, jax.Array) and not np.ndim(leaf):
+                    self.numbers.add(complex(leaf))
+
+    def is_argument(self, number: complex) -> bool:
+        """JAX may have rounded it to float32."""
+        return any(
+            cmath.isclose(number, given, rel_tol=1e-6) or (cmath.isnan(number) and cmath.isnan(given))
+            for given in self.numbers
+        )
+
+    def array(self, held: Held, site: Site, writer: Writer | None = None) -> Value:
+        """The value of an array that no recorded op made. `site` is where it is first used."""
+        value = value_of(held.array, basis_of(held.array))
+        if not value.finite:
+            alike = self._arguments.get(likeness(value), [])
+            paths = [path for path, leaf in alike if leaf is held.array] or [path for path, _ in alike]
+            name = " or ".join(paths[:_MOST_ALIKE]) or None
+            if name is None and (earlier := self.handed_out.get(likeness(value))):
+                value.strands = earlier.strands
+            else:
+                self._enter(value, name, site.twin(), None if name else writer or self.unseen)
+        held.record.value = value
+        return value
+
+    def constant(self, held: Held, user: Rule) -> Value:
+        """The value of a NaN or an Inf that the program wrote. `user` is the op whose result holds it."""
+        record = held.record
+        assert record.written_at is not None and record.constant is not None
+        site, value = record.written_at, value_of(held.array, MASKS)
+        rule = ops.UNDEFINED if site.in_library else ops.FACTOR if user.role is Role.COMPUTE else ops.CONSTANT
+        numbers = [record.constant.real, record.constant.imag]
+        when = self._when._replace(phase=site.phase)
+        self._judge.event(Event(site.composite or "a constant", rule, site, when, (), [value], numbers, MASKS))
+        record.value = value
+        return value
+
+    def _enter(self, value: Value, name: str | None, site: Site, writer: Writer | None) -> None:
+        if name and _WEIGHTS.search(name):
+            site.tensor = name
+        event = Event("an input", RECOUNT, site, self._when, (), [value])
+        event.writer = writer or Writer(
+            "an argument" if name else "an array from outside", site, self._when, "bad_input"
+        )
+        self._judge.event(event)
+        if name:
+            self.names.update({strand.birth: name for strand in value.strands})
+
+
+def named_arguments(target: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    try:
+        return inspect.signature(target).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):  # it has no signature, or the call is about to fail with a better message
+        return {"args": args, **kwargs}

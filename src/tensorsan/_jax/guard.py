@@ -1,0 +1,140 @@
+"""`ts.guard` on a JAX step: one pass over its results, and a replay on the tape when they are not finite."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from tensorsan._checks.jitted import may_be_abnormal
+from tensorsan._errors import TensorsanError
+from tensorsan._jax import private, replay
+from tensorsan._jax.arrays import dtype_of, floats_in, format_of, is_deleted
+from tensorsan._origin.dumps import write_dump
+from tensorsan._origin.skips import Skips
+from tensorsan._render import plain_text
+from tensorsan._report import Note, NumericsError
+
+_MOST_PATTERNS = 1024
+_HARMED = Note("the step updates its arguments in place, so they are harmed, and it cannot be skipped")
+
+
+def claims(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a JAX array or a jitted function is among these."""
+    return any(isinstance(leaf, jax.Array | jax.stages.Wrapped) for leaf in jax.tree.leaves((args, kwargs)))
+
+
+def guarded(step: Callable[..., Any], *, on_fault: str, max_skips: int, dump: Path | None) -> Callable[..., Any]:
+    return _Guard(step, Skips(on_fault, max_skips), dump)
+
+
+class _Guard:
+    def __init__(self, step: Callable[..., Any], skips: Skips, dump: Path | None) -> None:
+        self._step, self._skips, self._dump = step, skips, dump
+        self._pure = isinstance(step, jax.stages.Wrapped | jax.stages.Compiled)
+        self._calls = 0
+        self._donated: dict[Any, list[int]] = {}
+        """For each structure of arguments, the leaves that the step was seen to donate."""
+        self._deliberate: set[replay.Pattern] = set()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if private.is_tracing():
+            raise TensorsanError("a guard needs real arrays: put @ts.guard() above @jax.jit, and not inside it")
+        number, self._calls = self._calls, self._calls + 1
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        spares = self._spares(leaves, structure)
+        result = self._step(*args, **kwargs)
+        if structure not in self._donated:
+            self._donated[structure] = [index for index in spares if leaves[index].is_deleted()]
+        updated = [] if self._pure else _updated(leaves, (args, kwargs))
+        if _is_suspect(result, updated):
+            for index, spare in spares.items():
+                if leaves[index].is_deleted():
+                    private.refill(leaves[index], spare)
+            # What the step deletes only now and then is kept from now on.
+            self._donated[structure] += [index for index, leaf in enumerate(leaves) if is_deleted(leaf)]
+            call = replay.Call(self._step, leaves, structure, number, in_place=bool(updated))
+            if self._is_fault(call, call.bad_leaves(result, args, kwargs)):
+                return None
+        self._skips.in_a_row = 0
+        return result
+
+    def _spares(self, leaves: Sequence[Any], structure: Any) -> dict[int, Any]:
+        """Copies of what the step will donate, for a replay. The first call has to take all for that."""
+        wanted = self._donated.get(structure)
+        if wanted is None:
+            arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array) and not leaf.is_deleted()}
+            return {index: jax.device_put(array, may_alias=False) for index, array in arrays.items()}
+        wanted = [index for index in wanted if isinstance(leaves[index], jax.Array)]
+        return dict(zip(wanted, _copies([leaves[index] for index in wanted]), strict=True)) if wanted else {}
+
+    def _is_fault(self, call: replay.Call, bad: replay.Bad) -> bool:
+        """Raises, unless the step is to be skipped or its values are deliberate."""
+        if not bad or (pattern := replay.pattern_of(bad)) in self._deliberate:
+            return False
+        report = replay.explain(call, bad)
+        if not report.findings:
+            if len(self._deliberate) < _MOST_PATTERNS:
+                self._deliberate.add(pattern)
+            return False
+        if call.in_place:
+            report = dataclasses.replace(report, warnings=(_HARMED, *report.warnings))
+        if self._dump is not None:
+            report = write_dump(self._dump, report, call.number, "jax", functools.partial(_save_arguments, call))
+        if call.in_place:
+            raise NumericsError(plain_text(report), report)
+        self._skips.skip_or_raise(report, call.number)
+        return True
+
+
+def _updated(before: Sequence[Any], arguments: Any) -> list[Any]:
+    """The leaves that a step has put into its arguments, as Flax's NNX does."""
+    old = set(map(id, before))
+    return [leaf for leaf in jax.tree.leaves(arguments) if id(leaf) not in old and isinstance(leaf, jax.Array)]
+
+
+def _is_suspect(result: Any, updated: Sequence[Any]) -> bool:
+    leaves = [*jax.tree.leaves(result), *updated]
+    on_device = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    others = floats_in([leaf for leaf in leaves if not isinstance(leaf, jax.Array)], "")
+    if not on_device and not others:
+        raise TensorsanError(
+            "the guarded step returned no array, so there is nothing to check; return its loss or state"
+        )
+    groups: dict[object, list[Any]] = {}
+    for array in on_device:
+        if format_of(array.dtype):
+            groups.setdefault(_devices(array.sharding), []).append(array)
+    verdicts = [_any_abnormal(group) for group in groups.values()]
+    return any(map(bool, verdicts)) or not all(np.isfinite(leaf).all() for _, leaf in others)
+
+
+@functools.lru_cache(maxsize=256)
+def _devices(sharding: Any) -> frozenset[Any]:
+    """One compiled function takes only arrays that lie on the same devices."""
+    return frozenset(sharding.device_set)
+
+
+@jax.jit
+def _any_abnormal(arrays: list[Any]) -> Any:
+    return functools.reduce(jax.numpy.logical_or, map(may_be_abnormal, arrays))
+
+
+@jax.jit
+def _copies(arrays: list[Any]) -> list[Any]:
+    return [array.copy() for array in arrays]
+
+
+def _save_arguments(call: replay.Call, folder: Path) -> None:
+    arrays = {}
+    for path, leaf in call.named_leaves():
+        is_key = jax.numpy.issubdtype(dtype_of(leaf), jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+        # NumPy's files cannot name bfloat16 or a float8, and float32 holds each of their values.
+        arrays[path] = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+    np.savez(folder / "arguments.npz", **arrays)

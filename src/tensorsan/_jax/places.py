@@ -1,0 +1,135 @@
+"""Where in the program a primitive was written: its stack, its name scopes, and its part in a derivative."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from typing import Any
+
+import jax
+
+from tensorsan._jax import ops, private
+from tensorsan._jax.private import Stack
+from tensorsan._origin.frames import OWN_CODE, frame_at
+from tensorsan._origin.strands import Strand
+from tensorsan._origin.tape import Place
+from tensorsan._report import Frame
+
+IGNORED = "tensorsan.ignore"
+"""The name scope that stands for `ts.ignore` in a jaxpr."""
+
+_JAX = os.path.join(os.path.dirname(jax.__file__), "")
+# Functions that are written in primitives, unlike the machinery that traces and transforms them.
+_LIBRARY = tuple(
+    os.path.join(_JAX, "_src", *part.split("/"))
+    for part in ("numpy", "nn", "scipy", "ops", "image", "random", "third_party", "lax/other.py")
+)
+_RECOMPUTED = "rematted_computation"
+_JAXS_OWN_SCOPES = re.compile(f"checkpoint|{_RECOMPUTED}|{IGNORED}|.*->.*")
+_OPTIMIZERS = re.compile(r"[/\\](optax[/\\](?!losses|assignment|projections)|optimizers?\.py)")
+
+
+class Site(Place):
+    """One equation in one chain of calls, or one op that was bound outside of any jaxpr."""
+
+    tensor: str | None = None
+    """For the place where weights came in: their path among the arguments."""
+
+    def __init__(self, source: Any, caller: Site | None = None) -> None:
+        self._source, self._caller = source, caller
+        own = private.stack_of(source)
+        self.in_library = bool(own) and all(code.co_filename.startswith(_JAX) for code, _ in own)
+        """Whether it is an equation of one of JAX's own functions, whose literals are none of the user's."""
+        self.stack: Stack = own + caller.stack if caller else own
+        self.scopes: tuple[str, ...] = (*(caller.scopes if caller else ()), *private.scopes_of(source))
+        self.deliberate = IGNORED in self.scopes
+        transformations = private.transformations_of(source)
+        self.differentiated: bool = "jvp" in transformations or bool(caller and caller.differentiated)
+        self.transposed: bool = "transpose" in transformations or bool(caller and caller.transposed)
+        # What remat computes again is the forward pass, though it runs inside the backward one.
+        self.recomputed: bool = _RECOMPUTED in self.scopes
+        if _RECOMPUTED in private.scopes_of(source):
+            self.transposed = False
+        self._inner: dict[int, tuple[Any, Site]] = {}
+        self._derivatives: dict[str, Site] = {}
+
+    def inside(self, equation: Any) -> Site:
+        """The place of an equation of the jaxpr that is called here."""
+        if id(equation) not in self._inner:
+            self._inner[id(equation)] = equation, Site(equation.source_info, self)
+        return self._inner[id(equation)][1]
+
+    def twin(self) -> Site:
+        return Site(self._source, self._caller)
+
+    def derivative(self, op: str) -> Site:
+        """The same place, for the derivative of its op."""
+        if op not in self._derivatives:
+            self._derivatives[op] = self.twin()
+            self._derivatives[op].derives = op
+        return self._derivatives[op]
+
+    @functools.cached_property
+    def call(self) -> Stack:
+        """The innermost frame outside JAX, and then those of JAX's library: the same for an op and its derivative."""
+        frames = []
+        for code, offset in self.stack:
+            outside = not code.co_filename.startswith((_JAX, OWN_CODE))
+            if outside or code.co_filename.startswith(_LIBRARY):
+                frames.append((code, offset))
+            if outside:
+                break
+        return tuple(reversed(frames))
+
+    @functools.cached_property
+    def composite(self) -> str | None:
+        """The library function that the program called, if it has a meaning beyond that of its primitives."""
+        return next((code.co_name for code, _ in self.call[1:] if code.co_name in ops.COMPOSITES), None)
+
+    @functools.cached_property
+    def phase(self) -> str:
+        if self.transposed:
+            return "backward"
+        updates = not self.differentiated and any(_OPTIMIZERS.search(code.co_filename) for code, _ in self.stack)
+        return "optimizer" if updates else "forward"
+
+    def read_frames(self) -> tuple[Frame, ...]:
+        frames = (entry for entry in reversed(self.stack) if not entry[0].co_filename.startswith((_JAX, OWN_CODE)))
+        return tuple(frame_at(code, offset, _JAX) for code, offset in frames)
+
+    def module(self) -> str | None:
+        return ".".join(scope for scope in self.scopes if not _JAXS_OWN_SCOPES.fullmatch(scope)) or None
+
+    def parameter_with(self, strand: Strand) -> str | None:
+        entry = strand.birth.act.place
+        return entry.tensor if isinstance(entry, Site) else None
+
+
+class Derivatives:
+    """Tells the ops of JAX's formulas for derivatives, which have no mark, by the calls that they belong to."""
+
+    def __init__(self) -> None:
+        self._forward: dict[Stack, str] = {}
+        self._primitives: set[tuple[Stack, str]] = set()
+        self._last: tuple[Stack, str, object] | None = None
+
+    def forward_op(self, site: Site, primitive: str, operand: object, computes: bool) -> str | None:
+        """The op whose derivative this primitive is a part of. Ask for every primitive, in their order."""
+        call = site.call
+        if site.transposed:
+            self._last = None
+            return next((op for end in range(len(call), 0, -1) if (op := self._forward.get(call[:end]))), None)
+        if self._last and site.differentiated:
+            last_call, last_primitive, last_operand = self._last
+            # A loop comes back to the same call with another operand.
+            if call[: len(last_call)] == last_call and (primitive != last_primitive or operand is last_operand):
+                return self._forward[last_call]
+        # Remat leaves out an op whose result the backward pass does not need, and keeps its derivative's.
+        if site.recomputed and call in self._forward and (call, primitive) not in self._primitives:
+            return self._forward[call]
+        self._primitives.add((call, primitive))
+        self._last = (call, primitive, operand) if site.differentiated and primitive in ops.WITH_FORMULAS else None
+        if site.differentiated and (computes or self._last or call not in self._forward):
+            self._forward[call] = site.composite or primitive
+        return None

@@ -1,0 +1,145 @@
+"""Every use of JAX's private API. tests/jax_source/test_private.py fails when one of them moves."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import jax
+from jax._src import array as _array
+from jax._src import core as _core
+from jax._src import source_info_util as _source_info
+from jax._src.interpreters import ad as _ad
+from jax._src.interpreters import partial_eval as _partial_eval
+from jax.experimental import xla_metadata as _metadata
+
+# These modules are typed for JAX's own use, and differently in each release.
+array: Any = _array
+core: Any = _core
+source_info: Any = _source_info
+ad: Any = _ad
+partial_eval: Any = _partial_eval
+metadata: Any = _metadata
+
+Stack = tuple[tuple[CodeType, int], ...]
+"""Innermost first, each frame with the offset of its running instruction."""
+
+_patching = threading.RLock()
+
+
+class Interceptor(core.EvalTrace):  # type: ignore[misc]
+    """Takes the place of plain evaluation, under all transformations, and so sees each primitive with real arrays."""
+
+    def __init__(self, run: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any], unseen: Callable[[str], None]):
+        super().__init__()
+        self._run, self._unseen = run, unseen
+
+    def process_primitive(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+        with unobserved():
+            return self._run(primitive, args, params)
+
+    def process_call(self, primitive: Any, function: Any, args: Sequence[Any], params: object) -> Any:
+        with core.set_current_trace(self):
+            return function.call_wrapped(*args)
+
+    def process_custom_jvp_call(self, primitive: Any, function: Any, jvp: Any, args: Sequence[Any], **_: Any) -> Any:
+        return self.process_call(primitive, function, args, {})
+
+    def process_custom_vjp_call(self, primitive: Any, function: Any, *rules_and_args: Any, **_: Any) -> Any:
+        return self.process_call(primitive, function, rules_and_args[-1], {})
+
+    def process_shard_map(self, *args: Any, **params: Any) -> Any:
+        self._unseen("shard_map")
+        with unobserved():
+            return core.eval_trace.process_shard_map(*args, **params)
+
+
+def unobserved() -> contextlib.AbstractContextManager[None]:
+    return core.set_current_trace(core.eval_trace)  # type: ignore[no-any-return]
+
+
+def is_tracing() -> bool:
+    return not isinstance(core.trace_ctx.trace, core.EvalTrace)
+
+
+@contextlib.contextmanager
+def intercepting(interceptor: Interceptor, on_read: Callable[[Any], None]) -> Iterator[None]:
+    """Send this thread's primitives to the interceptor, and each array whose values it reads to `on_read`."""
+    value, trace_state = array.ArrayImpl._value, core.OpaqueTraceState
+
+    def read(self: Any) -> Any:
+        if core.trace_ctx.trace is interceptor:
+            with unobserved():
+                on_read(self)
+        return value.fget(self)
+
+    def opaque_state(self: Any, trace: Any) -> None:
+        self._trace_ref = core.eval_trace._weakref if isinstance(trace(), Interceptor) else trace
+
+    with _patching, contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(array.ArrayImpl, "_value", property(read)))
+        # Flax refuses to update a variable under another trace than the one that made it.
+        stack.enter_context(mock.patch.object(trace_state, "__init__", opaque_state))
+        # Folding would hide that 1e-8 or 1e5 was written, and leave a float16 0 or Inf.
+        stack.enter_context(mock.patch.dict(partial_eval.const_fold_rules, _without_casts(), clear=True))
+        for rules in (ad.primitive_transposes, ad.fancy_transposes):
+            if rule := rules.get(ad.custom_lin_p):
+                stack.enter_context(mock.patch.dict(rules, {ad.custom_lin_p: _with_own_lines(rule)}))
+        # Metadata is part of every cache's key, so functions are traced anew, with the changes above, and apart.
+        stack.enter_context(metadata.set_xla_metadata(tensorsan=True))
+        stack.enter_context(core.set_current_trace(interceptor))
+        yield
+
+
+def _without_casts() -> dict[Any, Any]:
+    return {key: rule for key, rule in partial_eval.const_fold_rules.items() if key.name != "convert_element_type"}
+
+
+def _with_own_lines(transpose: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX gives the ops of a hand-written backward the line of the forward call."""
+
+    def wrapper(*args: Any, **params: Any) -> Any:
+        state = source_info._source_info_context
+        before = state.context
+        state.context = source_info.SourceInfo(None, before.name_stack)
+        try:
+            return transpose(*args, **params)
+        finally:
+            state.context = before
+
+    return wrapper
+
+
+def here() -> Any:
+    """The source of the op that is being bound, in the form that an equation has."""
+    return source_info.current()
+
+
+def stack_of(source: Any) -> Stack:
+    """An equation's stack reaches only as far out as the function that was being traced."""
+    return tuple(zip(*source.traceback.raw_frames(), strict=True)) if source.traceback else ()
+
+
+def scopes_of(source: Any) -> tuple[str, ...]:
+    return tuple(entry.name for entry in source.name_stack.stack if isinstance(entry, source_info.Scope))
+
+
+def transformations_of(source: Any) -> set[str]:
+    return {entry.name for entry in source.name_stack.stack if isinstance(entry, source_info.Transform)}
+
+
+def scan_layout(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
+def refill(donated: Any, copy: Any) -> None:
+    """Give an array whose buffer was donated the buffer of its copy."""
+    donated._replace_with(copy)

@@ -1,0 +1,218 @@
+"""Turns each primitive that has run into an event of the tape."""
+
+from __future__ import annotations
+
+import cmath
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsan._jax import ops, selection
+from tensorsan._jax.arrays import Held, Record, dtype_of, format_of, value_of
+from tensorsan._jax.arrivals import Arrivals
+from tensorsan._jax.places import Derivatives, Site
+from tensorsan._origin.damage import damage_of
+from tensorsan._origin.evidence import operands_at
+from tensorsan._origin.judge import Judge
+from tensorsan._origin.ledger import spot_of
+from tensorsan._origin.ops import OPAQUE, Role, Rule
+from tensorsan._origin.strands import Act, Birth, Flag, Intent
+from tensorsan._origin.tape import DATA, MASKS, NEGINF, NUMBERS, Event, Value, When
+from tensorsan._report import Damage
+
+_EXPONENTS = {"square": 2}
+
+
+class Circumstances(NamedTuple):
+    iterations: tuple[int, ...]
+    """Of the loops around a birth, outermost first."""
+    damage: Damage | None
+
+
+class Recorder:
+    def __init__(self, ignore: Iterable[str], step: int) -> None:
+        self.judge = Judge(ignore)
+        self.arrivals = Arrivals(self.judge, step)
+        self.step = step
+        self.iterations: list[int] = []
+        self.births: dict[Birth, Circumstances] = {}
+        self._mapped: set[object] = set()
+        self._derivatives = Derivatives()
+        self._masked: dict[object, Value] = {}
+
+    def when(self, site: Site) -> When:
+        return When(site.phase, self.step)
+
+    def value(self, held: Held, site: Site, user: Rule = ops.CONSTANT) -> Value:
+        record = held.record
+        if record.value is not None:
+            return record.value
+        if record.constant is None:
+            return self.arrivals.array(held, site)
+        if not cmath.isfinite(record.constant):
+            return self.arrivals.constant(held, user)
+        record.value = value_of(held.array, MASKS)
+        return record.value
+
+    def record(
+        self,
+        primitive: str,
+        params: Mapping[str, Any],
+        operands: Sequence[Held],
+        results: Sequence[Any],
+        site: Site,
+        opaque: bool = False,
+    ) -> list[Held]:
+        rule = OPAQUE if opaque else _rule(primitive, site, operands, results)
+        first = operands[0].record if operands else None
+        forward = self._derivatives.forward_op(site, primitive, first, rule.role is Role.COMPUTE)
+        if first and first.constant is not None and len(operands) == 1 and _keeps(primitive, first.constant, results):
+            return [Held(results[0], Record(constant=first.constant, written_at=first.written_at))]
+        outputs = [value_of(result) for result in results]
+        when = When("backward", self.step, derivative=True) if forward else self.when(site)
+        place = site.derivative(forward) if forward else site
+        scalars = _scalars(primitive, params, rule, operands)
+        inputs = self._inputs(primitive, rule, operands, outputs, site)
+        if primitive == "gather" and outputs[0].counts[0] and not inputs[0].counts[0]:
+            scalars = (math.nan,)
+        basis = min((value.basis for value in inputs), default=NUMBERS)
+        for value, result in zip(outputs, results, strict=True):
+            value.basis = _basis(primitive, basis, value, result)
+        event = Event(site.composite or primitive, rule, place, when, inputs, outputs, scalars, basis)
+        if all(value.finite for value in outputs):
+            self.judge.event(event)
+        else:
+            arrays = [held.array for held in operands] + ([*scalars] if rule.power and len(operands) == 1 else [])
+            event.operands_at = functools.partial(
+                _evidence, dataclasses.replace(rule, name=primitive), arrays, results[0]
+            )
+            self.judge.event(event)
+            self._note_births(event, results)
+        if primitive == "is_finite":
+            outputs[0].flags = _alarms(event)
+        return [Held(result, Record(value)) for result, value in zip(results, outputs, strict=True)]
+
+    def link_to_forward(self, birth: Birth) -> None:
+        """A factor of a derivative is born before the forward pass has shown that it discards the op's result."""
+        act = birth.act
+        for other in self.births if act.when.derivative else ():
+            if other.act.op == act.called and other.act.when.phase == "forward" and other.dropped:
+                if spot_of(other.act.place) == spot_of(act.place):
+                    birth.dropped = other.dropped
+
+    def _inputs(
+        self, primitive: str, rule: Rule, operands: Sequence[Held], outputs: Sequence[Value], site: Site
+    ) -> list[Value]:
+        finite = all(value.finite for value in outputs)
+        # An infinite constant that leaves no trace, such as the start of a maximum, is no birth worth listing.
+        used = [held for held in operands if not _is_sentinel(held) or not (finite or _is_start(primitive, held))]
+        if primitive == "select_n" and not finite:
+            return self._selected(operands, rule, site)
+        inputs = [self.value(held, site, rule) for held in used]
+        if site.composite == "logsumexp":
+            # It takes log(0) for a row that is all masked, where the mask is what it passes on.
+            if primitive == "sub" and inputs[0].kinds & NEGINF:
+                self._masked[site.call[0]] = inputs[0]
+            elif primitive in ("log", "div") and not finite and site.call[0] in self._masked:
+                inputs.insert(0, self._masked[site.call[0]])
+        return inputs
+
+    def _selected(self, operands: Sequence[Held], rule: Rule, site: Site) -> list[Value]:
+        which, *cases = operands
+        inputs = [self.value(which, site)]
+        for number, held in enumerate(cases):
+            if not _is_sentinel(held) and (value := self.value(held, site)).finite:
+                inputs.append(value)
+                continue
+            kinds = selection.selected_kinds(which.array, number, held.array)
+            if not _is_sentinel(held):
+                inputs.append(selection.narrowed(value, kinds))
+            elif kinds and site.in_library and (tested := [flag.strand for flag in inputs[0].flags if flag.alarm]):
+                # JAX answers a NaN that it has found with one of its own, as in a median.
+                inputs.append(value_of(held.array))
+                inputs[-1].strands = tuple(tested)
+            elif kinds:
+                inputs.append(self.value(held, site, rule))
+        return inputs
+
+    def _note_births(self, event: Event, results: Sequence[Any]) -> None:
+        for value, result in zip(event.outputs, results, strict=True):
+            for birth in (strand.birth for strand in value.strands):
+                if birth.act.place is event.place and birth.intent is not Intent.SENTINEL and birth not in self.births:
+                    # In a loop the first birth at a place is the one that is blamed.
+                    if (key := (spot_of(event.place), event.op, event.when.phase)) not in self._mapped:
+                        self._mapped.add(key)
+                        self.births[birth] = Circumstances(tuple(self.iterations), damage_of(np.asarray(result)))
+
+
+def _rule(primitive: str, site: Site, operands: Sequence[Held], results: Sequence[Any]) -> Rule:
+    if primitive == "convert_element_type" and not format_of(dtype := dtype_of(results[0])):
+        from_float = format_of(dtype_of(operands[0].array)) and dtype != np.bool_
+        return ops.TO_INTEGER if from_float else ops.TO_BOOLEAN
+    return ops.rule_of(primitive, site.composite)
+
+
+def _keeps(primitive: str, constant: complex, results: Sequence[Any]) -> bool:
+    """Whether the result is still that constant, or what rounding has left of it."""
+    if primitive != "convert_element_type":
+        return primitive in ops.KEEP_A_CONSTANT
+    format = format_of(dtype_of(results[0]))
+    return abs(constant) <= format.max or not cmath.isfinite(constant) if format else cmath.isfinite(constant)
+
+
+def _is_sentinel(held: Held) -> bool:
+    return held.record.constant is not None and not cmath.isfinite(held.record.constant)
+
+
+def _is_start(primitive: str, held: Held) -> bool:
+    return held.record.constant == {"max": -math.inf, "min": math.inf}.get(primitive)
+
+
+def _scalars(primitive: str, params: Mapping[str, Any], rule: Rule, operands: Sequence[Held]) -> tuple[float, ...]:
+    """The constants that the blame wants as numbers: an exponent, an epsilon, or the Inf that a test asks for."""
+    if rule.power and len(operands) == 1:
+        return (params.get("y", _EXPONENTS.get(primitive)),)
+    constants = [held.record.constant for held in operands[rule.power :]]
+    numbers = [float(number.real) for number in constants if number is not None]
+    if rule.role is Role.TEST:
+        return tuple(numbers)
+    return tuple(filter(math.isfinite, numbers)) if rule.power or rule.floors else ()
+
+
+def _basis(primitive: str, inherited: int, value: Value, result: Any) -> int:
+    if primitive.startswith(("random_", "threefry", "rng_")):
+        return DATA
+    if value.format:
+        return inherited
+    # Random bits stay data on their way to becoming floats.
+    dtype = dtype_of(result)
+    return MASKS if dtype == np.bool_ else inherited if str(dtype).startswith("uint") else NUMBERS
+
+
+def _evidence(rule: Rule, operands: Sequence[Any], result: Any, output: Value) -> str | None:
+    """Where there is a NaN beside infinities, it is the NaN that needs explaining."""
+    if rule.elementwise and 0 < output.counts[0] < output.bad:
+        output = copy.copy(output)
+        output.counts = (*output.counts[:7], int(np.isnan(np.asarray(result)).argmax()))
+    return operands_at(rule, operands, output)
+
+
+def _alarms(event: Event) -> tuple[Flag, ...]:
+    """The flags of `is_finite`. A test of float16 gradients that overflowed is a loss scaler's, and is at work."""
+    return tuple(
+        Flag(strand, Act(event.op, event.place, event.when, value.sample()), alarm=False)
+        for value in event.inputs
+        for strand in value.strands[:1]
+        if strand.armed and not _is_scaled_overflow(strand.birth)
+    )
+
+
+def _is_scaled_overflow(birth: Birth) -> bool:
+    act = birth.act
+    narrow = act.sample.format is not None and act.sample.format.max < 1e30
+    return narrow and act.when.phase == "backward" and birth.cause in ("overflow", "cast_overflow")

@@ -1,0 +1,166 @@
+"""One call of a JAX program on the tape, from its arguments to its report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tensorsan._checks import hooks
+from tensorsan._errors import TensorsanError
+from tensorsan._jax import advice, private
+from tensorsan._jax.arrays import Held, Record, Registry, floats_in, leaves_in, likeness, literal, value_of
+from tensorsan._jax.interpreter import Interpreter
+from tensorsan._jax.places import IGNORED, Site
+from tensorsan._jax.recorder import Recorder
+from tensorsan._origin.findings import Program, finding_of
+from tensorsan._origin.judge import Harm
+from tensorsan._origin.patterns import ignore_blocks
+from tensorsan._origin.tape import Writer, kind_names
+from tensorsan._report import Finding, Report
+
+
+RESULT = "result"
+
+
+class Watcher:
+    """`step` numbers the call, if it is one of a run's."""
+
+    def __init__(self, ignore: Iterable[str] = (), step: int | None = None) -> None:
+        self._recorder = Recorder(ignore, step or 0)
+        self._interpreter = Interpreter(self._recorder)
+        self._program = Program(has_optimizer=step is not None, fixes=advice.FIXES)
+        self._registry = Registry()
+        self._sites: dict[object, Site] = {}
+        self._thread = threading.get_ident()
+        self.traced = False
+        """Whether any op has run."""
+
+    @contextlib.contextmanager
+    def watching(self, target: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[None]:
+        """Record the ops of a block, in which `target` is called with these arguments."""
+        if private.is_tracing():
+            raise TensorsanError(
+                "locate needs real arrays: call it outside of jit, grad and vmap, and put those inside"
+            )
+        with private.unobserved():
+            self._recorder.arrivals.expect(target, args, kwargs)
+        scope = functools.partial(jax.named_scope, IGNORED)
+        with contextlib.ExitStack() as stack:
+            stack.callback(hooks.on_failure(self._check_failed))
+            ignore_blocks.scopes.append(scope)
+            stack.callback(ignore_blocks.scopes.remove, scope)
+            stack.enter_context(private.intercepting(private.Interceptor(self._run, self._unseen), self._read))
+            yield
+
+    def judge_result(self, result: object, name: str = RESULT) -> None:
+        """The call has returned this."""
+        recorder, site = self._recorder, self._here()
+        when = recorder.when(site)
+        with private.unobserved():
+            for path, leaf in floats_in(result, name):
+                if not isinstance(leaf, jax.Array):
+                    self._judge_outsider(path, leaf, site)
+                else:
+                    held = self._held(leaf, site)
+                    if held.record.value is None and held.record.constant is None:
+                        writer = Writer("code that ran out of sight", site, when, "unseen_kernel")
+                        recorder.arrivals.array(held, site, writer)
+                    recorder.judge.read(recorder.value(held, site), f"in {path}", site, when)
+            for path, leaf in leaves_in(result, name):
+                if (record := self._registry.get(leaf)) and record.value and record.value.flags:
+                    recorder.judge.read(record.value, f"in {path}", site, when, _answer(leaf))
+
+    def report(self) -> Report:
+        judge = self._recorder.judge
+        judge.release_absorbed(all=True)
+        return Report(
+            findings=tuple(map(self._finding, judge.harms)),
+            warnings=tuple(judge.ledger.warnings),
+            ignored=judge.ledger.ignored(),
+            unchecked=tuple(judge.ledger.unchecked),
+        )
+
+    def _run(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+        self.traced, site = True, self._here()
+        results = self._interpreter.apply(primitive, params, [self._held(arg, site) for arg in args], site)
+        arrays = []
+        for held in results:
+            # A jitted function may return a literal or its NumPy argument, where JAX would give an array.
+            if isinstance(held.array, np.ndarray | np.generic | int | float | complex) and _fits_a_device(held.array):
+                held = Held(jax.device_put(held.array), held.record)
+            if (value := held.record.value) and not value.finite:
+                self._recorder.arrivals.handed_out[likeness(value)] = value
+            arrays.append(self._registry.put(held))
+        return arrays if primitive.multiple_results else arrays[0]
+
+    def _here(self) -> Site:
+        source = private.here()
+        key = private.stack_of(source), source.name_stack
+        return self._sites.get(key) or self._sites.setdefault(key, Site(source))
+
+    def _held(self, array: Any, site: Site) -> Held:
+        if record := self._registry.get(array):
+            return Held(array, record)
+        if isinstance(array, np.ndarray | np.generic | int | float | complex):
+            held = literal(array, site)
+            given = isinstance(held.record.constant, float | complex)
+            return Held(array, Record()) if given and self._recorder.arrivals.is_argument(complex(array)) else held
+        held = Held(array, Record())
+        self._registry.put(held)
+        return held
+
+    def _read(self, array: Any) -> None:
+        record = self._registry.get(array)
+        if record and record.value and (record.value.strands or record.value.flags):
+            site = self._here()
+            self._recorder.judge.read(record.value, "read by Python", site, self._recorder.when(site), _answer(array))
+
+    def _check_failed(self, array: object, path: str) -> None:
+        if isinstance(array, jax.Array) and threading.get_ident() == self._thread:
+            recorder, site = self._recorder, self._here()
+            with private.unobserved():
+                value = recorder.value(self._held(array, site), site)
+            recorder.judge.insist(value, "check", f"in {path}", site, recorder.when(site))
+
+    def _unseen(self, name: str) -> None:
+        self.traced, site = True, self._here()
+        self._interpreter.leave_unchecked(name, site)
+        self._recorder.arrivals.unseen = Writer(name, site, self._recorder.when(site), "unseen_kernel")
+
+    def _judge_outsider(self, path: str, leaf: Any, site: Site) -> None:
+        """A Python number or a NumPy array among the results."""
+        recorder, value = self._recorder, value_of(leaf)
+        if value.finite or not self.traced:
+            return
+        if source := recorder.arrivals.handed_out.get(likeness(value)):
+            recorder.judge.read(source, f"in {path}", site, recorder.when(site))
+        elif not recorder.judge.harms:
+            why = f"it holds {kind_names(value.kinds)} that came from NumPy or Python, whose ops are not seen"
+            recorder.judge.ledger.leave_unchecked(path, why)
+
+    def _finding(self, harm: Harm) -> Finding:
+        recorder, birth = self._recorder, harm.strand.birth
+        recorder.link_to_forward(birth)
+        finding = finding_of(harm, self._program)
+        origin = dataclasses.replace(
+            finding.origin, module=birth.act.place.module(), tensor=recorder.arrivals.names.get(birth)
+        )
+        iterations, damage = recorder.births.get(birth, ((), None))
+        loops = f"in iteration {' / '.join(map(str, iterations))} of the loop" if iterations else None
+        evidence = ", ".join(filter(None, (finding.evidence, loops))) or None
+        return dataclasses.replace(finding, origin=origin, damage=damage, evidence=evidence)
+
+
+def _answer(array: Any) -> bool | None:
+    return bool(array) if array.dtype == np.bool_ and array.size == 1 else None
+
+
+def _fits_a_device(array: Any) -> bool:
+    return bool(getattr(array, "dtype", None) != jax.dtypes.float0)

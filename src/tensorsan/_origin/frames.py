@@ -1,0 +1,29 @@
+"""The frames of a Python stack, and which of them are the user's own."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sysconfig
+from types import CodeType
+
+from tensorsan._report import Frame
+
+OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PYTHON_FOLDERS = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib", "scripts"))
+_GENERATED = "<frozen ", "<eval_with_key>"
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str, framework: str = OWN_CODE) -> bool:
+    """`framework` is the folder of the traced library, which may be a checkout and not an installed package."""
+    installed = any(part in ("site-packages", "dist-packages") for part in file.split(os.sep))
+    return not installed and not file.startswith((OWN_CODE, framework, *_PYTHON_FOLDERS, *_GENERATED))
+
+
+def frame_at(code: CodeType, offset: int, framework: str) -> Frame:
+    """The frame whose running instruction is at this offset."""
+    line = next((line for start, stop, line in code.co_lines() if start <= offset < stop), None) or code.co_firstlineno
+    file = code.co_filename
+    return Frame(file, line, code.co_name, linecache.getline(file, line).strip(), is_users(file, framework))

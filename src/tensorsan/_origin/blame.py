@@ -175,6 +175,7 @@ class Blame:
         if birth.intent is not Intent.SENTINEL:
             birth.operands = tuple(value.sample() for value in event.inputs if value.format)[:8]
             birth.evidence = event.operands_at(output) if event.operands_at else None
+            birth.damage = event.damage_of(output) if event.damage_of and birth.intent is not Intent.IGNORED else None
         return Strand(birth, kinds, armed=birth.intent is Intent.ACCIDENT)
 
     def _recounted(self, event: Event, output: Value) -> list[Strand]:

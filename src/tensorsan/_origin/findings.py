@@ -79,6 +79,7 @@ def finding_of(harm: Harm, program: Program) -> Finding:
         values=act.sample.values(),
         operands=tuple(sample.values() for sample in birth.operands),
         evidence=birth.evidence,
+        damage=birth.damage,
         growth=curve[:: -max(1, len(curve) // _CURVE_POINTS)][::-1],
         uncertain=uncertain,
         rerun=rerun,
@@ -135,6 +136,7 @@ def _link(act: Act, program: Program, skipped: int = 0) -> Link:
         step=act.when.step if program.has_optimizer else None,
         values=act.sample.values(),
         skipped=skipped,
+        node=act.place.node,
     )
 
 

@@ -99,7 +99,7 @@ class Ledger:
     def ignored(self) -> tuple[Ignored, ...]:
         blamed = {spot for (spot, _), entry in self._entries.items() if entry.reported}
         return tuple(
-            Ignored(*spot[:2], entry.last.act.op, _reason(entry.last), entry.count)
+            Ignored(*spot[:2], entry.last.act.op, _reason(entry.last), entry.count, node=spot[2])
             for (spot, _), entry in self._entries.items()
             if spot not in blamed
         )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tensorsan._origin.ops import Rule
 from tensorsan._origin.tape import Place, Sample, When
+from tensorsan._report import Damage
 
 _MOST_STRANDS = 3
 _MOST_TURNS = 5
@@ -54,6 +55,7 @@ class Birth:
     kinds: int
     operands: tuple[Sample, ...] = ()
     evidence: str | None = None
+    damage: Damage | None = None
     related: tuple[Act, ...] = ()
     """What came before: the lines that wrote a misused sentinel, or added an epsilon that was lost."""
     uncertain: str | None = None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tensorsan._origin.ops import Rule
-from tensorsan._report import Frame, Values
+from tensorsan._report import Damage, Frame, Values
 from tensorsan.formats import Format
 
 if TYPE_CHECKING:
@@ -197,6 +197,8 @@ class Event:
     rerun: str | None = None
     operands_at: Callable[[Value], str | None] | None = None
     """Describes the operands at an output's first bad index, for as long as they are at hand."""
+    damage_of: Callable[[Value], Damage | None] | None = None
+    """Maps an output's bad values, for as long as it is at hand."""
 
     def __init__(
         self,

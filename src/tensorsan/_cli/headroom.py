@@ -1,0 +1,50 @@
+"""`tensorsan headroom`: how an ONNX model fares in a narrower format."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorsan._api.headroom import narrow_format
+from tensorsan._cli.onnx_options import Shape, refuse_shape_with_inputs
+from tensorsan._cli.options import HtmlPath, JsonPath, Verbose, save_report
+from tensorsan._cli.status import status_of
+from tensorsan._errors import TensorsanError
+from tensorsan._render.terminal import print_report
+
+
+def headroom(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A float32 ONNX model.", readable=False)],
+    # The shell turns `--inputs batches/*.npz` into one option and many arguments.
+    more_inputs: Annotated[list[Path] | None, typer.Argument(metavar="[FILE]...", hidden=True, readable=False)] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE...", help="Batches: .npz files of named arrays, or their folder.", readable=False),
+    ] = None,
+    shape: Shape = None,
+    dtype: Annotated[str, typer.Option(metavar="FORMAT", help="float16, bfloat16, or a float8 format.")] = "float16",
+    write: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the model in mixed precision.", readable=False)
+    ] = None,
+    json: JsonPath = None,
+    html: HtmlPath = None,
+    verbose: Verbose = False,
+) -> None:
+    """Say whether a model survives float16, bfloat16 or float8, and which nodes to keep in float32."""
+    from tensorsan._headroom.onnx_subject import onnx_headroom
+    from tensorsan._onnx import feeds, seeds
+
+    try:
+        format = narrow_format(dtype)
+    except ValueError as error:
+        raise TensorsanError(f"--dtype: {error}") from None
+    paths = [*(inputs or ()), *(more_inputs or ())]
+    if model.suffix in feeds.SUFFIXES and paths and paths[-1].suffix == ".onnx":
+        model, paths = paths[-1], [*paths[:-1], model]
+    refuse_shape_with_inputs(shape, paths)
+    batches = [(str(file), feeds.read(file)) for path in paths for file in feeds.files_at(path)]
+    report = onnx_headroom(model, batches or [("", None)], format, write, seeds.parse_shapes(shape or ()))
+    print_report(report, sys.stdout, verbose=verbose)
+    save_report(report, json=json, html=html)
+    raise typer.Exit(status_of(report))

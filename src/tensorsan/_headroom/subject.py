@@ -1,0 +1,73 @@
+"""What `assess` needs of a model, whatever its framework, and how far a run lies from float32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tensorsan._headroom.survey import LEAST_MASK, MARGIN, Survey
+from tensorsan._report import Note, Origin, Report
+
+Outputs = Sequence[np.ndarray[Any, Any]]
+Keep = frozenset[str]
+
+
+class Run(NamedTuple):
+    report: Report
+    outputs: Outputs | None
+    """None if the run did not end."""
+
+
+class Subject(Protocol):
+    """A float32 model with its batches, which go by number. Its parts are nodes or modules."""
+
+    survey: Survey
+    conversion: str
+    batches: Sequence[Any]
+
+    def measure(self) -> list[Outputs]:
+        """Run every batch in float32, and fill the survey. This comes first."""
+
+    def run(self, batch: int, keep: Keep | None) -> Run:
+        """Run the conversion under blame, or with None the model as it is."""
+
+    def without_margin(self, batches: Sequence[int]) -> Keep:
+        """The parts whose values come too near the limit."""
+
+    def parts(self) -> list[str]:
+        """All that could be kept, the smaller first."""
+
+    def listed(self, keep: Keep) -> tuple[str, ...]:
+        """In the order in which they run."""
+
+    def is_kept(self, name: str, keep: Keep) -> bool: ...
+
+    def origin_in(self, part: str) -> Origin: ...
+
+    def share_converted(self, keep: Keep) -> float | None: ...
+
+    def notes(self) -> Sequence[Note]: ...
+
+
+def error_of(outputs: Outputs | None, reference: Outputs, limit: float) -> float:
+    """The relative L2 error of the worst output. For integers it is the share that differ."""
+    if outputs is None or [each.shape for each in outputs] != [each.shape for each in reference]:
+        return math.inf
+    return max((_error(got, right, limit) for got, right in zip(outputs, reference, strict=True)), default=0.0)
+
+
+def _error(got: np.ndarray[Any, Any], right: np.ndarray[Any, Any], limit: float) -> float:
+    if right.dtype.kind in "biuOSU":
+        return float(np.mean(got != right)) if right.size else 0.0
+    wide = np.complex128 if right.dtype.kind == "c" else np.float64
+    got, right = got.astype(wide), right.astype(wide)
+    masked = (right <= -LEAST_MASK) & (got <= -limit / MARGIN) & (right == right.min(initial=0))
+    alike = masked | (np.isnan(got) & np.isnan(right)) | (np.isinf(right) & (got == right))
+    got, right = got[~alike], right[~alike]
+    if not (np.isfinite(got).all() and np.isfinite(right).all()):
+        return math.inf
+    distance, length = float(np.linalg.norm(got - right)), float(np.linalg.norm(right))
+    return distance / length if length else distance

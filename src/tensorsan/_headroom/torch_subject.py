@@ -1,0 +1,145 @@
+"""A PyTorch model as the subject of `headroom`. Its parts are modules."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tensorsan._headroom.subject import Keep, Outputs, Run
+from tensorsan._headroom.survey import Survey
+from tensorsan._headroom.torch_mixed import Mixed
+from tensorsan._headroom.torch_surveyor import Surveyor
+from tensorsan._origin.advice import CAUSES
+from tensorsan._report import Finding, Note, Origin, Report, Symptom
+from tensorsan.formats import Format
+
+
+class TorchSubject:
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Sequence[Any],
+        format: Format,
+        conversion: str,
+        locate: Callable[[Callable[[], object]], Report],
+    ) -> None:
+        if isinstance(model, torch.jit.ScriptModule):
+            raise TypeError(
+                "headroom cannot convert the modules inside TorchScript; give it the model before scripting"
+            )
+        narrow = (f"{name} is {each.dtype}" for name, each in model.named_parameters() if _is_narrow(each))
+        if which := next(narrow, None):
+            raise ValueError(f"headroom starts from a float32 model, but {which}; ts.locate checks a model as it is")
+        self.survey, self.conversion, self.batches = Survey(format), conversion, batches
+        self._mixed, self._locate = Mixed(model, format, conversion), locate
+
+    def measure(self) -> list[Outputs]:
+        references = []
+        for batch in self.batches:
+            with Surveyor(self.survey, self._mixed) as surveyor:
+                result = self._mixed(batch)
+            for tensor in _tensors_in(result):
+                self.survey.returned(surveyor.mark_of(tensor))
+            references.append(_arrays(result))
+        return references
+
+    def run(self, batch: int, keep: Keep | None) -> Run:
+        self._mixed.convert(keep)
+        results = []
+
+        def call() -> object:
+            results.append(self._mixed(self.batches[batch]))
+            return results[0]
+
+        try:
+            report = self._locate(call)
+        except RuntimeError as error:
+            return Run(Report(findings=(self._refusal(error),)), None)
+        if keep is not None:
+            report = dataclasses.replace(report, findings=tuple(map(self._after_conversion, report.findings)))
+        return Run(report, _arrays(results[0]) if results else None)
+
+    def without_margin(self, batches: Sequence[int]) -> Keep:
+        """Float32 magnitudes cannot tell, since a model may widen values itself. So look at the converted run."""
+        unfit = {
+            each.name for each in self.survey.constants() if each.max_abs > self.survey.format.max and not each.mask
+        }
+        keep = frozenset(module for module, name, _ in self._mixed.constants() if name in unfit)
+        for batch in batches:
+            while part := self._first_without_margin(batch, keep):
+                keep |= {part}
+        return keep
+
+    def parts(self) -> list[str]:
+        return sorted(self._mixed.modules, key=lambda name: len(list(self._mixed.modules[name].modules())))
+
+    def listed(self, keep: Keep) -> tuple[str, ...]:
+        order = dict.fromkeys((*(layer.name for layer in self.survey.layers(bool)), *self._mixed.modules))
+        return tuple(name for name in order if name in keep and not self.is_kept(name, keep - {name}))
+
+    def is_kept(self, name: str, keep: Keep) -> bool:
+        return self._mixed.is_kept(name, keep)
+
+    def origin_in(self, part: str) -> Origin:
+        return Origin(module=part or None, phase="forward")
+
+    def share_converted(self, keep: Keep) -> float | None:
+        sizes = {name: sum(map(Tensor.numel, self._mixed.matrices(name).values())) for name in self._mixed.modules}
+        whole = sum(sizes.values())
+        return sum(size for name, size in sizes.items() if not self.is_kept(name, keep)) / whole if whole else None
+
+    def notes(self) -> Sequence[Note]:
+        return ()
+
+    def _first_without_margin(self, batch: int, keep: Keep) -> str | None:
+        """Only the first counts: keeping it widens what follows, and after an overflow all values are wrong."""
+        self._mixed.convert(keep)
+        surveyor, refusing = Surveyor(Survey(self.survey.format), self._mixed), []
+        try:
+            with surveyor:
+                self._mixed(self.batches[batch])
+        except RuntimeError:
+            refusing = self._mixed.running[::-1]
+        large = (part for each in surveyor.large if not each.mark.mask for part in (each.maker, each.module))
+        return next((part for part in (*large, *refusing) if part and not self.is_kept(part, keep)), None)
+
+    def _refusal(self, error: RuntimeError) -> Finding:
+        name = self.survey.format.name
+        return Finding(
+            self.origin_in(self._mixed.running[-1] if self._mixed.running else ""),
+            "cast_overflow" if "overflow" in str(error) else "unknown",
+            f"It runs in float32, but after the conversion PyTorch raises: {error}",
+            "Keep this module in float32, or take its constants and new tensors' dtype from its operands.",
+            Symptom("refusal", f"The model does not run in {name}"),
+        )
+
+    def _after_conversion(self, finding: Finding) -> Finding:
+        """The weights were sound in float32."""
+        if finding.cause != "bad_weight":
+            return finding
+        format = self.survey.format
+        explanation = CAUSES["cast_overflow"].explanation.format(limit=f"{format.max:,g}", format=format.name)
+        fix = "Keep this weight's module in float32."
+        return dataclasses.replace(finding, cause="cast_overflow", explanation=explanation, fix=fix)
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype is not torch.float32
+
+
+def _tensors_in(item: Any) -> Iterator[Tensor]:
+    if isinstance(item, Tensor):
+        yield item
+    elif isinstance(item, Mapping | list | tuple):
+        for each in item.values() if isinstance(item, Mapping) else item:
+            yield from _tensors_in(each)
+    elif dataclasses.is_dataclass(item):
+        yield from _tensors_in([getattr(item, field.name) for field in dataclasses.fields(item)])
+
+
+def _arrays(result: Any) -> Outputs:
+    return [(each.float() if each.is_floating_point() else each).numpy(force=True) for each in _tensors_in(result)]

@@ -1,0 +1,149 @@
+"""The ops that run subgraphs or only regroup tensors. They are done here, so that the nodes inside are watched too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from onnx import TensorProto, ValueInfoProto, helper
+
+from tensorsan._onnx.plan import Step
+from tensorsan._onnx.tensors import Tensor
+
+if TYPE_CHECKING:
+    from tensorsan._onnx.interpreter import Scope
+
+Items = list[Any]
+
+
+def _if(scope: Scope, step: Step, inputs: Items) -> Items:
+    return scope.call(step.bodies["then_branch" if _holds(scope, step, inputs[0]) else "else_branch"], ())
+
+
+def _loop(scope: Scope, step: Step, inputs: Items) -> Items:
+    body = step.bodies["body"]
+    most, condition, *carried = inputs + [None] * (2 - len(inputs))
+    going = condition or _made(scope, step, np.array(True))
+    turns: list[Items] = []
+    while (most is None or len(turns) < most.array.item()) and _holds(scope, step, going):
+        turn = np.full([1] * len(body.graph.input[0].type.tensor_type.shape.dim), len(turns), np.int64)
+        going, *results = scope.call(body, [_made(scope, step, turn), going, *carried])
+        carried = results[: len(carried)]
+        turns.append(results[len(carried) :])
+    gathered = enumerate(body.graph.output[1 + len(carried) :])
+    return carried + [_stacked(scope, step, [turn[index] for turn in turns], declared) for index, declared in gathered]
+
+
+def _scan(scope: Scope, step: Step, inputs: Items) -> Items:
+    if scope.opset < 9:
+        return _scan_of_batches(scope, step, inputs)
+    return _scan_once(scope, step, inputs, step.attributes.get("scan_input_directions"))
+
+
+def _scan_once(
+    scope: Scope, step: Step, inputs: Items, backwards: Sequence[int] | None, most: int | None = None
+) -> Items:
+    body, given = step.bodies["body"], step.attributes
+    split = len(inputs) - given["num_scan_inputs"]
+    state, scanned = inputs[:split], inputs[split:]
+    views = []
+    for index, tensor in enumerate(scanned):
+        view = np.moveaxis(tensor.array, _at(given.get("scan_input_axes"), index), 0)[:most]
+        views.append(view[::-1] if _at(backwards, index) else view)
+    if len({len(view) for view in views}) > 1:
+        raise ValueError(f"the operands that it scans differ in length: {[len(view) for view in views]}")
+    turns: list[Items] = []
+    for turn in range(len(views[0])):
+        rows = [_made(scope, step, view[turn, ...], whole) for view, whole in zip(views, scanned, strict=True)]
+        results = scope.call(body, [*state, *rows])
+        state = results[:split]
+        turns.append(results[split:])
+    for index, declared in enumerate(body.graph.output[split:]):
+        parts = [turn[index] for turn in turns][:: -1 if _at(given.get("scan_output_directions"), index) else 1]
+        state.append(_stacked(scope, step, parts, declared, _at(given.get("scan_output_axes"), index)))
+    return state
+
+
+def _scan_of_batches(scope: Scope, step: Step, inputs: Items) -> Items:
+    """Before opset 9 each operand had a batch axis, and each row a length of its own."""
+    lengths, *batched = inputs
+    split, rows = len(batched) - step.attributes["num_scan_inputs"], []
+    for row in range(len(batched[-1].array)):
+        operands = [_made(scope, step, whole.array[row, ...], whole) for whole in batched]
+        results = _scan_once(scope, step, operands, step.attributes.get("directions"), lengths and lengths.array[row])
+        for index, short in enumerate(results[split:], split):
+            padding = [(0, batched[-1].array.shape[1] - len(short.array))] + [(0, 0)] * (short.array.ndim - 1)
+            results[index] = _made(scope, step, np.pad(short.array, padding), short)
+        rows.append(results)
+    declared = enumerate(step.bodies["body"].graph.output)
+    return [_stacked(scope, step, [row[index] for row in rows], each) for index, each in declared]
+
+
+def _sequence_map(scope: Scope, step: Step, inputs: Items) -> Items:
+    turns = [
+        scope.call(step.bodies["body"], [item[index] if isinstance(item, list) else item for item in inputs])
+        for index in range(len(inputs[0]))
+    ]
+    return [[turn[index] for turn in turns] for index in range(len(step.outputs))]
+
+
+def _sequence_insert(scope: Scope, step: Step, inputs: Items) -> Items:
+    sequence, tensor, position = (*inputs, None)[:3]
+    index = len(sequence) if position is None else position.array.item()
+    if abs(index) > len(sequence):
+        raise IndexError(f"a sequence of {len(sequence)} has no position {index}")
+    return [[*sequence[:index], tensor, *sequence[index:]]]
+
+
+def _sequence_erase(scope: Scope, step: Step, inputs: Items) -> Items:
+    sequence, position = list(inputs[0]), (*inputs, None)[1]
+    del sequence[-1 if position is None else position.array.item()]
+    return [sequence]
+
+
+def _optional_element(scope: Scope, step: Step, inputs: Items) -> Items:
+    if inputs[0] is None:
+        raise ValueError("its operand is empty")
+    return inputs
+
+
+def _holds(scope: Scope, step: Step, condition: Tensor) -> bool:
+    scope.watcher.decides(step, condition)
+    return bool(condition.array.item())
+
+
+def _made(scope: Scope, step: Step, array: Any, *sources: Tensor, op: str = "Slice") -> Tensor:
+    tensor = Tensor(array)
+    scope.watcher.ran(step, op, sources, [tensor])
+    return tensor
+
+
+def _stacked(scope: Scope, step: Step, parts: list[Tensor], declared: ValueInfoProto, axis: int = 0) -> Tensor:
+    if parts:
+        return _made(scope, step, np.stack([part.array for part in parts], axis), *parts, op="Concat")
+    element = declared.type.tensor_type
+    dtype = helper.tensor_dtype_to_np_dtype(element.elem_type or TensorProto.FLOAT)
+    return _made(scope, step, np.moveaxis(np.empty([0, *(dim.dim_value for dim in element.shape.dim)], dtype), 0, axis))
+
+
+def _at(settings: Sequence[int] | None, index: int) -> int:
+    return settings[index] if settings else 0
+
+
+CONTROL: dict[str, Callable[[Scope, Step, Items], Items]] = {
+    "If": _if,
+    "Loop": _loop,
+    "Scan": _scan,
+    "Identity": lambda scope, step, inputs: inputs,
+    "Optional": lambda scope, step, inputs: inputs or [None],
+    "OptionalGetElement": _optional_element,
+    "OptionalHasElement": lambda scope, step, inputs: [_made(scope, step, np.array((*inputs, None)[0] is not None))],
+    "SequenceAt": lambda scope, step, inputs: [inputs[0][inputs[1].array.item()]],
+    "SequenceConstruct": lambda scope, step, inputs: [inputs],
+    "SequenceEmpty": lambda scope, step, inputs: [[]],
+    "SequenceErase": _sequence_erase,
+    "SequenceInsert": _sequence_insert,
+    "SequenceLength": lambda scope, step, inputs: [_made(scope, step, np.array(len(inputs[0]), np.int64))],
+    "SequenceMap": _sequence_map,
+}

@@ -1,0 +1,11 @@
+"""What can be wrong with a model, or with what it is given."""
+
+from tensorsan._errors import TensorsanError
+
+
+class ModelError(TensorsanError):
+    """An ONNX model cannot be read, run or written."""
+
+
+class FeedError(TensorsanError, ValueError):
+    """The inputs do not suit the model."""

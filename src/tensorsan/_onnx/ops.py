@@ -1,0 +1,140 @@
+"""What is known about ONNX's ops: the rule of blame that each follows, and advice in ONNX's own words."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import TypeVar
+
+from tensorsan._origin.advice import Fixes
+from tensorsan._origin.ops import Role, Rule, rule_for
+
+_T = TypeVar("_T")
+
+RANDOM = frozenset(
+    ["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial", "Dropout"]
+)
+PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
+SHAPE_ONLY = frozenset({"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"})
+"""They do not read their operand's values."""
+CASTS = frozenset({"Cast", "CastLike"})
+FROM_INTEGERS = frozenset({"DequantizeLinear", "com.microsoft.DequantizeLinear", "com.microsoft.GatherBlockQuantized"})
+"""Their integer operands are data, and no counts."""
+
+# An op that is not listed computes, and may bear anything.
+_RULES = {
+    "clone": "Reshape Flatten Squeeze Unsqueeze Transpose DepthToSpace SpaceToDepth ReverseSequence",
+    "cat": "Concat ConcatFromSequence",
+    "_to_copy": "Cast CastLike",
+    "index": """Gather GatherElements GatherND Slice Split SplitToSequence Compress Expand Tile Trilu Pad OneHot Unique
+        CenterCropPad MaxUnpool TensorScatter ai.onnx.ml.ArrayFeatureExtractor""",
+    "scatter": "Scatter ScatterElements ScatterND",
+    "where": "Where",
+    "full": "ConstantOfShape",
+    "amax": "ReduceMax ReduceMin MaxPool GlobalMaxPool MaxRoiPool",
+    "clamp": "Clip",
+    "maximum": "Max",
+    "minimum": "Min",
+    "relu": "Relu ThresholdedRelu",
+    "topk": "TopK",
+    "argmax": "ArgMax",
+    "argmin": "ArgMin",
+    "multinomial": "Multinomial",
+    "quantize_per_tensor": "QuantizeLinear DynamicQuantizeLinear com.microsoft.QuantizeLinear",
+    "isnan": "IsNaN",
+    "isinf": "IsInf",
+    "eq": "Equal",
+    "gt": "Greater GreaterOrEqual Less LessOrEqual",
+    "logical_not": "Not",
+    "add": "Add Sum",
+    "sub": "Sub",
+    "mul": "Mul",
+    "div": "Div",
+    "pow": "Pow",
+    "fmod": "Mod",
+    "native_dropout": "Dropout",
+    "leaky_relu": "LeakyRelu PRelu Shrink",
+    "elu": "Elu Selu Celu",
+    "sigmoid": "Sigmoid HardSigmoid Softsign",
+    "silu": "Swish HardSwish",
+    "gelu": "Gelu com.microsoft.Gelu com.microsoft.FastGelu com.microsoft.BiasGelu com.microsoft.QuickGelu",
+    "sign": "Sign Hardmax",
+    "sum": "ReduceSum ReduceL1 ReduceSumSquare",
+    "cumsum": "CumSum",
+    "prod": "ReduceProd CumProd",
+    "mean": "ReduceMean AveragePool GlobalAveragePool",
+    "linalg_vector_norm": "ReduceL2 LpPool GlobalLpPool",
+    "logsumexp": "ReduceLogSumExp",
+    "log": "Log ReduceLogSum",
+    "_linalg_det": "Det",
+    "_softmax": """Softmax LogSoftmax Attention com.microsoft.Attention com.microsoft.MultiHeadAttention
+        com.microsoft.GroupQueryAttention""",
+    "nll_loss_forward": "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss",
+    "native_layer_norm": """LayerNormalization RMSNormalization GroupNormalization InstanceNormalization
+        SimplifiedLayerNormalization com.microsoft.SkipLayerNormalization""",
+    "grid_sampler_2d": "GridSample",
+    **{
+        name.lower(): name
+        for name in ["Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Floor", "Mish", "Neg", "Reciprocal", "Round", "Sin", "Sinh", "Softplus", "Sqrt", "Tan", "Tanh"]
+    },
+}
+RULE_NAMES = {op: name for name, ops in _RULES.items() for op in ops.split()}
+
+_TO_INTEGERS = Rule("_to_copy", Role.CHOOSE, casts=True)
+_TO_FLOATS = dataclasses.replace(rule_for("_to_copy"), role=Role.MOVE)
+_SPECIAL = {
+    "ReduceLogSum": {"elementwise": False},
+    # They pick among their operand's values or add them up, as an attribute says.
+    "ScatterElements": {"role": Role.COMPUTE},
+    "ScatterND": {"role": Role.COMPUTE},
+}
+
+
+def operands_read(op: str, inputs: Sequence[_T]) -> Sequence[_T]:
+    """Those whose values go into the result."""
+    return () if op in SHAPE_ONLY else inputs[:1] if op in CASTS or op == "QuantizeLinear" else inputs
+
+
+@functools.cache
+def rule_of(op: str, *, gives: str = "floats") -> Rule:
+    """`gives` is "floats", "integers" or "booleans": a cast or a quantizer means something else for each."""
+    name = RULE_NAMES.get(op, op)
+    if op in CASTS:
+        return {"floats": _TO_FLOATS, "integers": _TO_INTEGERS}.get(gives) or rule_for("gt")
+    if op == "QuantizeLinear" and gives == "floats":
+        return _TO_FLOATS
+    return dataclasses.replace(rule_for(name), **_SPECIAL.get(op, {}))  # type: ignore[arg-type]
+
+
+_OVERFLOWS = ("overflow", "absorbed_overflow")
+_HEADROOM = "`tensorsan headroom` on the float32 model finds the nodes to keep, and writes that model."
+FIXES: Fixes = (
+    (("overflow", "cast_overflow"), "", "mask", "Use -1e4 as the mask, or choose with Where and do not add it."),
+    (
+        _OVERFLOWS,
+        "Exp Sinh Cosh",
+        "",
+        "Use a stable op (Sigmoid, Softplus, LogSoftmax, ReduceLogSumExp), or put a Clip before this one.",
+    ),
+    (_OVERFLOWS, "ReduceProd CumProd Det", "", "Work with a sum of logarithms."),
+    (_OVERFLOWS, "", "narrow", f"Keep this node and those that read its result in float32. {_HEADROOM}"),
+    (("cast_overflow",), "", "narrow", f"Keep this value in float32, or put a Clip before the cast. {_HEADROOM}"),
+    (("misused_sentinel",), "Mul", "", "0 * Inf and 0 * NaN are NaN. Choose with Where, not by a product."),
+    (("misused_sentinel",), "", "", "Take those elements out with Where before this node, or use a finite constant."),
+    (("division_by_zero",), "Log ReduceLogSum", "", "Keep the operand above zero with a Clip, or use LogSoftmax."),
+    (
+        ("division_by_zero",),
+        "",
+        "",
+        "Keep the divisor away from zero with a Clip, or add an epsilon that {format} holds.",
+    ),
+    (
+        ("domain_error",),
+        "",
+        "",
+        "If only rounding took the operand out of the op's domain, Clip it; else mend its maker.",
+    ),
+    (("bad_weight",), "", "", "Export or convert the model again; `tensorsan scan` lists every bad weight."),
+    (("bad_input",), "", "", "Clean those values, or mask them, before they are fed to the model."),
+)

@@ -1,0 +1,97 @@
+"""The terminal's rows for `headroom`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from tensorsan._render import phrases
+from tensorsan._render.findings import findings_rows
+from tensorsan._render.row import Row, caveat_rows, section
+from tensorsan._report import Report
+from tensorsan._report.headroom import Headroom, Layer
+
+_MOST_LAYERS = 5
+_MOST_KEPT = 12
+_WORTH_TELLING = 0.01
+
+
+def headroom_rows(report: Report, verbose: bool) -> Iterator[Row]:
+    headroom = report.headroom
+    assert headroom is not None
+    yield _verdict(report, headroom)
+    yield Row()
+    shown = report.findings if verbose else report.findings[:1]
+    yield from findings_rows(shown, verbose)
+    if more := len(report.findings) - len(shown):
+        yield from (Row(f"  And {phrases.count(more, 'more finding')} (--verbose lists them).", tone="aside"), Row())
+    real = sorted((layer for layer in headroom.layers if not layer.mask), key=lambda layer: -layer.max_abs)
+    flushing = sorted((each for each in headroom.layers if each.flushed >= _WORTH_TELLING), key=lambda x: -x.flushed)
+    masks = [layer for layer in headroom.layers if layer.mask]
+    yield from section("largest", _capped([_magnitude(layer, headroom) for layer in real], _MOST_LAYERS, verbose))
+    yield from section("to zero", _capped([_flushing(layer) for layer in flushing], _MOST_LAYERS, verbose))
+    yield from section(
+        "constants", _capped([_unfit(each, headroom) for each in headroom.constants], _MOST_LAYERS, verbose)
+    )
+    if masks and verbose:
+        yield from section("masks", (_magnitude(layer, headroom) for layer in masks))
+    elif masks:
+        yield Row(f"{phrases.count(len(masks), 'op')} reach the limit only with a mask, which is harmless", "masks")
+    yield from section("keep", _capped([Row(name, tone="place") for name in headroom.keep], _MOST_KEPT, verbose))
+    yield from section("error", _errors(headroom))
+    if headroom.written:
+        yield Row(headroom.written, "written", "good")
+    yield from caveat_rows(report, verbose)
+
+
+def _verdict(report: Report, headroom: Headroom) -> Row:
+    way = f"under {headroom.dtype} autocast" if headroom.conversion == "autocast" else f"in {headroom.dtype}"
+    kept = phrases.count(len(headroom.keep), "part")
+    if headroom.error is None:
+        return Row("The model fails in float32 already.", tone="bad")
+    if report.findings and headroom.error <= headroom.tolerance and headroom.keep:
+        return Row(f"The model fails {way}, and is right with {kept} kept in float32.", tone="bad")
+    if report.findings:
+        return Row(f"The model fails {way}.", tone="bad")
+    text = f"No finding {way}, on these inputs" + (", but not everything was checked." if report.unchecked else ".")
+    margin = f" For a 2x margin, keep {kept} in float32." if headroom.keep else ""
+    return Row(text + margin, tone="doubt" if report.unchecked else "good")
+
+
+def _errors(headroom: Headroom) -> Iterator[Row]:
+    if headroom.error is None or headroom.plain_error is None:
+        return
+    yield Row(f"{_percent(headroom.plain_error)} with everything converted (relative L2 against float32)", prose=True)
+    if headroom.keep:
+        on = f"{headroom.held_out} held-out of {headroom.batches} batches" if headroom.held_out else "the same inputs"
+        tone = "good" if headroom.error <= headroom.tolerance else "bad"
+        yield Row(f"{_percent(headroom.error)} with those kept, on {on}", tone=tone, prose=True)  # type: ignore[arg-type]
+    if headroom.converted is not None:
+        yield Row(f"{headroom.converted:.0%} of the matrix weights end in {headroom.dtype}", prose=True)
+
+
+def _magnitude(layer: Layer, headroom: Headroom) -> Row:
+    share = layer.max_abs / headroom.limit
+    against = f"{share:,.3g}x the limit" if share > 1 else f"{share:.0%} of the limit"
+    tone = "doubt" if share > 1 and not layer.mask else "plain"
+    return Row(f"{layer.max_abs:<10.3g}{against:<20}{layer.name} ({layer.op})", tone=tone)  # type: ignore[arg-type]
+
+
+def _flushing(layer: Layer) -> Row:
+    return Row(f"{f'{layer.flushed:.0%} of its non-zero values':<30}{layer.name} ({layer.op})")
+
+
+def _unfit(constant: Layer, headroom: Headroom) -> Row:
+    too_large = "a mask, harmless" if constant.mask else "too large"
+    what = too_large if constant.max_abs > headroom.limit else f"{constant.flushed:.0%} becomes zero"
+    return Row(f"{constant.max_abs:<10.3g}{what:<20}{constant.name} ({constant.op})")
+
+
+def _capped(rows: Sequence[Row], most: int, verbose: bool) -> Iterator[Row]:
+    yield from rows if verbose else rows[:most]
+    if not verbose and len(rows) > most:
+        yield Row(f"and {len(rows) - most:,} more (--verbose lists them)", tone="aside")
+
+
+def _percent(error: float) -> str:
+    return f"{error * 100:.3g}%" if math.isfinite(error) else "no finite result"

@@ -10,6 +10,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from tensorsan._errors import TensorsanError
+from tensorsan._log import log
 
 KERNEL_NAME = b"tensorsan_census"
 VARIANTS = range(3)
@@ -43,6 +44,7 @@ def cached_kernel(code: int, variant: int, architecture: int) -> bytes:
         # The driver trusts what it loads, so a file that a crash cut short must not reach it.
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
+    log.debug("compiling a census kernel for sm_%d, to be kept as %s", architecture, path)
     cubin = compile_kernel(code, variant, architecture)
     draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
     with contextlib.suppress(OSError):

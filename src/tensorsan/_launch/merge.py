@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from tensorsan._launch.parts import Part
-from tensorsan._report import Finding, Ignored, Report, Unchecked
+from tensorsan._report import Finding, Ignored, Magnitudes, Report, Unchecked
+from tensorsan.status import Explanation
 
 _COLLECTIVE = "c10d."
 _EARLIER_THREAD = "it was running before PyTorch was imported; import torch before starting any thread"
@@ -34,6 +35,8 @@ class Evidence:
     living: Set[int] = frozenset()
     unarmed: Sequence[str] = ()
     untraced: Mapping[int, str] = field(default_factory=dict)
+    statuses: tuple[Explanation, ...] = ()
+    """The GPU errors that the program died of."""
 
     @property
     def traced(self) -> bool:
@@ -55,6 +58,8 @@ def merge(evidence: Evidence) -> Report:
         warnings=tuple(dict.fromkeys(note for report in reports for note in report.warnings)),
         ignored=_merge_ignored(birth for report in reports for birth in report.ignored),
         unchecked=tuple(dict.fromkeys(unchecked)),
+        statuses=evidence.statuses,
+        magnitudes=_magnitudes(reports, findings),
     )
 
 
@@ -66,6 +71,12 @@ def _merge_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     for finding in real or ordered:
         firsts.setdefault(replace(finding.origin, step=None, rank=None), finding)
     return tuple(firsts.values())
+
+
+def _magnitudes(reports: Sequence[Report], findings: Sequence[Finding]) -> tuple[Magnitudes, ...]:
+    """Those of the process that has the first finding, or else of the first that has any."""
+    ranked = sorted(reports, key=lambda report: not (findings and findings[0] in report.findings))
+    return next((report.magnitudes for report in ranked if report.magnitudes), ())
 
 
 def _merge_ignored(births: Iterable[Ignored]) -> tuple[Ignored, ...]:

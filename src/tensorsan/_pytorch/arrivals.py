@@ -16,11 +16,13 @@ from tensorsan._pytorch.counter import FORMATS
 from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Plan
 from tensorsan._pytorch.recorder import Recorder, flatten
+from tensorsan._report import Finding
 
 _NAMES_NON_FINITE = re.compile(r"(?<![a-z])(inf|infinity|nan)(?![a-z])", re.IGNORECASE)
 _LITERAL = re.compile(r"[tT]ensor\(\s*[\[(\s]*[-+]?[\d.](?!.*\bfor\b)", re.DOTALL)
 _NUMBER = re.compile(r"(?<![\w.])\d[\d_]*\.?\d*(?:[eE][-+]?\d+)?")
 _MOST_INPUTS = 4096
+_COLLECTIVE = "c10d."
 _FROM_ANOTHER_RANK = "it arrived from another rank; that rank's report has the origin"
 
 
@@ -66,11 +68,15 @@ def collective(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: Fr
         known = [value for part in parts for value in storages.recorded(part)]
         known += [value for record in unread if record.writer for value in record.writer.inputs]
         own = tuple(dict.fromkeys(value for value in known if not value.finite))[:_MOST_INPUTS]
-        op = "c10d." + plan.name.partition(".")[2]
+        op = _COLLECTIVE + plan.name.partition(".")[2]
         writer = Writer(op, *recorder.whereabouts.of(frame), "bad_input", own, _FROM_ANOTHER_RANK, remote=True)
         for part in parts:
             storages.expose(part, writer)
     return result
+
+
+def is_from_another_rank(finding: Finding) -> bool:
+    return (finding.origin.op or "").startswith(_COLLECTIVE)
 
 
 def copy_into(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:

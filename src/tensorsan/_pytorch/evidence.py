@@ -1,4 +1,4 @@
-"""The operands at an output's first bad index, as in "0 / 0 at [3, 3]"."""
+"""What tensors show while they are at hand: the operands, as in "0 / 0 at [3, 3]", and where the bad values lie."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from typing import Any
 
 import torch
 
+from tensorsan._origin.damage import damage_of
+from tensorsan._origin.evidence import number_text, phrase
 from tensorsan._origin.ops import Rule
 from tensorsan._origin.tape import Value
-from tensorsan._pytorch.private import unobserved
+from tensorsan._pytorch.private import dense_parts, unobserved
+from tensorsan._pytorch.storages import values_in
+from tensorsan._report import Damage
 
 
 def operands_at(rule: Rule, operands: Sequence[Any], overwritten: Sequence[Any], output: Value) -> str | None:
@@ -22,17 +26,10 @@ def operands_at(rule: Rule, operands: Sequence[Any], overwritten: Sequence[Any],
             gone = any(operand is tensor for tensor in overwritten)
             numbers.append("(overwritten)" if gone else _element(operand, index, output))
         elif isinstance(operand, int | float | complex):
-            numbers.append(_text(operand))
+            numbers.append(number_text(operand))
     if not numbers or None in numbers or numbers == ["(overwritten)"]:
         return None
-    where = f" at {list(index)}" if index else ""
-    if rule.casts:
-        return f"it was {numbers[-1]}{where}"
-    if rule.name == "addcdiv" and len(numbers) > 2:
-        return f"{numbers[1]} / {numbers[2]}{where}"
-    if rule.symbol and len(numbers) == 2:
-        return f"{numbers[0]} {rule.symbol} {numbers[1]}{where}"
-    return f"{rule.name}({', '.join(map(str, numbers))}){where}"
+    return phrase(rule, numbers, index)
 
 
 def _element(tensor: torch.Tensor, index: tuple[int, ...], output: Value) -> str | None:
@@ -43,8 +40,19 @@ def _element(tensor: torch.Tensor, index: tuple[int, ...], output: Value) -> str
     if None in own:
         return None
     with unobserved(), torch.no_grad():
-        return _text(tensor[tuple(own)].item())
+        return number_text(tensor[tuple(own)].item())
 
 
-def _text(number: complex) -> str:
-    return f"{number + 0:.6g}".replace("nan", "NaN").replace("inf", "Inf")
+def damage_in(tensors: Sequence[torch.Tensor], output: Value) -> Damage | None:
+    """The grid of whichever of an op's output tensors holds the value."""
+    for tensor in tensors:
+        for part in dense_parts(tensor) or ():
+            if part.shape == output.shape and output in values_in(part.untyped_storage()):
+                with unobserved(), torch.no_grad():
+                    return damage_of(part, _is_finite)
+    return None
+
+
+def _is_finite(block: torch.Tensor) -> Any:
+    # The narrowest formats have no test of their own.
+    return (block.float() if block.element_size() == 1 else block).isfinite().cpu().numpy()

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -26,6 +26,8 @@ from tensorsan._pytorch.patches import Patch, Patches, Watch
 from tensorsan._pytorch.recorder import Recorder
 from tensorsan._pytorch.storages import FIRST_USE
 from tensorsan._report import Finding, Report
+
+Curve = Iterable[tuple[int, float]]
 
 _open: weakref.WeakSet[Tracer] = weakref.WeakSet()
 
@@ -55,6 +57,8 @@ class Tracer:
         self.graphs = graphs.Graphs()
         self.undelivered = self.recorder.judge.harms
         self._findings: list[Finding] = []
+        self._numbered: bool | None = None
+        """Whether there are optimizer steps to number, if a guard has said so."""
 
     @property
     def steps(self) -> int:
@@ -129,6 +133,40 @@ class Tracer:
             for value in exits.fresh_values(self.recorder, exits.tensors_in(result), at):
                 self.recorder.judge.read(value, "in the result", *at)
 
+    def resume(self, step: int | None, losses: Curve, weights: Curve) -> None:
+        """What follows is one step of a run that a guard has watched so far. It may be an optimizer's closure."""
+        recorder = self.recorder
+        self._numbered = step is not None
+        self.training.steps = step or 0
+        recorder.whereabouts.set_step(step or 0)
+        recorder.whereabouts.threads.own.has_closure = True
+        for history, curve in ((recorder.judge.ledger.losses, losses), (recorder.judge.ledger.weights, weights)):
+            for point in curve:
+                history.add(*point)
+
+    def judge_guarded(self, tensor: Tensor, kind: str, where: str, frame: FrameType, *, may_skip: bool) -> bool:
+        """A guard has found this gradient, weight, buffer or result not finite. Returns whether it is judged at all.
+
+        If the program `may_skip` the update, an overflow that its own loss scaler has seen is not.
+        """
+        recorder, judge = self.recorder, self.recorder.judge
+        with recorder.lock, private.no_torch_function():
+            at = recorder.whereabouts.of(frame)
+            values = exits.fresh_values(recorder, [tensor], at)
+            births = [strand.birth for value in values for strand in value.strands]
+            if may_skip and births and all(birth.scaled and birth.seen_by_scaler for birth in births):
+                return False
+            for value in values:
+                if kind == "result":
+                    judge.read(value, where, *at)
+                elif kind == "buffer":
+                    judge.state(value, kind, where, *at)
+                else:
+                    # No scaler will skip this step, and only a collapse convicts an overflow of scaled gradients.
+                    is_scaled = any(strand.birth.scaled for strand in value.strands[:1])
+                    judge.insist(value, "collapse" if is_scaled else kind, where, *at)
+        return True
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         active = self.mode in private.modes()
@@ -164,6 +202,8 @@ class Tracer:
             self.undelivered.clear()
             if harms:
                 program = self.training.program()
+                if self._numbered is not None:
+                    program = dataclasses.replace(program, has_optimizer=self._numbered)
                 self._findings += [self._mind_late_start(finding_of(harm, program)) for harm in harms]
             return bool(harms)
 

@@ -291,7 +291,7 @@ struct Destination {
 };
 
 // `destination` is read only after a barrier.
-inline void publish(const Tally& tally, const Destination& destination, Watch watch) {
+inline void publish(const Tally& tally, const Destination& destination, Watch watch, float* alarm = nullptr) {
     u64 word = merge_block(tally);
     const auto [slot, result, blocks] = destination;
     const u32 field = threadIdx.x;
@@ -300,6 +300,7 @@ inline void publish(const Tally& tally, const Destination& destination, Watch wa
     if (field >= kFields) return;
     const bool bad = present >> kFirst & 1;
     if (field == kPeak) slot->bound = bad ? __longlong_as_double(0x7ffll << 52) : format().value(word);
+    if (field == kFirst && bad && alarm) *alarm = 1;
     // Only the largest uint64 can look pending, and as a double it equals its neighbour.
     result->words[field] = word = word == kPending ? word - 1 : word;
     if (watch == Watch::none) return;
@@ -360,7 +361,7 @@ inline void run(const Table<capacity>& table) {
     const Tally tally = !layout || layout->is_one_row(format())
                             ? walk(Tensor<true>{entry.address, entry.length, layout}, block, blocks)
                             : walk(Tensor<false>{entry.address, entry.length, layout}, block, blocks);
-    publish(tally, destination, table.watch);
+    publish(tally, destination, table.watch, table.alarm);
 }
 
 template <Variant variant>

@@ -82,6 +82,7 @@ template <int capacity>
 struct Table {
     Slot* slots;
     void* results;  // Result, or Replays when watching
+    float* alarm;   // if there is one, it is set to 1 when any value is not finite
     Watch watch;
     u32 count;
     Proof proof;

@@ -103,6 +103,11 @@ u64 put(Queue& queue, u64 address, u64 code, nb::tuple shape, nb::tuple strides,
     return queue.put(&job, 1, pointer<void*>(stream), &claim);
 }
 
+u64 put_many(Queue& queue, nb::list requests, u64 stream, u64 alarm) {
+    std::vector<Job> jobs = make_jobs(requests);
+    return queue.put(jobs.data(), jobs.size(), pointer<void*>(stream), nullptr, pointer<float*>(alarm));
+}
+
 template <class Owner>
 nb::class_<Owner> bind_owner_of_memory(nb::module_& module, const char* name, u64 slots, u64 result_bytes) {
     nb::class_<Owner> bound(module, name);
@@ -134,11 +139,7 @@ NB_MODULE(_native, module) {
 
     bind_owner_of_memory<Queue>(module, "Queue", Queue::kSlots, sizeof(Result))
         .def("put", put, "address"_a, "code"_a, "shape"_a, "strides"_a, "stream"_a, "proof"_a = nb::none())
-        .def("put_many",
-             [](Queue& queue, nb::list requests, u64 stream) {
-                 std::vector<Job> jobs = make_jobs(requests);
-                 return queue.put(jobs.data(), jobs.size(), pointer<void*>(stream));
-             })
+        .def("put_many", put_many, "requests"_a, "stream"_a, "alarm"_a = 0)
         .def("take",
              [](Queue& queue) {
                  nb::list finished;

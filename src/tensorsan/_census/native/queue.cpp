@@ -34,9 +34,9 @@ u64 kernel_format(const Job& job) { return job.summary.code & low_bits(32); }
 
 // Calls `visit(jobs, count, variant)` for each launch: one for each format, unless its table overflows.
 template <class Visit>
-void for_each_launch(const Job* jobs, size_t count, Watch watch, Visit visit) {
+void for_each_launch(const Job* jobs, size_t count, const Target& target, Visit visit) {
     auto emit = [&](const Job* const* group, size_t size, size_t words) {
-        const bool single = size == 1 && group[0]->layout.empty() && watch == Watch::none;
+        const bool single = size == 1 && group[0]->layout.empty() && target.watch == Watch::none && !target.alarm;
         visit(group, size,
               single                 ? Variant::single
               : words <= kShortTable ? Variant::short_table
@@ -134,8 +134,8 @@ void* Gpu::kernel(u64 code, Variant variant) {
     return kernels_[key] = loaded;
 }
 
-void Gpu::prepare(const Job* jobs, size_t count, Watch watch) {
-    for_each_launch(jobs, count, watch,
+void Gpu::prepare(const Job* jobs, size_t count, const Target& target) {
+    for_each_launch(jobs, count, target,
                     [&](auto group, size_t, Variant variant) { kernel(kernel_format(**group), variant); });
 }
 
@@ -158,7 +158,7 @@ u64 Gpu::tiles_per_block(u64 tiles, bool one_tensor, const Proof& proof) const {
 
 void Gpu::launch(const Job* jobs, size_t count, void* stream, const Target& target, const Proof& proof) {
     const CurrentContext current(*this);
-    for_each_launch(jobs, count, target.watch, [&](const Job* const* group, size_t size, Variant variant) {
+    for_each_launch(jobs, count, target, [&](const Job* const* group, size_t size, Variant variant) {
         if (variant != Variant::single) return launch_table(group, size, variant, stream, target, proof);
         const Job& job = **group;
         Single single{job.address, job.length, target.slots + job.slot, static_cast<Result*>(target.results) + job.slot,
@@ -170,7 +170,7 @@ void Gpu::launch(const Job* jobs, size_t count, void* stream, const Target& targ
 void Gpu::launch_table(const Job* const* jobs, size_t count, Variant variant, void* stream, const Target& target,
                        const Proof& proof) {
     Table<kLongTable> table;  // a short table is the start of a long one
-    table.slots = target.slots, table.results = target.results, table.watch = target.watch;
+    table.slots = target.slots, table.results = target.results, table.alarm = target.alarm, table.watch = target.watch;
     table.count = u32(count), table.proof = proof;
     u64 tiles = 0, blocks = 0;
     for (size_t i = 0; i < count; ++i) tiles += jobs[i]->tiles;
@@ -232,8 +232,9 @@ Proof Queue::make_proof(const Claim& claim, u64 code, void* stream) const {
     return proof.constant < proof.limit ? proof : Proof{};
 }
 
-u64 Queue::put(Job* jobs, size_t count, void* stream, const Claim* claim) {
-    gpu_.prepare(jobs, count, Watch::none);
+u64 Queue::put(Job* jobs, size_t count, void* stream, const Claim* claim, float* alarm) {
+    const Target target{memory_.slots, memory_.results, Watch::none, alarm};
+    gpu_.prepare(jobs, count, target);
     if (broken_) throw std::runtime_error("the queue cannot be used after a failed launch");
     if (outstanding() + count > kCapacity) throw std::overflow_error("the queue is full: take results first");
     if (gpu_.is_capturing(stream))
@@ -252,7 +253,7 @@ u64 Queue::put(Job* jobs, size_t count, void* stream, const Claim* claim) {
     } else {
         // If only some of several launches start, they write to slots that no ticket owns.
         broken_ = count > 1;
-        gpu_.launch(jobs, count, stream, {memory_.slots, memory_.results, Watch::none}, proof);
+        gpu_.launch(jobs, count, stream, target, proof);
         broken_ = false;
     }
     next_ += count;
@@ -278,7 +279,8 @@ bool Queue::wait(double seconds, const std::function<void()>& unlock) const {
 }
 
 std::optional<u64> Watches::put(Job* jobs, size_t count, void* stream, Watch watch) {
-    gpu_.prepare(jobs, count, watch);
+    const Target target{memory_.slots, memory_.results, watch};
+    gpu_.prepare(jobs, count, target);
     const u64 first = seen_.size();
     if (first + count > kCapacity) return std::nullopt;
     for (size_t i = 0; i < count; ++i) {
@@ -289,7 +291,7 @@ std::optional<u64> Watches::put(Job* jobs, size_t count, void* stream, Watch wat
         fill(replays.first_fault, kPending);
         replays.replays = 0, replays.faults = 0;
     }
-    gpu_.launch(jobs, count, stream, {memory_.slots, memory_.results, watch});
+    gpu_.launch(jobs, count, stream, target);
     return first;
 }
 

@@ -27,6 +27,7 @@ struct Target {
     Slot* slots;
     void* results;
     Watch watch;
+    float* alarm = nullptr;
 };
 
 // A plan as the kernel takes it.
@@ -46,7 +47,7 @@ class Gpu {
 
     bool is_capturing(void* stream);
     // May compile, and let other threads run meanwhile: call it before tickets are given out.
-    void prepare(const Job* jobs, size_t count, Watch watch);
+    void prepare(const Job* jobs, size_t count, const Target& target);
     void launch(const Job* jobs, size_t count, void* stream, const Target& target, const Proof& proof = {});
 
   private:
@@ -82,7 +83,7 @@ class Queue {
     Queue(Gpu& gpu, Memory memory);
 
     // Returns the first ticket. A claim is for a single job.
-    u64 put(Job* jobs, size_t count, void* stream, const Claim* claim = nullptr);
+    u64 put(Job* jobs, size_t count, void* stream, const Claim* claim = nullptr, float* alarm = nullptr);
     std::optional<Counts> take_one();
     u64 outstanding() const { return next_ - taken_; }
     // Numbers tickets from zero again. Nothing may be outstanding.

@@ -1,0 +1,99 @@
+"""One run of a step, and what it was seen to do."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from tensorsan._guard import private
+from tensorsan._guard.look import Group
+from tensorsan._guard.nests import leaves
+from tensorsan._guard.watched import Watched
+from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.private import uncompiled
+
+
+class Held(BaseException):
+    """Cuts a step short at its update. No `except Exception` of the step's own may catch it."""
+
+
+class Listener(Protocol):
+    def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
+        """Return whether it may go on, or raise `Held`. It is `plain` with neither a scaler nor a closure."""
+
+    def end_update(self, optimizer: Optimizer) -> None: ...
+
+
+class Call:
+    def __init__(self, listener: Listener, *, replay: bool = False) -> None:
+        self.listener, self.replay = listener, replay
+        self.result: Any = None
+        self.finished = False
+        self.losses: list[Tensor] = []
+        self.passes = 0
+        """Backward passes."""
+        self.updates = 0
+        self.updating = False
+        """Whether an optimizer that calls a closure is in the midst of its update."""
+        self.scaler: Any = None
+        self.stray: str | None = None
+        """An optimizer that stepped, and that the guard was not given."""
+        self.inputs: list[Tensor] | None = None
+        """The data that the model was first called with."""
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, models: Sequence[Module]) -> None:
+        outer, _running.call = _running.call, self
+        watchable = [model for model in models if not isinstance(model, torch.jit.ScriptModule)]
+        handles = [model.register_forward_pre_hook(_note_inputs, prepend=True, with_kwargs=True) for model in watchable]
+        try:
+            self.result = function(*args, **kwargs)
+            self.finished = True
+        except Held:
+            pass
+        finally:
+            _running.call = outer
+            for handle in handles:
+                handle.remove()
+
+    def tensors(self, watched: Watched, *, trains: bool) -> dict[str, Group]:
+        """All that a look takes in."""
+        groups: dict[str, Group] = {"loss": (["loss"] * len(self.losses), self.losses)}
+        if self.scaler is not None and (scale := private.scale_of(self.scaler)) is not None:
+            groups["scale"] = ["scale"], [scale]
+        if not trains:
+            found = {path: leaf for path, leaf in leaves([self.result], "") if _is_countable(leaf)}
+            groups["result"] = [f"result{path.removeprefix('[0]')}" for path in found], list(found.values())
+        groups["buffer"] = watched.buffers()
+        return groups | watched.trained() if trains else groups
+
+
+class _Running(threading.local):
+    call: Call | None = None
+
+
+_running = _Running()
+
+
+def current_call() -> Call | None:
+    return _running.call
+
+
+def _is_countable(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.dtype in FORMATS and not leaf.is_meta
+
+
+@uncompiled
+def _note_inputs(model: Module, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling() and (call := _running.call) is not None and call.inputs is None:
+        given = (leaf for _, leaf in leaves((args, kwargs), ""))
+        call.inputs = [leaf for leaf in given if type(leaf) is Tensor and leaf.grad_fn is None]
+
+
+# If the guarded function itself is compiled, the compiler is to take up the step and nothing of the guard.
+uncompiled(Call.run, callees_too=False)

@@ -1,0 +1,120 @@
+"""What PyTorch adds to a dump: the batch, the random state, and the origin's op with a script that runs it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from tensorsan._census import census
+from tensorsan._guard.step import Step
+from tensorsan._pytorch import private
+from tensorsan._pytorch.counter import FORMATS
+from tensorsan._render import headline, printable
+from tensorsan._report import Finding, Values
+
+_COLLECTIVES = "c10d", "c10d_functional"
+_SCRIPT = """\
+from pathlib import Path
+
+import torch
+
+print({headline!r})
+device = None if torch.cuda.is_available() else "cpu"
+saved = torch.load(Path(__file__).with_name({file!r}), map_location=device, weights_only=True)
+{run}
+for name, tensor in tensors:
+    if torch.is_tensor(tensor) and tensor.dtype.is_floating_point | tensor.dtype.is_complex:
+        finite = (tensor.float() if tensor.element_size() == 1 else tensor).isfinite()
+        print(f"{{name!s:.200}}: {{(~finite).sum()}} of {{tensor.numel()}} values are not finite")
+"""
+_RUN_OP = """\
+args, kwargs = saved["args"], saved["kwargs"]
+result = torch.ops.{op}(*args, **kwargs)
+result = args[0] if result is None else result
+tensors = [(f"output {{i}}", each) for i, each in enumerate(result if isinstance(result, (tuple, list)) else [result])]"""
+_SHOW_BATCH = "tensors = [(ascii(name), each) for name, each in saved.items()]"
+
+
+class Witness(private.Mode):
+    """Keeps the operands of the first op whose output is the origin's, in a run of its own."""
+
+    def __init__(self, values: Values | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.op: str | None = None
+        self.operands: dict[str, Any] = {}
+        self._values = values
+
+    @private.uncompiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if types:
+            return NotImplemented
+        if self.op or not self._values or private.is_higher_order(func) or func.namespace.endswith(_COLLECTIVES):
+            return func(*args, **kwargs)
+        writes = private.schema_of(func).is_mutable
+        before = tree_map(self._copy_if_like_output, (args, kwargs)) if writes else (args, kwargs)
+        on_lists = writes and args and isinstance(args[0], list)
+        result = (private.call_with_versions if on_lists else private.call_with_lazy_values)(func, args, kwargs)
+        outputs = tree_leaves((result, args[0]) if writes and args else result)
+        if any(map(self._is_output, outputs)) and not any(map(self._is_output, tree_leaves(before))):
+            self.op = str(func)
+            saved_args, saved_kwargs = tree_map(_storable, before)
+            saved_kwargs.pop("memory_format", None)
+            self.operands = {"op": self.op, "args": list(saved_args), "kwargs": saved_kwargs}
+        return result
+
+    def _is_like_output(self, item: object) -> bool:
+        if not (isinstance(item, Tensor) and self._values and item.dtype in FORMATS and private.dense_parts(item)):
+            return False
+        return not item.is_nested and (FORMATS[item.dtype].name, item.shape) == (self._values.dtype, self._values.shape)
+
+    def _copy_if_like_output(self, item: Any) -> Any:
+        return item.clone() if self._is_like_output(item) else item
+
+    def _is_output(self, item: object) -> bool:
+        if not (self._values and self._is_like_output(item)):
+            return False
+        found, wanted = census(item), self._values
+        counts = (found.nan, found.posinf, found.neginf) == (wanted.nan, wanted.posinf, wanted.neginf)
+        return counts and wanted.first_bad in (None, found.first_bad)
+
+
+def fill(folder: Path, step: Step, finding: Finding, witness: Witness | None) -> None:
+    batch = {path: _storable(leaf) for path, leaf in step.batch}
+    random = step.random
+    states = {"python": random.python, "numpy": random.numpy, "cpu": random.cpu, "cuda": random.gpus}
+    _save(batch, folder / "batch.pt")
+    _save(tree_map(_listed, states), folder / "random.pt")
+    file, run = "batch.pt", _SHOW_BATCH
+    if witness and witness.op and all(name.isidentifier() for name in witness.op.split(".")):
+        file, run = "operands.pt", _RUN_OP.format(op=witness.op)
+        _save(witness.operands, folder / file)
+    script = _SCRIPT.format(headline=printable(headline(finding)), file=file, run=run)
+    (folder / "reproduce.py").write_text(script, encoding="utf-8")
+
+
+def _save(item: object, path: Path) -> None:
+    # Through a Python file, whose error names a full disk as such.
+    with path.open("wb") as file:
+        torch.save(item, file)
+
+
+def _listed(item: Any) -> Any:
+    return item.tolist() if isinstance(item, np.ndarray) else item
+
+
+def _storable(item: Any) -> Any:
+    """Only what `torch.load` takes with `weights_only`. A copy, since a view would bring its whole storage."""
+    if isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "biufc" and item.dtype.isnative:
+        return torch.from_numpy(np.array(item))
+    if isinstance(item, Tensor):
+        parts = None if type(item) is Tensor else private.dense_parts(item)
+        return (parts[0] if parts else item).detach().as_subclass(Tensor).clone()
+    if item is None or type(item) in (bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.layout):
+        return item
+    return None if isinstance(item, torch.Generator) else f"<{type(item).__name__}>"

@@ -1,0 +1,239 @@
+"""The course of a guarded call: a look before each update, and what follows from its verdict."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from tensorsan._guard import hooks, obstacles, private
+from tensorsan._guard.call import Call, Held, current_call
+from tensorsan._guard.findings import Update
+from tensorsan._guard.inquiry import Scene, inquire
+from tensorsan._guard.look import Verdict
+from tensorsan._guard.lookout import Lookout
+from tensorsan._guard.probe import Probe
+from tensorsan._guard.snapshot import BufferCopy, RandomState, generator_in
+from tensorsan._guard.step import Step
+from tensorsan._guard.watched import Watched
+from tensorsan._guard.window import Window
+from tensorsan._origin.skips import Skips
+from tensorsan._pytorch.places import Places
+from tensorsan._pytorch.private import uncompiled
+from tensorsan._render import plain_text
+from tensorsan._report import NumericsError
+
+_ABOUT_NON_FINITE = re.compile(r"\b(nan|inf|non-finite|not finite|between 0 and 1)\b", re.IGNORECASE)
+
+
+class _Own(threading.local):
+    """Threads may serve requests side by side."""
+
+    def __init__(self) -> None:
+        self.probe = Probe()
+        self.copies = BufferCopy(), BufferCopy()
+        self.step: Step | None = None
+        self.resumed: list[Any] | None = None
+
+
+class Guard:
+    def __init__(
+        self,
+        models: Sequence[Module],
+        optimizers: Sequence[Optimizer],
+        *,
+        scaler: Any,
+        on_fault: str,
+        max_skips: int,
+        dump: Path | None,
+    ) -> None:
+        inner = [hooks.innermost(optimizer) for optimizer in optimizers]
+        self.window = Window()
+        self._watched = Watched(models, inner)
+        self._lookout = Lookout(self._watched, self.window)
+        self._skips, self._dump = Skips(on_fault, max_skips), dump
+        self._own = _Own()
+        self._places = Places()
+        self._generators: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
+        hooks.listen(self, inner, scaler)
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run one step. Returns None if it was skipped."""
+        if (outer := current_call()) is not None and (outer.replay or outer.listener is self):
+            return function(*args, **kwargs)
+        step = self._begin(function, args, kwargs)
+        try:
+            step.call.run(function, args, kwargs, self._watched.models)
+        except Exception as error:
+            if not self._suspects(step, error):
+                raise
+        finally:
+            self._end(step)
+        return self._conclude(step)
+
+    def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
+        step, window = self._own.step, self.window
+        if step is None:
+            return not window.dropped
+        if window.dropped:
+            window.close()
+            raise Held
+        call = step.call
+        if self._own.resumed is not None:
+            self._watched.set_gradients(self._own.resumed)
+            self._own.resumed = None
+        if call.passes != step.passes_seen:
+            window.calls += not call.updating
+            step.mid_update = call.updating
+            self._lookout.look(step, trains=True, behind=optimizer if plain else None)
+        self._hold_if_bad(step)
+        call.updating = True
+        return True
+
+    def end_update(self, optimizer: Optimizer) -> None:
+        step, window = self._own.step, self.window
+        if step is not None:
+            self._lookout.finish(step)
+            self._hold_if_bad(step)
+            step.call.updating = False
+            step.call.updates += 1
+        if not window.dropped:
+            self._skips.in_a_row = 0
+            self._lookout.last_update = Update(optimizer, self._here(), window.step)
+        window.close()
+
+    @uncompiled
+    def _begin(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Step:
+        own, window, watched = self._own, self.window, self._watched
+        watched.refresh(own.probe)
+        window.enter()
+        call = Call(self)
+        buffers = own.copies[window.calls > 0]
+        generators = self._generators_of(function, args, kwargs)
+        own.step = Step(
+            function, args, kwargs, call=call, watched=watched, probe=own.probe, buffers=buffers, generators=generators
+        )
+        if not window.calls:
+            window.buffers = buffers
+        return own.step
+
+    @uncompiled
+    def _end(self, step: Step) -> None:
+        self._own.step = None
+        self._lookout.abandon()
+
+    @uncompiled
+    def _suspects(self, step: Step, error: Exception) -> bool:
+        """An op or an assertion may refuse a NaN before any look. One rank alone cannot replay, though."""
+        if isinstance(error, NumericsError) or self._lookout.ranks(trains=True).size > 1:
+            return False
+        if _ABOUT_NON_FINITE.search(str(error)) and "CUDA error" not in str(error):
+            step.error, step.verdict, step.trains = error, Verdict.FAULT, bool(self._watched.optimizers)
+        return step.error is not None
+
+    @uncompiled
+    def _conclude(self, step: Step) -> Any:
+        call, window = step.call, self.window
+        if call.finished and call.passes != step.passes_seen:
+            window.calls += bool(call.passes and self._watched.optimizers)
+            if not (window.dropped and call.passes):
+                self._lookout.look(step, trains=bool(call.passes))
+        if step.verdict > Verdict.OVERFLOW:
+            return self._look_into(step)
+        if window.dropped and (call.passes or not call.finished):
+            self._undo_window(step)
+        elif not self._watched.optimizers:
+            self._skips.in_a_row = 0
+            window.step += 1
+        return call.result
+
+    @private.never_traced
+    def _look_into(self, step: Step) -> Any:
+        call, window, lookout, watched = step.call, self.window, self._lookout, self._watched
+        random, buffers = RandomState(step.generators), BufferCopy()
+        may_be_harmless = step.verdict is Verdict.DOUBT or call.finished or step.error
+        gradients = watched.gradients() if may_be_harmless and (window.calls or step.verdict is Verdict.DOUBT) else None
+        buffers.take(watched.slots if may_be_harmless else ())
+        ranks = lookout.ranks(trains=step.trains)
+        earlier = max(window.calls - (not step.error), 0)
+        scene = Scene(
+            ranks,
+            lookout.peaks,
+            step.place or self._here(),
+            window.step,
+            earlier,
+            lookout.collapse,
+            lookout.last_update,
+            self._dump,
+        )
+        report = inquire(step, scene)
+        if report is None and not (call.finished or step.error):
+            return self._resume(step, gradients)
+        # A skipped step has used up its random numbers: they may be what made it fail.
+        random.restore()
+        if report is None:
+            buffers.restore()
+            if gradients is not None:
+                watched.set_gradients(gradients)
+            if step.error:
+                raise step.error
+            self._allow(step)
+            return call.result
+        if step.trains and watched.optimizers:
+            self._undo_window(step)
+            window.drop(reached_update=not (call.finished or (step.error and window.calls)))
+        else:
+            step.buffers.restore()
+            step.tidy()
+            window.step += not watched.optimizers
+        if step.verdict is Verdict.HARMED or step.mid_update:
+            raise NumericsError(plain_text(report), report)
+        self._skips.skip_or_raise(report, scene.number)
+        return None
+
+    def _resume(self, step: Step, gradients: list[Any] | None) -> Any:
+        """The step was cut short for a mask. It runs once more, and makes the update with its first run's gradients."""
+        self._allow(step)
+        step.rewind()
+        self.window.calls -= 1
+        self._own.resumed = gradients
+        try:
+            return self.call(step.function, step.args, step.kwargs)
+        finally:
+            self._own.resumed = None
+
+    def _allow(self, step: Step) -> None:
+        for bad in step.bad:
+            if bad.kind in ("buffer", "result"):
+                self._watched.allow(bad)
+
+    def _undo_window(self, step: Step) -> None:
+        step.trains = True
+        step.tidy()
+        (self.window.buffers or step.buffers).restore()
+
+    def _hold_if_bad(self, step: Step) -> None:
+        if step.verdict > Verdict.OVERFLOW:
+            step.place = self._here()
+            raise Held
+
+    def _here(self) -> Any:
+        return self._places.at(sys._getframe(1), self._places.bottom)
+
+    def _generators_of(self, function: Any, args: Any, kwargs: Any) -> list[object]:
+        """Those that the function names are sought once; finding them takes longer than a step's look."""
+        key = getattr(function, "__code__", None) or type(function)
+        if key not in self._generators:
+            named = obstacles.reachable(function, obstacles.batch_of(function, args, kwargs))
+            self._generators[key] = [found for _, item in named if (found := generator_in(item)) is not None]
+        return self._generators[key]
+
+
+uncompiled(Guard.call, callees_too=False)

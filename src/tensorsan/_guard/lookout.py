@@ -1,0 +1,124 @@
+"""Takes a step's look and reaches its verdict, with the other ranks, and where it can without keeping the GPU idle."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch.optim import Optimizer
+
+from tensorsan._guard import private
+from tensorsan._guard.look import Look, Verdict
+from tensorsan._guard.ranks import Alone, Ranks, own_rank
+from tensorsan._guard.step import Step
+from tensorsan._guard.watched import Watched
+from tensorsan._guard.window import Window
+from tensorsan._log import log
+from tensorsan._origin.peaks import KINDS, Peaks
+
+if TYPE_CHECKING:
+    from tensorsan._guard.findings import Update
+
+_ALONE = Alone()
+
+
+class _Pending(NamedTuple):
+    look: Look
+    ranks: Alone
+    optimizer: Optimizer
+    states: int
+    """How many weights the optimizer had state for."""
+
+
+class Lookout:
+    def __init__(self, watched: Watched, window: Window) -> None:
+        self.peaks = Peaks()
+        self.last_update: Update | None = None
+        """If there was one since the weights were last seen."""
+        self.collapse: str | None = None
+        self._watched, self._window = watched, window
+        self._ranks: Ranks | None = None
+        self._pending: _Pending | None = None
+        self._quiet = False
+        """Whether the last look found no rank with so much as a mask."""
+        self._warned = False
+
+    def ranks(self, *, trains: bool) -> Alone:
+        """Ranks that only evaluate may each have their own number of batches, unless they share the weights."""
+        watched = self._watched
+        together = watched.sharded or (trains and (watched.optimizers or watched.replicas is not None))
+        if not together or own_rank() is None:
+            return _ALONE
+        if self._ranks is None:
+            group = None if watched.replicas is None or watched.sharded else watched.replicas.process_group
+            self._ranks = Ranks(group)
+        return self._ranks
+
+    def look(self, step: Step, *, trains: bool, behind: Optimizer | None = None) -> None:
+        """Set the step's verdict, or leave that to `finish` if the GPU itself can call off the update `behind` it."""
+        call = step.call
+        step.trains, step.passes_seen = trains, call.passes
+        look, ranks = Look(step.probe, call.tensors(self._watched, trains=trains)), self.ranks(trains=trains)
+        call.losses = []
+        ranks.sound(look)
+        if behind is not None and self._quiet and ranks.shares(look) and private.takes_found_inf(behind):
+            behind.found_inf = look.probe.alarm  # type: ignore[attr-defined]
+            self._pending = _Pending(look, ranks, behind, len(behind.state))
+        else:
+            self._judge(step, look, ranks)
+
+    def finish(self, step: Step) -> None:
+        if (pending := self.abandon()) is None:
+            return
+        self._judge(step, pending.look, pending.ranks)
+        if self._quiet:
+            return
+        if step.verdict is Verdict.HEALTHY:
+            private.step_without_hooks(pending.optimizer)
+        else:
+            while len(pending.optimizer.state) > pending.states:
+                pending.optimizer.state.popitem()
+
+    def abandon(self) -> _Pending | None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            del pending.optimizer.found_inf  # type: ignore[attr-defined]
+        return pending
+
+    def _judge(self, step: Step, look: Look, ranks: Alone) -> None:
+        self._quiet = not ranks.rang(look)
+        scaler, window = step.call.scaler, self._window
+        scale = look.peaks["scale"][1][0] if "scale" in look.peaks else 1.0
+        if not self._quiet:
+            step.probe.silence()
+            step.verdict = Verdict(ranks.most(self._verdict(step, look)))
+            self.collapse = None
+        if step.verdict is Verdict.OVERFLOW and not self._quiet:
+            window.overflowed = True
+            if ranks.most(window.has_collapsed(scale)):
+                step.verdict = Verdict.FAULT
+                self.collapse = f"in the gradients although the loss scale has fallen to {scale:.3g}"
+        if step.trains:
+            carried = scale if scale and scaler is not None and not private.has_unscaled(scaler) else 1.0
+            for kind in look.peaks.keys() & KINDS:
+                self.peaks.add(kind, window.step, *look.peaks[kind], carried if kind == "gradient" else 1.0)
+            if step.verdict is not Verdict.HARMED:
+                self.last_update = None
+            if not self._warned and self._watched.optimizers and not look.peaks.get("gradient", ((),))[0]:
+                self._warned = True
+                log.warning("The guard sees no gradient on the optimizer's weights, so it checks the rest alone.")
+
+    def _verdict(self, step: Step, look: Look) -> Verdict:
+        watched = self._watched
+        for bad in look.bad:
+            # With no update since the last look, an infinite weight was written by the program, as a mask.
+            if bad.kind == "weight" and watched.optimizers and self.last_update is None and not bad.counts[0]:
+                watched.allow(bad)
+        step.bad = list(filter(watched.is_news, look.bad))
+        kinds = {bad.kind for bad in step.bad}
+        if "weight" in kinds:
+            return Verdict.HARMED
+        if "loss" in kinds or ("gradient" in kinds and step.call.scaler is None):
+            return Verdict.FAULT
+        if kinds & {"buffer", "result"}:
+            return Verdict.DOUBT
+        return Verdict.OVERFLOW if kinds else Verdict.HEALTHY

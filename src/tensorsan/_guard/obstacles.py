@@ -1,0 +1,144 @@
+"""Why a step cannot be run again. A replay that took another way would name a wrong origin."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import io
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorsan._guard import private
+from tensorsan._guard.nests import leaves
+from tensorsan._pytorch.places import _is_users as is_users
+
+Leaves = list[tuple[str, Any]]
+
+_DEEPEST = 4
+_MOST_ITEMS = 64
+OTHER_DATA = "it gave the model other data when it was run again, so it draws on something that the guard cannot rewind"
+OTHER_DAMAGE = "other tensors went bad when it was run again, so it draws on something that the guard cannot rewind"
+
+
+def batch_of(function: Callable[..., Any], args: Any, kwargs: Any) -> Leaves:
+    names = _argument_names(getattr(inspect.unwrap(function), "__code__", None), isinstance(function, MethodType))
+    named = [(names[place] if place < len(names) else f"args[{place}]", each) for place, each in enumerate(args)]
+    return [leaf for name, item in (*named, *kwargs.items()) for leaf in leaves(item, name, name != "self")]
+
+
+def marks_of(batch: Leaves) -> list[tuple[str, int, int]]:
+    """Enough to tell, later, that a tensor was written to or replaced."""
+    return [(path, id(leaf), private.version(leaf)) for path, leaf in batch if isinstance(leaf, Tensor)]
+
+
+def changed(before: Sequence[tuple[str, int, int]], after: Sequence[tuple[str, int, int]]) -> str | None:
+    gone = set(before) - set(after)
+    return changes(min(gone)[0]) if gone else None
+
+
+def changes(path: str) -> str:
+    return f"it changes {path} in place, so the batch that it was given is gone"
+
+
+def consumed(function: Callable[..., Any], batch: Leaves) -> str | None:
+    for name, item in (*batch, *reachable(function, batch)):
+        # A file is an iterator too, but a step that names one writes its log there.
+        if isinstance(item, Iterator | queue.Queue) and not isinstance(item, io.IOBase):
+            return f"it consumes the iterator {name}, and would get other items from it"
+    return None
+
+
+def reachable(function: Callable[..., Any], batch: Leaves) -> Iterator[tuple[str, Any]]:
+    """What the code of a function, and of those that it calls, refers to by name. No property is evaluated."""
+    seen: set[int] = set()
+    given = [(name, item) for name, item in batch[:_MOST_ITEMS] if not isinstance(item, Tensor)]
+    unread: list[tuple[str, Any, frozenset[str], int]] = [("", function, frozenset(), 0)]
+    while unread:
+        path, item, names, depth = unread.pop(0)
+        if id(item) in seen or depth > _DEEPEST or isinstance(item, ModuleType | type | Tensor | str | int | float):
+            continue
+        seen.add(id(item))
+        yield path, item
+        if isinstance(item, functools.partial):
+            unread += [(path, part, names, depth) for part in (item.func, *item.args, *item.keywords.values())]
+        elif isinstance(item, FunctionType | MethodType):
+            own, names = _named_by(item, like=function)
+            unread += [(name, part, names, depth + 1) for name, part in (*own, *(given if not depth else ()))]
+        else:
+            unread += [(path + step, part, names, depth + 1) for step, part in _parts_named(item, names)]
+
+
+def copies_of(batch: Leaves) -> Leaves:
+    return [(path, _copy(leaf)) for path, leaf in batch if isinstance(leaf, np.ndarray) or _is_dense(leaf)]
+
+
+def same(one: Any, other: Any) -> bool:
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return False
+    if isinstance(one, np.ndarray):
+        return bool(one.tobytes() == other.tobytes())
+    if not (_is_dense(one) and _is_dense(other)):
+        return True
+    if one.is_floating_point() or one.is_complex():
+        # Data that the step has prepared itself may differ in its last bits, when it was compiled the first time.
+        wide = torch.complex128 if one.is_complex() else torch.promote_types(torch.float32, _widened(one.dtype))
+        return torch.allclose(one.to(wide), other.to(wide), rtol=8 * torch.finfo(one.dtype).eps, atol=0, equal_nan=True)
+    return torch.equal(one, other)
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.itemsize > 1 else torch.float32
+
+
+def _is_dense(leaf: object) -> bool:
+    return type(leaf) is Tensor and leaf.layout is torch.strided and not (leaf.is_nested or leaf.is_meta)
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf.detach().clone()
+
+
+@functools.lru_cache(maxsize=256)
+def _argument_names(code: CodeType | None, bound: bool) -> tuple[str, ...]:
+    return code.co_varnames[bound : code.co_argcount] if code else ()
+
+
+def _named_by(item: FunctionType | MethodType, like: Callable[..., Any]) -> tuple[Leaves, frozenset[str]]:
+    """A library's functions are not read: they name counters and caches that have nothing to do with data."""
+    function = inspect.unwrap(item.__func__ if isinstance(item, MethodType) else item)
+    code = getattr(function, "__code__", None)
+    if code is None or not (item is like or is_users(code.co_filename)):
+        return [], frozenset()
+    names = _names_in(code)
+    found: Leaves = [("self", item.__self__)] if isinstance(item, MethodType) else []
+    found += [(name, function.__globals__[name]) for name in sorted(names) if name in function.__globals__]
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is not yet assigned
+            found.append((name, cell.cell_contents))
+    return found, names
+
+
+def _names_in(code: CodeType) -> frozenset[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    keys = (constant for constant in code.co_consts if isinstance(constant, str))
+    return frozenset(code.co_names).union(keys, *inner)
+
+
+def _parts_named(item: Any, names: frozenset[str]) -> Leaves:
+    if isinstance(item, dict):
+        return [(f"[{key!r}]", item[key]) for key in sorted(names) if key in item]
+    if isinstance(item, list | tuple):
+        return [(f"[{place}]", part) for place, part in enumerate(item[:_MOST_ITEMS])]
+    found = ((name, inspect.getattr_static(item, name, None)) for name in sorted(names))
+    return [
+        (f".{name}", MethodType(part, item) if isinstance(part, FunctionType) else part)
+        for name, part in found
+        if part is not None
+    ]

@@ -1,0 +1,62 @@
+"""The private API of PyTorch that only the guard uses. tests/guard/test_private.py fails when PyTorch moves one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_TAKE_FOUND_INF = torch.optim.Adam, torch.optim.AdamW
+
+copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
+
+
+def never_traced(function: _F) -> _F:
+    """`torch.compiler.disable`, but it imports the compiler only when the function is first called."""
+    return cast(_F, torch._disable_dynamo(function))
+
+
+def buffer_table(module: Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def version(tensor: Tensor) -> int:
+    """How often it was written. Tensors from inference mode do not count."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """A DTensor's shard, without the op that `to_local` dispatches."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def scale_of(scaler: Any) -> Tensor | None:
+    return cast("Tensor | None", scaler._scale)
+
+
+def has_unscaled(scaler: Any) -> bool:
+    return any(state["stage"].name != "READY" for state in scaler._per_optimizer_states.values())
+
+
+def forget_step(scaler: Any) -> None:
+    """Undo the bookkeeping of `unscale_` and `step`, and leave the scale as it is."""
+    scaler._per_optimizer_states.clear()
+
+
+def takes_found_inf(optimizer: Optimizer) -> bool:
+    """Whether a flag on the GPU can call its update off, and no hook but the guard's would act on that update."""
+    return (
+        type(optimizer) in _TAKE_FOUND_INF
+        and all(group["fused"] for group in optimizer.param_groups)
+        and len(optimizer._optimizer_step_post_hooks) == 1
+        and not hasattr(optimizer, "found_inf")
+    )
+
+
+def step_without_hooks(optimizer: Optimizer) -> None:
+    type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]

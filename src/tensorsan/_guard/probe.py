@@ -1,0 +1,95 @@
+"""Counts a step's tensors together, with as little Python as possible for each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorsan._census import Counts, census, cpu, cuda, kernel_code
+from tensorsan._guard.private import local_part
+from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.private import raw_stream
+
+_PLAIN = {Tensor, torch.nn.Parameter}
+_CODES = {dtype: kernel_code(format) for dtype, format in FORMATS.items()}
+_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
+
+
+class Probe:
+    """`start` returns at once for tensors on one GPU, and `finish` waits. It serves one thread."""
+
+    def __init__(self) -> None:
+        self.alarm: Tensor | None = None
+        """Between the two, if that GPU counts everything: a float there, which becomes 1 if anything is not finite."""
+        self._lanes: dict[int, tuple[cuda.Queue, Tensor]] = {}
+        self._lane: tuple[cuda.Queue, Tensor] | None = None
+        self._known: dict[int, Counts] = {}
+
+    def start(self, tensors: list[Tensor]) -> None:
+        if self._lane:
+            self.finish()
+        if not _PLAIN.issuperset(map(type, tensors)):
+            tensors = list(map(local_part, tensors))
+        requests = _requests(tensors)
+        gpu = _gpu_of(tensors[-1]) if requests and len(set(map(Tensor.get_device, tensors))) == 1 else None
+        self._known = {}
+        if gpu is None or len(requests) > cuda.Queue.capacity:
+            gpu, requests = self._sort_out(tensors)
+        self._lane = None if gpu is None else self._lanes.get(gpu) or self._open(gpu)
+        self.alarm = self._lane[1] if self._lane and not self._known else None
+        if gpu is not None and self._lane:
+            queue, alarm = self._lane
+            queue.put_many(requests, raw_stream(gpu), alarm.data_ptr())
+
+    def finish(self) -> list[Counts]:
+        """The counts in order. Their `first_bad` is only good for its sign."""
+        counts = self._lane[0].take(True) if self._lane else []
+        self._lane = None
+        for place, known in self._known.items():
+            counts.insert(place, known)
+        return counts
+
+    def silence(self) -> None:
+        for _, alarm in self._lanes.values():
+            alarm.zero_()
+
+    def _sort_out(self, tensors: Sequence[Tensor]) -> tuple[int | None, list[Any]]:
+        """Count right away all but the plain tensors of one GPU, and return the requests for those."""
+        main, requests = None, list[Any]()
+        for place, tensor in enumerate(tensors):
+            request = _requests([tensor])
+            gpu = _gpu_of(tensor) if request else None
+            if gpu is not None and main in (None, gpu) and len(requests) < cuda.Queue.capacity:
+                main = gpu
+                requests += request
+            elif request and tensor.is_cpu:
+                self._known[place] = cpu.count(*request[0])
+            else:
+                found = census(tensor)
+                self._known[place] = (found.nan, found.posinf, found.neginf, 0, 0, 0, found.max_abs, -found.finite)
+        return main, requests
+
+    def _open(self, gpu: int) -> tuple[cuda.Queue, Tensor]:
+        with torch.inference_mode(False):
+            alarm = torch.zeros((), dtype=torch.float32, device=torch.device("cuda", gpu))
+        return self._lanes.setdefault(gpu, (cuda.Queue(gpu), alarm))
+
+
+def _requests(tensors: Sequence[Tensor]) -> list[Any]:
+    """None at all if any tensor is unusual. Every loop here runs in C."""
+    if not _PLAIN.issuperset(map(type, tensors)):
+        return []
+    codes = map(_CODES.__getitem__, map(_DTYPE, tensors))
+    try:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        return list(zip(addresses, codes, map(_SHAPE, tensors), map(Tensor.stride, tensors), strict=True))
+    except (RuntimeError, KeyError):
+        return []
+
+
+def _gpu_of(tensor: Tensor) -> int | None:
+    return tensor.get_device() if tensor.is_cuda and not cuda.unavailable() else None

@@ -1,0 +1,134 @@
+"""The weights, gradients and buffers that a guard looks at, and the non-finite values that they may hold."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from itertools import chain, compress
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from tensorsan._guard import private
+from tensorsan._guard.look import Bad, Group, Look
+from tensorsan._guard.probe import Probe
+from tensorsan._pytorch.counter import FORMATS
+
+# Walking a model costs as much as several looks, so modules that are added later are met with this delay.
+_CALLS_BETWEEN_WALKS = 200
+_GRADIENT, _IS_TRAINED = attrgetter("grad"), attrgetter("requires_grad")
+
+
+class Watched:
+    def __init__(self, models: Sequence[Module], optimizers: Sequence[Optimizer]) -> None:
+        self.models, self.optimizers = models, optimizers
+        self.weights: list[Tensor] = []
+        """Those of the optimizers; without any, those of the models."""
+        self.slots: list[tuple[dict[str, Any], str]] = []
+        """Where each buffer is registered, since a module may put a new tensor there."""
+        self.replicas: DistributedDataParallel | None = None
+        self.sharded = False
+        self._names: list[str] = []
+        self._buffer_names: list[str] = []
+        self._allowed: dict[tuple[str, str], tuple[int, int, int]] = {}
+        self._optimized: list[int] = []
+        self._calls_to_walk = 0
+
+    def refresh(self, probe: Probe) -> None:
+        groups = (group["params"] for optimizer in self.optimizers for group in optimizer.param_groups)
+        optimized = list(chain.from_iterable(groups))
+        self._calls_to_walk -= 1
+        if (identities := list(map(id, optimized))) != self._optimized or self._calls_to_walk < 0:
+            self._optimized, self._calls_to_walk = identities, _CALLS_BETWEEN_WALKS
+            self._walk(optimized)
+            self._allow_what_is_there(probe)
+
+    def trained(self) -> dict[str, Group]:
+        is_trained = list(map(_IS_TRAINED, self.weights))
+        gradients = list(map(_GRADIENT, self.weights))
+        is_there = [gradient is not None for gradient in gradients]
+        return {
+            "gradient": (list(compress(self._names, is_there)), list(compress(gradients, is_there))),
+            "weight": (list(compress(self._names, is_trained)), list(compress(self.weights, is_trained))),
+        }
+
+    def buffers(self) -> Group:
+        found = [table.get(key) for table, key in self.slots]
+        counts = [buffer is not None and buffer.dtype in FORMATS and not buffer.is_meta for buffer in found]
+        return list(compress(self._buffer_names, counts)), list(compress(found, counts))  # type: ignore[arg-type]
+
+    def is_news(self, bad: Bad) -> bool:
+        """Whether it holds more than the masks that it is known for."""
+        allowed = self._allowed.get((bad.kind, bad.name), (0, 0, 0))
+        return any(count > most for count, most in zip(bad.counts, allowed, strict=True))
+
+    def allow(self, bad: Bad) -> None:
+        """A result's mask changes with each call. Its NaNs are always looked into."""
+        _, posinf, neginf = bad.counts
+        masks = (0, sys.maxsize if posinf else 0, sys.maxsize if neginf else 0)
+        self._allowed[bad.kind, bad.name] = masks if bad.kind == "result" else bad.counts
+
+    def gradients(self) -> list[Tensor | None]:
+        return list(map(_GRADIENT, self.weights))
+
+    def set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
+        for weight, gradient in zip(self.weights, gradients, strict=True):
+            weight.grad = gradient
+
+    def drop_gradients(self, *, in_place: bool = False) -> None:
+        """A CUDA graph writes to the gradients that it was captured with, so those must stay."""
+        for weight in self.weights:
+            if in_place and weight.grad is not None:
+                weight.grad.detach().zero_()
+            else:
+                weight.grad = None
+
+    def _walk(self, optimized: list[Tensor]) -> None:
+        named: dict[int, tuple[str, Tensor]] = {}
+        self.slots, self._buffer_names = [], []
+        for number, model in enumerate(self.models):
+            for path, module in model.named_modules(prefix=f"model[{number}]" if len(self.models) > 1 else ""):
+                if isinstance(module, DistributedDataParallel):
+                    self.replicas = module
+                self.sharded |= hasattr(module, "unshard")
+                for key, weight in module.named_parameters(recurse=False):
+                    named.setdefault(id(weight), (_join(path, key), weight))
+                table = private.buffer_table(module)
+                for key, buffer in table.items():
+                    if self._is_ready(buffer):
+                        self.slots.append((table, key))
+                        self._buffer_names.append(_join(path, key))
+        if self.optimizers:
+            named = {id(w): named.get(id(w), (f"parameter {place}", w)) for place, w in enumerate(optimized)}
+        elif self.sharded and self.weights:
+            # Between a forward pass and its backward, a sharded model shows weights that it only borrows.
+            return
+        ready = [(name, w) for name, w in named.values() if self._is_ready(w) and w.dtype in FORMATS and not w.is_meta]
+        self._names, self.weights = [name for name, _ in ready], [weight for _, weight in ready]
+
+    def _is_ready(self, tensor: Tensor | None) -> bool:
+        if is_lazy(tensor):
+            self._calls_to_walk = 0
+        return not is_lazy(tensor)
+
+    def _allow_what_is_there(self, probe: Probe) -> None:
+        """What a tensor holds when it is first met did not come of a guarded step."""
+        groups: dict[str, Group] = {}
+        for kind, (names, tensors) in {"weight": (self._names, self.weights), "buffer": self.buffers()}.items():
+            is_new = [(kind, name) not in self._allowed for name in names]
+            groups[kind] = list(compress(names, is_new)), list(compress(tensors, is_new))
+            self._allowed |= {(kind, name): (0, 0, 0) for name in groups[kind][0]}
+        with torch.no_grad():
+            for bad in Look(probe, groups).finish().bad:
+                self.allow(bad)
+        probe.silence()
+
+
+def _join(path: str, key: str) -> str:
+    return ".".join(step for step in (*path.split("."), key) if step not in ("", "_orig_mod"))

@@ -1,0 +1,46 @@
+"""The calls whose gradients go into one update."""
+
+from __future__ import annotations
+
+from tensorsan._guard.snapshot import BufferCopy
+
+# A scale that was halved this often has fallen by nine orders of magnitude: from the usual 2 ** 16 to this.
+_OVERFLOWS_OF_A_COLLAPSE, _LEAST_SCALE = 30, 2.0**-14
+
+
+class Window:
+    def __init__(self) -> None:
+        self.step = 0
+        """Optimizer steps attempted so far, skipped ones included."""
+        self.calls = 0
+        """The calls so far that ran a backward pass."""
+        self.dropped = False
+        self.overflowed = False
+        self.overflows_in_a_row = 0
+        self.buffers: BufferCopy | None = None
+        """As they were before its first call."""
+        self._longest = 0
+
+    def enter(self) -> None:
+        """A call begins. A loop that got None may have left out the update, so a dropped window also ends by length."""
+        if self.dropped and (not self.calls or 0 < self._longest <= self.calls):
+            self.dropped, self.calls = False, 0
+
+    def close(self) -> None:
+        """An update was made, or held back."""
+        if not self.dropped:
+            self.step += 1
+            self._longest = max(self._longest, self.calls)
+        if self.calls:
+            self.overflows_in_a_row = self.overflows_in_a_row + 1 if self.overflowed else 0
+        self.calls, self.overflowed = 0, False
+
+    def drop(self, *, reached_update: bool) -> None:
+        self.step += 1
+        self.dropped, self.overflowed = True, False
+        if reached_update:
+            self.calls = 0
+
+    def has_collapsed(self, scale: float) -> bool:
+        """Whether one more overflow shows that no scale will help."""
+        return self.overflows_in_a_row + 1 >= _OVERFLOWS_OF_A_COLLAPSE or scale < _LEAST_SCALE

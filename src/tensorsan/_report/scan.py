@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,13 @@ class Scan:
     bytes: int = 0
     checkpoints: tuple[Checkpoint, ...] = ()
     resume_from: str | None = None
+    filtered: int = 0
+    """How many tensors `include` and `exclude` left out."""
+    passed_over: tuple[str, ...] = ()
+    """Files that are no checkpoints, such as a README."""
+
+
+def last_healthy(run: Sequence[Checkpoint]) -> str | None:
+    """Files that share a step, such as a model and its optimizer, are only healthy together."""
+    steps = [list(group) for _, group in groupby(run, key=lambda checkpoint: checkpoint.step)]
+    return next((step[0].path for step in reversed(steps) if all(each.verdict == "clean" for each in step)), None)

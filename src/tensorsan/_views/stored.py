@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tensorsan.formats import Format, Kind
 
 if TYPE_CHECKING:
@@ -48,6 +46,8 @@ def storage(
 
 def decode(format: Format, parts: list[NDArray[Any]]) -> NDArray[Any]:
     """Return the numbers for bit patterns: one array of them, or two for a complex format."""
+    import numpy as np  # here, since a scan may take less time than this import
+
     real, *imaginary = (_decode_part(format, np.asarray(patterns)) for patterns in parts)
     if not imaginary:
         return real
@@ -57,6 +57,8 @@ def decode(format: Format, parts: list[NDArray[Any]]) -> NDArray[Any]:
 
 
 def _decode_part(format: Format, patterns: NDArray[Any]) -> NDArray[Any]:
+    import numpy as np
+
     width = format.part_bits
     if width > 16:
         kind = "f" if format.is_float else "i" if format.signed else "u"
@@ -67,6 +69,8 @@ def _decode_part(format: Format, patterns: NDArray[Any]) -> NDArray[Any]:
 @cache
 def _numbers_by_pattern(format: Format) -> NDArray[Any]:
     """Built from the table of formats, so that it covers those that the installed ml_dtypes lacks."""
+    import numpy as np
+
     count = 1 << format.part_bits
     if format.kind is Kind.BOOLEAN:
         return np.arange(count).astype(bool)

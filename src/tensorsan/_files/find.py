@@ -1,0 +1,173 @@
+"""From the paths that a user gave to a listing of every checkpoint among them."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+
+from tensorsan._files import kinds, limits, names
+from tensorsan._files.listing import Listing
+from tensorsan._files.series import step_in
+
+_HUB = "hf://"
+# A folder that holds a file of such a name is one checkpoint, and is read as a whole.
+_FOLDER_READERS = {
+    "orbax": re.compile(r"manifest\.ocdbt|_METADATA|\.zarray|ocdbt\.process_\d+"),
+    "distributed": re.compile(r".*\.distcp|\.metadata"),
+}
+_NO_CHECKPOINT = "no checkpoint is in this folder"
+
+
+class Survey:
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.listings: dict[str, Listing] = {}
+        self.roots: list[str] = []
+        """The files and folders that were named, or that a pattern matched."""
+        self._passed_over: dict[str, str] = {}
+        self._aliases: dict[str, str] = {}
+        for path in paths:
+            self._add(path)
+        for listing in list(self.listings.values()):
+            self._add_shards(listing)
+        self._drop_data_files()
+        if not any(listing.tensors or listing.unchecked for listing in self.listings.values()):
+            for root in self.roots:
+                self._listing(root).fail(self._passed_over.pop(root, "it holds no tensors"))
+
+    @property
+    def passed_over(self) -> tuple[str, ...]:
+        return tuple(map(self.shown, self._passed_over))
+
+    def shown(self, path: str) -> str:
+        for folder, alias in self._aliases.items():
+            if names.is_below(path, folder):
+                return alias + path[len(folder) :]
+        return path
+
+    def _listing(self, path: str) -> Listing:
+        return self.listings.setdefault(_key(path), Listing(path, self.shown(path)))
+
+    def _add(self, path: str) -> None:
+        if path.startswith(_HUB):
+            from tensorsan._files.hub import download
+
+            with self._listing(path).reading():
+                folder, self._aliases[folder], matches = download(path)
+                del self.listings[_key(path)]
+                self._add_roots(matches)
+        elif os.path.lexists(path) or not glob.has_magic(path):
+            self._add_roots([path])
+        elif matches := sorted(glob.glob(os.path.expanduser(path), recursive=True)):
+            self._add_roots(matches)
+        else:
+            self._listing(path).fail("no file matches this pattern")
+
+    def _add_roots(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            path = os.path.expanduser(path)
+            path = os.path.normpath(path) if path and ".." not in path else path
+            if os.path.basename(path) == ".metadata" or path.endswith(".distcp"):
+                path = os.path.dirname(path) or "."
+            self.roots.append(path)
+            if not os.path.isdir(path):
+                self._add_file(path, named=True)
+            elif not self._add_folder(path, (os.path.realpath(path),)):
+                self._listing(path).fail(_NO_CHECKPOINT)
+
+    def _add_folder(self, folder: str, around: tuple[str, ...]) -> bool:
+        """Return whether it holds anything to report. `around` has the real paths from the root to the folder."""
+        try:
+            limits.within(limits.NESTING, len(around), "folders inside each other")
+            entries = sorted(os.listdir(folder))
+        except (OSError, limits.UnreadableError) as error:
+            self._listing(folder).fail(limits.cause_of(error))
+            return True
+        found = False
+        if reader := next((name for name, sign in _FOLDER_READERS.items() if any(map(sign.fullmatch, entries))), None):
+            if _key(folder) not in self.listings:
+                with (listing := self._listing(folder)).reading():
+                    import_module(f"tensorsan._files.readers.{reader}").read(listing)
+            if reader == "orbax":
+                return True
+            found, entries = True, [entry for entry in entries if not entry.endswith(".distcp")]
+        for entry in entries:
+            # A hub's cache holds each file twice, and only its snapshots have the names.
+            if entry.startswith(".") or entry == "__pycache__" or (entry == "blobs" and "snapshots" in entries):
+                continue
+            path = entry if folder == "." else os.path.join(folder, entry)
+            if not os.path.isdir(path):
+                found |= self._add_file(path)
+                continue
+            real = os.path.realpath(path)
+            if os.path.islink(path) and (
+                names.is_below(real, around[0]) or any(names.is_below(a, real) for a in around)
+            ):
+                continue
+            if self._add_folder(path, (*around, real)):
+                found = True
+            elif step_in(entry, bare=False) is not None:
+                self._listing(path).fail(_NO_CHECKPOINT)
+                found = True
+        return found
+
+    def _add_file(self, path: str, *, named: bool = False, required: bool = False) -> bool:
+        if _key(path) in self.listings:
+            return True
+        listing = Listing(path, self.shown(path))
+        try:
+            kinds.read_file(listing)
+        except Exception as error:
+            why = limits.cause_of(error)
+            if isinstance(error, FileNotFoundError) and os.path.islink(path):
+                why = f"a link to {os.readlink(path)}, which does not exist"
+            if not required and _is_harmless(path, error, named):
+                self._passed_over[path] = why
+                return False
+            listing.fail(why)
+        if not named and (siblings := names.sibling_shards(path)) and _key(siblings[0]) not in self.listings:
+            listing.shards = {**{sibling: [] for sibling in siblings}, **listing.shards}
+        self.listings[_key(path)] = listing
+        self._passed_over.pop(path, None)
+        return bool(listing.tensors or listing.unchecked or listing.shards)
+
+    def _add_shards(self, owner: Listing) -> None:
+        for path, promised in owner.shards.items():
+            if not os.path.lexists(path) and _key(path) not in self.listings:
+                self._listing(path).fail(f"a missing shard of {os.path.basename(owner.path)}")
+            self._add_file(path, named=True, required=True)
+            shard = self._listing(path)
+            if promised and not shard.unchecked:
+                # One entry of a PyTorch file may hold several tensors, whose names go on from its own.
+                held = {tensor.name for tensor in shard.tensors}
+                held |= {name.rpartition(".")[0] for name in held}
+                if absent := [name for name in promised if name not in held]:
+                    more = f" and {len(absent) - 1:,} more" if absent[1:] else ""
+                    shard.fail(f"it lacks {absent[0]}{more}, which {os.path.basename(owner.path)} places in it")
+
+    def _drop_data_files(self) -> None:
+        """A file that another has claimed as its data is no checkpoint by itself."""
+        for owner in list(self.listings.values()):
+            for path in owner.files.keys() - {owner.path}:
+                self._passed_over.pop(path, None)
+                if (other := self.listings.get(_key(path))) and other is not owner and not other.tensors:
+                    del self.listings[_key(path)]
+
+
+def _is_harmless(path: str, error: Exception, named: bool) -> bool:
+    """A shell's `*` names the README too."""
+    if isinstance(error, kinds.NotACheckpointError):
+        return names.is_companion(path) if named else not error.matters(path)
+    if named:
+        return False
+    if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+        return names.is_companion(path)
+    return not os.path.isfile(path) and not names.promises_weights(path)
+
+
+def _key(path: str) -> str:
+    """The same for two spellings of one place. A link to a file has its own, since it may be in another checkpoint."""
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name)

@@ -1,0 +1,69 @@
+"""Quantized checkpoints whose tensors are not what their types say, known by the names of their neighbours."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tensorsan import formats
+from tensorsan._files.extents import Extent, stored_as
+from tensorsan._files.listing import Tensor
+from tensorsan._views.view import dense_strides
+
+_BITSANDBYTES = ".quant_state.bitsandbytes__"
+# The ending of a tensor of scales, those that its values may have, and whether the name is proof without them.
+_SCALES = (
+    ("_scales", ("_blocks",), True),
+    ("weight_scale_inv", ("weight",), True),
+    ("weight_scale", ("weight_packed", "weight"), True),
+    (".scales", (".blocks", ".weight"), False),
+    (".scale", (".weight",), False),
+)
+# NVFP4 has a float8_e4m3fn scale for 16 values of 4 bits. The MX formats have a float8_e8m0fnu for 32 values.
+_NVFP4_BYTES_PER_SCALE = 8
+
+
+def retype(tensors: Sequence[Tensor]) -> None:
+    """`tensors` are those of one folder, since a tensor's scales may be in another shard."""
+    suspects = [tensor for tensor in tensors if tensor.dtype == "uint8"]
+    by_name: dict[str, list[Tensor]] = {}
+    for tensor in tensors if suspects else ():
+        by_name.setdefault(tensor.name, []).append(tensor)
+
+    def neighbour(tensor: Tensor, name: str) -> Tensor | None:
+        return min(by_name.get(name, ()), key=lambda other: other.file != tensor.file, default=None)
+
+    for tensor in suspects:
+        if _BITSANDBYTES in tensor.name:
+            if packed := neighbour(tensor, tensor.name.partition(_BITSANDBYTES)[0]):
+                _as_bytes(packed)
+            continue
+        for ending, others, proof in _SCALES:
+            if tensor.name.endswith(ending):
+                stem = tensor.name.removesuffix(ending)
+                values = next(filter(None, (neighbour(tensor, stem + other) for other in others)), None)
+                if values or proof:
+                    nvfp4 = values and _bytes(values) == _NVFP4_BYTES_PER_SCALE * _bytes(tensor)
+                    _as_scales(tensor, "float8_e4m3fn" if nvfp4 else "float8_e8m0fnu")
+                break
+
+
+def _bytes(tensor: Tensor) -> int:
+    return sum(part.bytes for part in tensor.parts)
+
+
+def _as_scales(tensor: Tensor, format: str) -> None:
+    if all(isinstance(part, Extent) for part in tensor.parts):
+        stored = stored_as(formats.get(format))
+        tensor.dtype, tensor.parts = format, [part._replace(storage=stored) for part in tensor.parts]  # type: ignore[call-arg]
+
+
+def _as_bytes(tensor: Tensor) -> None:
+    """bitsandbytes may give its packed 4-bit codes a float's type, so that they shard along with the rest."""
+    part, *others = tensor.parts or (None,)
+    if isinstance(part, Extent) and not others and part.shape and part.storage.format.is_float:
+        shape = (*part.shape[:-1], part.shape[-1] * part.storage.value_bits // 8)
+        if 8 * math.prod(shape) == part.span:
+            stored = stored_as(formats.get("uint8"))
+            tensor.parts = [part._replace(storage=stored, shape=shape, strides=dense_strides(shape, 8))]
+            tensor.dtype, tensor.shape = "uint8", shape

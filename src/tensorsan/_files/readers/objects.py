@@ -1,0 +1,227 @@
+"""Finds the tensors in an inert pickle, however deep in whatever classes, and names them by their paths."""
+
+from __future__ import annotations
+
+import codecs
+import math
+import re
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from tensorsan import formats
+from tensorsan._files import kinds, limits
+from tensorsan._files.extents import as_index, dense, stored_as, strided
+from tensorsan._files.listing import Listing, joined
+from tensorsan._files.readers.unpickling import Global, Object, Text
+from tensorsan._files.sources import Region, decoded, in_memory
+from tensorsan.formats import Format
+
+# Left out of names, so that those of a pickled module are those of its state_dict.
+_SILENT_KEYS = ("_modules", "_parameters", "_buffers")
+_LONGEST_KEY = 400
+_MOST_ARGUMENTS = 16
+_BYTES_WORTH_A_WARNING = 1 << 16
+_INERT = frozenset({int, bool, str, type(None), Global, Text})
+
+
+class StorageRef(NamedTuple):
+    """One of PyTorch's storages. `length` and `start` count values."""
+
+    key: str
+    format: Format
+    length: int
+    start: int = 0
+
+    @property
+    def bytes(self) -> int:
+        return self.length * self.format.bits // 8
+
+
+class Walk:
+    def __init__(self, listing: Listing, storage: Callable[[str], Region], big_endian: bool = False) -> None:
+        self.listing = listing
+        self._storage = storage
+        self._big_endian = big_endian
+        # The values are kept so that their ids stay theirs.
+        self._seen: dict[int, Any] = {}
+        self._depth = self._arrays = 0
+
+    def visit(self, value: Any, name: str) -> None:
+        kind = type(value)
+        if kind in _INERT:
+            return
+        self._depth = limits.within(limits.NESTING, self._depth + 1, "levels of nesting")
+        try:
+            if kind is float:
+                self.listing.add_number(name, value)
+            elif kind is StorageRef:
+                self._tensor(name, value, 0, (value.length - value.start,), (1,))
+            elif kind is Object and (known := _MAKERS.get(value.name)):
+                # A tensor is listed under each of its names, so only a count stops a pickle from doubling them.
+                self._arrays = limits.within(2 * limits.TENSORS, self._arrays + 1, "arrays in a pickle")
+                with self.listing.reading(name):
+                    known(self, value, name)
+            elif id(value) not in self._seen:
+                self._seen[id(value)] = value
+                for inner, path in self._inside(value, name):
+                    self.visit(inner, path)
+        finally:
+            self._depth -= 1
+
+    def _inside(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
+        limits.within(limits.NAME_LENGTH, len(name), "characters in a name")
+        if type(value) is list and value and all(map(_is_named, value)):  # as Python 2 pickles an OrderedDict
+            yield from ((item, joined(name, key[:_LONGEST_KEY])) for key, item in value)
+        elif type(value) in (list, tuple):
+            yield from _numbered(value, name)
+        elif (data := bytes_in(value)) is not None:
+            self._bytes(data, name)
+        elif type(value) is Object:
+            for number, (key, item) in enumerate(value.entries()):
+                label = key[:_LONGEST_KEY] if type(key) is str else key if type(key) is int else number
+                yield item, name if label in _SILENT_KEYS else joined(name, label)
+                yield key, joined(name, f"keys.{number}")
+            yield from _numbered(value.items or (), name)
+            arguments = value.arguments if type(value.arguments) is tuple else (value.arguments,)
+            if value.name.startswith("_rebuild") or len(arguments) == 1:
+                yield from ((argument, name) for argument in arguments[:_MOST_ARGUMENTS])
+            else:
+                yield arguments, name
+            yield value.state, name
+            yield value.maker, name
+
+    def _bytes(self, data: Region, name: str) -> None:
+        """Some classes keep their state as a whole file that torch.save wrote."""
+        if data.size > 64 and data.head(5).startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a\x6c")):
+            with self.listing.reading(name):
+                kinds.read(data, self.listing, name)
+        elif data.size >= _BYTES_WORTH_A_WARNING:
+            self.listing.warn(f"{data.size:,} bytes of no known type were passed over", name)
+
+    def _tensor(
+        self, name: str, storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any = None, flags: Any = None
+    ) -> None:
+        region, format = self._storage_of(storage)
+        if dtype is not None:
+            format = _format_of(dtype.name)
+        shape, bits = as_index(shape), max(format.bits, 8)
+        strides = tuple([stride * bits for stride in as_index(strides, "strides")])
+        (offset,) = as_index((offset,), "offset")
+        if format.bits < 8:  # PyTorch's shape counts the bytes of float4_e2m1fn_x2
+            side_by_side = strides[-1:] == (bits,)
+            shape = (*shape[:-1], 2 * shape[-1]) if side_by_side else (*shape, 2)
+            strides = (*strides[: len(shape) - 1], format.bits)
+        marks = flags.fields() if type(flags) is Object else {}
+        negated = bool(marks.get("neg")), bool(marks.get("neg")) != bool(marks.get("conj"))
+        stored = stored_as(format, self._big_endian, negated=negated)
+        self.listing.add(name, strided(region, stored, shape, strides, offset * bits))
+
+    def _storage_of(self, storage: Any) -> tuple[Region, Format]:
+        if type(storage) is StorageRef:
+            region = self._storage(storage.key)
+            if region.size < storage.bytes:
+                raise limits.cut_short(storage.bytes - region.size, exact=True)
+            return region.after(storage.start * storage.format.bits // 8) if storage.start else region, storage.format
+        # Outside torch.save, a storage is pickled as a legacy file of its own.
+        if type(storage) is Object and storage.name == "_load_from_bytes" and (data := bytes_in(storage.arguments[0])):
+            inner = Listing(self.listing.path)
+            inner.depth = self.listing.depth
+            kinds.read(data, inner, "")
+            ((source, start, stored, _, _, span, _),) = inner.tensors[0].parts  # type: ignore[misc]
+            return Region(source, start // 8, span // 8), stored.format  # type: ignore[has-type]
+        raise limits.damaged("a tensor has no storage")
+
+    def _plain(self, made: Object, name: str) -> None:
+        self._tensor(name, *made.arguments[:4], None, *made.arguments[6:7])
+
+    def _typed(self, made: Object, name: str) -> None:
+        self._tensor(name, *made.arguments[:4], *made.arguments[6:8])
+
+    def _quantized(self, made: Object, name: str) -> None:
+        """Only its scales can be NaN."""
+        storage, offset, shape, strides, (_, scale, zero_point, *_), *_ = made.arguments
+        codes, format = self._storage_of(storage)
+        if math.prod(as_index(shape)) * format.bits > 8 * codes.size:  # several codes to a byte
+            self._tensor(name, storage, 0, (codes.size,), (1,))
+        else:
+            self._tensor(name, storage, offset, shape, strides)
+        if type(scale) in (float, list):
+            scales = scale if type(scale) is list else [scale]
+            data = in_memory(struct.pack(f"<{len(scales)}d", *scales))
+            self.listing.add(joined(name, "scale"), dense(data, stored_as(formats.get("float64")), (len(scales),)))
+        else:
+            self.visit(scale, joined(name, "scale"))
+        self.visit(zero_point, joined(name, "zero_point"))
+
+    def _sparse(self, made: Object, name: str) -> None:
+        tensors = [part for part in made.arguments[1] if type(part) is Object and part.name.startswith("_rebuild")]
+        labels = ("indices", "values") if len(tensors) == 2 else ("compressed_indices", "plain_indices", "values")
+        for label, tensor in zip(labels, tensors, strict=True):
+            self.visit(tensor, joined(name, label))
+
+    def _subclass(self, made: Object, name: str) -> None:
+        maker, _, arguments, state = made.arguments
+        self.visit(Object(maker, arguments), name)
+        self.visit(state, name)
+
+    def _meta(self, _: Object, name: str) -> None:
+        self.listing.fail("it was saved from the meta device, and has no values", name)
+
+    def _numpy(self, made: Object, name: str) -> None:
+        from tensorsan._files.readers import pickled_arrays
+
+        pickled_arrays.add(self, made, name)
+
+
+_MAKERS: dict[str, Callable[[Walk, Object, str], None]] = {
+    "_rebuild_tensor": Walk._plain,
+    "_rebuild_tensor_v2": Walk._plain,
+    "_rebuild_tensor_v3": Walk._typed,
+    "_rebuild_qtensor": Walk._quantized,
+    "_rebuild_sparse_tensor": Walk._sparse,
+    "_rebuild_from_type_v2": Walk._subclass,
+    "_rebuild_from_type": Walk._subclass,
+    "_rebuild_meta_tensor_no_storage": Walk._meta,
+    **dict.fromkeys(("_reconstruct", "_mareconstruct", "_frombuffer", "_reconstruct_array", "scalar"), Walk._numpy),
+}
+
+
+def _format_of(dtype: str) -> Format:
+    """PyTorch's narrow integers and raw bits take whole bytes."""
+    if re.fullmatch(r"u?int[1-7]|bits\w+", dtype):
+        return formats.get("uint16" if dtype == "bits16" else "uint8")
+    try:
+        return formats.get(dtype, "torch")
+    except ValueError:
+        raise limits.UnreadableError(f"its type {dtype[:40]} is unknown to tensorsan") from None
+
+
+def _is_named(pair: Any) -> bool:
+    return type(pair) is list and len(pair) == 2 and type(pair[0]) is str
+
+
+def _numbered(values: Any, name: str) -> Iterator[tuple[Any, str]]:
+    for number, value in enumerate(values):
+        if type(value) not in _INERT and not (type(value) is float and math.isfinite(value)):
+            yield value, joined(name, number)
+
+
+def bytes_in(value: Any) -> Region | None:
+    """Before protocol 3, bytes are pickled as a call that encodes a string as Latin-1."""
+    if type(value) is Region:
+        return value
+    if type(value) is bytes:
+        return in_memory(value)
+    if type(value) is not Object or value.name not in ("encode", "bytes") or type(value.arguments) is not tuple:
+        return None
+    text = value.arguments[0] if value.arguments else ""
+    if type(text) is str:
+        return in_memory(text.encode("latin-1", "replace"))
+    if type(text) is not Text:
+        return None
+
+    def blocks() -> Iterator[bytes]:
+        return (piece.encode("latin-1") for piece in codecs.iterdecode(text.region.blocks(), "utf-8"))
+
+    return decoded(blocks, sum(map(len, blocks())))

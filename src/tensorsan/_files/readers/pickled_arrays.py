@@ -1,0 +1,76 @@
+"""NumPy's and JAX's arrays and scalars, whose data lies inside the pickle."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorsan import formats
+from tensorsan._files import limits
+from tensorsan._files.extents import as_index
+from tensorsan._files.readers import arrays
+from tensorsan._files.readers.objects import Walk, bytes_in
+from tensorsan._files.readers.unpickling import Global, Object
+from tensorsan._files.sources import Region, in_memory
+from tensorsan._views.stored import decode
+
+_MOST_FIELDS = 10_000
+
+
+def add(walk: Walk, made: Object, name: str) -> None:
+    if not made.maker.module.startswith(("numpy", "jax")):
+        walk.visit((made.arguments, made.state, made.items, made.pairs), name)
+        return
+    if made.name == "scalar":
+        _add_scalar(walk, name, *made.arguments)
+        return
+    if made.name == "_frombuffer":
+        data, dtype, shape, order, *axes = made.arguments
+        if axes and axes[0] is not None:
+            raise limits.UnreadableError("its axes are stored in an order that tensorsan does not read")
+        fortran = order == "F"
+    else:
+        _, shape, dtype, fortran, data, *_ = made.arguments[2] if made.name == "_reconstruct_array" else made.state
+    if type(data) is list:
+        walk.visit(data, name)
+    else:
+        arrays.add_array(walk.listing, name, _data(data), _dtype(dtype, [0]), as_index(shape), fortran is True)
+
+
+def _add_scalar(walk: Walk, name: str, described: Any, data: Any) -> None:
+    dtype = _dtype(described, [0])
+    raw = _data(data).head(arrays.item_bytes(dtype))
+    if isinstance(dtype, formats.Format):
+        walk.listing.add_number(name, decode(dtype, [np.array(int.from_bytes(raw, "little"))]).item())
+    elif dtype.kind in "fc":
+        walk.listing.add_number(name, np.frombuffer(raw, dtype)[0].item())
+
+
+def _data(data: Any) -> Region:
+    region = in_memory(data.encode("latin-1")) if type(data) is str else bytes_in(data)
+    if region is None:
+        raise limits.damaged("an array has no data")
+    return region
+
+
+def _dtype(made: Object, visits: list[int]) -> Any:
+    """Build the type from its description, with nothing but NumPy's own constructor."""
+    visits[0] = limits.within(_MOST_FIELDS, visits[0] + 1, "fields in a type")
+    code = made.arguments[0]
+    if type(code) is Global:
+        return formats.get(code.name)
+    _, order, subarray, names, fields, size, *_ = made.state
+    if type(code) is not str or type(order) is not str:
+        raise limits.damaged("an array has no type")
+    if subarray:
+        return np.dtype((_dtype(subarray[0], visits), as_index(subarray[1])))
+    if not names:
+        return np.dtype(order + code)
+    described = fields.fields()
+    if any(type(name) is not str for name in names):
+        raise limits.damaged("a field of an array has no name")
+    types = [_dtype(described[name][0], visits) for name in names]
+    return np.dtype(
+        {"names": names, "formats": types, "offsets": [described[name][1] for name in names], "itemsize": size}
+    )

@@ -1,0 +1,130 @@
+"""Zip archives: PyTorch's files, .npz, .keras, and any other that holds checkpoints."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
+
+from tensorsan._files import kinds, limits
+from tensorsan._files.listing import Listing, joined
+from tensorsan._files.readers import pickled
+from tensorsan._files.sources import Cursor, Region, decoded
+
+_LOCAL_HEADER = "<4s2xHH8xIIHH"
+_LOCAL_HEADER_BYTES, _DIRECTORY_ENTRY_BYTES, _END_BYTES = 30, 46, 22
+_ENCRYPTED, _SIZES_FOLLOW = 1, 8
+_BLOCK_BYTES = 1 << 20
+
+
+class Archive:
+    def __init__(self, cursor: Cursor, listing: Listing) -> None:
+        self._cursor, self._listing = cursor, listing
+        _refuse_huge_directory(cursor.region, listing)
+        try:
+            with zipfile.ZipFile(cursor) as archive:
+                self.members = {info.filename: info for info in archive.infolist() if not info.filename.endswith("/")}
+        except zipfile.BadZipFile as error:
+            if b"PK\x05\x06" in _tail(cursor.region)[: -_END_BYTES + 4]:
+                raise limits.damaged(f"its zip directory is wrong ({error})") from None
+            raise limits.cut_short(_missing_bytes(cursor)) from None
+
+    def member(self, name: str) -> Region:
+        if (info := self.members.get(name)) is None:
+            raise limits.damaged(f"its zip archive lacks {name}")
+        # The directory does not know the padding with which PyTorch aligns its data.
+        self._cursor.seek(info.header_offset)
+        magic, *_, name_bytes, extra_bytes = self._cursor.unpack(_LOCAL_HEADER)
+        if magic != b"PK\x03\x04":
+            raise limits.damaged(f"{name} is not where its zip directory says")
+        start = info.header_offset + _LOCAL_HEADER_BYTES + name_bytes + extra_bytes
+        stored = self._cursor.region.part(start, info.compress_size)
+        if info.flag_bits & _ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise limits.UnreadableError(f"{name} is encrypted, or compressed other than by deflate; unpack it first")
+        if info.compress_type == zipfile.ZIP_STORED:
+            return stored
+        self._listing.unpacks(info.file_size)
+        return decoded(partial(_inflate, stored, info.file_size, info.CRC), info.file_size)
+
+
+def read(region: Region, listing: Listing, name: str) -> None:
+    with region.open() as cursor:
+        archive = Archive(cursor, listing)
+        first = next(iter(archive.members), "")
+        root = first.partition("/")[0] + "/"
+        if root + "archive_format" in archive.members:
+            raise limits.UnreadableError("a torch.export archive, which tensorsan does not read; scan its state_dict")
+        if root + "data.pkl" in archive.members:
+            _read_torch(archive, root, listing, name)
+            return
+        for member in archive.members:
+            with listing.reading(joined(name, member)):
+                try:
+                    inner = "" if member == "model.weights.h5" else member.removesuffix(".npy")
+                    kinds.read(archive.member(member), listing, joined(name, inner))
+                except kinds.NotACheckpointError as error:
+                    if error.matters(member):
+                        raise
+
+
+def _read_torch(archive: Archive, root: str, listing: Listing, name: str) -> None:
+    big_endian = root + "byteorder" in archive.members and archive.member(root + "byteorder").head(8) == b"big"
+    # Only TorchScript has constants.
+    for stem, prefix in (("data", name), ("constants", joined(name, "constants"))):
+        if f"{root}{stem}.pkl" in archive.members:
+            storage = cache(lambda key, folder=f"{root}{stem}/": archive.member(folder + key))
+            pickled.read_with_storages(archive.member(f"{root}{stem}.pkl"), listing, prefix, storage, big_endian)
+
+
+def _inflate(stored: Region, size: int, crc: int) -> Iterator[bytes]:
+    inflater, made, checksum = zlib.decompressobj(-zlib.MAX_WBITS), 0, 0
+    for data in stored.blocks(1 << 16):
+        while block := inflater.decompress(data, _BLOCK_BYTES):
+            made, checksum, data = made + len(block), zlib.crc32(block, checksum), inflater.unconsumed_tail
+            if made >= size and (made > size or checksum != crc):
+                raise limits.damaged("its compressed data fails the zip's checksum")
+            yield block
+
+
+def _tail(region: Region) -> bytes:
+    return region.after(max(region.size - (1 << 16) - 128, 0)).head(1 << 17)
+
+
+def _refuse_huge_directory(region: Region, listing: Listing) -> None:
+    """zipfile would read all of it."""
+    if region.size < _DIRECTORY_ENTRY_BYTES * limits.TENSORS:
+        return
+    tail = _tail(region)
+    # In the end record of a zip64, and else in the plain one: the number of entries, and their bytes.
+    for pattern in (rb".*PK\x06\x06.{28}(.{8})(.{8}).{8}PK\x06\x07", rb".*PK\x05\x06.{6}(.{2})(.{4})"):
+        if match := re.match(pattern, tail, re.DOTALL):
+            entries, size = (int.from_bytes(field, "little") for field in match.groups())
+            listing.expect(entries)
+            limits.within(limits.HEADER_BYTES, size, "bytes in a header")
+            return
+
+
+def _missing_bytes(cursor: Cursor) -> int:
+    """The directory at the end is gone, so add up what the entries at the start promise."""
+    end, directory = 0, _END_BYTES
+    with suppress(limits.UnreadableError):
+        for _ in range(limits.TENSORS):
+            cursor.seek(end)
+            magic, flags, _, size, _, name_bytes, extra_bytes = cursor.unpack(_LOCAL_HEADER)
+            if magic != b"PK\x03\x04":
+                break
+            name, extra = cursor.take(name_bytes), cursor.take(extra_bytes)
+            if size == 0xFFFFFFFF:
+                size = int.from_bytes(extra[12:20], "little")
+            end, directory = cursor.tell(), directory + _DIRECTORY_ENTRY_BYTES + name_bytes
+            if flags & _SIZES_FOLLOW:
+                if name.endswith(b"/data.pkl"):
+                    sizes = pickled.storage_sizes(cursor)
+                    overhead = _LOCAL_HEADER_BYTES + _DIRECTORY_ENTRY_BYTES + 2 * (name_bytes - 2)
+                    end = cursor.tell() + sum(sizes) + overhead * len(sizes)
+                break
+            end += size
+    return max(end + directory - cursor.region.size, 1)

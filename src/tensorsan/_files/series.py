@@ -1,0 +1,97 @@
+"""Checkpoints over time: which files make up each, their order, and the last healthy one."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from tensorsan._files.listing import Listing
+from tensorsan._files.names import is_below
+
+_STEP = re.compile(r"(?<![a-z])(?:globalstep|steps?|iter(?:ation)?s?|updates?|ba)[-_=. ]?(\d+)(k?)(?![a-z\d])")
+_EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep|checkpoint|ckpt|chkpt|snapshot)[-_=. ]?(\d+)(k?)(?![a-z\d])")
+# With no word for it, as Orbax names its folders.
+_BARE = re.compile(r"^(?:(?:model|weights|state|optim(?:izer)?|ema)[-_])?(\d+)(k?)(?:\.[a-z].*)?$")
+
+
+class Member(NamedTuple):
+    """One checkpoint: a file, or a folder of them."""
+
+    path: str
+    step: int
+    listings: list[Listing]
+
+
+def step_in(name: str, *, bare: bool = True) -> int | None:
+    for pattern in (_STEP, _EPOCH, _BARE) if bare else (_STEP, _EPOCH):
+        if match := pattern.search(name.lower()):
+            return int(match[1]) * (1000 if match[2] else 1)
+    return None
+
+
+def runs_among(listings: Sequence[Listing], roots: Sequence[str]) -> list[list[Member]]:
+    """A run is a folder whose entries have two steps or more. Each is returned in the order of its steps."""
+    entries: dict[str, dict[str, list[Listing]]] = {}
+    for listing in listings:
+        for path in _way_to(listing.path, roots):
+            entries.setdefault(os.path.dirname(path), {}).setdefault(path, []).append(listing)
+    runs = [_run(entries[folder]) for folder in sorted(entries)]
+    runs = [run for run in runs if len({member.step for member in run}) > 1]
+    # Numbered folders around runs are seeds or trials. Bare numbers inside a checkpoint are ranks or layers.
+    named = [run for run in runs if not _is_bare(run)]
+    runs = [run for run in runs if not (_is_bare(run) and any(_holds(other, run) for other in named))]
+    return [run for run in runs if not any(_holds(run, other) for other in runs)]
+
+
+def _way_to(path: str, roots: Sequence[str]) -> Iterator[str]:
+    """The path and the folders around it, as far as the outermost one that was named."""
+    while True:
+        yield path
+        path, last = os.path.dirname(path), path
+        if path in ("", last) or not any(root == "." or is_below(path, root) for root in roots):
+            return
+
+
+def _run(entries: dict[str, list[Listing]]) -> list[Member]:
+    named = {path: step_in(os.path.basename(path)) for path in entries}
+    recorded = {path: held[0].step if held[0].path == path else None for path, held in entries.items()}
+    # A name may count epochs, which cannot be compared with the steps that files record.
+    counts_steps = all(_STEP.search(os.path.basename(path).lower()) for path, step in named.items() if step is not None)
+    if all(recorded[path] is not None for path, step in named.items() if step is not None):
+        steps = recorded
+    else:
+        steps = {path: recorded[path] if step is None and counts_steps else step for path, step in named.items()}
+    members = [Member(path, step, entries[path]) for path, step in steps.items() if step is not None]
+    return sorted(members, key=lambda member: (member.step, member.path))
+
+
+def _is_bare(run: list[Member]) -> bool:
+    return all(_BARE.search(os.path.basename(member.path).lower()) for member in run)
+
+
+def _holds(outer: list[Member], inner: list[Member]) -> bool:
+    return any(is_below(os.path.dirname(inner[0].path), member.path) for member in outer)
+
+
+def lacking(run: list[Member]) -> Iterator[tuple[Member, str, Member]]:
+    """A save that was interrupted between two files leaves each of them whole. Yield what an earlier step had besides."""
+    earlier: dict[str, Member] = {}
+    for _, group in groupby(run, key=lambda member: member.step):
+        members = list(group)
+        kinds = {_kind(member, listing): member for member in members for listing in member.listings}
+        kinds.pop("", None)
+        if absent := sorted(earlier.keys() - kinds.keys()):
+            yield from ((member, absent[0], earlier[absent[0]]) for member in members)
+        else:
+            earlier = kinds
+
+
+def _kind(member: Member, listing: Listing) -> str:
+    """A file's name in a way that is the same at each step; empty for a checkpoint that is one file."""
+    if listing.path != member.path:
+        return re.sub(r"\d+", "N", os.path.relpath(listing.path, member.path))
+    name = os.path.basename(member.path)
+    return re.sub(r"\d+", "N", name) if re.match(r"(model|optim\w*?)[-_]\D*\d+\.", name) else ""

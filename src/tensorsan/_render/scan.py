@@ -1,0 +1,109 @@
+"""The terminal's rows for a scan: the verdict, the bad tensors, and the checkpoint to resume from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from tensorsan._render import phrases
+from tensorsan._render.row import Row, Tone, caveat_rows, notes, section
+from tensorsan._report import Finding, Report, StoredTensor
+from tensorsan._report.scan import Checkpoint, Scan, last_healthy
+
+_MOST_FINDINGS = 20
+_MOST_CHECKPOINTS = 12
+_WIDEST_NAME = 72
+_VERDICTS: dict[str, tuple[str, Tone]] = {
+    "clean": ("healthy", "good"),
+    "findings": ("NaN or Inf", "bad"),
+    "incomplete": ("incomplete", "doubt"),
+}
+
+
+def scan_rows(report: Report, verbose: bool) -> Iterator[Row]:
+    scan = report.scan or Scan()
+    yield Row(_verdict(report, scan), tone=_VERDICTS[report.verdict][1])
+    yield Row()
+    yield from _finding_rows(report.findings, verbose)
+    yield from caveat_rows(report, verbose)
+    for _, run in groupby(scan.checkpoints, key=lambda checkpoint: os.path.dirname(checkpoint.path)):
+        yield from _run_rows(list(run), verbose)
+    if report.findings and not scan.checkpoints:
+        yield Row(report.findings[0].fix, "fix", "good", prose=True)
+    if verbose:
+        yield from notes("skipped", [f"{path}: not a checkpoint" for path in scan.passed_over], verbose, "aside")
+        yield from _tensor_rows(report.tensors)
+
+
+def _verdict(report: Report, scan: Scan) -> str:
+    tensors = phrases.count(len(report.tensors), "tensor")
+    allowed = f"{len(report.ignored):,} allowed" if report.ignored else None
+    filtered = f"{scan.filtered:,} left out by name" if scan.filtered else None
+    extent = f"({phrases.join(_size(scan.bytes), phrases.count(scan.files, 'file'), allowed, filtered)})"
+    if report.findings:
+        rest = ", and not everything could be checked" if report.unchecked else ""
+        return f"Unhealthy: NaN or Inf in {len(report.findings):,} of {tensors} {extent}{rest}."
+    if not report.unchecked:
+        return f"Healthy: no finding in {tensors} {extent}."
+    if not report.tensors:
+        return "Incomplete: nothing could be checked."
+    return f"Incomplete: not everything could be checked. No finding in {tensors} {extent}."
+
+
+def _size(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.2f} TB"
+
+
+def _finding_rows(findings: Sequence[Finding], verbose: bool) -> Iterator[Row]:
+    shown = findings if verbose else findings[:_MOST_FINDINGS]
+    width = _width([finding.origin.tensor or "" for finding in shown])
+    for file, group in groupby(shown, key=lambda finding: finding.origin.file):
+        yield Row(phrases.place(file, None), "in", "place")
+        for finding in group:
+            text = f"{finding.origin.tensor or '':<{width}}  {finding.explanation.removesuffix('.')}"
+            if values := finding.values:
+                first = f", first at {list(values.first_bad)}" if values.first_bad else ""
+                text += f"{first} ({values.dtype} {list(values.shape)})"
+            yield Row(text, "", "bad")
+    if len(shown) < len(findings):
+        yield Row(f"and {len(findings) - len(shown):,} more (--all lists them)", "", "aside")
+
+
+def _run_rows(run: list[Checkpoint], verbose: bool) -> Iterator[Row]:
+    resume = last_healthy(run)
+    shown = run if verbose else run[-_MOST_CHECKPOINTS:]
+    rows = [Row(f"{len(run) - len(shown):,} earlier (--all lists them)", tone="aside")] if len(shown) < len(run) else []
+    width = _width([f"{checkpoint.step or 0:,}" for checkpoint in shown])
+    for checkpoint in shown:
+        word, tone = _VERDICTS.get(checkpoint.verdict, (checkpoint.verdict, "plain"))
+        rows.append(Row(f"{checkpoint.step or 0:>{width},}  {word:<10}  {checkpoint.path}", tone=tone))
+    yield from section("steps", rows)
+    yield Row(f"from {resume}", "resume", "good") if resume else Row("none of them is healthy", "resume", "bad")
+
+
+def _tensor_rows(tensors: Sequence[StoredTensor]) -> Iterator[Row]:
+    for file, group in groupby(tensors, key=lambda tensor: tensor.file):
+        rows = list(group)
+        kinds = [f"{row.dtype} {list(row.shape)}" for row in rows]
+        name_width, kind_width = _width([row.name for row in rows]), _width(kinds)
+        yield Row(phrases.place(file, None), "tensors", "place")
+        for row, kind in zip(rows, kinds, strict=True):
+            counts = {
+                "NaN": row.nan,
+                "Inf": row.posinf,
+                "-Inf": row.neginf,
+                "zero": row.zero,
+                "subnormal": row.subnormal,
+            }
+            facts = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
+            text = f"{row.name:<{name_width}}  {kind:<{kind_width}}  largest {row.max_abs:.4g}{facts}"
+            yield Row(text, "", "plain" if row.finite else "bad")
+
+
+def _width(texts: Sequence[str]) -> int:
+    return min(max(map(len, texts), default=0), _WIDEST_NAME)

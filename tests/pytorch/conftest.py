@@ -41,7 +41,7 @@ class LateQueue:
 class LateCounter(counter.Counter):
     def __init__(self):
         super().__init__()
-        self.devices[torch.empty(0).get_device()] = counter._Device(LateQueue())
+        self.devices[-1] = counter._Device(-1, LateQueue())
 
 
 @pytest.fixture(params=["cpu", "late", pytest.param("cuda", marks=pytest.mark.gpu)])

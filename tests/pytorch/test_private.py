@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tensorsan._origin.ops import listed_names
-from tensorsan._pytorch import private
+from tensorsan._pytorch import bindings, private
 
 
 @pytest.mark.parametrize("target", [private.BACKWARD, private.COMPILED_GRAPH])
@@ -32,7 +32,7 @@ def test_the_frames_that_are_looked_for_are_on_the_stack():
     module.register_forward_hook(note)
     module.weight.register_hook(note)
     torch.optim.SGD(module.parameters()).step(lambda: module(torch.ones(1)).sum().backward())
-    assert {private.MODULE_CALL, private.RUN_BACKWARD, private.OPTIMIZER_STEP} <= codes
+    assert {private.MODULE_CALL, private.MODULE_ENTRY, private.RUN_BACKWARD, private.OPTIMIZER_STEP} <= codes
 
 
 def test_a_node_has_the_number_that_its_op_saw():
@@ -66,6 +66,13 @@ def test_tensors_without_data_have_no_parts():
         assert private.dense_parts(tensor) == []
     assert private.dense_parts(torch.ones(2, device="meta")) == []
     assert private.dense_parts(torch.eye(2).to_sparse())[0].tolist() == [1, 1]
+
+
+def test_each_binding_stands_for_an_op_that_exists():
+    for name in bindings.BINDINGS:
+        packet, _, overload = name.removeprefix("aten::").partition(".")
+        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        assert bindings.caller_of(op) is bindings.BINDINGS[name]
 
 
 def test_every_op_of_the_table_exists():

@@ -25,14 +25,17 @@ CODES = {format.name: kernel_code(format) for format in FORMATS.values()}
 EMPTY: Counts = (0, 0, 0, 0, 0, 0, 0.0, -1)
 # Proving that a result is finite takes the host a microsecond, in which a GPU reads this many elements.
 _WORTH_A_PROOF = 1 << 20
-WIDE = {"float32", "bfloat16"}
+_WIDE = {"float32", "bfloat16"}
+REALS = {dtype: (f, CODES[f.name], f.name in _WIDE) for dtype, f in FORMATS.items() if not f.is_complex}
+"""The format, its code, and whether its range is wide enough for proofs."""
 _FAR_BELOW_THE_LIMIT = FORMATS[torch.bfloat16].max / 4
 
 
 class _Device:
     """The censuses that are under way on one GPU."""
 
-    def __init__(self, queue: Any) -> None:
+    def __init__(self, index: int, queue: Any) -> None:
+        self.index = index
         self.queue = queue
         self.put = queue.put
         self.waiting: collections.deque[Value] = collections.deque()
@@ -44,39 +47,42 @@ class _Device:
             next_waiting().settle(counts)
 
 
+_Batch = dict[_Device, tuple[list[Value], list[tuple[Any, ...]], list[torch.Tensor]]]
+"""For each GPU: the values to count, their requests, and the tensors, which must outlive the launch."""
+
+
 class Counter:
     def __init__(self) -> None:
         self.devices: dict[int, _Device | None] = {}
         self.busy = False
         """Whether any census may still be under way."""
-        self._batch: dict[tuple[_Device, int], list[tuple[Value, torch.Tensor]]] | None = None
+        self._batch: _Batch | None = None
 
     def count(self, value: Value, tensor: torch.Tensor, maker: Event | None = None) -> None:
         """Start the census of a plain, strided tensor. Given an op with a bound, a GPU may not have to read it."""
         index = tensor.get_device()
         device = self.devices.get(index) or (tensor.is_cuda and self._open(index))
+        name = value.format.name  # type: ignore[union-attr]
         if not value.size:
             value.settle(EMPTY)
-        elif device:
-            self.enqueue(device, index, value, tensor, maker)
-        elif tensor.is_cpu:
-            value.settle(cpu.count(tensor.data_ptr(), CODES[value.format.name], tensor.shape, tensor.stride()))  # type: ignore[union-attr]
-        else:
-            value.settle(_portable(tensor))
-
-    def enqueue(self, device: _Device, index: int, value: Value, tensor: torch.Tensor, maker: Event | None) -> None:
-        proof, stream = None, raw_stream(index)
-        if maker is not None and value.format.name in WIDE:  # type: ignore[union-attr]
-            proof = prove(value, maker, index, stream)
-            if value.counted:
-                return
+            return
+        if not device:
+            quick = tensor.is_cpu and cpu.count(tensor.data_ptr(), CODES[name], tensor.shape, tensor.stride())
+            value.settle(quick or _portable(tensor))
+            return
+        proof = prove(value, maker, device) if maker is not None and name in _WIDE else None
+        if value.counted:
+            return
         if self._batch is not None:
-            self._batch.setdefault((device, stream), []).append((value, tensor))
+            values, requests, tensors = self._batch.get(device) or self._batch.setdefault(device, ([], [], []))
+            values.append(value)
+            requests.append((tensor.data_ptr(), CODES[name], value.shape, tensor.stride()))
+            tensors.append(tensor)
             value.device = None
         else:
             if len(device.waiting) >= device.room:
                 device.take(wait=True)
-            code = CODES[value.format.name]  # type: ignore[union-attr]
+            stream, code = raw_stream(index), CODES[name]
             value.ticket = device.put(tensor.data_ptr(), code, value.shape, tensor.stride(), stream, proof)
             value.device, value.stream = index, stream
             device.waiting.append(value)
@@ -96,15 +102,13 @@ class Counter:
             batch, self._batch = self._batch or {}, None
             self._launch(batch)
 
-    def _launch(self, batch: dict[tuple[_Device, int], list[tuple[Value, torch.Tensor]]]) -> None:
-        for (device, stream), items in batch.items():
-            for start in range(0, len(items), device.room):
+    def _launch(self, batch: _Batch) -> None:
+        for device, (values, requests, _) in batch.items():
+            for start in range(0, len(values), device.room):
                 if len(device.waiting) >= device.room:
                     device.take(wait=True)
-                part = items[start : start + device.room]
-                views = [(t.data_ptr(), CODES[v.format.name], v.shape, t.stride()) for v, t in part]  # type: ignore[union-attr]
-                device.queue.put_many(views, stream)
-                device.waiting.extend(value for value, _ in part)
+                device.queue.put_many(requests[start : start + device.room], raw_stream(device.index))
+                device.waiting.extend(values[start : start + device.room])
                 self.busy = True
 
     def collect(self, *, wait: bool) -> None:
@@ -117,17 +121,21 @@ class Counter:
 
     def _open(self, index: int) -> _Device | None:
         if index not in self.devices:
-            self.devices[index] = None if torch.version.hip or cuda.unavailable() else _Device(cuda.Queue(index))
+            self.devices[index] = None if cuda.unavailable() else _Device(index, cuda.Queue(index))
         return self.devices[index]
 
 
-def prove(value: Value, maker: Event, device: int, stream: int) -> tuple[Any, ...] | None:
+def prove(value: Value, maker: Event, device: _Device) -> tuple[Any, ...] | None:
     """Settle the value if its operands' censuses are in and bound it. Else say how the GPU can do the same."""
     inputs = maker.inputs
     # A lone number is read as quickly, and may be a loss or its scale, whose exact size matters.
     if not 0 < len(inputs) <= 2 or value.size == 1:
         return None
     a, b = inputs[0], inputs[-1]
+    a, b = a.source or a, b.source or b
+    if a.waiting or b.waiting:
+        # A GPU that waits for the host has them by now, and a launch costs the host more than asking does.
+        device.take(wait=False)
     known = a.finite and b.finite
     if not (a.format and b.format and (known or value.size >= _WORTH_A_PROOF)):
         return None
@@ -143,20 +151,20 @@ def prove(value: Value, maker: Event, device: int, stream: int) -> tuple[Any, ..
         return None
     constant, first, second, product = bound
     ticket_a = ticket_b = -1
+    stream = raw_stream(device.index)
     if a.finite:
         constant, first, second, product = constant + first * a.max_abs, 0.0, second + product * a.max_abs, 0.0
-    elif (ticket_a := _ticket_of(a, device, stream)) < 0:
+    elif (ticket_a := _ticket_of(a, device.index, stream)) < 0:
         return None
     if len(inputs) == 2 and b.finite:
         constant, first, second, product = constant + second * b.max_abs, first + product * b.max_abs, 0.0, 0.0
-    elif len(inputs) == 2 and (ticket_b := _ticket_of(b, device, stream)) < 0:
+    elif len(inputs) == 2 and (ticket_b := _ticket_of(b, device.index, stream)) < 0:
         return None
     return ticket_a, ticket_b, constant * ROUNDING, first * ROUNDING, second * ROUNDING, product * ROUNDING
 
 
 def _ticket_of(value: Value, device: int, stream: int) -> int:
-    source = value.source or value
-    return source.ticket if source.waiting and source.device == device and source.stream == stream else -1
+    return value.ticket if value.waiting and value.device == device and value.stream == stream else -1
 
 
 def _portable(tensor: torch.Tensor) -> Counts:

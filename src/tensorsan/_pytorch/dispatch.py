@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
-from tensorsan._pytorch import arrivals, express, lanes, opaque, private
+from tensorsan._pytorch import arrivals, express, failures, lanes, opaque, private
 from tensorsan._pytorch.places import OWN_CODE
 from tensorsan._pytorch.plans import PLANS, Plan, Way, plan_for
 from tensorsan._pytorch.private import modes_beneath, no_torch_function
@@ -58,13 +58,15 @@ class TracingMode(private.Mode):
                 tracer.traced = True
                 tracer.express = tracer.may_express()
                 frame = sys._getframe().f_back
-                if plan.way is _RECORD and tracer.graphs.capture is None:
-                    result = tracer.recorder.run(plan, args, kwargs, frame)
+                if tracer.options.sync and tracer.graphs.capture is None:
+                    with failures.waited_for(tracer.recorder.whereabouts, plan.name, args, kwargs, frame):
+                        result = self._run(plan, args, kwargs, frame)
                 else:
-                    result = self._run_otherwise(plan, args, kwargs, frame)
+                    result = self._run(plan, args, kwargs, frame)
             if tracer.undelivered:
                 tracer.deliver()
         except BaseException as error:
+            failures.op_raised(tracer.recorder.whereabouts, plan.name, sys._getframe().f_back, error)
             if type(error) in _OP_ERRORS and plan.way is _RECORD and tracer.records() and not modes_beneath():
                 tracer.recorder.op_raised(plan, args, kwargs, sys._getframe().f_back, cast(Exception, error))
                 tracer.deliver()
@@ -72,8 +74,10 @@ class TracingMode(private.Mode):
             raise
         return result
 
-    def _run_otherwise(self, plan: Plan, args: Any, kwargs: Any, frame: Any) -> Any:
+    def _run(self, plan: Plan, args: Any, kwargs: Any, frame: Any) -> Any:
         tracer = self.tracer
+        if plan.way is _RECORD and tracer.graphs.capture is None:
+            return tracer.recorder.run(plan, args, kwargs, frame)
         if plan.way is Way.UNFOLD and all(map(private.unfolds_for, flatten((args, kwargs)))):
             return private.unfold(plan.func, self, args, kwargs)
         if tracer.graphs.capture is not None:

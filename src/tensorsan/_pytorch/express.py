@@ -1,4 +1,4 @@
-"""The commonest op, recorded with the least work: whole real tensors in, and one new real tensor on a GPU out.
+"""The commonest op, recorded with the least work: plain real tensors in, and one new real tensor on a GPU out.
 
 Between two ops PyTorch and the driver flush the host's caches, so each function that the tracer enters costs several
 times what it would in a loop. This is `Recorder.run` for that one case, written out flat; whatever does not fit goes
@@ -14,15 +14,13 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tensorsan._origin.tape import DATA, Event, Value
-from tensorsan._pytorch.counter import CODES, FORMATS, WIDE, prove
+from tensorsan._pytorch.counter import REALS, prove
 from tensorsan._pytorch.plans import Plan
 from tensorsan._pytorch.private import raw_stream
 from tensorsan._pytorch.recorder import Recorder, is_copy
 from tensorsan._pytorch.storages import NO_DATA
 
 DECLINED = object()
-
-_REALS = {dtype: (f, CODES[f.name], f.name in WIDE) for dtype, f in FORMATS.items() if not f.is_complex}
 
 
 def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
@@ -31,13 +29,18 @@ def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType
     inputs: list[Value] = []
     scalars: tuple[float, ...] = ()
     basis, learned = plan.basis, False
+    operands = args[0] if plan.listed else args[: plan.leading]
     try:
-        for operand in args[: plan.leading]:
+        site, when = at = recorder.whereabouts.of(frame, plan.name)
+        for operand in operands:
             kind = type(operand)
             if kind is Tensor or kind is Parameter:
                 value = getattr(operand.untyped_storage(), "_tensorsan", NO_DATA)
                 if value.dtype is not operand.dtype or value.owner is not owner or value.size != operand.numel():
-                    return DECLINED
+                    if operand.is_complex():
+                        return DECLINED
+                    with recorder.lock:
+                        value = recorder.storages.read(operand, at, plan.picks)
                 inputs.append(value)
                 if kind is Parameter or operand.requires_grad:
                     basis, learned = DATA, True
@@ -47,7 +50,6 @@ def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType
                 scalars += (operand,)
             elif operand is not None:
                 return DECLINED
-        site, when = recorder.whereabouts.of(frame, plan.name)
     except Exception:
         return DECLINED
 
@@ -56,23 +58,24 @@ def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType
     event = Event(plan.name, plan.rule, site, when, inputs, (), scalars, basis, learned)
     recorder.lock.acquire()
     try:
-        index, dtype = result.get_device(), result.dtype
-        device, real = recorder.devices.get(index), _REALS.get(dtype)
-        address = 0
-        if device and real and len(device.waiting) < device.room:
-            try:
-                storage, shape, address = result.untyped_storage(), result.shape, result.data_ptr()
-            except RuntimeError:
-                address = 0
+        address, device, real = 0, None, None
+        if plan.single:
+            index, dtype = result.get_device(), result.dtype
+            device, real = recorder.devices.get(index), REALS.get(dtype)
+            if device and real and len(device.waiting) < device.room:
+                try:
+                    storage, shape, address = result.untyped_storage(), result.shape, result.data_ptr()
+                except RuntimeError:
+                    address = 0
         if not (address and device and real):
-            recorder.conclude(plan, event, args[: plan.leading], args, kwargs, result)
+            recorder.conclude(plan, event, operands, args, kwargs, result)
             return result
         value = storage._tensorsan = Value(owner, real[0], shape, result.numel(), basis, dtype)
         event.outputs = (value,)
         if not (plan.copies and is_copy(event, value)):
-            stream = raw_stream(index)
-            proof = prove(value, event, index, stream) if plan.bounded and real[2] else None
+            proof = prove(value, event, device) if plan.bounded and real[2] else None
             if not value.counted:
+                stream = raw_stream(index)
                 value.ticket = device.put(address, real[1], shape, result.stride(), stream, proof)
                 value.device, value.stream = index, stream
                 value.waiting = recorder.counter.busy = True

@@ -17,7 +17,7 @@ import torch
 
 from tensorsan._origin.strands import Strand
 from tensorsan._origin.tape import Place
-from tensorsan._pytorch.private import MODULE_CALL, OPTIMIZER_STEP, RUN_BACKWARD
+from tensorsan._pytorch.private import MODULE_CALL, MODULE_ENTRY, OPTIMIZER_STEP, RUN_BACKWARD
 from tensorsan._pytorch.storages import strands_in
 from tensorsan._report import Frame
 
@@ -155,9 +155,13 @@ class Places:
         while end is not None:
             code = end.f_code
             if code is MODULE_CALL:
-                # Reading the locals of a user's frame would keep deleted tensors alive. This one is PyTorch's.
-                names = end.f_locals
-                scope = names.get(self._key_in_frame) or self._enter(end, names, bottom)
+                # Reading the locals of a user's frame would keep deleted tensors alive. These two are PyTorch's, and
+                # the outer one has a third as many.
+                call = end.f_back
+                if call is None or call.f_code is not MODULE_ENTRY:
+                    call = end
+                names = call.f_locals
+                scope = names.get(self._key_in_frame) or self._enter(call, names, bottom)
                 break
             if code is RUN_BACKWARD and bottom is not self.bottom:
                 break

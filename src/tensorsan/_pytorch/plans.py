@@ -13,7 +13,7 @@ import torch
 from tensorsan._origin.bounds import BOUNDS
 from tensorsan._origin.ops import OPAQUE, Role, Rule, rule_for
 from tensorsan._origin.tape import DATA, MASKS
-from tensorsan._pytorch import private
+from tensorsan._pytorch import bindings, private
 
 
 class Way(enum.Enum):
@@ -67,7 +67,11 @@ class Plan:
     # The rest restates the rule, in forms that are quick to test.
     basis: int = MASKS
     leading: int = 0
-    """For an op that only returns one new tensor: how many operands it has, if they are its first arguments."""
+    """For an op that may take the short way: how many operands it has, if they are its first arguments."""
+    listed: bool = False
+    """Whether its one operand is a list of tensors."""
+    single: bool = False
+    """Whether it only returns one new tensor."""
     keywords: bool = False
     """Whether it has more, which come as keywords."""
     bounded: bool = False
@@ -101,7 +105,7 @@ def _work_out(func: Any) -> Plan:
         rule = rule_for(
             _RULE_NAMES.get(f"{each}.{schema.overload_name}", "linalg_vector_norm" if each == "norm" else each)
         )
-    plan = Plan(func, f"{namespace}.{name}", rule, Way.LANES if lanes else Way.RECORD, private.kernel_of(func))
+    plan = Plan(func, f"{namespace}.{name}", rule, Way.LANES if lanes else Way.RECORD, bindings.caller_of(func))
     plan.caller = private.call_with_versions if lanes else private.call_with_autocast if rule is OPAQUE else None
     if rule is OPAQUE:
         plan.call = functools.partial(private.call_with_function_modes, plan.call)
@@ -124,8 +128,8 @@ def _work_out(func: Any) -> Plan:
     plan.picks = (rule.role is Role.MOVE and not rule.ranks and not rule.clamps) or rule.name in ("neg", "cat")
     plan.prepares = rule.role in (Role.CHOOSE, Role.TEST) or rule.validates or stem == "scalar_tensor"
     plan.concludes = rule.role in (Role.READ, Role.EMPTY, Role.ZEROS, Role.COPY)
-    simple = plan.way is Way.RECORD and plan.results is None and not plan.writes and not plan.prepares
-    if not simple or rule.role not in (Role.COMPUTE, Role.MOVE, Role.COPY) or "List" in str(schema.returns[0].type):
+    plan.single = plan.results is None and not plan.writes and "List" not in str(schema.returns[0].type)
+    if plan.way is not Way.RECORD or plan.prepares or rule.role not in (Role.COMPUTE, Role.MOVE, Role.COPY):
         plan.leading = 0
     return plan
 
@@ -152,7 +156,9 @@ def _read_schema(plan: Plan, schema: Any, *, writes_statistics: bool) -> None:
     positional = [position for position, _ in operands if not schema.arguments[position].kwarg_only]
     plan.keywords = len(positional) < len(operands)
     lists = any("List" in str(schema.arguments[position].type) for position in positional)
-    plan.leading = len(positional) if positional == list(range(len(positional))) and not lists else 0
+    plan.listed = lists and positional == [0]
+    if plan.listed or (positional == list(range(len(positional))) and not lists):
+        plan.leading = len(positional)
     fresh = [i for i, result in enumerate(schema.returns) if "Tensor" in str(result.type) and not result.alias_info]
     counted = plan.rule.results or len(schema.returns)
     plan.scratch = tuple(index for index in fresh if index >= counted)

@@ -25,6 +25,7 @@ push_mode: Callable[[TorchDispatchMode], None] = _C._push_on_torch_dispatch_stac
 raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
 
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
+MODULE_ENTRY: CodeType = torch.nn.Module._wrapped_call_impl.__code__
 RUN_BACKWARD: CodeType = torch.autograd.graph._engine_run_backward.__code__
 OPTIMIZER_STEP: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
@@ -91,6 +92,11 @@ def schema_of(func: Any) -> Any:
 def kernel_of(func: Any) -> Callable[..., Any]:
     """The op without its Python wrapper, whose frame would cost time and show in tracebacks."""
     return func if isinstance(func, torch._ops.TorchBindOpOverload) else func._op
+
+
+def binding_of(name: str) -> Callable[..., Any]:
+    """PyTorch's generated function or method, whatever a library may have put in its place in `torch`."""
+    return getattr(_C._VariableFunctions, name, None) or getattr(_C.TensorBase, name)
 
 
 def is_composite(func: Any) -> bool:

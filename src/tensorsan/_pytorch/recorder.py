@@ -19,7 +19,7 @@ from tensorsan._origin.ops import Role, Rule
 from tensorsan._origin.options import TraceOptions
 from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, Event, Value, When, Writer
 from tensorsan._pytorch import evidence, private, roles
-from tensorsan._pytorch.counter import FORMATS, Counter
+from tensorsan._pytorch.counter import FORMATS, REALS, Counter
 from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Argument, Plan
 from tensorsan._pytorch.storages import DATA_SET, NO_DATA, Storages
@@ -182,30 +182,30 @@ class Recorder:
         return fresh, written
 
     def _produce(self, plan: Plan, event: Event, tensor: Tensor, outputs: list[Value], fresh: bool) -> None:
-        format = FORMATS.get(tensor.dtype)
+        dtype = tensor.dtype
+        format = FORMATS.get(dtype)
         if format is None:
             self._produce_integers(event, tensor, outputs, fresh=fresh)
             return
         # Nearly always a plain tensor that has a storage to itself. The other kinds raise, or have no address.
         try:
-            storage, shape, address = tensor.untyped_storage(), tensor.shape, tensor.data_ptr()
+            storage, address = tensor.untyped_storage(), tensor.data_ptr()
             record = getattr(storage, "_tensorsan", None)
             alone = (record is None and fresh) or (type(record) is Value and tensor.nbytes == storage.nbytes())
         except RuntimeError:
             alone = False
         if alone and address:
-            storage._tensorsan = value = self._value_of(plan, event, tensor, format, shape)  # type: ignore[attr-defined]
+            storage._tensorsan = value = self._value_of(plan, event, tensor, format, dtype)  # type: ignore[attr-defined]
             outputs.append(value)
             return
         for part in self.storages.parts(tensor):
             if part.dtype in FORMATS:
-                value = self._value_of(plan, event, part, FORMATS[part.dtype], part.shape)
+                value = self._value_of(plan, event, part, FORMATS[part.dtype], part.dtype)
                 self.storages.write(part, value)
                 outputs.append(value)
 
-    def _value_of(self, plan: Plan, event: Event, tensor: Tensor, format: Format, shape: torch.Size) -> Value:
-        dtype = None if format.is_complex else tensor.dtype
-        value = Value(self.owner, format, shape, tensor.numel(), event.basis, dtype)
+    def _value_of(self, plan: Plan, event: Event, tensor: Tensor, format: Format, dtype: torch.dtype) -> Value:
+        value = Value(self.owner, format, tensor.shape, tensor.numel(), event.basis, dtype if dtype in REALS else None)
         if not (plan.copies and is_copy(event, value)):
             self.counter.count(value, tensor, event if plan.bounded else None)
         return value
@@ -251,6 +251,7 @@ class Recorder:
         self.tape.settle()
         event.inputs = inputs
         event.operands_at = functools.partial(evidence.operands_at, event.rule, operands, written)
+        event.damage_of = functools.partial(evidence.damage_in, outputs)
 
     def _unreadable(self, tensor: Tensor) -> None:
         self.judge.ledger.leave_unchecked(f"tensors of type {type(tensor).__name__}", "they do not expose their data")

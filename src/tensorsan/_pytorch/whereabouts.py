@@ -45,7 +45,10 @@ class _Threads(threading.local):
 class Whereabouts:
     def __init__(self) -> None:
         self.places = Places()
+        self._at, self._bottom = self.places.at, self.places.bottom
         self.threads = _Threads()
+        self._only_nodes: _Nodes | None = None
+        """Those of the one thread that has made any."""
         self._all_nodes: list[_Nodes] = []
         self._callers_nodes: _Nodes | None = None
         self.set_step(0)
@@ -59,12 +62,15 @@ class Whereabouts:
         """Where the code in this frame is. Naming an op also claims the autograd nodes that were made for it."""
         node = running_node()
         if node is None:
-            site = self.places.at(frame, self.places.bottom)
-            optimizing = site.optimizer_steps and not (self.threads.own.has_closure and is_grad_enabled())
-            when = self._optimizer if optimizing else self._forward
+            site, when = self._at(frame, self._bottom), self._forward
+            if site.optimizer_steps and not (self.threads.own.has_closure and is_grad_enabled()):
+                when = self._optimizer
         else:
-            all_nodes = self._all_nodes
-            forward = all_nodes[0].get(node_number(node)) if len(all_nodes) == 1 else self._forward_site(node)
+            nodes = self._only_nodes
+            if nodes and nodes.first <= (number := node_number(node)) < nodes.next <= number + _NODES_KEPT:
+                forward = nodes.made[number % _NODES_KEPT]
+            else:
+                forward = self._forward_site(node)
             if forward and (frame is None or frame.f_code is RUN_BACKWARD):
                 site, when = forward, self._derivative
             else:
@@ -102,6 +108,7 @@ class Whereabouts:
         nodes = thread.nodes
         if nodes is None:
             nodes = thread.nodes = _Nodes(start)
+            self._only_nodes = None if self._all_nodes else nodes
             self._all_nodes = [nodes, *self._all_nodes[: _THREADS_KEPT - 1]]
         # Views are not recorded. Their nodes go to the op that follows, most often on the same line.
         derivative = site.derivatives.get(op) or site.derivative(op)

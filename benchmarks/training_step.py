@@ -76,12 +76,13 @@ def make_step(workload):
 def measure(step, watcher, steps):
     """Seconds a step, and the peak of PyTorch's allocations."""
     with watcher():
-        step()
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        start = time.perf_counter()
-        for _ in range(steps):
+        # The warm-up is called from the same line, as in a training loop: the tracer learns each new stack once.
+        for index in range(1 + steps):
             step()
+            if index == 0:
+                torch.cuda.synchronize()
+                torch.cuda.reset_peak_memory_stats()
+                start = time.perf_counter()
         torch.cuda.synchronize()
         return (time.perf_counter() - start) / steps, torch.cuda.max_memory_allocated()
 

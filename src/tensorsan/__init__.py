@@ -33,7 +33,7 @@ _HOMES = {
     "Finding": "_report",
     "Mode": "_checks.mode",
     "NumericsError": "_report",
-    "Report": "_report",
+    "Report": "_render",
     "TensorsanError": "_errors",
     "View": "_views",
     "blas": "blas",

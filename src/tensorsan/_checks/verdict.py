@@ -13,17 +13,15 @@ from tensorsan._checks import wording
 from tensorsan._checks.damage import Damage, survey
 from tensorsan._checks.hooks import hooks
 from tensorsan._checks.mode import FAIL, INFO, SUBNORMAL, WARN
+from tensorsan._log import log as logger
 from tensorsan._render import printable
 from tensorsan._render.phrases import place
 from tensorsan._report import Finding, NumericsError, Origin, Report, Symptom, Values
 from tensorsan._views import Array, Whole
+from tensorsan.status._debugger import break_if_asked
 
 # When a whole state dict is NaN, the first few say as much as all.
 _MOST_IN_DETAIL = 5
-
-logger = logging.getLogger("tensorsan")
-if logger.level == logging.NOTSET:
-    logger.setLevel(logging.INFO)  # the mode decides what is logged
 
 
 class Call(NamedTuple):
@@ -87,13 +85,15 @@ def judge(outcomes: Sequence[Outcome], more_failures: int = 0) -> None:
     if findings:
         untold = max(len(messages) - _MOST_IN_DETAIL, 0) + more_failures
         rest = [f"and {untold:,} more that failed"] if untold else []
-        raise NumericsError("\n".join(messages[:_MOST_IN_DETAIL] + rest), Report(findings=tuple(findings)))
+        text = "\n".join(messages[:_MOST_IN_DETAIL] + rest)
+        break_if_asked(text)
+        raise NumericsError(text, Report(findings=tuple(findings)))
 
 
 def log(level: int, message: str) -> None:
-    # Logging's own fallback drops info, and someone who asks for it expects to see it.
-    if level < logging.WARNING and not logger.hasHandlers() and logger.isEnabledFor(level) and logging.lastResort:
-        logging.lastResort.handle(logger.makeRecord(logger.name, level, "", 0, message, (), None))
+    # The mode has asked for it, so it does not depend on the root logger's level.
+    if logger.level == logging.NOTSET and level > logger.manager.disable:
+        logger.handle(logger.makeRecord(logger.name, level, "", 0, message, (), None))
     else:
         logger.log(level, message)
 

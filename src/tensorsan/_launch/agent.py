@@ -17,9 +17,11 @@ from typing import Any, NoReturn
 
 from tensorsan._launch.mailbox import STOP_STATUS, Mailbox
 from tensorsan._launch.parts import Part, read_settings, write_part
-from tensorsan._pytorch import Tracer
+from tensorsan._log import log
+from tensorsan._pytorch import Tracer, failures
 from tensorsan._render import plain_text
 from tensorsan._report import Report
+from tensorsan.status import Explanation
 
 
 class Agent:
@@ -31,6 +33,7 @@ class Agent:
     def start(self) -> None:
         self._open_part()
         self._tracer.start()
+        failures.listeners.append(self._on_gpu_error)
         # Handlers run last in, first out, so the program's own are still traced.
         atexit.register(self._finish)
         os.register_at_fork(after_in_child=self._after_fork)
@@ -51,6 +54,7 @@ class Agent:
         earlier = tuple(thread.name for thread in threading.enumerate() if thread is not threading.current_thread())
         self._part = Part(os.getpid(), program, Report(), earlier_threads=earlier)
         self._write()
+        log.debug("tracing process %d (%s)", os.getpid(), program)
 
     def _after_fork(self) -> None:
         # `subprocess` runs fork handlers for the sake of `preexec_fn`, in a child that goes on to exec from C.
@@ -68,6 +72,13 @@ class Agent:
             go_on &= debug(report.findings[-1], self._mailbox)
         if not go_on:
             self._stop_program()
+
+    def _on_gpu_error(self, statuses: tuple[Explanation, ...]) -> None:
+        # At once, since a destructor that meets the same error aborts the process.
+        with self._lock:
+            if not any(status.sticky for status in self._part.statuses):
+                self._part = replace(self._part, statuses=statuses)
+                self._write()
 
     def _stop_program(self) -> NoReturn:
         self._mailbox.request_stop()

@@ -15,6 +15,8 @@ UNARMED = "unarmed"
 """The process imported PyTorch but could not be traced. The mark's text says why."""
 DISMISSED = "dismissed"
 """The process was a daemonic worker, and its parent terminated it in the normal course."""
+DIED = "died"
+"""The process ended with an uncaught exception. The mark's text is that exception's."""
 
 STOP_STATUS = 3
 
@@ -29,7 +31,7 @@ class Mailbox:
         self._stop = os.path.join(folder, "stop")
 
     def create(self) -> None:
-        for name in (self.parts, BOOTED, UNARMED, DISMISSED):
+        for name in (self.parts, BOOTED, UNARMED, DISMISSED, DIED):
             os.mkdir(os.path.join(self.folder, name))
 
     def mark(self, kind: str, pid: int, text: str = "") -> None:

@@ -9,6 +9,7 @@ from tensorsan._origin.options import TraceOptions
 from tensorsan._report import Report
 from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, encode
+from tensorsan.status import Explanation
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Part:
     finished: bool = False
     earlier_threads: tuple[str, ...] = ()
     """Threads that were running before the tracer was, which it cannot enter."""
+    statuses: tuple[Explanation, ...] = ()
+    """The last GPU error that an op raised, or the first that was sticky. The program may have caught it."""
 
 
 def write_settings(mailbox: Mailbox, settings: Settings) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -13,11 +14,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tensorsan._launch.command import LaunchError
+from tensorsan._launch.deaths import gpu_errors, with_one_gap
 from tensorsan._launch.family import Family
 from tensorsan._launch.mailbox import DISMISSED, UNARMED, VARIABLE, Mailbox
 from tensorsan._launch.merge import Evidence
 from tensorsan._launch.parts import Settings, read_parts, write_settings
 from tensorsan._launch.relay import SignalRelay
+from tensorsan._log import log
 
 _BOOT_FOLDER = Path(__file__).with_name("boot")
 _TICK_SECONDS = 0.05
@@ -49,6 +52,7 @@ def supervise(
 def _start(command: Sequence[str], mailbox: Mailbox) -> subprocess.Popen[bytes]:
     search_path = os.pathsep.join(filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": search_path, VARIABLE: mailbox.folder}
+    log.debug("starting %s", shlex.join(command))
     try:
         # Descriptors stay open for the sake of `3< data` and `<(...)`.
         return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_die_with_launcher)
@@ -98,8 +102,9 @@ class _Run:
         parts = read_parts(self._mailbox)
         code = self._program.returncode
         killer = -code if code is not None and code < 0 else None
+        statuses = gpu_errors(self._mailbox, parts) if code and not self._mailbox.stop_requested() else ()
         return Evidence(
-            parts=parts,
+            parts=list(map(with_one_gap, parts)) if statuses else parts,
             status=128 + killer if killer else code,
             signal=_signal_name(killer) if killer else None,
             root=self._program.pid,
@@ -109,6 +114,7 @@ class _Run:
             living=self._family.living(),
             unarmed=self._mailbox.texts(UNARMED),
             untraced=self._family.untraced,
+            statuses=statuses,
         )
 
     def _tick(self) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 # The `signal` module would bring in `enum`, which costs more than all the rest of this file.
 import _signal  # type: ignore[import-not-found]
+import atexit
 import os
 import sys
 from importlib.machinery import SourceFileLoader
@@ -52,6 +53,17 @@ def _mark_unarmed(error: Exception) -> None:
     if isinstance(error, ImportError):
         why += "; install it for that interpreter"
     _mailbox.mark(_protocol.UNARMED, os.getpid(), why)
+
+
+def _mark_if_died() -> None:
+    """Python keeps an uncaught exception, so no hook is needed that the program could see or replace."""
+    if (error := getattr(sys, "last_value", None)) is not None:
+        import traceback
+
+        rank = f"[rank{os.environ['RANK']}]: " if "RANK" in os.environ else ""
+        lines = "".join(traceback.format_exception(type(error), error, None, limit=0)).splitlines()
+        text = "".join(f"{rank}{line}\n" for line in lines)
+        _mailbox.mark(_protocol.DIED, os.getpid(), os.fsdecode(text.encode(errors="ignore")))
 
 
 def _watch_dismissals(popen_fork: Any) -> None:
@@ -101,6 +113,7 @@ _mailbox = _protocol.Mailbox(os.environ.get(_protocol.VARIABLE, ""))
 if _mailbox.folder:
     _mark_booted()
     os.register_at_fork(after_in_child=_mark_booted)
+    atexit.register(_mark_if_died)
     # SIGURG is ignored by default and all but unused, so the launcher can send it to any process.
     _signal.signal(_signal.SIGURG, _stop_if_asked)
     _when_imported = _load("..", "..", "_imports.py").when_imported

@@ -1,0 +1,86 @@
+"""`tensorsan explain`: say what a GPU library's status means, or what went wrong in a log."""
+
+import os
+import reprlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorsan import status
+from tensorsan._cli.options import JsonPath
+from tensorsan._errors import TensorsanError
+from tensorsan._render.statuses import status_rows
+from tensorsan._render.terminal import print_rows
+from tensorsan._report import SCHEMA
+from tensorsan._report.atomic import write_atomically
+from tensorsan._report.codec import dumps
+from tensorsan.status._explain import Log
+from tensorsan.status._libraries import LIBRARIES, library_named
+from tensorsan.status._table import number_in
+
+# A pasted message, or a negative code, may start with a dash.
+CONTEXT = {"ignore_unknown_options": True}
+
+
+def explain(
+    what: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="CODE | TEXT | LOGFILE... | -", help="A number, a name, a message, or logs."),
+    ] = None,
+    library: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"Only this library: {', '.join(LIBRARIES)}.")
+    ] = None,
+    json: JsonPath = None,
+) -> None:
+    """Say what a GPU library's status means, or what went wrong in a log, root cause first."""
+    try:
+        library = None if library is None else library_named(library)
+    except ValueError as error:
+        raise TensorsanError(str(error)) from error
+    subject = _subject(what or [], json)
+    try:
+        statuses = status.explain(subject, library)
+    except OSError as error:
+        raise TensorsanError(f"cannot read {error.filename or 'the log'}: {error.strerror}") from error
+    if statuses:
+        print_rows(status_rows(statuses), sys.stdout)
+    if json:
+        try:
+            write_atomically(json, dumps({"schema": SCHEMA, "statuses": statuses}) + "\n")
+        except OSError as error:
+            raise TensorsanError(f"cannot write to {json}: {error.strerror}") from error
+    if not statuses:
+        raise TensorsanError(_nothing_in(subject, library))
+
+
+def _subject(words: list[str], json: Path | None) -> str | list[Log]:
+    if not words and (sys.stdin is None or sys.stdin.isatty()):
+        raise TensorsanError("nothing to explain: give a number, a name, a message or a log, or - for standard input")
+    words = words or ["-"]
+    text = " ".join(words)
+    files = [word for word in words if word != "-" and os.path.exists(word)]
+    if number_in(text) is not None or not (words[0] == "-" or words[0] in files):
+        return text
+    if len(files) + words.count("-") < len(words):
+        # Unless it is only the first word of a message, a log that is missing must not pass for a clean one.
+        if status.explain(text):
+            return text
+        missing = next(word for word in words if word != "-" and word not in files)
+        raise TensorsanError(f"cannot read {missing}: No such file or directory")
+    if json and json.exists() and any(json.samefile(file) for file in files):
+        raise TensorsanError(f"will not write to {json}, which is the log to explain")
+    return [sys.stdin.buffer if word == "-" else Path(word) for word in words]
+
+
+def _nothing_in(subject: str | list[Log], library: str | None) -> str:
+    whose = LIBRARIES[library].title if library else "a GPU library"
+    if not isinstance(subject, str):
+        names = ", ".join(str(log) if isinstance(log, Path) else "standard input" for log in subject)
+        return f"no failure of {whose} was recognised in {names}"
+    if number_in(subject) is not None:
+        return f"{subject} is not a known status of {whose}"
+    short = reprlib.Repr()
+    short.maxstring = 200
+    return f"{short.repr(subject)} is not a file, and no status of {whose} was recognised in it"

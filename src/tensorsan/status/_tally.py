@@ -1,0 +1,125 @@
+"""Folds the failures of logs into one entry for each status, and puts causes before their echoes."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict, dataclass, field
+from typing import IO
+
+from tensorsan.status._libraries import RUNTIMES
+from tensorsan.status._lines import REACH, Block, blocks_of
+from tensorsan.status._model import Explanation, Status
+from tensorsan.status._table import follows
+from tensorsan.status._wordings import failures_in, notes_on, own_words
+
+_LEAD = 24
+"""How far before its cue a wording may start."""
+_MOST_REMEMBERED = 10_000
+_MOST_QUOTES = 3
+_MOST_STATUSES = 1000
+_LONGEST_QUOTE = 400
+_DIGITS = b"0123456789"
+# PyTorch's own and its C++ log's, torchrun's --tee, mpirun's --tag-output and srun's --label.
+_RANK = re.compile(rb"(?:.*(?:\[(?:[Rr]ank[ :]?|default|\d+,(?=\d+\]<))|Rank (?=\d+\]))| *(?=\d+: ))(\d{1,6})[\]:]")
+_ECHO_DEPTHS = {None: 0, "runtime": 1, "anything": 2}
+
+
+@dataclass
+class _Entry:
+    status: Status
+    log: str | None
+    log_line: int
+    count: int = 0
+    ranks: set[bytes] = field(default_factory=set)
+    quotes: dict[str, str] = field(default_factory=dict)
+    """By what is left without the digits, so that repeats fold."""
+    notes: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def depth(self) -> int:
+        return _ECHO_DEPTHS[follows(self.status)]
+
+    def quote(self, line: str) -> None:
+        if len(self.quotes) < _MOST_QUOTES and (words := own_words(line)):
+            words = words if len(words) <= _LONGEST_QUOTE else words[:_LONGEST_QUOTE] + "..."
+            self.quotes.setdefault(re.sub(r"0x\w+|\d+", "", words), words)
+        if len(self.notes) < _MOST_QUOTES:
+            self.notes.update(dict.fromkeys(notes_on(line)))
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._entries: dict[Status, _Entry] = {}
+        self._known: dict[bytes, list[_Entry]] = {}
+        """What each line told of. A log that is huge says the same again and again."""
+        self.short_text: str | None = None
+        """The last log, if it was only a few words."""
+
+    def read(self, log: IO[bytes], name: str | None = None) -> None:
+        known, find_rank = self._known, _RANK.match
+        for number, block in enumerate(blocks_of(log)):
+            text = block.text
+            if not number:
+                self.short_text = text.decode(errors="ignore") if len(text) <= REACH else None
+            for begin, cue, end in block.cued_lines():
+                lead = text[max(begin, cue - _LEAD) : cue]
+                key = lead.translate(None, _DIGITS) + text[cue:end]
+                entries = known.get(key)
+                if entries is None:
+                    if len(known) >= _MOST_REMEMBERED:
+                        known.clear()
+                    entries = known[key] = self._meet(block, begin, end, name)
+                if entries:
+                    rank = find_rank(text, begin, cue)
+                    for entry in entries:
+                        entry.count += 1
+                        if rank:
+                            entry.ranks.add(rank[1])
+
+    def explanations(self) -> tuple[Explanation, ...]:
+        entries = list(self._entries.values())
+        echoes = [_is_echo(entry, entries[:index], entries) for index, entry in enumerate(entries)]
+        ordered = sorted(zip(echoes, entries, strict=True), key=lambda pair: (pair[0], pair[1].depth))
+        return tuple(
+            Explanation(
+                **asdict(entry.status),
+                echo=echo,
+                count=entry.count,
+                ranks=tuple(sorted(set(map(int, entry.ranks)))),
+                log=entry.log,
+                log_line=entry.log_line,
+                quotes=tuple(entry.quotes.values()),
+                notes=tuple(entry.notes),
+            )
+            for echo, entry in ordered
+        )
+
+    def _meet(self, block: Block, begin: int, end: int, name: str | None) -> list[_Entry]:
+        line = block.text[begin:end].decode(errors="ignore").replace("\x1b", "")
+        entries = []
+        for status in failures_in(line):
+            if status not in self._entries and len(self._entries) < _MOST_STATUSES:
+                self._entries[status] = _Entry(status, name, block.line_number(begin))
+            if entry := self._entries.get(status):
+                entry.quote(line)
+                entries.append(entry)
+        return entries
+
+
+def _is_echo(entry: _Entry, earlier: list[_Entry], everyone: list[_Entry]) -> bool:
+    """Order says little about a vague failure: ranks and a kernel's own messages reach the log late."""
+    if entry.depth == _ECHO_DEPTHS["anything"]:
+        return any(other.depth < entry.depth for other in everyone)
+    if entry.depth:
+        return any(other.status.library in RUNTIMES and not other.depth for other in everyone)
+    return any(_leads_to(other, entry) for other in earlier)
+
+
+def _leads_to(first: _Entry, later: _Entry) -> bool:
+    if {first.status.library, later.status.library} == {
+        "cuda",
+        "cuda_driver",
+    } and first.status.code == later.status.code:
+        return True
+    same_process = not (first.ranks and later.ranks) or not first.ranks.isdisjoint(later.ranks)
+    return first.status.sticky and same_process and not later.status.out_of_memory

@@ -20,7 +20,7 @@ OnFault = Literal["raise", "log"]
 _SUCCESS, _FAILURE, _NOT_SUPPORTED = 0, 1, 3
 _ACTIONS = ("raise", "log")
 _vetted: dict[type, set[str | None]] = {}
-"""Kinds of integer, each with the libraries that it has been seen to be a status of."""
+"""Kinds of integer, each with the libraries that it has been seen to be a status of. Their zeros take the short way."""
 
 
 def check(result: Any, library: str | None = None, *, message: str | None = None, on_fault: OnFault = "raise") -> Any:
@@ -29,13 +29,17 @@ def check(result: Any, library: str | None = None, *, message: str | None = None
     `result` is an enum, an integer with its `library`, or a tuple that starts with one. The rest of the tuple is
     returned: None, its one value, or its several.
     """
-    is_tuple = isinstance(result, tuple)
-    code = result[0] if is_tuple and result else result
-    if library not in _vetted.get(type(code), ()) or code or on_fault not in _ACTIONS:
-        _judge(code, library, message, on_fault)
-    if not is_tuple:
-        return None
-    return result[1] if len(result) == 2 else result[1:] or None
+    try:
+        if type(result) is not tuple:
+            if library in _vetted[type(result)] and not result and on_fault in _ACTIONS:
+                return None
+        elif library in _vetted[type(code := result[0])] and not code and on_fault in _ACTIONS:
+            return result[1] if len(result) == 2 else result[1:] or None
+    except LookupError:
+        pass
+    code, *values = result if isinstance(result, tuple) and result else (result,)
+    _judge(code, library, message, on_fault)
+    return values[0] if len(values) == 1 else tuple(values) or None
 
 
 def errcheck(library: str, *, on_fault: OnFault = "raise") -> Callable[[Any, Any, tuple[Any, ...]], tuple[Any, ...]]:

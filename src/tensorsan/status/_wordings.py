@@ -105,7 +105,7 @@ def own_words(line: str) -> str | None:
 
 
 def notes_on(line: str) -> Iterator[str]:
-    for pattern, note in _NOTES:
+    for pattern, note in _NOTES.items():
         if match := re.search(pattern, line):
             yield match.expand(note)
 

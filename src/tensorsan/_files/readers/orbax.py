@@ -58,7 +58,7 @@ def read(listing: Listing) -> None:
             options = {"driver": driver, "fill_missing_data_reads": not all_stored}
             array = _wait(tensorstore.open(options, kvstore=store / f"{key}/" if key else store, read=True, open=True))
             format, shape = formats.get(array.dtype.name), as_index(array.shape)
-            chunk, item = as_index(array.chunk_layout.read_chunk.shape), arrays.item_bytes(format)
+            chunk, item = as_index(array.chunk_layout.read_chunk.shape or ()), arrays.item_bytes(format)
             listing.unpacks(math.prod(shape) * item, stored_bytes)
             large = driver == "zarr" and math.prod(chunk) * item > _LARGE_CHUNK_BYTES
             if large and (parts := _streamed(key, array, format, chunk, keys)):

@@ -1,0 +1,181 @@
+"""Files past a limit are refused under a memory cap, and no mutation of a good file breaks a parser."""
+
+import io
+import json
+import pickle
+import random
+import struct
+import sys
+import zipfile
+
+import gguf
+import h5py
+import numpy as np
+import onnx
+import pytest
+import safetensors.numpy
+import torch
+import torch.distributed.checkpoint as dcp
+from commands import call
+
+import tensorsan as ts
+from files.stored import faulty, healthy, raw_safetensors, write_gguf, write_onnx
+from tensorsan._files import counting
+
+CAPPED = """
+import resource, sys, h5py, tensorsan
+resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+print(tensorsan.scan(sys.argv[1]).to_json())
+"""
+GGUF = b"GGUF" + struct.pack("<I", 3)
+GGUF_KEY = GGUF + struct.pack("<QQQ", 0, 1, 1) + b"k"
+
+
+def nested_onnx(depth):
+    def field(tag, content):
+        return tag + bytes([len(content) & 0x7F | 0x80, len(content) >> 7]) + content
+
+    graph = b""
+    for _ in range(depth):
+        graph = field(b"\x0a", field(b"\x2a", field(b"\x32", graph)))
+    return b"\x08\x08" + field(b"\x3a", graph)
+
+
+def zipped(content, name="inner", claimed=None):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(name, content)
+        archive.filelist[0].file_size = claimed or len(content)
+    return buffer.getvalue()
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_limits(tmp_path):
+    doubling = b"\x80\x02]q\0" + b"h\0h\0\x86q\0" * 100
+    contents = {
+        "header": (struct.pack("<Q", 2**62) + b'{"a": {', "limit of 100,000,000 bytes in a header"),
+        "gguf_tensors": (GGUF + struct.pack("<QQ", 2**60, 0), "limit of 500,000 tensors"),
+        "gguf_strings": (GGUF_KEY + struct.pack("<IIQ", 9, 8, 2**60), "strings in a header"),
+        "gguf_string": (GGUF_KEY + struct.pack("<IQ", 8, 2**60), "bytes in a header"),
+        "gguf_deep": (GGUF_KEY + struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 5000, "limit of 200 levels"),
+        "onnx_deep": (nested_onnx(1000), "limit of 200 levels"),
+        "npy_header": (b"\x93NUMPY\2\0" + struct.pack("<I", 2**31), "bytes in a header"),
+        "pickle_deep": (b"\x80\x02}N" + b"\x85" * 200_000 + b"Ns.", "limit of 200 levels"),
+        "pickle_stack": (b"\x80\x02" + b"]" * 5_000_000, "values on a pickle's stack"),
+        "pickle_bytes": (b"\x80\x04\x8e" + struct.pack("<Q", 2**50), "cut short"),
+        "pickle_memo": (b"\x80\x02Nr\xff\xff\xff\x7f.", None),
+        "pickle_doubling": (doubling + b"}h\0Ns.", None),
+        "zip_size": (zipped(bytes(1000), "w.npy", 2**40), "bytes once unpacked"),
+        "zip_deep": (zipped(zipped(zipped(zipped(zipped(zipped(b"")))))), "archives inside each other"),
+    }
+    for name, (content, _) in contents.items():
+        (tmp_path / name).write_bytes(content)
+    raw_safetensors(tmp_path / "json_deep", b'{"a":' + b"[" * 100_000)
+    raw_safetensors(tmp_path / "json_wide", b'{"a":[' + b"[]," * 20_000_000 + b"[]]}")
+    with h5py.File(tmp_path / "hdf5_size", "w") as file:
+        file.create_dataset("w", (2**25, 2**25), "f4", chunks=(64, 64))
+
+    class Overlapping:
+        def __reduce__(self):
+            return torch._utils._rebuild_tensor, (torch.ones(2**16).storage(), 0, (2**14,) * 3, (1,) * 3)
+
+    torch.save(Overlapping(), tmp_path / "overlap")
+    causes = {name: why for name, (_, why) in contents.items() if why}
+    causes |= {"json_deep": "limit on nesting", "json_wide": "500,000 tensors", "hdf5_size": "once unpacked"}
+    causes["overlap"] = "a view that overlaps itself"
+
+    done = call(sys.executable, "-c", CAPPED, ".", cwd=tmp_path, OPENBLAS_NUM_THREADS="1")
+    refused = {part["what"].partition(",")[0]: part["why"] for part in json.loads(done.stdout)["unchecked"]}
+    assert refused.keys() == causes.keys()
+    assert {name: why for name, why in refused.items() if causes[name] not in why} == {}
+
+
+def tensors():
+    base = torch.from_numpy(faulty())
+    return {"a": base, "b": base.T[1:], "c": base.to(torch.float8_e5m2), "d": {"n": 1.5, "x": healthy((2, 2))}}
+
+
+def write_index(path):
+    safetensors.numpy.save_file({"a": faulty()}, path.with_name("shard"))
+    path.write_text(json.dumps({"metadata": {}, "weight_map": {"a": "shard"}}))
+
+
+def write_distributed(path):
+    dcp.save({"a": tensors()["a"], "n": 1}, checkpoint_id=path.parent, no_dist=True)
+    return path.with_name(".metadata")
+
+
+def write_model(path):
+    typed = onnx.helper.make_tensor("t", onnx.TensorProto.FLOAT16, [2, 2], healthy((4,)))
+    body = onnx.helper.make_graph([onnx.helper.make_node("Constant", [], ["k"], value=typed)], "body", [], [])
+    initializers = [onnx.numpy_helper.from_array(faulty((2, 3)), "a"), onnx.numpy_helper.from_array(faulty(), "b")]
+    options = {"save_as_external_data": True, "location": "data", "size_threshold": 100}
+    write_onnx(path, initializers, [onnx.helper.make_node("Loop", [], [], body=body)], **options)
+
+
+def write_blocks(path):
+    blocks = gguf.quantize(healthy((8, 64)), gguf.GGMLQuantizationType.Q8_0), gguf.GGMLQuantizationType.Q8_0
+    write_gguf(path, {"q": blocks, "a": faulty()}, vocabulary=["a", "bc"])
+
+
+def with_file(save):
+    def write(path):
+        with path.open("wb") as file:
+            save(file)
+
+    return write
+
+
+WRITERS = {
+    "safetensors": lambda path: safetensors.numpy.save_file({"a": faulty(), "b": np.arange(3)}, path),
+    "index": write_index,
+    "torch": lambda path: torch.save(tensors(), path),
+    "legacy": lambda path: torch.save(tensors(), path, _use_new_zipfile_serialization=False),
+    "pickle": with_file(lambda file: pickle.dump({"a": faulty((2, 3)), "b": [np.float16(1), {2}]}, file, 5)),
+    "distributed": write_distributed,
+    "gguf": write_blocks,
+    "npy": with_file(lambda file: np.save(file, np.asfortranarray(faulty()))),
+    "npz": with_file(lambda file: np.savez_compressed(file, a=faulty(), b=np.zeros(2, "f4,i2"))),
+    "onnx": write_model,
+}
+
+
+def mutate(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        at = rng.randrange(len(data))
+        extreme = rng.choice([b"\xff" * 8, b"\xff\xff\xff\x7f", bytes(4), b"9", b"-", b"\x80"])
+        change = rng.choice([bytes([data[at] ^ 1 << rng.randrange(8)]), rng.randbytes(1), extreme])
+        data[at : at + rng.choice([len(change)] * 4 + [0, 3])] = change
+    return data
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", WRITERS)
+def test_mutations(tmp_path, monkeypatch, kind):
+    """Whatever the bytes, there is a report, and a kernel is only shown what was read from the file."""
+    strays, count = [], counting.cpu.count
+
+    def census(buffer, piece, census=counting._Buffer.census):
+        def checked(address, code, shape, strides, band, offset):
+            last = offset + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+            if min((offset, *strides)) < 0 or last + piece.storage.value_bits > 8 * (buffer._end - buffer._begin):
+                strays.append(piece)
+            return count(address, code, shape, strides, band, offset)
+
+        monkeypatch.setattr(counting.cpu, "count", checked)
+        return census(buffer, piece)
+
+    monkeypatch.setattr(counting._Buffer, "census", census)
+    path = WRITERS[kind](tmp_path / "m") or tmp_path / "m"
+    good, rng, verdicts = path.read_bytes(), random.Random(kind), set()
+    assert (ts.scan(path).verdict, ts.scan(path).unchecked) == ("findings", ())
+    for _ in range(200):
+        path.write_bytes(mutate(good, rng))
+        report = ts.scan(path)
+        assert ts.Report.from_json(report.to_json()) == report
+        verdicts.add(report.verdict)
+    assert not strays
+    assert "incomplete" in verdicts
+    for length in rng.sample(range(len(good)), min(len(good), 40)):
+        path.write_bytes(good[:length])
+        assert ts.scan(path).unchecked, f"cut to {length} bytes"

@@ -130,7 +130,7 @@ def test_jax(name):
 
 def test_jax_arrays_without_data_say_so():
     with pytest.raises(ValueError, match="tracer holds no data"):
-        jax.jit(ts.check)(1.0)
+        jax.jit(ts.census)(1.0)
     gone = jnp.ones(3)
     gone.delete()
     with pytest.raises(ValueError, match="deleted"):

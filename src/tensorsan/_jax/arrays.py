@@ -20,6 +20,8 @@ from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, Value
 from tensorsan._views.containers import Walk, is_inert
 from tensorsan.formats import Format
 
+_DEEPEST = 32
+
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Record:
@@ -41,7 +43,7 @@ class Registry:
     """The records of the arrays that the program's own Python code holds. It keeps none of them alive."""
 
     def __init__(self) -> None:
-        self._records: dict[int, tuple[object, Record]] = {}
+        self._records: dict[int, tuple[weakref.ref[Any], Record]] = {}
 
     def get(self, array: Any) -> Record | None:
         entry = self._records.get(id(array))
@@ -52,6 +54,9 @@ class Registry:
             key, records = id(held.array), self._records
             records[key] = weakref.ref(held.array, lambda _: records.pop(key, None)), held.record
         return held.array
+
+    def alive(self) -> list[Record]:
+        return [record for _, record in list(self._records.values())]
 
 
 def literal(number: Any, site: Site) -> Held:
@@ -106,16 +111,16 @@ class _Leaves(Walk):
         self.found: list[tuple[str, Any]] = []
         self._seen: dict[int, object] = {}
 
-    def visit(self, x: Any, path: str) -> None:
-        if isinstance(x, jax.Array | np.ndarray | np.generic | float | complex):
+    def visit(self, x: Any, path: str, depth: int = 0) -> None:
+        if isinstance(x, jax.Array | jax.Ref | np.ndarray | np.generic | float | complex):
             self.found.append((path, x))
-        elif id(x) not in self._seen and not is_inert(x) and not isinstance(x, ModuleType):
+        elif depth < _DEEPEST and id(x) not in self._seen and not is_inert(x) and not isinstance(x, ModuleType):
             self._seen[id(x)] = x
             children = self.children(x)
             if children is None and not callable(x):
                 children = ((f".{name}", value) for name, value in getattr(x, "__dict__", {}).items())
             for step, child in children or ():
-                self.visit(child, path + step)
+                self.visit(child, path + step, depth + 1)
 
 
 def leaves_in(tree: Any, name: str) -> list[tuple[str, Any]]:

@@ -36,13 +36,13 @@ class Arrivals:
         self.unseen: Writer | None = None
         """Code that ran out of sight, and may have made any array that is new to the tape."""
 
-    def expect(self, target: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def expect(self, arguments: Mapping[str, Any]) -> None:
         """Note the arguments that hold bad values, so that a finding can name them."""
-        for name, argument in named_arguments(target, args, kwargs).items():
+        for name, argument in arguments.items():
             for path, leaf in floats_in(argument, name):
                 if not (value := value_of(leaf)).finite:
                     self._arguments.setdefault(likeness(value), []).append((path, leaf))
-                if not isinstance(leaf, jax.Array) and not np.ndim(leaf):
+                if not isinstance(leaf, jax.Array | jax.Ref) and not np.ndim(leaf):
                     self.numbers.add(complex(leaf))
 
     def is_argument(self, number: complex) -> bool:

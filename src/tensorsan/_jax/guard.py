@@ -20,13 +20,15 @@ from tensorsan._origin.skips import Skips
 from tensorsan._render import plain_text
 from tensorsan._report import Note, NumericsError
 
+_JITTED = type(jax.jit(abs))
+_COMPILED = _JITTED, jax.stages.Compiled
 _MOST_PATTERNS = 1024
 _HARMED = Note("the step updates its arguments in place, so they are harmed, and it cannot be skipped")
 
 
 def claims(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether a JAX array or a jitted function is among these."""
-    return any(isinstance(leaf, jax.Array | jax.stages.Wrapped) for leaf in jax.tree.leaves((args, kwargs)))
+    return any(isinstance(leaf, (jax.Array, jax.Ref, *_COMPILED)) for leaf in jax.tree.leaves((args, kwargs)))
 
 
 def guarded(step: Callable[..., Any], *, on_fault: str, max_skips: int, dump: Path | None) -> Callable[..., Any]:
@@ -36,7 +38,7 @@ def guarded(step: Callable[..., Any], *, on_fault: str, max_skips: int, dump: Pa
 class _Guard:
     def __init__(self, step: Callable[..., Any], skips: Skips, dump: Path | None) -> None:
         self._step, self._skips, self._dump = step, skips, dump
-        self._pure = isinstance(step, jax.stages.Wrapped | jax.stages.Compiled)
+        self._pure = isinstance(step, _COMPILED)
         self._calls = 0
         self._donated: dict[Any, list[int]] = {}
         """For each structure of arguments, the leaves that the step was seen to donate."""
@@ -52,21 +54,28 @@ class _Guard:
         if structure not in self._donated:
             self._donated[structure] = [index for index in spares if leaves[index].is_deleted()]
         updated = [] if self._pure else _updated(leaves, (args, kwargs))
+        updated += [leaf[...] for leaf in leaves if type(leaf) is jax.Ref]
         if _is_suspect(result, updated):
             for index, spare in spares.items():
                 if leaves[index].is_deleted():
                     private.refill(leaves[index], spare)
             # What the step deletes only now and then is kept from now on.
             self._donated[structure] += [index for index, leaf in enumerate(leaves) if is_deleted(leaf)]
-            call = replay.Call(self._step, leaves, structure, number, in_place=bool(updated))
+            call = replay.Call(self._step, leaves, structure, number, self._pure, in_place=bool(updated))
             if self._is_fault(call, call.bad_leaves(result, args, kwargs)):
                 return None
         self._skips.in_a_row = 0
         return result
 
     def _spares(self, leaves: Sequence[Any], structure: Any) -> dict[int, Any]:
-        """Copies of what the step will donate, for a replay. The first call has to take all for that."""
+        """Copies of what the step will donate, for a replay. Where only a call can tell, the first takes all."""
         wanted = self._donated.get(structure)
+        if wanted is None and isinstance(self._step, _JITTED):
+            args, kwargs = jax.tree.unflatten(structure, leaves)
+            donated = [info.donated for info in jax.tree.leaves(self._step.trace(*args, **kwargs).args_info)]
+            # Static arguments are not listed, and so shift the others.
+            if len(donated) == len(leaves) or not any(donated):
+                wanted = [index for index, gone in enumerate(donated) if gone]
         if wanted is None:
             arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array) and not leaf.is_deleted()}
             return {index: jax.device_put(array, may_alias=False) for index, array in arrays.items()}
@@ -131,7 +140,7 @@ def _copies(arrays: list[Any]) -> list[Any]:
 
 
 def _save_arguments(call: replay.Call, folder: Path) -> None:
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for path, leaf in call.named_leaves():
         is_key = jax.numpy.issubdtype(dtype_of(leaf), jax.dtypes.prng_key)
         array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)

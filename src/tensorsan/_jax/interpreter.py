@@ -24,6 +24,7 @@ Params = Mapping[str, Any]
 class Interpreter:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._last_uses = functools.cache(_last_uses)
         self._control: dict[str, Callable[[Params, Sequence[Held], Site], list[Held]]] = {
             "scan": self._scan,
             "while": self._while,
@@ -40,8 +41,9 @@ class Interpreter:
             return self._control[name](params, operands, site)
         holds_code = any(core.jaxprs_in_params(params)) and not name.startswith(ops.COMBINERS)
 
-        def bind(*arrays: Any) -> Any:
-            return primitive.bind(*arrays, **primitive.get_bind_params(params))
+        def bind(*arrays: Any) -> list[Any]:
+            result = primitive.bind(*arrays, **primitive.get_bind_params(params))
+            return list(result) if primitive.multiple_results else [result]
 
         results = (jax.jit(bind) if holds_code else bind)(*(held.array for held in operands))
         if name in ops.PRINTS:
@@ -49,9 +51,7 @@ class Interpreter:
                 recorder.judge.read(recorder.value(held, site), "printed", site, recorder.when(site))
         if opaque := holds_code or name in ops.KERNELS:
             self.leave_unchecked(name, site)
-        outputs = recorder.record(
-            name, params, operands, results if primitive.multiple_results else [results], site, opaque
-        )
+        outputs = recorder.record(name, params, operands, results, site, opaque)
         if name in ("swap", "addupdate"):
             self._write(name, operands, site)
         return outputs
@@ -68,7 +68,7 @@ class Interpreter:
         def read(atom: Any, site: Site) -> Held:
             return literal(atom.val, site) if isinstance(atom, core.Literal) else held[atom]
 
-        for equation, spent in zip(jaxpr.eqns, _last_uses(jaxpr), strict=True):
+        for equation, spent in zip(jaxpr.eqns, self._last_uses(jaxpr), strict=True):
             site = caller.inside(equation)
             with equation.ctx.manager:
                 results = self.apply(
@@ -171,7 +171,6 @@ def _layer_of(stack: Any, index: int) -> Any:
     return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
 
 
-@functools.lru_cache(maxsize=1024)
 def _last_uses(jaxpr: Any) -> list[list[Any]]:
     """For each equation, the variables that are not needed after it."""
     last = {}

@@ -9,7 +9,6 @@ from types import CodeType
 from typing import Any
 from unittest import mock
 
-import jax
 from jax._src import array as _array
 from jax._src import core as _core
 from jax._src import source_info_util as _source_info
@@ -142,4 +141,5 @@ def scan_layout(params: Mapping[str, Any]) -> tuple[int, int]:
 
 def refill(donated: Any, copy: Any) -> None:
     """Give an array whose buffer was donated the buffer of its copy."""
-    donated._replace_with(copy)
+    # An array of random keys wraps a plain one.
+    getattr(donated, "_base_array", donated)._replace_with(getattr(copy, "_base_array", copy))

@@ -5,10 +5,9 @@ from __future__ import annotations
 import cmath
 import copy
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,17 +20,10 @@ from tensorsan._origin.evidence import operands_at
 from tensorsan._origin.judge import Judge
 from tensorsan._origin.ledger import spot_of
 from tensorsan._origin.ops import OPAQUE, Role, Rule
-from tensorsan._origin.strands import Act, Birth, Flag, Intent
+from tensorsan._origin.strands import Act, Birth, Flag
 from tensorsan._origin.tape import DATA, MASKS, NEGINF, NUMBERS, Event, Value, When
-from tensorsan._report import Damage
 
 _EXPONENTS = {"square": 2}
-
-
-class Circumstances(NamedTuple):
-    iterations: tuple[int, ...]
-    """Of the loops around a birth, outermost first."""
-    damage: Damage | None
 
 
 class Recorder:
@@ -40,8 +32,8 @@ class Recorder:
         self.arrivals = Arrivals(self.judge, step)
         self.step = step
         self.iterations: list[int] = []
-        self.births: dict[Birth, Circumstances] = {}
-        self._mapped: set[object] = set()
+        self._born: dict[object, Birth] = {}
+        """The latest birth of each op of the forward pass."""
         self._derivatives = Derivatives()
         self._masked: dict[object, Value] = {}
 
@@ -80,6 +72,8 @@ class Recorder:
         inputs = self._inputs(primitive, rule, operands, outputs, site)
         if primitive == "gather" and outputs[0].counts[0] and not inputs[0].counts[0]:
             scalars = (math.nan,)
+        elif (site.composite, primitive) == ("logsumexp", "log") and outputs[0].kinds & NEGINF and len(inputs) == 1:
+            scalars = (-math.inf,)  # its answer for a row that `where=` leaves empty
         basis = min((value.basis for value in inputs), default=NUMBERS)
         for value, result in zip(outputs, results, strict=True):
             value.basis = _basis(primitive, basis, value, result)
@@ -87,12 +81,7 @@ class Recorder:
         if all(value.finite for value in outputs):
             self.judge.event(event)
         else:
-            arrays = [held.array for held in operands] + ([*scalars] if rule.power and len(operands) == 1 else [])
-            event.operands_at = functools.partial(
-                _evidence, dataclasses.replace(rule, name=primitive), arrays, results[0]
-            )
-            self.judge.event(event)
-            self._note_births(event, results)
+            self._judge_with_evidence(event, primitive, operands, results)
         if primitive == "is_finite":
             outputs[0].flags = _alarms(event)
         return [Held(result, Record(value)) for result, value in zip(results, outputs, strict=True)]
@@ -100,10 +89,9 @@ class Recorder:
     def link_to_forward(self, birth: Birth) -> None:
         """A factor of a derivative is born before the forward pass has shown that it discards the op's result."""
         act = birth.act
-        for other in self.births if act.when.derivative else ():
-            if other.act.op == act.called and other.act.when.phase == "forward" and other.dropped:
-                if spot_of(other.act.place) == spot_of(act.place):
-                    birth.dropped = other.dropped
+        forward = self._born.get((spot_of(act.place), act.called))
+        if act.when.derivative and forward and forward.dropped:
+            birth.dropped = forward.dropped
 
     def _inputs(
         self, primitive: str, rule: Rule, operands: Sequence[Held], outputs: Sequence[Value], site: Site
@@ -140,14 +128,24 @@ class Recorder:
                 inputs.append(self.value(held, site, rule))
         return inputs
 
-    def _note_births(self, event: Event, results: Sequence[Any]) -> None:
-        for value, result in zip(event.outputs, results, strict=True):
-            for birth in (strand.birth for strand in value.strands):
-                if birth.act.place is event.place and birth.intent is not Intent.SENTINEL and birth not in self.births:
-                    # In a loop the first birth at a place is the one that is blamed.
-                    if (key := (spot_of(event.place), event.op, event.when.phase)) not in self._mapped:
-                        self._mapped.add(key)
-                        self.births[birth] = Circumstances(tuple(self.iterations), damage_of(np.asarray(result)))
+    def _judge_with_evidence(
+        self, event: Event, primitive: str, operands: Sequence[Held], results: Sequence[Any]
+    ) -> None:
+        arrays = dict(zip(event.outputs, results, strict=True))
+        shown = [held.array for held in operands] + (
+            [*event.scalars] if event.rule.power and len(operands) == 1 else []
+        )
+        rule = dataclasses.replace(event.rule, name=primitive)
+        event.operands_at = lambda output: _evidence(rule, shown, arrays[output], output)
+        event.damage_of = lambda output: damage_of(np.asarray(arrays[output]))
+        self.judge.event(event)
+        for birth in {strand.birth for value in event.outputs for strand in value.strands if not strand.passed}:
+            if birth.act.place is event.place and birth.act.when is event.when:
+                if event.when.phase == "forward":
+                    self._born[spot_of(event.place), event.op] = birth
+                if self.iterations:
+                    loops = f"in iteration {' / '.join(map(str, self.iterations))} of the loop"
+                    birth.evidence = f"{birth.evidence}, {loops}" if birth.evidence else loops
 
 
 def _rule(primitive: str, site: Site, operands: Sequence[Held], results: Sequence[Any]) -> Rule:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax
 
 from tensorsan._jax import private
-from tensorsan._jax.arrays import floats_in, is_deleted, leaves_in, value_of
+from tensorsan._jax.arrays import Likeness, floats_in, is_deleted, leaves_in, likeness, value_of
 from tensorsan._jax.arrivals import named_arguments
 from tensorsan._jax.places import Site
 from tensorsan._jax.watcher import RESULT, Watcher
 from tensorsan._origin.advice import Advice
 from tensorsan._origin.ledger import line_of
 from tensorsan._origin.tape import Value, kind_names
-from tensorsan._report import Finding, Origin, Report, Symptom
+from tensorsan._report import Finding, Origin, Report, Symptom, Unchecked
 
 Bad = dict[str, Value]
 """The leaves that a step left non-finite, by their paths."""
@@ -32,8 +32,6 @@ _NOT_TWICE = Advice(
     "such as an iterator; else suspect a race, or the hardware.",
     "Pass the batch and the random key as arguments. If they are already, run it on another device.",
 )
-_NO_REPLAY = "The step cannot be replayed: {}."
-_PASS_ALL = "Make the step a function of its arguments alone."
 
 
 class Call(NamedTuple):
@@ -43,6 +41,7 @@ class Call(NamedTuple):
     leaves: Sequence[Any]
     structure: Any
     number: int
+    pure: bool
     in_place: bool
 
     def arguments(self, copied: bool = False) -> tuple[Sequence[Any], Mapping[str, Any]]:
@@ -54,43 +53,59 @@ class Call(NamedTuple):
         named = named_arguments(self.step, *self.arguments())
         return [found for name, argument in named.items() for found in leaves_in(argument, name)]
 
-    def outcome(self, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """What the step has made, by name."""
-        return {RESULT: result, **(named_arguments(self.step, args, kwargs) if self.in_place else {})}
-
     def bad_leaves(self, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bad:
-        leaves = (found for name, tree in self.outcome(result, args, kwargs).items() for found in floats_in(tree, name))
+        made = {RESULT: result, **(named_arguments(self.step, args, kwargs) if self.in_place else {})}
+        leaves = (found for name, tree in made.items() for found in floats_in(tree, name))
         return {path: value for path, leaf in leaves if not (value := value_of(leaf)).finite}
 
 
 def pattern_of(bad: Bad) -> Pattern:
     """Deliberate values that come back in the same numbers need no second replay. A mask's may vary."""
-    return frozenset((path, *value.counts[:2], bool(value.counts[2])) for path, value in bad.items())  # type: ignore[misc]
+    return frozenset((path, v.counts[0], v.counts[1], bool(v.counts[2])) for path, v in bad.items())
 
 
 def explain(call: Call, bad: Bad) -> Report:
     """A report without a finding means that the replay gave the same values, and that all are deliberate."""
     if any(map(is_deleted, call.leaves)):
-        return _without_origin(call, bad, Advice(_NO_REPLAY.format("it deleted an argument"), "Run it again."))
-    watcher, (args, kwargs) = Watcher(step=call.number), call.arguments()
+        return _without_origin(call, bad, _no_replay("it deleted an argument that it had not deleted before"))
+    if any(isinstance(leaf, jax.Ref) for leaf in call.leaves):
+        return _without_origin(call, bad, _no_replay("it may have written to the mutable arrays among its arguments"))
     try:
-        with watcher.watching(call.step, args, kwargs):
-            result = call.step(*args, **kwargs)
-            for name, tree in call.outcome(result, args, kwargs).items():
-                watcher.judge_result(tree, name)
-        report = watcher.report()
-        if call.bad_leaves(result, args, kwargs).keys() == bad.keys():
-            if report.findings or (watcher.traced and not report.unchecked):
-                return report
-            why = "; ".join(f"{part.what}: {part.why}" for part in report.unchecked) or "it ran no op that can be seen"
-            return _without_origin(call, bad, Advice(f"Its origin is out of sight ({why}).", _PASS_ALL))
-        args, kwargs = call.arguments(copied=True)
-        again = call.bad_leaves(call.step(*args, **kwargs), args, kwargs)
+        report, replayed = _on_the_tape(call)
+        if _likeness(replayed) != _likeness(bad):
+            args, kwargs = call.arguments(copied=True)
+            if _likeness(call.bad_leaves(call.step(*args, **kwargs), args, kwargs)) != _likeness(bad):
+                return _without_origin(call, bad, _NOT_TWICE)
+            if not (replayed and report.findings):
+                return _without_origin(call, bad, _ONLY_COMPILED)
     except Exception as error:
-        why = f"the second time it raised {type(error).__name__}: {error}"
-        return _without_origin(call, bad, Advice(_NO_REPLAY.format(why), _PASS_ALL))
-    same = {path: value.counts for path, value in again.items()} == {path: value.counts for path, value in bad.items()}
-    return _without_origin(call, bad, _ONLY_COMPILED if same else _NOT_TWICE)
+        return _without_origin(call, bad, _no_replay(f"the second time it raised {type(error).__name__}: {error}"))
+    origins = (finding.origin for finding in report.findings)
+    if not call.pure and any(origin.phase == "input" and origin.tensor is None for origin in origins):
+        return _without_origin(call, bad, _no_replay("it reads a bad array that is no argument, and may have made it"))
+    if report.unchecked and not report.findings:
+        return _without_origin(call, bad, _no_replay("; ".join(f"{p.what}: {p.why}" for p in report.unchecked)))
+    return report
+
+
+def _on_the_tape(call: Call) -> tuple[Report, Bad]:
+    watcher, (args, kwargs) = Watcher(step=call.number), call.arguments()
+    with watcher.watching(call.step, args, kwargs):
+        result = call.step(*args, **kwargs)
+        watcher.judge_result(result)
+    report = watcher.report()
+    if not watcher.traced:
+        report = Report(unchecked=(Unchecked("its ops", "they are compiled ahead of time, or are not JAX's"),))
+    return report, call.bad_leaves(result, args, kwargs)
+
+
+def _likeness(bad: Bad) -> dict[str, Likeness]:
+    return {path: likeness(value) for path, value in bad.items()}
+
+
+def _no_replay(why: str) -> Advice:
+    fix = "Guard a function that computes with JAX from its arguments alone, and returns the new state."
+    return Advice(f"The step cannot be replayed: {why}.", fix)
 
 
 def _without_origin(call: Call, bad: Bad, advice: Advice) -> Report:

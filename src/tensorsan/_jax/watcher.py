@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,15 +17,15 @@ from tensorsan._checks import hooks
 from tensorsan._errors import TensorsanError
 from tensorsan._jax import advice, private
 from tensorsan._jax.arrays import Held, Record, Registry, floats_in, leaves_in, likeness, literal, value_of
+from tensorsan._jax.arrivals import named_arguments
 from tensorsan._jax.interpreter import Interpreter
 from tensorsan._jax.places import IGNORED, Site
 from tensorsan._jax.recorder import Recorder
 from tensorsan._origin.findings import Program, finding_of
 from tensorsan._origin.judge import Harm
 from tensorsan._origin.patterns import ignore_blocks
-from tensorsan._origin.tape import Writer, kind_names
+from tensorsan._origin.tape import Value, Writer, kind_names
 from tensorsan._report import Finding, Report
-
 
 RESULT = "result"
 
@@ -39,6 +40,7 @@ class Watcher:
         self._registry = Registry()
         self._sites: dict[object, Site] = {}
         self._thread = threading.get_ident()
+        self._arguments: Mapping[str, Any] = {}
         self.traced = False
         """Whether any op has run."""
 
@@ -49,8 +51,7 @@ class Watcher:
             raise TensorsanError(
                 "locate needs real arrays: call it outside of jit, grad and vmap, and put those inside"
             )
-        with private.unobserved():
-            self._recorder.arrivals.expect(target, args, kwargs)
+        self._arguments = named_arguments(target, args, kwargs)
         scope = functools.partial(jax.named_scope, IGNORED)
         with contextlib.ExitStack() as stack:
             stack.callback(hooks.on_failure(self._check_failed))
@@ -59,13 +60,13 @@ class Watcher:
             stack.enter_context(private.intercepting(private.Interceptor(self._run, self._unseen), self._read))
             yield
 
-    def judge_result(self, result: object, name: str = RESULT) -> None:
+    def judge_result(self, result: object) -> None:
         """The call has returned this."""
         recorder, site = self._recorder, self._here()
         when = recorder.when(site)
         with private.unobserved():
-            for path, leaf in floats_in(result, name):
-                if not isinstance(leaf, jax.Array):
+            for path, leaf in floats_in(result, RESULT):
+                if not isinstance(leaf, jax.Array | jax.Ref):
                     self._judge_outsider(path, leaf, site)
                 else:
                     held = self._held(leaf, site)
@@ -73,9 +74,11 @@ class Watcher:
                         writer = Writer("code that ran out of sight", site, when, "unseen_kernel")
                         recorder.arrivals.array(held, site, writer)
                     recorder.judge.read(recorder.value(held, site), f"in {path}", site, when)
-            for path, leaf in leaves_in(result, name):
+            for path, leaf in leaves_in(result, RESULT):
                 if (record := self._registry.get(leaf)) and record.value and record.value.flags:
                     recorder.judge.read(record.value, f"in {path}", site, when, _answer(leaf))
+            if self.traced:
+                self._judge_state(site)
 
     def report(self) -> Report:
         judge = self._recorder.judge
@@ -88,7 +91,7 @@ class Watcher:
         )
 
     def _run(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
-        self.traced, site = True, self._here()
+        site = self._begin()
         results = self._interpreter.apply(primitive, params, [self._held(arg, site) for arg in args], site)
         arrays = []
         for held in results:
@@ -99,6 +102,14 @@ class Watcher:
                 self._recorder.arrivals.handed_out[likeness(value)] = value
             arrays.append(self._registry.put(held))
         return arrays if primitive.multiple_results else arrays[0]
+
+    def _begin(self) -> Site:
+        """An op is about to run. A call that has none, such as PyTorch's, is spared a look at its arguments."""
+        if not self.traced:
+            self.traced = True
+            with private.unobserved():
+                self._recorder.arrivals.expect(self._arguments)
+        return self._here()
 
     def _here(self) -> Site:
         source = private.here()
@@ -130,9 +141,22 @@ class Watcher:
             recorder.judge.insist(value, "check", f"in {path}", site, recorder.when(site))
 
     def _unseen(self, name: str) -> None:
-        self.traced, site = True, self._here()
+        site = self._begin()
         self._interpreter.leave_unchecked(name, site)
         self._recorder.arrivals.unseen = Writer(name, site, self._recorder.when(site), "unseen_kernel")
+
+    def _judge_state(self, site: Site) -> None:
+        """What the call has left behind: in its arguments, or, if it went through a gradient, anywhere."""
+        judge, when = self._recorder.judge, self._recorder.when(site)
+        for name, argument in self._arguments.items():
+            for path, leaf in floats_in(argument, name):
+                if (record := self._registry.get(leaf)) and record.value:
+                    judge.state(record.value, "state", f"in {path}", site, when)
+        if any(_is_trained(record.value) for record in self._registry.alive()):
+            gc.collect()
+            for record in self._registry.alive():
+                if record.value and _is_trained(record.value):
+                    judge.state(record.value, "state", "in an array that outlives the call", site, when)
 
     def _judge_outsider(self, path: str, leaf: Any, site: Site) -> None:
         """A Python number or a NumPy array among the results."""
@@ -152,10 +176,15 @@ class Watcher:
         origin = dataclasses.replace(
             finding.origin, module=birth.act.place.module(), tensor=recorder.arrivals.names.get(birth)
         )
-        iterations, damage = recorder.births.get(birth, ((), None))
-        loops = f"in iteration {' / '.join(map(str, iterations))} of the loop" if iterations else None
-        evidence = ", ".join(filter(None, (finding.evidence, loops))) or None
-        return dataclasses.replace(finding, origin=origin, damage=damage, evidence=evidence)
+        return dataclasses.replace(finding, origin=origin)
+
+
+def _is_trained(value: Value | None) -> bool:
+    """Whether it holds a new accident that has been through a backward pass."""
+    return value is not None and any(
+        strand.armed and not strand.birth.reported and strand.last.when.phase in ("backward", "optimizer")
+        for strand in value.strands
+    )
 
 
 def _answer(array: Any) -> bool | None:

@@ -1,0 +1,65 @@
+"""The line that `ts.locate` blames in each known-answer JAX program, beside `jax_debug_nans` and `jax_debug_infs`.
+
+python benchmarks/jax_known_answers.py
+"""
+
+import contextlib
+import linecache
+import re
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import jax
+
+import tensorsan as ts
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from jax_source import programs
+
+
+def by_tensorsan(function, args):
+    return [finding.origin.line for finding in ts.locate(function, args).findings[:1]]
+
+
+def by_jax(function, args, infs=False, jit=True):
+    """The innermost line of the program in the error, and in each error and message chained to it."""
+    try:
+        with jax.debug_nans(True), jax.debug_infs(infs), jax.disable_jit(not jit):
+            jax.block_until_ready(function(*jax.device_put(args)))
+    except FloatingPointError as first:
+        lines, error = [None], first
+        while error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines += [frame.lineno for frame in frames if frame.filename == programs.__file__][-1:]
+            lines += map(int, re.findall(r"programs\.py:(\d+)", str(error))[-1:])
+            error = error.__cause__ or error.__context__
+        return lines
+    return []
+
+
+def grade(lines):
+    texts = [linecache.getline(programs.__file__, line or 0).rstrip() for line in lines]
+    for mark in ("origin", "decoy"):
+        if any(text.endswith(f"# {mark}") for text in texts):
+            return mark
+    return "other line" if any(lines) else "no line" if lines else "silent"
+
+
+TOOLS = {
+    "ts.locate": by_tensorsan,
+    "debug_nans": by_jax,
+    "+ debug_infs": lambda function, args: by_jax(function, args, infs=True),
+    "+ disable_jit": lambda function, args: by_jax(function, args, jit=False),
+}
+
+if __name__ == "__main__":
+    print(f"JAX {jax.__version__}".ljust(40), *(tool.ljust(14) for tool in TOOLS))
+    rows = []
+    for name, answer in programs.FAULTS.items():
+        with contextlib.redirect_stdout(None), warnings.catch_warnings(action="ignore"):
+            rows.append([grade(tool(*answer.build())) for tool in TOOLS.values()])
+        print(name.ljust(40), *(cell.ljust(14) for cell in rows[-1]))
+    totals = (f"{column.count('origin')} of {len(rows)}" for column in zip(*rows, strict=True))
+    print("at the origin".ljust(40), *(total.ljust(14) for total in totals))

@@ -1,0 +1,173 @@
+"""`ts.guard` on JAX steps."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tensorsan as ts
+from jax_source.programs import FAULTS, table
+
+
+def loss_of(params, x):
+    return jnp.sqrt(jnp.abs(x @ params["w"])).mean()
+
+
+def plain_step(params, x):
+    loss, gradients = jax.value_and_grad(loss_of)(params, x)
+    return {"w": params["w"] - 0.01 * gradients["w"]}, loss
+
+
+STEPS = {
+    "jitted": jax.jit(plain_step),
+    "donating": (donating := jax.jit(plain_step, donate_argnums=0)),
+    "donating inside Python": lambda params, x: donating(params, x),
+}
+POISON = np.zeros((4, 4), np.float32)
+
+
+def train(step, batches):
+    params = {"w": jnp.array(table())}
+    for batch in batches:
+        if (result := step(params, batch)) is not None:
+            params = result[0]
+    return np.asarray(params["w"])
+
+
+@pytest.mark.parametrize("kind", STEPS)
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_run_that_skips_a_batch_is_that_of_one_that_never_saw_it(kind, place, caplog):
+    batches = [table(seed) for seed in range(1, 5)]
+    guarded = train(ts.guard(on_fault="skip")(STEPS[kind]), [*batches[:place], POISON, *batches[place:]])
+    assert guarded.tobytes() == train(STEPS[kind], batches).tobytes()
+    (record,) = (record for record in caplog.records if hasattr(record, "report"))
+    (finding,) = record.report.findings
+    assert (finding.cause, finding.origin.step) == ("singular_derivative", place)
+
+
+def test_donation_holds_on_a_healthy_step_and_is_undone_on_a_fault():
+    step, first = ts.guard()(donating), {"w": jnp.array(table())}
+    second, _ = step(first, table(1))
+    expected = second["w"].copy()
+    with pytest.raises(ts.NumericsError, match=r"NaN in result\[0\]\['w'\]"):
+        step(second, POISON)
+    assert first["w"].is_deleted()
+    np.testing.assert_array_equal(second["w"], expected)
+
+
+def test_a_donated_key_comes_back_too():
+    step = jax.jit(lambda key, x: (jax.random.fold_in(key, 1), jnp.log(x)), donate_argnums=0)
+    assert ts.guard(on_fault="skip")(step)(key := jax.random.key(3), table()) is None
+    assert jax.random.key_data(key).tolist() == [0, 3]
+
+
+def test_too_many_skips_in_a_row():
+    with pytest.raises(ts.NumericsError, match="max_skips=1"):
+        train(ts.guard(on_fault="skip", max_skips=1)(donating), [POISON, table(), POISON, POISON])
+
+
+@pytest.mark.parametrize(
+    "name", ["attention_over_left_padding", "hand_written_backward_of_softplus", "float16_adam_epsilon"]
+)
+def test_the_origins_are_those_of_locate(name):
+    function, args = FAULTS[name].build()
+    with pytest.raises(ts.NumericsError) as caught:
+        ts.guard()(function)(*args)
+    (finding,) = caught.value.report.findings
+    assert (finding.origin.line, finding.cause) == (FAULTS[name].line, FAULTS[name].cause)
+
+
+def test_deliberate_values_cost_one_replay_and_hide_no_accident():
+    calls = []
+
+    @ts.guard()
+    def step(x):
+        calls.append(x)
+        return {"best": jnp.full((), jnp.inf), "large": jnp.full((4, 4), 3e38), "y": jnp.log(x)}
+
+    for _ in range(3):
+        step(jnp.abs(table()))
+    assert len(calls) == 4
+    with pytest.raises(ts.NumericsError, match="log"):
+        step(jnp.asarray(table()))
+
+
+def without_origin(step, scale=1.0):
+    with pytest.raises(ts.NumericsError) as caught:
+        ts.guard()(step)(jnp.asarray(scale * table()))
+    (finding,) = caught.value.report.findings
+    assert (finding.origin.line, finding.origin.tensor, finding.cause) == (None, "result", "unknown")
+    return finding.explanation
+
+
+def test_a_step_that_takes_its_batch_from_an_iterator_gets_no_origin():
+    once, later = iter([table()]), itertools.chain([table()], itertools.repeat(np.abs(table())))
+    assert "StopIteration" in without_origin(lambda x: jnp.log(next(once)))
+    assert "second time" in without_origin(lambda x: jnp.log(next(later)))
+
+
+def test_another_fault_in_the_replay_is_not_passed_off_as_the_origin():
+    batches = itertools.chain([(table(), np.abs(table()))], itertools.repeat((np.abs(table()), -table())))
+
+    def step(x):
+        first, second = next(batches)
+        return jnp.log(first) + jnp.sqrt(second)
+
+    assert "second time" in without_origin(step)
+
+
+def test_a_step_that_fails_only_when_compiled():
+    # XLA multiplies the two constants first.
+    assert "Only the compiled step fails" in without_origin(jax.jit(lambda x: x * 1e30 * 1e20), scale=1e-30)
+
+
+def test_state_outside_the_arguments_is_not_blamed_as_input():
+    state = [-jnp.ones((4, 4))]
+
+    def step(x):
+        state[0] = jnp.log(state[0])
+        return state[0]
+
+    assert "no argument" in without_origin(step)
+
+
+def test_a_mutable_array_is_checked_though_it_is_not_returned():
+    @ts.guard(on_fault="skip")
+    @jax.jit
+    def step(cell, x):
+        cell[...] = jnp.log(x)
+
+    with pytest.raises(ts.NumericsError, match=r"(?s)NaN in cell.*harmed"):
+        step(jax.new_ref(jnp.ones((4, 4))), table())
+
+
+def test_the_dump(tmp_path):
+    arguments = {"w": jnp.asarray(table(), jnp.bfloat16), "key": jax.random.key(3)}
+    with pytest.raises(ts.NumericsError) as caught:
+        ts.guard(dump=tmp_path)(lambda params, x: jnp.log(x))(arguments, table())
+    assert ts.Report.load(tmp_path / "step-000000/report.json").findings == caught.value.report.findings
+    saved = np.load(tmp_path / "step-000000/arguments.npz")
+    assert saved["params['key']"].tolist() == [0, 3]
+    np.testing.assert_array_equal(saved["params['w']"], arguments["w"])
+    np.testing.assert_array_equal(saved["x"], table())
+
+
+def test_static_arguments_and_python_numbers_in_the_result():
+    @functools.partial(jax.jit, static_argnames="op")
+    def apply(x, op):
+        return getattr(jnp, op)(x).sum()
+
+    step = ts.guard()(lambda x, op: float(apply(x, op=op)))
+    assert step(jnp.ones((4, 4)), "log") == 0
+    with pytest.raises(ts.NumericsError, match="log"):
+        step(jnp.asarray(table()), op="log")
+
+
+def test_a_guard_that_could_see_nothing_says_so():
+    with pytest.raises(ts.TensorsanError, match="nothing to check"):
+        ts.guard()(lambda x: None)(jnp.ones(1))
+    with pytest.raises(ts.TensorsanError, match=r"above @jax\.jit"):
+        jax.jit(ts.guard()(jnp.log))(jnp.ones(1))

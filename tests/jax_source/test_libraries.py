@@ -1,0 +1,71 @@
+"""Optax and Flax, where they are installed."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import tensorsan as ts
+from jax_source.programs import table
+
+optax = pytest.importorskip("optax")
+linen = pytest.importorskip("flax.linen")
+nnx = pytest.importorskip("flax.nnx")
+
+
+class Head(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return jnp.sqrt(jnp.abs(x @ self.param("kernel", lambda key: table(1))))
+
+
+class Model(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return Head(name="head")(x)
+
+
+def stepper(optimizer):
+    @jax.jit
+    def step(params, state, x):
+        updates, state = optimizer.update(jax.grad(lambda p: Model().apply(p, x).mean())(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def test_linen_names_the_module():
+    params, optimizer = {"params": {"head": {"kernel": table(1)}}}, optax.adamw(1e-3)
+    step, state = stepper(optimizer), optimizer.init(params)
+    assert ts.locate(step, (params, state, table())).verdict == "clean"
+    (finding,) = ts.locate(step, (params, state, 0 * table())).findings
+    assert (finding.origin.module, finding.origin.phase) == ("Model.head", "backward")
+
+
+def test_a_birth_in_optax_is_the_optimizers():
+    optimizer, weights = optax.adam(1e-3, eps=0.0), table()
+    (finding,) = ts.locate(jax.jit(optimizer.update), (0 * weights, optimizer.init(weights))).findings
+    assert (finding.cause, finding.origin.phase) == ("division_by_zero", "optimizer")
+
+
+class Layer(nnx.Module):
+    def __init__(self):
+        self.kernel = nnx.Param(jnp.asarray(table(1)))
+
+
+def test_nnx_updates_in_place():
+    @nnx.jit
+    def step(model, optimizer, x):
+        loss, gradients = nnx.value_and_grad(lambda model: jnp.sqrt(jnp.abs(x @ model.kernel[...])).mean())(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    model = Layer()
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    assert ts.locate(step, (model, optimizer, table())).verdict == "clean"
+    guarded = ts.guard(on_fault="skip")(step)
+    guarded(model, optimizer, table())
+    assert optimizer.step[...] == 2
+    with pytest.raises(ts.NumericsError, match="harmed") as caught:
+        guarded(model, optimizer, 0 * table())
+    assert caught.value.report.findings[0].cause == "singular_derivative"
+    assert optimizer.step[...] == 3

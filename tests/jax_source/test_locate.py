@@ -1,0 +1,245 @@
+"""What `ts.locate` sees of a JAX call, what it owns up to, and how it picks the source."""
+
+import dataclasses
+import subprocess
+import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tensorsan as ts
+from jax_source.programs import CAUSAL, table
+
+
+def finding_of(*call, **options):
+    (finding,) = ts.locate(*call, **options).findings
+    return finding
+
+
+def source_of(finding):
+    return next(frame.source for frame in reversed(finding.stack) if frame.user)
+
+
+@dataclasses.dataclass
+class Output:
+    y: object
+
+
+class Plain:
+    def __init__(self, y):
+        self.y = y
+
+
+@pytest.mark.parametrize(
+    "wrap", [Output, Plain, lambda y: types.SimpleNamespace(y=y), np.asarray, lambda y: y.tolist()]
+)
+def test_any_result_is_looked_into(wrap):
+    assert finding_of(lambda: wrap(jnp.log(table()))).origin.op == "log"
+
+
+def test_python_may_branch_on_values_and_runs_once():
+    calls = []
+
+    def program(x):
+        calls.append(float(x.sum()))
+        return jnp.sqrt(x) if x.min() < 0 else x
+
+    assert finding_of(program, (jnp.asarray(table()),)).origin.op == "sqrt"
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("use", "kind"),
+    [
+        (lambda y: print(y), "read"),
+        (lambda y: jax.debug.print("{}", y), "read"),
+        (lambda y: bool(jnp.isnan(y).any()), "test"),
+        (lambda y: jnp.isfinite(y).all(), "test"),
+        (lambda y: y.argmax(), "choice"),
+        (lambda y: jax.lax.cond(y.sum() > 0, lambda: 1, lambda: 2), "choice"),
+        (lambda y: y.astype(int), "cast"),
+        (ts.check, "check"),
+        (jax.jit(lambda y: ts.check(y).shape), "check"),
+    ],
+)
+def test_symptoms(use, kind):
+    finding = finding_of(lambda: use(jnp.log(table())))
+    assert (finding.symptom.kind, finding.origin.op) == (kind, "log")
+
+
+def test_a_check_under_jit_refuses_a_mask_too():
+    report = ts.locate(jax.jit(lambda x: ts.check(jnp.where(CAUSAL, x, -jnp.inf))), (table(),))
+    assert report.findings[0].symptom.kind == "check"
+    ts.flush()
+
+
+@pytest.mark.parametrize(("function", "number"), [(jnp.log, 0.0), (jax.grad(jnp.sqrt), 0.0), (jnp.exp, np.nan)])
+def test_a_number_as_an_argument_is_data(function, number):
+    assert ts.locate(function, (number,)).findings
+
+
+def test_a_derivative_of_lax_and_in_forward_mode():
+    def tangent(x):
+        return jax.jvp(lambda x: jax.lax.sqrt(x), (x,), (x,))[1]
+
+    finding = finding_of(tangent, (jnp.asarray(CAUSAL, float),))
+    assert (finding.cause, finding.origin.op) == ("singular_derivative", "sqrt")
+
+
+def test_a_gradient_through_a_scan_is_blamed_on_its_own_iteration():
+    def loss(x):
+        def cell(total, row):
+            first = jnp.where(row > 0, jnp.log(jax.lax.stop_gradient(row)), 0.0)
+            second = jnp.sqrt(jnp.abs(row))
+            return total + first + second, None
+
+        return jax.lax.scan(cell, jnp.zeros(4), x)[0].sum()
+
+    x = table()
+    x[2, 1] = 0
+    finding = finding_of(jax.jit(jax.grad(loss)), (x,))
+    assert (finding.cause, source_of(finding)) == ("singular_derivative", "second = jnp.sqrt(jnp.abs(row))")
+    assert finding.evidence == "0.5 / 0 at [1], in iteration 2 of the loop"
+    assert [frame.function for frame in finding.stack[-3:]] == ["finding_of", "loss", "cell"]
+
+
+def test_a_discarded_division():
+    def loss(x):
+        return jnp.where(CAUSAL, 1 / (x * CAUSAL), 0.0).sum()
+
+    assert finding_of(jax.jit(jax.grad(loss)), (table(),)).cause == "discarded_branch"
+
+
+def test_a_selection_is_blamed_on_what_it_took():
+    def program(x):
+        dropped = jnp.sqrt(x)
+        kept = jnp.log(x)
+        return jnp.where(x > 0, dropped, kept)
+
+    assert source_of(finding_of(jax.jit(program), (table(),))) == "kept = jnp.log(x)"
+
+
+def test_a_median_is_not_the_origin_of_the_nan_that_it_finds():
+    assert finding_of(lambda x: jnp.median(jnp.log(x)), (table(),)).origin.op == "log"
+
+
+def test_a_mutable_array_keeps_the_origin():
+    @jax.jit
+    def program(x):
+        cell = jax.new_ref(x)
+        cell[...] = jnp.log(x)
+        return cell[...]
+
+    assert finding_of(program, (table(),)).origin.op == "log"
+
+
+def test_what_the_call_leaves_behind():
+    state, elsewhere = {}, []
+    assert finding_of(lambda state: state.update(y=jnp.log(table())), (state,)).symptom.what == "NaN in state['y']"
+    assert finding_of(lambda: elsewhere.append(jax.grad(jnp.sqrt)(-1.0))).symptom.kind == "state"
+
+
+def test_a_bad_weight_is_named():
+    params = {"first": jnp.asarray(table()), "second": jnp.full((4, 4), jnp.nan), "third": jnp.full((4, 4), jnp.nan)}
+    finding = finding_of(jax.jit(lambda params, x: x @ params["third"]), (params, table()))
+    assert (finding.cause, finding.origin.tensor) == ("bad_weight", "params['third']")
+
+
+@jax.jit
+def scoped(x):
+    with jax.named_scope("encoder"), jax.named_scope("head"):
+        return jax.checkpoint(jnp.log)(x)
+
+
+def test_name_scopes_are_modules():
+    assert finding_of(scoped, (table(),)).origin.module == "encoder.head"
+    assert ts.locate(scoped, (table(),), ignore="encoder").verdict == "clean"
+
+
+def test_an_ignore_block_holds_in_a_function_that_was_compiled_before():
+    @jax.jit
+    def program(x):
+        with ts.ignore():
+            return jnp.log(x)
+
+    program(table())
+    assert [birth.reason for birth in ts.locate(program, (table(),)).ignored] == ["declared deliberate"]
+
+
+def test_nothing_is_donated_and_nothing_is_traced_again_afterwards():
+    traces, x = [], jnp.asarray(table())
+    step = jax.jit(lambda x: traces.append(1) or x + 1, donate_argnums=0)
+    step(x.copy())
+    assert ts.locate(step, (x,)).verdict == "clean"
+    assert not x.is_deleted()
+    step(x)
+    assert (len(traces), x.is_deleted()) == (2, True)
+
+
+def in_shard_map(function):
+    return jax.shard_map(function, mesh=jax.sharding.Mesh(jax.devices()[:1], "d"), in_specs=jax.P(), out_specs=jax.P())
+
+
+OUT_OF_SIGHT = {
+    "a callback": lambda x: jax.pure_callback(lambda x: np.where(x < 0, np.nan, x).astype(x.dtype), x, x),
+    "shard_map": in_shard_map(jnp.log),
+    "shard_map in jit": jax.jit(in_shard_map(jnp.log)),
+    "ahead of time": lambda x: jax.jit(jnp.log).lower(x).compile()(x),
+    "another thread": lambda x: ThreadPoolExecutor(1).submit(jnp.log, x).result(),
+}
+
+
+@pytest.mark.parametrize("name", OUT_OF_SIGHT)
+def test_what_is_out_of_sight_is_never_clean(name):
+    x = jnp.asarray(table())
+    assert finding_of(OUT_OF_SIGHT[name], (x,)).cause == "unseen_kernel"
+    assert ts.locate(OUT_OF_SIGHT[name], (jnp.abs(x),)).verdict == "incomplete"
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_numpy_is_not_called_clean():
+    assert ts.locate(np.log, (table(),)).unchecked[0].why == "it ran no PyTorch op and no JAX op"
+    assert "came from NumPy" in ts.locate(lambda x: np.log(jnp.tanh(x)), (table(),)).unchecked[0].why
+
+
+def test_an_error_is_passed_on_and_leaves_jax_as_it_was():
+    with pytest.raises(TypeError, match="shapes"):
+        ts.locate(lambda: jnp.ones(2) + jnp.ones(3))
+    assert str(jax.make_jaxpr(lambda x: x + 1e-8)(np.float16(1))).count("convert") == 0
+    with pytest.raises(ts.TensorsanError, match="outside of jit"):
+        jax.jit(lambda x: ts.locate(jnp.log, (x,)))(1.0)
+
+
+def test_a_framework_that_the_call_itself_imports_is_watched_and_no_other_is_loaded():
+    program = """
+import sys, numpy as np, tensorsan as ts
+def with_jax(x):
+    import jax.numpy as jnp
+    return jnp.log(x)
+def with_pytorch(x):
+    import torch
+    return torch.from_numpy(x).log()
+x = -np.ones(2, np.float32)
+assert ts.locate(with_jax, (x,)).findings[0].origin.op == "log"
+assert "torch" not in sys.modules
+for _ in range(2):
+    assert [finding.origin.op for finding in ts.locate(with_pytorch, (x,)).findings] == ["aten.log"]
+    assert ts.locate(with_pytorch, (-x,)).verdict == ts.locate(with_jax, (-x,)).verdict == "clean"
+    assert [finding.origin.op for finding in ts.locate(with_jax, (x,)).findings] == ["log"]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_path_is_an_onnx_model(tmp_path):
+    from onnx import parser, save
+
+    text = '<ir_version: 9, opset_import: ["": 18]> g (float[2] x) => (float[2] y) { y = Log(x) }'
+    save(parser.parse_model(text), path := tmp_path / "log.onnx")
+    x = -np.ones(2, np.float32)
+    assert finding_of(path, kwargs={"x": x}).cause == finding_of(str(path), (x,)).cause == "domain_error"
+    with pytest.raises(TypeError, match="not both"):
+        ts.locate(path, (x,), {"x": x})

@@ -36,8 +36,8 @@ def make_steps(workload, fused):
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
         ids = torch.randint(config.vocab_size, (batch, length))
-    model.config.use_cache = False
     if workload.startswith(COMPILED):
+        model.config.use_cache = False
         for layer in model.model.layers:
             layer.compile()
     weights = list(model.parameters())

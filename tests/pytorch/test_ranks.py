@@ -10,10 +10,13 @@ from commands import run
 PROGRAM = Path(__file__).with_name("ranks.py")
 
 
-def run_ranks(folder, *arguments):
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"
+def torchrun(ranks):
     meeting = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
-    return run(*torchrun, *meeting, PROGRAM, *arguments, cwd=folder, GLOO_SOCKET_IFNAME="lo")
+    return sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *meeting
+
+
+def run_ranks(folder, *arguments):
+    return run(*torchrun(2), PROGRAM, *arguments, cwd=folder, GLOO_SOCKET_IFNAME="lo")
 
 
 @pytest.mark.parametrize("way", ["ddp", "fsdp"])

@@ -36,7 +36,8 @@ _RUN_OP = """\
 args, kwargs = saved["args"], saved["kwargs"]
 result = torch.ops.{op}(*args, **kwargs)
 result = args[0] if result is None else result
-tensors = [(f"output {{i}}", each) for i, each in enumerate(result if isinstance(result, (tuple, list)) else [result])]"""
+outputs = result if isinstance(result, (tuple, list)) else [result]
+tensors = [(f"output {{place}}", each) for place, each in enumerate(outputs)]"""
 _SHOW_BATCH = "tensors = [(ascii(name), each) for name, each in saved.items()]"
 
 
@@ -52,7 +53,7 @@ class Witness(private.Mode):
     @private.uncompiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if types:
+        if any(kind is not Tensor for kind in types):
             return NotImplemented
         if self.op or not self._values or private.is_higher_order(func) or func.namespace.endswith(_COLLECTIVES):
             return func(*args, **kwargs)

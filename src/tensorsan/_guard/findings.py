@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,10 +21,12 @@ from tensorsan._origin import advice
 from tensorsan._origin.strands import Growth
 from tensorsan._origin.tape import Place
 from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.evidence import damage_of_tensor
 from tensorsan._pytorch.storages import FIRST_USE
 from tensorsan._report import Finding, Origin, StoredTensor, Symptom, Values
 
 _MOST_NAMED = 4
+_PYTORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _MOST_GROWTH_POINTS = 64
 _WHERE = {
     "loss": "in the loss",
@@ -131,8 +134,9 @@ def harmed(finding: Finding, bad: Bad, update: Update | None) -> Finding:
         cause=cause,
         explanation=" ".join(filter(None, (_HARMED, why, finding.explanation))),
         fix=f"{_RESUME} {fix}",
-        stack=update.place.frames,
+        stack=tuple(frame for frame in update.place.frames if not frame.file.startswith(_PYTORCH)),
         values=values,
+        damage=damage_of_tensor(local_part(bad.tensor)),
         uncertain=None if why else "code that ran between the guard's two looks may have written them instead",
     )
 
@@ -163,7 +167,7 @@ def with_batch(finding: Finding, batch: Leaves) -> Finding:
                 (values.nan, values.posinf, values.neginf, values.first_bad)
             ):
                 origin = dataclasses.replace(finding.origin, tensor=path)
-                return dataclasses.replace(finding, origin=origin, uncertain=None)
+                return dataclasses.replace(finding, origin=origin, damage=damage_of_tensor(leaf), uncertain=None)
     return finding
 
 

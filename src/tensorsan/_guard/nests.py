@@ -35,4 +35,4 @@ def _parts(item: Any) -> list[tuple[str, Any]] | None:
     # An object that holds tensors itself is a batch; any other may be a trainer, with all the world behind it.
     fields = getattr(item, "__dict__", {})
     tensors = [(f".{name}", part) for name, part in fields.items() if isinstance(part, Tensor)]
-    return tensors if tensors and depth else None
+    return tensors or None

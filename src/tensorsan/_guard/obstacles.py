@@ -21,7 +21,8 @@ from tensorsan._pytorch.places import _is_users as is_users
 
 Leaves = list[tuple[str, Any]]
 
-_DEEPEST = 4
+_OPAQUE = ModuleType, type, Tensor, str, int, float
+_DEEPEST = 6
 _MOST_ITEMS = 64
 OTHER_DATA = "it gave the model other data when it was run again, so it draws on something that the guard cannot rewind"
 OTHER_DAMAGE = "other tensors went bad when it was run again, so it draws on something that the guard cannot rewind"
@@ -30,7 +31,11 @@ OTHER_DAMAGE = "other tensors went bad when it was run again, so it draws on som
 def batch_of(function: Callable[..., Any], args: Any, kwargs: Any) -> Leaves:
     names = _argument_names(getattr(inspect.unwrap(function), "__code__", None), isinstance(function, MethodType))
     named = [(names[place] if place < len(names) else f"args[{place}]", each) for place, each in enumerate(args)]
-    return [leaf for name, item in (*named, *kwargs.items()) for leaf in leaves(item, name, name != "self")]
+    batch: Leaves = []
+    for name, item in (*named, *kwargs.items()):
+        # What a method keeps on its object is no part of the batch.
+        batch += [(name, item)] if name == "self" else leaves(item, name)
+    return batch
 
 
 def marks_of(batch: Leaves) -> list[tuple[str, int, int]]:
@@ -57,14 +62,14 @@ def consumed(function: Callable[..., Any], batch: Leaves) -> str | None:
 
 def reachable(function: Callable[..., Any], batch: Leaves) -> Iterator[tuple[str, Any]]:
     """What the code of a function, and of those that it calls, refers to by name. No property is evaluated."""
-    seen: set[int] = set()
+    seen: dict[tuple[int, frozenset[str]], object] = {}
     given = [(name, item) for name, item in batch[:_MOST_ITEMS] if not isinstance(item, Tensor)]
     unread: list[tuple[str, Any, frozenset[str], int]] = [("", function, frozenset(), 0)]
     while unread:
         path, item, names, depth = unread.pop(0)
-        if id(item) in seen or depth > _DEEPEST or isinstance(item, ModuleType | type | Tensor | str | int | float):
+        if (id(item), names) in seen or depth > _DEEPEST or isinstance(item, _OPAQUE):
             continue
-        seen.add(id(item))
+        seen[id(item), names] = item
         yield path, item
         if isinstance(item, functools.partial):
             unread += [(path, part, names, depth) for part in (item.func, *item.args, *item.keywords.values())]

@@ -91,9 +91,8 @@ class Replay:
             if not obstacles.same(copy, now[path]):
                 return obstacles.changes(path)
         first, second = step.call.inputs, rerun.call.inputs
-        if first is not None and second is not None:
-            if len(first) != len(second) or not all(map(obstacles.same, first, second)):
-                return obstacles.OTHER_DATA
+        if first and second and (len(first) != len(second) or not all(map(obstacles.same, first, second))):
+            return obstacles.OTHER_DATA
         if rerun.error is not None and type(rerun.error) is not type(step.error):
             return f"it raised {type(rerun.error).__name__} when it was run again: {rerun.error}"
         before, after = ({(bad.kind, bad.name) for bad in run} for run in (step.bad, rerun.bad))

@@ -48,9 +48,15 @@ def damage_in(tensors: Sequence[torch.Tensor], output: Value) -> Damage | None:
     for tensor in tensors:
         for part in dense_parts(tensor) or ():
             if part.shape == output.shape and output in values_in(part.untyped_storage()):
-                with unobserved(), torch.no_grad():
-                    return damage_of(part, _is_finite)
+                return damage_of_tensor(part)
     return None
+
+
+def damage_of_tensor(tensor: torch.Tensor) -> Damage | None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    with unobserved(), torch.no_grad():
+        return damage_of(tensor, _is_finite)
 
 
 def _is_finite(block: torch.Tensor) -> Any:

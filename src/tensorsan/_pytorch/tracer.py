@@ -91,6 +91,7 @@ class Tracer:
                 warnings=tuple(ledger.warnings),
                 ignored=ledger.ignored(),
                 unchecked=tuple(ledger.unchecked),
+                magnitudes=self.training.magnitudes.peaks.magnitudes(),
             )
 
     def settled_report(self) -> Report:

@@ -1,0 +1,107 @@
+"""A program for torchrun: `ranks.py cpu|cuda [kill]`. Each rank writes what every case gave it to RANK.json."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import tensorsan as ts
+
+DEVICE = sys.argv[1]
+dist.init_process_group("gloo" if DEVICE == "cpu" else "nccl")
+RANK, SIZE = dist.get_rank(), dist.get_world_size()
+MESH = init_device_mesh(DEVICE, (SIZE,))
+
+
+def make(way):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 2)).to(DEVICE)
+    if way == "fsdp":
+        fully_shard(model[0], mesh=MESH)
+        fully_shard(model, mesh=MESH)
+    else:
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=DEVICE == "cuda")
+
+    def step(x, fault):
+        if fault == "in place":
+            x.log_()
+        y = model(x)
+        loss = y.square().mean() / (fault != "forward")  # forward
+        loss = loss + (y.square() * (fault != "backward")).sqrt().mean()  # backward
+        loss.backward()
+        if fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return model, optimizer, step
+
+
+def batch(number):
+    return torch.randn(4, 8, generator=torch.Generator().manual_seed(number * SIZE + RANK)).to(DEVICE)
+
+
+def state(model, optimizer):
+    tensors = [*model.state_dict().values(), *(each for own in optimizer.state.values() for each in own.values())]
+    return [(tensor.to_local() if hasattr(tensor, "to_local") else tensor).tolist() for tensor in tensors]
+
+
+def planted(fault, number):
+    return fault if (RANK, number) == (SIZE - 1, 2) else None
+
+
+def raising(way, fault):
+    model, optimizer, step = make(way)
+    step = ts.guard(model, optimizer, dump=f"{way}-{fault}")(step)
+    for number in range(4):
+        try:
+            step(batch(number), planted(fault, number))
+        except ts.NumericsError as error:
+            return {"raised at": number, "report": error.report.to_json()}
+    return {}
+
+
+def skipping(way, fault):
+    model, optimizer, step = make(way)
+    for number in (0, 1, 3, 4):
+        step(batch(number), None)
+    plain = state(model, optimizer)
+    model, optimizer, step = make(way)
+    step = ts.guard(model, optimizer, on_fault="skip")(step)
+    dropped = [number for number in range(5) if step(batch(number), planted(fault, number)) is None]
+    return {"dropped": dropped, "as if never seen": state(model, optimizer) == plain}
+
+
+def collectives_of_a_healthy_step(way):
+    model, optimizer, step = make(way)
+    sent, all_reduce = [], dist.all_reduce
+    dist.all_reduce = lambda tensor, *args, **kwargs: (sent.append(tensor.nbytes), all_reduce(tensor, *args, **kwargs))[
+        1
+    ]
+    ts.guard(model, optimizer)(step)(batch(0), None)
+    dist.all_reduce = all_reduce
+    return sent
+
+
+logging.getLogger("tensorsan").setLevel(logging.ERROR)
+results = {}
+for way in ("ddp", "fsdp"):
+    results[way] = collectives_of_a_healthy_step(way)
+    for fault in ("forward", "backward", "in place"):
+        results[f"{way} {fault}"] = raising(way, fault) | skipping(way, fault)
+Path(f"{RANK}.json").write_text(json.dumps(results))
+if "kill" in sys.argv:
+    # Else torchrun would race the guard to end the others.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raising("ddp", "kill")
+dist.destroy_process_group()

@@ -1,0 +1,64 @@
+"""The installed plugin, in a pytest of its own."""
+
+import re
+import sys
+
+from commands import call
+
+TESTS = """
+import pytest, torch
+
+def bad():
+    return torch.zeros(2).div(0).sum().item()
+
+def test_plain():
+    bad()
+
+def test_masked():
+    assert torch.zeros(2).masked_fill(torch.tensor([True, False]), -torch.inf).softmax(0).tolist() == [0, 1]
+
+def test_without_tensors():
+    pass
+
+def test_failing_by_itself():
+    assert bad() == 0
+
+@pytest.mark.tensorsan
+def test_marked():
+    bad()
+
+@pytest.mark.tensorsan(False)
+def test_left_out():
+    bad()
+
+@pytest.mark.tensorsan(ignore=["test_them.py:5"])
+def test_ignored():
+    bad()
+"""
+
+
+def pytest_on(source, folder, *options):
+    (folder / "test_them.py").write_text(source)
+    done = call(sys.executable, "-m", "pytest", "--strict-markers", *options, cwd=folder)
+    return set(re.findall(r"^FAILED test_them.py::test_(\w+)", done.stdout, re.MULTILINE)), done
+
+
+def test_flag_traces_every_test(tmp_path):
+    failed, done = pytest_on(TESTS, tmp_path, "--tensorsan")
+    assert failed == {"plain", "failing_by_itself", "marked"}
+    assert len(re.findall(r"^  born +test_them.py:5", done.stdout, re.MULTILINE)) >= 3
+    assert "did not check" not in done.stdout
+
+
+def test_marker_traces_one(tmp_path):
+    assert pytest_on(TESTS, tmp_path)[0] == {"failing_by_itself", "marked"}
+
+
+def test_unused_plugin_loads_nothing(tmp_path):
+    source = """import sys
+def test_modules():
+    loaded = {name for name in sys.modules if name.startswith(("tensorsan", "torch"))}
+    assert loaded == {"tensorsan", "tensorsan._pytest_plugin"}
+"""
+    _, done = pytest_on(source, tmp_path)
+    assert done.returncode == 0, done.stdout

@@ -1,0 +1,56 @@
+"""Real ranks under torchrun, with a fault on the last of them."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import tensorsan as ts
+from commands import call
+from guard.training import mark_of
+from pytorch.test_ranks import torchrun
+
+WORLDS = {"2 ranks": (2, "cpu", "kill"), "4 ranks": (4, "cpu"), "nccl": (1, "cuda")}
+each_way = pytest.mark.parametrize("way", ["ddp", "fsdp"])
+
+
+@pytest.fixture(scope="module", params=["2 ranks", "4 ranks", pytest.param("nccl", marks=pytest.mark.gpu)])
+def world(request, tmp_path_factory):
+    (size, *arguments), folder = WORLDS[request.param], tmp_path_factory.mktemp("ranks")
+    done = call(*torchrun(size), Path(__file__).with_name("ranks.py"), *arguments, cwd=folder, GLOO_SOCKET_IFNAME="lo")
+    assert len(list(folder.glob("*.json"))) == size, done.stderr
+    results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
+    return SimpleNamespace(size=size, folder=folder, done=done, results=results, kills="kill" in arguments)
+
+
+def agreed(world, case):
+    first, *others = (result[case] for result in world.results)
+    assert all(other == first for other in others)
+    assert (first["raised at"], first["dropped"], first["as if never seen"]) == (2, [2], True)
+    (finding,) = ts.Report.from_json(first["report"]).findings
+    return finding
+
+
+@each_way
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_all_ranks_name_the_rank_of_the_birth(world, way, phase):
+    finding, last = agreed(world, f"{way} {phase}"), world.size - 1
+    assert (mark_of(finding), finding.origin.phase, finding.origin.step, finding.origin.rank) == (phase, phase, 2, last)
+    (folder,) = (world.folder / f"{way}-{phase}").iterdir()
+    assert folder.name == f"step-000002-rank-{last}" and (folder / "operands.pt").exists()
+
+
+@each_way
+def test_no_rank_replays_if_one_cannot(world, way):
+    finding = agreed(world, f"{way} in place")
+    assert finding.origin.op is None and "changes x in place" in finding.explanation
+
+
+@each_way
+def test_healthy_step_sends_one_float(world, way):
+    assert [result[way] for result in world.results] == [[4]] * world.size
+
+
+def test_rank_that_is_killed_ends_the_others_with_a_message(world):
+    assert bool(world.done.returncode) == ("rank 0 lost touch with the other ranks" in world.done.stderr) == world.kills

@@ -200,3 +200,32 @@ def test_memory_is_flat(training):
                 sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
     assert sizes[1] - sizes[0] < 100_000
+
+
+def test_the_report_has_each_layers_magnitudes_by_step(device):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1, bias=False))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+    seen = {"gradient": [], "weight": []}
+    with ts.trace() as trace:
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+            seen["weight"].append(model[2].weight.abs().max().item())
+            seen["gradient"].append(model[2].weight.grad.abs().max().item())
+    assert {table.what for table in trace.report.magnitudes} == set(seen)
+    for table in trace.report.magnitudes:
+        assert (table.layers, table.steps) == (("0.weight", "0.bias", "2.weight"), (0, 1, 2))
+        assert table.values[2] == pytest.approx(seen[table.what], rel=0.01)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm])
+def test_a_nan_in_a_norms_saved_statistics_is_no_second_origin(device, norm):
+    model = nn.Sequential(nn.Linear(4, 8), norm(8), nn.Linear(8, 1))
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = torch.randn(8, 4)
+    batch[1, 2] = torch.nan
+    with ts.trace(on_fault="record") as trace:
+        model(batch).square().mean().backward()
+        optimizer.step()
+    assert [finding.cause for finding in trace.report.findings] == ["bad_input"]

@@ -244,10 +244,15 @@ class Recorder:
         inputs = list(event.inputs)
         for position, tensor in enumerate(tensors):
             parts = self.storages.parts(tensor) if tensor.dtype in FORMATS else []
-            known = inputs[position].strands and tensor.numel() > DATA_SET
+            value = inputs[position]
+            # What is wrong in a kernel's scratch has shown in its result, and is no new birth.
+            scratch = (
+                value.finite and value.counts is UNCOUNTED and parts and self.storages.record_of(parts[0]) is value
+            )
+            known = scratch or (value.strands and tensor.numel() > DATA_SET)
             if parts and tensor.numel() and not known and id(parts[0].untyped_storage()) not in changed:
-                before, inputs[position] = inputs[position], self.storages.recount(parts[0], (event.place, event.when))
-                inputs[position].lost_epsilon, inputs[position].place = before.lost_epsilon, before.place
+                fresher = inputs[position] = self.storages.recount(parts[0], (event.place, event.when))
+                fresher.lost_epsilon, fresher.place = value.lost_epsilon, value.place
         self.tape.settle()
         event.inputs = inputs
         event.operands_at = functools.partial(evidence.operands_at, event.rule, operands, written)

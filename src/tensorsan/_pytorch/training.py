@@ -17,6 +17,7 @@ from tensorsan._pytorch import private
 from tensorsan._pytorch.counter import FORMATS
 from tensorsan._pytorch.dispatch import hide_own_frames
 from tensorsan._pytorch.exits import fresh_values
+from tensorsan._pytorch.magnitudes import StepPeaks
 from tensorsan._pytorch.places import Site, live_objects
 from tensorsan._pytorch.recorder import At, Recorder
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 class Training:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self.magnitudes = StepPeaks(recorder)
         self.steps = 0
         self.backward_passes = 0
         self.scaling = False
@@ -64,6 +66,7 @@ class Training:
                 elif weight.grad is not None:
                     values += self._count_unseen_update(optimizer, weight, at)
         self._judge_weights(values, at)
+        self.magnitudes.add(self.steps, optimizer, weights)
         self._check_buffers(recorder.whereabouts.places.modules, at)
 
     def end_compiled_step(self, weights: list[Tensor], at: tuple[Place, When]) -> bool:

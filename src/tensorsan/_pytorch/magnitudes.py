@@ -1,0 +1,50 @@
+"""Each weight's and gradient's largest magnitude after a step, from the censuses that the tape has taken anyway."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tensorsan._origin.peaks import Peaks
+from tensorsan._origin.tape import UNKNOWN, Value
+from tensorsan._pytorch.recorder import Recorder
+
+
+class StepPeaks:
+    def __init__(self, recorder: Recorder) -> None:
+        self.peaks = Peaks()
+        self._recorder = recorder
+        self._names: weakref.WeakKeyDictionary[object, list[str]] = weakref.WeakKeyDictionary()
+
+    def add(self, step: int, optimizer: object, weights: Sequence[Tensor]) -> None:
+        """The tape must have settled."""
+        names = self._names.get(optimizer, [])
+        if len(names) != len(weights):
+            names = self._names[optimizer] = _names_of(weights, self._recorder.whereabouts.places.modules())
+        self._add("weight", step, names, weights)
+        self._add("gradient", step, names, [weight.grad for weight in weights])
+
+    def _add(self, kind: str, step: int, names: list[str], tensors: Sequence[Tensor | None]) -> None:
+        counted, peaks = [], []
+        for name, tensor in zip(names, tensors, strict=True):
+            if (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter) and tensor.layout is torch.strided:
+                value = self._recorder.storages.record_of(tensor)
+                if type(value) is Value and value.size == tensor.numel() and value.counts[5] != UNKNOWN:
+                    counted.append(name)
+                    peaks.append(value.counts[6] if value.finite else math.nan if value.counts[0] else math.inf)
+        self.peaks.add(kind, step, counted, peaks)
+
+
+def _names_of(weights: Sequence[Tensor], modules: list[torch.nn.Module]) -> list[str]:
+    """Their names in the outermost modules that ran, or else their places in the optimizer."""
+    inner = {id(child) for module in modules for child in list(module.modules())[1:]}
+    roots = [module for module in modules if id(module) not in inner and next(module.parameters(), None) is not None]
+    known = {}
+    for number, root in enumerate(roots):
+        prefix = f"{type(root).__name__}[{number}]" if len(roots) > 1 else ""
+        known |= {id(weight): name.replace("_orig_mod.", "") for name, weight in root.named_parameters(prefix)}
+    return [known.get(id(weight), f"parameter {index}") for index, weight in enumerate(weights)]

@@ -1,8 +1,24 @@
-"""A report with every field in use."""
+"""Reports of each kind, with every field in use."""
 
 import math
 
-from tensorsan._report import Finding, Frame, Ignored, Link, Note, Origin, Report, Symptom, Unchecked, Values
+from tensorsan._report import (
+    Damage,
+    Finding,
+    Frame,
+    Ignored,
+    Link,
+    Magnitudes,
+    Note,
+    Origin,
+    Report,
+    StoredTensor,
+    Symptom,
+    Unchecked,
+    Values,
+)
+from tensorsan._report.headroom import Headroom, Layer
+from tensorsan._report.scan import Checkpoint, Scan
 
 PACKAGES = "/venv/lib/python3.11/site-packages"
 T5 = f"{PACKAGES}/transformers/models/t5/modeling_t5.py"
@@ -26,6 +42,7 @@ FINDING = Finding(
     values=Values("float16", (2, 512), posinf=3, max_abs=61024.0, first_bad=(0, 7)),
     operands=(Values("float16", (2, 64), max_abs=9000.0), Values("float16", (64, 512), max_abs=21.5)),
     evidence="9000 * 21.5 at [0, 7]",
+    damage=Damage((2, 512), ((3 / 128, 0.0, 0.0, 0.0), (0.0, 0.0, 0.0, 0.0))),
     growth=((1, 300.0), (2, 9e3), (3, math.inf)),
     uncertain="An extension may have written its input.",
     rerun="tensorsan run --sync train.py",
@@ -38,4 +55,66 @@ REPORT = Report(
     warnings=(Note("a cast saturates", "train.py", 5),),
     ignored=(Ignored("train.py", 4, "aten.full", "a constant", 12), Ignored("train.py", 6, "aten.log", "masked")),
     unchecked=(Unchecked("a compiled region", "its insides cannot be seen"),),
+    magnitudes=(
+        Magnitudes("gradient", ("block.6.wo", "block.7.norm"), (1, 2, 3), ((300.0, 9e3, math.inf), (None, 0.01, 2.0))),
+    ),
+)
+
+NAN_WEIGHT = StoredTensor(
+    "run/step-20/model.safetensors",
+    "layer.2.w",
+    "float16",
+    (4, 8),
+    32,
+    nan=3,
+    max_abs=7.5,
+    first_bad=(1, 2),
+    finite=False,
+)
+SCAN = Report(
+    findings=(
+        Finding(
+            Origin(file=NAN_WEIGHT.file, tensor=NAN_WEIGHT.name),
+            "bad_weight",
+            "The file holds it.",
+            "Resume from an earlier checkpoint.",
+            Symptom("stored", "NaN in layer.2.w"),
+            values=Values("float16", (4, 8), nan=3, max_abs=7.5, first_bad=(1, 2)),
+        ),
+    ),
+    tensors=(
+        StoredTensor("run/step-10/model.safetensors", "layer.2.w", "float16", (4, 8), 32, zero=8, max_abs=0.5),
+        StoredTensor("run/step-10/model.safetensors", "layer.10.w", "float16", (100,), 100, max_abs=300.0),
+        NAN_WEIGHT,
+        StoredTensor("run/step-20/model.safetensors", "layer.10.w", "float16", (100,), 100, max_abs=40.0),
+    ),
+    scan=Scan(
+        files=2,
+        bytes=528,
+        checkpoints=(Checkpoint("run/step-10", 10, "clean"), Checkpoint("run/step-20", 20, "findings")),
+        resume_from="run/step-10",
+    ),
+)
+
+HEADROOM = Report(
+    findings=(FINDING,),
+    headroom=Headroom(
+        "float16",
+        "cast",
+        65504.0,
+        layers=(
+            Layer("mask", "Where", 3.4e38, mask=True),
+            Layer("embed", "Gather", 12.0, flushed=0.25),
+            Layer("block.0.wo", "MatMul", 40000.0, kept=True),
+            Layer("block.0.norm", "Pow", 1.6e9, kept=True),
+        ),
+        keep=("block.0.wo", "block.0.norm"),
+        error=0.002,
+        constants=(Layer("epsilon", "Constant", 1e-12, flushed=1.0),),
+        plain_error=math.inf,
+        batches=20,
+        held_out=4,
+        converted=0.85,
+        written="mixed.onnx",
+    ),
 )

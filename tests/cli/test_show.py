@@ -1,6 +1,7 @@
 """`tensorsan show`, and how a report looks on a terminal and in a log."""
 
 import re
+import sys
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -8,8 +9,10 @@ import pytest
 
 from commands import TENSORSAN, Terminal, call
 from samples import FINDING, REPORT
+from tensorsan._cli.options import save_report
 from tensorsan._render import plain_text
-from tensorsan._report import Report
+from tensorsan._render.html import html_page
+from tensorsan._report import Report, ReportError
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 LONG_COMMAND = "tensorsan run --eager train.py" + " --option value" * 20
@@ -68,3 +71,46 @@ def test_bad_file_gets_one_line(tmp_path):
 
 def test_version(tmp_path):
     assert call(*TENSORSAN, "--version", cwd=tmp_path).stdout == f"tensorsan {version('tensorsan')}\n"
+
+
+def test_html_is_written_beside_the_usual_output(tmp_path):
+    done = show(REPORT, tmp_path, "--html", "page.html")
+    assert (done.returncode, done.stdout) == (3, plain_text(REPORT) + "\n")
+    assert (tmp_path / "page.html").read_text(encoding="utf-8") == html_page(REPORT)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--html", "absent/page.html"], "cannot write the report to absent/page.html: No such file"),
+        (
+            ["--html", "model.safetensors"],
+            "model.safetensors, which holds something else; name the report after --html",
+        ),
+        (
+            ["--json", "model.safetensors"],
+            "model.safetensors, which holds something else; name the report after --json",
+        ),
+        (["--html", "out", "--json", "./out"], "--json and --html both name out"),
+    ],
+)
+def test_bad_place_for_a_report_is_refused_before_the_program_starts(tmp_path, options, cause):
+    weights = (123).to_bytes(8, "little") + b"{}"
+    (tmp_path / "model.safetensors").write_bytes(weights)
+    done = call(*TENSORSAN, "run", *options, "touch", "started", cwd=tmp_path)
+    assert done.returncode == 2
+    assert cause in done.stderr
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"model.safetensors": weights}
+
+
+def test_missing_extra_is_refused_with_its_install_command(tmp_path):
+    without_jinja = "import sys, tensorsan._cli; sys.modules['jinja2'] = None; tensorsan._cli.main()"
+    done = call(sys.executable, "-c", without_jinja, "show", "absent.json", "--html", "page.html", cwd=tmp_path)
+    assert done.returncode == 2
+    assert done.stderr == "tensorsan: the HTML report needs Jinja2: pip install 'tensorsan[html]'\n"
+
+
+def test_page_is_written_even_if_the_json_cannot_be(tmp_path):
+    with pytest.raises(ReportError, match=r"gone/report\.json"):
+        save_report(REPORT, json=tmp_path / "gone" / "report.json", html=tmp_path / "page.html")
+    assert (tmp_path / "page.html").read_text(encoding="utf-8") == html_page(REPORT)

@@ -128,6 +128,11 @@ def test_spaces_and_joiners_of_other_scripts_are_kept():
 
 
 def test_plain_text_needs_no_rich(tmp_path):
-    probe = "import sys, tensorsan._render{}; print('rich' in sys.modules)"
-    assert call(sys.executable, "-c", probe.format(""), cwd=tmp_path).stdout == "False\n"
-    assert call(sys.executable, "-c", probe.format(".terminal"), cwd=tmp_path).stdout == "True\n"
+    probe = """
+import sys
+from tensorsan._render import Report, terminal
+terminal.print_report(Report(), sys.stderr)
+print("rich" in sys.modules)
+"""
+    assert call(sys.executable, "-c", probe, cwd=tmp_path).stdout == "False\n"
+    assert call(sys.executable, "-c", probe, cwd=tmp_path, FORCE_COLOR="1").stdout == "True\n"

@@ -8,7 +8,7 @@ import pickle
 
 import pytest
 
-from samples import FINDING, REPORT
+from samples import FINDING, HEADROOM, REPORT, SCAN
 from tensorsan._errors import TensorsanError
 from tensorsan._report import NumericsError, Report, ReportError, StoredTensor
 
@@ -35,9 +35,7 @@ def test_non_finite_numbers_are_strings():
     text = Report(findings=(finding,)).to_json()
     data = json.loads(text, parse_constant=pytest.fail)
     assert data["findings"][0]["growth"] == [[0, "nan"], [1, "inf"], [2, "-inf"]]
-    (_, nan), *infinities = Report.from_json(text).findings[0].growth
-    assert math.isnan(nan)
-    assert infinities == [(1, math.inf), (2, -math.inf)]
+    assert Report.from_json(text).findings == (finding,)
 
 
 def test_verdict_follows_from_the_contents():
@@ -126,3 +124,21 @@ def test_numerics_error_keeps_its_report_across_processes():
 
 def test_numerics_error_made_from_a_message_is_not_clean():
     assert NumericsError("raised again by a DataLoader").report.verdict == "incomplete"
+
+
+@pytest.mark.parametrize("report", [SCAN, HEADROOM], ids=["scan", "headroom"])
+def test_other_kinds_of_report_survive_saving(report):
+    assert Report.from_json(report.to_json()) == report
+
+
+def test_long_table_has_a_line_for_each_row_and_the_same_values():
+    rows = [
+        StoredTensor('100%s "a"\n', f"w{n}%d\n\udce9", "float32", (n, 2), nan=n % 2, max_abs=n / 3, finite=n != 7)
+        for n in range(200)
+    ]
+    rows[7] = dataclasses.replace(rows[7], max_abs=math.inf, first_bad=(0, 1))
+    report = Report(tensors=tuple(rows), warnings=REPORT.warnings * 200)
+    text = report.to_json()
+    assert json.loads(text, parse_constant=pytest.fail)["tensors"][7]["max_abs"] == "inf"
+    assert len(text.splitlines()) < 430
+    assert Report.from_json(text) == report

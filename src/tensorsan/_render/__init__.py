@@ -3,8 +3,8 @@
 from tensorsan._render.html import notebook_html
 from tensorsan._render.phrases import headline
 from tensorsan._render.text import plain_text, printable
-from tensorsan._report import Report, display
+from tensorsan._report.report import Report, renderers
 
 __all__ = ["Report", "headline", "plain_text", "printable"]
 
-display.renderers.update(html=notebook_html, text=plain_text)
+renderers.update(html=notebook_html, text=plain_text)

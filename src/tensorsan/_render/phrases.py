@@ -21,6 +21,8 @@ def harm(finding: Finding) -> str:
 def birth(finding: Finding) -> tuple[str, str]:
     """Such as "born as Inf in", and the name or place that follows."""
     origin, text = finding.origin, "born"
+    if finding.symptom.kind == "stored":
+        return "stored in", place(origin.file, None)
     if held := kinds(finding.values):
         text += f" as {' and '.join(kind for kind in held if kind != '-Inf' or 'Inf' not in held)}"
     if name := module(origin.module) or origin.node or origin.tensor:

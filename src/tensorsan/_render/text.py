@@ -20,7 +20,11 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 
 def plain_text(report: Report, verbose: bool = False) -> str:
     """The report with no colour and no folded lines."""
-    return "\n".join("".join(text for text, _ in line) for line in lay_out(report_rows(report, verbose)))
+    return "\n".join(plain_lines(report_rows(report, verbose)))
+
+
+def plain_lines(rows: Iterable[Row]) -> Iterator[str]:
+    return ("".join(text for text, _ in line) for line in lay_out(rows))
 
 
 def printable(text: str) -> str:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_NON_FINITE = ("nan", "inf", "-inf")
+_INFINITIES = ("inf", "-inf")
 _EXPECTED = {str: "a string", int: "an integer", bool: "true or false", float: "a number"}
 _LONG_TABLE = 64
 
@@ -107,9 +107,11 @@ def _decoder(hint: Any) -> Callable[[Any], Any]:
 
 
 def _decode_scalar(hint: type, data: Any) -> Any:
+    if hint is float and data == "nan":
+        return math.nan  # tuples compare by identity first, so a report that holds this one equals its copy
     # JSON has one kind of number, and some tools write 21 back as 21.0.
     whole = hint is int and type(data) is float and data.is_integer()
-    if type(data) is hint or whole or (hint is float and (type(data) is int or data in _NON_FINITE)):
+    if type(data) is hint or whole or (hint is float and (type(data) is int or data in _INFINITIES)):
         return hint(data)
     raise _misfit(_EXPECTED[hint], data)
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tensorsan._errors import TensorsanError
 from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, dumps, fields_of
-from tensorsan._report.display import Displayed
 from tensorsan._report.headroom import Headroom
 from tensorsan._report.model import Finding, Ignored, Magnitudes, Note, StoredTensor, Unchecked
 from tensorsan._report.scan import Scan
@@ -19,13 +19,16 @@ from tensorsan.status._model import Explanation
 
 SCHEMA = 1
 
+renderers: dict[Literal["html", "text"], Callable[[Report], str]] = {}
+"""How a report shows itself in a notebook. They lie a layer above, and register here when they are loaded."""
+
 
 class ReportError(TensorsanError):
     """A report could not be read or written."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report(Displayed):
+class Report:
     """What was found, what was let pass and what was not checked."""
 
     schema: int = SCHEMA
@@ -47,6 +50,13 @@ class Report(Displayed):
         if self.findings:
             return "findings"
         return "incomplete" if self.unchecked else "clean"
+
+    def _repr_html_(self) -> str | None:
+        return renderers["html"](self) if "html" in renderers else None
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        # A notebook saves this beside the page, and `repr` would spell out every tensor of a scan.
+        printer.text(renderers.get("text", repr)(self))
 
     def to_json(self) -> str:
         """Return strict JSON: a non-finite number is the string "nan", "inf" or "-inf"."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tensorsan._render import phrases
@@ -63,6 +64,19 @@ def layer_table(headroom: Headroom, layers: Sequence[Layer], noun: str) -> Table
         words("Note", [_remark(row, headroom) for row in rows]),
     ]
     return table(noun, columns, [_tone(row, headroom) for row in rows])
+
+
+def keep_table(names: Sequence[str]) -> Table | None:
+    """An exporter names a node by its module's path and its op, so the nodes of one module share a row."""
+    nodes = defaultdict(list)
+    for name in names:
+        scope, _, node = name.rpartition("/")
+        nodes[scope or name].append(node if scope else "")
+    columns = [
+        words("Name", list(nodes), "name"),
+        words("Nodes", [phrases.join(*each) for each in nodes.values()], "prose"),
+    ]
+    return table("name", columns, [""] * len(nodes))
 
 
 def _times(room: float) -> str:

@@ -6,9 +6,12 @@ from tensorsan._render import phrases
 from tensorsan._render.html.table import Table, counts, table, words
 from tensorsan._report import Report
 
+MOST_CARDS = 20
+
 
 def findings_table(report: Report) -> Table | None:
-    rows = report.findings
+    """Only if there are too many to draw each."""
+    rows = report.findings if len(report.findings) > MOST_CARDS else ()
     columns = [
         counts("#", range(1, len(rows) + 1)),
         words("Symptom", [phrases.harm(row) for row in rows], "prose"),

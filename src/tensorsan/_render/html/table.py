@@ -12,7 +12,7 @@ from tensorsan._render.text import printable
 
 T = TypeVar("T", bound=Hashable)
 
-PAGE_ROWS = 25
+PAGE_ROWS = 15
 _DIGITS = re.compile(r"(\d+)")
 
 
@@ -65,9 +65,13 @@ def magnitudes(title: str, values: Sequence[float], scale: LogScale | None = Non
 
 
 def _ranked(values: Sequence[T], key: Callable[[T], Any] | None) -> tuple[list[T], list[int]]:
-    distinct = sorted(dict.fromkeys(values), key=key)  # type: ignore[arg-type]
+    distinct = sorted(dict.fromkeys(values), key=key or _itself)
     codes = {value: code for code, value in enumerate(distinct)}
     return distinct, [codes[value] for value in values]
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _natural(text: str) -> list[str]:

@@ -1,9 +1,10 @@
 
 "use strict";
-// A report's text only ever reaches the page through textContent.
+// A report's text only ever reaches the page as text nodes.
 const root = document.documentElement;
 const dataOf = (element) => JSON.parse(element.querySelector(":scope > script").textContent);
 const spelled = (number) => number.toLocaleString("en-US");
+const foldable = (name) => name.split(/(?<=[./])(?=\D)/).flatMap((part) => [part, document.createElement("wbr")]);
 
 function offerTheme(button) {
   let dark = matchMedia("(prefers-color-scheme: dark)").matches;
@@ -44,7 +45,8 @@ function driveTable(section) {
     for (const row of shown.subarray(first, first + pageRows)) {
       const line = Object.assign(body.insertRow(), { className: tones[row] });
       for (const { style, texts, codes, bars } of columns) {
-        const cell = Object.assign(line.insertCell(), { className: style, textContent: texts[codes[row]] });
+        const cell = Object.assign(line.insertCell(), { className: style });
+        cell.append(...foldable(texts[codes[row]]));
         if (bars) cell.style.setProperty("--bar", bars[codes[row]]);
       }
     }

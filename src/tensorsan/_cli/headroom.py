@@ -39,9 +39,8 @@ def headroom(
         format = narrow_format(dtype)
     except ValueError as error:
         raise TensorsanError(f"--dtype: {error}") from None
-    paths = [*(inputs or ()), *(more_inputs or ())]
-    if model.suffix in feeds.SUFFIXES and paths and paths[-1].suffix == ".onnx":
-        model, paths = paths[-1], [*paths[:-1], model]
+    model, *others = sorted([model, *(more_inputs or ())], key=lambda path: path.suffix.lower() != ".onnx")
+    paths = [*(inputs or ()), *others]
     refuse_shape_with_inputs(shape, paths)
     batches = [(str(file), feeds.read(file)) for path in paths for file in feeds.files_at(path)]
     report = onnx_headroom(model, batches or [("", None)], format, write, seeds.parse_shapes(shape or ()))

@@ -9,9 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from tensorsan._headroom.search import fewest
-from tensorsan._headroom.subject import Keep, Subject, error_of
+from tensorsan._headroom.subject import Keep, Subject, error_of, is_finite
 from tensorsan._headroom.survey import MARGIN
-from tensorsan._render.phrases import count
 from tensorsan._report import Finding, Note, Report, Symptom, Unchecked
 from tensorsan._report.headroom import Headroom
 
@@ -21,6 +20,7 @@ _TOLERANCES = {"float16": 0.01, "bfloat16": 0.05}
 _TOLERANCE_OF_FLOAT8 = 0.2
 _HOLD_OUT_EVERY = 4
 _MOST_PASSES = 3
+_MUCH_FLUSHED = 0.05
 
 
 class Trial(NamedTuple):
@@ -47,8 +47,9 @@ class _Assessment:
     def report(self) -> Report:
         plain = [self._trial(batch, _NOTHING) for batch in self._all]
         failing = [batch for batch in self._all if not plain[batch].within(self._tolerance)]
-        for batch in failing:
-            # It is no fault of the conversion's if the model fails without it.
+        suspects = [batch for batch in self._all if not all(map(is_finite, self._references[batch]))]
+        # It is no fault of the conversion's if the model fails without it.
+        for batch in dict.fromkeys((*suspects, *failing[:1])):
             if (as_it_is := self._subject.run(batch, None).report).findings:
                 note = Note(f"the model fails in float32 already, on batch {batch + 1}; mend that first")
                 return self._with_headroom(dataclasses.replace(as_it_is, warnings=(note, *as_it_is.warnings)))
@@ -100,7 +101,8 @@ class _Assessment:
     def _suspects(self, batch: int, keep: Keep) -> list[str]:
         blamed = {each.origin.node or each.origin.module for each in self._trial(batch, keep).report.findings}
         parts = [part for part in self._subject.parts() if not self._subject.is_kept(part, keep)]
-        return sorted(parts, key=lambda part: part not in blamed)
+        flushing = {layer.name for layer in self._subject.survey.layers() if layer.flushed >= _MUCH_FLUSHED}
+        return sorted(parts, key=lambda part: (part not in blamed, part not in flushing))
 
     def _run(self, batch: int, keep: Keep) -> Trial:
         report, outputs = self._subject.run(batch, keep)
@@ -110,9 +112,9 @@ class _Assessment:
         """The answer is wrong with no NaN or Inf to follow. The origin is the first part that had to be kept."""
         name, subject = self._format.name, self._subject
         layers = [layer for layer in subject.survey.layers(lambda part: subject.is_kept(part, keep)) if layer.kept]
-        flushing = max(layers, key=lambda layer: round(layer.flushed, 1), default=None)
+        flushing = max(layers, key=lambda layer: layer.flushed, default=None)
         explanation = f"No NaN or Inf does harm, but {name} "
-        if flushing and round(flushing.flushed, 1):
+        if flushing and flushing.flushed >= _MUCH_FLUSHED:
             part = flushing.name
             explanation += f"turns {flushing.flushed:.0%} of the non-zero results of {flushing.op} into zero."
         else:
@@ -144,9 +146,10 @@ class _Assessment:
             tolerance=self._tolerance,
             batches=len(self._all),
             held_out=held_out,
+            unit=subject.unit,
             converted=None if error is None else subject.share_converted(keep),
         )
-        given = count(len(self._all), "batch").replace("batchs", "batches")
+        given = f"{len(self._all):,} batches" if len(self._all) > 1 else "1 batch"
         scope = Note(f"this covers only the inputs given ({given}); others may reach further")
         return dataclasses.replace(report, warnings=(scope, *subject.notes(), *report.warnings), headroom=headroom)
 

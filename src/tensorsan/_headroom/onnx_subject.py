@@ -55,7 +55,7 @@ def onnx_headroom(
 
 
 class OnnxSubject:
-    conversion = "cast"
+    conversion, unit = "cast", "node"
 
     def __init__(self, model: Model, batches: Sequence[Mapping[str, Any]], format: Format) -> None:
         self._model, self.survey = model, Survey(format)

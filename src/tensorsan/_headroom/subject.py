@@ -26,6 +26,7 @@ class Subject(Protocol):
 
     survey: Survey
     conversion: str
+    unit: str
     batches: Sequence[Any]
 
     def measure(self) -> list[Outputs]:
@@ -50,6 +51,10 @@ class Subject(Protocol):
     def share_converted(self, keep: Keep) -> float | None: ...
 
     def notes(self) -> Sequence[Note]: ...
+
+
+def is_finite(output: np.ndarray[Any, Any]) -> bool:
+    return output.dtype.kind in "OSU" or bool(np.isfinite(output).all())
 
 
 def error_of(outputs: Outputs | None, reference: Outputs, limit: float) -> float:

@@ -11,6 +11,8 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorsan._census import census
 from tensorsan._origin.ops import Role, Rule
 from tensorsan._report.headroom import Layer
@@ -64,8 +66,9 @@ class _Tally:
 
 
 class Survey:
-    def __init__(self, format: Format) -> None:
+    def __init__(self, format: Format, *, counts_flushed: bool = True) -> None:
         self.format = format
+        self._counts_flushed = counts_flushed
         self.near = format.max / MARGIN
         self._layers: dict[tuple[str, str], _Tally] = {}
         self._constants: dict[tuple[str, str], _Tally] = {}
@@ -99,7 +102,7 @@ class Survey:
         for seed in mark.seeds if mark.max_abs < LEAST_MASK else ():
             seed.real = True
 
-    def layers(self, is_kept: Callable[[str], bool]) -> tuple[Layer, ...]:
+    def layers(self, is_kept: Callable[[str], bool] = lambda name: False) -> tuple[Layer, ...]:
         return tuple(tally.layer(name, op, is_kept(name)) for (name, op), tally in self._layers.items())
 
     def constants(self, is_kept: Callable[[str], bool] = lambda name: False) -> tuple[Layer, ...]:
@@ -111,7 +114,7 @@ class Survey:
         found = census(values)
         tally.max_abs = max(tally.max_abs, found.max_abs)
         tally.nonzero += found.size - found.zero
-        if found.max_abs:
+        if found.max_abs and self._counts_flushed:
             tally.flushed += self._vanishing(values) - found.zero
         largest = math.inf if may_overflow and not found.finite else found.max_abs
         if largest <= self.near:
@@ -121,7 +124,7 @@ class Survey:
 
     def _vanishing(self, values: Any) -> int:
         small = abs(values) <= self.format.smallest_subnormal / 2
-        return int(small if isinstance(small, bool) else small.sum())
+        return int(small.count_nonzero() if hasattr(small, "count_nonzero") else np.count_nonzero(small))
 
 
 def _suits_a_mask(rule: Rule, operands: Sequence[Operand]) -> bool:

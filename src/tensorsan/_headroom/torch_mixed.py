@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -39,11 +40,8 @@ class Mixed:
         for name, module in self.modules.items():
             module.forward = functools.partial(self._forward, name, module.forward)
 
-    def holds(self, part: str, name: str) -> bool:
-        return part in (name, self.root) or name.startswith(f"{part}.")
-
     def is_kept(self, name: str, keep: Keep) -> bool:
-        return any(self.holds(part, name) for part in keep)
+        return self.root in keep or not keep.isdisjoint(itertools.accumulate(name.split("."), "{}.{}".format))
 
     def constants(self) -> Iterator[tuple[str, str, Tensor]]:
         """Each weight and buffer as it is now, with its module and its own name."""

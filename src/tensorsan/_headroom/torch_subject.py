@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,13 +13,15 @@ from torch import Tensor, nn
 from tensorsan._headroom.subject import Keep, Outputs, Run
 from tensorsan._headroom.survey import Survey
 from tensorsan._headroom.torch_mixed import Mixed
-from tensorsan._headroom.torch_surveyor import Surveyor
+from tensorsan._headroom.torch_surveyor import NoMargin, Surveyor
 from tensorsan._origin.advice import CAUSES
 from tensorsan._report import Finding, Note, Origin, Report, Symptom
 from tensorsan.formats import Format
 
 
 class TorchSubject:
+    unit = "module"
+
     def __init__(
         self,
         model: nn.Module,
@@ -78,7 +81,7 @@ class TorchSubject:
         return sorted(self._mixed.modules, key=lambda name: len(list(self._mixed.modules[name].modules())))
 
     def listed(self, keep: Keep) -> tuple[str, ...]:
-        order = dict.fromkeys((*(layer.name for layer in self.survey.layers(bool)), *self._mixed.modules))
+        order = dict.fromkeys((*(layer.name for layer in self.survey.layers()), *self._mixed.modules))
         return tuple(name for name in order if name in keep and not self.is_kept(name, keep - {name}))
 
     def is_kept(self, name: str, keep: Keep) -> bool:
@@ -98,9 +101,9 @@ class TorchSubject:
     def _first_without_margin(self, batch: int, keep: Keep) -> str | None:
         """Only the first counts: keeping it widens what follows, and after an overflow all values are wrong."""
         self._mixed.convert(keep)
-        surveyor, refusing = Surveyor(Survey(self.survey.format), self._mixed), []
+        surveyor, refusing = Surveyor(Survey(self.survey.format, counts_flushed=False), self._mixed, keep), []
         try:
-            with surveyor:
+            with contextlib.suppress(NoMargin), surveyor:
                 self._mixed(self.batches[batch])
         except RuntimeError:
             refusing = self._mixed.running[::-1]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tensorsan._headroom.subject import Keep
 from tensorsan._headroom.survey import Mark, Operand, Survey
 from tensorsan._headroom.torch_mixed import Mixed
 from tensorsan._origin.ops import Role, rule_for
@@ -25,16 +26,24 @@ class Large(NamedTuple):
     mark: Mark
 
 
+class NoMargin(Exception):
+    """Ends a run that has shown what it was to show."""
+
+
 class Surveyor(Mode):
-    def __init__(self, survey: Survey, mixed: Mixed) -> None:
+    def __init__(self, survey: Survey, mixed: Mixed, keep: Keep | None = None) -> None:
+        """Given what is kept, it raises NoMargin at the first large value outside that, unless it may be a mask."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._survey, self._mixed = survey, mixed
+        self._survey, self._mixed, self._keep = survey, mixed, keep
         self._notes: weakref.WeakKeyDictionary[Any, tuple[Mark, str | None]] = weakref.WeakKeyDictionary()
         """By storage, which views share: its mark, and the module that wrote it."""
         self.large: list[Large] = []
         for _, name, tensor in mixed.constants():
             if _is_plain(tensor):
-                self._notes[tensor.untyped_storage()] = survey.constant(name, _wide(tensor), "weight"), None
+                self._notes[tensor.untyped_storage()] = (
+                    survey.constant(name, _wide(tensor), "weight", tensor.dtype),
+                    None,
+                )
 
     def mark_of(self, tensor: Tensor) -> Mark:
         return self._note_of(tensor)[0]
@@ -62,6 +71,8 @@ class Surveyor(Mode):
             if tensor.dtype is self._mixed.dtype and largest.max_abs > self._survey.near:
                 maker = max(makers, key=lambda note: note[0].max_abs)[1] if rule.name in ("add", "sub") else None
                 self.large.append(Large(module, maker, largest))
+                if self._keep is not None and not largest.seeds and not self._mixed.is_kept(module, self._keep):
+                    raise NoMargin
         return result
 
     def _note_of(self, tensor: Tensor) -> tuple[Mark, str | None]:

@@ -18,11 +18,11 @@ from tensorsan._onnx.seeds import Shapes, seeded_feed
 from tensorsan._onnx.weights import Array
 from tensorsan._report import Note
 
-SUFFIXES = (".npz", ".npy")
+_SUFFIXES = (".npz", ".npy")
 
 
 def files_at(path: Path) -> list[Path]:
-    files = sorted(file for file in path.iterdir() if file.suffix in SUFFIXES) if path.is_dir() else [path]
+    files = sorted(file for file in path.iterdir() if file.suffix in _SUFFIXES) if path.is_dir() else [path]
     if not files:
         raise FeedError(f"the folder {path} holds no .npz or .npy file")
     return files

@@ -7,6 +7,7 @@ itself must hand back its outputs in their declared formats.
 from __future__ import annotations
 
 import ctypes
+import itertools
 import re
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from tensorsan._onnx.weights import Array, Weights, byte_size, from_bytes, to_by
 # Each session has a pool of threads to itself, so only those with work to share get one.
 _WORTH_THREADS = 1 << 16
 _NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_ELEMENTS: dict[type, int] = {str: TensorProto.STRING, int: TensorProto.INT64}
 _BEYOND_NUMPY = re.compile(r"tensor\((bfloat16|float[468]e|u?int[24]\))")
 _ERROR_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (.*Status Message: )?(\S+\.(cc|h):\d+ )?", re.DOTALL)
 
@@ -48,35 +50,35 @@ class Kernels:
         threaded = any(isinstance(operand, np.ndarray) and operand.size >= _WORTH_THREADS for operand in operands)
         # A session keeps the state of its random numbers.
         key = step.signature, step.op in ops.RANDOM and step.name, threaded, *map(_kind, operands)
-        if key not in self._kernels:
-            self._kernels[key] = self._build(step, operands, threaded)
+        kernel = self._kernels.get(key)
+        if kernel is None or (kernel.shapes is not None and kernel.shapes != _shapes(operands)):
+            kernel = self._kernels[key] = self._build(step, operands, threaded)
         try:
-            results = iter(self._kernels[key].run([operand for operand in operands if operand is not None]))
+            results = iter(kernel.run([operand for operand in operands if operand is not None]))
         except Exception as error:  # ONNX Runtime's errors have no common base.
-            given = ", ".join(map(_described, operands))
-            raise NodeError(f"the node {step.name} ({step.op}) failed on {given}: {_reason(error)}") from None
+            raise NodeError(f"the node {_described(step, operands)} failed: {_reason(error)}") from None
         return [next(results) if name else None for name in step.outputs]
 
     def _build(self, step: Step, operands: Sequence[Any], threaded: bool) -> _Kernel:
-        node = NodeProto(op_type=step.node.op_type, attribute=step.node.attribute)
+        node = NodeProto(op_type=step.node.op_type, name=step.name, attribute=step.node.attribute)
         node.domain = "" if is_standard(step.node) else step.node.domain
         node.input.extend("" if operands[index] is None else f"<in {index}>" for index in range(len(step.inputs)))
         node.output.extend(name and f"<out {index}>" for index, name in enumerate(step.outputs))
         for tensor in tensors_of_nodes([node]):
             self._weights.put_back(tensor)
-        names = zip((*node.input, *step.captures), operands, strict=True)
-        inputs = [helper.make_value_info(name, _type(operand)) for name, operand in names if operand is not None]
+        given = [each for each in zip((*node.input, *step.captures), operands, strict=True) if each[1] is not None]
         outputs = [ValueInfoProto(name=name) for name in node.output if name]
-        try:
-            return _Kernel(self._model([node], inputs, outputs), threaded)
-        except Exception as error:
-            reason = _reason(error)
-        try:
-            return _Kernel(self._model(self._in_float32(node, inputs), inputs, outputs), threaded)
-        except Exception:
-            given = ", ".join(map(_described, operands)) or "no operands"
-            what = f"the op {step.op} of the node {step.name} on {given}"
-            raise ModelError(f"ONNX Runtime {ort.__version__} does not support {what}: {reason}") from None
+        reasons = []
+        # A session that knows only ranks serves every shape, but a few ops cannot be set up without their lengths.
+        for widen, exact in itertools.product((False, True), repeat=2):
+            inputs = [helper.make_value_info(name, _type(operand, exact)) for name, operand in given]
+            try:
+                model = self._model(self._in_float32(node, inputs) if widen else [node], inputs, outputs)
+                return _Kernel(model, threaded, _shapes(operands) if exact else None)
+            except Exception as error:
+                reasons.append(_reason(error))
+        what = f"the node {_described(step, operands)}"
+        raise ModelError(f"{what} is unsupported by ONNX Runtime {ort.__version__}: {reasons[1]}")
 
     def _model(self, nodes: list[NodeProto], inputs: list[ValueInfoProto], outputs: list[ValueInfoProto]) -> bytes:
         # ONNX Runtime refuses a model that names an opset newer than it knows, so name only those in use.
@@ -85,8 +87,10 @@ class Kernels:
         graph = helper.make_graph(nodes, "node", inputs, outputs)
         return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=self._ir_version).SerializeToString())
 
-    def _in_float32(self, node: NodeProto, inputs: list[ValueInfoProto]) -> list[NodeProto]:
+    def _in_float32(self, narrow_node: NodeProto, inputs: list[ValueInfoProto]) -> list[NodeProto]:
         """For a format that has no kernel on the CPU: compute in float32, and round the result."""
+        node = NodeProto()
+        node.CopyFrom(narrow_node)
         types = {each.name: each.type.tensor_type.elem_type for each in inputs}
         of_inputs, of_outputs = constraints_of(
             node, defs.get_schema(node.op_type, self.opsets[node.domain], node.domain)
@@ -104,7 +108,9 @@ class Kernels:
 
 
 class _Kernel:
-    def __init__(self, model: bytes, threaded: bool) -> None:
+    def __init__(self, model: bytes, threaded: bool, shapes: list[object] | None) -> None:
+        self.shapes = shapes
+        """The only ones that it takes, if it is so particular."""
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
@@ -147,9 +153,10 @@ def _kind(operand: Any) -> Hashable:
     return operand is not None and _type(operand).SerializeToString()
 
 
-def _type(operand: Any) -> TypeProto:
+def _type(operand: Any, exact: bool = False) -> TypeProto:
     if isinstance(operand, np.ndarray):
-        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(operand.dtype), [None] * operand.ndim)
+        shape = operand.shape if exact else [None] * operand.ndim
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(operand.dtype), shape)
     if isinstance(operand, dict):
         key, value = (_ELEMENTS.get(type(each), TensorProto.FLOAT) for each in next(iter(operand.items()), ("", 0.0)))
         return helper.make_map_type_proto(key, helper.make_tensor_type_proto(value, None))
@@ -157,13 +164,17 @@ def _type(operand: Any) -> TypeProto:
     return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element, None))
 
 
-_ELEMENTS: dict[type, int] = {str: TensorProto.STRING, int: TensorProto.INT64}
+def _shapes(operands: Sequence[Any]) -> list[object]:
+    return [getattr(operand, "shape", None) for operand in operands]
 
 
-def _described(operand: Any) -> str:
-    if isinstance(operand, np.ndarray):
-        return f"{operand.dtype.name} {list(operand.shape)}"
-    return "nothing" if operand is None else f"a {type(operand).__name__} of {len(operand)}"
+def _described(step: Step, operands: Sequence[Any]) -> str:
+    given = (
+        f"{each.dtype.name} {list(each.shape)}" if isinstance(each, np.ndarray) else f"a {type(each).__name__}"
+        for each in operands
+        if each is not None
+    )
+    return f"{step.name}, {step.op}({', '.join(given)}),"
 
 
 def _reason(error: Exception) -> str:

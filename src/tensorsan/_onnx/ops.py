@@ -74,12 +74,11 @@ _RULES = {
     "native_layer_norm": """LayerNormalization RMSNormalization GroupNormalization InstanceNormalization
         SimplifiedLayerNormalization com.microsoft.SkipLayerNormalization""",
     "grid_sampler_2d": "GridSample",
-    **{
-        name.lower(): name
-        for name in ["Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Floor", "Mish", "Neg", "Reciprocal", "Round", "Sin", "Sinh", "Softplus", "Sqrt", "Tan", "Tanh"]
-    },
 }
+_SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Mish Neg Reciprocal Round Sin Sinh
+    Softplus Sqrt Tan Tanh"""
 RULE_NAMES = {op: name for name, ops in _RULES.items() for op in ops.split()}
+RULE_NAMES |= {op: op.lower() for op in _SAME_NAME.split()}
 
 _TO_INTEGERS = Rule("_to_copy", Role.CHOOSE, casts=True)
 _TO_FLOATS = dataclasses.replace(rule_for("_to_copy"), role=Role.MOVE)

@@ -8,12 +8,8 @@ import re
 from onnx import NodeProto
 
 from tensorsan._origin.frames import is_users
-from tensorsan._origin.strands import Strand
 from tensorsan._origin.tape import Place
 from tensorsan._report import Frame
-
-WEIGHT = "a weight"
-"""Stands for the op of a value that the file holds."""
 
 # PyTorch's exporter writes a Python traceback. Its TorchScript exporter writes the innermost frame first, if verbose.
 _STACK, _SCOPES = "pkg.torch.onnx.stack_trace", "pkg.torch.onnx.name_scopes"
@@ -38,9 +34,6 @@ class NodePlace(Place):
         except (SyntaxError, ValueError, LookupError, TypeError):
             name = self._proto.name
             return ".".join(name.split("/")[1:-1]) or None if name.startswith("/") else None
-
-    def parameter_with(self, strand: Strand) -> str | None:
-        return strand.birth.tensor if strand.birth.act.op == WEIGHT else None
 
     def _recorded(self, key: str) -> str:
         return next((entry.value for entry in self._proto.metadata_props if entry.key == key), "")

@@ -16,7 +16,6 @@ from tensorsan._onnx import feeds, ops
 from tensorsan._onnx.errors import ModelError
 from tensorsan._onnx.interpreter import Interpreter
 from tensorsan._onnx.model import Model, load
-from tensorsan._onnx.places import WEIGHT
 from tensorsan._onnx.plan import Step
 from tensorsan._onnx.seeds import Shapes
 from tensorsan._onnx.tensors import Item, Tensor, Watcher, tensors_in, unwrap
@@ -25,13 +24,27 @@ from tensorsan._origin.evidence import operands_at
 from tensorsan._origin.findings import Program, finding_of
 from tensorsan._origin.judge import Harm, Judge
 from tensorsan._origin.ops import OPAQUE, RECOUNT, Role, Rule, rule_for
-from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, Event, Place, Value, When, Writer, kind_names
+from tensorsan._origin.strands import Birth, Intent
+from tensorsan._origin.tape import (
+    DATA,
+    MASKS,
+    NEGINF,
+    NUMBERS,
+    UNCOUNTED,
+    Event,
+    Place,
+    Value,
+    When,
+    Writer,
+    kind_names,
+)
 from tensorsan._report import Finding, Note, Report
 from tensorsan._views import View
 from tensorsan._views.numpy_arrays import adapt_array
 
 _FORWARD, _INPUT = When("forward", 0), When("input", 0)
 _OUTSIDE = Place()
+_WEIGHT = "a weight"
 _PROGRAM = Program(fixes=ops.FIXES)
 
 
@@ -93,7 +106,7 @@ class Recorder(Watcher):
         # A mask is -Inf wherever it is used. A NaN or +Inf to compute with is rather a conversion gone wrong.
         computed_with = user is not None and ops.rule_of(user.op).role is Role.COMPUTE
         if value.basis == DATA or (computed_with and value.counts[2] < value.bad):
-            self._came_in(WEIGHT, name, tensor, place)
+            self._came_in(_WEIGHT, name, tensor, place)
         else:
             kinds = [number for number, n in zip((math.nan, math.inf, -math.inf), value.counts, strict=False) if n]
             self.judge.event(Event("Constant", rule_for("full"), place, _FORWARD, (), [value], kinds))
@@ -113,6 +126,8 @@ class Recorder(Watcher):
         if rule.casts and operands[0] in self._numbers:
             self._numbers[results[0]] = self._numbers[operands[0]]
         if not all(value.finite for value in results):
+            if rule.casts and inputs[0].array.dtype.kind in "iu":
+                operands[0].settle((*UNCOUNTED[:6], float(np.abs(inputs[0].array, dtype=float).max()), UNCOUNTED[7]))
             event.operands_at = functools.partial(operands_at, rule, [tensor.array for tensor in inputs])
             event.damage_of = lambda value: damage_of(outputs[results.index(value)].array)
         self.judge.event(event)
@@ -133,7 +148,9 @@ class Recorder(Watcher):
             value: Value = tensor.note
             answer = bool(tensor.array.item()) if value.basis == MASKS and value.size == 1 else None
             self.judge.read(value, f"in the output {name}", _OUTSIDE, _FORWARD, answer)
-            if value.strands and not any(strand.armed for strand in value.strands):
+            if value.strands and _is_bad_weight(value.strands[0].birth):
+                self.judge.insist(value, "read", f"in the output {name}", _OUTSIDE, _FORWARD)
+            elif value.strands and not any(strand.armed for strand in value.strands):
                 what = f"an output holds {kind_names(value.kinds)}, taken as deliberate or as passed on from the input"
                 self.judge.ledger.warnings[Note(what, tensor=name)] = None
             elif value.counts[3] == value.size > 1:
@@ -174,6 +191,7 @@ class Recorder(Watcher):
             self.judge.event(event)
             birth = value.strands[0].birth
             birth.tensor, birth.damage = name, damage_of(tensor.array)
+            birth.cause = "bad_weight" if op == _WEIGHT else birth.cause
 
 
 def _noted(tensor: Tensor, basis: int) -> Value:
@@ -187,6 +205,11 @@ def _noted(tensor: Tensor, basis: int) -> Value:
         value = Value(None, None, shape, math.prod(shape), MASKS if _is_boolean(tensor) else NUMBERS).settle(UNCOUNTED)
     tensor.note = value
     return value
+
+
+def _is_bad_weight(birth: Birth) -> bool:
+    """Unlike an input's, a weight's NaN marks nothing as missing. Its -Inf may be a mask."""
+    return birth.cause == "bad_weight" and birth.kinds != NEGINF and birth.intent is not Intent.IGNORED
 
 
 def _is_boolean(tensor: Tensor) -> bool:

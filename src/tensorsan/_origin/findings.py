@@ -49,7 +49,7 @@ def finding_of(harm: Harm, program: Program) -> Finding:
         file, line, node = spot_of(strand.rival.place)
         where = node or f"{file}:{line}"
         uncertain = f"values born at {where} were in the same tensor, and only some of the two were used"
-    module = strand.weight.rpartition(".")[0] if strand.weight and not act.place.node else act.place.module()
+    module = strand.weight.rpartition(".")[0] if strand.weight else act.place.module()
     return Finding(
         origin=Origin(
             *line_of(act.place),

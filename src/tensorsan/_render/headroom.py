@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from tensorsan._render import phrases
 from tensorsan._render.findings import findings_rows
-from tensorsan._render.row import Row, caveat_rows, section
+from tensorsan._render.row import Row, Tone, caveat_rows, section
 from tensorsan._report import Report
 from tensorsan._report.headroom import Headroom, Layer
 
@@ -37,7 +38,7 @@ def headroom_rows(report: Report, verbose: bool) -> Iterator[Row]:
         yield from section("masks", (_magnitude(layer, headroom) for layer in masks))
     elif masks:
         yield Row(f"{phrases.count(len(masks), 'op')} reach the limit only with a mask, which is harmless", "masks")
-    yield from section("keep", _capped([Row(name, tone="place") for name in headroom.keep], _MOST_KEPT, verbose))
+    yield from section("keep", _capped(_kept(headroom.keep, verbose), _MOST_KEPT, verbose))
     yield from section("error", _errors(headroom))
     if headroom.written:
         yield Row(headroom.written, "written", "good")
@@ -46,7 +47,7 @@ def headroom_rows(report: Report, verbose: bool) -> Iterator[Row]:
 
 def _verdict(report: Report, headroom: Headroom) -> Row:
     way = f"under {headroom.dtype} autocast" if headroom.conversion == "autocast" else f"in {headroom.dtype}"
-    kept = phrases.count(len(headroom.keep), "part")
+    kept = phrases.count(len(headroom.keep), headroom.unit)
     if headroom.error is None:
         return Row("The model fails in float32 already.", tone="bad")
     if report.findings and headroom.error <= headroom.tolerance and headroom.keep:
@@ -58,33 +59,48 @@ def _verdict(report: Report, headroom: Headroom) -> Row:
     return Row(text + margin, tone="doubt" if report.unchecked else "good")
 
 
+def _kept(names: Sequence[str], verbose: bool) -> list[Row]:
+    """A long list is shortened by counting the names that differ only in their numbers."""
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(name if verbose or len(names) <= _MOST_KEPT else re.sub(r"\d+", "*", name), []).append(name)
+    texts = (f"{pattern} ({len(each)} of them)" if len(each) > 1 else each[0] for pattern, each in alike.items())
+    return [Row(text, tone="place") for text in texts]
+
+
 def _errors(headroom: Headroom) -> Iterator[Row]:
     if headroom.error is None or headroom.plain_error is None:
         return
     yield Row(f"{_percent(headroom.plain_error)} with everything converted (relative L2 against float32)", prose=True)
     if headroom.keep:
         on = f"{headroom.held_out} held-out of {headroom.batches} batches" if headroom.held_out else "the same inputs"
-        tone = "good" if headroom.error <= headroom.tolerance else "bad"
-        yield Row(f"{_percent(headroom.error)} with those kept, on {on}", tone=tone, prose=True)  # type: ignore[arg-type]
+        tone: Tone = "good" if headroom.error <= headroom.tolerance else "bad"
+        yield Row(f"{_percent(headroom.error)} with those kept, on {on}", tone=tone, prose=True)
     if headroom.converted is not None:
         yield Row(f"{headroom.converted:.0%} of the matrix weights end in {headroom.dtype}", prose=True)
 
 
 def _magnitude(layer: Layer, headroom: Headroom) -> Row:
     share = layer.max_abs / headroom.limit
-    against = f"{share:,.3g}x the limit" if share > 1 else f"{share:.0%} of the limit"
-    tone = "doubt" if share > 1 and not layer.mask else "plain"
-    return Row(f"{layer.max_abs:<10.3g}{against:<20}{layer.name} ({layer.op})", tone=tone)  # type: ignore[arg-type]
+    against = (
+        f"{share:,.{1 if share < 10 else 0}f}x the limit"
+        if 1 < share < 1e7
+        else "far past the limit"
+        if share > 1
+        else f"{share:.0%} of the limit"
+    )
+    tone: Tone = "doubt" if share > 1 and not layer.mask else "plain"
+    return Row(f"{layer.max_abs:<10.3g}{against:<22}{layer.name} ({layer.op})", tone=tone)
 
 
 def _flushing(layer: Layer) -> Row:
-    return Row(f"{f'{layer.flushed:.0%} of its non-zero values':<30}{layer.name} ({layer.op})")
+    return Row(f"{f'{layer.flushed:.0%} of its non-zero values':<32}{layer.name} ({layer.op})")
 
 
 def _unfit(constant: Layer, headroom: Headroom) -> Row:
     too_large = "a mask, harmless" if constant.mask else "too large"
     what = too_large if constant.max_abs > headroom.limit else f"{constant.flushed:.0%} becomes zero"
-    return Row(f"{constant.max_abs:<10.3g}{what:<20}{constant.name} ({constant.op})")
+    return Row(f"{constant.max_abs:<10.3g}{what:<22}{constant.name} ({constant.op})")
 
 
 def _capped(rows: Sequence[Row], most: int, verbose: bool) -> Iterator[Row]:

@@ -46,3 +46,5 @@ class Headroom:
     """The share of the weights of matrix products and convolutions that end in the narrower format."""
     written: str | None = None
     """The file that holds the model with those kept."""
+    unit: str = "node"
+    """What `keep` names: "node" or "module"."""

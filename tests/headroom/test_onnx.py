@@ -1,0 +1,187 @@
+"""`ts.headroom` on small ONNX models."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import tensorsan as ts
+from onnx_source.graphs import distance, saved, single, strictly
+from tensorsan._headroom.search import fewest
+from tensorsan._render import plain_text
+
+RANDOM = np.random.default_rng(0)
+W = RANDOM.standard_normal((32, 32), np.float32) / 6
+X = RANDOM.standard_normal((4, 32), np.float32)
+NORM = """g (float[n, 32] x) => (float[n, 32] y) {
+    h = MatMul(x, w)  square = Mul(h, h)  mean = ReduceMean(square, last)  root = Sqrt(mean)  unit = Div(h, root)
+    y = MatMul(unit, w) }"""
+
+
+@pytest.fixture
+def norm(tmp_path):
+    return saved(tmp_path, NORM, w=W, last=[-1])
+
+
+def mended(path, *batches, **options):
+    """The report. The model that was written is valid, and right on these batches."""
+    mixed = path.with_name("mixed.onnx")
+    report = ts.headroom(path, batches, write=mixed, **options)
+    assert ts.Report.from_json(report.to_json()) == report
+    assert "covers only the inputs given" in plain_text(report)
+    onnx.checker.check_model(mixed, full_check=True)
+    for batch in batches:
+        (strict, got), (_, right) = strictly(mixed, batch), strictly(path, batch)
+        assert not strict.findings
+        assert all(distance(got[name], right[name]) <= report.headroom.tolerance for name in right)
+    return report
+
+
+def layer(report, name):
+    return next(each for each in report.headroom.layers if each.name == name)
+
+
+def test_an_overflow_is_kept_with_what_reads_it(norm):
+    report = mended(norm, (X * 300,))
+    assert (report.findings[0].origin.node, report.findings[0].cause) == ("square", "absorbed_overflow")
+    assert report.headroom.keep == ("square", "mean", "root")
+    assert (report.headroom.plain_error, report.headroom.converted) == (1, 1)
+    assert layer(report, "square").max_abs == pytest.approx(((X * 300 @ W) ** 2).max())
+    mixed = ort.InferenceSession(norm.with_name("mixed.onnx"))
+    assert distance(mixed.run(["y"], {"x": X})[0], strictly(norm, (X,))[1]["y"]) < 0.01
+
+
+@pytest.mark.parametrize(("largest", "keep"), [(30_000, ()), (35_000, ("square", "mean"))])
+def test_the_margin_is_twofold_and_no_finding(norm, largest, keep):
+    report = mended(norm, (X * np.float32(largest**0.5 / abs(X @ W).max()),))
+    assert (report.verdict, report.headroom.keep) == ("clean", keep)
+
+
+def test_the_error_is_that_of_batches_that_had_no_say(norm):
+    report = mended(norm, (X * 300,), (X * 310,))
+    assert report.headroom.held_out == 1
+    report = mended(norm, (X,), (X * 300,))
+    assert (report.headroom.held_out, "square" in report.headroom.keep) == (0, True)
+    assert "failed on the held-out batches" in plain_text(report)
+
+
+def test_zeros_from_underflow_are_a_finding(tmp_path):
+    text = """g (float[n, 32] x) => (float[n, 32] y) {
+        h = MatMul(x, w)  a = Mul(h, small)  tiny = Mul(a, small)  b = Div(tiny, small)  c = Div(b, small)
+        y = MatMul(c, w) }"""
+    report = mended(saved(tmp_path, text, w=W, small=np.float32(1e-4)), (X,))
+    (finding,) = report.findings
+    assert (finding.origin.node, finding.symptom.kind) == ("tiny", "error")
+    assert report.headroom.keep == ("tiny", "b")
+    assert layer(report, "tiny").flushed == np.mean((X @ W * 1e-8).astype(np.float16) == 0)
+
+
+def test_lost_precision_is_a_finding(tmp_path):
+    text = "g (float[n, 32] x) => (float[n, 32] y) { up = Add(x, offset)  down = Sub(up, offset)  y = Relu(down) }"
+    report = mended(saved(tmp_path, text, offset=np.float32(4096)), (X,))
+    assert (report.findings[0].origin.node, report.headroom.keep) == ("up", ("up", "down"))
+
+
+def test_a_mask_is_harmless_and_a_large_factor_is_not(tmp_path):
+    text = """g (float[n, 32] x, float[n, 32] shut) => (float[n, 32] y) {
+        bias = Mul(shut, least)  scores = Add(x, bias)  y = %s }"""
+    batch = X, (X > 1).astype(np.float32)
+    report = mended(saved(tmp_path, text % "Softmax(scores)", least=np.finfo(np.float32).min), batch)
+    assert (report.verdict, report.headroom.keep) == ("clean", ())
+    assert [each.name for each in (*report.headroom.constants, *report.headroom.layers) if each.mask] == [
+        *("least", "bias", "scores")
+    ]
+    report = mended(saved(tmp_path, text % "MatMul(scores, w)", least=np.float32(-1e5), w=W), batch)
+    assert report.findings[0].cause == "cast_overflow"
+    assert [(each.name, each.mask) for each in report.headroom.constants] == [("least", False)]
+
+
+def test_an_epsilon_that_is_lost(tmp_path):
+    text = """g (float[n] x) => (float[n] y) { p = Mul(x, x)  s = Add(p, eps)  r = Sqrt(s)  y = Div(x, r) }"""
+    report = mended(saved(tmp_path, text, eps=np.float32(1e-12)), (single(0, 1),))
+    assert (report.findings[0].cause, report.headroom.keep) == ("epsilon_underflow", ("s", "r"))
+    assert [(each.name, each.flushed) for each in report.headroom.constants] == [("eps", 1)]
+
+
+def test_subgraphs_and_functions_are_converted(tmp_path):
+    path = saved(
+        tmp_path,
+        """g (float[4, 32] x, bool which) => (float[4, 32] y, float[32, 32] weights) {
+            h = MatMul(x, w)
+            weights = Identity(w)
+            y = Loop(turns, "", h) <body = turn (int64 i, bool going, float[4, 32] v)
+                    => (bool again, float[4, 32] next) {
+                next = If(which) <then_branch = a () => (float[4, 32] through) { through = own.Through(h) },
+                                  else_branch = b () => (float[4, 32] product) { product = MatMul(v, w) }>
+                again = Identity(going) }> }
+        <domain: "own", opset_import: ["": 21]>
+        Through (v) => (u) { p = Mul(v, v)  u = Div(p, v) }""",
+        w=W,
+        turns=2,
+    )
+    report = mended(path, (X * 300, True))
+    assert report.headroom.keep == ("Through/Mul", "Through/Div")
+    feed = {"x": X, "which": np.array(False)}
+    assert 0 < distance(ort.InferenceSession(tmp_path / "mixed.onnx").run(None, feed)[0], X @ W @ W @ W) < 0.01
+
+
+def test_index_arithmetic_and_vendors_ops_stay_float32(tmp_path):
+    text = """g (float[n] x, int64[1] at) => (float[1] y) {
+        f = Cast<to=1>(at)  middle = Mul(f, share)  i = Cast<to=7>(middle)
+        g = com.microsoft.Gelu(x)  n = Neg(g)  y = Gather(n, i) }"""
+    x = np.zeros(5000, np.float32)
+    x[4097] = 3
+    report = mended(saved(tmp_path, text, share=np.float32(0.5)), (x, np.array([8194])))
+    assert (report.verdict, report.headroom.keep) == ("clean", ())
+    assert "com.microsoft.Gelu (1)" in plain_text(report)
+
+
+def test_bfloat16_has_the_range(norm):
+    report = mended(norm, (X * 300,), dtype="bfloat16")
+    assert (report.verdict, report.headroom.keep) == ("clean", ())
+    assert 1e-3 < report.headroom.error < 0.05
+
+
+@pytest.mark.parametrize("opset", [18, 21])
+def test_float8_holds_the_operands_of_products(tmp_path, opset):
+    path = saved(tmp_path, NORM, opset=opset, w=W, last=[-1])
+    report = mended(path, (X * 300,), dtype="float8")
+    assert (report.findings[0].cause, report.headroom.limit) == ("cast_overflow", 448)
+    assert (report.headroom.keep, report.headroom.converted) == (("h",), 0.5)
+    assert mended(path, (X * 300,), dtype="float8_e5m2").verdict == "clean"
+
+
+def test_a_fault_in_float32_is_reported_as_such(norm):
+    report = ts.headroom(norm, [(X * 0,)], write=norm.with_name("mixed.onnx"))
+    assert (report.findings[0].origin.node, report.headroom.error) == ("unit", None)
+    assert plain_text(report).startswith("The model fails in float32 already.")
+    assert not norm.with_name("mixed.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"batches": []}, "at least one batch"),
+        ({"batches": X}, "list of batches"),
+        ({"batches": [(X,), (X[0],)]}, "batch 2: the input 'x' has the shape"),
+        ({"dtype": "float32"}, "one of float16"),
+        ({"conversion": "autocast"}, "autocast is for PyTorch"),
+        ({"write": "model.onnx"}, "would replace"),
+        ({"write": "absent/mixed.onnx"}, "cannot write"),
+    ],
+)
+def test_wrong_calls(norm, monkeypatch, options, problem):
+    monkeypatch.chdir(norm.parent)
+    with pytest.raises((TypeError, ValueError, ts.TensorsanError), match=problem):
+        ts.headroom(norm, **{"batches": [(X,)]} | options)
+
+
+def test_a_model_that_is_narrow_already(tmp_path):
+    with pytest.raises(ts.TensorsanError, match="no float32 node"):
+        ts.headroom(saved(tmp_path, "g (float16[1] x) => (float16[1] y) { y = Neg(x) }"), [{"x": [1]}])
+
+
+@pytest.mark.parametrize("needed", [{"0"}, {"3", "500", "999"}, set(map(str, range(0, 1000, 9)))])
+def test_the_search_finds_all_that_is_needed(needed):
+    found = fewest(list(map(str, range(1000))), lambda keep: keep >= needed)
+    assert set(found) == needed if len(needed) < 10 else set(found) >= needed

@@ -1,0 +1,154 @@
+"""`ts.headroom` on PyTorch models."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import tensorsan as ts
+from onnx_source.sentences import GIVEN
+from tensorsan._render import plain_text
+
+X = torch.randn(4, 16, generator=torch.Generator().manual_seed(0))
+
+
+class Step(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def between_layers(function, scale=1.0):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), Step(function), nn.Dropout(), nn.Linear(16, 16, bias=False))
+    model[0].weight.data *= scale
+    return model
+
+
+def norm(x):
+    return x * x.pow(2).mean(-1, keepdim=True).rsqrt()
+
+
+def right(report):
+    assert ts.Report.from_json(report.to_json()) == report
+    assert report.headroom.error <= report.headroom.tolerance, plain_text(report)
+    assert not report.unchecked
+    return report
+
+
+def test_the_module_that_overflows_is_kept_and_the_model_is_untouched():
+    model = between_layers(norm, 1000)
+    before = copy.deepcopy(model.state_dict())
+    report = right(ts.headroom(model, [(X,), (-X,)]))
+    assert (report.findings[0].origin.module, report.findings[0].cause) == ("1", "absorbed_overflow")
+    assert (report.headroom.keep, report.headroom.held_out, report.headroom.converted) == (("1",), 1, 1)
+    (square,) = (each for each in report.headroom.layers if each.op == "aten.pow")
+    assert square.max_abs == pytest.approx(max(model[0](x).pow(2).max().item() for x in (X, -X)))
+    assert model.training
+    assert all("forward" not in vars(module) for module in model.modules())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_magnitudes_are_only_evidence():
+    report = right(ts.headroom(between_layers(lambda x: norm(x.float()).to(x.dtype), 1000), [X]))
+    assert max(each.max_abs for each in report.headroom.layers) > 1e6
+    assert (report.verdict, report.headroom.keep) == ("clean", ())
+
+
+@pytest.mark.parametrize("conversion", ["cast", "autocast"])
+def test_a_product_that_overflows(conversion):
+    report = right(ts.headroom(between_layers(norm, 1e5), [(X,)], conversion=conversion))
+    assert report.findings[0].origin.module == "0"
+    assert report.headroom.keep == ("0",)
+    assert right(ts.headroom(between_layers(norm, 1e5), [(X,)], dtype=torch.bfloat16)).verdict == "clean"
+
+
+def test_a_weight_that_does_not_fit():
+    report = right(ts.headroom(between_layers(norm, 1e6), [(X,)]))
+    assert (report.findings[0].cause, report.findings[0].origin.tensor) == ("cast_overflow", "0.weight")
+    assert [each.name for each in report.headroom.constants] == ["0.weight"]
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda x, shut: x.masked_fill(shut, torch.finfo(x.dtype).min),
+        lambda x, shut: x + shut.to(x.dtype) * torch.finfo(x.dtype).min,
+        lambda x, shut: torch.where(shut, torch.tensor(torch.finfo(x.dtype).min, dtype=x.dtype), x),
+        lambda x, shut: x.masked_fill(shut, -torch.inf),
+    ],
+)
+def test_masks_are_harmless(masked):
+    report = right(ts.headroom(between_layers(lambda x: masked(x, X > 1).softmax(-1)), [(X,)]))
+    assert (report.verdict, report.headroom.keep) == ("clean", ())
+    assert all(each.mask for each in report.headroom.layers if each.max_abs > 65504)
+
+
+def test_masked_logits_may_be_returned():
+    model = nn.Sequential(between_layers(norm), Step(lambda x: x.masked_fill(X > 1, torch.finfo(x.dtype).min)))
+    assert right(ts.headroom(model, [(X,)])).verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [(lambda x: x.masked_fill(X > 1, -1e9).softmax(-1), "cast_overflow"), (lambda x: x @ torch.eye(16), "unknown")],
+)
+def test_a_conversion_that_raises(function, cause):
+    report = right(ts.headroom(between_layers(function), [(X,)]))
+    assert (report.findings[0].origin.module, report.findings[0].cause, report.headroom.keep) == ("1", cause, ("1",))
+
+
+def test_underflow():
+    report = right(ts.headroom(between_layers(lambda x: x * 1e-4 * 1e-4 * 1e4 * 1e4), [(X,)]))
+    assert (report.findings[0].origin.module, report.headroom.keep) == ("1", ("1",))
+
+
+def test_float8():
+    report = right(ts.headroom(between_layers(lambda x: x * 3000), [(X,)], dtype="float8"))
+    assert report.findings
+    assert (report.headroom.keep, report.headroom.converted) == (("3",), 0.5)
+
+
+def test_a_result_without_tensors_is_no_all_clear():
+    assert ts.headroom(Step(lambda x: None), [(X,)]).verdict == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "problem"),
+    [
+        (norm, {}, "torch.nn.Module, not function"),
+        (nn.Linear(16, 2).half(), {}, "weight is torch.float16"),
+        (nn.Linear(16, 2), {"write": "mixed.onnx"}, "write saves an ONNX model"),
+        (nn.Linear(16, 2), {"conversion": "half"}, '"cast" or "autocast"'),
+    ],
+)
+def test_wrong_calls(target, options, problem):
+    with pytest.raises((TypeError, ValueError), match=problem):
+        ts.headroom(target, [(X,)], **options)
+
+
+def t5(name, sentences):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    start = {"decoder_input_ids": torch.tensor([[0, 644]])}
+    batches = [{**tokenizer(text, return_tensors="pt"), **start} for text in sentences]
+    return transformers.AutoModelForSeq2SeqLM.from_pretrained(name), batches
+
+
+@pytest.mark.parametrize("conversion", ["cast", "autocast"])
+def test_flan_t5_needs_its_output_projections(conversion):
+    report = right(ts.headroom(*t5("google/flan-t5-small", GIVEN[:1]), conversion=conversion))
+    assert report.findings[0].origin.module == "encoder.block.6.layer.1.DenseReluDense.wo"
+    assert "encoder.block.6.layer.1.DenseReluDense.wo" in report.headroom.keep
+    assert report.headroom.converted > 0.9
+
+
+def test_t5_has_no_finding():
+    report = right(ts.headroom(*t5("google-t5/t5-small", GIVEN[:2])))
+    assert max(each.max_abs for each in report.headroom.layers if not each.mask) > 1e8
+    assert report.verdict == "clean"

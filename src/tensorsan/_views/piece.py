@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
 from tensorsan.formats import Format
 
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.typing import NDArray
 
 Index = tuple[int, ...]
@@ -39,6 +38,8 @@ class Piece:
     def size(self) -> int:
         if self.band is None:
             return math.prod(self.shape)
+        import numpy as np
+
         *batch, rows, columns = self.shape
         row = np.arange(rows)
         begin, end = np.clip(row + self.band[0], 0, columns), np.clip(row + self.band[1] + 1, 0, columns)
@@ -48,6 +49,8 @@ class Piece:
         """Return which places hold a value of the piece, or None if all do."""
         if self.band is None:
             return None
+        import numpy as np
+
         diagonal = np.arange(self.shape[-1]) - np.arange(self.shape[-2])[:, None]
         return np.broadcast_to((diagonal >= self.band[0]) & (diagonal <= self.band[1]), self.shape)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from tensorsan._render import phrases
 from tensorsan._render.row import Row, section
 from tensorsan.status import Explanation
-from tensorsan.status._failing import RESTART, heading
+from tensorsan.status._libraries import RESTART, heading
 
 _MOST_RANGES = 8
 

@@ -8,13 +8,14 @@ import os
 import traceback
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import IO, SupportsIndex
+from pathlib import Path
+from typing import IO, SupportsIndex, cast
 
 from tensorsan.status._libraries import LIBRARIES, library_named, library_of
 from tensorsan.status._model import Explanation, Status
 from tensorsan.status._table import find, number_in, spelling, tables
 
-Log = os.PathLike[str] | IO[bytes]
+Log = os.PathLike[str] | IO[bytes] | io.TextIOWrapper | io.StringIO
 
 _LONGEST_PHRASE = 1000
 _SHORTEST_PART = 12
@@ -25,14 +26,16 @@ def explain(
 ) -> tuple[Explanation, ...]:
     """Say what a number, a name, a message or an exception means, or what went wrong in logs, root cause first.
 
-    A log is a Path or a file opened for bytes; a string is always taken as text. With `library`, only its statuses
-    are returned. The result is empty if nothing was recognised.
+    A log is a path or an open file. With `library`, only its statuses are returned. The result is empty if nothing was
+    recognised.
     """
     libraries = list(LIBRARIES)
     if chosen := (library_of(type(what)) if library is None else library_named(library)):
         libraries = ["cudnn", "cudnn8"] if chosen == "cudnn" else [chosen]
     if isinstance(what, SupportsIndex):
         what = str(operator.index(what))
+    if isinstance(what, str) and number_in(what) is None and os.path.isfile(what):
+        what = Path(what)
     if isinstance(what, BaseException):
         # With no frames, since a line of source may name any status.
         found = explain_log("".join(traceback.format_exception(what, limit=0)))
@@ -53,8 +56,8 @@ def _explain_text(text: str, libraries: list[str]) -> tuple[Explanation, ...]:
     phrase = text.strip().strip("\ufeff'\"`.:") if len(text) <= _LONGEST_PHRASE else ""
     if exact := _listed(_by_number_or_name(phrase, libraries)):
         return exact
-    if found := explain_log(text):
-        return tuple(each for each in found if each.library in libraries)
+    if found := tuple(each for each in explain_log(text) if each.library in libraries):
+        return found
     return _listed(_by_loose_words(phrase.lower(), libraries))
 
 
@@ -62,14 +65,14 @@ def _by_number_or_name(phrase: str, libraries: list[str]) -> list[Status]:
     if len(phrase.split()) != 1:
         return []
     found = [status for library in libraries if (status := find(library, phrase))]
-    whole = [status for status in found if spelling(status.name) == spelling(phrase)]
-    return found if number_in(phrase) is not None else whole or found
+    exact = [status for status in found if status.name.lower() == phrase.lower()]
+    return exact or [status for status in found if spelling(status.name) == spelling(phrase)] or found
 
 
 def _by_loose_words(phrase: str, libraries: list[str]) -> list[Status]:
     """For what a person typed: a name in any case among other words, or a message or a good part of one."""
     statuses = [status for library in libraries for status in tables()[library].by_code.values() if status.failure]
-    words = {spelling(word.strip("()[]'\"`.,:;")) for word in phrase.split()}
+    words = {spelling(word.strip("()[]'\"`.,:;?!")) for word in phrase.split()}
     named = [status for status in statuses if status.library != "tensorrt" and spelling(status.name) in words]
     worded = [status for status in statuses if phrase and phrase == status.message.lower().rstrip(".")]
     return named or worded or [s for s in statuses if len(phrase) >= _SHORTEST_PART and phrase in s.message.lower()]
@@ -81,7 +84,7 @@ def _listed(statuses: Iterable[Status]) -> tuple[Explanation, ...]:
 
 def _read(logs: list[Log]) -> tuple[tuple[Explanation, ...], str | None]:
     """Also return the whole text if it is so short that it may be a bare number or name."""
-    # Its patterns take longer to compile than the rest of the package does to load.
+    # It loads NumPy and compiles patterns, which a program that only checks statuses does not need.
     from tensorsan.status._tally import Tally
 
     tally = Tally()
@@ -89,8 +92,10 @@ def _read(logs: list[Log]) -> tuple[tuple[Explanation, ...], str | None]:
         if isinstance(log, os.PathLike):
             with open(log, "rb") as file:
                 tally.read(file, os.fspath(log))
+        elif isinstance(log, io.StringIO):
+            tally.read(io.BytesIO(log.read().encode(errors="ignore")))
         elif hasattr(log, "read"):
-            tally.read(log.buffer if isinstance(log, io.TextIOWrapper) else log)
+            tally.read(cast(IO[bytes], getattr(log, "buffer", log)))
         else:
             raise TypeError(
                 f"explain takes a number, a string, an exception, a Path or a file, not {type(log).__name__}"

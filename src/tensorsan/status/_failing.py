@@ -6,17 +6,8 @@ from collections.abc import Sequence
 from tensorsan._log import log
 from tensorsan.status._debugger import break_if_asked, users_frame
 from tensorsan.status._errors import OUT_OF_MEMORY, StatusError
-from tensorsan.status._libraries import LIBRARIES
+from tensorsan.status._libraries import LIBRARIES, RESTART, heading
 from tensorsan.status._model import Status
-
-RESTART = "The process must restart: every later call to the GPU will fail too."
-
-
-def heading(status: Status) -> str:
-    """Such as "CUDA error 2: cudaErrorMemoryAllocation (out of memory)"."""
-    words = f" ({status.message})" if status.message else ""
-    kind = "error" if status.failure else "status"
-    return f"{LIBRARIES[status.library].title} {kind} {status.code}: {status.name}{words}"
 
 
 def fail(

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tensorsan.status import _errors as errors
+from tensorsan.status._model import Status
 
 
 class Library(NamedTuple):
@@ -42,6 +43,7 @@ LIBRARIES = {
     "rocblas": Library("rocBLAS", errors.RocblasError, "rocblas_status_", (), "ROCBLAS_LAYER=1 logs each call."),
 }
 RUNTIMES = ("cuda", "cuda_driver", "hip")
+RESTART = "The process must restart: every later call to the GPU will fail too."
 
 _ALIASES = {
     "cudart": "cuda",
@@ -53,6 +55,15 @@ _ALIASES = {
     "trt": "tensorrt",
     "tensorrt_plugin": "plugin",
 }
+
+
+def heading(status: Status) -> str:
+    """Such as "CUDA error 2: cudaErrorMemoryAllocation (out of memory)"."""
+    words = f" ({status.message})" if status.message else ""
+    kind = "error" if status.failure else "status"
+    # A saved report may come from a later version, with more libraries.
+    title = LIBRARIES[status.library].title if status.library in LIBRARIES else status.library
+    return f"{title} {kind} {status.code}: {status.name}{words}"
 
 
 def library_named(name: object) -> str:

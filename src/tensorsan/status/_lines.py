@@ -1,79 +1,125 @@
-"""Picks out the few lines of a log that may tell of a failure, a block at a time."""
+"""Picks out the few lines of a log that may tell of a failure, a block at a time.
+
+A regular expression reads about as fast as this whole module does, and dozens would be needed. So the cues are all
+eight bytes long, and NumPy looks them up as integers.
+"""
 
 from __future__ import annotations
 
 import codecs
-import re
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any, NamedTuple
 
-BLOCK = 1 << 18
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorsan.status._wordings import CUE_LENGTH, cues
+
+BLOCK = 1 << 19
 REACH = 1000
 """How far a line is read on each side of its cue."""
 
-_COLOURS = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
-# Dropping the nulls also makes plain text of UTF-16, which is what PowerShell's `>` writes.
-_CONTROLS = bytes([*range(9), 11, 12, *range(14, 27), *range(28, 32), 127])
-_ENDINGS = rb"(?:uda|las|slt|dnn|fft|and|ver|rse|ccl|rtc|hip|rrt|gin|ime|ith|n 8)"
-"""The last letters of each library's name."""
-# Each wording has one of these in it. A search for plain bytes is several times as fast as a pattern that starts with
-# them, so a pattern runs only on blocks that have its word.
-_CUES = {
-    word: re.compile(word + rest)
-    for word, rest in {
-        b"error": rb"(?:(?<=%b[ _]error)|(?<=%berror)| code \d\d?: | \[(?:cuda|hip)| \d{1,3}: )" % (_ENDINGS, _ENDINGS),
-        b"failure": rb"(?<=%b failure)" % _ENDINGS,
-        b"_status_": rb"(?!success)",
-        b"nccl": rb"(?:unhandled|system|internal|invalid|remote|timeout| warn|\(seqnum)",
-        b"cu": rb"(?:fft_|da(?: driver| runtime \(|-capable| gpus are| in forked| unknown))",
-        b" memory": rb"(?:(?<=out of memory)|(?<=illegal memory)| for requested)",
-        b"assert": rb"(?:(?<=\] assert)|(?<=side assert))(?!ions)",
-        b"has_nan ": rb"(?:1|0 has_zero . has_inf (?:1|0 has_denorm 1))",
-        b"kernel image": rb"",
-        b"driver on your system": rb"",
-        b"duplicate gpu": rb"",
-    }.items()
-}
+_NEWLINE, _RETURN, _ESCAPE = b"\n\r\x1b"
+_LONGEST_COLOUR = 40
+_CASE_BITS = int.from_bytes(b" " * CUE_LENGTH)
+_PADDING = b" " * _LONGEST_COLOUR
 
 
-class Block:
+def _among(members: bytes) -> NDArray[np.bool_]:
+    return np.isin(np.arange(256), list(members))
+
+
+def _slots(words: NDArray[Any]) -> NDArray[Any]:
+    """A 16-bit hash of four bytes, whatever their case."""
+    slots: NDArray[Any] = words | np.uint32(_CASE_BITS >> 32)
+    slots *= np.uint32(0x9E3779B1)
+    slots >>= np.uint32(16)
+    return slots
+
+
+_SPACING, _PARAMETERS = _among(b"\t\n\r"), _among(b"0123456789;:?")
+_CUES = np.sort(np.frombuffer("".join(cues()).encode(), "<u8") | np.uint64(_CASE_BITS))
+# Wherever a cue lies, one of its first four runs of four bytes is aligned. For each slot: a bit for each such offset.
+_OFFSETS = np.zeros(1 << 16, np.uint8)
+for _offset in range(4):
+    _OFFSETS[_slots((_CUES >> np.uint64(8 * _offset)).astype(np.uint32))] |= 8 >> _offset
+
+
+class Block(NamedTuple):
     """A stretch of a log, cleaned of colour codes and stray bytes."""
 
-    def __init__(self, text: bytes, first_line: int, start: int, stop: int) -> None:
-        self.text = text
-        self._first_line = first_line
-        self._start, self._stop = start, stop
+    text: bytes
+    first_line: int
+    cued_lines: tuple[NDArray[np.intp], ...]
+    """Where each line with a cue begins, where its first cue is, and where it ends."""
 
     def line_number(self, position: int) -> int:
-        return self._first_line + self.text.count(b"\n", 0, position)
-
-    def cued_lines(self) -> Iterator[tuple[int, int, int]]:
-        """Yield where each line with a cue begins, where its first cue is, and where it ends."""
-        # A progress bar ends its lines with a bare carriage return.
-        text = self.text.lower().replace(b"\r", b"\n")
-        cues = [
-            match.start() for word, cue in _CUES.items() if word in text for match in cue.finditer(text, self._start)
-        ]
-        end = 0
-        for cue in sorted(cues):
-            if end <= cue < self._stop:
-                earliest = max(cue - REACH, end)
-                begin = text.rfind(b"\n", earliest, cue) + 1 or earliest
-                end = text.find(b"\n", cue, cue + REACH) + 1 or cue + REACH
-                yield begin, cue, end
+        return self.first_line + self.text.count(b"\n", 0, position)
 
 
 def blocks_of(log: IO[bytes]) -> Iterator[Block]:
-    kept, done, line = b"", 0, 1
     decoder = codecs.getincrementaldecoder("utf-8-sig")(errors="ignore")
-    while fresh := log.read(BLOCK):
-        text = kept + decoder.decode(fresh).encode().translate(None, _CONTROLS)
-        if b"\x1b" in text:
-            text = _COLOURS.sub(b"", text)
+    kept, done, line = b"", 0, 1
+    while True:
+        fresh = log.read(BLOCK)
+        text = _cleaned(kept + (decoder.decode(fresh).encode() if fresh else b"\n"))
+        data = np.frombuffer(text, np.uint8)
         # The last line waits for its end. If it is huge, so does only as much as a cue may need.
         ended = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
         stop = max(ended, len(text) - 2 * REACH, done)
-        yield Block(text, line, done, stop)
+        yield Block(text, line, _cued_lines(data, _cues_in(text, done, stop)))
+        if not fresh:
+            return
         cut = max(ended, stop - REACH)
-        kept, done, line = text[cut:], stop - cut, line + text.count(b"\n", 0, cut)
-    yield Block(kept, line, done, len(kept))
+        kept, done, line = text[cut:], stop - cut, line + int(np.count_nonzero(data[:cut] == _NEWLINE))
+
+
+def _cleaned(text: bytes) -> bytes:
+    """Dropping the nulls also makes plain text of UTF-16, which is what PowerShell's `>` writes."""
+    data = np.frombuffer(text + _PADDING, np.uint8)
+    controls = np.flatnonzero(data < ord(" "))
+    controls = controls[~_SPACING[data[controls]]]
+    if not controls.size:
+        return text
+    keep = np.ones(data.size, bool)
+    keep[controls] = False
+    escapes = controls[data[controls] == _ESCAPE]
+    # One near the end may be cut short, and waits for the next block.
+    waits = escapes > max(len(text) - _LONGEST_COLOUR, text.rfind(b"\n"), text.rfind(b"\r"))
+    keep[escapes[waits]] = True
+    inside = escapes[~waits & (data[escapes + 1] == ord("["))] + 1
+    keep[inside] = False
+    for _ in range(_LONGEST_COLOUR - 2):
+        inside += 1
+        keep[inside] = _SPACING[data[inside]]
+        if not (inside := inside[_PARAMETERS[data[inside]]]).size:
+            break
+    return data[: len(text)][keep[: len(text)]].tobytes()
+
+
+def _cues_in(text: bytes, start: int, stop: int) -> NDArray[np.intp]:
+    if len(text) < CUE_LENGTH:
+        return np.empty(0, np.intp)
+    offsets = _OFFSETS.take(_slots(np.frombuffer(text, "<u4", len(text) // 4)), mode="wrap")
+    aligned = np.flatnonzero(offsets != 0)
+    bits = np.flatnonzero(np.unpackbits(offsets[aligned], bitorder="little").view(bool))
+    places = 4 * aligned[bits >> 3] + (bits & 7) - 3
+    places = places[slice(*np.searchsorted(places, [start, min(stop, len(text) - CUE_LENGTH + 1)]))]
+    words = np.ndarray(len(text) - CUE_LENGTH + 1, "<u8", text, strides=(1,))[places] | np.uint64(_CASE_BITS)
+    found: NDArray[np.intp] = places[_CUES.take(np.searchsorted(_CUES, words), mode="clip") == words]
+    return found
+
+
+def _cued_lines(data: NDArray[np.uint8], places: NDArray[np.intp]) -> tuple[NDArray[np.intp], ...]:
+    if not places.size:
+        return places, places, places
+    # A progress bar ends its lines with a bare carriage return.
+    breaks = np.concatenate([[-1], np.flatnonzero((data == _NEWLINE) | (data == _RETURN)), [data.size]])
+    lines = np.searchsorted(breaks, places)
+    begins, ends = breaks[lines - 1] + 1, breaks[lines]
+    # A huge line is read in stretches, each from its first cue on.
+    first_of_line = places[np.searchsorted(lines, lines)]
+    stretches = (places - first_of_line) // (REACH // 2)
+    first = np.concatenate([[True], (np.diff(lines) != 0) | (np.diff(stretches) != 0)])
+    places = places[first]
+    return np.maximum(begins[first], places - REACH), places, np.minimum(ends[first], places + REACH)

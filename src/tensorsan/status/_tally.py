@@ -9,18 +9,17 @@ from typing import IO
 from tensorsan.status._libraries import RUNTIMES
 from tensorsan.status._lines import REACH, Block, blocks_of
 from tensorsan.status._model import Explanation, Status
+from tensorsan.status._repeats import Repeats, repeats_in
 from tensorsan.status._table import follows
 from tensorsan.status._wordings import failures_in, notes_on, own_words
 
-_LEAD = 24
-"""How far before its cue a wording may start."""
 _MOST_REMEMBERED = 10_000
 _MOST_QUOTES = 3
 _MOST_STATUSES = 1000
 _LONGEST_QUOTE = 400
-_DIGITS = b"0123456789"
-# PyTorch's own and its C++ log's, torchrun's --tee, mpirun's --tag-output and srun's --label.
-_RANK = re.compile(rb"(?:.*(?:\[(?:[Rr]ank[ :]?|default|\d+,(?=\d+\]<))|Rank (?=\d+\]))| *(?=\d+: ))(\d{1,6})[\]:]")
+_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_CODES = re.compile(rb"(?:rror|ailure|code|_nan|_inf|_denorm)\D{0,40}(\d+)")
+"""The numbers that may decide what a line tells of."""
 _ECHO_DEPTHS = {None: 0, "runtime": 1, "anything": 2}
 
 
@@ -50,31 +49,21 @@ class _Entry:
 class Tally:
     def __init__(self) -> None:
         self._entries: dict[Status, _Entry] = {}
-        self._known: dict[bytes, list[_Entry]] = {}
+        self._known: dict[object, list[_Entry]] = {}
         """What each line told of. A log that is huge says the same again and again."""
         self.short_text: str | None = None
         """The last log, if it was only a few words."""
 
     def read(self, log: IO[bytes], name: str | None = None) -> None:
-        known, find_rank = self._known, _RANK.match
         for number, block in enumerate(blocks_of(log)):
-            text = block.text
             if not number:
-                self.short_text = text.decode(errors="ignore") if len(text) <= REACH else None
-            for begin, cue, end in block.cued_lines():
-                lead = text[max(begin, cue - _LEAD) : cue]
-                key = lead.translate(None, _DIGITS) + text[cue:end]
-                entries = known.get(key)
-                if entries is None:
-                    if len(known) >= _MOST_REMEMBERED:
-                        known.clear()
-                    entries = known[key] = self._meet(block, begin, end, name)
-                if entries:
-                    rank = find_rank(text, begin, cue)
-                    for entry in entries:
-                        entry.count += 1
-                        if rank:
-                            entry.ranks.add(rank[1])
+                self.short_text = block.text.decode(errors="ignore") if len(block.text) <= REACH else None
+            for repeats in repeats_in(block):
+                entries = self._recall(repeats, block, name)
+                ranks = repeats.ranks() if entries else ()
+                for entry in entries:
+                    entry.count += len(repeats.openings)
+                    entry.ranks.update(ranks)
 
     def explanations(self) -> tuple[Explanation, ...]:
         entries = list(self._entries.values())
@@ -94,8 +83,16 @@ class Tally:
             for echo, entry in ordered
         )
 
+    def _recall(self, repeats: Repeats, block: Block, name: str | None) -> list[_Entry]:
+        key = repeats.words.translate(_ZEROS), *_CODES.findall(repeats.words.lower())
+        if key not in self._known:
+            if len(self._known) >= _MOST_REMEMBERED:
+                self._known.clear()
+            self._known[key] = self._meet(block, repeats.begin, repeats.end, name)
+        return self._known[key]
+
     def _meet(self, block: Block, begin: int, end: int, name: str | None) -> list[_Entry]:
-        line = block.text[begin:end].decode(errors="ignore").replace("\x1b", "")
+        line = block.text[begin:end].decode(errors="ignore").replace("\ufeff", "")
         entries = []
         for status in failures_in(line):
             if status not in self._entries and len(self._entries) < _MOST_STATUSES:

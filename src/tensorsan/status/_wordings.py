@@ -74,6 +74,26 @@ _OPENING = re.compile(
     r"|Func?tion name|NCCL WARN|Watchdog caught|Error Code"
 )
 
+CUE_LENGTH = 8
+_ENDINGS = "uda|ver|ime|rtc|las|slt|dnn|n 8|fft|and|rse|ccl|rrt|gin|hip"
+"""The last letters of each name by which a library speaks."""
+_OTHER_CUES = (
+    "s_status|rror cod|or [cuda|or [hip]|re with |untime (|a driver|l(seqnum|ccl warn|cate gpu|of memor|"
+    "ry for r|gal memo|] assert|side ass|as_nan 1|as_inf 1|denorm 1|el image|-capable|gpus are|n forked|a unknow|"
+    "rror 80?|rror 10?|rror 304"
+)
+"""A question mark stands for any digit."""
+
+
+def cues() -> list[str]:
+    """Eight characters, in any case, of each wording that `failures_in` knows. A line without any is never read."""
+    statements = [end + word for end in _ENDINGS.split("|") for word in (" error", "error", " failure")]
+    others = [cue.replace("?", digit) for cue in _OTHER_CUES.split("|") for digit in "0123456789"]
+    names = [
+        name for name, status in _names().items() if status.failure and status.library not in ("rocblas", "plugin")
+    ]
+    return sorted({cue[:CUE_LENGTH].lower() for cue in statements + others + names})
+
 
 def failures_in(line: str) -> list[Status]:
     """A name counts before a message, and that before a number, since old versions of CUDA had other numbers."""
@@ -126,10 +146,11 @@ def _stated(library: str, statement: re.Match[str], line: str) -> list[Status]:
     rest = line[statement.end() :]
     if library == "cuda" and "when calling `" in rest and "cusparse" in rest:
         library = "cusparse"
-    worded = _by_message(library, rest)
     if not statement["number"]:
-        return worded
+        return _by_message(library, rest)
     numbered = status_of(library, int(statement["number"]))
+    rest = rest.lstrip(" :('\")").lower()
+    worded = [status for status in _by_message(library, rest) if rest.startswith(_words(status))]
     return worded if worded and _words(worded[0]) != _words(numbered) else [numbered]
 
 

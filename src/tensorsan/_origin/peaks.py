@@ -63,11 +63,15 @@ class Peaks:
 
     def _table(self, kind: str) -> Magnitudes:
         rows = self._rows[kind]
-        # Three digits draw the same picture, and keep a report of a thousand layers small.
         columns = [
-            {name: float(f"{peak / row.scale:.3g}") for name, peak in zip(row.names, row.peaks.tolist(), strict=True)}
+            {name: _rounded(peak / row.scale) for name, peak in zip(row.names, row.peaks.tolist(), strict=True)}
             for row in rows
         ]
         layers = tuple(dict.fromkeys(name for column in columns for name in column))
         values = tuple(tuple(column.get(layer) for column in columns) for layer in layers)
         return Magnitudes(kind, layers, tuple(row.step for row in rows), values)
+
+
+def _rounded(peak: float) -> float:
+    """Three digits draw the same picture in a small report. With the one NaN object, a report equals its copy."""
+    return math.nan if math.isnan(peak) else float(f"{peak:.3g}")

@@ -116,7 +116,7 @@ def test_headroom_is_drawn_against_the_limit(visit):
     page = visit(HEADROOM)
     tops = {tone: page.locator(f".profile path.{tone}").bounding_box()["y"] for tone in ("inf", "near", "fine")}
     assert tops["inf"] < page.locator(".limit").bounding_box()["y"] < tops["near"] < tops["fine"]
-    assert page.inner_text(".limit") == "float16 ends at 65,504"
+    assert page.inner_text(".legend .dashed") == "float16 ends at 65,504"
     assert cells(page, "layers", "Name") == ["block.0.norm", "block.0.wo", "embed", "mask"]
     assert cells(page, "layers", "Headroom") == ["none", "1.64x", "5,459x", "none"]
     assert cells(page, "keep", "Name") == ["block.0.wo", "block.0.norm"]
@@ -180,9 +180,30 @@ def test_light_and_dark_follow_the_system_and_the_button(visit):
     assert brightness(page) > 200
 
 
+def test_page_reads_without_scripts(tab):
+    with tab.context.browser.new_context(java_script_enabled=False) as context:
+        page = context.new_page()
+        page.set_content(html_page(SCAN))
+        assert page.inner_text(".finding h2") == "NaN in layer.2.w, stored in run/step-20/model.safetensors"
+        assert page.inner_text(".callout:has-text('Resume from') code") == "run/step-10"
+        assert page.is_visible(".heat path.nan")
+        assert cells(page, "tensors", "Largest") == ["7.5", "0.5", "300", "40"]
+
+
+def test_later_findings_fold_out(visit):
+    page = visit(Report(findings=(FINDING, replace(FINDING, fix="Another fix."))))
+    assert page.get_by_text("Another fix.").is_hidden()
+    page.click("#finding-2 h2")
+    assert page.get_by_text("Another fix.").is_visible()
+
+
 def test_in_a_notebook_the_page_keeps_to_its_frame_and_fills_it(visit):
     report = with_text(replace(REPORT, magnitudes=(replace(REPORT.magnitudes[0], values=((math.nan,),)),)), MARKUP)
     page = visit(report, draw=lambda report: f"<!doctype html><h1>Notes</h1>{report._repr_html_()}")
     assert MARKUP in page.frame_locator("iframe").locator("h1").inner_text()
     page.wait_for_function("frames[0].document.documentElement.scrollHeight === frames[0].innerHeight")
     assert page.evaluate("[window.ran, frames[0].ran, getComputedStyle(document.body).margin]") == [None, None, "8px"]
+    assert page.is_hidden("pre")
+    page.evaluate("document.querySelector('iframe').remove()")
+    assert page.is_visible("pre")
+    assert MARKUP in page.inner_text("pre")

@@ -75,10 +75,10 @@ def test_findings_beyond_the_first_few_are_in_a_table():
 
 
 def test_pooled_heat_map_keeps_the_worst_of_each_cell():
-    values = [[1.0] * 320 for _ in range(480)]
-    values[3][5], values[2][4], values[479][319] = math.nan, math.inf, 250.0
+    values = [[1.0] * 512 for _ in range(480)]
+    values[3][5], values[2][4], values[479][511] = math.nan, math.inf, 250.0
     layers = tuple(f"l{n}" for n in range(480))
-    grid = heat_map(Magnitudes("weight", layers, tuple(range(0, 3200, 10)), tuple(map(tuple, values)))).grid
+    grid = heat_map(Magnitudes("weight", layers, tuple(range(0, 5120, 10)), tuple(map(tuple, values)))).grid
     assert (grid.rows[1], grid.columns[2], grid.cells[1][2]) == ("l2 to l3", "step 40 to 50", "NaN")
     assert grid.paths["nan"] == "M2 1h1v1h-1z"
     assert grid.cells[-1][-1] == "250"
@@ -116,10 +116,10 @@ report = ts.Report.load("report.json")
 assert not {"jinja2", "pygments", "rich"} & set(sys.modules)
 from IPython.core.formatters import DisplayFormatter
 shown, _ = DisplayFormatter().format(report)
-print(shown["text/html"][:7], shown["text/plain"].splitlines()[0])
+print("<iframe" in shown["text/html"], shown["text/plain"].splitlines()[0])
 """
     done = call(sys.executable, "-c", probe, cwd=tmp_path)
-    assert (done.stdout, done.stderr) == ("<iframe NaN in the loss (train.py:11), born as Inf in block.6.wo\n", "")
+    assert (done.stdout, done.stderr) == ("True NaN in the loss (train.py:11), born as Inf in block.6.wo\n", "")
 
 
 def test_without_jinja_a_notebook_gets_the_text(monkeypatch):

@@ -7,4 +7,4 @@ from tensorsan._report.report import Report, renderers
 
 __all__ = ["Report", "headline", "plain_text", "printable"]
 
-renderers.update(html=notebook_html, text=plain_text)
+renderers.update({"html": notebook_html, "text": plain_text})

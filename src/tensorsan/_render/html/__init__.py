@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 
+from tensorsan._render.text import plain_text
 from tensorsan._report import Report, ReportError
 
 
@@ -21,12 +22,14 @@ def notebook_html(report: Report) -> str:
     """The page in a frame, so that its styles and the notebook's leave each other alone."""
     from html import escape
 
+    text = escape(plain_text(report))
     try:
-        page = html_page(report)
+        page = escape(html_page(report))
     except ReportError as missing:
-        from tensorsan._render.text import plain_text
-
-        return f"<pre>{escape(plain_text(report))}\n\n({missing})</pre>"
+        return f"<pre>{text}\n\n({missing})</pre>"
+    # The text shows only where a viewer drops the frame.
     return (
-        f'<iframe title="tensorsan report" style="width:100%;height:720px;border:0" srcdoc="{escape(page)}"></iframe>'
+        "<style>iframe.tensorsan + pre { display: none !important }</style>"
+        f'<iframe class="tensorsan" title="tensorsan report" style="width:100%;height:720px;border:0" srcdoc="{page}">'
+        f"</iframe><pre>{text}</pre>"
     )

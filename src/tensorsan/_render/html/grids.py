@@ -13,7 +13,7 @@ from tensorsan._render.html.scale import LogScale, Tick, number, percent, pools,
 from tensorsan._report import Damage, Magnitudes
 
 _MOST_ROWS = 240
-_MOST_COLUMNS = 160
+_MOST_COLUMNS = 256
 _SHADES = 24
 _LINE_PIXELS = 16
 _TALLEST_PIXELS = 640

@@ -96,6 +96,12 @@ def test_optimizer_that_the_guard_was_not_given():
     assert "(AdamW) that the guard was not given" in no_origin(ts.guard()(run.step), *batches(1, forward=0))
 
 
+def test_gradients_from_outside_the_step():
+    run = Run()
+    run.loss(*batches(1, backward=0)).backward()
+    assert "come from outside it" in no_origin(run.guard()(lambda: run.optimizer.step()))
+
+
 def flaky(run, fails):
     state = {"runs": 0}
 
@@ -145,12 +151,13 @@ def test_compiled_step_stays_compiled_and_is_replayed_eagerly(device, compiled):
     assert run.state() == before
 
 
-@pytest.mark.gpu
-def test_inductor_and_cuda_graphs():
-    run = Run("cuda", "fused")
-    run.loss = torch.compile(run.loss, mode="reduce-overhead")
+def test_compilers_own_backward_pass_is_not_the_steps(device):
+    run = Run(device, "fused")
+    run.loss = torch.compile(
+        run.loss, **({"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"})
+    )
     step = run.guard()(run.step)
-    *good, bad = batches(5, "cuda", backward=4)
+    *good, bad = batches(5, device, backward=4)
     for batch in good:
         step(batch)
     assert mark_of(failure(step, bad).findings[0]) == "backward"

@@ -256,6 +256,34 @@ def test_sparse_gradients_lazy_modules_and_new_groups(device):
     assert mark_of(failure(step, ids).findings[0]) == "origin"
 
 
+def test_weights_that_move_or_thaw_are_followed(device):
+    run = Run(device, "sgd")
+    run.model[0].requires_grad_(False)
+    step, (batch,) = run.guard()(run.step), batches(1, device)
+    step(batch)
+    run.model.double()[0].requires_grad_(True)
+    run.optimizer.state.clear()
+    batch["x"] = batch["x"].double()
+    step(batch)
+    run.model[0].bias.data = torch.full_like(run.model[0].bias, math.nan)
+    assert failure(step, batch).findings[0].origin.tensor == "0.bias"
+
+
+def test_failed_check_gets_its_origin():
+    run = Run()
+    step = run.guard()(lambda batch: ts.check(run.loss(batch), "loss").backward())
+    assert mark_of(failure(step, *batches(1, forward=0)).findings[0]) == "forward"
+
+
+def test_update_that_goes_unchecked_is_owned_up_to(caplog):
+    run = Run()
+    loss = run.guard()(run.loss)
+    for batch in batches(2):
+        loss(batch).backward()
+        run.optimizer.step()
+    assert "that update was not checked" in caplog.text
+
+
 def test_op_that_refuses_a_nan_before_any_look():
     run = Run()
 

@@ -61,6 +61,7 @@ class Guard:
         self._skips, self._dump = Skips(on_fault, max_skips), dump
         self._own = _Own()
         self._places = Places()
+        self._has_run = False
         self._generators: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
         hooks.listen(self, inner, scaler)
 
@@ -81,6 +82,8 @@ class Guard:
     def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
         step, window = self._own.step, self.window
         if step is None:
+            if self._has_run and not self._lookout.has_trained:
+                self._lookout.warn_blind()
             return not window.dropped
         if window.dropped:
             window.close()
@@ -126,13 +129,14 @@ class Guard:
 
     @uncompiled
     def _end(self, step: Step) -> None:
-        self._own.step = None
+        self._own.step, self._has_run = None, True
         self._lookout.abandon()
 
     @uncompiled
     def _suspects(self, step: Step, error: Exception) -> bool:
         """An op or an assertion may refuse a NaN before any look. One rank alone cannot replay, though."""
-        if isinstance(error, NumericsError) or self._lookout.ranks(trains=True).size > 1:
+        judged = error.report.findings if isinstance(error, NumericsError) else ()
+        if any(each.symptom.kind != "check" for each in judged) or self._lookout.ranks(trains=True).size > 1:
             return False
         if _ABOUT_NON_FINITE.search(str(error)) and "CUDA error" not in str(error):
             step.error, step.verdict, step.trains = error, Verdict.FAULT, bool(self._watched.optimizers)
@@ -158,9 +162,9 @@ class Guard:
     def _look_into(self, step: Step) -> Any:
         call, window, lookout, watched = step.call, self.window, self._lookout, self._watched
         random, buffers = RandomState(step.generators), BufferCopy()
-        may_be_harmless = step.verdict is Verdict.DOUBT or call.finished or step.error
-        gradients = watched.gradients() if may_be_harmless and (window.calls or step.verdict is Verdict.DOUBT) else None
-        buffers.take(watched.slots if may_be_harmless else ())
+        # Gradients are as large as the model, and are kept only if the step may yet go on with them.
+        gradients = watched.gradients() if step.verdict is Verdict.DOUBT or step.error else None
+        buffers.take(watched.slots)
         ranks = lookout.ranks(trains=step.trains)
         earlier = max(window.calls - (not step.error), 0)
         scene = Scene(

@@ -6,7 +6,7 @@ import functools
 import importlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorsan._guard import private
-from tensorsan._guard.call import Held, Listener, current_call
+from tensorsan._guard.call import Call, Held, Listener, current_call
 from tensorsan._guard.nests import leaves
-from tensorsan._pytorch.private import BACKWARD, running_node, uncompiled
+from tensorsan._pytorch.private import BACKWARD, dense_parts, running_node, uncompiled
 
 _listeners: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Listener]] = weakref.WeakKeyDictionary()
 _held_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -61,18 +61,24 @@ def _noting_roots(backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and (call := current_call()) is not None and running_node() is None:
-            call.passes += 1
-            if call.scaler is None:
-                call.losses += _losses_in(roots)
+            _note_pass(call, roots)
         return backward(roots, *args, **kwargs)
 
     return uncompiled(run_backward, callees_too=False)
 
 
 @uncompiled
-def _losses_in(roots: Any) -> list[Tensor]:
+def _note_pass(call: Call, roots: Any) -> None:
+    # A compiler differentiates too, with tensors that hold no data.
+    if any(not isinstance(root, Tensor) or dense_parts(root) != [] for root in roots):
+        call.passes += 1
+        if call.scaler is None:
+            call.losses += _losses_in(roots)
+
+
+def _losses_in(roots: Iterable[object]) -> list[Tensor]:
     """A root with many values may hold a mask, and is judged by the gradients that it gives."""
-    found = (root for _, root in leaves(roots, "") if isinstance(root, Tensor) and root.numel() == 1)
+    found = (root for root in roots if isinstance(root, Tensor) and root.numel() == 1)
     return [root.detach() for root in found if torch.func.debug_unwrap(root) is root]
 
 
@@ -156,7 +162,7 @@ def _watching(original: Callable[..., Any], watcher: Callable[..., Any]) -> Call
 def _scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
     if (call := current_call()) is not None:
         call.scaler = scaler
-        call.losses += _losses_in(outputs)
+        call.losses += _losses_in(leaf for _, leaf in leaves(outputs, ""))
     return original(scaler, outputs)
 
 
@@ -165,6 +171,8 @@ def _scaler_step(original: Callable[..., Any], scaler: Any, optimizer: Any, *arg
     inner = innermost(optimizer)
     if _stepping.by_scaler or inner not in _listeners:
         return original(scaler, optimizer, *args, **kwargs)
+    if (call := current_call()) is not None:
+        call.scaler = scaler
     result = None
     if _begin_update(inner, plain=False):
         _held_scalers.discard(scaler)

@@ -46,11 +46,13 @@ class Look:
         self.peaks: dict[str, tuple[Sequence[str], Sequence[float]]] = {}
         """For each kind: the names, and their largest finite magnitudes."""
         self.bad: list[Bad] = []
-        self._groups = groups
+        others = {kind: group for kind, group in groups.items() if kind != "weight"}
+        weights = groups.get("weight", ((), ()))
+        self._groups = {**others, "weight": weights}
         tensors: list[Tensor] = []
-        for _, group in groups.values():
+        for _, group in others.values():
             tensors += group
-        probe.start(tensors)
+        probe.start(tensors, weights[1])
 
     def finish(self) -> Look:
         """Wait for the counts, unless they are in."""

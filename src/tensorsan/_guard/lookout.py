@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from tensorsan._guard.findings import Update
 
 _ALONE = Alone()
+_BLIND = (
+    "The guard saw no gradient before an update, so that update was not checked. Call backward in the guarded "
+    "function; if a CUDA graph holds the backward pass, step the optimizer there too."
+)
 
 
 class _Pending(NamedTuple):
@@ -35,6 +39,7 @@ class Lookout:
         self.last_update: Update | None = None
         """If there was one since the weights were last seen."""
         self.collapse: str | None = None
+        self.has_trained = False
         self._watched, self._window = watched, window
         self._ranks: Ranks | None = None
         self._pending: _Pending | None = None
@@ -84,6 +89,11 @@ class Lookout:
             del pending.optimizer.found_inf  # type: ignore[attr-defined]
         return pending
 
+    def warn_blind(self) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(_BLIND)
+
     def _judge(self, step: Step, look: Look, ranks: Alone) -> None:
         self._quiet = not ranks.rang(look)
         scaler, window = step.call.scaler, self._window
@@ -103,9 +113,9 @@ class Lookout:
                 self.peaks.add(kind, window.step, *look.peaks[kind], carried if kind == "gradient" else 1.0)
             if step.verdict is not Verdict.HARMED:
                 self.last_update = None
-            if not self._warned and self._watched.optimizers and not look.peaks.get("gradient", ((),))[0]:
-                self._warned = True
-                log.warning("The guard sees no gradient on the optimizer's weights, so it checks the rest alone.")
+            self.has_trained = True
+            if self._watched.optimizers and not look.peaks.get("gradient", ((),))[0]:
+                self.warn_blind()
 
     def _verdict(self, step: Step, look: Look) -> Verdict:
         watched = self._watched

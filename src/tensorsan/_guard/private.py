@@ -18,7 +18,7 @@ copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreac
 
 def never_traced(function: _F) -> _F:
     """`torch.compiler.disable`, but it imports the compiler only when the function is first called."""
-    return cast(_F, torch._disable_dynamo(function))
+    return cast(_F, torch._compile._disable_dynamo(function))
 
 
 def buffer_table(module: Module) -> dict[str, Any]:

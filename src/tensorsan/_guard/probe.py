@@ -16,7 +16,10 @@ from tensorsan._pytorch.private import raw_stream
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 _CODES = {dtype: kernel_code(format) for dtype, format in FORMATS.items()}
-_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
+_DTYPE, _SHAPE, _BYTES = attrgetter("dtype"), attrgetter("shape"), attrgetter("nbytes")
+
+_Described = tuple[list[Any], int | None]
+"""Requests for the queue of this GPU; or None, if that cannot count them all."""
 
 
 class Probe:
@@ -28,17 +31,21 @@ class Probe:
         self._lanes: dict[int, tuple[cuda.Queue, Tensor]] = {}
         self._lane: tuple[cuda.Queue, Tensor] | None = None
         self._known: dict[int, Counts] = {}
+        self._weights: Sequence[Tensor] = ()
+        self._places: tuple[list[int], list[int]] = [], []
+        self._description: _Described = [], None
 
-    def start(self, tensors: list[Tensor]) -> None:
+    def start(self, tensors: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> None:
+        """The weights come last. They are told apart since they stay where they are, and are described only once."""
         if self._lane:
             self.finish()
-        if not _PLAIN.issuperset(map(type, tensors)):
-            tensors = list(map(local_part, tensors))
-        requests = _requests(tensors)
-        gpu = _gpu_of(tensors[-1]) if requests and len(set(map(Tensor.get_device, tensors))) == 1 else None
         self._known = {}
+        requests, gpu = _on_one_gpu(tensors)
+        if weights:
+            more, same_gpu = self._described(weights)
+            requests, gpu = requests + more, gpu if gpu == same_gpu else None
         if gpu is None or len(requests) > cuda.Queue.capacity:
-            gpu, requests = self._sort_out(tensors)
+            gpu, requests = self._sort_out(_plain([*tensors, *weights]))
         self._lane = None if gpu is None else self._lanes.get(gpu) or self._open(gpu)
         self.alarm = self._lane[1] if self._lane and not self._known else None
         if gpu is not None and self._lane:
@@ -56,6 +63,16 @@ class Probe:
     def silence(self) -> None:
         for _, alarm in self._lanes.values():
             alarm.zero_()
+
+    def _described(self, weights: Sequence[Tensor]) -> _Described:
+        parts = _plain(weights)
+        try:
+            places = list(map(Tensor.data_ptr, parts)), list(map(_BYTES, parts))
+        except RuntimeError:
+            return [], None
+        if weights is not self._weights or places != self._places:
+            self._weights, self._places, self._description = weights, places, _on_one_gpu(parts)
+        return self._description
 
     def _sort_out(self, tensors: Sequence[Tensor]) -> tuple[int | None, list[Any]]:
         """Count right away all but the plain tensors of one GPU, and return the requests for those."""
@@ -77,6 +94,17 @@ class Probe:
         with torch.inference_mode(False):
             alarm = torch.zeros((), dtype=torch.float32, device=torch.device("cuda", gpu))
         return self._lanes.setdefault(gpu, (cuda.Queue(gpu), alarm))
+
+
+def _plain(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return tensors if _PLAIN.issuperset(map(type, tensors)) else list(map(local_part, tensors))
+
+
+def _on_one_gpu(tensors: Sequence[Tensor]) -> _Described:
+    tensors = _plain(tensors)
+    gpu = _gpu_of(tensors[0]) if len(set(map(Tensor.get_device, tensors))) == 1 else None
+    requests = [] if gpu is None else _requests(tensors)
+    return requests, gpu if requests else None
 
 
 def _requests(tensors: Sequence[Tensor]) -> list[Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +21,7 @@ _GENERATORS: dict[type, tuple[Any, Any]] = {
     np.random.BitGenerator: (lambda bits: bits.state, lambda bits, state: setattr(bits, "state", state)),
 }
 _AUTOCASTS = "cpu", "cuda"
+_TWISTER_BYTES = 625 * 4
 
 
 def generator_in(item: object) -> object | None:
@@ -28,7 +31,7 @@ def generator_in(item: object) -> object | None:
 
 class RandomState:
     def __init__(self, own: Sequence[object] = ()) -> None:
-        self.python, self.numpy, self.cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+        self.python, self.numpy, self.cpu = random.getstate(), _numpy_state(), torch.get_rng_state()
         gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
         self.gpus = [generator.get_state() for generator in gpus]
         self._own = [
@@ -44,12 +47,28 @@ class RandomState:
         torch.set_rng_state(self.cpu)
         for generator, state in zip(torch.cuda.default_generators, self.gpus, strict=False):
             generator.set_state(state)
-        for generator, write, state in self._own:
-            write(generator, state)
+        for own, write, state in self._own:
+            write(own, state)
+
+
+def _numpy_state() -> Any:
+    """Reading it takes longer than all the rest, so it is read only if it has moved."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(bits) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    return _numpy_state_at(ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES))
+
+
+@functools.lru_cache(maxsize=1)
+def _numpy_state_at(memory: bytes) -> Any:
+    return np.random.get_state(legacy=False)
 
 
 class Modes:
-    """A step may switch these by plain calls, and be cut short before it switches them back."""
+    """A step may switch these by plain calls, and be cut short before it switches them back.
+
+    With several optimizers, that includes which `weights` require a gradient.
+    """
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self._weights, self._trained = weights, [weight.requires_grad for weight in weights]
@@ -73,7 +92,7 @@ class BufferCopy:
 
     def __init__(self) -> None:
         self._slots: Sequence[tuple[dict[str, Any], str]] = ()
-        self._found: list[Tensor | None] = []
+        self._found: list[Any] = []
         self._layout: list[object] = []
         self._groups: list[tuple[list[int], list[Tensor]]] = []
         """Places and their copies, by dtype and device: one launch serves only tensors that agree in both."""
@@ -94,7 +113,7 @@ class BufferCopy:
             table[key] = buffer
         for places, copies in self._groups:
             for place, copy in zip(places, copies, strict=True):
-                buffer: Any = self._found[place]
+                buffer = self._found[place]
                 with torch.inference_mode(buffer.is_inference()), torch.no_grad():
                     _put_back(buffer, copy)
 

@@ -48,7 +48,7 @@ class Step:
         self.batch = obstacles.batch_of(function, args, kwargs)
         self.buffers, self.generators = buffers, generators
         self.random = RandomState(generators)
-        self._modes = Modes(watched.weights)
+        self._modes = Modes(watched.weights if len(watched.optimizers) > 1 else ())
         self._marks = obstacles.marks_of(self.batch)
         self._versions = self._weight_versions()
         buffers.take(watched.slots)
@@ -56,6 +56,8 @@ class Step:
     def obstacle(self) -> str | None:
         if self.call.stray:
             return f"it steps an optimizer ({self.call.stray}) that the guard was not given, so the weights have moved"
+        if self.trains and not self.call.passes and not self.error:
+            return "its gradients come from outside it, or from a CUDA graph"
         if self._versions != self._weight_versions():
             return "it changes the weights itself, with no optimizer that the guard was given"
         now = obstacles.marks_of(obstacles.batch_of(self.function, self.args, self.kwargs))

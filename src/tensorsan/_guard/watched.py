@@ -37,26 +37,33 @@ class Watched:
         self._names: list[str] = []
         self._buffer_names: list[str] = []
         self._allowed: dict[tuple[str, str], tuple[int, int, int]] = {}
-        self._optimized: list[int] = []
+        self._groups: list[list[Tensor]] = []
+        self._is_there: list[bool] | None = None
+        self._gradient_names: list[str] = []
+        self._trainable: set[str] = set()
+        self._trained: Group = (), ()
         self._calls_to_walk = 0
 
     def refresh(self, probe: Probe) -> None:
-        groups = (group["params"] for optimizer in self.optimizers for group in optimizer.param_groups)
-        optimized = list(chain.from_iterable(groups))
+        groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
         self._calls_to_walk -= 1
-        if (identities := list(map(id, optimized))) != self._optimized or self._calls_to_walk < 0:
-            self._optimized, self._calls_to_walk = identities, _CALLS_BETWEEN_WALKS
-            self._walk(optimized)
+        if self._calls_to_walk < 0 or not _same_lists(groups, self._groups):
+            self._groups, self._calls_to_walk = list(map(list, groups)), _CALLS_BETWEEN_WALKS
+            self._is_there = None
+            self._walk(list(chain.from_iterable(groups)))
             self._allow_what_is_there(probe)
 
     def trained(self) -> dict[str, Group]:
-        is_trained = list(map(_IS_TRAINED, self.weights))
-        gradients = list(map(_GRADIENT, self.weights))
+        """The gradients, and the weights that an update can reach. Frozen ones may be most of a model."""
+        gradients = self.gradients()
         is_there = [gradient is not None for gradient in gradients]
-        return {
-            "gradient": (list(compress(self._names, is_there)), list(compress(gradients, is_there))),
-            "weight": (list(compress(self._names, is_trained)), list(compress(self.weights, is_trained))),
-        }
+        if is_there != self._is_there:
+            self._is_there, self._gradient_names = is_there, list(compress(self._names, is_there))
+            self._trainable.update(compress(self._names, map(_IS_TRAINED, self.weights)), self._gradient_names)
+            is_trained = [name in self._trainable for name in self._names]
+            self._trained = list(compress(self._names, is_trained)), list(compress(self.weights, is_trained))
+        present: list[Any] = list(compress(gradients, is_there))
+        return {"gradient": (self._gradient_names, present), "weight": self._trained}
 
     def buffers(self) -> Group:
         found = [table.get(key) for table, key in self.slots]
@@ -112,7 +119,7 @@ class Watched:
         ready = [(name, w) for name, w in named.values() if self._is_ready(w) and w.dtype in FORMATS and not w.is_meta]
         self._names, self.weights = [name for name, _ in ready], [weight for _, weight in ready]
 
-    def _is_ready(self, tensor: Tensor | None) -> bool:
+    def _is_ready(self, tensor: Any) -> bool:
         if is_lazy(tensor):
             self._calls_to_walk = 0
         return not is_lazy(tensor)
@@ -128,6 +135,14 @@ class Watched:
             for bad in Look(probe, groups).finish().bad:
                 self.allow(bad)
         probe.silence()
+
+
+def _same_lists(one: list[Any], other: list[Any]) -> bool:
+    """Lists compare their items by identity first, and so need not touch a tensor that has left the CPU's cache."""
+    try:
+        return one == other
+    except RuntimeError:  # two different tensors were compared
+        return False
 
 
 def _join(path: str, key: str) -> str:

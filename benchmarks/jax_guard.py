@@ -15,7 +15,7 @@ from jax.experimental import checkify
 import tensorsan as ts
 
 # layers, width, sequences, length
-SIZES = {"small": (2, 64, 8, 32), "medium": (4, 256, 8, 128)}
+SIZES = {"small": (2, 64, 8, 32), "medium": (2, 256, 8, 128)}
 LARGE_SIZES = {"medium": (4, 256, 8, 128), "large": (12, 768, 16, 1024)}
 VOCABULARY = 1024
 
@@ -81,23 +81,26 @@ def contenders():
     }
 
 
-def seconds_per_step(run, state, tokens, steps):
+def seconds_per_step(run, state, tokens, steps, clock=time.perf_counter):
     state = jax.block_until_ready(jax.tree.map(jnp.copy, state))
-    start = time.perf_counter()
+    start = clock()
     for _ in range(steps):
         state, _ = run(state, tokens)
     jax.block_until_ready(state)
-    return (time.perf_counter() - start) / steps
+    return (clock() - start) / steps
 
 
-def measure(name, layers, width, sequences, length, rounds):
+def measure(name, layers, width, sequences, length, rounds, clock):
     state = initial_state(layers, width)
     tokens = jax.random.randint(jax.random.key(1), (sequences, length), 0, VOCABULARY)
     runs = contenders()
     for run in runs.values():
         seconds_per_step(run, state, tokens, 2)
     steps = max(2, round(0.2 / seconds_per_step(runs["plain"], state, tokens, 2)))
-    times = [{label: seconds_per_step(run, state, tokens, steps) for label, run in runs.items()} for _ in range(rounds)]
+    times = [
+        {label: seconds_per_step(run, state, tokens, steps, clock) for label, run in runs.items()}
+        for _ in range(rounds)
+    ]
     ts.flush()
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
     print(f"\n{name}: {layers} layers of width {width}, {sequences}x{length} tokens, {size / 2**20:.0f} MiB of state")
@@ -106,16 +109,17 @@ def measure(name, layers, width, sequences, length, rounds):
         ratio = statistics.median(each[label] / each[base] for each in times)
         print(f"  {label:22}{1000 * statistics.median(each[label] for each in times):9.2f} ms{ratio:8.3f}x")
     for label in ("ts.locate, first call", "ts.locate, again"):
-        start = time.perf_counter()
+        start = clock()
         assert ts.locate(runs["plain"], (state, tokens)).verdict == "clean"
-        print(f"  {label:22}{1000 * (time.perf_counter() - start):9.0f} ms")
+        print(f"  {label:22}{1000 * (clock() - start):9.0f} ms")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--large", action="store_true")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--cpu-time", action="store_true", help="count CPU time, for a machine that is busy")
     options = parser.parse_args()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     for name, size in (LARGE_SIZES if options.large else SIZES).items():
-        measure(name, *size, options.rounds)
+        measure(name, *size, options.rounds, time.process_time if options.cpu_time else time.perf_counter)

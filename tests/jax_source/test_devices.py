@@ -22,6 +22,8 @@ for kind in (AxisType.Auto, AxisType.Explicit):
         assert guarded(weights, put(bad)) is None
         assert len(weights.sharding.device_set) == 2 and not weights.is_fully_replicated
         assert (np.asarray(guarded(weights, put(good))) == 1).all()
+first, second = (jax.device_put(x, device) for x, device in zip((good, bad), jax.devices()))
+assert ts.guard(on_fault="skip")(lambda a, b: (a + 1, jnp.log(b)))(first, second) is None
 (finding,) = ts.locate(jax.pmap(jnp.log), (bad[2:],)).findings
 assert finding.cause == "unseen_kernel", finding
 try:

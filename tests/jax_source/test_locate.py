@@ -107,6 +107,11 @@ def test_a_gradient_through_a_scan_is_blamed_on_its_own_iteration():
     assert [frame.function for frame in finding.stack[-3:]] == ["finding_of", "loss", "cell"]
 
 
+def test_equal_eigenvalues():
+    finding = finding_of(jax.grad(lambda x: jnp.linalg.eigh(x)[1].sum()), (np.eye(4, dtype=np.float32),))
+    assert (finding.cause, finding.origin.op) == ("singular_derivative", "eigh")
+
+
 def test_a_discarded_division():
     def loss(x):
         return jnp.where(CAUSAL, 1 / (x * CAUSAL), 0.0).sum()
@@ -224,6 +229,9 @@ def with_pytorch(x):
     import torch
     return torch.from_numpy(x).log()
 x = -np.ones(2, np.float32)
+assert ts.locate(lambda x: __import__("jax") and x, (x,)).verdict == "incomplete"
+# A PyTorch program that merely has JAX loaded must not lose its GPU's memory to it.
+assert not sys.modules["jax._src.xla_bridge"].backends_are_initialized()
 assert ts.locate(with_jax, (x,)).findings[0].origin.op == "log"
 assert "torch" not in sys.modules
 for _ in range(2):

@@ -14,7 +14,7 @@ import numpy as np
 from tensorsan._checks.jitted import may_be_abnormal
 from tensorsan._errors import TensorsanError
 from tensorsan._jax import private, replay
-from tensorsan._jax.arrays import dtype_of, floats_in, format_of, is_deleted
+from tensorsan._jax.arrays import dtype_of, floats_in, format_of, is_deleted, value_of
 from tensorsan._origin.dumps import write_dump
 from tensorsan._origin.skips import Skips
 from tensorsan._render import plain_text
@@ -79,8 +79,8 @@ class _Guard:
         if wanted is None:
             arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array) and not leaf.is_deleted()}
             return {index: jax.device_put(array, may_alias=False) for index, array in arrays.items()}
-        wanted = [index for index in wanted if isinstance(leaves[index], jax.Array)]
-        return dict(zip(wanted, _copies([leaves[index] for index in wanted]), strict=True)) if wanted else {}
+        wanted = [index for index in wanted if _is_array(type(leaves[index]))]
+        return dict(zip(wanted, _at_once(_copies, [leaves[index] for index in wanted]), strict=True))
 
     def _is_fault(self, call: replay.Call, bad: replay.Bad) -> bool:
         """Raises, unless the step is to be skipped or its values are deliberate."""
@@ -109,29 +109,30 @@ def _updated(before: Sequence[Any], arguments: Any) -> list[Any]:
 
 def _is_suspect(result: Any, updated: Sequence[Any]) -> bool:
     leaves = [*jax.tree.leaves(result), *updated]
-    on_device = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-    others = floats_in([leaf for leaf in leaves if not isinstance(leaf, jax.Array)], "")
+    on_device = [leaf for leaf in leaves if _is_array(type(leaf))]
+    others = floats_in([leaf for leaf in leaves if not _is_array(type(leaf))], "")
     if not on_device and not others:
-        raise TensorsanError(
-            "the guarded step returned no array, so there is nothing to check; return its loss or state"
-        )
-    groups: dict[object, list[Any]] = {}
-    for array in on_device:
-        if format_of(array.dtype):
-            groups.setdefault(_devices(array.sharding), []).append(array)
-    verdicts = [_any_abnormal(group) for group in groups.values()]
-    return any(map(bool, verdicts)) or not all(np.isfinite(leaf).all() for _, leaf in others)
+        raise TensorsanError("the guarded step returned no array, so there is nothing to check; return its loss")
+    return any(map(bool, _at_once(_abnormal, on_device))) or not all(value_of(leaf).finite for _, leaf in others)
 
 
-@functools.lru_cache(maxsize=256)
-def _devices(sharding: Any) -> frozenset[Any]:
-    """One compiled function takes only arrays that lie on the same devices."""
-    return frozenset(sharding.device_set)
+@functools.cache
+def _is_array(kind: type) -> bool:
+    """Several times quicker than `isinstance`, which a step's hundreds of leaves would feel."""
+    return issubclass(kind, jax.Array)
+
+
+def _at_once(function: Callable[[list[Any]], list[Any]], arrays: list[Any]) -> list[Any]:
+    try:
+        return function(arrays) if arrays else []
+    except ValueError:  # one compiled function takes only arrays that lie on the same devices
+        return [found for array in arrays for found in function([array])]
 
 
 @jax.jit
-def _any_abnormal(arrays: list[Any]) -> Any:
-    return functools.reduce(jax.numpy.logical_or, map(may_be_abnormal, arrays))
+def _abnormal(arrays: list[Any]) -> list[Any]:
+    verdicts = [may_be_abnormal(array) for array in arrays if format_of(array.dtype)]
+    return [functools.reduce(jax.numpy.logical_or, verdicts)] if verdicts else []
 
 
 @jax.jit

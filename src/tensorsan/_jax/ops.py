@@ -67,8 +67,9 @@ PRINTS = frozenset({"debug_print", "debug_callback"})
 KEEP_A_CONSTANT = frozenset({*_LIKE["clone"].split(), "convert_element_type"}) - {"concatenate", "stack"}
 
 _WITH_FORMULAS = """sqrt rsqrt cbrt log log1p pow integer_pow square div rem abs max min clamp reduce_max reduce_min
-    reduce_prod asin acos acosh atanh atan atan2 asinh erf_inv lgamma digamma eigh svd eig qr lu cholesky"""
-WITH_FORMULAS = frozenset(_WITH_FORMULAS.split())
+    reduce_prod asin acos acosh atanh atan atan2 asinh erf_inv lgamma digamma"""
+DECOMPOSITIONS = frozenset({"eigh", "svd", "eig", "qr", "lu", "cholesky"})
+WITH_FORMULAS = DECOMPOSITIONS | frozenset(_WITH_FORMULAS.split())
 """A factor of their derivative is worked out right after them, in the forward pass, and may be singular."""
 
 TO_INTEGER = Rule("_to_copy", Role.CHOOSE, casts=True)

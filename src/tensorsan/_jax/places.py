@@ -120,7 +120,7 @@ class Derivatives:
         if site.transposed:
             self._last = None
             return next((op for end in range(len(call), 0, -1) if (op := self._forward.get(call[:end]))), None)
-        if self._last and site.differentiated:
+        if self._last and site.differentiated and primitive not in ops.DECOMPOSITIONS:
             last_call, last_primitive, last_operand = self._last
             # A loop comes back to the same call with another operand.
             if call[: len(last_call)] == last_call and (primitive != last_primitive or operand is last_operand):

@@ -160,8 +160,8 @@ class Watcher:
 
     def _judge_outsider(self, path: str, leaf: Any, site: Site) -> None:
         """A Python number or a NumPy array among the results."""
-        recorder, value = self._recorder, value_of(leaf)
-        if value.finite or not self.traced:
+        recorder = self._recorder
+        if not self.traced or (value := value_of(leaf)).finite:
             return
         if source := recorder.arrivals.handed_out.get(likeness(value)):
             recorder.judge.read(source, f"in {path}", site, recorder.when(site))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,7 @@ class _Jax(Library):
 
 
 _LIBRARY = _Jax(jax.numpy)
+_format_of = functools.cache(formats.get)
 
 
 def adapt(array: Any, has_kernel: Callable[[str], bool]) -> Array:
@@ -54,7 +56,7 @@ def adapt(array: Any, has_kernel: Callable[[str], bool]) -> Array:
 
 
 def _shard(data: Any, has_kernel: Callable[[str], bool]) -> Array:
-    format, (device,) = formats.get(data.dtype), data.devices()
+    format, (device,) = _format_of(data.dtype), data.devices()
     # JAX packs formats of under 8 bits on some devices and not on others, and does not say which.
     if format.bits >= 8:
         if device.platform == "cpu" and has_kernel("cpu"):

@@ -8,7 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from commands import run
+from tensorsan._launch.deaths import with_one_gap
+from tensorsan._launch.parts import Part
 from tensorsan._pytorch.indices import out_of_range
+from tensorsan._report import Report, Unchecked
 
 F = torch.nn.functional
 
@@ -112,3 +115,10 @@ def test_out_of_range_agrees_with_the_cpus_own_errors(name):
 def test_the_remark_has_the_index_its_place_and_the_bound():
     remark = out_of_range("aten.embedding", (torch.ones(1000, 2), torch.tensor([[1, 1000], [-1, 2000]])))
     assert remark == "The index 1000 at [0, 1] is outside 0 to 999: the embedding has 1,000 rows. So are 2 more."
+
+
+def test_a_dead_gpu_is_one_gap_and_not_the_tracers_fault():
+    failed = [Unchecked(op, "the tracer failed on it: CUDA_ERROR_ASSERT") for op in ("aten.mm", "aten.add")]
+    other = Unchecked("compiled code", "it is opaque")
+    first, second = with_one_gap(Part(1, "train.py", Report(unchecked=(other, *failed)))).report.unchecked
+    assert first == other and "a kernel died" in second.why

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
-from typing import Any, Literal, ParamSpec, SupportsIndex
+from operator import index
+from typing import Any, Literal, ParamSpec
 
 from tensorsan._log import log
 from tensorsan.status._errors import PluginError
@@ -31,9 +31,9 @@ def check(result: Any, library: str | None = None, *, message: str | None = None
     """
     try:
         if type(result) is not tuple:
-            if library in _vetted[type(result)] and not result and on_fault in _ACTIONS:
+            if library in _vetted[type(result)] and not index(result) and on_fault in _ACTIONS:
                 return None
-        elif library in _vetted[type(code := result[0])] and not code and on_fault in _ACTIONS:
+        elif library in _vetted[type(code := result[0])] and not index(code) and on_fault in _ACTIONS:
             return result[1] if len(result) == 2 else result[1:] or None
     except LookupError:
         pass
@@ -81,7 +81,7 @@ def returns_status(callback: Callable[P, object]) -> Callable[P, int]:
             result = callback(*args, **kwargs)
             if isinstance(result, bool):
                 return _SUCCESS if result else _FAILURE
-            return _SUCCESS if result is None else operator.index(result)  # type: ignore[arg-type]
+            return _SUCCESS if result is None else index(result)  # type: ignore[arg-type]
         # C can take no exception, not even Ctrl-C: ctypes would print it and return an arbitrary number.
         except BaseException as error:
             status = _plugin_status(error)
@@ -108,7 +108,7 @@ def _judge(code: Any, library: str | None, message: str | None, on_fault: str) -
     own, given = library_of(kind), None if library is None else library_named(library)
     if own and given and own != given:
         raise ValueError(f"{code!r} is a status of {own}, not of {given}")
-    if isinstance(code, int):
+    if hasattr(code, "__index__"):
         _vetted.setdefault(kind, set()).add(library)
     if not number:
         return
@@ -130,6 +130,6 @@ def _number(code: Any) -> int:
     # False is how TensorRT fails, and must not pass for a zero.
     if code is None or isinstance(code, bool):
         raise TypeError(f"{code} is not a status; use require() for a call that fails by returning None or False")
-    if not isinstance(code, SupportsIndex):
+    if not hasattr(code, "__index__"):
         raise TypeError(f"a status is an enum, an integer or a tuple that starts with one, not {code!r}")
-    return operator.index(code)
+    return index(code)

@@ -20,6 +20,7 @@ REACH = 1000
 """How far a line is read on each side of its cue."""
 
 _NEWLINE, _RETURN, _ESCAPE = b"\n\r\x1b"
+_BLOCKS_AT_ONCE = 16
 _LONGEST_COLOUR = 40
 _CASE_BITS = int.from_bytes(b" " * CUE_LENGTH)
 _PADDING = b" " * _LONGEST_COLOUR
@@ -58,20 +59,25 @@ class Block(NamedTuple):
 
 
 def blocks_of(log: IO[bytes]) -> Iterator[Block]:
-    decoder = codecs.getincrementaldecoder("utf-8-sig")(errors="ignore")
     kept, done, line = b"", 0, 1
-    while True:
-        fresh = log.read(BLOCK)
-        text = _cleaned(kept + (decoder.decode(fresh).encode() if fresh else b"\n"))
+    for fresh in _pieces_of(log):
+        text = _cleaned(kept + fresh)
         data = np.frombuffer(text, np.uint8)
         # The last line waits for its end. If it is huge, so does only as much as a cue may need.
         ended = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
         stop = max(ended, len(text) - 2 * REACH, done)
         yield Block(text, line, _cued_lines(data, _cues_in(text, done, stop)))
-        if not fresh:
-            return
         cut = max(ended, stop - REACH)
         kept, done, line = text[cut:], stop - cut, line + int(np.count_nonzero(data[:cut] == _NEWLINE))
+
+
+def _pieces_of(log: IO[bytes]) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder("utf-8-sig")(errors="ignore")
+    # Once the C library has seen a large buffer freed, it stops giving each block's memory back to the system.
+    while stretch := log.read(_BLOCKS_AT_ONCE * BLOCK):
+        for start in range(0, len(stretch), BLOCK):
+            yield decoder.decode(stretch[start : start + BLOCK]).encode()
+    yield b"\n"
 
 
 def _cleaned(text: bytes) -> bytes:
@@ -115,11 +121,10 @@ def _cued_lines(data: NDArray[np.uint8], places: NDArray[np.intp]) -> tuple[NDAr
         return places, places, places
     # A progress bar ends its lines with a bare carriage return.
     breaks = np.concatenate([[-1], np.flatnonzero((data == _NEWLINE) | (data == _RETURN)), [data.size]])
-    lines = np.searchsorted(breaks, places)
-    begins, ends = breaks[lines - 1] + 1, breaks[lines]
     # A huge line is read in stretches, each from its first cue on.
-    first_of_line = places[np.searchsorted(lines, lines)]
-    stretches = (places - first_of_line) // (REACH // 2)
-    first = np.concatenate([[True], (np.diff(lines) != 0) | (np.diff(stretches) != 0)])
-    places = places[first]
-    return np.maximum(begins[first], places - REACH), places, np.minimum(ends[first], places + REACH)
+    lines = np.searchsorted(breaks, places)
+    first = np.diff(lines, prepend=-1) != 0
+    stretches = (places - np.maximum.accumulate(places * first)) // (REACH // 2)
+    first |= np.diff(stretches, prepend=0) != 0
+    places, lines = places[first], lines[first]
+    return np.maximum(breaks[lines - 1] + 1, places - REACH), places, np.minimum(breaks[lines], places + REACH)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import re
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from tensorsan.status._lines import REACH, Block
 
 _LEAD = 24
 """How far before its cue a wording may start."""
+_WEIGHTS = np.frombuffer(hashlib.shake_128().digest(8 * REACH), np.uint64)
 # PyTorch's own and its C++ log's, torchrun's --tee, mpirun's --tag-output and srun's --label, each with a byte that it
 # cannot be without. The first that fits counts.
 _RANKS = tuple(
@@ -48,27 +50,32 @@ def repeats_in(block: Block) -> Iterator[Repeats]:
     begins, cues, ends = block.cued_lines
     if not cues.size:
         return
-    data = np.frombuffer(b"\n" + block.text + bytes(REACH + _LEAD), np.uint8)
+    data = np.frombuffer(b"\n" + block.text + bytes(2 * REACH), np.uint8)
     starts = np.maximum(begins, cues - _LEAD)
     rows = _rows(data, starts, ends)
-    leads = rows[:, :_LEAD]
-    in_lead = np.arange(leads.shape[1], dtype=np.int16) < (cues - starts).astype(np.int16)[:, None]
-    np.putmask(leads, in_lead & (leads - ord("0") < 10), ord("0"))
-    firsts: dict[bytes, int] = {}
-    words = rows.view(f"S{rows.shape[1]}").ravel().tolist()
-    first_of = np.fromiter(map(firsts.setdefault, words, itertools.count()), np.intp, cues.size)
-    order = np.argsort(first_of, kind="stable")
+    leads = np.ascontiguousarray(rows[:, :_LEAD])
+    digits = leads - ord("0")
+    rows[:, :_LEAD] = leads - digits * (digits < 10).view(np.uint8) * _masks(cues - starts, leads.shape[1])
+    # Sorting by a hash brings equal rows together, and takes no Python object for each.
+    hashes = rows.view(np.uint32) @ _WEIGHTS[: rows.shape[1] // 4]
+    order = np.argsort(hashes, kind="stable")
     openings = _rows(data, begins[order] - 1, cues[order])
     openings[:, 0] = ord("\n")
-    bounds = np.searchsorted(first_of[order], [*firsts.values(), cues.size]).tolist()
-    for (text, first), (low, high) in zip(firsts.items(), itertools.pairwise(bounds), strict=True):
-        yield Repeats(text, int(begins[first]), int(ends[first]), openings[low:high])
+    bounds = [0, *(np.flatnonzero(np.diff(hashes[order])) + 1).tolist(), cues.size]
+    for low, high in sorted(itertools.pairwise(bounds), key=lambda run: order[run[0]]):
+        first = order[low]
+        yield Repeats(rows[first].tobytes().rstrip(b"\0"), int(begins[first]), int(ends[first]), openings[low:high])
 
 
 def _rows(data: NDArray[np.uint8], starts: NDArray[np.intp], ends: NDArray[np.intp]) -> NDArray[np.uint8]:
     """A row for each stretch, padded with nulls. `data` has one byte before the block's own."""
-    lengths = (ends - starts).astype(np.int16)
-    width = int(lengths.max())
+    width = -(-int((ends - starts).max()) // 4) * 4
     rows: NDArray[np.uint8] = sliding_window_view(data, width)[starts + 1]
-    rows *= np.arange(width, dtype=np.int16) < lengths[:, None]
+    rows *= _masks(ends - starts, width)
     return rows
+
+
+def _masks(lengths: NDArray[np.intp], width: int) -> NDArray[np.uint8]:
+    """Rows that start with that many ones. Copying them is quicker than comparing."""
+    masks: NDArray[np.uint8] = sliding_window_view(np.repeat(np.uint8([1, 0]), width), width)[width - lengths]
+    return masks

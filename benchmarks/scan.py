@@ -48,7 +48,8 @@ torch.save(tensors, sys.argv[1] + "/pytorch")
 # Each writes one tensor `w` of 512 MiB to `path`.
 WRITE_FORMATS = {
     "PyTorch": "import torch; torch.save({'w': torch.from_numpy(w).T}, path)",
-    "distributed": "import torch, torch.distributed.checkpoint as d; d.save({'w': torch.from_numpy(w)}, checkpoint_id=path)",
+    "distributed": "import torch, torch.distributed.checkpoint as d; "
+    "d.save({'w': torch.from_numpy(w)}, checkpoint_id=path)",
     "GGUF Q8_0": "import gguf; q = gguf.GGMLQuantizationType.Q8_0; g = gguf.GGUFWriter(path, 'llama'); "
     "g.add_tensor('w', numpy.tile(gguf.quantize(w[:64], q), (480, 1)), raw_dtype=q); "
     "g.write_header_to_file(); g.write_kv_data_to_file(); g.write_tensors_to_file()",
@@ -67,7 +68,7 @@ def python(program, *arguments):
 
 
 def measure(command, bytecode):
-    """Return the seconds and the peak resident MiB. This process stays small, since a child starts from its peak."""
+    """Return the seconds, the CPU seconds and the peak MiB. This process stays small, as a child inherits its peak."""
     # An installed package has its bytecode, which a checkout may not.
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode)}
     start = time.perf_counter()
@@ -76,7 +77,7 @@ def measure(command, bytecode):
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise SystemExit(f"{command} ended with status {process.returncode}")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def compare(title, commands, folder, rounds):
@@ -85,8 +86,9 @@ def compare(title, commands, folder, rounds):
     runs = [[measure(command, folder / "bytecode") for command in commands.values()] for _ in range(rounds + 1)][1:]
     seconds = [statistics.median(run[number][0] for run in runs) for number in range(len(commands))]
     for number, name in enumerate(commands):
+        cpu, peak = statistics.median(run[number][1] for run in runs), max(run[number][2] for run in runs)
         ratio = f"{seconds[0] / seconds[number]:8.2f}x" if number else ""
-        print(f"  {name:<28}{seconds[number]:7.3f} s{max(run[number][1] for run in runs):7.0f} MiB{ratio}", flush=True)
+        print(f"  {name:<28}{seconds[number]:7.3f} s{cpu:8.3f} CPU s{peak:7.0f} MiB{ratio}", flush=True)
 
 
 def dd(path):

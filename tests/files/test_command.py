@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import TENSORSAN, Terminal, call
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file, save_file
 
 import tensorsan as ts
+from commands import TENSORSAN, Terminal, call
 from files.stored import cut, expected, faulty, healthy, observed, rows
 from tensorsan._render import plain_text
 
@@ -47,15 +47,17 @@ def test_the_options(tmp_path):
     assert "would overflow float16" in (tmp_path / "report.html").read_text()
 
 
-def test_a_scan_loads_no_array_library_and_opens_files_read_only(tmp_path):
+def test_a_scan_loads_nothing_slow_and_opens_files_read_only(tmp_path):
     save_file({"w": healthy()}, tmp_path / "m")
     program = """
-import os, sys, tensorsan
+import atexit, os, sys
+from tensorsan._cli import main
 sys.addaudithook(lambda event, given: event == "open" and given[0] == "m" and print(given[2] & os.O_ACCMODE))
-print(tensorsan.scan("m").verdict, {"numpy", "torch"} & sys.modules.keys())
+atexit.register(lambda: print({"numpy", "torch", "typer", "rich"} & sys.modules.keys()))
+main()
 """
-    *modes, last = call(sys.executable, "-c", program, cwd=tmp_path).stdout.splitlines()
-    assert (set(modes), last) == ({str(os.O_RDONLY)}, "clean set()")
+    *modes, verdict, loaded = call(sys.executable, "-c", program, "scan", "m", cwd=tmp_path).stdout.splitlines()
+    assert (set(modes), verdict[:7], loaded) == ({str(os.O_RDONLY)}, "Healthy", "set()")
 
 
 def test_no_permission(tmp_path):
@@ -75,7 +77,7 @@ def test_no_permission(tmp_path):
 @pytest.mark.filterwarnings("ignore:os.fork")
 def test_a_terminal_gets_a_progress_bar_and_names_as_text(tmp_path):
     save_file({"\x1b]0;title\x07[blink]w\n": faulty((1000, 1000))}, tmp_path / "m")
-    program = "from tensorsan._cli import main, scan; scan._SECONDS_BEFORE_A_BAR = 0; main()"
+    program = "from tensorsan._cli import main, scanning; scanning._SECONDS_BEFORE_A_BAR = 0; main()"
     with Terminal(sys.executable, "-c", program, "scan", "m", "--all", cwd=tmp_path) as terminal:
         shown = terminal.read()
     assert "scanning" in shown

@@ -16,9 +16,9 @@ import pytest
 import safetensors.numpy
 import torch
 import torch.distributed.checkpoint as dcp
-from commands import call
 
 import tensorsan as ts
+from commands import call
 from files.stored import faulty, healthy, raw_safetensors, write_gguf, write_onnx
 from tensorsan._files import counting
 

@@ -96,7 +96,7 @@ def test_a_hub_cache(tmp_path):
 
 def test_a_file_that_shrinks_during_the_scan(tmp_path):
     path, other = save(tmp_path / "a", w=healthy((4000, 1000))), save(tmp_path / "b", v=faulty())
-    plan = Plan([str(path), str(other)], (), (), (), None)
+    plan = Plan([str(path), str(other)])
     report = plan.report(counting.count(plan.tensors, lambda *_: os.truncate(path, 4096)))
     assert [(part.what, part.why[:25]) for part in report.unchecked] == [(str(path), "it shrank during the scan")]
     assert [row.name for row in report.tensors] == ["v"]
@@ -106,7 +106,7 @@ def test_a_file_that_shrinks_during_the_scan(tmp_path):
 def test_ranks_share_the_bytes_and_miss_none(tmp_path, ranks):
     tensors = {"huge": faulty((5000, 1000)), **{f"small{number}": faulty(seed=number) for number in range(50)}}
     np.savez(tmp_path / "m.npz", fortran=np.asfortranarray(faulty((500, 300))))
-    plan = Plan([str(save(tmp_path / "m", **tensors).parent)], (), (), (), None)
+    plan = Plan([str(save(tmp_path / "m", **tensors).parent)])
     together, shares = counting.Results({}, {}), []
     for rank in range(ranks):
         together.absorb(share := counting.count(plan.tensors, None, rank, ranks))

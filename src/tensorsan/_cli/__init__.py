@@ -2,46 +2,27 @@
 
 import io
 import sys
-from importlib import import_module
-from typing import Annotated
-
-import typer
 
 from tensorsan._cli.status import UNCHECKED
 from tensorsan._errors import TensorsanError
 from tensorsan._render import printable
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-# Each is a module here, with a function of the same name.
-_COMMANDS = ("run", "scan", "headroom", "explain", "show", "doctor")
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"tensorsan {version('tensorsan')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _tensorsan(
-    _version: Annotated[
-        bool, typer.Option("--version", help="Print the version and exit.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
-    """A sanitizer for tensor programs: where a NaN was born, why, and what to change."""
-
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Only the command that was asked for is loaded, since a scan may take less time than the imports of the others.
-    for name in [word for word in sys.argv[1:2] if word in _COMMANDS] or _COMMANDS:
-        module = import_module(f"tensorsan._cli.{name}")
-        app.command(context_settings=getattr(module, "CONTEXT", None))(getattr(module, name))
+    command, *words = sys.argv[1:] or [""]
     try:
-        app(prog_name="tensorsan")
+        # With no option there is nothing to parse, and loading Typer takes longer than scanning a gigabyte.
+        if command == "scan" and words and not any(word.startswith("-") for word in words):
+            from tensorsan._cli.scanning import scan_and_print
+
+            sys.exit(scan_and_print(words))
+        from tensorsan._cli.app import dispatch
+
+        dispatch()
     except TensorsanError as error:
         print(f"tensorsan: {printable(str(error))}", file=sys.stderr)
         sys.exit(UNCHECKED)
+    except KeyboardInterrupt:
+        sys.exit(130)

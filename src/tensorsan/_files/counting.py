@@ -43,7 +43,7 @@ class Results(NamedTuple):
     def add(self, number: int, tally: Tally) -> None:
         if (other := self.tallies.get(number)) is not None:
             first = min((index for index in (tally[8], other[8]) if index is not None), default=None)
-            tally = (*map(operator.add, tally[:7], other[:7]), max(tally[7], other[7]), first)
+            tally = (*map(operator.add, tally[:7], other[:7]), max(tally[7], other[7]), first)  # type: ignore[assignment]
         self.tallies[number] = tally
 
     def absorb(self, other: Results) -> None:

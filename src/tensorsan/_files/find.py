@@ -81,7 +81,7 @@ class Survey:
         """Return whether it holds anything to report. `around` has the real paths from the root to the folder."""
         try:
             limits.within(limits.NESTING, len(around), "folders inside each other")
-            entries = sorted(os.listdir(folder))
+            entries = sorted(os.listdir(folder), key=names.in_number_order)
         except (OSError, limits.UnreadableError) as error:
             self._listing(folder).fail(limits.cause_of(error))
             return True

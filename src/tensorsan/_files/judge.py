@@ -65,9 +65,8 @@ class Judge:
         """`scales` says that the census is of the scales of the tensor's blocks."""
         if not row.finite:
             self._judge_non_finite(row, step, scales)
-        elif row.zero == row.size and (scales or row.dtype in _FLOATS):
-            if row.size and sum(length > 1 for length in row.shape) > 1:
-                self._warn(f"a {row.dtype} matrix of shape {list(row.shape)} is all zero", row)
+        elif row.zero == row.size > 0 and (scales or row.dtype in _FLOATS) and sum(n > 1 for n in row.shape) > 1:
+            self._warn(f"a {row.dtype} matrix of shape {list(row.shape)} is all zero", row)
         if row.max_abs >= self._too_large and self._target and row.dtype in _FLOATS:
             ends = f"which ends at {self._target.max:,.6g}"
             self._warn(f"values up to {row.max_abs:,.6g} would overflow {self._target}, {ends}", row)

@@ -61,5 +61,10 @@ def beside(owner: str, name: object, *, raw: bool = False) -> str:
     return path
 
 
+def in_number_order(name: str) -> list[str | int]:
+    """A key that sorts checkpoint-500 before checkpoint-1000."""
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"(\d+)", name))]
+
+
 def is_below(path: str, folder: str) -> bool:
     return path == folder or path.startswith(os.path.join(folder, ""))

@@ -20,7 +20,9 @@ Names = str | Iterable[str]
 class Plan:
     """The tensors to count. Every rank makes the same plan."""
 
-    def __init__(self, paths: Sequence[str], include: Names, exclude: Names, allow: Names, fits: object) -> None:
+    def __init__(
+        self, paths: Sequence[str], include: Names = (), exclude: Names = (), allow: Names = (), fits: object = None
+    ) -> None:
         if not paths:
             raise WrongCallError("name a file, a folder, a pattern or hf://owner/name to scan")
         self._include, self._exclude, self._allow = Patterns(include), Patterns(exclude), Patterns(allow)
@@ -92,7 +94,7 @@ class Plan:
                 continue
             if first is not None and tensor.place:
                 first = tensor.place(first)
-            row = StoredTensor(tensor.file, tensor.name, tensor.dtype, tensor.shape, *counts, first, first is None)  # type: ignore[arg-type,call-arg,misc]
+            row = StoredTensor(tensor.file, tensor.name, tensor.dtype, tensor.shape, *counts, first, first is None)  # type: ignore[arg-type,call-arg]
             self._judge.judge(row, steps.get(tensor.file), tensor.place is not None)
             yield row
 

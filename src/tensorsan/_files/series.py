@@ -77,7 +77,7 @@ def _holds(outer: list[Member], inner: list[Member]) -> bool:
 
 
 def lacking(run: list[Member]) -> Iterator[tuple[Member, str, Member]]:
-    """A save that was interrupted between two files leaves each of them whole. Yield what an earlier step had besides."""
+    """A save that stops between two files leaves each of them whole. Yield what an earlier step had besides."""
     earlier: dict[str, Member] = {}
     for _, group in groupby(run, key=lambda member: member.step):
         members = list(group)

@@ -62,11 +62,10 @@ def _add(dataset: Any, region: Region, listing: Listing, name: str) -> None:
         raise limits.UnreadableError("its values are in other files, which are not followed")
     if dtype.kind == "O":
         raise limits.UnreadableError("its rows vary in length, which tensorsan does not read")
+    described: arrays.Type = dtype
     # Keras stores the types that NumPy lacks as opaque bytes.
     if dtype.kind == "V" and not dtype.names and isinstance(named := dataset.attrs.get("dtype"), str):
         described = formats.get(named)
-    else:
-        described = dtype
     if dtype.hasobject:  # a table with a column of strings
         columns = [(key, dtype[key]) for key in dtype.names if not dtype[key].hasobject]
         described = dtype = np.dtype(columns)

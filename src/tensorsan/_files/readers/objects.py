@@ -129,11 +129,12 @@ class Walk:
             inner.depth = self.listing.depth
             kinds.read(data, inner, "")
             ((source, start, stored, _, _, span, _),) = inner.tensors[0].parts  # type: ignore[misc]
-            return Region(source, start // 8, span // 8), stored.format  # type: ignore[has-type]
+            return Region(source, start // 8, span // 8), stored.format
         raise limits.damaged("a tensor has no storage")
 
     def _plain(self, made: Object, name: str) -> None:
-        self._tensor(name, *made.arguments[:4], None, *made.arguments[6:7])
+        storage, offset, shape, strides, *rest = made.arguments
+        self._tensor(name, storage, offset, shape, strides, None, *rest[2:3])
 
     def _typed(self, made: Object, name: str) -> None:
         self._tensor(name, *made.arguments[:4], *made.arguments[6:8])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from operator import itemgetter
+from typing import Any
 
 from tensorsan import formats
 from tensorsan._files import limits
@@ -18,6 +19,7 @@ def read(region: Region, listing: Listing, name: str) -> None:
     header = load_json(region.part(8, length))
     header.pop("__metadata__", None)
     listing.expect(len(header))
+    entries: list[tuple[Any, ...]]
     try:
         entries = [(*entry["data_offsets"], key, entry["dtype"], entry["shape"]) for key, entry in header.items()]
     except (KeyError, TypeError):

@@ -95,6 +95,12 @@ def test_deliberate_values_cost_one_replay_and_hide_no_accident():
         step(jnp.asarray(table()))
 
 
+def test_a_deliberate_nan_passes_with_one_warning(caplog):
+    step = ts.guard()(jax.jit(lambda x: {"precision": jnp.where(x.min() > 0, 1.0, jnp.nan)}))
+    assert np.isnan([step(table())["precision"] for _ in range(2)]).all()
+    assert caplog.text.count("passes, though result['precision'] is not finite") == 1
+
+
 def without_origin(step, scale=1.0):
     with pytest.raises(ts.NumericsError) as caught:
         ts.guard()(step)(jnp.asarray(scale * table()))

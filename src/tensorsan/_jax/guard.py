@@ -15,9 +15,10 @@ from tensorsan._checks.jitted import may_be_abnormal
 from tensorsan._errors import TensorsanError
 from tensorsan._jax import private, replay
 from tensorsan._jax.arrays import dtype_of, floats_in, format_of, is_deleted, value_of
+from tensorsan._log import log
 from tensorsan._origin.dumps import write_dump
 from tensorsan._origin.skips import Skips
-from tensorsan._render import plain_text
+from tensorsan._render import plain_text, printable
 from tensorsan._report import Note, NumericsError
 
 _JITTED = type(jax.jit(abs))
@@ -90,6 +91,11 @@ class _Guard:
         if not report.findings:
             if len(self._deliberate) < _MOST_PATTERNS:
                 self._deliberate.add(pattern)
+                if report.warnings or any(value.counts[0] for value in bad.values()):
+                    message = (
+                        "Step %d passes, though %s is not finite: the program wrote those values, or was given them"
+                    )
+                    log.warning(message, call.number, printable(", ".join(bad)))
             return False
         if call.in_place:
             report = dataclasses.replace(report, warnings=(_HARMED, *report.warnings))
@@ -116,10 +122,8 @@ def _is_suspect(result: Any, updated: Sequence[Any]) -> bool:
     return any(map(bool, _at_once(_abnormal, on_device))) or not all(value_of(leaf).finite for _, leaf in others)
 
 
-@functools.cache
-def _is_array(kind: type) -> bool:
-    """Several times quicker than `isinstance`, which a step's hundreds of leaves would feel."""
-    return issubclass(kind, jax.Array)
+# Several times quicker than `isinstance`, which a step's hundreds of leaves would feel.
+_is_array: Callable[[type], bool] = functools.cache(lambda kind: issubclass(kind, jax.Array))
 
 
 def _at_once(function: Callable[[list[Any]], list[Any]], arrays: list[Any]) -> list[Any]:

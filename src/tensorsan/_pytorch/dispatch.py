@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
+from tensorsan._origin.frames import OWN_CODE
 from tensorsan._pytorch import arrivals, express, failures, lanes, opaque, private
-from tensorsan._pytorch.places import OWN_CODE
 from tensorsan._pytorch.plans import PLANS, Plan, Way, plan_for
 from tensorsan._pytorch.private import modes_beneath, no_torch_function
 from tensorsan._pytorch.recorder import flatten

@@ -7,7 +7,6 @@ import gc
 import itertools
 import linecache
 import os
-import sysconfig
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from tensorsan._origin.frames import OWN_CODE, frame_at, is_users
 from tensorsan._origin.strands import Strand
 from tensorsan._origin.tape import Place
 from tensorsan._pytorch.private import MODULE_CALL, MODULE_ENTRY, OPTIMIZER_STEP, RUN_BACKWARD
@@ -24,12 +24,7 @@ from tensorsan._report import Frame
 _T = TypeVar("_T")
 _traces = itertools.count()
 _MOST_PLACES = 100_000
-OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARY_FOLDERS = tuple(
-    os.path.join(folder, "")
-    for folder in (*map(sysconfig.get_path, ("stdlib", "platstdlib", "scripts")), os.path.dirname(torch.__file__))
-)
-_GENERATED = "<frozen ", "<eval_with_key>"
+TORCH_CODE = os.path.join(os.path.dirname(torch.__file__), "")
 _CHECKPOINTING = os.path.join("torch", "utils", "checkpoint.py")
 
 
@@ -73,7 +68,7 @@ class Site(Place):
         return twin
 
     def read_frames(self) -> tuple[Frame, ...]:
-        own = (_frame(code, offset) for code, offset in reversed(self.code) if not _is_plumbing(code))
+        own = (frame_at(code, offset, TORCH_CODE) for code, offset in reversed(self.code) if not _is_plumbing(code))
         return (*(self.scope.caller.frames if self.scope.caller else ()), *own)
 
     def module(self) -> str | None:
@@ -92,7 +87,7 @@ class Site(Place):
     def statement(self) -> str:
         """The whole source of the innermost running expression."""
         for code, offset in self.code:
-            if not code.co_filename.startswith((OWN_CODE, *_LIBRARY_FOLDERS[-1:])):
+            if not code.co_filename.startswith((OWN_CODE, TORCH_CODE)):
                 first, last, _, _ = list(code.co_positions())[offset // 2]
                 lines = range(first or 0, (last or 0) + 1)
                 return "".join(linecache.getline(code.co_filename, line) for line in lines)
@@ -224,17 +219,9 @@ def _name_in(outer: torch.nn.Module | None, module: torch.nn.Module) -> str | No
     return None if outer is None else next((name for name, inner in outer.named_modules() if inner is module), None)
 
 
-@functools.lru_cache(maxsize=4096)
 def _is_users(file: str) -> bool:
-    installed = any(part in ("site-packages", "dist-packages") for part in file.split(os.sep))
-    return not installed and not file.startswith((OWN_CODE, *_LIBRARY_FOLDERS, *_GENERATED))
+    return is_users(file, TORCH_CODE)
 
 
 def _is_plumbing(code: CodeType) -> bool:
     return code.co_filename.startswith(OWN_CODE) or code.co_name == "_wrapped_call_impl"
-
-
-def _frame(code: CodeType, offset: int) -> Frame:
-    line = next((line for start, stop, line in code.co_lines() if start <= offset < stop), None) or code.co_firstlineno
-    file = code.co_filename
-    return Frame(file, line, code.co_name, linecache.getline(file, line).strip(), _is_users(file))

@@ -125,6 +125,11 @@ def test_lightning_skips(device, way):
     assert guarded == fit(others, device, lambda trainer: trainer, way)
 
 
+def test_lightning_with_ranks_is_taken():
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", logger=False)
+    assert guard_lightning(trainer) is trainer
+
+
 @pytest.mark.parametrize("guard", [guard_trainer, guard_lightning])
 def test_something_else_is_refused(guard):
     with pytest.raises(TypeError, match="Trainer, not Linear"):

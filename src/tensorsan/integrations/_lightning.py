@@ -28,7 +28,7 @@ def guard_lightning(
     own: Any = trainer
     if not hasattr(own, "fit_loop"):
         raise TypeError(f"guard_lightning takes a Lightning Trainer, not {type(own).__name__}")
-    if own.strategy.strategy_name.startswith("deepspeed"):
+    if getattr(own.strategy, "strategy_name", None) == "deepspeed":
         raise TensorsanError(DEEPSPEED)
     late, loop = LateGuard(on_fault, max_skips, dump), own.fit_loop.epoch_loop
     automatic, manual = loop.automatic_optimization, loop.manual_optimization

@@ -77,5 +77,6 @@ def _rows(data: NDArray[np.uint8], starts: NDArray[np.intp], ends: NDArray[np.in
 
 def _masks(lengths: NDArray[np.intp], width: int) -> NDArray[np.uint8]:
     """Rows that start with that many ones. Copying them is quicker than comparing."""
-    masks: NDArray[np.uint8] = sliding_window_view(np.repeat(np.uint8([1, 0]), width), width)[width - lengths]
+    ones_then_zeros = np.repeat(np.array([1, 0], np.uint8), width)
+    masks: NDArray[np.uint8] = sliding_window_view(ones_then_zeros, width)[width - lengths]
     return masks

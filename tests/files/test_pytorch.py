@@ -163,6 +163,13 @@ def test_a_file_inside_an_objects_state(tmp_path):
     assert [finding.origin.tensor for finding in ts.scan(tmp_path).findings] == ["_extra_state.0.scale"]
 
 
+def test_the_last_of_two_zips_is_not_taken_for_the_file(tmp_path):
+    with open(tmp_path / "m", "wb") as file:
+        torch.save({"w": bad()}, file)
+        torch.save({"w": torch.ones(2)}, file)
+    assert ts.scan(tmp_path / "m").unchecked
+
+
 def test_nothing_that_a_pickle_names_is_imported_or_called(tmp_path, monkeypatch):
     class Caller:
         def __reduce__(self):

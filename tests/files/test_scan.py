@@ -154,13 +154,23 @@ def test_only_infinite_scalars_of_the_bookkeeping_are_forgiven(tmp_path):
     inf = np.array(np.inf)
     content = {
         "best_val_loss": inf,
-        "callbacks": {"kth_value": -inf, "current_score": np.array(np.nan), "scores": np.full(2, np.inf)},
+        "callbacks": {
+            "best_k_models": {"a/model.ckpt": inf},
+            "kth_value": -inf,
+            "current_score": np.array(np.nan),
+            "scores": np.full(2, np.inf),
+        },
         "state_dict": {"best_scale": inf},
         "logit_scale": inf,
         "loss": float("nan"),
     }
     report = ts.scan(dump(tmp_path / "m", content))
-    assert {note.tensor for note in report.warnings} == {"best_val_loss", "callbacks.kth_value", "loss"}
+    assert {note.tensor for note in report.warnings} == {
+        "best_val_loss",
+        "callbacks.best_k_models.a/model.ckpt",
+        "callbacks.kth_value",
+        "loss",
+    }
     assert len(report.findings) == 4
 
 
@@ -185,7 +195,7 @@ def test_the_last_healthy_checkpoint(tmp_path, layout):
     cut(last, 1)
     save(tmp_path / "run" / layout.format(1100), w=faulty())
     steps = [(900, "clean"), (1000, "clean"), (1100, "findings"), (20000, "incomplete")]
-    for path in (tmp_path, tmp_path / "run", f"{tmp_path}/run/*"):
+    for path in (tmp_path, tmp_path / "run", f"{tmp_path}/run/{layout.replace('{:07}', '{}').format('*')}"):
         assert verdicts(path) == (steps, layout.format(1000).partition("/")[0])
     assert ts.scan(tmp_path).findings[0].origin.step == 1100
 

@@ -68,7 +68,7 @@ class Survey:
     def _add_roots(self, paths: Sequence[str]) -> None:
         for path in paths:
             path = os.path.expanduser(path)
-            path = os.path.normpath(path) if path and ".." not in path else path
+            path = os.path.normpath(path) if path and ".." not in path else path.rstrip("/")
             if os.path.basename(path) == ".metadata" or path.endswith(".distcp"):
                 path = os.path.dirname(path) or "."
             self.roots.append(path)

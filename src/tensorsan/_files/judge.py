@@ -97,7 +97,8 @@ class Judge:
 
 
 def _is_bookkeeping(name: str) -> bool:
-    name = name.lower()
+    # Lightning keys these scores by the checkpoints' paths, which may hold any word.
+    name = re.sub(r"(?<=best_k_models).*", "", name.lower())
     weights = re.search(rf"(^|[./])(best_)?{_MODEL_OR_OPTIMIZER}", name) or name.endswith((".weight", ".bias"))
     return not weights and bool(re.search(_BOOKKEEPING, name))
 

@@ -35,8 +35,10 @@ def step_in(name: str, *, bare: bool = True) -> int | None:
 def runs_among(listings: Sequence[Listing], roots: Sequence[str]) -> list[list[Member]]:
     """A run is a folder whose entries have two steps or more. Each is returned in the order of its steps."""
     entries: dict[str, dict[str, list[Listing]]] = {}
+    # `run/*/model.pt` names no folder, but its matches share one.
+    top = os.path.commonpath(roots) if len(set(map(os.path.isabs, roots))) == 1 else ""
     for listing in listings:
-        for path in _way_to(listing.path, roots):
+        for path in _way_to(listing.path, top):
             entries.setdefault(os.path.dirname(path), {}).setdefault(path, []).append(listing)
     runs = [_run(entries[folder]) for folder in sorted(entries)]
     runs = [run for run in runs if len({member.step for member in run}) > 1]
@@ -46,12 +48,12 @@ def runs_among(listings: Sequence[Listing], roots: Sequence[str]) -> list[list[M
     return [run for run in runs if not any(_holds(run, other) for other in runs)]
 
 
-def _way_to(path: str, roots: Sequence[str]) -> Iterator[str]:
-    """The path and the folders around it, as far as the outermost one that was named."""
+def _way_to(path: str, top: str) -> Iterator[str]:
+    """The path and the folders around it, as far as `top`."""
     while True:
         yield path
         path, last = os.path.dirname(path), path
-        if path in ("", last) or not any(root == "." or is_below(path, root) for root in roots):
+        if path in ("", last) or not (top in ("", ".") or is_below(path, top)):
             return
 
 

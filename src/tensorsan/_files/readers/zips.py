@@ -31,6 +31,9 @@ class Archive:
             if b"PK\x05\x06" in _tail(cursor.region)[: -_END_BYTES + 4]:
                 raise limits.damaged(f"its zip directory is wrong ({error})") from None
             raise limits.cut_short(_missing_bytes(cursor)) from None
+        # zipfile reads the last directory that it finds, which may be that of a zip stored inside this one.
+        if min((info.header_offset for info in archive.infolist()), default=0):
+            raise limits.damaged("its zip directory does not cover its start: it is cut short, or two files in one")
 
     def member(self, name: str) -> Region:
         if (info := self.members.get(name)) is None:

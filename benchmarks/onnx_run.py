@@ -1,6 +1,6 @@
 """Time and peak memory of `tensorsan run model.onnx`, beside Polygraphy's --validate and a plain run.
 
-pip install polygraphy; python benchmarks/onnx_run.py [--rounds 3] [--batch 16]
+pip install polygraphy; python benchmarks/onnx_run.py [--rounds 1] [--batch 16]
 """
 
 import argparse
@@ -37,7 +37,6 @@ def commands(model, shape):
     return {
         "tensorsan": [programs / "tensorsan", "run", model, "--inputs", f"{shape}.npz"],
         "Polygraphy": polygraphy,
-        "Polygraphy --silent": [*polygraphy, "--silent"],
         "ONNX Runtime, unchecked": [sys.executable, "-c", PLAIN, model, f"{shape}.npz"],
     }
 
@@ -57,7 +56,7 @@ def measure(command, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--batch", type=int, default=16, help="rows of 128 tokens in the large batch")
     options = parser.parse_args()
     small, large = "1x16", f"{options.batch}x128"

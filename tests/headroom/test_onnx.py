@@ -136,6 +136,13 @@ def test_index_arithmetic_and_vendors_ops_stay_float32(tmp_path):
     assert "com.microsoft.Gelu (1)" in plain_text(report)
 
 
+def test_every_run_draws_the_same_random_numbers(tmp_path):
+    text = "g (float[n, 32] x) => (float[n, 32] y) { a = RandomNormalLike(x)  b = RandomNormalLike(x)  y = Sub(a, b) }"
+    path = saved(tmp_path, text)
+    assert mended(path, (X,)).verdict == "clean"
+    assert strictly(path, (X,))[1]["y"].std() > 1
+
+
 def test_bfloat16_has_the_range(norm):
     report = mended(norm, (X * 300,), dtype="bfloat16")
     assert (report.verdict, report.headroom.keep) == ("clean", ())

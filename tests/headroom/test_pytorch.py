@@ -1,6 +1,8 @@
 """`ts.headroom` on PyTorch models."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -142,10 +144,22 @@ def t5(name, sentences):
 
 @pytest.mark.parametrize("conversion", ["cast", "autocast"])
 def test_flan_t5_needs_its_output_projections(conversion):
-    report = right(ts.headroom(*t5("google/flan-t5-small", GIVEN[:1]), conversion=conversion))
+    model, batches = t5("google/flan-t5-small", GIVEN[:1])
+    report = right(ts.headroom(model, batches, conversion=conversion))
     assert report.findings[0].origin.module == "encoder.block.6.layer.1.DenseReluDense.wo"
     assert "encoder.block.6.layer.1.DenseReluDense.wo" in report.headroom.keep
     assert report.headroom.converted > 0.9
+    if conversion == "cast":
+        assert error_by_the_documented_way(model, report.headroom.keep, batches[0]) <= report.headroom.error * 1.01
+
+
+@torch.no_grad()
+def error_by_the_documented_way(model, keep, batch):
+    names, page = {"torch": torch}, (Path(__file__).parents[2] / "docs/headroom.md").read_text()
+    exec(re.search(r"def apply.*?(?=```)", page, re.DOTALL)[0], names)
+    reference = model(**batch).logits
+    names["apply"](model, keep)
+    return (model(**batch).logits - reference).norm() / reference.norm()
 
 
 def test_t5_has_no_finding():

@@ -43,6 +43,11 @@ FAULTS = [
     ("p = Mul(x, x)  r = Sqrt(p)  y = Div(x, r)", half(300, 1), "p", "absorbed_overflow", "absorbed"),
     ("r = Sqrt(x)  i = Cast<to=3>(r)  y = Cast<to=10>(i)", half(-1, 1), "r", "domain_error", "cast"),
     ("i = Cast<to=7>(x)  n = Mul(i, i)  y = Cast<to=10>(n)", half(300, 1), "y", "cast_overflow", "read"),
+    (
+        "p = Mul(x, x)  e = Constant<value_float=-0.5>()  r = Pow(p, e)  y = Mul(x, r)",
+        *(half(300, 1), "p", "absorbed_overflow", "absorbed"),
+    ),
+    ("n = ReduceL2(x)  y = Div(x, n)", half(6e4, 6e4), "n", "absorbed_overflow", "absorbed"),
     ("r = Sqrt(x)  i = ArgMax(r)  y = Gather(x, i)", half(-1, 1), "r", "domain_error", "choice"),
     ("r = Sqrt(x)  big = Greater(r, x)  y = Where(big, x, x)", half(-1, 1), "r", "domain_error", "choice"),
     ("w = Cast<to=1>(x)  p = Mul(w, w)  y = Cast<to=10>(p)", half(300, 1), "y", "cast_overflow", "read"),

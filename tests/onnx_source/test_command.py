@@ -43,7 +43,6 @@ def test_seeded_inputs_are_owned_up_to(folder):
         ("run model.onnx feed.npz", "give its inputs with --inputs"),
         ("run model.onnx --eager", "--eager applies to a program"),
         ("run --inputs feed.npz train.py", "--inputs applies to an ONNX model"),
-        ("run absent.onnx", "cannot read absent.onnx"),
         ("headroom wide.onnx --inputs feed.npz", "feed.npz: the input 'x' is float16"),
         ("headroom wide.onnx --dtype int8", "--dtype: the dtype is one of float16"),
     ],

@@ -148,7 +148,7 @@ def test_sparse_weights_and_nodes_out_of_order(tmp_path):
 
 def test_over_2_gb_in_the_memory_of_the_live_tensors(tmp_path):
     """The weights are a sparse file of zeros, with a NaN at its very end."""
-    layers, size = 72, 1 << 23
+    layers, size = 130, 1 << 22
     body = " ".join(f"v{index + 1} = Add(v{index}, w{index})" for index in range(layers))
     proto = onnx.load(saved(tmp_path, f"g (float[1] v0) => (float[{size}] v{layers}) {{ {body} }}"))
     for index in range(layers):
@@ -164,5 +164,5 @@ def test_over_2_gb_in_the_memory_of_the_live_tensors(tmp_path):
 origin = ts.locate("model.onnx").findings[0].origin
 print(origin.tensor, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])"""
     tensor, kilobytes = call(sys.executable, "-c", code, cwd=tmp_path).stdout.split()
-    assert tensor == "w71"
+    assert tensor == "w129"
     assert int(kilobytes) < 500_000

@@ -89,8 +89,8 @@ def _sequence_map(scope: Scope, step: Step, inputs: Items) -> Items:
 
 
 def _sequence_insert(scope: Scope, step: Step, inputs: Items) -> Items:
-    sequence, tensor, position = (*inputs, None)[:3]
-    index = len(sequence) if position is None else position.array.item()
+    sequence, tensor, *position = inputs
+    index = position[0].array.item() if any(position) else len(sequence)
     if abs(index) > len(sequence):
         raise IndexError(f"a sequence of {len(sequence)} has no position {index}")
     return [[*sequence[:index], tensor, *sequence[index:]]]

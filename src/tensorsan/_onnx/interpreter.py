@@ -25,6 +25,7 @@ class Interpreter:
         plan = self.model.plan
         if plan.captures:
             raise ModelError(f"{self.model.path} is damaged: nothing in its graph makes {plan.captures[0]!r}")
+        self.model.kernels.restart()
         scope = Scope(self, plan, None, {name: wrap(value) for name, value in feed.items()})
         for name in feed:
             for tensor in tensors_in([scope.values[name]]):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import re
+import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -44,15 +45,22 @@ class Kernels:
         self._ir_version = max(model.ir_version, 4)
         self._weights = weights
         self._kernels: dict[Hashable, _Kernel] = {}
+        self._random: dict[Hashable, _Kernel] = {}
+        """One for each node, since a session keeps the state of its random numbers."""
+
+    def restart(self) -> None:
+        """Each run draws the same random numbers, so that two runs can be compared."""
+        self._random.clear()
 
     def run(self, step: Step, operands: Sequence[Any]) -> list[Any]:
         """`operands` are its inputs, with None for those left out, and then what its subgraphs capture."""
         threaded = any(isinstance(operand, np.ndarray) and operand.size >= _WORTH_THREADS for operand in operands)
-        # A session keeps the state of its random numbers.
-        key = step.signature, step.op in ops.RANDOM and step.name, threaded, *map(_kind, operands)
-        kernel = self._kernels.get(key)
+        random = ops.is_random(step.op, len(step.inputs))
+        kernels = self._random if random else self._kernels
+        key = step.name if random else step.signature, threaded, *map(_kind, operands)
+        kernel = kernels.get(key)
         if kernel is None or (kernel.shapes is not None and kernel.shapes != _shapes(operands)):
-            kernel = self._kernels[key] = self._build(step, operands, threaded)
+            kernel = kernels[key] = self._build(step, operands, threaded)
         try:
             results = iter(kernel.run([operand for operand in operands if operand is not None]))
         except Exception as error:  # ONNX Runtime's errors have no common base.
@@ -64,6 +72,9 @@ class Kernels:
         node.domain = "" if is_standard(step.node) else step.node.domain
         node.input.extend("" if operands[index] is None else f"<in {index}>" for index in range(len(step.inputs)))
         node.output.extend(name and f"<out {index}>" for index, name in enumerate(step.outputs))
+        if ops.is_random(step.op, len(step.inputs)) and "seed" not in step.attributes:
+            seed = zlib.crc32(step.name.encode()) >> 8
+            node.attribute.append(helper.make_attribute("seed", seed if step.op == "Dropout" else float(seed)))
         for tensor in tensors_of_nodes([node]):
             self._weights.put_back(tensor)
         given = [each for each in zip((*node.input, *step.captures), operands, strict=True) if each[1] is not None]

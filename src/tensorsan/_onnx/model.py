@@ -77,13 +77,13 @@ def data_file_of(path: Path) -> Path:
 
 
 def save(model: Model, path: Path) -> None:
-    """Write one file if it can hold the weights, and else a data file beside it."""
+    """Write a data file beside the model if its source had one, or if one file cannot hold the weights."""
     proto = ModelProto()
     proto.CopyFrom(model.proto)
     apart = [tensor for tensor in tensors_of_graph(proto.graph) if tensor.data_location == TensorProto.EXTERNAL]
     size = proto.ByteSize() + sum(byte_size(tensor.data_type, tuple(tensor.dims)) for tensor in apart)
     try:
-        if size < checker.MAXIMUM_PROTOBUF * 0.99:
+        if not apart or (not model.weights.files and size < checker.MAXIMUM_PROTOBUF * 0.99):
             for tensor in apart:
                 model.weights.put_back(tensor)
         else:
@@ -118,7 +118,7 @@ def _parse(path: Path) -> ModelProto:
     if content.startswith(_LFS_POINTER):
         raise ModelError(f"{path} is a Git LFS pointer, not the model itself; fetch that with `git lfs pull`")
     try:
-        proto = ModelProto.FromString(content)
+        proto: ModelProto = ModelProto.FromString(content)
     except DecodeError:
         raise ModelError(f"{path} is not an ONNX model, or is cut short") from None
     if not proto.graph.output or not (proto.opset_import or proto.functions):

@@ -100,7 +100,7 @@ def _inferred_types(model: Model) -> dict[str, int]:
     proto = model.proto
     with contextlib.suppress(shape_inference.InferenceError):
         proto = shape_inference.infer_shapes(proto)
-    types = {}
+    types: dict[str, int] = {}
     for graph in all_graphs(proto.graph):
         types |= {
             each.name: each.type.tensor_type.elem_type for each in (*graph.input, *graph.value_info, *graph.output)

@@ -13,7 +13,7 @@ from tensorsan._origin.ops import Role, Rule, rule_for
 _T = TypeVar("_T")
 
 RANDOM = frozenset(
-    ["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial", "Dropout"]
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )
 PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
 SHAPE_ONLY = frozenset({"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"})
@@ -82,12 +82,11 @@ RULE_NAMES |= {op: op.lower() for op in _SAME_NAME.split()}
 
 _TO_INTEGERS = Rule("_to_copy", Role.CHOOSE, casts=True)
 _TO_FLOATS = dataclasses.replace(rule_for("_to_copy"), role=Role.MOVE)
-_SPECIAL = {
-    "ReduceLogSum": {"elementwise": False},
-    # They pick among their operand's values or add them up, as an attribute says.
-    "ScatterElements": {"role": Role.COMPUTE},
-    "ScatterND": {"role": Role.COMPUTE},
-}
+
+
+def is_random(op: str, inputs: int) -> bool:
+    """Dropout's third input turns training on."""
+    return op in RANDOM or (op == "Dropout" and inputs > 2)
 
 
 def operands_read(op: str, inputs: Sequence[_T]) -> Sequence[_T]:
@@ -103,7 +102,7 @@ def rule_of(op: str, *, gives: str = "floats") -> Rule:
         return {"floats": _TO_FLOATS, "integers": _TO_INTEGERS}.get(gives) or rule_for("gt")
     if op == "QuantizeLinear" and gives == "floats":
         return _TO_FLOATS
-    return dataclasses.replace(rule_for(name), **_SPECIAL.get(op, {}))  # type: ignore[arg-type]
+    return dataclasses.replace(rule_for(name), elementwise=False) if op == "ReduceLogSum" else rule_for(name)
 
 
 _OVERFLOWS = ("overflow", "absorbed_overflow")

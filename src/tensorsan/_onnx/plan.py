@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import heapq
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
@@ -68,7 +68,7 @@ class Plan:
         self.steps = self._needed(_in_order(steps))
         own = {*self.inputs, *self.constants, *(name for step in self.steps for name in step.outputs)}
         wanted = (*(name for step in self.steps for name in step.needs), *self.outputs)
-        self.captures = tuple(dict.fromkeys(name for name in wanted if name not in own))
+        self.captures: tuple[str, ...] = tuple(dict.fromkeys(name for name in wanted if name not in own))
 
     def all_steps(self) -> list[Step]:
         inner = ([step, *(each for body in step.bodies.values() for each in body.all_steps())] for step in self.steps)
@@ -109,7 +109,7 @@ def _in_order(steps: list[Step]) -> list[Step]:
 def _literal(node: NodeProto, weights: Weights) -> TensorProto:
     (attribute,) = node.attribute
     if attribute.name == "value":
-        return attribute.t
+        return cast("TensorProto", attribute.t)
     if attribute.name == "sparse_value":
         return weights.dense(attribute.sparse_tensor)
     dtype = _LITERAL_TYPES[attribute.name.removeprefix("value_").removesuffix("s")]

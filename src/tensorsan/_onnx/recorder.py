@@ -118,11 +118,13 @@ class Recorder(Watcher):
         rule = self._rule(step, op, outputs[0])
         operands: list[Value] = [tensor.note for tensor in inputs]
         basis = min((value.basis for value in operands), default=NUMBERS)
-        basis = DATA if op in ops.FROM_INTEGERS or (op in ops.RANDOM and op != "Dropout") else basis
+        basis = DATA if op in ops.FROM_INTEGERS or op in ops.RANDOM else basis
         results = [_noted(tensor, basis) for tensor in outputs]
         event = Event(
             step.op, rule, step.place, _FORWARD, operands, results, self._scalars(step, rule, operands), basis
         )
+        if rule.power and event.scalars:
+            event.inputs = operands[:1]
         if rule.casts and operands[0] in self._numbers:
             self._numbers[results[0]] = self._numbers[operands[0]]
         if not all(value.finite for value in results):

@@ -110,4 +110,4 @@ def _capped(rows: Sequence[Row], most: int, verbose: bool) -> Iterator[Row]:
 
 
 def _percent(error: float) -> str:
-    return f"{error * 100:.3g}%" if math.isfinite(error) else "no finite result"
+    return f"{error * 100:.3g}%" if math.isfinite(error) else "no finite result of the right shape"

@@ -104,6 +104,25 @@ def test_a_conversion_that_raises(function, cause):
     assert (report.findings[0].origin.module, report.findings[0].cause, report.headroom.keep) == ("1", cause, ("1",))
 
 
+def test_an_input_that_does_not_fit_takes_only_the_first_layers():
+    report = right(ts.headroom(between_layers(norm), [(X * 1e5,)]))
+    assert (report.findings[0].cause, report.headroom.keep) == ("cast_overflow", ("0",))
+
+
+def test_a_fused_transformer_layer_is_looked_into():
+    torch.manual_seed(0)
+    model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model.linear1.weight.data *= 2e5
+    report = right(ts.headroom(model, [(X[None],)], conversion="autocast"))
+    assert (report.findings[0].origin.module, report.headroom.keep[0]) == ("linear1", "linear1")
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_older_weight_norm():
+    assert right(ts.headroom(nn.utils.weight_norm(nn.Linear(16, 4)), [(X,)])).verdict == "clean"
+
+
 def test_underflow():
     report = right(ts.headroom(between_layers(lambda x: x * 1e-4 * 1e-4 * 1e4 * 1e4), [(X,)]))
     assert (report.findings[0].origin.module, report.headroom.keep) == ("1", ("1",))

@@ -149,7 +149,7 @@ class _Surveyor(Watcher):
 
     def loaded(self, name: str, tensor: Tensor, user: Step | None, *, literal: bool) -> None:
         kind = "constant" if literal or tensor.array.size == 1 else "weight"
-        tensor.note = self._survey.constant(name, tensor.array, kind) if tensor.format else Mark()
+        tensor.note = self._survey.constant(name, tensor.array, kind, user and user.name) if tensor.format else Mark()
 
     def ran(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         operands = [Operand(tensor.array, tensor.note) for tensor in ops.operands_read(op, inputs)]

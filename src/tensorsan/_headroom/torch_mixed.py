@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,7 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from tensorsan._headroom.subject import Keep
+from tensorsan._pytorch.private import COMPILER
 from tensorsan.formats import Format
+
+INPUTS = "(inputs)"
+"""Stands for a module while the inputs are being cast. With anything kept, they are not."""
 
 _LOOKUPS = nn.Embedding, nn.EmbeddingBag
 
@@ -28,7 +33,9 @@ class Mixed:
     def __init__(self, model: nn.Module, format: Format, conversion: str) -> None:
         self.dtype: torch.dtype = getattr(torch, format.name)
         self._way = "operands" if format.bits == 8 else conversion
-        self._model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).eval()
+        # The older weight_norm leaves computed tensors on a module, which cannot be copied and are computed anew.
+        computed = (each for module in model.modules() for each in vars(module).values() if _is_computed(each))
+        self._model = copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *computed)}).eval()
         self.root = type(model).__name__
         self.modules = {name or self.root: module for name, module in self._model.named_modules()}
         self.running: list[str] = []
@@ -39,6 +46,10 @@ class Mixed:
         self._devices = {tensor.device.type for tensor in model.parameters()} or {"cpu"}
         for name, module in self.modules.items():
             module.forward = functools.partial(self._forward, name, module.forward)
+
+    @property
+    def innermost(self) -> str:
+        return self.running[-1] if self.running else INPUTS
 
     def is_kept(self, name: str, keep: Keep) -> bool:
         return self.root in keep or not keep.isdisjoint(itertools.accumulate(name.split("."), "{}.{}".format))
@@ -69,7 +80,7 @@ class Mixed:
         batch = _each_tensor(batch, torch.clone)
         if self._way == "cast" and self._keep == frozenset():
             batch = _each_tensor(batch, functools.partial(_cast, self.dtype))
-        with torch.no_grad(), self._autocast(enabled=self._keep is not None):
+        with torch.no_grad(), _op_by_op(), self._autocast(enabled=self._keep is not None):
             return self._model(**batch) if isinstance(batch, Mapping) else self._model(*batch)
 
     def _forward(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -106,6 +117,21 @@ class Mixed:
 
     def _through_float8(self, tensor: Tensor) -> Tensor:
         return _cast(self.dtype, tensor).to(tensor.dtype)
+
+
+@contextlib.contextmanager
+def _op_by_op() -> Iterator[None]:
+    """Compiled code and the fused path of nn.Transformer would hide their values, and the latter evades autocast."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        if COMPILER in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _is_computed(item: object) -> bool:
+    return isinstance(item, Tensor) and not item.is_leaf
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:

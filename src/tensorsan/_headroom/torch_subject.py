@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tensorsan._headroom.subject import Keep, Outputs, Run
 from tensorsan._headroom.survey import Survey
-from tensorsan._headroom.torch_mixed import Mixed
+from tensorsan._headroom.torch_mixed import INPUTS, Mixed
 from tensorsan._headroom.torch_surveyor import NoMargin, Surveyor
 from tensorsan._origin.advice import CAUSES
 from tensorsan._report import Finding, Note, Origin, Report, Symptom
@@ -75,7 +75,7 @@ class TorchSubject:
         for batch in batches:
             while part := self._first_without_margin(batch, keep):
                 keep |= {part}
-        return keep
+        return keep - {INPUTS}
 
     def parts(self) -> list[str]:
         return sorted(self._mixed.modules, key=lambda name: len(list(self._mixed.modules[name].modules())))
@@ -113,7 +113,7 @@ class TorchSubject:
     def _refusal(self, error: RuntimeError) -> Finding:
         name = self.survey.format.name
         return Finding(
-            self.origin_in(self._mixed.running[-1] if self._mixed.running else ""),
+            self.origin_in(self._mixed.innermost),
             "cast_overflow" if "overflow" in str(error) else "unknown",
             f"It runs in float32, but after the conversion PyTorch raises: {error}",
             "Keep this module in float32, or take its constants and new tensors' dtype from its operands.",

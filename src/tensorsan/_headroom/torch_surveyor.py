@@ -56,7 +56,7 @@ class Surveyor(Mode):
             self._notes[result.untyped_storage()] = self._constant(op, _wide(result)), None
         if getattr(func, "is_view", False) or rule.role is Role.EMPTY:
             return result
-        module = self._mixed.running[-1] if self._mixed.running else self._mixed.root
+        module = self._mixed.innermost
         given = list(_flat([args[rule.overwrites :], list((kwargs or {}).values())]))
         operands = [self._operand(op, each) for each in given if isinstance(each, Tensor | float | int)]
         makers = [self._note_of(each) for each in given if isinstance(each, Tensor)]
@@ -87,8 +87,9 @@ class Surveyor(Mode):
         return Operand(given, self._constant(op, given, given) if math.isfinite(given) else Mark(finite=False))
 
     def _constant(self, op: str, values: Any, identity: float | None = None) -> Mark:
-        module = self._mixed.running[-1] if self._mixed.running else self._mixed.root
-        return self._survey.constant(module, values, f"constant of {op}", identity or float(abs(values).sum()))
+        return self._survey.constant(
+            self._mixed.innermost, values, f"constant of {op}", identity or float(abs(values).sum())
+        )
 
 
 def _is_plain(tensor: Tensor) -> bool:

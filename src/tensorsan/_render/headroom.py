@@ -37,7 +37,7 @@ def headroom_rows(report: Report, verbose: bool) -> Iterator[Row]:
     if masks and verbose:
         yield from section("masks", (_magnitude(layer, headroom) for layer in masks))
     elif masks:
-        yield Row(f"{phrases.count(len(masks), 'op')} reach the limit only with a mask, which is harmless", "masks")
+        yield Row(f"only a mask, which is harmless, reaches the limit in {phrases.count(len(masks), 'op')}", "masks")
     yield from section("keep", _capped(_kept(headroom.keep, verbose), _MOST_KEPT, verbose))
     yield from section("error", _errors(headroom))
     if headroom.written:

@@ -20,12 +20,17 @@ LEFT_OUT = {"ema_debiased_before_first_update", "lbfgs_steps_to_negative_varianc
 TRAINING = [
     program for program in FAULTS + CLEAN if ".backward()" in program.read_text() and program.stem not in LEFT_OUT
 ]
+(OWN_SCALER,) = (program for program in CLEAN if program.stem == "hand_written_loss_scaler")
 
 
 @pytest.fixture(scope="module")
 def report_of(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
-    done = call(sys.executable, Path(__file__).with_name("wrapped.py"), *TRAINING, cwd=folder)
+    # A loss scaler of the program's own must discard the gradients of a step that it skips.
+    discarding = folder / OWN_SCALER.name
+    discarding.write_text(OWN_SCALER.read_text().replace("scale /= 4", "scale /= 4; opt.zero_grad()"))
+    programs = [discarding if program == OWN_SCALER else program for program in TRAINING]
+    done = call(sys.executable, Path(__file__).with_name("wrapped.py"), *programs, cwd=folder)
     assert "Traceback" not in done.stderr, done.stderr
     return lambda program: ts.Report.load(folder / f"{program.stem}.json")
 

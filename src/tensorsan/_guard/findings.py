@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,11 +21,11 @@ from tensorsan._origin.strands import Growth
 from tensorsan._origin.tape import Place
 from tensorsan._pytorch.counter import FORMATS
 from tensorsan._pytorch.evidence import damage_of_tensor
+from tensorsan._pytorch.places import TORCH_CODE
 from tensorsan._pytorch.storages import FIRST_USE
 from tensorsan._report import Finding, Origin, StoredTensor, Symptom, Values
 
 _MOST_NAMED = 4
-_PYTORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _MOST_GROWTH_POINTS = 64
 _WHERE = {
     "loss": "in the loss",
@@ -134,7 +133,7 @@ def harmed(finding: Finding, bad: Bad, update: Update | None) -> Finding:
         cause=cause,
         explanation=" ".join(filter(None, (_HARMED, why, finding.explanation))),
         fix=f"{_RESUME} {fix}",
-        stack=tuple(frame for frame in update.place.frames if not frame.file.startswith(_PYTORCH)),
+        stack=tuple(frame for frame in update.place.frames if not frame.file.startswith(TORCH_CODE)),
         values=values,
         damage=damage_of_tensor(local_part(bad.tensor)),
         uncertain=None if why else "code that ran between the guard's two looks may have written them instead",

@@ -114,7 +114,7 @@ class Lookout:
             if step.verdict is not Verdict.HARMED:
                 self.last_update = None
             self.has_trained = True
-            if self._watched.optimizers and not look.peaks.get("gradient", ((),))[0]:
+            if not step.call.finished and not look.peaks.get("gradient", ((),))[0]:
                 self.warn_blind()
 
     def _verdict(self, step: Step, look: Look) -> Verdict:

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from tensorsan._guard import private
 from tensorsan._guard.nests import leaves
-from tensorsan._pytorch.places import _is_users as is_users
+from tensorsan._origin.frames import is_users
+from tensorsan._pytorch.places import TORCH_CODE
 
 Leaves = list[tuple[str, Any]]
 
@@ -119,7 +120,7 @@ def _named_by(item: FunctionType | MethodType, like: Callable[..., Any]) -> tupl
     """A library's functions are not read: they name counters and caches that have nothing to do with data."""
     function = inspect.unwrap(item.__func__ if isinstance(item, MethodType) else item)
     code = getattr(function, "__code__", None)
-    if code is None or not (item is like or is_users(code.co_filename)):
+    if code is None or not (item is like or is_users(code.co_filename, TORCH_CODE)):
         return [], frozenset()
     names = _names_in(code)
     found: Leaves = [("self", item.__self__)] if isinstance(item, MethodType) else []

@@ -36,7 +36,6 @@ class Replay:
     def __init__(self, step: Step, ranks: Alone, peaks: Peaks, number: int | None, earlier_calls: int) -> None:
         self._step, self._ranks, self._peaks = step, ranks, peaks
         self._number, self._earlier_calls = number, earlier_calls
-        self._excused = False
 
     def run(self, blank: Finding) -> Outcome:
         """`blank` has the symptom and no origin. Every rank takes the same way through here."""
@@ -58,7 +57,7 @@ class Replay:
         # What comes after the first symptom that would have stopped the step is only its aftermath.
         del born[1 + next((place for place, each in enumerate(born) if each.symptom.kind in _STOPPING), len(born)) :]
         if not ranks.most(bool(traced.findings)):
-            harmless = step.verdict is Verdict.DOUBT or step.error or not ranks.most(not self._excused)
+            harmless = step.verdict is Verdict.DOUBT or step.error
             return Outcome(() if harmless else (findings.explained(blank, "unseen"),), traced)
         return Outcome(tuple(born) or traced.findings[:1] or (findings.explained(blank, "elsewhere"),), traced)
 
@@ -72,17 +71,11 @@ class Replay:
             tracer.stop()
 
     def _judge(self, tracer: Tracer, bad: Sequence[Bad]) -> None:
-        step = self._step
-        # A step that ends without an update may have had a loss scaler of its own.
-        may_skip = step.call.finished and step.call.scaler is None
         # Under a loss scaler, gradients that overflow beside another fault are still harmless.
-        scaled = step.call.scaler is not None and any(each.kind != "gradient" for each in step.bad)
-        judged = [
-            tracer.judge_guarded(each.tensor, each.kind, findings.where(each), sys._getframe(), may_skip=may_skip)
-            for each in bad
-            if each.kind != "loss" and not (scaled and each.kind == "gradient")
-        ]
-        self._excused = all(each.kind == "gradient" for each in bad) and not any(judged)
+        scaled = self._step.call.scaler is not None and any(each.kind != "gradient" for each in bad)
+        for each in bad:
+            if each.kind != "loss" and not (scaled and each.kind == "gradient"):
+                tracer.judge_guarded(each.tensor, each.kind, findings.where(each), sys._getframe())
 
     def _deviation(self, rerun: Rerun, batch: obstacles.Leaves) -> str | None:
         step = self._step

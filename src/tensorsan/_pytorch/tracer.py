@@ -145,19 +145,12 @@ class Tracer:
             for point in curve:
                 history.add(*point)
 
-    def judge_guarded(self, tensor: Tensor, kind: str, where: str, frame: FrameType, *, may_skip: bool) -> bool:
-        """A guard has found this gradient, weight, buffer or result not finite. Returns whether it is judged at all.
-
-        If the program `may_skip` the update, an overflow that its own loss scaler has seen is not.
-        """
+    def judge_guarded(self, tensor: Tensor, kind: str, where: str, frame: FrameType) -> None:
+        """A guard has found this gradient, weight, buffer or result not finite."""
         recorder, judge = self.recorder, self.recorder.judge
         with recorder.lock, private.no_torch_function():
             at = recorder.whereabouts.of(frame)
-            values = exits.fresh_values(recorder, [tensor], at)
-            births = [strand.birth for value in values for strand in value.strands]
-            if may_skip and births and all(birth.scaled and birth.seen_by_scaler for birth in births):
-                return False
-            for value in values:
+            for value in exits.fresh_values(recorder, [tensor], at):
                 if kind == "result":
                     judge.read(value, where, *at)
                 elif kind == "buffer":
@@ -166,7 +159,6 @@ class Tracer:
                     # No scaler will skip this step, and only a collapse convicts an overflow of scaled gradients.
                     is_scaled = any(strand.birth.scaled for strand in value.strands[:1])
                     judge.insist(value, "collapse" if is_scaled else kind, where, *at)
-        return True
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

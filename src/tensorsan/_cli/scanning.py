@@ -1,5 +1,6 @@
 """What `tensorsan scan` does once its words are parsed."""
 
+import gc
 import os
 import sys
 import time
@@ -33,6 +34,7 @@ def scan_and_print(
                 save(report)
         finally:
             print_report(report, sys.stdout, verbose=everything)
+        gc.freeze()  # the process is about to end, and a last collection would only delay that
     return status_of(report)
 
 

@@ -47,7 +47,9 @@ class Results(NamedTuple):
         self.tallies[number] = tally
 
     def absorb(self, other: Results) -> None:
-        for number, tally in other.tallies.items():
+        both = [(number, self.tallies[number]) for number in other.tallies if number in self.tallies]
+        self.tallies.update(other.tallies)
+        for number, tally in both:
             self.add(number, tally)
         self.failures.update(other.failures)
 
@@ -113,7 +115,7 @@ def _jobs(tensors: Sequence[Tensor], total: int, rank: int, ranks: int) -> Itera
             divisible = length > limit and isinstance(part, Extent) and isinstance(part.source, File)
             for piece in part.split(limit) if divisible else (part,):  # type: ignore[union-attr]
                 offset = (piece.start - part.start) // 8 if divisible else 0  # type: ignore[union-attr]
-                piece_bytes = piece.bytes
+                piece_bytes = piece.bytes if divisible else length
                 if begin <= position + offset + (piece_bytes - 1) // 2 < end:
                     job.append((number, piece))
                     size += piece_bytes
@@ -128,6 +130,9 @@ def _run(job: Job, buffer: _Buffer, stop: threading.Event) -> Results:
     results = Results({}, {})
     for number, part in job:
         try:
+            if type(part) is Extent and part.span <= 8 * _PIECE_BYTES:
+                results.add(number, buffer.census(part))
+                continue
             for extent in part.find() if isinstance(part, Deferred) else (part,):
                 for piece in extent.split(_PIECE_BYTES):
                     if stop.is_set():
@@ -167,7 +172,7 @@ class _Buffer:
         if source is not self._source or begin < self._begin or end > self._end:
             self._fill(source, begin, end)
         counts = cpu.count(self._address, storage_code(storage), shape, strides, None, start - 8 * self._begin)
-        first = unravel(counts[7], shape)
+        first = None if counts[7] < 0 else unravel(counts[7], shape)
         if first and origin:
             first = tuple(map(operator.add, first, origin))
         return math.prod(shape), *counts[:7], first

@@ -56,8 +56,9 @@ class Listing:
         return self.add_parts(name, extent.storage.format.name, extent.shape, (extent,))
 
     def add_parts(self, name: str, dtype: str, shape: Index, parts: Sequence[Extent | Deferred]) -> Tensor:
-        self.expect(len(self.tensors) + 1)
-        limits.within(limits.NAME_LENGTH, len(name), "characters in a name")
+        if len(self.tensors) >= limits.TENSORS or len(name) > limits.NAME_LENGTH:
+            self.expect(len(self.tensors) + 1)
+            limits.within(limits.NAME_LENGTH, len(name), "characters in a name")
         name = name or os.path.splitext(os.path.basename(self.path))[0]
         self.tensors.append(tensor := Tensor(self.shown, name, dtype, shape, parts))
         return tensor

@@ -73,7 +73,7 @@ class Plan:
         return note.tensor is None or (self._wants(note.tensor) and not self._allow.match(note.tensor))
 
     def _idle_patterns(self) -> Iterator[Note]:
-        names = [tensor.name for tensor in self._every]
+        names = [tensor.name for tensor in self._every] if self._include or self._exclude else []
         for option, patterns in {"include": self._include, "exclude": self._exclude}.items():
             yield from (Note(f"the {option} pattern {text!r} matches no tensor") for text in patterns.unused(names))
 

@@ -43,7 +43,7 @@ def read(region: Region, listing: Listing, name: str) -> None:
             extent = dense(Region(source, start + begin, end - begin), stored, as_index(shape))
             if extent.bytes != end - begin:
                 raise limits.damaged(f"{key} has {end - begin:,} bytes, but its shape and type take {extent.bytes:,}")
-            listing.add(joined(name, key), extent)
+            listing.add_parts(joined(name, key) if name else key, stored.format.name, extent.shape, (extent,))
     if position > size:
         raise limits.cut_short(position - size, exact=True)
     if position < size:

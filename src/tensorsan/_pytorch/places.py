@@ -194,7 +194,9 @@ class Places:
 
 def live_objects(kind: type[_T]) -> Iterator[_T]:
     """A walk over the whole heap: for a finding, not for a step."""
-    return (item for item in gc.get_objects() if issubclass(type(item), kind))
+    # The loop stays in C, and goes by real types: `isinstance` would wake lazy proxies.
+    heap = gc.get_objects()
+    return itertools.compress(heap, map(type.__subclasscheck__.__get__(kind), map(type, heap)))
 
 
 def path_of(module: torch.nn.Module) -> str:

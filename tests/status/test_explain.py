@@ -1,8 +1,10 @@
 """`explain`, on real logs and on each library's wording. logs/ has the output of failing.py on an H100."""
 
+import gzip
 import io
 import json
 import random
+import re
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +15,7 @@ from nvmath.bindings import cublas
 from commands import TENSORSAN, call
 from tensorsan import status
 from tensorsan.status import _lines
+from tensorsan.status._phrases import PHRASES
 from tensorsan.status._table import tables
 
 LOGS = Path(__file__).with_name("logs")
@@ -95,7 +98,68 @@ WORDINGS = {
     "[TRT] [E] Error Code 2: OutOfMemory (Requested size was 8 bytes.)": "cuda 2, tensorrt 2",
     "[TRT] [E] IExecutionContext::setInputShape: Error Code 3: API Usage Error (Parameter check failed)": "tensorrt 3",
     "engine.cpp (9) - Cudnn Error in execute: 8 (CUDNN_STATUS_EXECUTION_FAILED)": "cudnn8 8",
+    "[TRT] [E] 3: [executionContext.cpp::setBindingDimensions::9] Parameter check failed": "tensorrt 3",
+    "[E] [TRT] 4: no profile": "tensorrt 4",
+    "[E] Error[10]: no implementation": "tensorrt 10",
+    "[TensorRT] ERROR: INVALID_ARGUMENT: no such binding": "tensorrt 3",
+    "The engine plan file is generated on an incompatible device": "tensorrt 6",
+    "getPluginCreator could not find plugin: Mine version: 1": "tensorrt 3",
+    "x.cu:1: f: block: [1,0,0], thread: [0,0,31] Assertion false failed.": "cuda 710",
+    "Assertion `srcIndex < srcSelectDimSize` failed.": "cuda 710",
+    "x.hip:1: f: Device-side assertion `t >= 0' failed.": "hip 710",
+    "=== CUDA error: out of memory ===": "cuda 2",
+    "CUDA out of memory. To avoid this, use less.": "cuda 2",
+    "torch.OutOfMemoryError: Allocation on device": "cuda 2",
+    "Allocator (GPU_0_bfc) ran out of memory trying to allocate 2GiB": "cuda 2",
+    "RuntimeError: CUDA failed with error out of memory": "cuda 2",
+    "RuntimeError: CUDA error: all CUDA-capable devices are busy or unavailable": "cuda 46",
+    "RuntimeError: CUDA driver initialization failed, you might not have a CUDA gpu.": "cuda 3",
+    "LogicError: cuMemcpyHtoDAsync failed: invalid argument": "cuda_driver 1",
+    "operation gpuGetLastError() failed: out of memory": "cuda 2",
+    "NCCL operation ncclGroupEnd() failed: unhandled system error": "nccl 2",
+    "failed to create cublas handle: the library was not initialized": "cublas 1",
+    "operation gpusolverDnCreate(&handle) failed: cuSolver internal error": "cusolver 7",
+    "cuSolver has not been initialized": "cusolver 1",
+    "cuSolver allocation failed": "cusolver 2",
+    "cuSolver invalid value error": "cusolver 3",
+    "cuSolver execution failed": "cusolver 6",
+    "FAILED_PRECONDITION: DNN library initialization failed.": "cudnn 1001",
+    "Loaded runtime CuDNN library: 9.1.0 but source was compiled with: 9.8.0.": "cudnn 1002",
+    "RuntimeError: cuDNN version incompatibility: PyTorch was compiled against": "cudnn 1002",
+    "RuntimeError: Unable to find a valid cuDNN algorithm to run convolution": "cudnn 3000",
+    "RuntimeError: GET was unable to find an engine to execute this computation": "cudnn 3000",
+    "cuDNN Frontend error: No execution plans support the graph.": "cudnn 3000",
+    "cupy.cuda.compiler.CompileException: k.cu(3): error": "nvrtc 6",
+    "nvrtc: error: invalid value for --gpu-architecture (-arch)": "nvrtc 5",
+    "nvrtc: error: failed to open libnvrtc-builtins.so.13.0.": "nvrtc 7",
+    "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=4, OpTy": "nccl 8",
+    "WorkNCCL(OpType=BROADCAST, Timeout(ms)=9) ran for 10 milliseconds before timing out.": "nccl 8",
+    "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000": "nccl 5",
+    "host:1:2 [0] shm.cc:7 NCCL WARN Error: failed to extend /dev/shm/nccl-a to 9 bytes": "nccl 2",
+    "host:1:2 [0] socket.cc:5 NCCL WARN socketProgress: Connection closed by remote peer": "nccl 6",
+    "ROCm error: invalid device function": "hip 98",
+    "RuntimeError: No HIP GPUs are available": "hip 100",
+    "Memory access fault by GPU node-1 (Agent handle: 0x55) on address 0x7f.": "hip 700",
+    "rocBLAS error: Cannot read library/TensileLibrary.dat: No such file or directory": "rocblas 15",
+    NUMERICS.format("Input", 1, 0, 0): "rocblas 13",
+    "CUDA error: HIPBLAS_STATUS_NOT_INITIALIZED when calling `hipblasSgemm()`": "rocblas 1",
+    "CUDA error: HIPBLAS_STATUS_NOT_SUPPORTED when calling `hipblasSgemm()`": "rocblas 2",
+    "CUDA error: HIPBLAS_STATUS_ALLOC_FAILED when calling `hipblasSgemm()`": "rocblas 5",
+    "CUDA error: HIPBLAS_STATUS_INTERNAL_ERROR when calling `hipblasSgemm()`": "rocblas 6",
+    "CUDA error: HIPBLAS_STATUS_INVALID_VALUE when calling `hipblasSgemm()`": "rocblas 11",
     # None of these is a GPU library's failure.
+    "hip error 12 mm, Hip error: 45, cuda error 12%, cuda error 3/100": "",
+    "test_memory.py::test_retry[CUDA_ERROR_OUT_OF_MEMORY] PASSED": "",
+    "    if status == runtime.cudaError_t.cudaErrorMemoryAllocation:": "",
+    '    if "CUDA out of memory" in str(error):': "",
+    "If you see CUDA out of memory, lower the batch size": "",
+    "Allocator (GPU_0_bfc) ran out of memory trying to allocate 2GiB. The caller says this is not a failure": "",
+    "UserWarning: Plan failed with a cudnnException: cudnn_status: CUDNN_STATUS_NOT_SUPPORTED": "",
+    "[12:00:01] Assertion `x > 0` holds": "",
+    "Error Code 5: Access is denied": "",
+    "job ended with STATUS_FAILURE; cuda error checking is on": "",
+    "has_NaN 10 columns; Duplicate GPU detected: False": "",
+    "open() failed: invalid argument": "",
     NUMERICS.format("Input", 0, 0, 0): "",
     "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.": "",
     "cudaStreamQuery returned cudaErrorNotReady, and cublasCreate CUBLAS_STATUS_SUCCESS": "",
@@ -127,6 +191,37 @@ def test_real_logs(name):
 def test_wordings_at_every_alignment(line):
     for shift in range(4):
         assert codes(in_log(f"start\n{' ' * shift}{line}\nend")) == WORDINGS[line]
+
+
+def test_every_phrase_has_a_wording_above():
+    assert not [phrase for phrase in PHRASES if not any(re.search(phrase.pattern, line) for line in WORDINGS)]
+
+
+def test_a_long_message_needs_no_library_before_it():
+    long = [each for each in tables()["cuda"].by_code.values() if each.meaning and len(each.message) > 28]
+    found = in_log("\n".join(f"launch: {each.message}" for each in long))
+    assert {each.message for each in found} == {each.message for each in long if each.failure}
+
+
+@pytest.mark.parametrize(
+    ("cause", "sequel", "expected"),
+    [
+        (
+            "[TRT] [E] 6: The engine plan file is not compatible with this version of TensorRT",
+            "[TRT] [E] 4: [runtime.cpp::load::5] Error Code 4: Internal Error (Engine deserialization failed.)",
+            "tensorrt 6, tensorrt 4",
+        ),
+        (
+            "Could not create cudnn handle: CUDNN_STATUS_INTERNAL_ERROR",
+            "DNN library initialization failed.",
+            "cudnn 4000, cudnn 1001",
+        ),
+    ],
+)
+def test_a_line_that_sums_up_is_an_echo(cause, sequel, expected):
+    found = in_log(f"{cause}\n{sequel}")
+    assert (codes(found), [each.echo for each in found]) == (expected, [False, True])
+    assert not in_log(sequel)[0].echo
 
 
 def test_every_name_and_every_errors_own_text_is_found():
@@ -246,6 +341,12 @@ def test_memory_does_not_grow_with_the_log(stretch):
         (io.StringIO("CUDA error: out of memory"), None, "cuda 2"),
         ("CUDA error: out of memory", "nccl", ""),
         (str(LOGS / "ctypes_cudnn.log"), None, "cudnn 2000"),
+        ("cuBLAS 13", None, "cublas 13"),
+        ("cuda driver 700", None, "cuda_driver 700"),
+        ("error code 700", "hip", "hip 700"),
+        ("cuda out of memory", None, "cuda 2"),
+        (io.StringIO("all is well\nif status == cudaErrorAssert:\n"), None, ""),
+        ("status ok", None, ""),
         (98765, None, ""),
         ("", None, ""),
         ("error", None, ""),
@@ -280,6 +381,7 @@ def test_the_command_on_several_logs(tmp_path):
         (["-1", "--library", "cublas"], "-1 is not a known status of cuBLAS"),
         (["absent.log"], "'absent.log' is not a file"),
         (["clean.json", "absent.log"], "cannot read absent.log"),
+        (["old.log.gz"], "old.log.gz is compressed; pipe it in: zcat"),
         (["."], "cannot read .: Is a directory"),
         (["--library", "metal", "1"], "unknown library 'metal'"),
         (["clean.json", "--json", "clean.json"], "which is the log to explain"),
@@ -287,6 +389,7 @@ def test_the_command_on_several_logs(tmp_path):
 )
 def test_the_command_says_why_it_explained_nothing(tmp_path, words, complaint):
     (tmp_path / "clean.json").write_text("{}")
+    (tmp_path / "old.log.gz").write_bytes(gzip.compress(b"CUDA error 2"))
     done = explain(tmp_path, *words)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and complaint in done.stderr
     assert (tmp_path / "clean.json").read_text() == "{}"

@@ -22,6 +22,7 @@ from tensorsan.status._table import number_in
 
 # A pasted message, or a negative code, may start with a dash.
 CONTEXT = {"ignore_unknown_options": True}
+_UNPACKERS = {".gz": "zcat", ".bz2": "bzcat", ".xz": "xzcat", ".zst": "zstdcat", ".zip": "unzip -p"}
 
 
 def explain(
@@ -69,6 +70,9 @@ def _subject(words: list[str], json: Path | None) -> str | list[Log]:
             return text
         missing = next(word for word in words if word != "-" and word not in files)
         raise TensorsanError(f"cannot read {missing}: No such file or directory")
+    for file in files:
+        if unpacker := _UNPACKERS.get(Path(file).suffix):
+            raise TensorsanError(f"{file} is compressed; pipe it in: {unpacker} FILE | tensorsan explain -")
     if json and json.exists() and any(json.samefile(file) for file in files):
         raise TensorsanError(f"will not write to {json}, which is the log to explain")
     return [sys.stdin.buffer if word == "-" else Path(word) for word in words]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import operator
 import os
+import re
 import traceback
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -19,6 +20,10 @@ Log = os.PathLike[str] | IO[bytes] | io.TextIOWrapper | io.StringIO
 
 _LONGEST_PHRASE = 1000
 _SHORTEST_PART = 12
+_TYPED = re.compile(
+    rf"(?:({'|'.join(sorted(LIBRARIES, reverse=True)).replace('_', '[_ ]')}) )?(?:(?:error|status|code):? )*(.+)"
+)
+"""Such as "cublas 13", "error 700" or "cuda out of memory"."""
 
 
 def explain(
@@ -58,6 +63,10 @@ def _explain_text(text: str, libraries: list[str]) -> tuple[Explanation, ...]:
         return exact
     if found := tuple(each for each in explain_log(text) if each.library in libraries):
         return found
+    if typed := _TYPED.fullmatch(phrase.lower()):
+        named = [each for each in libraries if not typed[1] or each == library_named(typed[1])]
+        if loose := _by_number_or_name(typed[2], named) or _by_loose_words(typed[2], named):
+            return _listed(loose)
     return _listed(_by_loose_words(phrase.lower(), libraries))
 
 

@@ -7,6 +7,7 @@ eight bytes long, and NumPy looks them up as integers.
 from __future__ import annotations
 
 import codecs
+import itertools
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -38,8 +39,22 @@ def _slots(words: NDArray[Any]) -> NDArray[Any]:
     return slots
 
 
+def _homes(words: NDArray[Any], factor: int) -> NDArray[Any]:
+    """A 16-bit hash of eight bytes."""
+    homes: NDArray[Any] = (words * np.uint64(factor) >> np.uint64(48)).view(np.int64)
+    return homes
+
+
 _SPACING, _PARAMETERS = _among(b"\t\n\r"), _among(b"0123456789;:?")
-_CUES = np.sort(np.frombuffer("".join(cues()).encode(), "<u8") | np.uint64(_CASE_BITS))
+_CUES = np.frombuffer("".join(cues()).encode(), "<u8") | np.uint64(_CASE_BITS)
+# The first factor that gives each cue a home of its own.
+_FACTOR = next(
+    factor
+    for factor in (pow(0x9E3779B97F4A7C15, power, 1 << 64) for power in itertools.count(1))
+    if len(set(_homes(_CUES, factor).tolist())) == len(set(_CUES.tolist()))
+)
+_CUE_AT_HOME = np.zeros(1 << 16, np.uint64)
+_CUE_AT_HOME[_homes(_CUES, _FACTOR)] = _CUES
 # Wherever a cue lies, one of its first four runs of four bytes is aligned. For each slot: a bit for each such offset.
 _OFFSETS = np.zeros(1 << 16, np.uint8)
 for _offset in range(4):
@@ -112,7 +127,7 @@ def _cues_in(text: bytes, start: int, stop: int) -> NDArray[np.intp]:
     places = 4 * aligned[bits >> 3] + (bits & 7) - 3
     places = places[slice(*np.searchsorted(places, [start, min(stop, len(text) - CUE_LENGTH + 1)]))]
     words = np.ndarray(len(text) - CUE_LENGTH + 1, "<u8", text, strides=(1,))[places] | np.uint64(_CASE_BITS)
-    found: NDArray[np.intp] = places[_CUES.take(np.searchsorted(_CUES, words), mode="clip") == words]
+    found: NDArray[np.intp] = places[_CUE_AT_HOME.take(_homes(words, _FACTOR)) == words]
     return found
 
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from tensorsan.status._lines import REACH, Block
@@ -70,7 +69,7 @@ def repeats_in(block: Block) -> Iterator[Repeats]:
 def _rows(data: NDArray[np.uint8], starts: NDArray[np.intp], ends: NDArray[np.intp]) -> NDArray[np.uint8]:
     """A row for each stretch, padded with nulls. `data` has one byte before the block's own."""
     width = -(-int((ends - starts).max()) // 4) * 4
-    rows: NDArray[np.uint8] = sliding_window_view(data, width)[starts + 1]
+    rows = _windows(data, starts + 1, width)
     rows *= _masks(ends - starts, width)
     return rows
 
@@ -78,5 +77,10 @@ def _rows(data: NDArray[np.uint8], starts: NDArray[np.intp], ends: NDArray[np.in
 def _masks(lengths: NDArray[np.intp], width: int) -> NDArray[np.uint8]:
     """Rows that start with that many ones. Copying them is quicker than comparing."""
     ones_then_zeros = np.repeat(np.array([1, 0], np.uint8), width)
-    masks: NDArray[np.uint8] = sliding_window_view(ones_then_zeros, width)[width - lengths]
-    return masks
+    return _windows(ones_then_zeros, width - lengths, width)
+
+
+def _windows(data: NDArray[np.uint8], starts: NDArray[np.intp], width: int) -> NDArray[np.uint8]:
+    """NumPy copies a row quickest when it is a single item."""
+    items = np.ndarray(data.size - width + 1, f"V{width}", data, strides=(1,))[starts]
+    return items.view(np.uint8).reshape(-1, width)

@@ -135,6 +135,8 @@ def call(function: Any, *arguments: object) -> Any:
 
 
 def _fail(what: str, status: int) -> NoReturn:
-    result = driver.CUresult(status)
-    _, meaning = driver.cuGetErrorString(result)
-    raise TensorsanError(f"{what} failed with {result.name}: {(meaning or b'no description').decode()}")
+    # The tables are read only at a failure.
+    from tensorsan.status._libraries import heading
+    from tensorsan.status._table import status_of
+
+    raise TensorsanError(f"{what} failed with {heading(status_of('cuda_driver', int(status)))}")

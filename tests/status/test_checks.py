@@ -209,3 +209,12 @@ def test_the_log_variable_adds_no_handler(tmp_path, level, expected):
     done = python(tmp_path, program, TENSORSAN_LOG=level)
     assert done.stdout == f"{logging.WARNING} []\n"
     assert done.stderr.startswith(expected) and done.stderr.count("\n") == bool(level)
+
+
+def test_no_kind_of_false_passes_for_a_success():
+    assert [status.returns_status(lambda each=each: each)() for each in (np.True_, np.False_)] == [0, 1]
+    assert status.require(np.True_, "parsing") and status.require(0, "counting") == 0
+    with pytest.raises(status.TensorRTError):
+        status.require(np.False_, "parsing")
+    with pytest.raises(TypeError, match="use require"):
+        status.errcheck("cuda")(False, None, ())

@@ -347,6 +347,7 @@ def test_memory_does_not_grow_with_the_log(stretch):
         ("cuda out of memory", None, "cuda 2"),
         (io.StringIO("all is well\nif status == cudaErrorAssert:\n"), None, ""),
         ("status ok", None, ""),
+        ([str(LOGS / "ctypes_cudnn.log")], None, "cudnn 2000"),
         (98765, None, ""),
         ("", None, ""),
         ("error", None, ""),

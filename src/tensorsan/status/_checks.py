@@ -9,7 +9,7 @@ from typing import Any, Literal, ParamSpec
 
 from tensorsan._log import log
 from tensorsan.status._errors import PluginError
-from tensorsan.status._failing import fail
+from tensorsan.status._failing import fail, is_boolean
 from tensorsan.status._libraries import LIBRARIES, library_named, library_of
 from tensorsan.status._model import Status
 from tensorsan.status._table import lookup, status_of
@@ -48,7 +48,7 @@ def errcheck(library: str, *, on_fault: OnFault = "raise") -> Callable[[Any, Any
     _validate(on_fault)
 
     def check_call(result: Any, function: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        if result != 0:
+        if result != 0 or result is False:
             _judge(result, library, getattr(function, "__name__", None), on_fault)
         # This tells ctypes to return what it would have without us.
         return arguments
@@ -79,7 +79,7 @@ def returns_status(callback: Callable[P, object]) -> Callable[P, int]:
     def call(*args: P.args, **kwargs: P.kwargs) -> int:
         try:
             result = callback(*args, **kwargs)
-            if isinstance(result, bool):
+            if is_boolean(result):
                 return _SUCCESS if result else _FAILURE
             return _SUCCESS if result is None else index(result)  # type: ignore[arg-type]
         # C can take no exception, not even Ctrl-C: ctypes would print it and return an arbitrary number.
@@ -128,7 +128,7 @@ def _number(code: Any) -> int:
     if type(code).__module__ == "ctypes":
         code = getattr(code, "value", code)
     # False is how TensorRT fails, and must not pass for a zero.
-    if code is None or isinstance(code, bool):
+    if code is None or is_boolean(code):
         raise TypeError(f"{code} is not a status; use require() for a call that fails by returning None or False")
     if not hasattr(code, "__index__"):
         raise TypeError(f"a status is an enum, an integer or a tuple that starts with one, not {code!r}")

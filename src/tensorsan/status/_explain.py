@@ -16,7 +16,7 @@ from tensorsan.status._libraries import LIBRARIES, library_named, library_of
 from tensorsan.status._model import Explanation, Status
 from tensorsan.status._table import find, number_in, spelling, tables
 
-Log = os.PathLike[str] | IO[bytes] | io.TextIOWrapper | io.StringIO
+Log = str | os.PathLike[str] | IO[bytes] | io.TextIOWrapper | io.StringIO
 
 _LONGEST_PHRASE = 1000
 _SHORTEST_PART = 12
@@ -98,7 +98,7 @@ def _read(logs: list[Log]) -> tuple[tuple[Explanation, ...], str | None]:
 
     tally = Tally()
     for log in logs:
-        if isinstance(log, os.PathLike):
+        if isinstance(log, str | os.PathLike):
             with open(log, "rb") as file:
                 tally.read(file, os.fspath(log))
         elif isinstance(log, io.StringIO):

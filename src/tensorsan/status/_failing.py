@@ -10,6 +10,11 @@ from tensorsan.status._libraries import LIBRARIES, RESTART, heading
 from tensorsan.status._model import Status
 
 
+def is_boolean(value: object) -> bool:
+    """Python's or NumPy's, which is no subclass of it."""
+    return type(value).__name__ in ("bool", "bool_")
+
+
 def fail(
     status: Status, message: str | None, on_fault: str, logged: Sequence[str] = (), cause: Status | None = None
 ) -> None:

@@ -5,7 +5,7 @@ import threading
 from typing import TypeVar
 
 from tensorsan.status._explain import explain_log
-from tensorsan.status._failing import fail
+from tensorsan.status._failing import fail, is_boolean
 from tensorsan.status._table import lookup
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ def remember(error: str) -> None:
 
 def require(obj: T | None, what: str) -> T:
     """Return `obj`, unless it is None or False: then raise TensorRTError with the errors since the last `require`."""
-    if obj is not None and obj is not False:
+    if obj is not None and not (is_boolean(obj) and not obj):
         if _errors:
             _take(threading.get_ident())
         return obj

@@ -20,7 +20,7 @@ from tensorsan.status._model import Explanation
 SCHEMA = 1
 
 renderers: dict[Literal["html", "text"], Callable[[Report], str]] = {}
-"""How a report shows itself in a notebook. They lie a layer above, and register here when they are loaded."""
+"""How a report shows itself. They lie a layer above, and register here when they are loaded."""
 
 
 class ReportError(TensorsanError):
@@ -51,12 +51,15 @@ class Report:
             return "findings"
         return "incomplete" if self.unchecked else "clean"
 
+    def __str__(self) -> str:
+        return renderers.get("text", repr)(self)
+
     def _repr_html_(self) -> str | None:
         return renderers["html"](self) if "html" in renderers else None
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
         # A notebook saves this beside the page, and `repr` would spell out every tensor of a scan.
-        printer.text(renderers.get("text", repr)(self))
+        printer.text(str(self))
 
     def to_json(self) -> str:
         """Return strict JSON: a non-finite number is the string "nan", "inf" or "-inf"."""

@@ -64,6 +64,39 @@ def test_a_donated_key_comes_back_too():
     assert jax.random.key_data(key).tolist() == [0, 3]
 
 
+@pytest.mark.parametrize("wrap", [lambda step: step, lambda step: lambda *args: step(*args)])
+def test_state_that_starts_as_python_and_numpy_values_comes_back_too(wrap):
+    step = jax.jit(lambda state, x: (state[0] + 1, state[1] + jnp.log(x)), donate_argnums=0)
+    guarded, state = ts.guard(on_fault="skip")(wrap(step)), (0, table())
+    for x in (1.0, 1.0, -1.0, 1.0):
+        state = guarded(state, x) or state
+    assert (int(state[0]), np.asarray(state[1]).tolist()) == (3, table().tolist())
+
+
+def test_a_step_whose_argument_is_gone_is_not_skipped(tmp_path):
+    def step(params, x):
+        return (STEPS["jitted"] if x.any() else donating)(params, x)
+
+    with pytest.raises(ts.NumericsError, match="no copy"):
+        train(ts.guard(on_fault="skip", dump=tmp_path)(step), [table(1), POISON])
+    assert list(np.load(tmp_path / "step-000001/arguments.npz")) == ["x"]
+
+
+def test_state_in_an_attribute_is_checked_and_cannot_be_skipped():
+    class Trainer:
+        @ts.guard(on_fault="skip")
+        def step(self, x):
+            self.params, loss = STEPS["jitted"](self.params, x)
+            return loss
+
+    trainer = Trainer()
+    trainer.params = {"w": jnp.asarray(table())}
+    trainer.step(jnp.asarray(table(1)))
+    with pytest.raises(ts.NumericsError, match=r"(?s)NaN in self.params\['w'\].*singular_derivative.*in place"):
+        trainer.step(jnp.asarray(POISON))
+    assert np.isnan(trainer.params["w"]).any()
+
+
 def test_too_many_skips_in_a_row():
     with pytest.raises(ts.NumericsError, match="max_skips=1"):
         train(ts.guard(on_fault="skip", max_skips=1)(donating), [POISON, table(), POISON, POISON])

@@ -4,6 +4,7 @@ import dataclasses
 import subprocess
 import sys
 import types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -154,6 +155,40 @@ def test_a_bad_weight_is_named():
     assert (finding.cause, finding.origin.tensor) == ("bad_weight", "params['third']")
 
 
+def test_weights_that_are_no_arguments_are_named_too():
+    params = {"w": jnp.full((4, 4), jnp.nan)}
+
+    class Layer(Plain):
+        def forward(self, x):
+            return x @ self.y
+
+    for target, name in [(jax.jit(lambda x: x @ params["w"]), "params['w']"), (Layer(params["w"]).forward, "model.y")]:
+        finding = finding_of(target, (table(),))
+        assert (finding.cause, finding.origin.tensor) == ("bad_weight", name)
+
+
+@pytest.mark.parametrize(
+    "program", [lambda batch: jnp.exp(batch["weights"]), lambda model_inputs: jnp.exp(model_inputs["weights"])]
+)
+def test_data_is_not_taken_for_weights(program):
+    assert finding_of(program, ({"weights": table() * np.nan},)).cause == "bad_input"
+
+
+def test_a_gradient_is_blamed_on_a_forward_pass_that_failed_too():
+    finding = finding_of(jax.jit(jax.grad(lambda x: jnp.where(CAUSAL, x, 0).sum() / 0.0)), (table(),))
+    assert (finding.cause, finding.origin.phase) == ("division_by_zero", "forward")
+    finding = finding_of(jax.grad(lambda x: (1 / x).sum()), (table() * CAUSAL,))
+    assert (finding.origin.phase, finding.evidence) == ("forward", "1 / 0 at [0, 1]")
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function])
+def test_a_value_that_reaches_the_loss_was_not_discarded(wrap):
+    gradient = jax.grad(lambda x: jax.nn.logsumexp(jnp.sqrt(x), axis=1).sum())
+    finding = finding_of(wrap(gradient), (table(),))
+    assert (finding.cause, finding.origin.op, finding.origin.phase) == ("domain_error", "sqrt", "forward")
+    assert "discarded" not in [link.role for link in finding.chain]
+
+
 @jax.jit
 def scoped(x):
     with jax.named_scope("encoder"), jax.named_scope("head"):
@@ -209,6 +244,41 @@ def test_what_is_out_of_sight_is_never_clean(name):
 def test_numpy_is_not_called_clean():
     assert ts.locate(np.log, (table(),)).unchecked[0].why == "it ran no PyTorch op and no JAX op"
     assert "came from NumPy" in ts.locate(lambda x: np.log(jnp.tanh(x)), (table(),)).unchecked[0].why
+
+
+def test_an_accident_that_only_numpy_reads_is_not_called_clean():
+    (part,) = ts.locate(lambda x: str(np.mean(np.asarray(jnp.log(x)))), (table(),)).unchecked
+    assert part.what.startswith(f"the NaN in the result of {__file__}:")
+    assert ts.locate(lambda x: jnp.where(x > 0, jnp.log(x), 0.0), (table(),)).verdict == "clean"
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function])
+@pytest.mark.parametrize(
+    "constant",
+    [
+        lambda: jnp.full(4, 1e5, "float16"),
+        lambda: jnp.float16(1e5),
+        lambda: jnp.array([1, 1e5, 1, 1], "float16"),
+        lambda: jnp.ones(4, "float16") * 100_000,
+    ],
+)
+def test_a_constant_that_overflows_in_numpy_is_no_sentinel(constant, wrap):
+    program = wrap(lambda x: x + constant())
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(2):
+            finding = finding_of(program, (table().astype(np.float16),))
+            assert (finding.cause, finding.origin.line) == ("cast_overflow", constant.__code__.co_firstlineno)
+
+
+def test_a_mask_may_overflow_and_numpy_still_warns():
+    with pytest.warns(RuntimeWarning, match="^overflow encountered in cast$"):
+        report = ts.locate(lambda: jax.nn.softmax(jnp.triu(jnp.full((4, 4), -1e9, "float16"), 1)))
+    assert report.verdict == "clean"
+
+
+def test_the_log_determinant_of_a_singular_matrix():
+    finding = finding_of(jnp.linalg.slogdet, (np.diag(np.float32([1, 0, 1, 1])),))
+    assert (finding.origin.op, finding.cause, "singular" in finding.fix) == ("slogdet", "division_by_zero", True)
 
 
 def test_an_error_is_passed_on_and_leaves_jax_as_it_was():

@@ -11,6 +11,7 @@ def test_what_is_patched_is_there():
     assert isinstance(private.array.ArrayImpl._value, property)
     assert jax.lax.convert_element_type_p in private.partial_eval.const_fold_rules
     assert private.ad.custom_lin_p in {*private.ad.primitive_transposes, *private.ad.fancy_transposes}
+    assert callable(private.lax._convert_element_type)
     assert jax.extend.core.get_opaque_trace_state()._trace_ref is private.core.eval_trace._weakref
 
 

@@ -17,10 +17,14 @@ from tensorsan._jax.places import Site
 from tensorsan._origin.judge import Judge
 from tensorsan._origin.ops import RECOUNT, Role, Rule
 from tensorsan._origin.strands import Birth
-from tensorsan._origin.tape import MASKS, Event, Value, When, Writer
+from tensorsan._origin.tape import MASKS, NUMBERS, Event, Value, When, Writer
 
 _MOST_ALIKE = 3
-_WEIGHTS = re.compile(r"param|weights?\b|variables|model|kernel|\bbias", re.IGNORECASE)
+# The first word of a path that matches tells data from weights.
+_WORDS = re.compile(
+    r"(?P<data>\bbatch\b|model_input|(sample|loss|class|label)_weight)|param|weights?\b|variables|model|kernel|\bbias",
+    re.IGNORECASE,
+)
 
 
 class Arrivals:
@@ -78,8 +82,16 @@ class Arrivals:
         record.value = value
         return value
 
+    def overflowed(self, array: Any, site: Site) -> Value:
+        """The value of a constant that was finite as the program wrote it."""
+        value, when = value_of(array, NUMBERS), self._when._replace(phase=site.phase)
+        event = Event("a constant", RECOUNT, site, when, (), [value])
+        event.writer = Writer("a constant", site, when, "cast_overflow")
+        self._judge.event(event)
+        return value
+
     def _enter(self, value: Value, name: str | None, site: Site, writer: Writer | None) -> None:
-        if name and _WEIGHTS.search(name):
+        if name and _is_weight(name):
             site.tensor = name
         event = Event("an input", RECOUNT, site, self._when, (), [value])
         event.writer = writer or Writer(
@@ -88,6 +100,22 @@ class Arrivals:
         self._judge.event(event)
         if name:
             self.names.update({strand.birth: name for strand in value.strands})
+
+
+def _is_weight(path: str) -> bool:
+    return bool((word := _WORDS.search(path)) and not word["data"])
+
+
+def own_weights(target: Any) -> dict[str, Any]:
+    """The weights that a callable has without being given them: a module's own, or those that a function names."""
+    function = inspect.unwrap(target)
+    if not inspect.isfunction(function):
+        return {"model": getattr(function, "__self__", function)}
+    try:
+        named = inspect.getclosurevars(function)
+    except ValueError:  # one of its variables is not bound yet
+        return {}
+    return {name: value for name, value in {**named.globals, **named.nonlocals}.items() if _is_weight(name)}
 
 
 def named_arguments(target: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -25,6 +25,7 @@ _JITTED = type(jax.jit(abs))
 _COMPILED = _JITTED, jax.stages.Compiled
 _MOST_PATTERNS = 1024
 _HARMED = Note("the step updates its arguments in place, so they are harmed, and it cannot be skipped")
+_LOST = Note("the step deleted an argument of which there is no copy, so it cannot be skipped")
 
 
 def claims(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -42,7 +43,7 @@ class _Guard:
         self._pure = isinstance(step, _COMPILED)
         self._calls = 0
         self._donated: dict[Any, list[int]] = {}
-        """For each structure of arguments, the leaves that the step was seen to donate."""
+        """For each structure of arguments and types of its leaves, those that the step was seen to donate."""
         self._deliberate: set[replay.Pattern] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -50,27 +51,33 @@ class _Guard:
             raise TensorsanError("a guard needs real arrays: put @ts.guard() above @jax.jit, and not inside it")
         number, self._calls = self._calls, self._calls + 1
         leaves, structure = jax.tree.flatten((args, kwargs))
-        spares = self._spares(leaves, structure)
+        # A counter that starts as a Python 0, as in Flax's TrainState, is donated only once it is an array.
+        kind = structure, tuple(map(type, leaves))
+        spares = self._spares(leaves, structure, self._donated.get(kind))
+        objects = [] if self._pure else [(leaf.__dict__, dict(leaf.__dict__)) for leaf in leaves if _is_plain(leaf)]
         result = self._step(*args, **kwargs)
-        if structure not in self._donated:
-            self._donated[structure] = [index for index in spares if leaves[index].is_deleted()]
-        updated = [] if self._pure else _updated(leaves, (args, kwargs))
+        if kind not in self._donated:
+            self._donated[kind] = [index for index in spares if leaves[index].is_deleted()]
+        assignments = _assignments(objects)
+        updated = [] if self._pure else _updated(leaves, (args, kwargs, [each.new for each in assignments]))
         updated += [leaf[...] for leaf in leaves if type(leaf) is jax.Ref]
         if _is_suspect(result, updated):
             for index, spare in spares.items():
                 if leaves[index].is_deleted():
                     private.refill(leaves[index], spare)
             # What the step deletes only now and then is kept from now on.
-            self._donated[structure] += [index for index, leaf in enumerate(leaves) if is_deleted(leaf)]
-            call = replay.Call(self._step, leaves, structure, number, self._pure, in_place=bool(updated))
-            if self._is_fault(call, call.bad_leaves(result, args, kwargs)):
-                return None
+            self._donated[kind] += [index for index, leaf in enumerate(leaves) if is_deleted(leaf)]
+            call = replay.Call(self._step, leaves, structure, number, self._pure, bool(updated), assignments)
+            try:
+                if self._is_fault(call, call.bad_leaves(result, args, kwargs)):
+                    return None
+            finally:
+                call.redo_assignments()
         self._skips.in_a_row = 0
         return result
 
-    def _spares(self, leaves: Sequence[Any], structure: Any) -> dict[int, Any]:
+    def _spares(self, leaves: Sequence[Any], structure: Any, wanted: list[int] | None) -> dict[int, Any]:
         """Copies of what the step will donate, for a replay. Where only a call can tell, the first takes all."""
-        wanted = self._donated.get(structure)
         if wanted is None and isinstance(self._step, _JITTED):
             args, kwargs = jax.tree.unflatten(structure, leaves)
             donated = [info.donated for info in jax.tree.leaves(self._step.trace(*args, **kwargs).args_info)]
@@ -97,11 +104,11 @@ class _Guard:
                     )
                     log.warning(message, call.number, printable(", ".join(bad)))
             return False
-        if call.in_place:
-            report = dataclasses.replace(report, warnings=(_HARMED, *report.warnings))
+        if damage := _HARMED if call.in_place else _LOST if any(map(is_deleted, call.leaves)) else None:
+            report = dataclasses.replace(report, warnings=(damage, *report.warnings))
         if self._dump is not None:
             report = write_dump(self._dump, report, call.number, "jax", functools.partial(_save_arguments, call))
-        if call.in_place:
+        if damage:
             raise NumericsError(plain_text(report), report)
         self._skips.skip_or_raise(report, call.number)
         return True
@@ -111,6 +118,20 @@ def _updated(before: Sequence[Any], arguments: Any) -> list[Any]:
     """The leaves that a step has put into its arguments, as Flax's NNX does."""
     old = set(map(id, before))
     return [leaf for leaf in jax.tree.leaves(arguments) if id(leaf) not in old and isinstance(leaf, jax.Array)]
+
+
+def _is_plain(leaf: Any) -> bool:
+    return not _is_array(type(leaf)) and isinstance(getattr(leaf, "__dict__", None), dict)
+
+
+def _assignments(objects: Sequence[tuple[dict[str, Any], dict[str, Any]]]) -> list[replay.Assignment]:
+    """`objects` has each one's attributes, and a copy of them from before the step."""
+    return [
+        replay.Assignment(now, name, before.get(name), value)
+        for now, before in objects
+        for name, value in now.items()
+        if value is not before.get(name) and _updated((), value)
+    ]
 
 
 def _is_suspect(result: Any, updated: Sequence[Any]) -> bool:
@@ -147,6 +168,8 @@ def _copies(arrays: list[Any]) -> list[Any]:
 def _save_arguments(call: replay.Call, folder: Path) -> None:
     arrays: dict[str, Any] = {}
     for path, leaf in call.named_leaves():
+        if is_deleted(leaf):
+            continue
         is_key = jax.numpy.issubdtype(dtype_of(leaf), jax.dtypes.prng_key)
         array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
         # NumPy's files cannot name bfloat16 or a float8, and float32 holds each of their values.

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core
 
 from tensorsan._checks.jitted import CHECK
-from tensorsan._jax import ops, private
+from tensorsan._jax import kernels, ops, private
 from tensorsan._jax.arrays import Held, Record, literal
 from tensorsan._jax.places import Site
 from tensorsan._jax.recorder import Recorder
@@ -40,12 +40,7 @@ class Interpreter:
         if name in self._control:
             return self._control[name](params, operands, site)
         holds_code = any(core.jaxprs_in_params(params)) and not name.startswith(ops.COMBINERS)
-
-        def bind(*arrays: Any) -> list[Any]:
-            result = primitive.bind(*arrays, **primitive.get_bind_params(params))
-            return list(result) if primitive.multiple_results else [result]
-
-        results = (jax.jit(bind) if holds_code else bind)(*(held.array for held in operands))
+        results = kernels.run(primitive, params, [held.array for held in operands], holds_code)
         if name in ops.PRINTS:
             for held in operands:
                 recorder.judge.read(recorder.value(held, site), "printed", site, recorder.when(site))

@@ -66,6 +66,12 @@ PRINTS = frozenset({"debug_print", "debug_callback"})
 
 KEEP_A_CONSTANT = frozenset({*_LIKE["clone"].split(), "convert_element_type"}) - {"concatenate", "stack"}
 
+_EXACT = """add add_any sub mul div neg abs sqrt square integer_pow max min reduce_max reduce_min eq ne lt le gt ge
+    and or not is_finite select_n convert_element_type iota broadcast_in_dim reshape transpose squeeze rev concatenate
+    split slice dynamic_slice dynamic_update_slice pad gather"""
+EXACT = frozenset(_EXACT.split())
+"""They round alike however they are compiled, unlike a long sum or a polynomial such as tanh's."""
+
 _WITH_FORMULAS = """sqrt rsqrt cbrt log log1p pow integer_pow square div rem abs max min clamp reduce_max reduce_min
     reduce_prod asin acos acosh atanh atan atan2 asinh erf_inv lgamma digamma"""
 DECOMPOSITIONS = frozenset({"eigh", "svd", "eig", "qr", "lu", "cholesky"})

@@ -18,15 +18,17 @@ from tensorsan._report import Frame
 
 IGNORED = "tensorsan.ignore"
 """The name scope that stands for `ts.ignore` in a jaxpr."""
+OVERFLOWED = "tensorsan.overflowed"
+"""That of a copy of a constant which was too large for its format."""
 
-_JAX = os.path.join(os.path.dirname(jax.__file__), "")
+JAX = os.path.join(os.path.dirname(jax.__file__), "")
 # Functions that are written in primitives, unlike the machinery that traces and transforms them.
 _LIBRARY = tuple(
-    os.path.join(_JAX, "_src", *part.split("/"))
+    os.path.join(JAX, "_src", *part.split("/"))
     for part in ("numpy", "nn", "scipy", "ops", "image", "random", "third_party", "lax/other.py")
 )
 _RECOMPUTED = "rematted_computation"
-_JAXS_OWN_SCOPES = re.compile(f"checkpoint|{_RECOMPUTED}|{IGNORED}|.*->.*")
+_JAXS_OWN_SCOPES = re.compile(f"checkpoint|{_RECOMPUTED}|{IGNORED}|{OVERFLOWED}|.*->.*")
 _OPTIMIZERS = re.compile(r"[/\\](optax[/\\](?!losses|assignment|projections)|optimizers?\.py)")
 
 
@@ -39,7 +41,7 @@ class Site(Place):
     def __init__(self, source: Any, caller: Site | None = None) -> None:
         self._source, self._caller = source, caller
         own = private.stack_of(source)
-        self.in_library = bool(own) and all(code.co_filename.startswith(_JAX) for code, _ in own)
+        self.in_library = bool(own) and all(code.co_filename.startswith(JAX) for code, _ in own)
         """Whether it is an equation of one of JAX's own functions, whose literals are none of the user's."""
         self.stack: Stack = own + caller.stack if caller else own
         self.scopes: tuple[str, ...] = (*(caller.scopes if caller else ()), *private.scopes_of(source))
@@ -75,7 +77,7 @@ class Site(Place):
         """The innermost frame outside JAX, and then those of JAX's library: the same for an op and its derivative."""
         frames = []
         for code, offset in self.stack:
-            outside = not code.co_filename.startswith((_JAX, OWN_CODE))
+            outside = not code.co_filename.startswith((JAX, OWN_CODE))
             if outside or code.co_filename.startswith(_LIBRARY):
                 frames.append((code, offset))
             if outside:
@@ -95,8 +97,8 @@ class Site(Place):
         return "optimizer" if updates else "forward"
 
     def read_frames(self) -> tuple[Frame, ...]:
-        frames = (entry for entry in reversed(self.stack) if not entry[0].co_filename.startswith((_JAX, OWN_CODE)))
-        return tuple(frame_at(code, offset, _JAX) for code, offset in frames)
+        frames = (entry for entry in reversed(self.stack) if not entry[0].co_filename.startswith((JAX, OWN_CODE)))
+        return tuple(frame_at(code, offset, JAX) for code, offset in frames)
 
     def module(self) -> str | None:
         return ".".join(scope for scope in self.scopes if not _JAXS_OWN_SCOPES.fullmatch(scope)) or None

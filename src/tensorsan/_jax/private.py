@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
@@ -14,6 +15,7 @@ from jax._src import core as _core
 from jax._src import source_info_util as _source_info
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import partial_eval as _partial_eval
+from jax._src.lax import lax as _lax
 from jax.experimental import xla_metadata as _metadata
 
 # These modules are typed for JAX's own use, and differently in each release.
@@ -22,6 +24,7 @@ core: Any = _core
 source_info: Any = _source_info
 ad: Any = _ad
 partial_eval: Any = _partial_eval
+lax: Any = _lax
 metadata: Any = _metadata
 
 Stack = tuple[tuple[CodeType, int], ...]
@@ -92,6 +95,15 @@ def intercepting(interceptor: Interceptor, on_read: Callable[[Any], None]) -> It
         stack.enter_context(metadata.set_xla_metadata(tensorsan=True))
         stack.enter_context(core.set_current_trace(interceptor))
         yield
+
+
+@contextlib.contextmanager
+def wrapping_casts(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`wrapper` gets the function through which JAX makes an array of a given format, and then its arguments."""
+    with _patching:
+        wrapped = functools.partial(wrapper, lax._convert_element_type)
+        with mock.patch.object(lax, "_convert_element_type", wrapped):
+            yield
 
 
 def _without_casts() -> dict[Any, Any]:

@@ -14,13 +14,13 @@ import numpy as np
 from tensorsan._jax import ops, selection
 from tensorsan._jax.arrays import Held, Record, dtype_of, format_of, value_of
 from tensorsan._jax.arrivals import Arrivals
-from tensorsan._jax.places import Derivatives, Site
+from tensorsan._jax.places import OVERFLOWED, Derivatives, Site
 from tensorsan._origin.damage import damage_of
 from tensorsan._origin.evidence import operands_at
 from tensorsan._origin.judge import Judge
 from tensorsan._origin.ledger import spot_of
 from tensorsan._origin.ops import OPAQUE, Role, Rule
-from tensorsan._origin.strands import Act, Birth, Flag
+from tensorsan._origin.strands import Act, Birth, Flag, Intent, Strand
 from tensorsan._origin.tape import DATA, MASKS, NEGINF, NUMBERS, Event, Value, When
 
 _EXPONENTS = {"square": 2}
@@ -60,6 +60,8 @@ class Recorder:
         site: Site,
         opaque: bool = False,
     ) -> list[Held]:
+        if OVERFLOWED in site.scopes:
+            return [Held(results[0], Record(self.arrivals.overflowed(results[0], site)))]
         rule = OPAQUE if opaque else _rule(primitive, site, operands, results)
         first = operands[0].record if operands else None
         forward = self._derivatives.forward_op(site, primitive, first, rule.role is Role.COMPUTE)
@@ -74,6 +76,8 @@ class Recorder:
             scalars = (math.nan,)
         elif (site.composite, primitive) == ("logsumexp", "log") and outputs[0].kinds & NEGINF and len(inputs) == 1:
             scalars = (-math.inf,)  # its answer for a row that `where=` leaves empty
+        elif rule.casts and not outputs[0].finite and not inputs[0].format:
+            scalars = (float(np.abs(np.asarray(operands[0].array, float)).max()),)  # integers have no census
         basis = min((value.basis for value in inputs), default=NUMBERS)
         for value, result in zip(outputs, results, strict=True):
             value.basis = _basis(primitive, basis, value, result)
@@ -82,16 +86,24 @@ class Recorder:
             self.judge.event(event)
         else:
             self._judge_with_evidence(event, primitive, operands, results)
+            if site.differentiated and when.phase == "forward" and rule.role is Role.COMPUTE and not site.recomputed:
+                # An op on a side path may have dropped it, as logsumexp does when it takes the maximum.
+                for strand in (strand for value in outputs for strand in value.strands):
+                    strand.birth.dropped = None
         if primitive == "is_finite":
             outputs[0].flags = _alarms(event)
         return [Held(result, Record(value)) for result, value in zip(results, outputs, strict=True)]
 
-    def link_to_forward(self, birth: Birth) -> None:
-        """A factor of a derivative is born before the forward pass has shown that it discards the op's result."""
+    def origin_of(self, birth: Birth) -> Birth:
+        """A derivative that fails where its op did is explained by what the forward pass then did with the result."""
         act = birth.act
         forward = self._born.get((spot_of(act.place), act.called))
-        if act.when.derivative and forward and forward.dropped:
+        if not (act.when.derivative and forward):
+            return birth
+        if forward.dropped:
             birth.dropped = forward.dropped
+            return birth
+        return forward if birth.cause == "singular_derivative" and forward.intent is Intent.ACCIDENT else birth
 
     def _inputs(
         self, primitive: str, rule: Rule, operands: Sequence[Held], outputs: Sequence[Value], site: Site
@@ -120,6 +132,10 @@ class Recorder:
             kinds = selection.selected_kinds(which.array, number, held.array)
             if not _is_sentinel(held):
                 inputs.append(selection.narrowed(value, kinds))
+            elif kinds and site.composite == "slogdet" and (poles := self._poles(cases, site)):
+                # It answers the log(0) of a singular matrix with a -Inf of its own.
+                inputs.append(value_of(held.array))
+                inputs[-1].strands = poles
             elif kinds and site.in_library and (tested := [flag.strand for flag in inputs[0].flags if flag.alarm]):
                 # JAX answers a NaN that it has found with one of its own, as in a median.
                 inputs.append(value_of(held.array))
@@ -127,6 +143,10 @@ class Recorder:
             elif kinds:
                 inputs.append(self.value(held, site, rule))
         return inputs
+
+    def _poles(self, cases: Sequence[Held], site: Site) -> tuple[Strand, ...]:
+        values = (self.value(held, site) for held in cases if not _is_sentinel(held))
+        return tuple(strand for value in values for strand in value.strands if strand.kinds & NEGINF)
 
     def _judge_with_evidence(
         self, event: Event, primitive: str, operands: Sequence[Held], results: Sequence[Any]

@@ -34,6 +34,15 @@ _NOT_TWICE = Advice(
 )
 
 
+class Assignment(NamedTuple):
+    """Arrays that a step put into an attribute of an argument that is no pytree, such as `self`."""
+
+    attributes: dict[str, Any]
+    name: str
+    old: Any
+    new: Any
+
+
 class Call(NamedTuple):
     """One call of a step, with its arguments as they were before it."""
 
@@ -43,11 +52,18 @@ class Call(NamedTuple):
     number: int
     pure: bool
     in_place: bool
+    assignments: Sequence[Assignment]
 
     def arguments(self, copied: bool = False) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """In containers of their own, which the step may change. It may also donate arrays that are `copied`."""
+        for assignment in self.assignments:
+            assignment.attributes[assignment.name] = assignment.old
         leaves = [leaf.copy() if copied and isinstance(leaf, jax.Array) else leaf for leaf in self.leaves]
         return jax.tree.unflatten(self.structure, leaves)  # type: ignore[no-any-return]
+
+    def redo_assignments(self) -> None:
+        for assignment in self.assignments:
+            assignment.attributes[assignment.name] = assignment.new
 
     def named_leaves(self) -> list[tuple[str, Any]]:
         named = named_arguments(self.step, *self.arguments())

@@ -15,16 +15,16 @@ import numpy as np
 
 from tensorsan._checks import hooks
 from tensorsan._errors import TensorsanError
-from tensorsan._jax import advice, private
+from tensorsan._jax import advice, casts, private
 from tensorsan._jax.arrays import Held, Record, Registry, floats_in, leaves_in, likeness, literal, value_of
-from tensorsan._jax.arrivals import named_arguments
+from tensorsan._jax.arrivals import named_arguments, own_weights
 from tensorsan._jax.interpreter import Interpreter
 from tensorsan._jax.places import IGNORED, Site
 from tensorsan._jax.recorder import Recorder
 from tensorsan._origin.findings import Program, finding_of
 from tensorsan._origin.judge import Harm
 from tensorsan._origin.patterns import ignore_blocks
-from tensorsan._origin.tape import Value, Writer, kind_names
+from tensorsan._origin.tape import NAN, Value, Writer, kind_names
 from tensorsan._report import Finding, Report
 
 RESULT = "result"
@@ -36,11 +36,14 @@ class Watcher:
     def __init__(self, ignore: Iterable[str] = (), step: int | None = None) -> None:
         self._recorder = Recorder(ignore, step or 0)
         self._interpreter = Interpreter(self._recorder)
-        self._program = Program(has_optimizer=step is not None, fixes=advice.FIXES)
+        self._is_replay = step is not None
+        self._program = Program(has_optimizer=self._is_replay, fixes=advice.FIXES)
         self._registry = Registry()
         self._sites: dict[object, Site] = {}
         self._thread = threading.get_ident()
         self._arguments: Mapping[str, Any] = {}
+        self._unused: dict[Value | None, Site] = {}
+        """Accidents that the program's Python code got on the CPU, where NumPy can read them unseen."""
         self.traced = False
         """Whether any op has run."""
 
@@ -52,11 +55,15 @@ class Watcher:
                 "locate needs real arrays: call it outside of jit, grad and vmap, and put those inside"
             )
         self._arguments = named_arguments(target, args, kwargs)
+        # In a replay they may hold what the failed step wrote.
+        if not self._is_replay:
+            self._arguments = {**own_weights(target), **self._arguments}
         scope = functools.partial(jax.named_scope, IGNORED)
         with contextlib.ExitStack() as stack:
             stack.callback(hooks.on_failure(self._check_failed))
             ignore_blocks.scopes.append(scope)
             stack.callback(ignore_blocks.scopes.remove, scope)
+            stack.enter_context(casts.marking_overflows())
             stack.enter_context(private.intercepting(private.Interceptor(self._run, self._unseen), self._read))
             yield
 
@@ -79,6 +86,8 @@ class Watcher:
                     recorder.judge.read(record.value, f"in {path}", site, when, _answer(leaf))
             if self.traced:
                 self._judge_state(site)
+        if not (recorder.judge.harms or self._is_replay):
+            self._own_up_to_unused()
 
     def report(self) -> Report:
         judge = self._recorder.judge
@@ -92,7 +101,10 @@ class Watcher:
 
     def _run(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
         site = self._begin()
-        results = self._interpreter.apply(primitive, params, [self._held(arg, site) for arg in args], site)
+        operands = [self._held(arg, site) for arg in args]
+        results = self._interpreter.apply(primitive, params, operands, site)
+        for held in operands:
+            self._unused.pop(held.record.value, None)
         arrays = []
         for held in results:
             # A jitted function may return a literal or its NumPy argument, where JAX would give an array.
@@ -100,6 +112,8 @@ class Watcher:
                 held = Held(jax.device_put(held.array), held.record)
             if (value := held.record.value) and not value.finite:
                 self._recorder.arrivals.handed_out[likeness(value)] = value
+                if not site.differentiated and jax.default_backend() == "cpu":
+                    self._unused[value] = site
             arrays.append(self._registry.put(held))
         return arrays if primitive.multiple_results else arrays[0]
 
@@ -158,6 +172,14 @@ class Watcher:
                 if record.value and _is_trained(record.value):
                     judge.state(record.value, "state", "in an array that outlives the call", site, when)
 
+    def _own_up_to_unused(self) -> None:
+        for value, site in self._unused.items():
+            if value and site.line and any(strand.armed for strand in value.strands):
+                self._recorder.judge.ledger.leave_unchecked(
+                    f"the {kind_names(value.kinds)} in the result of {site.line.file}:{site.line.line}",
+                    "no op used it, but NumPy may have, whose reads are not seen; return it to find its origin",
+                )
+
     def _judge_outsider(self, path: str, leaf: Any, site: Site) -> None:
         """A Python number or a NumPy array among the results."""
         recorder = self._recorder
@@ -170,8 +192,10 @@ class Watcher:
             recorder.judge.ledger.leave_unchecked(path, why)
 
     def _finding(self, harm: Harm) -> Finding:
-        recorder, birth = self._recorder, harm.strand.birth
-        recorder.link_to_forward(birth)
+        recorder, strand = self._recorder, harm.strand
+        if (birth := recorder.origin_of(strand.birth)) is not strand.birth:
+            turns = tuple(turn for turn in strand.turns if turn[0].role == "passed" or not birth.kinds & NAN)
+            harm = harm._replace(strand=dataclasses.replace(strand, birth=birth, turns=turns))
         finding = finding_of(harm, self._program)
         origin = dataclasses.replace(
             finding.origin, module=birth.act.place.module(), tensor=recorder.arrivals.names.get(birth)

@@ -1,0 +1,53 @@
+"""Runs one primitive. On small arrays nearly all of the time goes into compiling it, so that is done hastily."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from tensorsan._jax import ops
+
+_SMALL = 2**16
+_HASTE = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_use_fusion_emitters": False,
+}
+
+
+def run(primitive: Any, params: Mapping[str, Any], arrays: Sequence[Any], holds_code: bool) -> list[Any]:
+    if holds_code:
+        return jax.jit(_binding(primitive, params))(*arrays)  # type: ignore[no-any-return]
+    small = all(getattr(array, "size", 1) <= _SMALL for array in arrays)
+    if small and primitive.name in ops.EXACT and jax.default_backend() == "cpu":
+        return _hasty(primitive, **params)(*arrays)
+    return _binding(primitive, params)(*arrays)
+
+
+def _binding(primitive: Any, params: Mapping[str, Any]) -> Callable[..., list[Any]]:
+    def bind(*arrays: Any) -> list[Any]:
+        result = primitive.bind(*arrays, **primitive.get_bind_params(params))
+        return list(result) if primitive.multiple_results else [result]
+
+    return bind
+
+
+@functools.lru_cache(4096, typed=True)
+def _hasty(primitive: Any, /, **params: Any) -> Callable[..., list[Any]]:
+    return jax.jit(_binding(primitive, params), compiler_options=_known_options())
+
+
+@functools.cache
+def _known_options() -> dict[str, Any]:
+    """XLA's options come and go between releases."""
+    known = {}
+    for name, value in _HASTE.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda x: x, compiler_options={name: value}).lower(0).compile()
+            known[name] = value
+    return known

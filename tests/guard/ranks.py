@@ -1,5 +1,6 @@
 """A program for torchrun: `ranks.py cpu|cuda [kill]`. Each rank writes what every case gave it to RANK.json."""
 
+import gc
 import json
 import logging
 import os
@@ -94,6 +95,7 @@ def collectives_of_a_healthy_step(way):
 
 
 logging.getLogger("tensorsan").setLevel(logging.ERROR)
+gc.freeze()  # writing up a finding walks the heap
 results = {}
 for way in ("ddp", "fsdp"):
     results[way] = collectives_of_a_healthy_step(way)

@@ -4,6 +4,7 @@ Their lines keep their numbers. Each program's report goes to its name with .jso
 """
 
 import ast
+import gc
 import multiprocessing
 import sys
 from pathlib import Path
@@ -62,6 +63,9 @@ def run(program):
 
 
 if __name__ == "__main__":
+    # One fault loads all that a replay needs, once for all forks. And writing up a finding walks the heap.
+    ts.guard(on_fault="skip")(lambda x: x.log().backward(torch.ones(())))(torch.tensor(-1.0, requires_grad=True))
+    gc.freeze()
     for name in sys.argv[1:]:
         process = multiprocessing.get_context("fork").Process(target=run, args=(Path(name),))
         process.start()

@@ -29,6 +29,9 @@ class Listener(Protocol):
 
     def end_update(self, optimizer: Optimizer) -> None: ...
 
+    def give_way(self) -> None:
+        """A newer guard has been given its optimizer."""
+
 
 class Call:
     def __init__(self, listener: Listener, *, replay: bool = False) -> None:
@@ -38,6 +41,8 @@ class Call:
         self.losses: list[Tensor] = []
         self.passes = 0
         """Backward passes."""
+        self.fills_gradients = False
+        """Whether any of them wrote to `grad`. One of `autograd.grad` returns its gradients instead."""
         self.updates = 0
         self.updating = False
         """Whether an optimizer that calls a closure is in the midst of its update."""
@@ -66,11 +71,12 @@ class Call:
         groups: dict[str, Group] = {"loss": (["loss"] * len(self.losses), self.losses)}
         if self.scaler is not None and (scale := private.scale_of(self.scaler)) is not None:
             groups["scale"] = ["scale"], [scale]
-        if not trains:
+        trained = watched.trained() if trains else {}
+        if not trains or (self.finished and not (self.fills_gradients and trained["gradient"][0])):
             found = {path: leaf for path, leaf in leaves([self.result], "") if _is_countable(leaf)}
             groups["result"] = [f"result{path.removeprefix('[0]')}" for path in found], list(found.values())
         groups["buffer"] = watched.buffers()
-        return groups | watched.trained() if trains else groups
+        return groups | trained
 
 
 class _Running(threading.local):

@@ -106,14 +106,15 @@ def explained(finding: Finding, why: str, detail: str = "") -> Finding:
     return dataclasses.replace(finding, cause=cause, explanation=explanation, fix=fix)
 
 
-def harmed(finding: Finding, bad: Bad, update: Update | None) -> Finding:
+def harmed(finding: Finding, bad: Bad, updates: Sequence[Update]) -> Finding:
+    update = next((each for each in reversed(updates) if _group_of(each.optimizer, bad.tensor)), None)
     found = census(bad.tensor)
     format = FORMATS[bad.tensor.dtype]
     values = Values(format.name, _shape(bad.tensor), *bad.counts, found.max_abs, found.first_bad)
     origin = dataclasses.replace(finding.origin, module=bad.name.rpartition(".")[0] or None, tensor=bad.name)
     if update is None:
         explanation = (
-            "The weights are harmed, and no optimizer that the guard was given has stepped since they were finite."
+            "The weights are harmed, and no optimizer that the guard was given has updated them since they were finite."
         )
         fix = f"Look at the code that loads or changes them. {_RUN}"
         return Finding(
@@ -179,9 +180,10 @@ def _shape(tensor: Tensor) -> tuple[int, ...]:
     return () if tensor.is_nested else tuple(local_part(tensor).shape)
 
 
+def _group_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
+    return next((group for group in optimizer.param_groups if any(each is weight for each in group["params"])), {})
+
+
 def _loses_epsilon(optimizer: Optimizer, weight: Tensor) -> bool:
-    for group in optimizer.param_groups:
-        epsilon = group.get("eps")
-        if isinstance(epsilon, float) and epsilon > 0 and any(each is weight for each in group["params"]):
-            return not torch.tensor(epsilon, dtype=weight.dtype, device="cpu").item()
-    return False
+    epsilon = _group_of(optimizer, weight).get("eps")
+    return isinstance(epsilon, float) and epsilon > 0 and not torch.tensor(epsilon, dtype=weight.dtype, device="cpu")

@@ -13,14 +13,14 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tensorsan._guard import hooks, obstacles, private
+from tensorsan._guard import counters, hooks, obstacles, private
 from tensorsan._guard.call import Call, Held, current_call
 from tensorsan._guard.findings import Update
 from tensorsan._guard.inquiry import Scene, inquire
 from tensorsan._guard.look import Verdict
 from tensorsan._guard.lookout import Lookout
 from tensorsan._guard.probe import Probe
-from tensorsan._guard.snapshot import BufferCopy, RandomState, generator_in
+from tensorsan._guard.snapshot import BufferCopy, RandomState, generators_in
 from tensorsan._guard.step import Step
 from tensorsan._guard.watched import Watched
 from tensorsan._guard.window import Window
@@ -58,11 +58,13 @@ class Guard:
         self.window = Window()
         self._watched = Watched(models, inner)
         self._lookout = Lookout(self._watched, self.window)
-        self._skips, self._dump = Skips(on_fault, max_skips), dump
+        # Evaluation between two updates is to neither break nor lengthen their run of skips.
+        self._skipped_updates, self._skipped_calls = Skips(on_fault, max_skips), Skips(on_fault, max_skips)
+        self._dump = dump
         self._own = _Own()
         self._places = Places()
         self._has_run = False
-        self._generators: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
+        self._generators: weakref.WeakKeyDictionary[Any, tuple[list[object], bool]] = weakref.WeakKeyDictionary()
         hooks.listen(self, inner, scaler)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -84,7 +86,7 @@ class Guard:
         if step is None:
             if self._has_run and not self._lookout.has_trained:
                 self._lookout.warn_blind()
-            return not window.dropped
+            return not (window.dropped and window.holds(optimizer))
         if window.dropped:
             window.close()
             raise Held
@@ -107,10 +109,16 @@ class Guard:
             self._hold_if_bad(step)
             step.call.updating = False
             step.call.updates += 1
-        if not window.dropped:
-            self._skips.in_a_row = 0
-            self._lookout.last_update = Update(optimizer, self._here(), window.step)
+        if window.dropped:
+            window.held.add(optimizer)
+        else:
+            self._lookout.updates[optimizer] = Update(optimizer, self._here(), window.step)
+            if step is None:
+                self._skipped_updates.in_a_row = 0
         window.close()
+
+    def give_way(self) -> None:
+        self.window.forget_drop()
 
     @uncompiled
     def _begin(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Step:
@@ -130,7 +138,8 @@ class Guard:
     @uncompiled
     def _end(self, step: Step) -> None:
         self._own.step, self._has_run = None, True
-        self._lookout.abandon()
+        if self._lookout.abandon():
+            step.probe.silence()
 
     @uncompiled
     def _suspects(self, step: Step, error: Exception) -> bool:
@@ -146,6 +155,8 @@ class Guard:
     def _conclude(self, step: Step) -> Any:
         call, window = step.call, self.window
         if call.finished and call.passes != step.passes_seen:
+            if not call.fills_gradients and call.passes and not self._watched.has_gradients():
+                call.passes = 0  # inference that differentiates, as for forces or guidance
             window.calls += bool(call.passes and self._watched.optimizers)
             if not (window.dropped and call.passes):
                 self._lookout.look(step, trains=bool(call.passes))
@@ -153,9 +164,11 @@ class Guard:
             return self._look_into(step)
         if window.dropped and (call.passes or not call.finished):
             self._undo_window(step)
-        elif not self._watched.optimizers:
-            self._skips.in_a_row = 0
-            window.step += 1
+        elif call.updates:
+            self._skipped_updates.in_a_row = 0
+        else:
+            self._skipped_calls.in_a_row = 0
+            window.step += not self._watched.optimizers
         return call.result
 
     @private.never_traced
@@ -174,10 +187,16 @@ class Guard:
             window.step,
             earlier,
             lookout.collapse,
-            lookout.last_update,
+            list(lookout.updates.values()),
             self._dump,
         )
-        report = inquire(step, scene)
+        try:
+            with counters.kept(step.function, step.batch):
+                report = inquire(step, scene)
+        except BaseException:
+            # After Ctrl-C a program often saves a checkpoint.
+            self._drop(step)
+            raise
         if report is None and not (call.finished or step.error):
             return self._resume(step, gradients)
         # A skipped step has used up its random numbers: they may be what made it fail.
@@ -190,17 +209,22 @@ class Guard:
                 raise step.error
             self._allow(step)
             return call.result
-        if step.trains and watched.optimizers:
-            self._undo_window(step)
-            window.drop(reached_update=not (call.finished or (step.error and window.calls)))
-        else:
-            step.buffers.restore()
-            step.tidy()
-            window.step += not watched.optimizers
+        skips = self._drop(step)
         if step.verdict is Verdict.HARMED or step.mid_update:
             raise NumericsError(plain_text(report), report)
-        self._skips.skip_or_raise(report, scene.number)
+        skips.skip_or_raise(report, scene.number)
         return None
+
+    def _drop(self, step: Step) -> Skips:
+        """Undo a bad call. Returns the count that it adds to."""
+        if step.trains and self._watched.optimizers:
+            self.window.drop(call_failed=bool(step.error and not step.call.updates))
+            self._undo_window(step)
+            return self._skipped_updates
+        step.buffers.restore()
+        step.tidy()
+        self.window.step += not self._watched.optimizers
+        return self._skipped_calls
 
     def _resume(self, step: Step, gradients: list[Any] | None) -> Any:
         """The step was cut short for a mask. It runs once more, and makes the update with its first run's gradients."""
@@ -222,6 +246,8 @@ class Guard:
         step.trains = True
         step.tidy()
         (self.window.buffers or step.buffers).restore()
+        if not (step.call.finished or step.error):  # it was cut short at the window's update
+            self.window.forget_drop()
 
     def _hold_if_bad(self, step: Step) -> None:
         if step.verdict > Verdict.OVERFLOW:
@@ -235,9 +261,10 @@ class Guard:
         """Those that the function names are sought once; finding them takes longer than a step's look."""
         key = getattr(function, "__code__", None) or type(function)
         if key not in self._generators:
-            named = obstacles.reachable(function, obstacles.batch_of(function, args, kwargs))
-            self._generators[key] = [found for _, item in named if (found := generator_in(item)) is not None]
-        return self._generators[key]
+            batch = obstacles.batch_of(function, args, kwargs)
+            self._generators[key] = generators_in(obstacles.reachable(function, batch)), bool(generators_in(batch))
+        named, is_given_one = self._generators[key]
+        return named + generators_in(obstacles.batch_of(function, args, kwargs)) if is_given_one else named
 
 
 uncompiled(Guard.call, callees_too=False)

@@ -45,6 +45,8 @@ def listen(listener: Listener, optimizers: list[Optimizer], scaler: Any) -> None
             _listeners[optimizer] = weakref.WeakSet()
             optimizer.register_step_pre_hook(_before_step)
             optimizer.register_step_post_hook(_after_step)
+        for older in _listeners[optimizer]:
+            older.give_way()
         _listeners[optimizer].add(listener)
 
 
@@ -61,17 +63,18 @@ def _noting_roots(backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and (call := current_call()) is not None and running_node() is None:
-            _note_pass(call, roots)
+            _note_pass(call, roots, kwargs.get("accumulate_grad", True))
         return backward(roots, *args, **kwargs)
 
     return uncompiled(run_backward, callees_too=False)
 
 
 @uncompiled
-def _note_pass(call: Call, roots: Any) -> None:
+def _note_pass(call: Call, roots: Any, fills_gradients: bool) -> None:
     # A compiler differentiates too, with tensors that hold no data.
     if any(not isinstance(root, Tensor) or dense_parts(root) != [] for root in roots):
         call.passes += 1
+        call.fills_gradients |= fills_gradients
         if call.scaler is None:
             call.losses += _losses_in(roots)
 
@@ -97,7 +100,7 @@ def _end_update(optimizer: Optimizer) -> None:
 
 
 def _hold_back(optimizer: Optimizer) -> None:
-    """Every optimizer passes over a weight that has no gradient."""
+    """PyTorch's optimizers pass over a weight that has no gradient."""
     for group in optimizer.param_groups:
         for weight in group["params"]:
             weight.grad = None

@@ -32,7 +32,7 @@ class Scene(NamedTuple):
     number: int
     earlier_calls: int
     collapse: str | None
-    last_update: findings.Update | None
+    updates: list[findings.Update]
     dump: Path | None
 
 
@@ -46,7 +46,7 @@ def inquire(step: Step, scene: Scene) -> Report | None:
     # The bad gradients are as large as the model, and the replay needs their room.
     step.bad = [bad._replace(tensor=bad.tensor.new_empty(0)) if bad.kind == "gradient" else bad for bad in step.bad]
     if step.verdict is Verdict.HARMED:
-        own = findings.harmed(blank, harmed[0], scene.last_update) if harmed else findings.explained(blank, "elsewhere")
+        own = findings.harmed(blank, harmed[0], scene.updates) if harmed else findings.explained(blank, "elsewhere")
         outcome = Outcome((own,), replayable=False)
     else:
         outcome = Replay(step, ranks, scene.peaks, number, scene.earlier_calls).run(blank)

@@ -36,8 +36,8 @@ class _Pending(NamedTuple):
 class Lookout:
     def __init__(self, watched: Watched, window: Window) -> None:
         self.peaks = Peaks()
-        self.last_update: Update | None = None
-        """If there was one since the weights were last seen."""
+        self.updates: dict[Optimizer, Update] = {}
+        """The last of each optimizer, if it came since the weights were last seen."""
         self.collapse: str | None = None
         self.has_trained = False
         self._watched, self._window = watched, window
@@ -112,7 +112,7 @@ class Lookout:
             for kind in look.peaks.keys() & KINDS:
                 self.peaks.add(kind, window.step, *look.peaks[kind], carried if kind == "gradient" else 1.0)
             if step.verdict is not Verdict.HARMED:
-                self.last_update = None
+                self.updates.clear()
             self.has_trained = True
             if not step.call.finished and not look.peaks.get("gradient", ((),))[0]:
                 self.warn_blind()
@@ -121,7 +121,7 @@ class Lookout:
         watched = self._watched
         for bad in look.bad:
             # With no update since the last look, an infinite weight was written by the program, as a mask.
-            if bad.kind == "weight" and watched.optimizers and self.last_update is None and not bad.counts[0]:
+            if bad.kind == "weight" and watched.optimizers and not self.updates and not bad.counts[0]:
                 watched.allow(bad)
         step.bad = list(filter(watched.is_news, look.bad))
         kinds = {bad.kind for bad in step.bad}

@@ -81,6 +81,15 @@ def reachable(function: Callable[..., Any], batch: Leaves) -> Iterator[tuple[str
             unread += [(path + step, part, names, depth + 1) for step, part in _parts_named(item, names)]
 
 
+def own_function(item: FunctionType | MethodType, step: Callable[..., Any]) -> FunctionType | None:
+    """A library's functions are not read: they name counters and caches that have nothing to do with data."""
+    function = inspect.unwrap(item.__func__ if isinstance(item, MethodType) else item)
+    is_own = isinstance(function, FunctionType) and (
+        item is step or is_users(function.__code__.co_filename, TORCH_CODE)
+    )
+    return function if is_own else None
+
+
 def copies_of(batch: Leaves) -> Leaves:
     return [(path, _copy(leaf)) for path, leaf in batch if isinstance(leaf, np.ndarray) or _is_dense(leaf)]
 
@@ -117,11 +126,9 @@ def _argument_names(code: CodeType | None, bound: bool) -> tuple[str, ...]:
 
 
 def _named_by(item: FunctionType | MethodType, like: Callable[..., Any]) -> tuple[Leaves, frozenset[str]]:
-    """A library's functions are not read: they name counters and caches that have nothing to do with data."""
-    function = inspect.unwrap(item.__func__ if isinstance(item, MethodType) else item)
-    code = getattr(function, "__code__", None)
-    if code is None or not (item is like or is_users(code.co_filename, TORCH_CODE)):
+    if (function := own_function(item, like)) is None:
         return [], frozenset()
+    code = function.__code__
     names = _names_in(code)
     found: Leaves = [("self", item.__self__)] if isinstance(item, MethodType) else []
     found += [(name, function.__globals__[name]) for name in sorted(names) if name in function.__globals__]

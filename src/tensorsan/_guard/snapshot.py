@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tensorsan._guard import private
 # Each kind of generator, with how to read its state and how to set it.
 _GENERATORS: dict[type, tuple[Any, Any]] = {
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
     random.Random: (random.Random.getstate, random.Random.setstate),
     np.random.BitGenerator: (lambda bits: bits.state, lambda bits, state: setattr(bits, "state", state)),
 }
@@ -24,9 +25,9 @@ _AUTOCASTS = "cpu", "cuda"
 _TWISTER_BYTES = 625 * 4
 
 
-def generator_in(item: object) -> object | None:
-    item = item.bit_generator if isinstance(item, np.random.Generator) else item
-    return item if isinstance(item, tuple(_GENERATORS)) and not isinstance(item, random.SystemRandom) else None
+def generators_in(named: Iterable[tuple[str, object]]) -> list[object]:
+    items = (item.bit_generator if isinstance(item, np.random.Generator) else item for _, item in named)
+    return [item for item in items if isinstance(item, tuple(_GENERATORS)) and type(item) is not random.SystemRandom]
 
 
 class RandomState:

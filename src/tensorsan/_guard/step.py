@@ -120,3 +120,6 @@ class Rerun:
 
     def end_update(self, optimizer: Optimizer) -> None:
         self.call.updates += 1
+
+    def give_way(self) -> None:
+        pass

@@ -84,6 +84,9 @@ class Watched:
     def gradients(self) -> list[Tensor | None]:
         return list(map(_GRADIENT, self.weights))
 
+    def has_gradients(self) -> bool:
+        return any(gradient is not None for gradient in map(_GRADIENT, self.weights))
+
     def set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
         for weight, gradient in zip(self.weights, gradients, strict=True):
             weight.grad = gradient

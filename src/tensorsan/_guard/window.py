@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch.optim import Optimizer
+
 from tensorsan._guard.snapshot import BufferCopy
 
 # A scale that was halved this often has fallen by nine orders of magnitude: from the usual 2 ** 16 to this.
@@ -19,12 +21,24 @@ class Window:
         self.overflows_in_a_row = 0
         self.buffers: BufferCopy | None = None
         """As they were before its first call."""
+        self.held: set[Optimizer] = set()
+        """The optimizers whose update for this dropped window has been held back."""
         self._longest = 0
 
     def enter(self) -> None:
         """A call begins. A loop that got None may have left out the update, so a dropped window also ends by length."""
         if self.dropped and (not self.calls or 0 < self._longest <= self.calls):
-            self.dropped, self.calls = False, 0
+            self.forget_drop()
+
+    def holds(self, optimizer: Optimizer) -> bool:
+        """A dropped window costs each optimizer one update, even if the guarded function is never called again."""
+        if optimizer in self.held:
+            self.forget_drop()
+        return self.dropped
+
+    def forget_drop(self) -> None:
+        if self.dropped:
+            self.dropped, self.calls, self.held = False, 0, set()
 
     def close(self) -> None:
         """An update was made, or held back."""
@@ -35,11 +49,11 @@ class Window:
             self.overflows_in_a_row = self.overflows_in_a_row + 1 if self.overflowed else 0
         self.calls, self.overflowed = 0, False
 
-    def drop(self, *, reached_update: bool) -> None:
+    def drop(self, *, call_failed: bool) -> None:
+        """A call that failed with an error has not been counted yet."""
         self.step += 1
         self.dropped, self.overflowed = True, False
-        if reached_update:
-            self.calls = 0
+        self.calls += call_failed and bool(self.calls or self._longest)
 
     def has_collapsed(self, scale: float) -> bool:
         """Whether one more overflow shows that no scale will help."""

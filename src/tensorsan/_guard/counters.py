@@ -1,0 +1,67 @@
+"""The counters and schedulers that a step advances, kept as its first run left them: a replay is not to count."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import setitem
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from tensorsan._guard import obstacles
+
+_NUMBERS = int, float
+
+_Undo = Callable[[], object]
+
+
+@contextlib.contextmanager
+def kept(step: Callable[..., Any], batch: obstacles.Leaves) -> Iterator[None]:
+    """Only numbers that the user's own code assigns to are put back, and never a library's."""
+    items = [item for _, item in obstacles.reachable(step, batch)]
+    own = (obstacles.own_function(item, step) for item in items if isinstance(item, FunctionType | MethodType))
+    functions = list(filter(None, own))
+    attributes = {name for function in functions for name in _assigned(function.__code__, "STORE_ATTR")}
+    undos = [undo for function in functions for undo in _variables(function)]
+    for item in items:
+        if isinstance(item, LRScheduler):
+            undos += _schedule(item)
+        elif isinstance(fields := getattr(item, "__dict__", None), dict):
+            undos += _numbers(fields, attributes)
+    try:
+        yield
+    finally:
+        for undo in undos:
+            undo()
+
+
+def _assigned(code: CodeType, instruction: str) -> set[str]:
+    inner = (_assigned(constant, instruction) for constant in code.co_consts if isinstance(constant, CodeType))
+    return {each.argval for each in dis.get_instructions(code) if each.opname == instruction}.union(*inner)
+
+
+def _numbers(table: dict[str, Any], names: set[str]) -> list[_Undo]:
+    return [partial(setitem, table, name, table[name]) for name in names if type(table.get(name)) in _NUMBERS]
+
+
+def _variables(function: FunctionType) -> Iterator[_Undo]:
+    code = function.__code__
+    yield from _numbers(function.__globals__, _assigned(code, "STORE_GLOBAL"))
+    nonlocals = _assigned(code, "STORE_DEREF")
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is not yet assigned
+            if name in nonlocals and type(cell.cell_contents) in _NUMBERS:
+                yield partial(setattr, cell, "cell_contents", cell.cell_contents)
+
+
+def _schedule(scheduler: LRScheduler) -> Iterator[_Undo]:
+    yield partial(scheduler.load_state_dict, scheduler.state_dict())
+    for group in scheduler.optimizer.param_groups:
+        yield partial(group.update, dict(group))
+        if isinstance(rate := group["lr"], Tensor):
+            yield partial(rate.detach().copy_, rate.detach().clone())

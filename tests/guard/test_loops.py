@@ -1,0 +1,171 @@
+"""Training loops as people write them: with counters, schedulers, several optimizers, and interruptions."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import OneCycleLR, StepLR
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.checkpoint import checkpoint
+
+import tensorsan as ts
+from guard.training import Run, batches, failure, mark_of, skipped
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_everything_at_once(reentrant, caplog):
+    def train(data, guarded):
+        run = Run()
+        run.model[4].bias.requires_grad_(False)
+        average, scheduler = AveragedModel(run.model), OneCycleLR(run.optimizer, 0.01, total_steps=20)
+
+        def step(batch, number):
+            x = batch["x"].clone().requires_grad_()
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = checkpoint(lambda x: run.loss({**batch, "x": x}), x, use_reentrant=reentrant)
+            (loss / 2).backward()
+            if number % 2:
+                nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+                run.optimizer.step()
+                run.optimizer.zero_grad(set_to_none=False)
+                scheduler.step()
+                average.update_parameters(run.model)
+
+        step = run.guard(on_fault="skip")(step) if guarded else step
+        for number, batch in enumerate(data):
+            step(batch, number)
+        return run.state(), [weight.tolist() for weight in average.parameters()], scheduler.get_last_lr()
+
+    data = batches(8, backward=4)
+    assert train(data, guarded=True) == train(data[:4] + data[6:], guarded=False)
+    assert [mark_of(report.findings[0]) for report in skipped(caplog)] == ["backward"]
+
+
+class Counting(Run):
+    calls = 0
+
+    def step(self, batch):
+        self.loss(batch).backward()
+        self.calls += 1
+        if self.calls % 3 == 0:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("place", [3, 4, 5])
+def test_replay_does_not_advance_the_counter_of_an_accumulation(place, tmp_path):
+    data, run, plain = batches(9, forward=place), Counting(), Counting()
+    list(map(run.guard(on_fault="skip", dump=tmp_path)(run.step), data))
+    list(map(plain.step, data[:3] + data[6:]))
+    assert (run.calls, run.state()) == (9, plain.state())
+
+
+@pytest.mark.parametrize("rate", [0.5, torch.tensor(0.5)])
+def test_bad_second_update_counts_once_and_towards_max_skips(rate):
+    first, second, calls = Run(optimizer="sgd"), Run(), 0
+    first.optimizer.param_groups[0]["lr"] = rate * 1
+    scheduler = StepLR(first.optimizer, 1, gamma=0.5)
+
+    @ts.guard([first.model, second.model], [first.optimizer, second.optimizer], on_fault="skip", max_skips=1)
+    def step(one, other):
+        nonlocal calls
+        calls += 1
+        first.step(one)
+        scheduler.step()
+        second.step(other)
+
+    step(*batches(2, forward=1))
+    failure(step, *batches(2, forward=1))
+    assert (calls, scheduler.last_epoch, first.optimizer.param_groups[0]["lr"]) == (2, 2, 0.125)
+
+
+def test_evaluation_has_its_own_run_of_skips():
+    run, (good, bad) = Run(), batches(2, forward=1)
+    guard = run.guard(on_fault="skip", max_skips=1)
+    train, evaluate = guard(run.step), guard(torch.no_grad()(run.loss))
+    assert train(bad) is None
+    assert [evaluate(batch) is None for batch in (bad, good, bad, good)] == [True, False, True, False]
+    failure(train, bad)
+
+
+def test_harm_is_blamed_on_the_optimizer_of_that_weight():
+    run = Run()
+    weights = list(run.model.parameters())
+    optimizers = torch.optim.SGD(weights[:2], math.inf), torch.optim.AdamW(weights[2:])
+
+    @ts.guard(run.model, optimizers)
+    def step(batch):
+        run.loss(batch).backward()
+        optimizers[0].step()  # update
+        optimizers[1].step()
+
+    step(*batches(1))
+    (finding,) = failure(step, *batches(1)).findings
+    assert (mark_of(finding), finding.origin.op, finding.origin.step) == ("update", "SGD.step", 0)
+
+
+@pytest.mark.parametrize("goes_on", ["unguarded", "newly guarded"])
+@pytest.mark.parametrize("inside", [True, False])
+def test_guard_that_is_left_after_a_fault_holds_no_later_update(goes_on, inside):
+    run, plain, (bad, *good) = Run(), Run(), batches(3, forward=0)
+    old = run.guard()(run.step if inside else lambda batch: run.loss(batch).backward())
+    failure(old, bad)
+    if goes_on == "unguarded" and not inside:
+        run.optimizer.step()
+    list(map(run.step if goes_on == "unguarded" else run.guard()(run.step), good))
+    list(map(plain.step, good))
+    assert run.state() == plain.state()
+
+
+def test_error_in_a_windows_first_call_drops_all_of_it():
+    def train(run, data, decorate):
+        step = decorate(lambda batch: ts.check(run.loss(batch), "loss").backward())
+        for number, batch in enumerate(data):
+            step(batch)
+            if number % 2:
+                run.optimizer.step()
+                run.optimizer.zero_grad()
+        return run.state()
+
+    data, run = batches(6, forward=2), Run()
+    assert train(run, data, run.guard(on_fault="skip")) == train(Run(), data[:2] + data[4:], lambda step: step)
+
+
+def test_interrupted_replay_leaves_the_state_as_before_the_step():
+    run, runs = Run(), []
+
+    @run.guard()
+    def step(batch):
+        run.loss(batch).backward()
+        runs.append(None)
+        if len(runs) == 2:
+            raise KeyboardInterrupt
+        run.optimizer.step()
+
+    before = run.state()
+    with pytest.raises(KeyboardInterrupt):
+        step(*batches(1, input=0))
+    assert run.state() == before and all(weight.grad is None for weight in run.model.parameters())
+
+
+@pytest.mark.parametrize("way", ["grad", "backward"])
+def test_result_of_inference_that_differentiates_is_counted(way):
+    model = nn.Linear(1, 1).requires_grad_(False)
+
+    @ts.guard(model)
+    def forces(places):
+        places = places.detach().requires_grad_()
+        energy = model(places.square().sum(-1, keepdim=True).sqrt()).sum()  # origin
+        return torch.autograd.grad(energy, places)[0] if way == "grad" else (energy.backward(), places.grad)[1]
+
+    assert forces(torch.ones(2, 3)).isfinite().all()
+    (finding,) = failure(forces, torch.zeros(2, 3)).findings
+    assert (mark_of(finding), finding.cause) == ("origin", "singular_derivative")
+
+
+def test_each_calls_own_generator_is_rewound():
+    run, (batch,) = Run(), batches(1)
+    step = run.guard()(lambda noise: run.step({**batch, "divisor": (torch.rand((), generator=noise) > 0.1).float()}))
+    (finding,) = failure(list, (step(torch.Generator().manual_seed(seed)) for seed in range(50))).findings
+    assert mark_of(finding) == "forward" and finding.origin.step > 0

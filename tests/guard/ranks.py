@@ -1,11 +1,12 @@
-"""A program for torchrun: `ranks.py cpu|cuda [kill]`. Each rank writes what every case gave it to RANK.json."""
+"""For torchrun: `ranks.py cpu|cuda [trainers] [kill]`. Each rank writes what every case gave it to RANK.json."""
 
 import gc
 import json
-import logging
+import logging.handlers
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -94,13 +95,39 @@ def collectives_of_a_healthy_step(way):
     return sent
 
 
-logging.getLogger("tensorsan").setLevel(logging.ERROR)
+def trainers():
+    from guard.test_integrations import fit, make_trainer, weights_after
+    from guard.training import batches
+    from tensorsan.integrations import guard_lightning, guard_trainer
+
+    def transformers(numbers, decorate, bad=None):
+        return weights_after(decorate(make_trainer("out", "cpu", numbers, bad, ddp_backend="gloo")))
+
+    def lightning(data, decorate):
+        return fit(data, "cpu", decorate, "accumulating", strategy="ddp", devices=SIZE, use_distributed_sampler=False)
+
+    gc.freeze()
+    log.flush()
+    data = batches(6, **({"backward": 2} if RANK else {}))
+    same = [
+        transformers(range(12), partial(guard_trainer, on_fault="skip"), bad=5)
+        == transformers([*range(4), *range(8, 12)], lambda trainer: trainer),
+        lightning(data, partial(guard_lightning, on_fault="skip"))
+        == lightning(data[:2] + data[4:], lambda trainer: trainer),
+    ]
+    origins = [record.report.findings[0].origin for record in log.buffer]
+    return {"as if never seen": same, "origins": [(each.op, each.rank, each.step) for each in origins]}
+
+
+logging.getLogger("tensorsan").addHandler(log := logging.handlers.BufferingHandler(100))
 gc.freeze()  # writing up a finding walks the heap
 results = {}
 for way in ("ddp", "fsdp"):
     results[way] = collectives_of_a_healthy_step(way)
     for fault in ("forward", "backward", "in place"):
         results[f"{way} {fault}"] = raising(way, fault) | skipping(way, fault)
+if "trainers" in sys.argv:
+    results["trainers"] = trainers()
 Path(f"{RANK}.json").write_text(json.dumps(results))
 if "kill" in sys.argv:
     # Else torchrun would race the guard to end the others.

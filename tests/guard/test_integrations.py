@@ -1,5 +1,6 @@
 """The real transformers Trainer and the real Lightning."""
 
+import math
 import pickle
 
 import lightning
@@ -7,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+import tensorsan as ts
 from guard.training import Run, batches, failure, mark_of, skipped
 from tensorsan.integrations import guard_lightning, guard_trainer
 
@@ -57,6 +59,20 @@ def test_trainer_skips_the_window(tmp_path, bad, caplog):
     assert len(skipped(caplog)) == 1 and 0 < guarded.state.log_history[-1]["train_loss"] < 10
 
 
+@pytest.mark.parametrize("prefilled", [False, True])
+def test_cache_is_not_fed_twice_for_a_mask_in_the_logits(tmp_path, prefilled):
+    model, cache = make_trainer(tmp_path, "cpu", range(1)).model.model, transformers.DynamicCache()
+
+    @torch.inference_mode()
+    def decode(ids, cache):
+        return model(ids, past_key_values=cache).last_hidden_state.index_fill(-1, ids[0], -math.inf)
+
+    guarded = ts.guard(model)(decode)
+    for step in (decode if prefilled else guarded, guarded, guarded):
+        step(torch.tensor([[1]]), cache)
+    assert cache.get_seq_length() == 3
+
+
 @pytest.mark.gpu
 def test_trainer_with_a_loss_scaler(tmp_path, caplog):
     from accelerate.state import AcceleratorState
@@ -87,7 +103,7 @@ class Module(lightning.LightningModule):
         return self.run.optimizer
 
 
-def fit(data, device, decorate, way):
+def fit(data, device, decorate, way, **more):
     options = {
         "automatic": {"gradient_clip_val": 1.0},
         "accumulating": {"accumulate_grad_batches": 2},
@@ -98,7 +114,7 @@ def fit(data, device, decorate, way):
     }[way]
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer, module = (
-        decorate(lightning.Trainer(accelerator=device, max_epochs=1, **quiet, **options)),
+        decorate(lightning.Trainer(accelerator=device, max_epochs=1, **quiet, **options, **more)),
         Module(way != "manual"),
     )
     trainer.fit(module, torch.utils.data.DataLoader(data, batch_size=None))
@@ -123,11 +139,6 @@ def test_lightning_skips(device, way):
         data, device, lambda trainer: pickle.loads(pickle.dumps(guard_lightning(trainer, on_fault="skip"))), way
     )
     assert guarded == fit(others, device, lambda trainer: trainer, way)
-
-
-def test_lightning_with_ranks_is_taken():
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", logger=False)
-    assert guard_lightning(trainer) is trainer
 
 
 @pytest.mark.parametrize("guard", [guard_trainer, guard_lightning])

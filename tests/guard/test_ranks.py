@@ -1,6 +1,8 @@
 """Real ranks under torchrun, with a fault on the last of them."""
 
 import json
+import os
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,14 +13,16 @@ from commands import call
 from guard.training import mark_of
 from pytorch.test_ranks import torchrun
 
-WORLDS = {"2 ranks": (2, "cpu", "kill"), "4 ranks": (4, "cpu"), "nccl": (1, "cuda")}
+WORLDS = {"2 ranks": (2, "cpu", "trainers", "kill"), "4 ranks": (4, "cpu"), "nccl": (1, "cuda")}
 each_way = pytest.mark.parametrize("way", ["ddp", "fsdp"])
 
 
 @pytest.fixture(scope="module", params=["2 ranks", "4 ranks", pytest.param("nccl", marks=pytest.mark.gpu)])
 def world(request, tmp_path_factory):
     (size, *arguments), folder = WORLDS[request.param], tmp_path_factory.mktemp("ranks")
-    done = call(*torchrun(size), Path(__file__).with_name("ranks.py"), *arguments, cwd=folder, GLOO_SOCKET_IFNAME="lo")
+    program = Path(__file__).with_name("ranks.py")
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = call(*torchrun(size), program, *arguments, cwd=folder, **variables)
     assert len(list(folder.glob("*.json"))) == size, done.stderr
     results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
     return SimpleNamespace(size=size, folder=folder, done=done, results=results, kills="kill" in arguments)
@@ -50,6 +54,11 @@ def test_no_rank_replays_if_one_cannot(world, way):
 @each_way
 def test_healthy_step_sends_one_float(world, way):
     assert [result[way] for result in world.results] == [[4]] * world.size
+
+
+def test_trainers_skip_together(world):
+    expected = {"as if never seen": [True, True], "origins": [["aten.div", 1, 1], ["aten.sqrt", 1, 1]]}
+    assert [result.get("trainers") for result in world.results] == [expected if world.size == 2 else None] * world.size
 
 
 def test_rank_that_is_killed_ends_the_others_with_a_message(world):

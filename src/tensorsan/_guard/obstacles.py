@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from tensorsan._guard import private
 from tensorsan._guard.nests import leaves
@@ -24,7 +25,7 @@ Leaves = list[tuple[str, Any]]
 
 _OPAQUE = ModuleType, type, Tensor, str, int, float
 _DEEPEST = 6
-_MOST_ITEMS = 64
+_MOST_ITEMS, _MOST_LAYERS = 64, 256
 OTHER_DATA = "it gave the model other data when it was run again, so it draws on something that the guard cannot rewind"
 OTHER_DAMAGE = "other tensors went bad when it was run again, so it draws on something that the guard cannot rewind"
 
@@ -39,14 +40,27 @@ def batch_of(function: Callable[..., Any], args: Any, kwargs: Any) -> Leaves:
     return batch
 
 
-def marks_of(batch: Leaves) -> list[tuple[str, int, int]]:
+def marks_of(batch: Leaves) -> list[tuple[str, object]]:
     """Enough to tell, later, that a tensor was written to or replaced."""
-    return [(path, id(leaf), private.version(leaf)) for path, leaf in batch if isinstance(leaf, Tensor)]
+    return [
+        (path, (id(leaf), private.version(leaf)) if isinstance(leaf, Tensor) else _marks_of_layers(leaf))
+        for path, leaf in batch
+        if isinstance(leaf, Tensor) or (path != "self" and hasattr(leaf, "__dict__"))
+    ]
 
 
-def changed(before: Sequence[tuple[str, int, int]], after: Sequence[tuple[str, int, int]]) -> str | None:
-    gone = set(before) - set(after)
-    return changes(min(gone)[0]) if gone else None
+def _marks_of_layers(holder: object) -> tuple[object, ...]:
+    """A cache of keys and values keeps its tensors in a list of layers. A replay would add its tokens again."""
+    if isinstance(holder, Module):
+        return ()
+    lists = (field[:_MOST_LAYERS] for field in vars(holder).values() if isinstance(field, list))
+    parts = (part for layers in lists for layer in layers for part in getattr(layer, "__dict__", {}).values())
+    return tuple((part.numel(), private.version(part)) for part in parts if isinstance(part, Tensor))
+
+
+def changed(before: Sequence[tuple[str, object]], after: Sequence[tuple[str, object]]) -> str | None:
+    gone = [path for path, _ in set(before) - set(after)]
+    return changes(min(gone)) if gone else None
 
 
 def changes(path: str) -> str:

@@ -127,7 +127,6 @@ class Kernel {
         return Vector{parts[lane ^ (kParts - 1)]...};
     }
     static Vector either(Vector mask) { return mask | other_part(mask, std::make_index_sequence<kLanes>()); }
-    static Vector both(Vector mask) { return mask & other_part(mask, std::make_index_sequence<kLanes>()); }
 
     Vector magnitude(Vector value) const {
         if constexpr (family == Family::signed_integer) value = (value & sign_) == 0 ? value : -value;
@@ -187,14 +186,21 @@ class Kernel {
     // Returns the magnitudes; when thorough, only the finite ones.
     template <bool thorough>
     Vector count(Vector value, Block& block) const {
-        const Vector size = magnitude(value), zero = Vector(size == 0);
-        block.zero.add(both(zero));
+        const Vector size = magnitude(value);
+        if constexpr (family == Family::complex) {
+            // One less turns zero into the largest pattern, so the lesser part answers both questions.
+            const Vector own = (size - 1) & mask_, other = other_part(own, std::make_index_sequence<kLanes>());
+            const Vector lesser = own < other ? own : other;
+            block.zero.add(Vector(lesser == mask_));
+            block.tiny.add(Vector(((lesser - mask_) & mask_) < min_normal_));
+        } else {
+            block.zero.add(Vector(size == 0));
+            if (!kInteger) block.tiny.add(Vector(size < min_normal_));
+        }
         if constexpr (kInteger) {
             if (thorough) block.at_max.add(Vector(size >= max_));
             return size;
         }
-        const Vector tiny = Vector(size < min_normal_);
-        block.tiny.add(kParts == 1 ? tiny : both(zero) | either(tiny & ~zero));
         if (thorough) block.at_max.add(either(Vector(size == max_)));
         if constexpr (family == Family::negative_zero_is_nan) {
             if (thorough) block.nan.add(Vector(value == sign_));

@@ -7,6 +7,7 @@ import pytest
 
 import tensorsan as ts
 from onnx_source.graphs import distance, saved, single, strictly
+from tensorsan._headroom import progress
 from tensorsan._headroom.search import fewest
 from tensorsan._render import plain_text
 
@@ -45,6 +46,7 @@ def test_an_overflow_is_kept_with_what_reads_it(norm):
     report = mended(norm, (X * 300,))
     assert (report.findings[0].origin.node, report.findings[0].cause) == ("square", "absorbed_overflow")
     assert report.headroom.keep == ("square", "mean", "root")
+    assert "tensorsan headroom" not in report.findings[0].fix
     assert (report.headroom.plain_error, report.headroom.converted) == (1, 1)
     assert layer(report, "square").max_abs == pytest.approx(((X * 300 @ W) ** 2).max())
     mixed = ort.InferenceSession(norm.with_name("mixed.onnx"))
@@ -190,5 +192,27 @@ def test_a_model_that_is_narrow_already(tmp_path):
 
 @pytest.mark.parametrize("needed", [{"0"}, {"3", "500", "999"}, set(map(str, range(0, 1000, 9)))])
 def test_the_search_finds_all_that_is_needed(needed):
-    found = fewest(list(map(str, range(1000))), lambda keep: keep >= needed)
-    assert set(found) == needed if len(needed) < 10 else set(found) >= needed
+    found = fewest([list(map(str, range(1000)))], lambda keep: keep >= needed, len, 100)
+    assert found.settled == (found.parts == needed) == (len(needed) < 10)
+    assert found.parts >= needed
+
+
+def test_a_search_that_runs_out_has_given_up_what_costs_most():
+    parts = list(map(str, range(1000)))
+    found = fewest([parts], lambda keep: keep >= set(parts[::9]), lambda group: len(group) + 1e6 * ("13" in group), 12)
+    assert (found.settled, "13" in found.parts) == (False, False)
+
+
+def test_a_long_assessment_says_what_it_is_doing(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN", 0)
+    text = "g (float[n, 32] x) => (float[n, 32] y) { up = Add(x, offset)  y = Sub(up, offset) }"
+    ts.headroom(saved(tmp_path, text, offset=np.float32(4096)), [(X,)])
+    assert "searching on batch 1, run 2 of at most 100" in caplog.text
+
+
+def test_a_held_out_batch_does_not_vouch_for_one_that_fails(tmp_path):
+    """The second batch overflows float32 itself and ends in zeros; the last one is right in any format."""
+    path = saved(tmp_path, NORM, w=W, last=[-1])
+    report = ts.headroom(path, [(X * 300,), (X * 1e30,), (X,)], write=tmp_path / "mixed.onnx")
+    assert "fails in float32 already, on batch 2" in plain_text(report)
+    assert not (tmp_path / "mixed.onnx").exists()

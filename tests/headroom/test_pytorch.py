@@ -1,7 +1,10 @@
 """`ts.headroom` on PyTorch models."""
 
+import collections
 import copy
+import dataclasses
 import re
+import types
 from pathlib import Path
 
 import pytest
@@ -97,7 +100,11 @@ def test_masked_logits_may_be_returned():
 
 @pytest.mark.parametrize(
     ("function", "cause"),
-    [(lambda x: x.masked_fill(X > 1, -1e9).softmax(-1), "cast_overflow"), (lambda x: x @ torch.eye(16), "unknown")],
+    [
+        (lambda x: x.masked_fill(X > 1, -1e9).softmax(-1), "cast_overflow"),
+        (lambda x: x @ torch.eye(16), "unknown"),
+        (lambda x: x * {torch.float32: 1}[x.dtype], "unknown"),
+    ],
 )
 def test_a_conversion_that_raises(function, cause):
     report = right(ts.headroom(between_layers(function), [(X,)]))
@@ -136,6 +143,42 @@ def test_float8():
 
 def test_a_result_without_tensors_is_no_all_clear():
     assert ts.headroom(Step(lambda x: None), [(X,)]).verdict == "incomplete"
+    assert ts.headroom(nn.Linear(16, 2), [(X[:0],)]).verdict == "incomplete"
+
+
+@pytest.mark.parametrize("handed_out", [torch.Tensor.item, torch.Tensor.numpy])
+def test_a_result_that_is_no_tensor_is_compared_too(handed_out):
+    model = Step(lambda x: (x, handed_out((x * 1e-4 * 1e-5).sum())))
+    assert right(ts.headroom(model, [(X,)])).findings[0].symptom.kind == "error"
+
+
+def test_a_result_that_cannot_be_compared_is_named():
+    report = ts.headroom(Step(lambda x: (x, None, types.SimpleNamespace(x=x))), [(X,)])
+    assert "the SimpleNamespace in the result was not compared" in plain_text(report)
+
+
+def test_a_model_that_samples_draws_the_same_numbers_in_every_run():
+    model, state = between_layers(lambda x: x + torch.randn_like(x)), torch.get_rng_state()
+    assert right(ts.headroom(model, [(X,)])).verdict == "clean"
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        collections.namedtuple("Pair", "x"),
+        dataclasses.make_dataclass("Batch", ["x"], frozen=True),
+        collections.OrderedDict,
+        collections.UserDict,
+    ],
+)
+def test_inputs_are_cast_inside_their_containers(kind):
+    def inside(batch):
+        return batch.x if hasattr(batch, "x") else batch["x"]
+
+    batch = kind(x=X)
+    assert right(ts.headroom(nn.Sequential(Step(inside), nn.Linear(16, 2)), [(batch,)])).verdict == "clean"
+    assert inside(batch) is X
 
 
 @pytest.mark.parametrize(

@@ -73,9 +73,12 @@ def test_node_tests(tmp_path):
         own = (case for case in cases if any(node.op_type in CONTROL for node in case.model.graph.node[:3]))
         chosen = {case.name: case for case in (*cases[::EVERY], *own)}
         ours = {name: failure(traced, case, tmp_path / "model.onnx") for name, case in chosen.items()}
-        theirs = {name for name, case in chosen.items() if not failure(on_runtime, case, None)}
-    print(f"of {len(chosen)}, ONNX Runtime passes {len(theirs)} and tensorsan {list(ours.values()).count(None)}")
-    assert len(theirs) > len(chosen) / 2
+        # Only the full run counts all that ONNX Runtime passes.
+        asked = (name for name in chosen if ours[name] or EVERY == 1)
+        theirs = {name for name in asked if not failure(on_runtime, chosen[name], None)}
+    passed = list(ours.values()).count(None)
+    print(f"of {len(chosen)}, tensorsan passes {passed}", f"and ONNX Runtime {len(theirs)}" * (EVERY == 1))
+    assert passed > len(chosen) / 2
     wrong = {name: ours[name] for name in theirs if ours[name]}
     for name in filter(HIDDEN_ROUNDING.match, list(wrong)):
         case, path = chosen[name], tmp_path / "model.onnx"

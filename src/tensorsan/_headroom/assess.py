@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from tensorsan._headroom.progress import Progress
 from tensorsan._headroom.search import fewest
 from tensorsan._headroom.subject import Keep, Subject, error_of, is_finite
 from tensorsan._headroom.survey import MARGIN
+from tensorsan._render.phrases import count
 from tensorsan._report import Finding, Note, Report, Symptom, Unchecked
 from tensorsan._report.headroom import Headroom
 
@@ -21,6 +24,8 @@ _TOLERANCE_OF_FLOAT8 = 0.2
 _HOLD_OUT_EVERY = 4
 _MOST_PASSES = 3
 _MUCH_FLUSHED = 0.05
+# A search gets fewer runs of a larger model. A limit in seconds would make its answer depend on the machine.
+_LEAST_TRIALS, _MOST_TRIALS, _LAYERS_PER_SEARCH = 30, 100, 50_000
 
 
 class Trial(NamedTuple):
@@ -39,21 +44,27 @@ class _Assessment:
     def __init__(self, subject: Subject) -> None:
         self._subject, self._format = subject, subject.survey.format
         self._tolerance = _TOLERANCES.get(self._format.name, _TOLERANCE_OF_FLOAT8)
-        self._references = subject.measure()
-        self._all = range(len(self._references))
+        self._all = range(len(subject.batches))
+        self._progress = Progress()
+        self._references = []
+        for batch in self._all:
+            self._progress(f"measuring batch {batch + 1} of {len(self._all)} in float32")
+            self._references.append(subject.measure(batch))
         self._trial = functools.cache(self._run)
         self._notes: list[Note] = []
 
     def report(self) -> Report:
+        failing = self._failing(_NOTHING, self._all)
         plain = [self._trial(batch, _NOTHING) for batch in self._all]
-        failing = [batch for batch in self._all if not plain[batch].within(self._tolerance)]
         suspects = [batch for batch in self._all if not all(map(is_finite, self._references[batch]))]
-        # It is no fault of the conversion's if the model fails without it.
-        for batch in dict.fromkeys((*suspects, *failing[:1])):
-            if (as_it_is := self._subject.run(batch, None).report).findings:
-                note = Note(f"the model fails in float32 already, on batch {batch + 1}; mend that first")
-                return self._with_headroom(dataclasses.replace(as_it_is, warnings=(note, *as_it_is.warnings)))
+        if fault := self._fault_in_float32((*suspects, *failing[:1])):
+            return fault
         keep, held_out = self._choose()
+        if unmended := self._failing(keep, self._all):
+            if fault := self._fault_in_float32(unmended):
+                return fault
+            self._notes.append(Note("no set was found whose staying in float32 makes the conversion right"))
+            held_out = ()
         findings = _first_of_each_origin(finding for trial in plain for finding in trial.report.findings)
         plain_error = max(trial.error for trial in plain)
         if failing and not findings:
@@ -65,44 +76,78 @@ class _Assessment:
             ignored=plain[0].report.ignored,
             unchecked=_distinct(part for report in ended for part in report.unchecked),
         )
-        if not any(self._references):
-            nothing = Unchecked("the model's result", "it holds no tensor to compare with float32")
+        if not any(output.size for outputs in self._references for output in outputs):
+            nothing = Unchecked("the model's result", "it holds no value to compare with float32")
             report = dataclasses.replace(report, unchecked=(*report.unchecked, nothing))
         error = max(self._trial(batch, keep).error for batch in held_out or self._all)
         return self._with_headroom(report, keep, error, plain_error, len(held_out))
+
+    def _failing(self, keep: Keep, batches: Sequence[int]) -> list[int]:
+        failing = []
+        for batch in batches:
+            self._progress(f"running batch {batch + 1} of {len(self._all)} in {self._format.name}")
+            if not self._trial(batch, keep).within(self._tolerance):
+                failing.append(batch)
+        return failing
+
+    def _fault_in_float32(self, batches: Iterable[int]) -> Report | None:
+        """It is no fault of the conversion's if the model fails without it."""
+        for batch in dict.fromkeys(batches):
+            if (as_it_is := self._subject.run(batch, None).report).findings:
+                note = Note(f"the model fails in float32 already, on batch {batch + 1}; mend that first")
+                return self._with_headroom(dataclasses.replace(as_it_is, warnings=(note, *as_it_is.warnings)))
+        return None
 
     def _choose(self) -> tuple[Keep, Sequence[int]]:
         """The parts to keep, and the batches that had no say in it."""
         held_out = self._all[::-_HOLD_OUT_EVERY] if len(self._all) > 1 else ()
         fitted = [batch for batch in self._all if batch not in held_out]
         keep = self._mended(self._subject.without_margin(fitted), fitted)
-        if not all(self._trial(batch, keep).within(self._tolerance) for batch in held_out):
+        if self._failing(keep, held_out):
             self._notes.append(Note("the first choice failed on the held-out batches, so all were used; give more"))
             keep, held_out = self._mended(keep | self._subject.without_margin(self._all), self._all), ()
-        if not all(self._trial(batch, keep).within(self._tolerance) for batch in self._all):
-            self._notes.append(Note("no set was found whose staying in float32 makes the conversion right"))
         return keep, held_out
 
     def _mended(self, keep: Keep, batches: Sequence[int]) -> Keep:
         """Magnitudes show neither underflow nor lost precision. What those need is found by trials."""
         for _ in range(_MOST_PASSES):
             before = keep
-            for batch in batches:
-                if not self._trial(batch, keep).within(self._tolerance):
-                    more = fewest(self._suspects(batch, keep), functools.partial(self._suffices, batch, keep))
-                    keep = keep.union(more or ())
+            errors = {batch: self._trial(batch, keep).error for batch in self._failing(keep, batches)}
+            # What mends the worst batch mostly mends the others.
+            for batch in sorted(errors, key=errors.__getitem__, reverse=True):
+                if self._failing(keep, [batch]):
+                    keep |= self._search(batch, keep)
             if keep == before:
                 break
         return keep
 
-    def _suffices(self, batch: int, keep: Keep, more: Keep) -> bool:
-        return self._trial(batch, keep | more).within(self._tolerance / MARGIN)
+    def _search(self, batch: int, keep: Keep) -> Keep:
+        subject, tiers, numbers = self._subject, self._suspects(batch, keep), itertools.count(1)
+        trials = min(_MOST_TRIALS, max(_LEAST_TRIALS, _LAYERS_PER_SEARCH // (len(subject.survey.layers()) or 1)))
 
-    def _suspects(self, batch: int, keep: Keep) -> list[str]:
+        def suffices(more: Keep) -> bool:
+            doing = f"searching on batch {batch + 1}, run {next(numbers)} of at most {trials}"
+            self._progress(f"{doing}, with {count(len(keep | more), subject.unit)} in float32")
+            return self._trial(batch, keep | more).within(self._tolerance / MARGIN)
+
+        def cost(parts: Keep) -> float:
+            return len(parts) / sum(map(len, tiers)) - (subject.share_converted(parts) or 0)
+
+        found = fewest(tiers, suffices, cost, trials - 1)
+        if found and not found.settled:
+            self._notes.append(Note(f"the search ended after {trials} runs, so fewer {subject.unit}s may do"))
+        return found.parts if found else _NOTHING
+
+    def _suspects(self, batch: int, keep: Keep) -> list[list[str]]:
+        """In tiers, the likeliest first."""
+        subject = self._subject
         blamed = {each.origin.node or each.origin.module for each in self._trial(batch, keep).report.findings}
-        parts = [part for part in self._subject.parts() if not self._subject.is_kept(part, keep)]
-        flushing = {layer.name for layer in self._subject.survey.layers() if layer.flushed >= _MUCH_FLUSHED}
-        return sorted(parts, key=lambda part: (part not in blamed, part not in flushing))
+        flushing = {layer.name for layer in subject.survey.layers() if layer.flushed >= _MUCH_FLUSHED}
+        tiers: dict[tuple[bool, bool, int], list[str]] = {}
+        for part, size in subject.parts().items():
+            if not subject.is_kept(part, keep):
+                tiers.setdefault((part not in blamed, part not in flushing, size), []).append(part)
+        return [tiers[rank] for rank in sorted(tiers)]
 
     def _run(self, batch: int, keep: Keep) -> Trial:
         report, outputs = self._subject.run(batch, keep)

@@ -25,9 +25,12 @@ from tensorsan._onnx.plan import Step
 from tensorsan._onnx.recorder import trace
 from tensorsan._onnx.seeds import Shapes
 from tensorsan._onnx.tensors import Tensor, Watcher, tensors_in, unwrap
+from tensorsan._origin.findings import Program
 from tensorsan._origin.ledger import line_of
 from tensorsan._report import Note, Origin, Report
 from tensorsan.formats import Format
+
+_PROGRAM = Program(fixes=ops.fixes(then="This report lists them all under `keep`."))
 
 
 def onnx_headroom(
@@ -68,24 +71,22 @@ class OnnxSubject:
                 f"the input {overridden[0]!r} has a stored value, which is what gets converted; leave it out"
             )
 
-    def measure(self) -> list[Outputs]:
-        references: list[Outputs] = []
-        for feed, surveyor in zip(self.batches, self._surveyors, strict=True):
-            try:
-                outputs = Interpreter(self._model, surveyor).run(feed)
-            except ModelError as error:
-                raise feeds.with_expectations(error, self._model) from None
-            for tensor in tensors_in(outputs.values()):
-                self.survey.returned(tensor.note)
-            references.append(_arrays(map(unwrap, outputs.values())))
+    def measure(self, batch: int) -> Outputs:
+        try:
+            outputs = Interpreter(self._model, self._surveyors[batch]).run(self.batches[batch])
+        except ModelError as error:
+            raise feeds.with_expectations(error, self._model) from None
+        for tensor in tensors_in(outputs.values()):
+            self.survey.returned(tensor.note)
+        return _arrays(map(unwrap, outputs.values()))
+
+    def run(self, batch: int, keep: Keep | None) -> Run:
         if not self._narrowings.by_node:
             what = f"no float32 node that can take {self.survey.format.name}"
             raise ModelError(f"{self._model.path} has {what}; `tensorsan run` checks a model as it is")
-        return references
-
-    def run(self, batch: int, keep: Keep | None) -> Run:
         try:
-            report, outputs = trace(self._model if keep is None else self.converted(keep), self.batches[batch])
+            model = self._model if keep is None else self.converted(keep)
+            report, outputs = trace(model, self.batches[batch], program=_PROGRAM)
         except ModelError as error:
             # It ran in float32, so a rounded value has become a wrong index or shape.
             return Run(Report(warnings=(Note(f"after the conversion, {error}"),)), None)
@@ -100,8 +101,8 @@ class OnnxSubject:
             if node in by_node and not mark.mask and (by_node[node].outputs or not is_result)
         )
 
-    def parts(self) -> list[str]:
-        return list(self._narrowings.by_node)
+    def parts(self) -> dict[str, int]:
+        return dict.fromkeys(self._narrowings.by_node, 1)
 
     def listed(self, keep: Keep) -> tuple[str, ...]:
         return tuple(name for name in self._steps if name in keep)

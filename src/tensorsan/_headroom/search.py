@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tensorsan._headroom.subject import Keep
 
-_MOST_TRIALS = 100
+
+class Found(NamedTuple):
+    parts: Keep
+    settled: bool
+    """False if the trials ran out, so that some parts may be kept for nothing."""
 
 
-def fewest(suspects: Sequence[str], suffices: Callable[[Keep], bool]) -> list[str] | None:
-    """Halve the suspects again and again, preferring the earlier. None if all of them together do not suffice.
+def fewest(
+    tiers: Sequence[Sequence[str]], suffices: Callable[[Keep], bool], cost: Callable[[Keep], float], trials: int
+) -> Found | None:
+    """Keep all, then give up group after group, and halve a group that cannot go. None if all do not suffice.
 
-    It takes about 2 k log(n / k) trials to find k of n. When the trials run out, what is still in doubt is kept.
+    The last tier goes first, and within a tier the group that costs most to keep. So the set suffices whenever the
+    trials run out, and they were spent where there was most to gain. To find k of n takes about 2 k log(n / k).
     """
-    trials = 0
-
-    def needed(given: Keep, rest: Sequence[str], grown: bool) -> list[str]:
-        nonlocal trials
-        trials += grown
-        if trials > _MOST_TRIALS:
-            return list(rest)
-        if grown and suffices(given):
-            return []
-        if len(rest) == 1:
-            return list(rest)
-        early, late = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-        of_late = needed(given.union(early), late, True)
-        return needed(given.union(of_late), early, bool(of_late)) + of_late
-
-    return needed(frozenset(), suspects, False) if suspects and suffices(frozenset(suspects)) else None
+    kept = frozenset(part for tier in tiers for part in tier)
+    if not kept or not suffices(kept):
+        return None
+    for tier in filter(None, reversed(tiers)):
+        groups = {tuple(tier): 0.0}
+        while groups:
+            if not trials:
+                return Found(kept, settled=False)
+            trials -= 1
+            group = max(groups, key=groups.__getitem__)
+            del groups[group]
+            if suffices(kept.difference(group)):
+                kept = kept.difference(group)
+            elif middle := len(group) // 2:
+                groups |= {half: cost(frozenset(half)) for half in (group[middle:], group[:middle])}
+    return Found(kept, settled=True)

@@ -29,8 +29,8 @@ class Subject(Protocol):
     unit: str
     batches: Sequence[Any]
 
-    def measure(self) -> list[Outputs]:
-        """Run every batch in float32, and fill the survey. This comes first."""
+    def measure(self, batch: int) -> Outputs:
+        """Run a batch in float32, and add it to the survey. This comes first, for every batch."""
 
     def run(self, batch: int, keep: Keep | None) -> Run:
         """Run the conversion under blame, or with None the model as it is."""
@@ -38,8 +38,8 @@ class Subject(Protocol):
     def without_margin(self, batches: Sequence[int]) -> Keep:
         """The parts whose values come too near the limit."""
 
-    def parts(self) -> list[str]:
-        """All that could be kept, the smaller first."""
+    def parts(self) -> dict[str, int]:
+        """All that could be kept, each with the number of parts that it takes with it, itself among them."""
 
     def listed(self, keep: Keep) -> tuple[str, ...]:
         """In the order in which they run."""

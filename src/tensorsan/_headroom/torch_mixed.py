@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import itertools
+import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -43,7 +45,7 @@ class Mixed:
         self._keep: Keep | None = None
         self._wide = {name: _own_floats(module) for name, module in self.modules.items()}
         self._narrow: dict[Tensor, Tensor] = {}
-        self._devices = {tensor.device.type for tensor in model.parameters()} or {"cpu"}
+        self._devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())} or {torch.device("cpu")}
         for name, module in self.modules.items():
             module.forward = functools.partial(self._forward, name, module.forward)
 
@@ -80,7 +82,7 @@ class Mixed:
         batch = _each_tensor(batch, torch.clone)
         if self._way == "cast" and self._keep == frozenset():
             batch = _each_tensor(batch, functools.partial(_cast, self.dtype))
-        with torch.no_grad(), _op_by_op(), self._autocast(enabled=self._keep is not None):
+        with torch.no_grad(), _op_by_op(), _same_draws(self._devices), self._autocast(enabled=self._keep is not None):
             return self._model(**batch) if isinstance(batch, Mapping) else self._model(*batch)
 
     def _forward(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +108,7 @@ class Mixed:
     def _autocast(self, *, enabled: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for device in self._devices if self._way == "autocast" else ():
-                stack.enter_context(torch.autocast(device, self.dtype, enabled=enabled))
+                stack.enter_context(torch.autocast(device.type, self.dtype, enabled=enabled))
             yield
 
     def _narrowed(self, tensor: Tensor) -> Tensor:
@@ -130,6 +132,14 @@ def _op_by_op() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _same_draws(devices: set[torch.device]) -> Iterator[None]:
+    """Every run starts from the caller's random state and leaves it so, or a model that samples would seem wrong."""
+    accelerators = [device for device in devices if device.type != "cpu"]
+    with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cpu"):
+        yield
+
+
 def _is_computed(item: object) -> bool:
     return isinstance(item, Tensor) and not item.is_leaf
 
@@ -144,10 +154,22 @@ def _own_floats(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _each_tensor(item: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A container is copied only if a tensor in it changes, since a module may fill one that it is given."""
     if isinstance(item, Tensor):
         return change(item)
-    if type(item) is dict:
-        return {key: _each_tensor(value, change) for key, value in item.items()}
-    if type(item) in (tuple, list):
-        return type(item)(_each_tensor(value, change) for value in item)
+    if isinstance(item, MutableMapping | list | tuple):
+        old = dict(item) if isinstance(item, MutableMapping) else dict(enumerate(item))
+    elif dataclasses.is_dataclass(item) and not isinstance(item, type):
+        old = {field.name: getattr(item, field.name, None) for field in dataclasses.fields(item)}
+    else:
+        return item
+    new = {key: each for key, value in old.items() if (each := _each_tensor(value, change)) is not value}
+    if not new:
+        return item
+    if isinstance(item, tuple):
+        return getattr(item, "_make", type(item))((old | new).values())
+    put: Callable[..., None] = operator.setitem if isinstance(item, MutableMapping | list) else object.__setattr__
+    item = copy.copy(item)
+    for key, value in new.items():
+        put(item, key, value)
     return item

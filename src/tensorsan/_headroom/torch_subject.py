@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +17,10 @@ from tensorsan._headroom.torch_mixed import INPUTS, Mixed
 from tensorsan._headroom.torch_surveyor import NoMargin, Surveyor
 from tensorsan._origin.advice import CAUSES
 from tensorsan._report import Finding, Note, Origin, Report, Symptom
+from tensorsan._views.containers import is_inert
 from tensorsan.formats import Format
+
+_NUMBERS = np.ndarray | np.generic | int | float | complex
 
 
 class TorchSubject:
@@ -39,16 +43,17 @@ class TorchSubject:
             raise ValueError(f"headroom starts from a float32 model, but {which}; ts.locate checks a model as it is")
         self.survey, self.conversion, self.batches = Survey(format), conversion, batches
         self._mixed, self._locate = Mixed(model, format, conversion), locate
+        self._opaque: dict[str, None] = {}
 
-    def measure(self) -> list[Outputs]:
-        references = []
-        for batch in self.batches:
-            with Surveyor(self.survey, self._mixed) as surveyor:
-                result = self._mixed(batch)
-            for tensor in _tensors_in(result):
-                self.survey.returned(surveyor.mark_of(tensor))
-            references.append(_arrays(result))
-        return references
+    def measure(self, batch: int) -> Outputs:
+        with Surveyor(self.survey, self._mixed) as surveyor:
+            result = self._mixed(self.batches[batch])
+        for leaf in _leaves(result):
+            if isinstance(leaf, Tensor):
+                self.survey.returned(surveyor.mark_of(leaf))
+            elif not (isinstance(leaf, _NUMBERS) or is_inert(leaf)):
+                self._opaque[type(leaf).__name__] = None
+        return _arrays(result)
 
     def run(self, batch: int, keep: Keep | None) -> Run:
         self._mixed.convert(keep)
@@ -60,7 +65,7 @@ class TorchSubject:
 
         try:
             report = self._locate(call)
-        except RuntimeError as error:
+        except Exception as error:  # It ran in float32, and a model's own checks raise what they like.
             return Run(Report(findings=(self._refusal(error),)), None)
         if keep is not None:
             report = dataclasses.replace(report, findings=tuple(map(self._after_conversion, report.findings)))
@@ -77,8 +82,8 @@ class TorchSubject:
                 keep |= {part}
         return keep - {INPUTS}
 
-    def parts(self) -> list[str]:
-        return sorted(self._mixed.modules, key=lambda name: len(list(self._mixed.modules[name].modules())))
+    def parts(self) -> dict[str, int]:
+        return {name: len(list(module.modules())) for name, module in self._mixed.modules.items()}
 
     def listed(self, keep: Keep) -> tuple[str, ...]:
         order = dict.fromkeys((*(layer.name for layer in self.survey.layers()), *self._mixed.modules))
@@ -96,7 +101,7 @@ class TorchSubject:
         return sum(size for name, size in sizes.items() if not self.is_kept(name, keep)) / whole if whole else None
 
     def notes(self) -> Sequence[Note]:
-        return ()
+        return [Note(f"the {name} in the result was not compared with float32") for name in self._opaque]
 
     def _first_without_margin(self, batch: int, keep: Keep) -> str | None:
         """Only the first counts: keeping it widens what follows, and after an overflow all values are wrong."""
@@ -105,17 +110,17 @@ class TorchSubject:
         try:
             with contextlib.suppress(NoMargin), surveyor:
                 self._mixed(self.batches[batch])
-        except RuntimeError:
+        except Exception:
             refusing = self._mixed.running[::-1]
         large = (part for each in surveyor.large if not each.mark.mask for part in (each.maker, each.module))
         return next((part for part in (*large, *refusing) if part and not self.is_kept(part, keep)), None)
 
-    def _refusal(self, error: RuntimeError) -> Finding:
+    def _refusal(self, error: Exception) -> Finding:
         name = self.survey.format.name
         return Finding(
             self.origin_in(self._mixed.innermost),
             "cast_overflow" if "overflow" in str(error) else "unknown",
-            f"It runs in float32, but after the conversion PyTorch raises: {error}",
+            f"It runs in float32, but after the conversion it raises {type(error).__name__}: {error}",
             "Keep this module in float32, or take its constants and new tensors' dtype from its operands.",
             Symptom("refusal", f"The model does not run in {name}"),
         )
@@ -134,15 +139,21 @@ def _is_narrow(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype is not torch.float32
 
 
-def _tensors_in(item: Any) -> Iterator[Tensor]:
-    if isinstance(item, Tensor):
-        yield item
-    elif isinstance(item, Mapping | list | tuple):
+def _leaves(item: Any) -> Iterator[Any]:
+    if isinstance(item, Mapping | list | tuple):
         for each in item.values() if isinstance(item, Mapping) else item:
-            yield from _tensors_in(each)
+            yield from _leaves(each)
     elif dataclasses.is_dataclass(item):
-        yield from _tensors_in([getattr(item, field.name) for field in dataclasses.fields(item)])
+        yield from _leaves([getattr(item, field.name) for field in dataclasses.fields(item)])
+    else:
+        yield item
 
 
 def _arrays(result: Any) -> Outputs:
-    return [(each.float() if each.is_floating_point() else each).numpy(force=True) for each in _tensors_in(result)]
+    return [_array(leaf) for leaf in _leaves(result) if isinstance(leaf, Tensor | _NUMBERS)]
+
+
+def _array(leaf: Any) -> np.ndarray[Any, Any]:
+    if not isinstance(leaf, Tensor):
+        return np.asarray(leaf)
+    return (leaf.float() if leaf.is_floating_point() else leaf).numpy(force=True)

@@ -45,7 +45,9 @@ from tensorsan._views.numpy_arrays import adapt_array
 _FORWARD, _INPUT = When("forward", 0), When("input", 0)
 _OUTSIDE = Place()
 _WEIGHT = "a weight"
-_PROGRAM = Program(fixes=ops.FIXES)
+_PROGRAM = Program(
+    fixes=ops.fixes(then="`tensorsan headroom` on the float32 model finds the nodes to keep, and writes that model.")
+)
 
 
 def locate(
@@ -62,7 +64,9 @@ def locate(
     return dataclasses.replace(report, warnings=(*notes, *report.warnings))
 
 
-def trace(model: Model, feed: Mapping[str, Any], ignore: Iterable[str] = ()) -> tuple[Report, dict[str, Any] | None]:
+def trace(
+    model: Model, feed: Mapping[str, Any], ignore: Iterable[str] = (), program: Program = _PROGRAM
+) -> tuple[Report, dict[str, Any] | None]:
     """The report of one run, and its outputs if it got that far."""
     recorder = Recorder(ignore)
     interpreter = Interpreter(model, recorder)
@@ -73,14 +77,14 @@ def trace(model: Model, feed: Mapping[str, Any], ignore: Iterable[str] = ()) -> 
         if not recorder.judge.harms:
             raise feeds.with_expectations(error, model) from None
         recorder.judge.ledger.leave_unchecked("the rest of the model", str(error))
-        return recorder.report(), None
+        return recorder.report(program), None
     for name, item in outputs.items():
         recorder.returned(name, item)
     for step in model.plan.all_steps():
         idle = [name for name, body in step.bodies.items() if body not in interpreter.entered]
         for name in idle if step in recorder.deciders else ():
             recorder.judge.ledger.warn(f"these inputs did not reach the {name}", step.place)
-    return recorder.report(), {name: unwrap(item) for name, item in outputs.items()}
+    return recorder.report(program), {name: unwrap(item) for name, item in outputs.items()}
 
 
 class Recorder(Watcher):
@@ -158,11 +162,11 @@ class Recorder(Watcher):
             elif value.counts[3] == value.size > 1:
                 self.judge.ledger.warnings[Note("an output is all zeros", tensor=name)] = None
 
-    def report(self) -> Report:
+    def report(self, program: Program) -> Report:
         self.judge.release_absorbed(all=True)
         ledger = self.judge.ledger
         return Report(
-            findings=tuple(map(_finding, self.judge.harms)),
+            findings=tuple(_finding(harm, program) for harm in self.judge.harms),
             warnings=tuple(ledger.warnings),
             ignored=ledger.ignored(),
             unchecked=tuple(ledger.unchecked),
@@ -218,6 +222,6 @@ def _is_boolean(tensor: Tensor) -> bool:
     return isinstance(tensor.array, np.ndarray) and tensor.array.dtype.kind == "b"
 
 
-def _finding(harm: Harm) -> Finding:
-    finding = finding_of(harm, _PROGRAM)
+def _finding(harm: Harm, program: Program) -> Finding:
+    finding = finding_of(harm, program)
     return dataclasses.replace(finding, origin=dataclasses.replace(finding.origin, tensor=harm.strand.birth.tensor))

@@ -129,3 +129,11 @@ def test_the_steps_of_an_orbax_manager(tmp_path):
     scan = ts.scan(tmp_path).scan
     assert [each.verdict for each in scan.checkpoints] == ["clean", "clean", "findings", "incomplete"]
     assert scan.resume_from == str(tmp_path / "10")
+
+
+@pytest.mark.parametrize("use_ocdbt", [True, False])
+def test_what_is_saved_inside_an_orbax_folder(tmp_path, use_ocdbt):
+    outer = save_orbax(tmp_path / "state", {"a/w": np.ones(2)}, use_ocdbt=use_ocdbt)
+    save_orbax(outer / "ema", {"inner": faulty()}, use_ocdbt=use_ocdbt)
+    np.save(outer / "beside.npy", faulty())
+    assert_holds(outer, {"a/w": np.ones(2), "inner": faulty(), "beside": faulty()})

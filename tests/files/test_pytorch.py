@@ -235,3 +235,56 @@ def test_a_distributed_checkpoint_that_is_not_whole(tmp_path):
     assert ts.scan(tmp_path).unchecked[0].why == "a missing shard"
     (tmp_path / ".metadata").unlink()
     assert "has no .metadata" in refusal(tmp_path)
+
+
+def test_each_copy_of_ranks_that_save_alone_is_scanned(tmp_path):
+    for rank, tensor in enumerate([bad(), torch.ones(6, 8)]):
+        dcp.save({"w": tensor}, checkpoint_id=(alone := tmp_path / "alone"), no_dist=True)
+        index = (alone / ".metadata").read_bytes().replace(b"__0_0", b"__%d_0" % rank)
+        (tmp_path / f"__{rank}.metadata").write_bytes(index)
+        (alone / "__0_0.distcp").rename(tmp_path / f"__{rank}_0.distcp")
+        (alone / ".metadata").unlink()
+    assert_holds(tmp_path, {"w": faulty(), "w.copy2": np.ones((6, 8))})
+    (tmp_path / "__0.metadata").unlink()
+    assert refusal(tmp_path).endswith("__0_0.distcp: its rank wrote no metadata: the save did not finish")
+
+
+@pytest.mark.parametrize("around", [lambda inner: {"ok": torch.ones(2), "f": inner}, lambda inner: [inner]])
+def test_a_state_that_a_function_sets(tmp_path, around):
+    class Closure:
+        """Pickled as cloudpickle does a function."""
+
+        def __reduce__(self):
+            return object, (), {"w": bad()}, None, None, print
+
+    torch.save(around(Closure()), tmp_path / "m")
+    assert [finding.values.first_bad for finding in ts.scan(tmp_path).findings] == [(4, 0)]
+
+
+def test_a_pickle_or_an_array_kept_as_bytes(tmp_path):
+    np.save(buffer := io.BytesIO(), faulty())
+    content = {"a": pickle.dumps({"w": faulty()}), "b": buffer.getvalue(), "noise": b"\x80\x04" + bytes(range(99))}
+    torch.save(content, tmp_path / "m")
+    assert_holds(tmp_path / "m", {"a.w": faulty(), "b": faulty()})
+
+
+def test_a_shared_module_goes_by_each_of_its_names(tmp_path):
+    shared = nn.Linear(8, 6)
+    shared.weight.data = bad()
+    torch.save(model := nn.ModuleDict({"encoder": shared, "decoder": shared}), tmp_path / "m")
+    assert_holds(tmp_path / "m", {name: tensor.numpy() for name, tensor in model.state_dict().items()})
+    assert ts.scan(tmp_path, exclude="encoder").verdict == "findings"
+
+
+def test_many_tensors_of_every_size_and_rank(tmp_path):
+    """Past the first 256 entries of its memo, a pickle's tensors are matched whole."""
+    base, rng, tensors = bad((70_000,)), np.random.default_rng(0), {}
+    for number in range(120):
+        shape = rng.integers(1, 5, number % 7).tolist() if number % 10 else [40, 41]
+        whole = base[number % 3 * 23_000 : 46_700 + number * 190].to([torch.float32, torch.half][number % 2], copy=True)
+        view = whole[-int(np.prod(shape)) :].reshape(shape) if number % 4 else whole[::10]
+        tensors[f"t{number}"] = nn.Parameter(view) if number % 5 else view.permute(list(range(view.ndim))[::-1])
+        tensors[f"t{number}"].detach()[(-1,) * view.ndim] = torch.nan
+    tensors |= {"again": tensors["t110"], "same_storage": tensors["t111"].detach()[1:]}
+    torch.save(tensors, tmp_path / "m")
+    assert_holds(tmp_path / "m", {name: tensor.detach().double().numpy() for name, tensor in tensors.items()})

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -162,6 +163,7 @@ def test_only_infinite_scalars_of_the_bookkeeping_are_forgiven(tmp_path):
         },
         "state_dict": {"best_scale": inf},
         "logit_scale": inf,
+        "metric_head.scale": inf,
         "loss": float("nan"),
     }
     report = ts.scan(dump(tmp_path / "m", content))
@@ -171,7 +173,7 @@ def test_only_infinite_scalars_of_the_bookkeeping_are_forgiven(tmp_path):
         "callbacks.kth_value",
         "loss",
     }
-    assert len(report.findings) == 4
+    assert len(report.findings) == 5
 
 
 def verdicts(*paths):
@@ -233,3 +235,67 @@ def test_several_runs_have_no_one_checkpoint_to_resume_from(tmp_path):
     for name in ("1/step_1", "1/step_2", "2/step_1", "2/step_3"):
         save(tmp_path / name)
     assert verdicts(tmp_path) == ([(1, "clean"), (2, "clean"), (1, "clean"), (3, "clean")], "")
+
+
+def test_tensors_come_in_the_order_of_their_checkpoints(tmp_path):
+    paths = [str(save(tmp_path / f"checkpoint-{step}" / "m")) for step in (500, 1000, 5000)]
+    for given in ([tmp_path], [tmp_path / "*"], sorted(paths)):
+        assert [row.file for row in ts.scan(*given).tensors] == paths
+
+
+def test_a_trainers_checkpoint_without_its_state_is_not_resumed_from(tmp_path):
+    for step in (1, 2):
+        save(tmp_path / f"checkpoint-{step}" / "model.safetensors")
+    (tmp_path / "checkpoint-1" / "trainer_state.json").write_text("{}")
+    assert verdicts(tmp_path) == ([(1, "clean"), (2, "incomplete")], "checkpoint-1")
+
+
+def test_a_link_into_a_hidden_folder_is_followed(tmp_path):
+    save(tmp_path / "good")
+    (tmp_path / "weights").symlink_to(save(tmp_path / ".cache" / "0a" / "m", w=faulty()).parent)
+    assert [finding.origin.file for finding in ts.scan(tmp_path).findings] == [str(tmp_path / "weights" / "m")]
+
+
+def test_weights_that_cannot_be_read_are_not_passed_over_for_their_names(tmp_path):
+    from flax.serialization import to_bytes
+
+    save(tmp_path / "good")
+    (tmp_path / "epoch_3.out").write_text("loss 0.25, and falling")
+    (tmp_path / "net.weights").write_bytes(healthy((600, 600)).tobytes())
+    (tmp_path / "params").write_bytes(to_bytes({"dense": {"kernel": faulty()}}))
+    (tmp_path / "checkpoint_30").touch()
+    (tmp_path / "unet").symlink_to("gone")
+    with zipfile.ZipFile(tmp_path / "packed", "w") as archive:
+        archive.write(tmp_path / "net.weights", "inner")
+    save_file({}, tmp_path / "adapter_model.safetensors")
+    report = ts.scan(tmp_path)
+    assert [os.path.basename(note.file) for note in report.warnings] == ["packed", "net.weights"]
+    assert {os.path.basename(part.what): part.why for part in report.unchecked} == {
+        "adapter_model.safetensors": "it holds no tensors",
+        "checkpoint_30": "the file is empty",
+        "unet": "a link to gone, which does not exist",
+        "params": "Flax's msgpack, which tensorsan does not read",
+    }
+
+
+def test_the_index_of_keras_shards(tmp_path):
+    save(tmp_path / "a")
+    (index := tmp_path / "m.weights.json").write_text('{"weight_map": {"/layers/dense/vars": ["a", "b"]}}')
+    assert refusal(index) == f"{tmp_path / 'b'}: a missing shard of m.weights.json"
+    save(tmp_path / "b")
+    assert ts.scan(index).verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    ("names", "resume"),
+    [
+        (["checkpoint-1", "checkpoint-2", "tmp-checkpoint-3"], "checkpoint-2"),
+        (["step_1.pt", "step_2.pt.tmp"], "step_1.pt"),
+        (["tmp_step_1.pt", "tmp_step_2.pt"], "tmp_step_2.pt"),
+        (["epoch_1_step_900.pt", "epoch_2_step_800.pt", "epoch_10_step_100.pt"], "epoch_10_step_100.pt"),
+    ],
+)
+def test_which_name_is_the_last(tmp_path, names, resume):
+    for name in names:
+        save(tmp_path / name)
+    assert verdicts(tmp_path)[1] == resume

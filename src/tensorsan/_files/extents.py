@@ -69,7 +69,8 @@ def as_index(numbers: Any, what: str = "shape") -> Index:
     """Accept only what a kernel can take for a shape or for strides."""
     if type(numbers) not in (list, tuple):
         raise limits.damaged(f"a tensor's {what} is not a list")
-    limits.within(MAX_AXES, len(numbers), "axes")
+    if len(numbers) > MAX_AXES:
+        limits.within(MAX_AXES, len(numbers), "axes")
     for number in numbers:
         if type(number) is not int or not 0 <= number < _MAX_VALUES:
             raise limits.damaged(f"a tensor's {what} holds something that is no length")
@@ -94,18 +95,26 @@ def strided(region: Region, stored: Storage, shape: Index, strides: Index, offse
     """`strides` and `offset` are in bits."""
     if not all(shape):
         return dense(region, stored, shape)
-    if len(shape) != len(strides) or offset < 0 or min(strides, default=0) < 0 or math.prod(shape) >= _MAX_VALUES:
-        raise limits.damaged(f"no tensor has the shape {list(shape)} with those strides and that offset")
-    span, visited = stored.value_bits, 1
-    for length, stride in zip(shape, strides, strict=True):
-        span += (length - 1) * stride
-        visited *= length if stride else 1
+    span = _strided_span(shape, strides, stored.value_bits)
+    if offset < 0:
+        raise limits.damaged("a tensor starts before its storage")
     if offset + span > 8 * region.size:
         beyond = (offset + span + 7) // 8 - region.size
         raise limits.damaged(f"a tensor of shape {list(shape)} reaches {beyond:,} bytes past its storage")
-    if visited > limits.OVERLAP_RATIO * span // stored.value_bits:
-        limits.within(limits.OVERLAPPING_VALUES, visited, "values in a view that overlaps itself")
     return Extent(region.source, 8 * region.start + offset, stored, shape, strides, span)
+
+
+@lru_cache(1024)
+def _strided_span(shape: Index, strides: Index, bits: int) -> int:
+    if len(shape) != len(strides) or min(strides, default=0) < 0 or math.prod(shape) >= _MAX_VALUES:
+        raise limits.damaged(f"no tensor has the shape {list(shape)} with those strides")
+    span, visited = bits, 1
+    for length, stride in zip(shape, strides, strict=True):
+        span += (length - 1) * stride
+        visited *= length if stride else 1
+    if visited > limits.OVERLAP_RATIO * span // bits:
+        limits.within(limits.OVERLAPPING_VALUES, visited, "values in a view that overlaps itself")
+    return span
 
 
 @lru_cache(1024)

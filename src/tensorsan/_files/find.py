@@ -11,6 +11,7 @@ from importlib import import_module
 from tensorsan._files import kinds, limits, names
 from tensorsan._files.listing import Listing
 from tensorsan._files.series import step_in
+from tensorsan._report import Note
 
 _HUB = "hf://"
 # A folder that holds a file of such a name is one checkpoint, and is read as a whole.
@@ -27,6 +28,7 @@ class Survey:
         self.roots: list[str] = []
         """The files and folders that were named, or that a pattern matched."""
         self._passed_over: dict[str, str] = {}
+        self._doubts: dict[str, str | None] = {}
         self._aliases: dict[str, str] = {}
         for path in paths:
             self._add(path)
@@ -40,6 +42,10 @@ class Survey:
     @property
     def passed_over(self) -> tuple[str, ...]:
         return tuple(map(self.shown, self._passed_over))
+
+    @property
+    def warnings(self) -> list[Note]:
+        return [Note(doubt, self.shown(path)) for path in self._passed_over if (doubt := self._doubts.get(path))]
 
     def shown(self, path: str) -> str:
         for folder, alias in self._aliases.items():
@@ -60,8 +66,8 @@ class Survey:
                 self._add_roots(matches)
         elif os.path.lexists(path) or not glob.has_magic(path):
             self._add_roots([path])
-        elif matches := sorted(glob.glob(os.path.expanduser(path), recursive=True)):
-            self._add_roots(matches)
+        elif matches := glob.glob(os.path.expanduser(path), recursive=True):
+            self._add_roots(sorted(matches))
         else:
             self._listing(path).fail("no file matches this pattern")
 
@@ -87,12 +93,11 @@ class Survey:
             return True
         found = False
         if reader := next((name for name, sign in _FOLDER_READERS.items() if any(map(sign.fullmatch, entries))), None):
+            module = import_module(f"tensorsan._files.readers.{reader}")
             if _key(folder) not in self.listings:
                 with (listing := self._listing(folder)).reading():
-                    import_module(f"tensorsan._files.readers.{reader}").read(listing)
-            if reader == "orbax":
-                return True
-            found, entries = True, [entry for entry in entries if not entry.endswith(".distcp")]
+                    module.read(listing)
+            found, entries = True, module.others_among(folder, entries)
         for entry in entries:
             # A hub's cache holds each file twice, and only its snapshots have the names.
             if entry.startswith(".") or entry == "__pycache__" or (entry == "blobs" and "snapshots" in entries):
@@ -102,9 +107,7 @@ class Survey:
                 found |= self._add_file(path)
                 continue
             real = os.path.realpath(path)
-            if os.path.islink(path) and (
-                names.is_below(real, around[0]) or any(names.is_below(a, real) for a in around)
-            ):
+            if os.path.islink(path) and _is_visited_anyway(real, around):
                 continue
             if self._add_folder(path, (*around, real)):
                 found = True
@@ -125,6 +128,8 @@ class Survey:
                 why = f"a link to {os.readlink(path)}, which does not exist"
             if not required and _is_harmless(path, error, named):
                 self._passed_over[path] = why
+                if isinstance(error, kinds.NotACheckpointError):
+                    self._doubts[path] = error.doubt(path, listing.files[path].size)
                 return False
             listing.fail(why)
         if not named and (siblings := names.sibling_shards(path)) and _key(siblings[0]) not in self.listings:
@@ -156,13 +161,23 @@ class Survey:
                     del self.listings[_key(path)]
 
 
+def _is_visited_anyway(real: str, around: tuple[str, ...]) -> bool:
+    """Of the folder that a link leads to. One that is hidden, such as a cache, is reached only through its links."""
+    in_sight = names.is_below(real, around[0]) and f"{os.sep}." not in real[len(around[0]) :]
+    return in_sight or any(names.is_below(outer, real) for outer in around)
+
+
 def _is_harmless(path: str, error: Exception, named: bool) -> bool:
     """A shell's `*` names the README too."""
     if isinstance(error, kinds.NotACheckpointError):
-        return names.is_companion(path) if named else not error.matters(path)
+        # Such as checkpoint_500. With an ending, it may be a sample or a log of that step.
+        name = os.path.basename(path)
+        numbered = name[-1:].isdigit() and step_in(name, bare=False) is not None and error.may_hold_numbers(path)
+        return names.is_companion(path) if named else not (error.matters(path) or numbered)
     if named:
         return False
-    if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+    # A link that leads nowhere may stand for a whole folder, such as one on a disk that is not mounted.
+    if isinstance(error, OSError) and (os.path.islink(path) or not isinstance(error, FileNotFoundError)):
         return names.is_companion(path)
     return not os.path.isfile(path) and not names.promises_weights(path)
 

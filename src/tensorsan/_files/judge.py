@@ -14,8 +14,10 @@ from tensorsan.formats import Format
 
 _MODEL_OR_OPTIMIZER = r"(model|module|state_dict|params|ema|optim[a-z]*)(_states?|_state_dict|_dict)?[./]"
 _BOOKKEEPING = (
-    r"(?<![a-z])(best|kth|callbacks?|loops|schedulers?|early_?stop\w*|hyper_parameters|hparams|metrics?|history"
-    r"|lowest|highest|(min|max|val|valid|eval|prev|last)_(\w+_)?(loss|score|error|acc))(?![a-z])"
+    r"(?<![a-z])(best|kth|early_?stop\w*|hyper_parameters|hparams|lowest|highest"
+    r"|(min|max|val|valid|eval|prev|last)_(\w+_)?(loss|score|error|acc))(?![a-z])"
+    # These must end a part of the name, since a layer may be a history_encoder or a metric_head.
+    r"|(?<![a-z])(callbacks?|loops|schedulers?|metrics?|history)(_states?|_state_dict)?(?![^./])"
 )
 _FLOATS = frozenset(format.name for format in formats.FORMATS if format.is_float)
 _FIX = (

@@ -25,6 +25,9 @@ _READERS = (
 _INDEX = re.compile(rb'[\xef\xbb\xbf\xfe\xff\s]*\{.*"weight_map"', re.DOTALL)
 _LFS_POINTER = _TEXT_START + rb"version https://git-lfs"
 _WEB_PAGE = _TEXT_START + rb"(?i:<!doctype html|<html|<head>|<body)"
+_TEXT = rb"[\t\r\n -~]+\Z"
+# A map, and in it an array as Flax packs one: extension 1, holding a shape, a type's name and bytes.
+_FLAX = rb"[\x81-\x8f\xde\xdf].*(\xc7.|\xc8..|\xc9....|\xd8)\x01\x93[\x90-\x9f]"
 _IMPOSTORS = (
     (rb"\Z", "the file is empty"),
     (_LFS_POINTER, "a Git LFS pointer, not the file itself; run `git lfs pull`"),
@@ -34,7 +37,8 @@ _IMPOSTORS = (
     (rb"\0{64}", "it starts with zeros, as a download or a write that never finished does"),
     (rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar", "a compressed file or a tar archive; unpack it first"),
     (rb".{1,15}\Z", "cut short: it is too small to hold even a header"),
-    (rb"[\t\r\n -~]+\Z", "text, not a checkpoint"),
+    (_FLAX, "Flax's msgpack, which tensorsan does not read"),
+    (_TEXT, "text, not a checkpoint"),
     (rb"", "not in a format that tensorsan reads, or its first bytes are damaged"),
 )
 
@@ -45,10 +49,21 @@ class NotACheckpointError(limits.UnreadableError):
         self.is_pointer = bool(re.match(_LFS_POINTER, head))
         self.is_stand_in = self.is_pointer or bool(re.match(_WEB_PAGE, head))
         """Whether it is something else even where raw numbers are expected."""
+        self._head = head
 
     def matters(self, path: str) -> bool:
         """Whether to report it of a file that nobody named."""
-        return names.promises_weights(path) or (self.is_pointer and not names.is_companion(path))
+        has_weights = self.is_pointer or bool(re.match(_FLAX, self._head, re.DOTALL))
+        return names.promises_weights(path) or (has_weights and not names.is_companion(path))
+
+    def doubt(self, path: str, size: int) -> str | None:
+        """The warning for a large file that is passed over, and may be weights whatever its name."""
+        if size < limits.UNKNOWN_FILE_BYTES or not self.may_hold_numbers(path):
+            return None
+        return f"{size:,} bytes in no format that tensorsan reads were passed over"
+
+    def may_hold_numbers(self, path: str) -> bool:
+        return not names.is_companion(path) and not re.match(_TEXT, self._head)
 
 
 def reader_of(head: bytes) -> str | None:

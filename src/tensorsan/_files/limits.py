@@ -21,6 +21,8 @@ CHUNK_BYTES = 4 << 30
 # A view whose values overlap may have this many, or this many for each one that is stored.
 OVERLAPPING_VALUES = 1 << 24
 OVERLAP_RATIO = 1024
+# This many bytes of no known format are not passed over without a warning.
+UNKNOWN_FILE_BYTES = 1 << 20
 
 
 class UnreadableError(TensorsanError):

@@ -84,9 +84,12 @@ class Listing:
         try:
             yield
         except Exception as error:
-            if name is not None and (len(self.unchecked) >= _MOST_NOTES or len(self.tensors) >= limits.TENSORS):
-                raise
-            self.fail(limits.cause_of(error), name)
+            self.survive(error, name)
+
+    def survive(self, error: Exception, name: str | None) -> None:
+        if name is not None and (len(self.unchecked) >= _MOST_NOTES or len(self.tensors) >= limits.TENSORS):
+            raise error
+        self.fail(limits.cause_of(error), name)
 
     def unpacks(self, size: int, stored: int | None = None) -> None:
         """Account for bytes that a decoder will make, before it makes any."""

@@ -10,8 +10,9 @@ from tensorsan._files.limits import UnreadableError
 # A reader is chosen by content. The name only decides whether a file that no reader takes is worth an error.
 _WEIGHTS = re.compile(
     r"\.(safetensors|sft|bin|pt|pt2|pth|ckpt|pkl|pickle|distcp|gguf|ggml|npy|npz|onnx|onnx_data|h5|hdf5|keras|index\.json"
-    r"|msgpack|tflite|pb|ot|nemo|engine|plan|mlmodel|pdparams|pte|storage|joblib|data-\d+-of-\d+)"
-    r"(\.(data|tar|gz|bz2|xz|zst|tmp|part|incomplete|crdownload))*$"
+    r"|msgpack|tflite|pb|ot|nemo|engine|plan|mlmodel|pdparams|pte|storage|joblib|ort|ptl|caffemodel|params|t7"
+    r"|data-\d+-of-\d+)"
+    r"(\.(data|tar|gz|bz2|xz|zst|tmp|part|incomplete|crdownload|best|last|bak|\d+))*$"
 )
 _COMPANIONS = re.compile(
     r"(^|/)(\.[^/]*|(readme|licen[cs]e|notice|latest|events\.out\.tfevents)[^/.]*|events\.out\.[^/]*"

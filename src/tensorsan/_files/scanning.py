@@ -11,6 +11,7 @@ from tensorsan._files import counting, quantized, series
 from tensorsan._files.find import Survey
 from tensorsan._files.judge import Judge, Patterns, WrongCallError
 from tensorsan._files.listing import Listing, Tensor
+from tensorsan._files.names import in_number_order
 from tensorsan._report import Note, Report, StoredTensor, Unchecked
 from tensorsan._report.scan import Checkpoint, Scan, last_healthy
 
@@ -28,7 +29,7 @@ class Plan:
         self._include, self._exclude, self._allow = Patterns(include), Patterns(exclude), Patterns(allow)
         self._judge = Judge(self._allow, fits)
         self._survey = Survey(paths)
-        self._listings = list(self._survey.listings.values())
+        self._listings = sorted(self._survey.listings.values(), key=lambda listing: in_number_order(listing.path))
         folders: dict[str, list[Tensor]] = {}
         for listing in self._listings:
             folders.setdefault(os.path.dirname(listing.path), []).extend(listing.tensors)
@@ -50,7 +51,7 @@ class Plan:
         if self._every and not self.tensors:
             unchecked.append(Unchecked(f"all {len(self._every):,} tensors", "the filters by name leave none of them"))
         warnings = [note for listing in self._listings for note in listing.warnings if self._is_wanted(note)]
-        warnings += [*self._judge.warnings, *self._idle_patterns()]
+        warnings += [*self._survey.warnings, *self._judge.warnings, *self._idle_patterns()]
         checkpoints = [self._checkpoints(run, rows, warnings) for run in runs]
         files = {path: file.size for listing in self._listings for path, file in listing.files.items()}
         return Report(
@@ -104,11 +105,10 @@ class Plan:
         shown = self._survey.shown
         bad, read = {finding.origin.file for finding in self._judge.findings}, {row.file for row in rows}
         unfinished = set()
-        for member, absent, earlier in series.lacking(run):
+        for member, sign in series.unfinished(run):
             unfinished.add(member.path)
             if not any(listing.unchecked for listing in member.listings):
-                what = f"it may be unfinished: it has no {absent}, as step {earlier.step:,} does"
-                warnings.append(Note(what, shown(member.path)))
+                warnings.append(Note(f"it may be unfinished: {sign}", shown(member.path)))
 
         def verdict(member: series.Member) -> str:
             files = {listing.shown for listing in member.listings}

@@ -15,6 +15,9 @@ _STEP = re.compile(r"(?<![a-z])(?:globalstep|steps?|iter(?:ation)?s?|updates?|ba
 _EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep|checkpoint|ckpt|chkpt|snapshot)[-_=. ]?(\d+)(k?)(?![a-z\d])")
 # With no word for it, as Orbax names its folders.
 _BARE = re.compile(r"^(?:(?:model|weights|state|optim(?:izer)?|ema)[-_])?(\d+)(k?)(?:\.[a-z].*)?$")
+_TEMPORARY = re.compile(r"(?<![a-z])(tmp|partial|incomplete|unfinished)(?![a-z])|\.part$")
+# These hold no tensors, and some are written last. A resume fails without them.
+_NEEDED = ("trainer_state.json", "config.json", "adapter_config.json")
 
 
 class Member(NamedTuple):
@@ -67,7 +70,11 @@ def _run(entries: dict[str, list[Listing]]) -> list[Member]:
     else:
         steps = {path: recorded[path] if step is None and counts_steps else step for path, step in named.items()}
     members = [Member(path, step, entries[path]) for path, step in steps.items() if step is not None]
-    return sorted(members, key=lambda member: (member.step, member.path))
+    # The steps may start again with each epoch.
+    epochs = {member.path: _EPOCH.search(os.path.basename(member.path).lower()) for member in members}
+    first = {path: int(epoch[1]) for path, epoch in epochs.items() if epoch and epoch[0].startswith("ep")}
+    first = first if counts_steps and len(first) == len(members) else {}
+    return sorted(members, key=lambda member: (first.get(member.path, 0), member.step, member.path))
 
 
 def _is_bare(run: list[Member]) -> bool:
@@ -78,17 +85,26 @@ def _holds(outer: list[Member], inner: list[Member]) -> bool:
     return any(is_below(os.path.dirname(inner[0].path), member.path) for member in outer)
 
 
-def lacking(run: list[Member]) -> Iterator[tuple[Member, str, Member]]:
-    """A save that stops between two files leaves each of them whole. Yield what an earlier step had besides."""
+def unfinished(run: list[Member]) -> Iterator[tuple[Member, str]]:
+    """A save that stops between two files leaves each of them whole. Yield those that look so, with the sign."""
     earlier: dict[str, Member] = {}
     for _, group in groupby(run, key=lambda member: member.step):
         members = list(group)
         kinds = {_kind(member, listing): member for member in members for listing in member.listings}
+        kinds |= {name: member for member in members for name in _NEEDED if os.path.exists(f"{member.path}/{name}")}
         kinds.pop("", None)
-        if absent := sorted(earlier.keys() - kinds.keys()):
-            yield from ((member, absent[0], earlier[absent[0]]) for member in members)
+        if absent := min(earlier.keys() - kinds.keys(), default=None):
+            yield from ((member, f"it has no {absent}, as step {earlier[absent].step:,} does") for member in members)
+        elif temporary := [member for member in members if _is_temporary(member, run)]:
+            yield from ((member, "it still has a temporary name") for member in temporary)
         else:
             earlier = kinds
+
+
+def _is_temporary(member: Member, run: list[Member]) -> bool:
+    """A word that is in every name of the run is only how its checkpoints are called."""
+    marked = (_TEMPORARY.search(os.path.basename(each.path).lower()) for each in (member, *run))
+    return bool(next(marked)) and not all(marked)
 
 
 def _kind(member: Member, listing: Listing) -> str:

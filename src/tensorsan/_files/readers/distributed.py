@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorsan import formats
 from tensorsan._files import kinds, limits, names
 from tensorsan._files.extents import Deferred, Extent, as_index
-from tensorsan._files.listing import Listing
+from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers.unpickling import Object, load
 from tensorsan._files.sources import Region, decoded
 from tensorsan._views.piece import Index
@@ -20,6 +21,15 @@ from tensorsan._views.piece import Index
 _DATA_BYTES_PER_INSTRUCTION = 256
 _Slice = tuple[Region, bool]
 """A chunk's bytes, and whether they are compressed."""
+_Fields = dict[str, Any]
+
+
+class _Copy(NamedTuple):
+    """An entry's chunks by their origins. Ranks that save without collectives each write a copy of what they share."""
+
+    description: _Fields
+    chunks: dict[Index, _Slice | None]
+    """None if the file is missing or short, which is noted once for the file."""
 
 
 def read(listing: Listing) -> None:
@@ -32,8 +42,11 @@ def read(listing: Listing) -> None:
     for entry in entries:
         if entry.endswith(".distcp") and os.path.isfile(path := os.path.join(listing.path, entry)):
             stored += os.path.getsize(path)
-    described: dict[str, Object] = {}
-    places: list[tuple[dict[str, Any], dict[str, Any]]] = []
+            rank = re.match(r"__\d+", entry)
+            if rank and ".metadata" not in indexes and f"{rank[0]}.metadata" not in indexes:
+                listing.fail("its rank wrote no metadata: the save did not finish", entry)
+    copies: dict[str, list[_Copy]] = {}
+    sizes: dict[str, dict[Index, int]] = {}
     for index in indexes:
         region = listing.file(os.path.join(listing.path, index)).whole()
         if kinds.reader_of(head := region.head(64)) != "pickled":
@@ -41,18 +54,37 @@ def read(listing: Listing) -> None:
         with region.open() as cursor:
             metadata = load(cursor, lambda _: None, limits.PICKLE_INSTRUCTIONS + stored // _DATA_BYTES_PER_INSTRUCTION)
         fields = metadata.fields()
-        described |= fields["state_dict_metadata"].fields()
-        places += [(key.fields(), place.fields()) for key, place in fields["storage_data"].entries()]
-    chunks = _chunks(listing, places)
-    for name, description in described.items():
-        with listing.reading(name):
-            _add(listing, name, description.fields(), chunks.get(name, {}))
+        chunks = _chunks(listing, [(key.fields(), place.fields()) for key, place in fields["storage_data"].entries()])
+        for name, described in fields["state_dict_metadata"].fields().items():
+            with listing.reading(name):
+                _merge(copies.setdefault(name, []), _Copy(description := described.fields(), chunks.get(name, {})))
+                for chunk in map(Object.fields, description.get("chunks", ())):
+                    sizes.setdefault(name, {})[_size(chunk["offsets"])] = math.prod(_size(chunk["sizes"]))
+    for name, held in copies.items():
+        for number, copy in enumerate(held):
+            with listing.reading(name):
+                _add(listing, joined(name, f"copy{number + 1}") if number else name, copy)
+                if not number and "size" in copy.description:
+                    covered = sum(sizes.get(name, {}).get(origin, 0) for origin in copy.chunks)
+                    if covered < math.prod(_size(copy.description["size"])):
+                        listing.fail("its chunks do not cover all of its shape", name)
 
 
-def _chunks(
-    listing: Listing, places: list[tuple[dict[str, Any], dict[str, Any]]]
-) -> dict[str, dict[Index, _Slice | None]]:
-    """By tensor and origin. A chunk is None if its file is missing or short, which is noted once for the file."""
+def others_among(_folder: str, entries: list[str]) -> list[str]:
+    """The entries that are no part of the checkpoint."""
+    return [entry for entry in entries if not entry.endswith((".distcp", ".metadata"))]
+
+
+def _merge(copies: list[_Copy], new: _Copy) -> None:
+    for copy in copies:
+        if copy.chunks.keys().isdisjoint(new.chunks):
+            copy.chunks.update(new.chunks)
+            return
+    copies.append(new)
+
+
+def _chunks(listing: Listing, places: list[tuple[_Fields, _Fields]]) -> dict[str, dict[Index, _Slice | None]]:
+    """By tensor and origin."""
     ends: dict[str, int] = {}
     for key, place in places:
         if type(place["relative_path"]) is not str or type(key["fqn"]) is not str:
@@ -81,7 +113,8 @@ def _chunks(
     return chunks
 
 
-def _add(listing: Listing, name: str, description: dict[str, Any], chunks: dict[Index, _Slice | None]) -> None:
+def _add(listing: Listing, name: str, copy: _Copy) -> None:
+    description, chunks = copy
     present = {origin: chunk for origin, chunk in chunks.items() if chunk}
     if "size" not in description:
         if not chunks:
@@ -96,11 +129,6 @@ def _add(listing: Listing, name: str, description: dict[str, Any], chunks: dict[
     ]
     if len(present) < len(chunks):
         parts.append(Deferred(1, _absent))
-    listed = [chunk.fields() for chunk in description["chunks"]]
-    sizes = {_size(chunk["offsets"]): math.prod(_size(chunk["sizes"])) for chunk in listed}
-    # With metadata for each rank, the description is that of only one of them.
-    if len(chunks) <= len(sizes) and sum(sizes.get(origin, 0) for origin in chunks) < math.prod(shape):
-        listing.fail("its chunks do not cover all of its shape", name)
     listing.add_parts(name, formats.get(dtype, "torch").name, shape, parts)
 
 
@@ -134,7 +162,7 @@ def _unpacked(region: Region) -> Region:
     return decoded(blocks, size)
 
 
-def _range(place: dict[str, Any]) -> Index:
+def _range(place: _Fields) -> Index:
     return as_index((place["offset"], place["length"]), "place")
 
 

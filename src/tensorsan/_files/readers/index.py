@@ -9,15 +9,22 @@ from tensorsan._files import limits, names
 from tensorsan._files.listing import Listing
 from tensorsan._files.sources import Region
 
+_NO_MAP = 'its "weight_map" is missing, or does not name a file for each tensor'
+
 
 def read(region: Region, listing: Listing) -> None:
     weight_map = load_json(region).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map or {*map(type, weight_map.values())} != {str}:
-        raise limits.damaged('its "weight_map" is missing, or does not name a file for each tensor')
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise limits.damaged(_NO_MAP)
     listing.expect(len(weight_map))
     shards: dict[str, list[str]] = {}
     for tensor, shard in weight_map.items():
-        shards.setdefault(shard, []).append(tensor)
+        if type(shard) is str:
+            shards.setdefault(shard, []).append(tensor)
+        elif type(shard) is list and {*map(type, shard)} == {str}:  # Keras names a layer, and the files that it spans
+            shards.update({each: [] for each in shard if each not in shards})
+        else:
+            raise limits.damaged(_NO_MAP)
     for shard, tensors in shards.items():
         with listing.reading(""):
             listing.shards[names.beside(listing.path, shard)] = tensors

@@ -7,6 +7,7 @@ import math
 import re
 import struct
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensorsan import formats
@@ -15,6 +16,8 @@ from tensorsan._files.extents import as_index, dense, stored_as, strided
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers.unpickling import Global, Object, Text
 from tensorsan._files.sources import Region, decoded, in_memory
+from tensorsan._views.piece import Index
+from tensorsan._views.stored import Storage
 from tensorsan.formats import Format
 
 # Left out of names, so that those of a pickled module are those of its state_dict.
@@ -22,6 +25,10 @@ _SILENT_KEYS = ("_modules", "_parameters", "_buffers")
 _LONGEST_KEY = 400
 _MOST_ARGUMENTS = 16
 _BYTES_WORTH_A_WARNING = 1 << 16
+_MOST_ALIASES = 100_000
+# Their signatures are too long for other bytes to have by chance. A plain pickle is known by its last byte as well.
+_INNER_FILES = ("zips", "npy", "hdf5", "gguf", "safetensors")
+_LEGACY_START = b"\x80\x02\x8a\x0a\x6c"
 _INERT = frozenset({int, bool, str, type(None), Global, Text})
 
 
@@ -45,7 +52,9 @@ class Walk:
         self._big_endian = big_endian
         # The values are kept so that their ids stay theirs.
         self._seen: dict[int, Any] = {}
-        self._depth = self._arrays = 0
+        self._held: dict[int, tuple[str, int, int]] = {}
+        """By a container's id: its first name, and where its tensors start and end in the listing."""
+        self._depth = self._arrays = self._aliases = 0
 
     def visit(self, value: Any, name: str) -> None:
         kind = type(value)
@@ -60,14 +69,28 @@ class Walk:
             elif kind is Object and (known := _MAKERS.get(value.name)):
                 # A tensor is listed under each of its names, so only a count stops a pickle from doubling them.
                 self._arrays = limits.within(2 * limits.TENSORS, self._arrays + 1, "arrays in a pickle")
-                with self.listing.reading(name):
+                try:
                     known(self, value, name)
+                except Exception as error:
+                    self.listing.survive(error, name)
             elif id(value) not in self._seen:
-                self._seen[id(value)] = value
+                self._seen[id(value)], start = value, len(self.listing.tensors)
                 for inner, path in self._inside(value, name):
                     self.visit(inner, path)
+                if len(self.listing.tensors) > start:
+                    self._held[id(value)] = name, start, len(self.listing.tensors)
+            elif id(value) in self._held:
+                self._alias(name, *self._held[id(value)])
         finally:
             self._depth -= 1
+
+    def _alias(self, name: str, first: str, start: int, end: int) -> None:
+        """A shared module's tensors go by each of its names, or a filter on one would miss them."""
+        self._aliases += end - start
+        if first and name != first and self._aliases <= _MOST_ALIASES:
+            for tensor in self.listing.tensors[start:end]:
+                alias = joined(name, tensor.name[len(first) + 1 :])
+                self.listing.add_parts(alias, tensor.dtype, tensor.shape, tensor.parts).place = tensor.place
 
     def _inside(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
         limits.within(limits.NAME_LENGTH, len(name), "characters in a name")
@@ -81,7 +104,8 @@ class Walk:
             for number, (key, item) in enumerate(value.entries()):
                 label = key[:_LONGEST_KEY] if type(key) is str else key if type(key) is int else number
                 yield item, name if label in _SILENT_KEYS else joined(name, label)
-                yield key, joined(name, f"keys.{number}")
+                if type(key) not in _INERT:
+                    yield key, joined(name, f"keys.{number}")
             yield from _numbered(value.items or (), name)
             arguments = value.arguments if type(value.arguments) is tuple else (value.arguments,)
             if value.name.startswith("_rebuild") or len(arguments) == 1:
@@ -92,8 +116,8 @@ class Walk:
             yield value.maker, name
 
     def _bytes(self, data: Region, name: str) -> None:
-        """Some classes keep their state as a whole file that torch.save wrote."""
-        if data.size > 64 and data.head(5).startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a\x6c")):
+        """Some classes keep their state as a whole file, such as one that torch.save or pickle wrote."""
+        if data.size > 64 and _is_file(data):
             with self.listing.reading(name):
                 kinds.read(data, self.listing, name)
         elif data.size >= _BYTES_WORTH_A_WARNING:
@@ -105,17 +129,13 @@ class Walk:
         region, format = self._storage_of(storage)
         if dtype is not None:
             format = _format_of(dtype.name)
-        shape, bits = as_index(shape), max(format.bits, 8)
-        strides = tuple([stride * bits for stride in as_index(strides, "strides")])
-        (offset,) = as_index((offset,), "offset")
-        if format.bits < 8:  # PyTorch's shape counts the bytes of float4_e2m1fn_x2
-            side_by_side = strides[-1:] == (bits,)
-            shape = (*shape[:-1], 2 * shape[-1]) if side_by_side else (*shape, 2)
-            strides = (*strides[: len(shape) - 1], format.bits)
         marks = flags.fields() if type(flags) is Object else {}
         negated = bool(marks.get("neg")), bool(marks.get("neg")) != bool(marks.get("conj"))
-        stored = stored_as(format, self._big_endian, negated=negated)
-        self.listing.add(name, strided(region, stored, shape, strides, offset * bits))
+        stored, shape, strides = _layout(
+            format, as_index(shape), as_index(strides, "strides"), self._big_endian, negated
+        )
+        offset = as_index((offset,), "offset")[0] * max(format.bits, 8)
+        self.listing.add(name, strided(region, stored, shape, strides, offset))
 
     def _storage_of(self, storage: Any) -> tuple[Region, Format]:
         if type(storage) is StorageRef:
@@ -188,6 +208,20 @@ _MAKERS: dict[str, Callable[[Walk, Object, str], None]] = {
 }
 
 
+@lru_cache(1024)
+def _layout(
+    format: Format, shape: Index, strides: Index, big_endian: bool, negated: tuple[bool, bool]
+) -> tuple[Storage, Index, Index]:
+    """From PyTorch's strides to those in bits."""
+    bits = max(format.bits, 8)
+    strides = tuple(stride * bits for stride in strides)
+    if format.bits < 8:  # PyTorch's shape counts the bytes of float4_e2m1fn_x2
+        side_by_side = strides[-1:] == (bits,)
+        shape = (*shape[:-1], 2 * shape[-1]) if side_by_side else (*shape, 2)
+        strides = (*strides[: len(shape) - 1], format.bits)
+    return stored_as(format, big_endian, negated=negated), shape, strides
+
+
 def _format_of(dtype: str) -> Format:
     """PyTorch's narrow integers and raw bits take whole bytes."""
     if re.fullmatch(r"u?int[1-7]|bits\w+", dtype):
@@ -196,6 +230,12 @@ def _format_of(dtype: str) -> Format:
         return formats.get(dtype, "torch")
     except ValueError:
         raise limits.UnreadableError(f"its type {dtype[:40]} is unknown to tensorsan") from None
+
+
+def _is_file(data: Region) -> bool:
+    if (reader := kinds.reader_of(head := data.head(16))) == "pickled":
+        return head.startswith(_LEGACY_START) or data.after(data.size - 1).head(1) == b"."
+    return reader in _INNER_FILES
 
 
 def _is_named(pair: Any) -> bool:

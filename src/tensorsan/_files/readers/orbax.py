@@ -23,6 +23,7 @@ from tensorsan._views.piece import Index
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
+_OWN = re.compile(r"_(\w*METADATA|sharding|strings\.json)|array_metadatas|d|manifest\.ocdbt|ocdbt\.process_\w+")
 _RANGE_BYTES = 4 << 20
 # TensorStore decodes a chunk whole, and Orbax makes one of each shard.
 _LARGE_CHUNK_BYTES = 8 << 20
@@ -33,7 +34,10 @@ def read(listing: Listing) -> None:
     folder, tensorstore = listing.path, limits.require("tensorstore", "orbax")
     if ".orbax-checkpoint-tmp" in os.path.abspath(folder):
         listing.fail("Orbax has not committed it: the save did not finish")
-    for parent, _, files in os.walk(folder):
+    others = set(others_among(folder, os.listdir(folder)))
+    for parent, folders, files in os.walk(folder):
+        if parent == folder:
+            folders[:], files = set(folders) - others, [name for name in files if name not in others]
         for name in files:
             listing.file(os.path.join(parent, name))
     index = listing.files.get(os.path.join(folder, "_METADATA"))
@@ -45,6 +49,8 @@ def read(listing: Listing) -> None:
         spec = {"driver": "ocdbt", "base": spec}
     store = _wait(tensorstore.KvStore.open(spec))
     keys = {key.decode() for key in _wait(store.list())}
+    if spec["driver"] == "file":
+        keys = {key for key in keys if key.partition("/")[0] not in others}
     found = {
         name: _DRIVERS[leaf] for name, _, leaf in (key.rpartition("/") for key in sorted(keys)) if leaf in _DRIVERS
     }
@@ -69,8 +75,23 @@ def read(listing: Listing) -> None:
                 )
     for entry in metadata.get("tree_metadata", {}).values():
         name, value = ".".join(str(part["key"]) for part in entry["key_metadata"]), entry["value_metadata"]
-        if value.get("value_type") in _ARRAY_TYPES and not value.get("skip_deserialize") and name not in found:
-            listing.fail("_METADATA names this array, but it is missing", name)
+        if value.get("value_type") in _ARRAY_TYPES and name not in found:
+            aggregated = "an old Orbax kept it in the msgpack file, which tensorsan does not read"
+            missing = "_METADATA names this array, but it is missing"
+            listing.fail(aggregated if value.get("skip_deserialize") else missing, name)
+
+
+def others_among(folder: str, entries: list[str]) -> list[str]:
+    """The entries that are no part of the checkpoint, such as a second one that was saved inside it."""
+    if _DRIVERS.keys() & entries:
+        return []
+    return [entry for entry in entries if not _OWN.fullmatch(entry) and not _has_only_arrays(f"{folder}/{entry}")]
+
+
+def _has_only_arrays(folder: str) -> bool:
+    """An array whose name has slashes lies some folders down."""
+    files = {name for _, _, names in os.walk(folder) for name in names}
+    return bool(_DRIVERS.keys() & files) and "_METADATA" not in files
 
 
 def _read_box(array: Any, slices: tuple[slice, ...]) -> Any:

@@ -101,10 +101,12 @@ def _load_with_references(cursor: Cursor) -> tuple[Any, dict[str, StorageRef]]:
 
 def _reference(identity: Any) -> Any:
     match identity:
-        case ("storage", Global(_, kind), str(key), _, int(length), *view) if 0 <= length < 1 << 62:
+        case ("storage", kind, key, _, length, *view) if (
+            type(kind) is Global and type(key) is str and type(length) is int and 0 <= length < 1 << 62
+        ):
             # Before PyTorch 0.4, a storage could be a view of another.
             start = view[0][1] if view and view[0] else 0
-            return StorageRef(key, _storage_format(kind), length, start)
+            return StorageRef(key, _storage_format(kind.name), length, start)
         case ("module", maker, *_):
             return maker
     return _no_storages(identity)

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from tensorsan import formats
-from tensorsan._files import limits
+from tensorsan._files import limits, names
 from tensorsan._files.extents import as_index, dense, stored_as
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers.index import load_json
@@ -19,6 +19,8 @@ def read(region: Region, listing: Listing, name: str) -> None:
     header = load_json(region.part(8, length))
     header.pop("__metadata__", None)
     listing.expect(len(header))
+    if not header and listing.depth == 1 and not names.sibling_shards(listing.path):
+        listing.fail("it holds no tensors")
     entries: list[tuple[Any, ...]]
     try:
         entries = [(*entry["data_offsets"], key, entry["dtype"], entry["shape"]) for key, entry in header.items()]

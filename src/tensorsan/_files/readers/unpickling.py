@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorsan._files import limits
+from tensorsan._files.readers import tensor_record
 from tensorsan._files.sources import Cursor, Region
 
 # Longer bytes and strings stay in the file.
@@ -62,12 +63,12 @@ def load(cursor: Cursor, persistent: Callable[[Any], Any], most: int = limits.PI
     machine = _Machine(cursor, persistent)
     try:
         for done in range(0, most + _BATCH, _BATCH):
-            limits.within(most, done + 1, "instructions in a pickle")
+            limits.within(most, done + machine.records * tensor_record.INSTRUCTIONS + 1, "instructions in a pickle")
             limits.within(_MOST_PENDING, len(machine.stack), "values on a pickle's stack")
             limits.within(10 * limits.NESTING, len(machine.marks), "open containers in a pickle")
             if machine.run(_BATCH):
                 break
-        return machine.stack.pop()
+        return _with_effects(machine.stack.pop(), machine.effects)
     except (IndexError, KeyError, ValueError, SyntaxError, TypeError, AttributeError):
         if cursor.tell() >= cursor.region.size:
             raise limits.cut_short(1) from None
@@ -81,6 +82,8 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
+        self.effects: list[Object] = []
+        self.records = 0
 
     def run(self, instructions: int) -> bool:
         """Return whether the pickle has ended. The commonest instructions are here, to spare each a call."""
@@ -94,7 +97,10 @@ class _Machine:
             elif code == b"h":
                 push(memo[read(1)[0]])
             elif code == b"(":
-                self.marks.append(len(stack))
+                if record := tensor_record.match(self.cursor.peek(), memo):
+                    self.tensor(record)
+                else:
+                    self.marks.append(len(stack))
             elif code == b"t":
                 start = self.marks.pop()
                 stack[start:] = (tuple(stack[start:]),)
@@ -110,6 +116,14 @@ class _Machine:
             else:
                 _ACTIONS[code](self)
         return False
+
+    def tensor(self, record: tensor_record.Record) -> None:
+        size, identity, view, hooks, places = record
+        self.cursor.read(size)
+        arguments = (self.persistent(identity), *view, hooks := Object(hooks))
+        self.stack[-1] = made = Object(self.stack[-1], arguments)
+        self.memo.update(zip(places, (identity[2], identity, view[1], view[2], hooks, arguments, made), strict=True))
+        self.records += 1
 
     def number(self, size: int, signed: bool = False) -> int:
         return int.from_bytes(
@@ -164,7 +178,21 @@ class _Machine:
         self.memo[index] = self.stack[-1]
 
     def drop(self) -> None:
-        (self.marks if self.marks and self.marks[-1] == len(self.stack) else self.stack).pop()
+        dropped = (self.marks if self.marks and self.marks[-1] == len(self.stack) else self.stack).pop()
+        # A call whose result is dropped changes something, as when cloudpickle and dill fill in a closure or a class.
+        if type(dropped) is Object:
+            self.effects.append(dropped)
+
+
+def _with_effects(content: Any, effects: list[Object]) -> Any:
+    if not effects:
+        return content
+    if type(content) is Object and content.pairs:  # a checkpoint's dict, whose fields must stay where they are
+        content.pairs += ["closures", effects]
+        return content
+    whole = Object(None, (content,))
+    whole.state = _dict(["closures", effects])
+    return whole
 
 
 def _global(module: Any, name: Any) -> Global:

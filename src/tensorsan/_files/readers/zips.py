@@ -71,6 +71,8 @@ def read(region: Region, listing: Listing, name: str) -> None:
                 except kinds.NotACheckpointError as error:
                     if error.matters(member):
                         raise
+                    if doubt := error.doubt(member, archive.members[member].file_size):
+                        listing.warn(doubt, joined(name, member))
 
 
 def _read_torch(archive: Archive, root: str, listing: Listing, name: str) -> None:

@@ -59,7 +59,8 @@ def read(listing: Listing) -> None:
             with listing.reading(name):
                 _merge(copies.setdefault(name, []), _Copy(description := described.fields(), chunks.get(name, {})))
                 for chunk in map(Object.fields, description.get("chunks", ())):
-                    sizes.setdefault(name, {})[_size(chunk["offsets"])] = math.prod(_size(chunk["sizes"]))
+                    if size := math.prod(_size(chunk["sizes"])):  # an empty shard may share another's origin
+                        sizes.setdefault(name, {})[_size(chunk["offsets"])] = size
     for name, held in copies.items():
         for number, copy in enumerate(held):
             with listing.reading(name):

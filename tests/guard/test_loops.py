@@ -80,6 +80,24 @@ def test_bad_second_update_counts_once_and_towards_max_skips(rate):
     assert (calls, scheduler.last_epoch, first.optimizer.param_groups[0]["lr"]) == (2, 2, 0.125)
 
 
+def test_step_that_is_run_again_for_a_mask_warms_up_once():
+    def train(guarded):
+        run, calls = Run(), 0
+        run.model.register_buffer("mask", None)
+
+        def step(batch):
+            nonlocal calls
+            calls += 1
+            run.optimizer.param_groups[0]["lr"] = calls / 100
+            run.model.mask = torch.full((2, 2), -math.inf).triu(1)
+            run.step(batch)
+
+        list(map(run.guard()(step) if guarded else step, batches(3)))
+        return calls, run.state()
+
+    assert train(guarded=True) == train(guarded=False)
+
+
 def test_evaluation_has_its_own_run_of_skips():
     run, (good, bad) = Run(), batches(2, forward=1)
     guard = run.guard(on_fault="skip", max_skips=1)

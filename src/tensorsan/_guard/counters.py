@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dis
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import setitem
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tensorsan._guard import obstacles
@@ -20,9 +21,8 @@ _NUMBERS = int, float
 _Undo = Callable[[], object]
 
 
-@contextlib.contextmanager
-def kept(step: Callable[..., Any], batch: obstacles.Leaves) -> Iterator[None]:
-    """Only numbers that the user's own code assigns to are put back, and never a library's."""
+def save(step: Callable[..., Any], batch: obstacles.Leaves, optimizers: Sequence[Optimizer]) -> _Undo:
+    """Returns what puts them back. Of plain numbers, it takes those that the user's own code assigns to."""
     items = [item for _, item in obstacles.reachable(step, batch)]
     own = (obstacles.own_function(item, step) for item in items if isinstance(item, FunctionType | MethodType))
     functions = list(filter(None, own))
@@ -30,14 +30,11 @@ def kept(step: Callable[..., Any], batch: obstacles.Leaves) -> Iterator[None]:
     undos = [undo for function in functions for undo in _variables(function)]
     for item in items:
         if isinstance(item, LRScheduler):
-            undos += _schedule(item)
+            undos += partial(item.load_state_dict, item.state_dict()), *_settings(item.optimizer)
         elif isinstance(fields := getattr(item, "__dict__", None), dict):
             undos += _numbers(fields, attributes)
-    try:
-        yield
-    finally:
-        for undo in undos:
-            undo()
+    undos += (undo for optimizer in optimizers for undo in _settings(optimizer))
+    return lambda: [undo() for undo in undos]
 
 
 def _assigned(code: CodeType, instruction: str) -> set[str]:
@@ -59,9 +56,8 @@ def _variables(function: FunctionType) -> Iterator[_Undo]:
                 yield partial(setattr, cell, "cell_contents", cell.cell_contents)
 
 
-def _schedule(scheduler: LRScheduler) -> Iterator[_Undo]:
-    yield partial(scheduler.load_state_dict, scheduler.state_dict())
-    for group in scheduler.optimizer.param_groups:
+def _settings(optimizer: Optimizer) -> Iterator[_Undo]:
+    for group in optimizer.param_groups:
         yield partial(group.update, dict(group))
-        if isinstance(rate := group["lr"], Tensor):
+        if isinstance(rate := group.get("lr"), Tensor):
             yield partial(rate.detach().copy_, rate.detach().clone())

@@ -40,7 +40,7 @@ class _Own(threading.local):
         self.probe = Probe()
         self.copies = BufferCopy(), BufferCopy()
         self.step: Step | None = None
-        self.resumed: list[Any] | None = None
+        self.resumed: Callable[[], object] | None = None
 
 
 class Guard:
@@ -92,7 +92,7 @@ class Guard:
             raise Held
         call = step.call
         if self._own.resumed is not None:
-            self._watched.set_gradients(self._own.resumed)
+            self._own.resumed()
             self._own.resumed = None
         if call.passes != step.passes_seen:
             window.calls += not call.updating
@@ -190,15 +190,17 @@ class Guard:
             list(lookout.updates.values()),
             self._dump,
         )
+        restore_counters = counters.save(step.function, step.batch, watched.optimizers)
         try:
-            with counters.kept(step.function, step.batch):
-                report = inquire(step, scene)
+            report = inquire(step, scene)
         except BaseException:
             # After Ctrl-C a program often saves a checkpoint.
             self._drop(step)
             raise
+        finally:
+            restore_counters()
         if report is None and not (call.finished or step.error):
-            return self._resume(step, gradients)
+            return self._resume(step, gradients or [], restore_counters)
         # A skipped step has used up its random numbers: they may be what made it fail.
         random.restore()
         if report is None:
@@ -226,12 +228,17 @@ class Guard:
         self.window.step += not self._watched.optimizers
         return self._skipped_calls
 
-    def _resume(self, step: Step, gradients: list[Any] | None) -> Any:
-        """The step was cut short for a mask. It runs once more, and makes the update with its first run's gradients."""
+    def _resume(self, step: Step, gradients: list[Any], restore_counters: Callable[[], object]) -> Any:
+        """The step was cut short for a mask. It runs once more, and makes the update as its first run would have."""
         self._allow(step)
         step.rewind()
         self.window.calls -= 1
-        self._own.resumed = gradients
+
+        def take_up_first_run() -> None:
+            self._watched.set_gradients(gradients)
+            restore_counters()
+
+        self._own.resumed = take_up_first_run
         try:
             return self.call(step.function, step.args, step.kwargs)
         finally:

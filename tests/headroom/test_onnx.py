@@ -84,6 +84,15 @@ def test_lost_precision_is_a_finding(tmp_path):
     assert (report.findings[0].origin.node, report.headroom.keep) == ("up", ("up", "down"))
 
 
+def test_no_step_is_blamed_for_an_error_that_many_share(tmp_path):
+    """Each sum is 0.05% too small, in the same direction, so any one of them may be narrow."""
+    sums = "  ".join(f"v{n + 1} = Add(v{n}, step)" for n in range(30))
+    report = mended(saved(tmp_path, f"g (float[1] v0) => (float[1] v30) {{ {sums} }}", step=single(4.5e-4)), ([1.0],))
+    (finding,) = report.findings
+    assert (finding.origin.node, finding.symptom.kind) == (None, "error")
+    assert "No one step" in plain_text(report)
+
+
 def test_a_mask_is_harmless_and_a_large_factor_is_not(tmp_path):
     text = """g (float[n, 32] x, float[n, 32] shut) => (float[n, 32] y) {
         bias = Mul(shut, least)  scores = Add(x, bias)  y = %s }"""
@@ -136,6 +145,21 @@ def test_index_arithmetic_and_vendors_ops_stay_float32(tmp_path):
     report = mended(saved(tmp_path, text, share=np.float32(0.5)), (x, np.array([8194])))
     assert (report.verdict, report.headroom.keep) == ("clean", ())
     assert "com.microsoft.Gelu (1)" in plain_text(report)
+
+
+@pytest.mark.parametrize(("dtype", "type"), [("float16", onnx.TensorProto.FLOAT16), ("float8", onnx.TensorProto.FLOAT)])
+@pytest.mark.parametrize("declared", [False, True])
+def test_the_written_model_states_the_shapes_of_its_values(norm, dtype, type, declared):
+    source, rows = onnx.load(norm), "n"
+    if declared:
+        source.graph.value_info.append(onnx.helper.make_tensor_value_info("unit", onnx.TensorProto.FLOAT, ["rows", 32]))
+        onnx.save(source, norm)
+        rows = "rows"
+    mended(norm, (X,), dtype=dtype)
+    graph = onnx.load(norm.with_name("mixed.onnx")).graph
+    types = {each.name: each.type for each in graph.value_info}
+    (unit,) = (node.output[0] for node in graph.node if node.name == "unit")
+    assert types[unit] == onnx.helper.make_tensor_type_proto(type, [rows, 32])
 
 
 def test_every_run_draws_the_same_random_numbers(tmp_path):

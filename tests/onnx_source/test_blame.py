@@ -233,3 +233,16 @@ def test_torchscript_s_module_and_line(tmp_path):
     onnx.save(model, tmp_path / "model.onnx")
     origin = only_finding(tmp_path / "model.onnx", x=half(300)).origin
     assert (origin.module, origin.file, origin.line) == ("body.layers.3", "/home/net.py", 21)
+
+
+@pytest.mark.parametrize(("largest", "origins"), [(1, ["square"]), (0, [])])
+def test_overflows_that_tie_decide_top_k(tmp_path, largest, origins):
+    text = f"g (float16[3] x) => (int64[1] at) {{ square = Mul(x, x)  top, at = TopK<largest={largest}>(square, k) }}"
+    report = ts.locate(saved(tmp_path, text, k=[1]), kwargs={"x": half(300, 400, 1)})
+    assert [finding.origin.node for finding in report.findings] == origins
+
+
+@pytest.mark.parametrize("operands", ["x, shut", "shut, x"])
+def test_a_seeded_mask_leaves_no_row_empty_whichever_way_it_is_read(tmp_path, operands):
+    text = f"g (float[2, n] x, bool[2, n] mask) => (float[2, n] y) {{ s = Where(mask, {operands})  y = Softmax(s) }}"
+    assert ts.locate(saved(tmp_path, text, shut=np.float32(-np.inf))).verdict == "clean"

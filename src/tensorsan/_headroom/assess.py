@@ -14,7 +14,7 @@ from tensorsan._headroom.search import fewest
 from tensorsan._headroom.subject import Keep, Subject, error_of, is_finite
 from tensorsan._headroom.survey import MARGIN
 from tensorsan._render.phrases import count
-from tensorsan._report import Finding, Note, Report, Symptom, Unchecked
+from tensorsan._report import Finding, Note, Origin, Report, Symptom, Unchecked
 from tensorsan._report.headroom import Headroom
 
 _T = TypeVar("_T")
@@ -23,6 +23,7 @@ _TOLERANCES = {"float16": 0.01, "bfloat16": 0.05}
 _TOLERANCE_OF_FLOAT8 = 0.2
 _HOLD_OUT_EVERY = 4
 _MOST_PASSES = 3
+_MOST_SUSPECTS = 3
 _MUCH_FLUSHED = 0.05
 # A search gets fewer runs of a larger model. A limit in seconds would make its answer depend on the machine.
 _LEAST_TRIALS, _MOST_TRIALS, _LAYERS_PER_SEARCH = 30, 100, 50_000
@@ -68,7 +69,7 @@ class _Assessment:
         findings = _first_of_each_origin(finding for trial in plain for finding in trial.report.findings)
         plain_error = max(trial.error for trial in plain)
         if failing and not findings:
-            findings = (self._inexact(keep, plain_error),)
+            findings = (self._inexact(keep, max(failing, key=lambda batch: plain[batch].error)),)
         ended = [trial.report for trial in plain if math.isfinite(trial.error) or not trial.report.findings]
         report = Report(
             findings=findings,
@@ -153,21 +154,26 @@ class _Assessment:
         report, outputs = self._subject.run(batch, keep)
         return Trial(report, error_of(outputs, self._references[batch], self._format.max))
 
-    def _inexact(self, keep: Keep, error: float) -> Finding:
-        """The answer is wrong with no NaN or Inf to follow. The origin is the first part that had to be kept."""
-        name, subject = self._format.name, self._subject
-        layers = [layer for layer in subject.survey.layers(lambda part: subject.is_kept(part, keep)) if layer.kept]
-        flushing = max(layers, key=lambda layer: layer.flushed, default=None)
-        explanation = f"No NaN or Inf does harm, but {name} "
-        if flushing and flushing.flushed >= _MUCH_FLUSHED:
-            part = flushing.name
-            explanation += f"turns {flushing.flushed:.0%} of the non-zero results of {flushing.op} into zero."
-        else:
-            part = next(iter(subject.listed(keep)), "")
-            explanation += "has too little range or precision for this step."
+    def _inexact(self, keep: Keep, batch: int) -> Finding:
+        """The answer is wrong with no NaN or Inf to follow. A part is blamed only if a run shows that it is needed."""
+        name, subject, error = self._format.name, self._subject, self._trial(batch, _NOTHING).error
         off = f"{error:.1%} off" if math.isfinite(error) else "of another shape, or not finite,"
-        symptom = Symptom("error", f"The result is {off} in {name}")
-        return Finding(subject.origin_in(part), "unknown", explanation, "Keep this step in float32.", symptom)
+        symptom, but = Symptom("error", f"The result is {off} in {name}"), f"No NaN or Inf does harm, but {name}"
+        layers = sorted(subject.survey.layers(), key=lambda layer: -layer.flushed)
+        suspects = [
+            (layer.name, f"{but} turns {layer.flushed:.0%} of the non-zero results of {layer.op} into zero.")
+            for layer in layers
+            if layer.flushed >= _MUCH_FLUSHED and subject.is_kept(layer.name, keep)
+        ][:_MOST_SUSPECTS]
+        inexact = f"{but} has too little range or precision for this step."
+        suspects += [(part, inexact) for part in subject.listed(keep)[:_MOST_SUSPECTS]]
+        for part, explanation in () if self._failing(keep, [batch]) else suspects:
+            others = frozenset(each for each in keep if not subject.is_kept(part, frozenset({each})))
+            if self._failing(others, [batch]):
+                return Finding(subject.origin_in(part), "unknown", explanation, "Keep this step in float32.", symptom)
+        explanation = f"{but} loses too much precision on the way. No one step was shown to be the cause."
+        fix = "Keep in float32 what this report lists under `keep`." if keep else "Stay in float32."
+        return Finding(Origin(), "unknown", explanation, fix, symptom)
 
     def _with_headroom(
         self,

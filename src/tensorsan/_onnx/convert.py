@@ -10,11 +10,11 @@ import functools
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import cast
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper, version_converter
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper, version_converter
 
 from tensorsan._onnx import ops
 from tensorsan._onnx.errors import ModelError
@@ -110,7 +110,19 @@ class _Rewrite:
             output.name = self._form(output.name, False, None)
         graph.node.extend(self._nodes)
         graph.initializer.extend(self._initializers)
+        graph.value_info.extend(self._shapes())
         return graph
+
+    def _shapes(self) -> Iterator[ValueInfoProto]:
+        """The exporter's shapes, under the new names. It knew more than inference can tell."""
+        made = {name for node in self._nodes for name in node.output}.difference(self._plan.outputs)
+        for old in self._plan.graph.value_info:
+            for narrow in False, True:
+                if (name := self._forms.get((old.name, narrow))) in made:
+                    new = ValueInfoProto(name=name, type=old.type)
+                    if narrow and self._converter.format.bits == 16:
+                        new.type.tensor_type.elem_type = self._converter.code
+                    yield new
 
     def _take(self, step: Step) -> None:
         converter, narrowings = self._converter, self._converter.narrowings

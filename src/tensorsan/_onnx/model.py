@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, checker
+from onnx import ModelProto, TensorProto, checker, shape_inference
 
 from tensorsan._onnx.errors import ModelError
 from tensorsan._onnx.functions import inline_functions
@@ -60,6 +61,14 @@ def name_nodes(proto: ModelProto) -> None:
         node.name = name if seen[name] == 1 else f"{name}#{seen[name]}"
 
 
+def with_shapes(proto: ModelProto) -> ModelProto:
+    """A copy, with what ONNX can infer of its values' types and shapes."""
+    try:
+        return shape_inference.infer_shapes(proto)
+    except shape_inference.InferenceError:
+        return copy.copy(proto)
+
+
 def refuse_as_target(path: Path, source: Model) -> None:
     """Before any work: the converted model must be writable here, and must cost the user nothing."""
     if {path.resolve(), data_file_of(path).resolve()} & {source.path.resolve(), *source.weights.files}:
@@ -78,8 +87,8 @@ def data_file_of(path: Path) -> Path:
 
 def save(model: Model, path: Path) -> None:
     """Write a data file beside the model if its source had one, or if one file cannot hold the weights."""
-    proto = ModelProto()
-    proto.CopyFrom(model.proto)
+    # ONNX Runtime's optimizer can crash on a float16 model that states no shapes.
+    proto = with_shapes(model.proto)
     apart = [tensor for tensor in tensors_of_graph(proto.graph) if tensor.data_location == TensorProto.EXTERNAL]
     size = proto.ByteSize() + sum(byte_size(tensor.data_type, tuple(tensor.dims)) for tensor in apart)
     try:

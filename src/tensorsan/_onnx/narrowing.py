@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnx import TensorProto, defs, shape_inference
+from onnx import TensorProto, defs
 
 from tensorsan._onnx import ops
-from tensorsan._onnx.model import Model
+from tensorsan._onnx.model import Model, with_shapes
 from tensorsan._onnx.plan import Plan, Step
 from tensorsan._onnx.protos import all_graphs, is_standard
 from tensorsan._onnx.schemas import constraints_of, constraints_that_allow
@@ -97,11 +96,8 @@ class Narrowings:
 
 
 def _inferred_types(model: Model) -> dict[str, int]:
-    proto = model.proto
-    with contextlib.suppress(shape_inference.InferenceError):
-        proto = shape_inference.infer_shapes(proto)
     types: dict[str, int] = {}
-    for graph in all_graphs(proto.graph):
+    for graph in all_graphs(with_shapes(model.proto).graph):
         types |= {
             each.name: each.type.tensor_type.elem_type for each in (*graph.input, *graph.value_info, *graph.output)
         }

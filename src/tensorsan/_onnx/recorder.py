@@ -137,6 +137,8 @@ class Recorder(Watcher):
             event.operands_at = functools.partial(operands_at, rule, [tensor.array for tensor in inputs])
             event.damage_of = lambda value: damage_of(outputs[results.index(value)].array)
         self.judge.event(event)
+        if op == "TopK":
+            self._break_ties(step, operands[0], results[-1])
         if not isinstance(outputs[0].array, np.ndarray):
             for value in operands:
                 self.judge.read(value, f"in the result of {step.op}", step.place, _FORWARD)
@@ -171,6 +173,13 @@ class Recorder(Watcher):
             ignored=ledger.ignored(),
             unchecked=tuple(ledger.unchecked),
         )
+
+    def _break_ties(self, step: Step, scores: Value, indices: Value) -> None:
+        """Scores that overflowed are all equal, so their order is lost, even if only the indices are read."""
+        largest = step.attributes.get("largest", 1)
+        if scores.counts[1 if largest else 2] > 1:
+            rule = rule_for("argmax" if largest else "argmin")
+            self.judge.event(Event(step.op, rule, step.place, _FORWARD, [scores], [indices]))
 
     def _rule(self, step: Step, op: str, output: Tensor) -> Rule:
         if step.bodies and op == step.op:

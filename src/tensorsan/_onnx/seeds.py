@@ -72,6 +72,9 @@ def _named_axes(inputs: Mapping[str, TypeProto], shapes: Shapes) -> dict[str, in
 def _values(model: Model, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], random: np.random.Generator) -> Any:
     if dtype.kind == "O":
         return random.integers(1000, size=shape).astype(str)
+    if dtype.kind == "b" and shape:
+        # True may mean "attend" or "leave out". With both in each row, no row is masked entirely either way.
+        return np.broadcast_to(np.arange(shape[-1]) < max(1, shape[-1] * 3 // 4), shape).copy()
     if "mask" in name.lower() or dtype.kind == "b":
         return np.ones(shape)
     if dtype.kind not in "iu":

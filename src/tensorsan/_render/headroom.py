@@ -88,6 +88,8 @@ def _magnitude(layer: Layer, headroom: Headroom) -> Row:
         else "far past the limit"
         if share > 1
         else f"{share:.0%} of the limit"
+        if share >= _WORTH_TELLING
+        else "far below the limit"
     )
     tone: Tone = "doubt" if share > 1 and not layer.mask else "plain"
     return Row(f"{layer.max_abs:<10.3g}{against:<22}{layer.name} ({layer.op})", tone=tone)

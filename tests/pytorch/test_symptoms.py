@@ -234,3 +234,16 @@ def test_a_nan_that_an_op_would_refuse_is_found_first():
     assert raised.value.report.findings[0].cause == "domain_error"
     with pytest.raises(ts.NumericsError, match="binary_cross_entropy"), ts.trace():
         F.binary_cross_entropy(accident().sigmoid(), torch.ones(4))
+
+
+@pytest.mark.parametrize("choose", [lambda x: x.topk(2), lambda x: x.max(0), lambda x: (-x).min(0)])
+def test_overflowed_scores_that_tie_decide_a_choice(device, choose):
+    with blamed("overflow", symptom="choice"):
+        scores = torch.tensor([1.0, 300.0, 400.0, 500.0]).half().square()  # origin
+        choose(scores).indices.tolist()
+
+
+def test_overflowed_scores_that_lose_are_harmless(device):
+    with clean():
+        distances = torch.tensor([1.0, 2.0, 400.0, 500.0]).half().square()
+        assert distances.topk(2, largest=False).indices.tolist() == distances.argsort()[:2].tolist() == [0, 1]

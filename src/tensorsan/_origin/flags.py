@@ -41,7 +41,7 @@ def _raised(event: Event) -> list[Flag]:
         if kinds & INF and rule.name in ("eq", "ne"):
             alarm = not alarm
     elif rule.ranks or not any(output.format for output in event.outputs):
-        kinds, alarm, operands = NAN, None, event.inputs
+        kinds, alarm, operands = NAN | _tied_winners(event), None, event.inputs
     else:
         return []
     return [
@@ -50,6 +50,15 @@ def _raised(event: Event) -> list[Flag]:
         for strand in value.strands[:1]
         if strand.armed and strand.kinds & kinds
     ]
+
+
+def _tied_winners(event: Event) -> int:
+    """Scores that overflowed are all equal, so a choice among them is lost. A sort may only be putting them last."""
+    if event.rule.name not in ("topk", "max", "min") or not event.inputs:
+        return 0
+    chosen = sum(output.kinds for output in event.outputs[:1] if output.format)
+    _, posinf, neginf = event.inputs[0].counts[:3]
+    return chosen & (NEGINF * (neginf > 1) if event.rule.name == "min" else POSINF * (posinf > 1))
 
 
 def _tested_kinds(event: Event) -> int:

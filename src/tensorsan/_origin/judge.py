@@ -96,7 +96,7 @@ class Judge:
         for strand, act, alarm in value.flags:
             name = kind_names(strand.kinds)
             if alarm is None:
-                self._harm("choice", f"NaN decides {act.op}", act.place, act.when, strand)
+                self._harm("choice", f"{name} decides {act.op}", act.place, act.when, strand)
             elif alarm is answer:
                 strand.birth.seen_by_scaler = True
                 self._harm("test", f"{name} caught by the program's own test", place, when, strand)
@@ -200,7 +200,8 @@ class Judge:
         rule, place, when = event.rule, event.place, event.when
         sources = [strand for value in event.inputs for strand in value.strands]
         for flag in flags.pass_on(event):
-            self._harm("choice", f"NaN decides {flag.act.op}", flag.act.place, flag.act.when, flag.strand)
+            what = f"{kind_names(flag.strand.kinds)} decides {flag.act.op}"
+            self._harm("choice", what, flag.act.place, flag.act.when, flag.strand)
         if rule.role is Role.CHOOSE:
             self._choice(event, sources)
         elif rule.swallows is not None and not when.derivative and not event.outputs[0].counts[0]:

@@ -127,8 +127,9 @@ def large(folder, options):
 def many(folder, _):
     subprocess.run(python(WRITE_MANY, folder), check=True)
     for name in ("safetensors", "pytorch"):
-        command = [*SCAN, folder / name, "--json", folder / "report.json"]
-        compare(f"100,000 tensors of 8x8, {name}", {"tensorsan scan --json": command}, folder, 3)
+        command = [*SCAN, folder / name]
+        commands = {"tensorsan scan": command, "tensorsan scan --json": [*command, "--json", folder / "report.json"]}
+        compare(f"100,000 tensors of 8x8, {name}", commands, folder, 3)
 
 
 def vocabulary(folder, _):

@@ -288,3 +288,20 @@ def test_many_tensors_of_every_size_and_rank(tmp_path):
     tensors |= {"again": tensors["t110"], "same_storage": tensors["t111"].detach()[1:]}
     torch.save(tensors, tmp_path / "m")
     assert_holds(tmp_path / "m", {name: tensor.detach().double().numpy() for name, tensor in tensors.items()})
+
+
+@pytest.mark.parametrize("protocol", [0, 1])
+def test_an_old_pickle_of_arrays_is_not_passed_over(tmp_path, protocol):
+    torch.save({"w": torch.ones(2)}, tmp_path / "model.pt")
+    (tmp_path / "statistics").write_bytes(pickle.dumps({"mean": faulty()}, protocol))
+    report = ts.scan(tmp_path)
+    assert report.verdict == "incomplete"
+    assert "protocol 0 or 1" in report.unchecked[0].why
+
+
+def test_a_distributed_checkpoint_of_safetensors_says_how_to_scan_it(tmp_path):
+    kind = dcp.filesystem.SerializationFormat.SAFETENSORS
+    writer = dcp.FileSystemWriter(tmp_path / "saved", serialization_format=kind)
+    dcp.save({"w": bad()}, storage_writer=writer, no_dist=True)
+    assert "scan a copy by itself" in ts.scan(tmp_path / "saved").unchecked[0].why
+    assert_holds((tmp_path / "saved" / "__0_0.distcp").rename(tmp_path / "copy"), {"w": faulty()})

@@ -28,6 +28,8 @@ _WEB_PAGE = _TEXT_START + rb"(?i:<!doctype html|<html|<head>|<body)"
 _TEXT = rb"[\t\r\n -~]+\Z"
 # A map, and in it an array as Flax packs one: extension 1, holding a shape, a type's name and bytes.
 _FLAX = rb"[\x81-\x8f\xde\xdf].*(\xc7.|\xc8..|\xc9....|\xd8)\x01\x93[\x90-\x9f]"
+# Pickles from before protocol 2 have no signature, but name the module of their arrays in a line of text.
+_OLD_PICKLE = rb"(?=[(c}\]]).*?c(numpy|torch)[\w.]*\n\w+\n"
 _IMPOSTORS = (
     (rb"\Z", "the file is empty"),
     (_LFS_POINTER, "a Git LFS pointer, not the file itself; run `git lfs pull`"),
@@ -38,6 +40,7 @@ _IMPOSTORS = (
     (rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar", "a compressed file or a tar archive; unpack it first"),
     (rb".{1,15}\Z", "cut short: it is too small to hold even a header"),
     (_FLAX, "Flax's msgpack, which tensorsan does not read"),
+    (_OLD_PICKLE, "a pickle of protocol 0 or 1, which tensorsan does not read; save it with a later one"),
     (_TEXT, "text, not a checkpoint"),
     (rb"", "not in a format that tensorsan reads, or its first bytes are damaged"),
 )
@@ -53,7 +56,7 @@ class NotACheckpointError(limits.UnreadableError):
 
     def matters(self, path: str) -> bool:
         """Whether to report it of a file that nobody named."""
-        has_weights = self.is_pointer or bool(re.match(_FLAX, self._head, re.DOTALL))
+        has_weights = self.is_pointer or any(re.match(each, self._head, re.DOTALL) for each in (_FLAX, _OLD_PICKLE))
         return names.promises_weights(path) or (has_weights and not names.is_companion(path))
 
     def doubt(self, path: str, size: int) -> str | None:

@@ -100,6 +100,8 @@ def _chunks(listing: Listing, places: list[tuple[_Fields, _Fields]]) -> dict[str
             region = listing.file(path).whole()
             if end > region.size and (impostor := kinds.NotACheckpointError(region.head(64))).is_stand_in:
                 raise impostor
+            if kinds.reader_of(region.head(64)) == "safetensors":
+                raise limits.UnreadableError("it holds safetensors, not the chunks of .metadata; scan a copy by itself")
             files[name] = region
             if end > region.size:
                 raise limits.cut_short(end - region.size, exact=True)

@@ -25,7 +25,7 @@ def write_dump(root: Path, report: Report, step: int, framework: str, fill: Call
         report.save(draft / "report.json")
         fill(draft)
         manifest = {"version": VERSION, "framework": framework, "step": step, "rank": rank}
-        manifest["files"] = sorted(file.name for file in draft.iterdir())  # type: ignore[assignment]
+        manifest["files"] = sorted(file.name for file in draft.iterdir())
         (draft / "dump.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
         note = f"the dump is in {draft.rename(next(root / each for each in names if not (root / each).exists()))}"

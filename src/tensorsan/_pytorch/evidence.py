@@ -24,10 +24,12 @@ def operands_at(rule: Rule, operands: Sequence[Any], overwritten: Sequence[Any],
     for operand in operands:
         if isinstance(operand, torch.Tensor):
             gone = any(operand is tensor for tensor in overwritten)
-            numbers.append("(overwritten)" if gone else _element(operand, index, output))
+            if (number := "(overwritten)" if gone else _element(operand, index, output)) is None:
+                return None
+            numbers.append(number)
         elif isinstance(operand, int | float | complex):
             numbers.append(number_text(operand))
-    if not numbers or None in numbers or numbers == ["(overwritten)"]:
+    if not numbers or numbers == ["(overwritten)"]:
         return None
     return phrase(rule, numbers, index)
 

@@ -43,7 +43,7 @@ def _names_of(weights: Sequence[Tensor], modules: list[torch.nn.Module]) -> list
     """Their names in the outermost modules that ran, or else their places in the optimizer."""
     inner = {id(child) for module in modules for child in list(module.modules())[1:]}
     roots = [module for module in modules if id(module) not in inner and next(module.parameters(), None) is not None]
-    known = {}
+    known: dict[int, str] = {}
     for number, root in enumerate(roots):
         prefix = f"{type(root).__name__}[{number}]" if len(roots) > 1 else ""
         known |= {id(weight): name.replace("_orig_mod.", "") for name, weight in root.named_parameters(prefix)}

@@ -11,8 +11,9 @@ NATIVE := CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h' -o -name 
 demo: $(VENV)/.built $(VENV)/.group-demo
 	$(BIN)/tensorsan run examples/train.py; test $$? -eq 3
 
+# Hundreds of processes import the package, so its bytecode is kept; and each worker has one core to compute on.
 test: $(VENV)/.built $(VENV)/.group-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.built $(VENV)/.group-dev
 	$(BIN)/ruff check .

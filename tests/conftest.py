@@ -3,6 +3,7 @@
 Those marked `gpu` run only with --gpu. Those marked `chromium` run wherever it is on PATH, and --chromium insists.
 """
 
+import gc
 import shutil
 
 import pytest
@@ -22,6 +23,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--gpu"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+def pytest_collection_finish():
+    # Several whole frameworks are loaded by now, and each full collection would walk them all.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

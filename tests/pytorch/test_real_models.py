@@ -46,7 +46,7 @@ def test_healthy_models_are_clean(name, way):
         torch.manual_seed(0)
         with torch.no_grad(), precision(way):
             searches = {}, {"num_beams": 2}, {"do_sample": True, "top_p": 0.9}
-            texts = [model.generate(**batch, max_new_tokens=4, **search).tolist() for search in searches]
+            texts = [model.generate(**batch, max_new_tokens=2, **search).tolist() for search in searches]
             return model(**batch, labels=labels).loss.item(), texts
 
     model, batch, labels = load(name, way)

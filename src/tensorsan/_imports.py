@@ -1,4 +1,4 @@
-"""Calling back when a module has been imported, without importing it.
+"""Optional modules: calling back when one has been imported, and naming the extra when one is missing.
 
 `tensorsan run` loads this file by its path into every Python process of a program, before anything else. So it
 imports nothing that the interpreter has not loaded already.
@@ -15,7 +15,40 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+# The install command names these and never tensorsan itself, which is not on PyPI: that name could fetch anything.
+EXTRAS = {
+    "cuda": "cuda-bindings nvidia-cuda-nvrtc",
+    "hdf5": "h5py",
+    "html": "jinja2 pygments",
+    "hub": "huggingface_hub",
+    "jax": "jax",
+    "onnx": "onnx onnxruntime",
+    "orbax": "tensorstore zstandard",
+    "torch": "torch",
+    "zstd": "zstandard",
+}
+
 _waiting: dict[str, dict[object, Callable[[ModuleType], object]]] = {}
+
+
+def needs_extra(purpose: str, extra: str) -> str:
+    """The one line for a missing extra, such as "tracing needs the torch extra: pip install torch"."""
+    return f"{purpose} needs the {extra} extra: pip install {EXTRAS[extra]}"
+
+
+def require(module_name: str, extra: str, purpose: str, error: type[Exception] | None = None) -> Any:
+    """Import a module of an extra. If it is missing, raise `error`, or else `TensorsanError`, with the one line."""
+    from importlib import import_module
+
+    from tensorsan._errors import TensorsanError
+
+    try:
+        return import_module(module_name)
+    except ModuleNotFoundError as missing:
+        # A module that is there but broken has its own story, and installing it again would change nothing.
+        if missing.name != module_name:
+            raise
+        raise (error or TensorsanError)(needs_extra(purpose, extra)) from None
 
 
 def when_imported(module_name: str, callback: Callable[[ModuleType], object]) -> Callable[[], None]:

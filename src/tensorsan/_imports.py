@@ -44,11 +44,17 @@ def require(module_name: str, extra: str, purpose: str, error: type[Exception] |
 
     try:
         return import_module(module_name)
-    except ModuleNotFoundError as missing:
-        # A module that is there but broken has its own story, and installing it again would change nothing.
-        if missing.name != module_name:
-            raise
-        raise (error or TensorsanError)(needs_extra(purpose, extra)) from None
+    except ImportError as failure:
+        kind = error or TensorsanError
+        if isinstance(failure, ModuleNotFoundError) and failure.name == module_name:
+            raise kind(needs_extra(purpose, extra)) from None
+        raise kind(f"{purpose} needs {module_name}, which is installed but cannot be imported: {failure}") from failure
+
+
+def is_installed(module_name: str) -> bool:
+    from importlib.util import find_spec
+
+    return sys.modules.get(module_name) is not None or find_spec(module_name) is not None
 
 
 def when_imported(module_name: str, callback: Callable[[ModuleType], object]) -> Callable[[], None]:

@@ -1,28 +1,55 @@
 """Tests that need what a machine may lack. Once they are asked for, they fail rather than skip without it.
 
-Those marked `gpu` run only with --gpu. Those marked `chromium` run wherever it is on PATH, and --chromium insists.
+Those marked `gpu` run only with --gpu or --gpu-only. Those marked `chromium` run wherever it is on PATH, and --chromium
+insists.
 """
 
+import functools
 import gc
 import shutil
+from pathlib import Path
 
 import pytest
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="also run the tests that need an NVIDIA GPU")
+    parser.addoption("--gpu-only", action="store_true", help="run only those, and need no other test's libraries")
     parser.addoption("--chromium", action="store_true", help="fail the browser tests if chromium is not on PATH")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU; deselected unless --gpu is passed")
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU; deselected without --gpu or --gpu-only")
     config.addinivalue_line("markers", "chromium: needs chromium on PATH; skipped without it, unless --chromium")
 
 
+def needs_gpu(item):
+    return item.get_closest_marker("gpu") is not None
+
+
+@functools.cache
+def may_hold_gpu_tests(path):
+    """Told without importing it: the file sets the mark, or its folder's own conftest.py has fixtures that do."""
+    fixtures = path.with_name("conftest.py")
+    if fixtures != Path(__file__) and fixtures.exists() and b"gpu" in fixtures.read_bytes():
+        return True
+    return b"mark.gpu" in path.read_bytes()
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--gpu-only") and collection_path.match("test_*.py"):
+        return not may_hold_gpu_tests(collection_path) or None
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--gpu"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    # Every ordinary run imports all the files, and so proves that --gpu-only passes over no GPU test.
+    if hidden := sorted({str(item.path) for item in items if needs_gpu(item) and not may_hold_gpu_tests(item.path)}):
+        raise pytest.UsageError(f"--gpu-only would miss the GPU tests of {hidden}: write pytest.mark.gpu in each")
+    only = config.getoption("--gpu-only")
+    if only or not config.getoption("--gpu"):
+        config.hook.pytest_deselected(items=[item for item in items if needs_gpu(item) != only])
+        items[:] = [item for item in items if needs_gpu(item) == only]
 
 
 def pytest_collection_finish():
@@ -35,8 +62,26 @@ def pytest_runtest_setup(item):
         if item.config.getoption("--chromium"):
             pytest.fail("--chromium was passed, but there is no chromium on PATH", pytrace=False)
         pytest.skip("there is no chromium on PATH")
-    if item.get_closest_marker("gpu"):
+    if needs_gpu(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.fail("--gpu was passed, but PyTorch sees no GPU", pytrace=False)
+            pytest.fail("the GPU tests were asked for, but PyTorch sees no GPU", pytrace=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return unskipped(report) if needs_gpu(item) else report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    return unskipped(report) if collector.config.getoption("--gpu-only") else report
+
+
+def unskipped(report):
+    if report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"a GPU test may not be skipped: {report.longrepr[-1]}"
+    return report

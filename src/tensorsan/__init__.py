@@ -6,8 +6,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from tensorsan import blas as blas
     from tensorsan import formats as formats
+    from tensorsan import integrations as integrations
     from tensorsan import layout as layout
     from tensorsan import status as status
+    from tensorsan import tensorrt as tensorrt
     from tensorsan._api.guard import guard as guard
     from tensorsan._api.headroom import headroom as headroom
     from tensorsan._api.locate import locate as locate
@@ -46,10 +48,12 @@ _HOMES = {
     "guard": "_api.guard",
     "headroom": "_api.headroom",
     "ignore": "_origin.patterns",
+    "integrations": "integrations",
     "layout": "layout",
     "locate": "_api.locate",
     "scan": "_api.scan",
     "status": "status",
+    "tensorrt": "tensorrt",
     "trace": "_api.trace",
 }
 __all__ = sorted(_HOMES)

@@ -3,3 +3,6 @@
 
 class TensorsanError(Exception):
     """Something that tensorsan found, or could not do."""
+
+    # A traceback and a pickle name a class by its module, and only the public one will stay.
+    __module__ = "tensorsan"

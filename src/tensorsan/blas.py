@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorsan import formats
 from tensorsan._census import has_kernel
-from tensorsan._views import Foreign, Index, Part, Piece, View, Whole, adapt, placed, storage
+from tensorsan._views import Foreign, Index, Part, Piece, StridedView, View, Whole, adapt, as_view, placed, storage
 from tensorsan._views.dynamo import uncompiled
 from tensorsan._views.piece import Band
 
@@ -27,7 +27,7 @@ def vector(
     stride: int = 0,
     batch: int | None = None,
     points_to: object = None,
-) -> Whole:
+) -> View:
     """Element i of batch b is `x[offset + b*stride + i*abs(inc)]`; with `inc=0` there is only one.
 
     `x` is a dense array or a View, or a list with one for each batch, and then `stride` is ignored. With `points_to`,
@@ -51,7 +51,7 @@ def matrix(
     uplo: str | None = None,
     unit_diagonal: bool = False,
     points_to: object = None,
-) -> Whole:
+) -> View:
     """An m by n matrix whose columns ("F") or rows ("C") start `ld` elements apart. Padding is not read.
 
     `uplo` is "upper" or "lower" to read one triangle, and `unit_diagonal` leaves out its diagonal.
@@ -89,24 +89,24 @@ def _operand(
     stride: int,
     batch: int | None,
     points_to: object,
-) -> Whole:
+) -> View:
     offset, stride = _integer("offset", offset), _integer("stride", stride)
     batch = None if batch is None else _integer("batch", batch)
     if x is None or min(shape) <= 0 or (batch is not None and batch <= 0):
-        return Whole((), (0,))
+        return as_view(Whole((), (0,)))
     piece: Piece
     if points_to is not None:
         piece = _through_pointers(_buffer(x), formats.get(points_to), batch, shape, strides, offset)
     elif isinstance(x, list | tuple):
         items = [_lay_out(_buffer(item), shape, strides, offset, band) for item in x[: _batches(batch, len(x))]]
         parts = tuple(part for b, item in enumerate(items) for part in placed(item, prefix=(b,)))
-        return Whole(parts, (len(items), *shape), batched=True)
+        return as_view(Whole(parts, (len(items), *shape), batched=True))
     elif batch in (None, 1):
         piece = _lay_out(_buffer(x), shape, strides, offset, band)
     else:
         piece = _lay_out(_buffer(x), (batch or 1, *shape), (stride, *strides), offset, band)
     piece.band = band
-    return Whole((Part(piece),), piece.shape, batched=len(piece.shape) > len(shape))
+    return as_view(Whole((Part(piece),), piece.shape, batched=len(piece.shape) > len(shape)))
 
 
 def _batches(batch: int | None, available: int) -> int:
@@ -115,12 +115,12 @@ def _batches(batch: int | None, available: int) -> int:
     return available if batch is None else batch
 
 
-def _buffer(x: object) -> View | Foreign:
+def _buffer(x: object) -> StridedView | Foreign:
     """Return a piece of our own whose values lie side by side."""
     if isinstance(x, float | int | complex):
         raise TypeError(f"a BLAS operand is an array, a View or a list of them, not the number {x}")
     piece = adapt(x, has_kernel)
-    if isinstance(piece, View) and _is_dense(piece):
+    if isinstance(piece, StridedView) and _is_dense(piece):
         return copy.copy(piece)
     plain = isinstance(piece, Foreign) and piece.mask is None
     if isinstance(piece, Foreign) and plain and (flat := piece.library.flatten(piece.array)) is not None:
@@ -128,7 +128,7 @@ def _buffer(x: object) -> View | Foreign:
     raise ValueError(f"a BLAS buffer must be one dense block of memory, and this {type(x).__name__} is not")
 
 
-def _is_dense(view: View) -> bool:
+def _is_dense(view: StridedView) -> bool:
     expected = view.storage.value_bits
     for stride, length in sorted(zip(view.strides, view.shape, strict=True)):
         if length > 1 and stride * view.storage.stride_bits != expected:
@@ -137,7 +137,7 @@ def _is_dense(view: View) -> bool:
     return True
 
 
-def _lay_out(buffer: View | Foreign, shape: Index, strides: Index, offset: int, band: Band | None) -> Piece:
+def _lay_out(buffer: StridedView | Foreign, shape: Index, strides: Index, offset: int, band: Band | None) -> Piece:
     spans = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     first, last = offset + sum(min(span, 0) for span in spans), offset + sum(max(span, 0) for span in spans)
     if first < 0 or last >= buffer.size:
@@ -153,9 +153,9 @@ def _lay_out(buffer: View | Foreign, shape: Index, strides: Index, offset: int, 
 
 
 def _through_pointers(
-    table: View | Foreign, format: formats.Format, batch: int | None, shape: Index, strides: Index, offset: int
-) -> View:
-    if not isinstance(table, View):
+    table: StridedView | Foreign, format: formats.Format, batch: int | None, shape: Index, strides: Index, offset: int
+) -> StridedView:
+    if not isinstance(table, StridedView):
         raise ValueError(
             f"pointers on {table.device} cannot be followed without the CUDA kernel; pass a list of arrays"
         )

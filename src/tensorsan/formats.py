@@ -8,14 +8,14 @@ import operator
 from dataclasses import dataclass, field
 from typing import Any
 
-__all__ = ["FORMATS", "LIBRARIES", "Format", "Kind", "get"]
+__all__ = ["FORMATS", "LIBRARIES", "Format", "get"]
 
 LIBRARIES = ("numpy", "torch", "dlpack", "safetensors", "onnx", "tensorrt", "cuda", "cudnn", "rocblas")
 
 Code = int | tuple[int, int]
 
 
-class Kind(enum.Enum):
+class _Kind(enum.Enum):
     """Which bit patterns of a format are not finite numbers."""
 
     IEEE = 0
@@ -35,7 +35,7 @@ class Format:
 
     name: str
     bits: int
-    kind: Kind
+    _kind: _Kind
     signed: bool = True
     mantissa_bits: int = 0
     bias: int = 0
@@ -46,32 +46,32 @@ class Format:
     has_inf: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "is_float", self.kind.value <= Kind.FINITE.value)
-        object.__setattr__(self, "has_nan", self.kind.value < Kind.FINITE.value)
-        object.__setattr__(self, "has_inf", self.kind is Kind.IEEE)
+        object.__setattr__(self, "is_float", self._kind.value <= _Kind.FINITE.value)
+        object.__setattr__(self, "has_nan", self._kind.value < _Kind.FINITE.value)
+        object.__setattr__(self, "has_inf", self._kind is _Kind.IEEE)
 
     @property
-    def part_bits(self) -> int:
+    def _part_bits(self) -> int:
         return self.bits // 2 if self.is_complex else self.bits
 
     @property
-    def has_zero(self) -> bool:
+    def _has_zero(self) -> bool:
         return not self.is_float or self.mantissa_bits > 0
 
     @property
-    def max_pattern(self) -> int:
+    def _max_pattern(self) -> int:
         """The bit pattern of `max`."""
-        highest = (1 << self.part_bits - self.signed) - 1
-        if self.kind is Kind.IEEE:
+        highest = (1 << self._part_bits - self.signed) - 1
+        if self._kind is _Kind.IEEE:
             return highest - (1 << self.mantissa_bits)
-        if self.kind is Kind.NAN_ONLY:
+        if self._kind is _Kind.NAN_ONLY:
             return highest - 1
-        return 1 if self.kind is Kind.BOOLEAN else highest
+        return 1 if self._kind is _Kind.BOOLEAN else highest
 
     @property
     def max(self) -> float:
         """The largest finite value."""
-        return self.value(self.max_pattern)
+        return self._value(self._max_pattern)
 
     @property
     def eps(self) -> float:
@@ -80,19 +80,19 @@ class Format:
 
     @property
     def smallest_normal(self) -> float:
-        return self.value(1 << self.mantissa_bits if self.has_zero else 0)
+        return self._value(1 << self.mantissa_bits if self._has_zero else 0)
 
     @property
     def smallest_subnormal(self) -> float:
         """The smallest positive value."""
-        return self.value(1 if self.has_zero else 0)
+        return self._value(1 if self._has_zero else 0)
 
-    def value(self, pattern: int) -> float:
+    def _value(self, pattern: int) -> float:
         """Return the number that a finite bit pattern without its sign stands for."""
         if not self.is_float:
-            return float(bool(pattern) if self.kind is Kind.BOOLEAN else pattern)
+            return float(bool(pattern) if self._kind is _Kind.BOOLEAN else pattern)
         exponent, fraction = divmod(pattern, 1 << self.mantissa_bits)
-        if exponent == 0 and self.has_zero:
+        if exponent == 0 and self._has_zero:
             return math.ldexp(fraction, 1 - self.bias - self.mantissa_bits)
         return math.ldexp(fraction + (1 << self.mantissa_bits), exponent - self.bias - self.mantissa_bits)
 
@@ -125,29 +125,29 @@ class Format:
 
 
 FORMATS = (
-    Format("float64", 64, Kind.IEEE, True, 52, 1023),
-    Format("float32", 32, Kind.IEEE, True, 23, 127),
-    Format("float16", 16, Kind.IEEE, True, 10, 15),
-    Format("bfloat16", 16, Kind.IEEE, True, 7, 127),
-    Format("float8_e4m3fn", 8, Kind.NAN_ONLY, True, 3, 7),
-    Format("float8_e4m3fnuz", 8, Kind.NAN_FOR_NEGATIVE_ZERO, True, 3, 8),
-    Format("float8_e4m3b11fnuz", 8, Kind.NAN_FOR_NEGATIVE_ZERO, True, 3, 11),
-    Format("float8_e5m2", 8, Kind.IEEE, True, 2, 15),
-    Format("float8_e5m2fnuz", 8, Kind.NAN_FOR_NEGATIVE_ZERO, True, 2, 16),
-    Format("float8_e4m3", 8, Kind.IEEE, True, 3, 7),
-    Format("float8_e3m4", 8, Kind.IEEE, True, 4, 3),
-    Format("float8_e8m0fnu", 8, Kind.NAN_ONLY, False, 0, 127),
-    Format("float8_e5m3fnu", 8, Kind.NAN_ONLY, False, 3, 15),
-    Format("float6_e2m3fn", 6, Kind.FINITE, True, 3, 1),
-    Format("float6_e3m2fn", 6, Kind.FINITE, True, 2, 3),
-    Format("float4_e2m1fn", 4, Kind.FINITE, True, 1, 1),
-    Format("complex128", 128, Kind.IEEE, True, 52, 1023, is_complex=True),
-    Format("complex64", 64, Kind.IEEE, True, 23, 127, is_complex=True),
-    Format("complex32", 32, Kind.IEEE, True, 10, 15, is_complex=True),
-    Format("bcomplex32", 32, Kind.IEEE, True, 7, 127, is_complex=True),
-    *(Format(f"int{bits}", bits, Kind.INTEGER) for bits in (64, 32, 16, 8, 4, 2, 1)),
-    *(Format(f"uint{bits}", bits, Kind.INTEGER, False) for bits in (64, 32, 16, 8, 4, 2, 1)),
-    Format("bool", 8, Kind.BOOLEAN, False),
+    Format("float64", 64, _Kind.IEEE, True, 52, 1023),
+    Format("float32", 32, _Kind.IEEE, True, 23, 127),
+    Format("float16", 16, _Kind.IEEE, True, 10, 15),
+    Format("bfloat16", 16, _Kind.IEEE, True, 7, 127),
+    Format("float8_e4m3fn", 8, _Kind.NAN_ONLY, True, 3, 7),
+    Format("float8_e4m3fnuz", 8, _Kind.NAN_FOR_NEGATIVE_ZERO, True, 3, 8),
+    Format("float8_e4m3b11fnuz", 8, _Kind.NAN_FOR_NEGATIVE_ZERO, True, 3, 11),
+    Format("float8_e5m2", 8, _Kind.IEEE, True, 2, 15),
+    Format("float8_e5m2fnuz", 8, _Kind.NAN_FOR_NEGATIVE_ZERO, True, 2, 16),
+    Format("float8_e4m3", 8, _Kind.IEEE, True, 3, 7),
+    Format("float8_e3m4", 8, _Kind.IEEE, True, 4, 3),
+    Format("float8_e8m0fnu", 8, _Kind.NAN_ONLY, False, 0, 127),
+    Format("float8_e5m3fnu", 8, _Kind.NAN_ONLY, False, 3, 15),
+    Format("float6_e2m3fn", 6, _Kind.FINITE, True, 3, 1),
+    Format("float6_e3m2fn", 6, _Kind.FINITE, True, 2, 3),
+    Format("float4_e2m1fn", 4, _Kind.FINITE, True, 1, 1),
+    Format("complex128", 128, _Kind.IEEE, True, 52, 1023, is_complex=True),
+    Format("complex64", 64, _Kind.IEEE, True, 23, 127, is_complex=True),
+    Format("complex32", 32, _Kind.IEEE, True, 10, 15, is_complex=True),
+    Format("bcomplex32", 32, _Kind.IEEE, True, 7, 127, is_complex=True),
+    *(Format(f"int{bits}", bits, _Kind.INTEGER) for bits in (64, 32, 16, 8, 4, 2, 1)),
+    *(Format(f"uint{bits}", bits, _Kind.INTEGER, False) for bits in (64, 32, 16, 8, 4, 2, 1)),
+    Format("bool", 8, _Kind.BOOLEAN, False),
 )
 _BY_NAME = {format.name: format for format in FORMATS}
 

@@ -10,7 +10,7 @@ import tensorsan as ts
 from census.emulated_gpu import EmulatedDevice
 from tensorsan._census import backends, cuda
 from tensorsan._checks import deferred
-from tensorsan._views import View
+from tensorsan._views import StridedView, as_view
 from tensorsan._views.numpy_arrays import storage_of
 
 
@@ -28,7 +28,7 @@ class Gpu:
         low, high = byte_bounds(array)
         address, owner = self.upload(np.frombuffer((ctypes.c_char * (high - low)).from_address(low), np.uint8))
         address += array.ctypes.data - low
-        return View.of(address, storage_of(array.dtype), array.shape, array.strides, owner, 0, self.stream)
+        return as_view(StridedView(address, storage_of(array.dtype), array.shape, array.strides, owner, 0, self.stream))
 
     def packed(self, raw, name, shape, **options):
         address, owner = self.upload(raw)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorsan as ts
 from tensorsan import formats
 from tensorsan._census import has_kernel, is_finite
-from tensorsan._views import adapt
+from tensorsan._views import StridedView, adapt
 
 PARTS = {"complex128": "float64", "complex64": "float32", "complex32": "float16", "bcomplex32": "bfloat16"}
 
@@ -54,7 +54,7 @@ def assert_census(x, array, keep=None):
     wanted = expected(array, keep)
     assert dataclasses.astuple(ts.census(x)) == wanted
     # A check gets its verdict by a shorter way.
-    if isinstance(view := adapt(x, has_kernel), ts.View) and view.format.has_nan:
+    if isinstance(view := adapt(x, has_kernel), StridedView) and view.format.has_nan:
         assert is_finite(view) == wanted[-1]
 
 
@@ -72,10 +72,10 @@ def from_patterns(name, patterns):
 def edge_patterns(name):
     """The patterns on both sides of every boundary between classes, in both signs."""
     format = formats.get(name)
-    mask, normal = (1 << format.part_bits) - 1, 1 << format.mantissa_bits
+    mask, normal = (1 << format._part_bits) - 1, 1 << format.mantissa_bits
     if name == "bool":
         return [0, 1]
-    near = [(edge + step) & mask for edge in (0, normal, format.max_pattern, mask >> 1) for step in (-1, 0, 1, 2)]
+    near = [(edge + step) & mask for edge in (0, normal, format._max_pattern, mask >> 1) for step in (-1, 0, 1, 2)]
     return sorted({*near, *(pattern ^ (mask + 1 >> 1) for pattern in near)})
 
 
@@ -83,7 +83,7 @@ def sample(name, count, seed=0, edges=0.3):
     """Small finite values, with edge patterns in a fraction `edges` of the places."""
     random, format = np.random.default_rng(seed), formats.get(name)
     lanes = count * (2 if format.is_complex else 1)
-    patterns = random.integers(0, format.max_pattern // 2 + 1, lanes, dtype=np.uint64)
+    patterns = random.integers(0, format._max_pattern // 2 + 1, lanes, dtype=np.uint64)
     chosen = random.random(lanes) < edges
     patterns[chosen] = random.choice(np.array(edge_patterns(name), np.uint64), chosen.sum())
     return from_patterns(name, patterns)

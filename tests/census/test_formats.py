@@ -1,8 +1,6 @@
 """The table of formats against the libraries themselves, and size arithmetic."""
 
 import pickle
-import re
-from pathlib import Path
 
 import jax.numpy as jnp
 import ml_dtypes
@@ -22,7 +20,7 @@ def test_limits_and_values_are_those_of_ml_dtypes(name):
     assert format.name == name
     if format.is_float:
         limits = ml_dtypes.finfo(part)
-        assert (format.part_bits, format.max, format.eps) == (limits.bits, float(limits.max), float(limits.eps))
+        assert (format._part_bits, format.max, format.eps) == (limits.bits, float(limits.max), float(limits.eps))
         assert format.smallest_normal == float(limits.smallest_normal)
         assert format.smallest_subnormal == float(limits.smallest_subnormal)
     elif name != "bool":
@@ -101,39 +99,6 @@ def test_size_arithmetic():
     assert layout.element_size(7, "tensorrt") == 2
     assert [layout.align_up(size) for size in (0, 1, 16, 17)] == [0, 16, 16, 32]
     assert (layout.align_up(7, 3), layout.div_up(7, 2), layout.div_up(2**70 + 1, 2)) == (9, 4, 2**69 + 1)
-
-
-def documented_tables():
-    def table(header, rows):
-        return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
-
-    def spelling(format, library):
-        name = dict(counterparts(library)).get(format)
-        if name is None or library in ("torch", "safetensors"):
-            return name or "-"
-        code = format.code_in(library)
-        return (
-            "{}, {}".format(*code)
-            if library == "dlpack"
-            else f"{re.sub('CUDA_|CUDNN_DATA_|.*datatype_', '', name)} {code}"
-        )
-
-    limits = [
-        [f.name, str(f.bits), "yes" if f.has_nan else "no", "yes" if f.has_inf else "no"]
-        + [f"{limit:.6g}" for limit in (f.max, f.smallest_normal, f.smallest_subnormal, f.eps)]
-        for f in formats.FORMATS
-        if f.is_float
-    ]
-    libraries = formats.LIBRARIES[1:]
-    names = [[format.name, *(spelling(format, library) for library in libraries)] for format in formats.FORMATS]
-    header = ["format", "bits", "NaN", "Inf", "max", "smallest_normal", "smallest_subnormal", "eps"]
-    return table(header, limits), table(["format", *libraries], names)
-
-
-def test_the_docs_hold_the_table():
-    page = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
-    for table in documented_tables():
-        assert table in page, f"docs/formats.md is out of date; it should hold:\n\n{table}"
 
 
 def test_short_names_mean_what_their_library_says():

@@ -67,7 +67,7 @@ def test_batches_of_pointers(kernel, uplo, order):
     buffers = [kernel.place(host) for host in hosts]
     indices, keep = matrix_indices(50, 60, 61, order, uplo, False)
     read = np.stack([host[3 + indices] for host in hosts])
-    addresses = np.uint64([buffer.address if kernel.gpu else buffer.ctypes.data for buffer in buffers])
+    addresses = np.uint64([buffer._array.address if kernel.gpu else buffer.ctypes.data for buffer in buffers])
     options = {"offset": 3, "stride": 999, "order": order, "uplo": uplo}
     for x, extra in [(buffers, {}), (kernel.place(addresses), {"points_to": "float32"})]:
         assert_census(ts.blas.matrix(x, 50, 60, 61, **options, **extra), read, keep)
@@ -80,7 +80,7 @@ def test_a_failure_names_the_batch(kernel):
     hosts = np.ones((3, 12), np.float32)
     hosts[2, 1::4] = np.nan
     whole = kernel.place(hosts)
-    addresses = (whole.address if kernel.gpu else hosts.ctypes.data) + np.uint64([0, 48, 96])
+    addresses = (whole._array.address if kernel.gpu else hosts.ctypes.data) + np.uint64([0, 48, 96])
     for x, options in [
         (whole, {"stride": 12, "batch": 3}),
         ([kernel.place(host) for host in hosts], {}),
@@ -99,7 +99,7 @@ def test_a_failure_names_the_batch(kernel):
 
 def test_a_null_among_the_pointers_is_refused(kernel):
     good = kernel.place(BUFFER[:8])
-    table = kernel.place(np.uint64([good.address if kernel.gpu else good.ctypes.data, 0]))
+    table = kernel.place(np.uint64([good._array.address if kernel.gpu else good.ctypes.data, 0]))
     operand = ts.blas.vector(table, 8, points_to="float32")
     with pytest.raises(ValueError, match="null"):
         ts.check(operand)

@@ -70,7 +70,7 @@ def test_many_tensors_take_one_launch(gpu):
 
 
 def test_more_checks_than_the_queue_holds(gpu):
-    empty = gpu.view(GOOD).narrow(0, 0, 0)
+    empty = gpu.view(GOOD[:0])
     with gpu.busy():
         ts.check([gpu.view(BAD), *[empty] * 9000, gpu.view(BAD)], defer=True)
     with pytest.raises(ts.NumericsError) as caught:

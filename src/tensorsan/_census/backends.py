@@ -10,7 +10,7 @@ from typing import cast
 from tensorsan._census import cpu, cuda, portable
 from tensorsan._census.codes import FIRST_BAD_ONLY, NOTHING, Counts, request, storage_code
 from tensorsan._census.result import Census, combine
-from tensorsan._views import Array, Foreign, Piece, View, adapt, pieces_of
+from tensorsan._views import Array, Foreign, Piece, StridedView, adapt, pieces_of
 from tensorsan._views.dynamo import uncompiled
 
 Lane = tuple[int, int]
@@ -45,14 +45,14 @@ def census_of_each(arrays: Sequence[Array]) -> list[Census]:
 
 
 def count(piece: Piece) -> Counts:
-    if not isinstance(piece, View):
+    if not isinstance(piece, StridedView):
         return portable.start(cast("Foreign", piece))()
     if piece.gpu is None:
         return cpu.count(*request(piece))
     return _count_on_gpu([piece], lane_of(piece))[0]
 
 
-def is_finite(view: View) -> bool:
+def is_finite(view: StridedView) -> bool:
     if view.gpu is not None:
         return _count_on_gpu([view], lane_of(view))[0][7] == -1
     code = storage_code(view.storage) | FIRST_BAD_ONLY
@@ -64,7 +64,7 @@ def count_all(pieces: Sequence[Piece]) -> list[Counts]:
     lanes = by_lane(pieces)
     counts = [NOTHING] * len(pieces)
     for lane, numbers in lanes.items():
-        views = cast("list[View]", [pieces[number] for number in numbers])
+        views = cast("list[StridedView]", [pieces[number] for number in numbers])
         for number, found in zip(numbers, _count_on_gpu(views, lane) if lane else map(count, views), strict=True):
             counts[number] = found
     return counts
@@ -74,12 +74,12 @@ def by_lane(pieces: Sequence[Piece]) -> dict[Lane | None, list[int]]:
     """Group the pieces' numbers. Those that are not for the CUDA kernel have no lane."""
     lanes: dict[Lane | None, list[int]] = {}
     for number, piece in enumerate(pieces):
-        lane = lane_of(piece) if isinstance(piece, View) and piece.gpu is not None else None
+        lane = lane_of(piece) if isinstance(piece, StridedView) and piece.gpu is not None else None
         lanes.setdefault(lane, []).append(number)
     return lanes
 
 
-def lane_of(view: View) -> Lane:
+def lane_of(view: StridedView) -> Lane:
     gpu = view.gpu or 0
     if not view.raw:
         return gpu, view.stream
@@ -94,7 +94,7 @@ def lane_of(view: View) -> Lane:
     return max(gpu, 0), view.stream
 
 
-def _count_on_gpu(views: list[View], lane: Lane) -> list[Counts]:
+def _count_on_gpu(views: list[StridedView], lane: Lane) -> list[Counts]:
     gpu, stream = lane
     try:
         queue = _idle_queues[gpu].pop()

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from tensorsan._views import Storage, View
+from tensorsan._views import Storage, StridedView
 from tensorsan.formats import Format
 
 Counts = tuple[int, int, int, int, int, int, float, int]
@@ -29,10 +29,10 @@ FIRST_BAD_ONLY = 1 << 34
 def kernel_code(format: Format) -> int:
     """Return the code for values in the machine's byte order, with strides in elements. The flags above modify it."""
     return (
-        format.part_bits
+        format._part_bits
         | format.mantissa_bits << 7
         | format.bias << 13
-        | format.kind.value << 23
+        | format._kind.value << 23
         | format.signed << 26
         | format.is_complex << 27
     )
@@ -50,5 +50,5 @@ def storage_code(storage: Storage) -> int:
     )
 
 
-def request(view: View) -> Request:
+def request(view: StridedView) -> Request:
     return view.address, storage_code(view.storage), view.shape, view.strides, view.band, view.offset, view.indirect

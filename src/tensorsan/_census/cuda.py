@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tensorsan._census import _native
 from tensorsan._errors import TensorsanError
+from tensorsan._imports import needs_extra
 
 if TYPE_CHECKING:
     from tensorsan._census.codes import Counts, Request
@@ -29,11 +30,11 @@ def unavailable() -> str | None:
     try:
         from tensorsan._census import driver, nvrtc
     except ImportError:
-        return "cuda-bindings is not installed (pip install 'tensorsan[cuda]')"
+        return f"cuda-bindings is not installed; {needs_extra('the CUDA kernel', 'cuda')}"
     try:
         nvrtc.version()
     except (RuntimeError, OSError):
-        return "NVRTC is not installed (pip install 'tensorsan[cuda]')"
+        return f"NVRTC is not installed; {needs_extra('the CUDA kernel', 'cuda')}"
     try:
         return driver.why_unusable()
     except TensorsanError as error:

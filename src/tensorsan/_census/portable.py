@@ -14,7 +14,7 @@ from tensorsan._census.codes import Counts
 from tensorsan._census.result import ravel, unravel
 from tensorsan._errors import TensorsanError
 from tensorsan._views import Foreign, Index
-from tensorsan.formats import Format, Kind
+from tensorsan.formats import Format, _Kind
 
 CHUNK_VALUES = 1 << 21
 
@@ -38,7 +38,7 @@ def start(piece: Foreign) -> Callable[[], Counts]:
             if any(found[:3]):
                 firsts.append(tuple(map(operator.add, origin, unravel(first, chunk_shape) or ())))
         nan, posinf, neginf, zero, subnormal, at_max = sums
-        max_abs = format.value(peak) if sum(sums[:3]) < size or peak else 0.0
+        max_abs = format._value(peak) if sum(sums[:3]) < size or peak else 0.0
         return nan, posinf, neginf, zero, subnormal, at_max, max_abs, ravel(min(firsts), shape) if firsts else -1
 
     return finish
@@ -47,7 +47,7 @@ def start(piece: Foreign) -> Callable[[], Counts]:
 def _tally(chunk: Foreign) -> Any:
     """Return six counts, the first bad value's place, and the extremes for `_peak`, in one small array."""
     library, format, kept = chunk.library, chunk.format, chunk.kept()
-    integers = "int64" if format.part_bits == 64 else "int32"
+    integers = "int64" if format._part_bits == 64 else "int32"
     parts = [library.cast(part, integers).reshape(-1) for part in chunk.patterns()]
     if kept is not None:
         kept = library.upload(kept.reshape(-1), chunk.array)
@@ -62,25 +62,25 @@ def _tally(chunk: Foreign) -> Any:
 
 
 def _floats(format: Format, parts: list[Any]) -> tuple[list[Any], list[Any]]:
-    width, largest = format.part_bits, format.max_pattern
+    width, largest = format._part_bits, format._max_pattern
     sizes = [part & (1 << width - format.signed) - 1 for part in parts]
     never = sizes[0] < 0
     nan = posinf = neginf = never
-    if format.kind is Kind.NAN_FOR_NEGATIVE_ZERO:
+    if format._kind is _Kind.NAN_FOR_NEGATIVE_ZERO:
         nan = (sizes[0] == 0) & (parts[0] != 0)
     elif format.has_nan:
         nan = _either(size > largest + format.has_inf for size in sizes)
     if format.has_inf:
         posinf = _either(part == largest + 1 for part in parts) & ~nan
         neginf = _either(size > largest for size in sizes) & ~(nan | posinf)
-    zero = ~_either(size != 0 for size in sizes) & ~nan if format.has_zero else never
+    zero = ~_either(size != 0 for size in sizes) & ~nan if format._has_zero else never
     subnormal = _either((size > 0) & (size < 1 << format.mantissa_bits) for size in sizes)
     at_max = _either(size == largest for size in sizes)
     return [nan, posinf, neginf, zero, subnormal, at_max], [size * (size <= largest) for size in sizes]
 
 
 def _integers(format: Format, values: Any) -> tuple[list[Any], list[Any]]:
-    largest, top = max(format.max_pattern, 1), 1 << format.bits - 1
+    largest, top = max(format._max_pattern, 1), 1 << format.bits - 1
     if format.bits < 32:
         values = values & 2 * top - 1
         values = (values ^ top) - top if format.signed else values

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorsan._census import cuda
 from tensorsan._census.backends import lane_of
-from tensorsan._views import Foreign, Index, Piece, View, decode
+from tensorsan._views import Foreign, Index, Piece, StridedView, decode
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -38,10 +38,10 @@ def values_by_chunk(piece: Piece) -> Iterator[NDArray[Any]]:
 
 def _read(chunk: Piece) -> NDArray[Any]:
     if isinstance(chunk, Foreign):
-        library, integers = chunk.library, f"int{max(chunk.format.part_bits, 32)}"
+        library, integers = chunk.library, f"int{max(chunk.format._part_bits, 32)}"
         with library.working_on(chunk.array):
             return decode(chunk.format, [library.download(library.cast(part, integers)) for part in chunk.patterns()])
-    view = cast("View", chunk)
+    view = cast("StridedView", chunk)
     base = int.from_bytes(_bytes(view, view.address, 8), "little") if view.indirect else view.address
     low, high = view.reach()
     memory = _bytes(view, base + low // 8, (high + 7) // 8 - low // 8)
@@ -49,7 +49,7 @@ def _read(chunk: Piece) -> NDArray[Any]:
     strides = tuple(stride * view.storage.stride_bits for stride in view.strides)
     if view.storage.packed:
         return decode(view.format, [_unpack(np.frombuffer(memory, np.uint8), first, view.shape, strides)])
-    width = max(view.format.part_bits // 8, 1)
+    width = max(view.format._part_bits // 8, 1)
     dtype, byte_strides = f"{'>' if view.storage.swapped else '<'}u{width}", [stride // 8 for stride in strides]
     parts = []
     for part in range(1 + view.format.is_complex):
@@ -64,7 +64,7 @@ def _unpack(memory: NDArray[np.uint8], first: int, shape: Index, strides: Index)
     return np.asarray(both >> bits % 8)
 
 
-def _bytes(view: View, address: int, size: int) -> Any:
+def _bytes(view: StridedView, address: int, size: int) -> Any:
     if view.gpu is None:
         return (ctypes.c_char * size).from_address(address)
     gpu, stream = lane_of(view)

@@ -10,7 +10,7 @@ from tensorsan._census import CapturingError, combine, count_all, has_kernel, is
 from tensorsan._checks import deferred
 from tensorsan._checks.mode import ENVIRONMENT, EVERY_COUNT, FAIL, KEY, OFF, Setting, bits_of
 from tensorsan._checks.verdict import Call, Outcome, judge
-from tensorsan._views import NoDataError, View, pieces_of
+from tensorsan._views import NoDataError, StridedView, pieces_of
 from tensorsan._views.adapters import SHORTCUTS
 from tensorsan._views.containers import Leaf, Walk, leaves_of
 from tensorsan._views.dynamo import is_compiling
@@ -46,7 +46,7 @@ def check(x: T, name: str | None = None, *, mode: Setting = None, defer: bool = 
     except NoDataError as error:
         caller = sys._getframe(1)
         leaves = beside_tracers({path: x}, Walk, Call.at(bits, caller.f_code, caller.f_lineno), error)
-    if not (defer or bits & EVERY_COUNT) and len(leaves) == 1 and type(view := leaves[0][2]) is View:
+    if not (defer or bits & EVERY_COUNT) and len(leaves) == 1 and type(view := leaves[0][2]) is StridedView:
         try:
             if not view.format.has_nan or is_finite(view):
                 return x
@@ -69,7 +69,7 @@ def beside_tracers(values: Mapping[str, object], kind: type[Walk], call: Call, e
 def run(leaves: Sequence[Leaf], call: Call, defer: bool) -> None:
     everything = call.bits & EVERY_COUNT
     if not everything:
-        leaves = [leaf for leaf in leaves if not isinstance(leaf[2], View) or leaf[2].format.has_nan]
+        leaves = [leaf for leaf in leaves if not isinstance(leaf[2], StridedView) or leaf[2].format.has_nan]
     if defer:
         return deferred.defer(leaves, call)
     groups = [pieces_of(array) for _, _, array in leaves]

@@ -5,10 +5,6 @@ Dynamo traces `check` here, so it keeps to plain Python. The op is registered wh
 
 from __future__ import annotations
 
-import dataclasses
-from collections import deque
-from collections.abc import Mapping, ValuesView
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,8 +14,8 @@ from tensorsan._census import has_kernel
 from tensorsan._checks.check import run
 from tensorsan._checks.mode import ENVIRONMENT, KEY, Setting, parse
 from tensorsan._checks.verdict import Call
-from tensorsan._views import Piece, Whole
-from tensorsan._views.containers import is_inert, leaves_of
+from tensorsan._views import View
+from tensorsan._views.containers import is_inert, leaves_of, steps_into, steps_into_module
 
 
 def _defer(x: object, path: str, bits: int, function: str, role: str) -> None:
@@ -72,28 +68,12 @@ def _arrays(x: Any, path: str, role: str, nested: bool) -> list[tuple[str, Any]]
         return [(path, torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else torch.complex128))]
     if isinstance(x, (int, float, complex)):
         return []
-    children = _children(x, with_modules=not role)
+    if isinstance(x, torch.nn.Module) and role:
+        return []
+    children = steps_into_module(x) if isinstance(x, torch.nn.Module) else steps_into(x)
     if children is not None:
         return [found for step, child in children for found in _arrays(child, path + step, role, nested=True)]
     if nested and is_inert(x):
         return []
-    is_array = isinstance(x, (Piece, Whole)) or hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__")
+    is_array = isinstance(x, View) or hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__")
     return [(path, x)] if is_array or not role else []
-
-
-def _children(x: Any, with_modules: bool) -> list[tuple[str, Any]] | None:
-    if isinstance(x, Mapping):
-        return [(f"[{key!r}]", value) for key, value in x.items()]
-    if isinstance(x, tuple) and hasattr(x, "_fields"):
-        return [(f".{name}", value) for name, value in zip(x._fields, x, strict=True)]
-    if isinstance(x, (list, tuple, deque, set, frozenset, ValuesView)):
-        return [(f"[{index}]", value) for index, value in enumerate(x)]
-    if isinstance(x, torch.nn.Module):
-        tensors = [*x.named_parameters(), *x.named_buffers()] if with_modules else []
-        return [(f".{name}", value) for name, value in tensors]
-    # `is_dataclass` asks the class, which Dynamo 2.11 cannot do for None or a dtype.
-    if hasattr(x, "__dataclass_fields__") and not isinstance(x, (type, Whole)):
-        return [(f".{field.name}", getattr(x, field.name, None)) for field in dataclasses.fields(x)]
-    if isinstance(x, SimpleNamespace):
-        return [(f".{name}", value) for name, value in x.__dict__.items()]
-    return None

@@ -19,7 +19,7 @@ _NEIGHBOURS = 3
 
 
 @dataclass(frozen=True)
-class Damage:
+class Survey:
     first: Index | None
     label: str = ""
     around: str = ""
@@ -27,10 +27,10 @@ class Damage:
 
 
 @uncompiled
-def survey(array: Array, census: Census) -> Damage:
+def survey(array: Array, census: Census) -> Survey:
     """Describe the NaNs and infinities, or the subnormals if there are none."""
     if isinstance(array, Whole) and array.implicit_zeros is not None:
-        return Damage(census.first_bad)
+        return Survey(census.first_bad)
     parts = parts_of(array)
 
     def hurt(counts: Counts) -> int:
@@ -42,7 +42,7 @@ def survey(array: Array, census: Census) -> Damage:
         if hurt(counts)
     ]
     if not suspects:  # another thread has written to it meanwhile
-        return Damage(census.first_bad)
+        return Survey(census.first_bad)
     part, _, first = min(suspects, key=lambda suspect: suspect[0].place(suspect[2]))
     total = sum(hurt(counts) for _, counts, _ in suspects)
     if total == census.size:
@@ -52,7 +52,7 @@ def survey(array: Array, census: Census) -> Damage:
     else:
         slices = [part.piece.narrow(axis, at, at + 1) for axis, at in enumerate(first)]
         shape = _shape(array, part, first, [hurt(counts) == total for counts in count_all(slices)], total)
-    return Damage(part.place(first), part.label, _around(part, first), shape)
+    return Survey(part.place(first), part.label, _around(part, first), shape)
 
 
 def _first_subnormal(piece: Piece, wanted: bool) -> Index:

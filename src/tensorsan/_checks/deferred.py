@@ -19,10 +19,10 @@ from tensorsan._census.codes import NOTHING, Request, request, storage_code
 from tensorsan._checks.mode import EVERY_COUNT, INFO, SUBNORMAL
 from tensorsan._checks.verdict import Call, Outcome, Site, judge, log
 from tensorsan._errors import TensorsanError
-from tensorsan._views import Array, Foreign, Index, Piece, Storage, View, pieces_of
+from tensorsan._views import Array, Foreign, Index, Piece, Storage, StridedView, pieces_of
 from tensorsan._views.containers import Leaf
 from tensorsan._views.dynamo import uncompiled
-from tensorsan._views.view import OnGpu
+from tensorsan._views.strided import OnGpu
 
 # A program that never flushes must not grow for ever. Beyond these, the oldest checks are settled early.
 _MOST_PORTABLE = 4096
@@ -96,7 +96,7 @@ class _Backlog:
             self.serial += 1
             pending: Pending = self.serial, call, path, array.outline(), [None] * len(pieces)
             for number, piece in enumerate(pieces):
-                if isinstance(piece, View) and piece.gpu is not None:
+                if isinstance(piece, StridedView) and piece.gpu is not None:
                     requests, addresses = lanes.setdefault(lane_of(piece), ([], []))
                     requests.append(request(piece))
                     addresses.append((pending, number))

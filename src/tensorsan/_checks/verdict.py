@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorsan._census import Census
 from tensorsan._checks import wording
-from tensorsan._checks.damage import Damage, survey
+from tensorsan._checks.damage import Survey, survey
 from tensorsan._checks.hooks import hooks
 from tensorsan._checks.mode import FAIL, INFO, SUBNORMAL, WARN
 from tensorsan._log import log as logger
@@ -75,7 +75,7 @@ def judge(outcomes: Sequence[Outcome], more_failures: int = 0) -> None:
             continue
         surveyed = outcome.source is not None and surveys_left > 0
         surveys_left -= surveyed
-        damage = survey(outcome.array, outcome.census) if surveyed else Damage(outcome.census.first_bad)
+        damage = survey(outcome.array, outcome.census) if surveyed else Survey(outcome.census.first_bad)
         message = _complaint(outcome, damage)
         if outcome.call.bits & (INFO | WARN):
             log(logging.WARNING if outcome.call.bits & WARN else logging.INFO, message)
@@ -116,7 +116,7 @@ def _counts(outcome: Outcome) -> str:
     return ", ".join(wording.non_finite(outcome.census) + wording.counted({"subnormal": subnormal}))
 
 
-def _complaint(outcome: Outcome, damage: Damage) -> str:
+def _complaint(outcome: Outcome, damage: Survey) -> str:
     array, census = outcome.array, outcome.census
     first = wording.index(damage.first) if damage.first else ""
     if damage.first and isinstance(array, Whole) and array.batched:
@@ -134,7 +134,7 @@ def _complaint(outcome: Outcome, damage: Damage) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _finding(outcome: Outcome, damage: Damage) -> Finding:
+def _finding(outcome: Outcome, damage: Survey) -> Finding:
     call, census, path = outcome.call, outcome.census, outcome.path + damage.label
     is_input = call.role == "input"
     shape = outcome.array.shape if all(isinstance(length, int) for length in outcome.array.shape) else (census.size,)

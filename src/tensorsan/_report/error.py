@@ -10,6 +10,8 @@ _LOST = Unchecked("the values behind this error", "the error was made from its m
 class NumericsError(TensorsanError, FloatingPointError):
     """A non-finite value did harm. `report` says where it was born."""
 
+    __module__ = "tensorsan"
+
     def __init__(self, message: str, report: Report | None = None) -> None:
         super().__init__(message)
         # A DataLoader raises a worker's error again from its text. The stand-in must not read as clean.

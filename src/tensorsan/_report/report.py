@@ -66,29 +66,9 @@ class Report:
         return dumps({"schema": self.schema, "verdict": self.verdict, **fields_of(self)}) + "\n"
 
     @classmethod
-    def from_json(cls, text: str | bytes, name: str = "the text") -> Report:
-        """Read a report. `name` says in an error where the text came from."""
-        if not text.strip():
-            raise ReportError(f"{name} is empty, so it is not a tensorsan report")
-        try:
-            data = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise ReportError(f"{name} is not a tensorsan report, or is cut short: bad JSON ({error})") from None
-        if not isinstance(data, dict) or not {"schema", "verdict", "findings"} <= data.keys():
-            raise ReportError(f'{name} is not a tensorsan report: it lacks "schema", "verdict" or "findings"')
-        if isinstance(data["schema"], int | float) and data["schema"] > SCHEMA:
-            raise ReportError(
-                f"{name} has schema {data['schema']}, and this version reads up to {SCHEMA}; upgrade tensorsan"
-            )
-        try:
-            report = decode(cls, data, "report")
-        except (ValueError, OverflowError) as error:
-            raise ReportError(f"{name} is damaged: {error}") from None
-        if data["verdict"] != report.verdict:
-            raise ReportError(
-                f"{name} is damaged: its verdict is {data['verdict']!r}, but its contents say {report.verdict!r}"
-            )
-        return report
+    def from_json(cls, text: str | bytes) -> Report:
+        """Read what `to_json` returned."""
+        return _parse(text, "the text")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
@@ -97,7 +77,7 @@ class Report:
             content = Path(path).read_bytes()
         except OSError as error:
             raise ReportError(f"cannot read {os.fspath(path)}: {error.strerror}") from error
-        return cls.from_json(content, os.fspath(path))
+        return _parse(content, os.fspath(path))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON, atomically."""
@@ -105,3 +85,28 @@ class Report:
             write_atomically(Path(path), self.to_json())
         except OSError as error:
             raise ReportError(f"cannot write the report to {os.fspath(path)}: {error.strerror}") from error
+
+
+def _parse(text: str | bytes, name: str) -> Report:
+    """`name` says in an error where the text came from."""
+    if not text.strip():
+        raise ReportError(f"{name} is empty, so it is not a tensorsan report")
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ReportError(f"{name} is not a tensorsan report, or is cut short: bad JSON ({error})") from None
+    if not isinstance(data, dict) or not {"schema", "verdict", "findings"} <= data.keys():
+        raise ReportError(f'{name} is not a tensorsan report: it lacks "schema", "verdict" or "findings"')
+    if isinstance(data["schema"], int | float) and data["schema"] > SCHEMA:
+        raise ReportError(
+            f"{name} has schema {data['schema']}, and this version reads up to {SCHEMA}; upgrade tensorsan"
+        )
+    try:
+        report = decode(Report, data, "report")
+    except (ValueError, OverflowError) as error:
+        raise ReportError(f"{name} is damaged: {error}") from None
+    if data["verdict"] != report.verdict:
+        raise ReportError(
+            f"{name} is damaged: its verdict is {data['verdict']!r}, but its contents say {report.verdict!r}"
+        )
+    return report

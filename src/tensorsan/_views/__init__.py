@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from tensorsan._views.piece import Array, Index, NoDataError, Part, Piece, Whole, parts_of, pieces_of, placed
 from tensorsan._views.stored import Storage, decode, storage
-from tensorsan._views.view import View
+from tensorsan._views.strided import StridedView
+from tensorsan._views.view import View, as_view
 
 if TYPE_CHECKING:
     from tensorsan._views.adapters import HasKernel, adapt, adapter_for
@@ -29,10 +30,12 @@ __all__ = [
     "Part",
     "Piece",
     "Storage",
+    "StridedView",
     "View",
     "Whole",
     "adapt",
     "adapter_for",
+    "as_view",
     "decode",
     "parts_of",
     "pieces_of",

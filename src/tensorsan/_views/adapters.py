@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from tensorsan._views import cuda_arrays, dlpack, numpy_arrays
-from tensorsan._views.piece import Array, Whole, pieces_of
+from tensorsan._views.piece import Array, pieces_of
 from tensorsan._views.readable import require_readable
-from tensorsan._views.view import MAX_AXES, OnGpu, View
+from tensorsan._views.strided import MAX_AXES, OnGpu, StridedView
+from tensorsan._views.view import View
 
 HasKernel = Callable[[str], bool]
 """Says whether memory on "cpu" or on "cuda" can be read directly. If not, the array's library has to read it."""
@@ -72,8 +73,8 @@ def adapter_for(x: object) -> Adapter | None:
 def _adapter_for_type(kind: type) -> Adapter | None:
     if issubclass(kind, np.ndarray):
         return _numpy
-    if issubclass(kind, View | Whole):
-        return _already_adapted
+    if issubclass(kind, View):
+        return _described
     if kind in (dict, list, tuple, float, int, bool, complex, type(None)) or issubclass(kind, str | type):
         return None
     if _extends(kind, "torch", "Tensor"):
@@ -94,7 +95,7 @@ def _extends(kind: type, module: str, name: str) -> bool:
 
 def _numpy(array: Any, has_kernel: HasKernel) -> Array:
     adapted = numpy_arrays.adapt_array(array)
-    if has_kernel("cpu") or not isinstance(adapted, View):
+    if has_kernel("cpu") or not isinstance(adapted, StridedView):
         return adapted
     return numpy_arrays.as_foreign(array, adapted.format)
 
@@ -107,9 +108,10 @@ def _by_protocol(x: Any, has_kernel: HasKernel) -> Array:
     return numpy_arrays.adapt_other(x)
 
 
-def _already_adapted(x: Array, has_kernel: HasKernel) -> Array:
-    for piece in pieces_of(x):
+def _described(view: View, has_kernel: HasKernel) -> Array:
+    array = view._array
+    for piece in pieces_of(array):
         # `blas` has tried the ends of a raw buffer that it was given, but not what a table points to.
-        if isinstance(piece, View) and piece.gpu is None and (piece.indirect or (piece.raw and piece is x)):
+        if isinstance(piece, StridedView) and piece.gpu is None and (piece.indirect or (piece.raw and piece is array)):
             require_readable(piece)
-    return x
+    return array

@@ -66,18 +66,10 @@ class Walk:
 
     def children(self, x: Any) -> Iterable[tuple[str, Any]] | None:
         """Return the steps into a container, or None for anything else."""
-        if isinstance(x, Mapping):
-            return ((f"[{key!r}]", value) for key, value in x.items())
-        if isinstance(x, tuple) and hasattr(x, "_fields"):
-            return ((f".{name}", value) for name, value in zip(x._fields, x, strict=True))
-        if isinstance(x, list | tuple | deque | Set | ValuesView):
-            return ((f"[{index}]", value) for index, value in enumerate(x))
         if is_module(x):
-            return ((f".{name}", value) for name, value in (*x.named_parameters(), *x.named_buffers()))
-        if dataclasses.is_dataclass(x) and not isinstance(x, type):
-            return ((f".{field.name}", getattr(x, field.name, None)) for field in dataclasses.fields(x))
-        if isinstance(x, SimpleNamespace):
-            return ((f".{name}", value) for name, value in vars(x).items())
+            return steps_into_module(x)
+        if (steps := steps_into(x)) is not None:
+            return steps
         if x is not None and (tree_util := sys.modules.get("jax.tree_util")):
             leaves, _ = tree_util.tree_flatten_with_path(x)
             if len(leaves) != 1 or leaves[0][1] is not x:
@@ -117,6 +109,26 @@ class Results(Arguments):
     """The arrays and the numbers that a function returned."""
 
     visit_numbers = Walk.visit_numbers
+
+
+def steps_into(x: Any) -> list[tuple[str, Any]] | None:
+    """Return what a plain container holds, each with its piece of the path. Dynamo traces this too."""
+    if isinstance(x, Mapping):
+        return [(f"[{key!r}]", value) for key, value in x.items()]
+    if isinstance(x, tuple) and hasattr(x, "_fields"):
+        return [(f".{name}", value) for name, value in zip(x._fields, x, strict=True)]
+    if isinstance(x, (list, tuple, deque, Set, ValuesView)):
+        return [(f"[{index}]", value) for index, value in enumerate(x)]
+    # `is_dataclass` asks the class, which Dynamo 2.11 cannot do for None or a dtype.
+    if hasattr(x, "__dataclass_fields__") and not isinstance(x, type):
+        return [(f".{field.name}", getattr(x, field.name, None)) for field in dataclasses.fields(x)]
+    if isinstance(x, SimpleNamespace):
+        return [(f".{name}", value) for name, value in x.__dict__.items()]
+    return None
+
+
+def steps_into_module(module: Any) -> list[tuple[str, Any]]:
+    return [(f".{name}", value) for name, value in (*module.named_parameters(), *module.named_buffers())]
 
 
 def is_inert(x: object) -> bool:

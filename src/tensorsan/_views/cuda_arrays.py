@@ -12,6 +12,7 @@ from tensorsan._views.foreign import Foreign, Library
 from tensorsan._views.numpy_arrays import storage_of
 from tensorsan._views.piece import Array
 from tensorsan._views.stored import Storage
+from tensorsan._views.strided import StridedView
 from tensorsan._views.view import View
 
 
@@ -21,7 +22,7 @@ def adapt_cupy(array: Any, has_kernel: Callable[[str], bool]) -> Array:
     if cupy.cuda.runtime.is_hip or not has_kernel("cuda"):
         return Foreign(array, Library(cupy), stored.format, array.shape, "cuda")
     stream = cupy.cuda.get_current_stream(gpu).ptr
-    return View.of(array.data.ptr, stored, array.shape, array.strides, array, gpu, stream)
+    return StridedView(array.data.ptr, stored, array.shape, array.strides, array, gpu, stream)
 
 
 def adapt_interface(x: Any) -> Array:
@@ -39,7 +40,7 @@ def adapt_interface(x: Any) -> Array:
         device="cuda",
         stream=interface.get("stream") or 0,
         owner=x,
-    )
+    )._array
 
 
 def _storage(x: object, dtype: np.dtype[Any]) -> Storage:

@@ -8,7 +8,7 @@ from typing import Any
 from tensorsan import formats
 from tensorsan._views.piece import Array, NoDataError
 from tensorsan._views.stored import storage
-from tensorsan._views.view import View, dense_strides, with_lanes
+from tensorsan._views.strided import StridedView, dense_strides, with_lanes
 
 # DLDeviceType: the CPU, and host memory pinned by CUDA or ROCm; CUDA, and its managed memory.
 ON_HOST = (1, 3, 11)
@@ -80,7 +80,7 @@ def adapt(x: Any) -> Array:
         (stride * stored.value_bits * tensor.lanes + _WRAP // 2) % _WRAP - _WRAP // 2 for stride in elements
     )
     # The capsule stays unconsumed, so it frees the tensor when the view is gone.
-    view = View.of(tensor.data + tensor.byte_offset, stored, shape, strides, capsule, gpu, lent=True)
+    view = StridedView(tensor.data + tensor.byte_offset, stored, shape, strides, capsule, gpu, lent=True)
     return view if tensor.lanes == 1 else with_lanes(view, tensor.lanes)
 
 

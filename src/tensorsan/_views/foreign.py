@@ -35,7 +35,7 @@ class Library:
     def patterns(self, array: Any, region: Region, format: Format) -> list[Any]:
         """Return the bit patterns of a region, as signed integers: one array, or two for a complex format."""
         values = self.module.ascontiguousarray(array[(*region, ...)])
-        lanes = values.reshape(-1).view(f"{values.dtype.byteorder.strip('|')}i{max(format.part_bits // 8, 1)}")
+        lanes = values.reshape(-1).view(f"{values.dtype.byteorder.strip('|')}i{max(format._part_bits // 8, 1)}")
         lanes = lanes.reshape(*(part.stop - part.start for part in region), 1 + format.is_complex)
         return [lanes[..., part] for part in range(lanes.shape[-1])]
 

@@ -27,7 +27,7 @@ class _Jax(Library):
         if format.name == "bool":
             return [values.astype("int8")]
         parts = [values.real, values.imag] if format.is_complex else [values]
-        return [jax.lax.bitcast_convert_type(part, getattr(jax.numpy, f"int{format.part_bits}")) for part in parts]
+        return [jax.lax.bitcast_convert_type(part, getattr(jax.numpy, f"int{format._part_bits}")) for part in parts]
 
     def flatten(self, array: Any) -> Any:
         return array.reshape(-1)

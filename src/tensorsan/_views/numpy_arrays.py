@@ -12,7 +12,7 @@ from tensorsan import formats
 from tensorsan._views.foreign import Foreign, Library
 from tensorsan._views.piece import Array, Whole, placed
 from tensorsan._views.stored import Storage, storage
-from tensorsan._views.view import View
+from tensorsan._views.strided import StridedView
 
 _LIBRARY = Library(np)
 _TEXT_AND_TIME = "SUTmM"
@@ -38,7 +38,7 @@ def storage_of(dtype: np.dtype[Any]) -> Storage | None:
         format = formats.get(dtype.name, "numpy")
     except ValueError:
         return None
-    return storage(format, 8, swapped=dtype.byteorder == ">" and format.part_bits > 8)
+    return storage(format, 8, swapped=dtype.byteorder == ">" and format._part_bits > 8)
 
 
 def adapt_array(array: np.ndarray[Any, Any]) -> Array:
@@ -49,7 +49,7 @@ def adapt_array(array: np.ndarray[Any, Any]) -> Array:
         masked = as_foreign(np.ma.getdata(array), stored.format)
         masked.mask = np.ma.getmaskarray(array)
         return masked
-    return View.of(_address_of(array), stored, array.shape, array.strides, array)
+    return StridedView(_address_of(array), stored, array.shape, array.strides, array)
 
 
 def as_foreign(array: np.ndarray[Any, Any], format: formats.Format) -> Foreign:

@@ -7,14 +7,14 @@ import mmap
 import os
 from collections.abc import Iterable
 
-from tensorsan._views.view import View
+from tensorsan._views.strided import StridedView
 
 _write = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t)(
     ("write", ctypes.PyDLL(None))
 )
 
 
-def require_readable(view: View) -> None:
+def require_readable(view: StridedView) -> None:
     """Try the first and the last byte of a view, or of each buffer in its table of pointers."""
     if not all(view.shape):
         return

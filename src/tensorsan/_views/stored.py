@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from tensorsan.formats import Format, Kind
+from tensorsan.formats import Format, _Kind
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -59,7 +59,7 @@ def decode(format: Format, parts: list[NDArray[Any]]) -> NDArray[Any]:
 def _decode_part(format: Format, patterns: NDArray[Any]) -> NDArray[Any]:
     import numpy as np
 
-    width = format.part_bits
+    width = format._part_bits
     if width > 16:
         kind = "f" if format.is_float else "i" if format.signed else "u"
         return patterns.astype(f"u{width // 8}").view(f"{kind}{width // 8}")
@@ -71,17 +71,17 @@ def _numbers_by_pattern(format: Format) -> NDArray[Any]:
     """Built from the table of formats, so that it covers those that the installed ml_dtypes lacks."""
     import numpy as np
 
-    count = 1 << format.part_bits
-    if format.kind is Kind.BOOLEAN:
+    count = 1 << format._part_bits
+    if format._kind is _Kind.BOOLEAN:
         return np.arange(count).astype(bool)
     if not format.is_float:
         return np.roll(np.arange(count) - count // 2, count // 2) if format.signed else np.arange(count)
     numbers: NDArray[Any] = np.full(count >> format.signed, np.nan, np.float32)
-    numbers[: format.max_pattern + 1] = [format.value(pattern) for pattern in range(format.max_pattern + 1)]
+    numbers[: format._max_pattern + 1] = [format._value(pattern) for pattern in range(format._max_pattern + 1)]
     if format.has_inf:
-        numbers[format.max_pattern + 1] = np.inf
+        numbers[format._max_pattern + 1] = np.inf
     if format.signed:
         numbers = np.concatenate([numbers, -numbers])
-    if format.kind is Kind.NAN_FOR_NEGATIVE_ZERO:
+    if format._kind is _Kind.NAN_FOR_NEGATIVE_ZERO:
         numbers[count // 2] = np.nan
     return numbers

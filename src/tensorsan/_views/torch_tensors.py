@@ -13,8 +13,8 @@ from tensorsan import formats
 from tensorsan._views.foreign import Foreign, Library, Region
 from tensorsan._views.piece import Array, Index, NoDataError, Part, Whole, pieces_of, placed
 from tensorsan._views.stored import Storage, storage
+from tensorsan._views.strided import OnGpu, StridedView, with_lanes
 from tensorsan._views.torch_private import current_stream, inner_tensors, is_fake
-from tensorsan._views.view import OnGpu, View, with_lanes
 from tensorsan.formats import Format
 
 HasKernel = Callable[[str], bool]
@@ -40,7 +40,7 @@ class _Torch(Library):
             return [values.narrow(-1, last.start % 2, last.stop - last.start)]
         values = array.detach()[region].resolve_conj().resolve_neg()
         parts = torch.view_as_real(values).unbind(-1) if format.is_complex else [values]
-        return [part.view(getattr(torch, f"int{max(format.part_bits, 8)}")) for part in parts]
+        return [part.view(getattr(torch, f"int{max(format._part_bits, 8)}")) for part in parts]
 
     def cast(self, array: Any, name: str) -> Any:
         return array.to(getattr(torch, name))
@@ -74,9 +74,9 @@ def adapt(tensor: torch.Tensor, has_kernel: HasKernel) -> Array:
         return adapt(tensor.dequantize(), has_kernel)
     if tensor.is_cuda and has_kernel("cuda") and not _ROCM:
         gpu = tensor.get_device()
-        view = View.of(address, stored, shape, strides, tensor, gpu, current_stream(gpu))
+        view = StridedView(address, stored, shape, strides, tensor, gpu, current_stream(gpu))
     elif tensor.is_cpu and has_kernel("cpu"):
-        view = View.of(address, stored, shape, strides, tensor)
+        view = StridedView(address, stored, shape, strides, tensor)
     elif tensor.is_meta:
         raise NoDataError("a meta tensor holds no data")
     else:

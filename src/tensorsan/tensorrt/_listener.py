@@ -75,7 +75,7 @@ class DebugListener:
             if found.finite or self._first or any(fnmatchcase(name, each) or name == each for each in self._ignore):
                 return
             try:
-                judge([Outcome(_ENGINE, name, view, found, view)])
+                judge([Outcome(_ENGINE, name, view._array, found, view)])
             except NumericsError as error:
                 self._first = error.with_traceback(None)
                 LOG.error("%s", error)

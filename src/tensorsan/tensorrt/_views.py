@@ -4,8 +4,8 @@ import functools
 from typing import Any, NamedTuple
 
 from tensorsan import formats
-from tensorsan._views import Array, Index, Part, View, Whole
-from tensorsan._views.view import dense_strides
+from tensorsan._views import Index, Part, View, Whole, as_view, pieces_of
+from tensorsan._views.strided import dense_strides
 from tensorsan.layout import align_up
 from tensorsan.tensorrt._logging import LOG
 
@@ -32,7 +32,7 @@ _LAYOUTS = {
 }
 
 
-def view(descriptor: Any, address: int, stream: object = None, *, device: str = "cuda", layout: Any = None) -> Array:
+def view(descriptor: Any, address: int, stream: object = None, *, device: str = "cuda", layout: Any = None) -> View:
     """Describe the tensor at `address` by its PluginTensorDesc. Indices are logical ones, and padding is not read.
 
     `layout` is a TensorFormat or its name, for the lean and dispatch flavours, whose descriptors cannot tell theirs.
@@ -59,9 +59,9 @@ def view(descriptor: Any, address: int, stream: object = None, *, device: str = 
     parts = []
     for first, planes, lanes in ((0, full, vector), (full, 1, rest)):
         start, lengths = address + first * outer[axis], (*batch, planes, lanes, *space)
-        piece = View(start, format, lengths, byte_strides=strides, device=device, stream=stream)
+        (piece,) = pieces_of(View(start, format, lengths, byte_strides=strides, device=device, stream=stream)._array)
         parts.append(Part(piece, functools.partial(_logical, axis, vector, first)))
-    return Whole(tuple(parts), shape)
+    return as_view(Whole(tuple(parts), shape))
 
 
 def _logical(axis: int, vector: int, first_plane: int, index: Index) -> Index:

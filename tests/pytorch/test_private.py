@@ -79,3 +79,11 @@ def test_every_op_of_the_table_exists():
     assert not [
         name for name in listed_names() if not hasattr(torch.ops.aten, name) and not hasattr(torch.ops.aten, f"{name}_")
     ]
+
+
+def test_modules_show_their_parts():
+    model = torch.nn.Sequential(torch.nn.ReLU())
+    half_built = torch.nn.ReLU.__new__(torch.nn.ReLU)
+    assert private.children_of(model) == {"0": model[0]} and private.children_of(half_built) == {}
+    assert private.is_built(model) and not private.is_built(half_built)
+    assert list(private.children_of(torch.compile(model, backend="eager"))) == [private.COMPILED_CHILD]

@@ -33,6 +33,8 @@ OPTIMIZER_STEP: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None)
 BACKWARD = "torch.autograd", "_engine_run_backward"
 COMPILED_GRAPH = "torch._inductor.output_code", "CompiledFxGraph.__call__"
 COMPILER = "torch._dynamo"
+COMPILED_CHILD = "_orig_mod"
+"""The name under which a compiled module holds the module that it was made from."""
 
 
 class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -208,3 +210,13 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 def mutated_inputs(compiled_graph: Any) -> list[int]:
     return list(compiled_graph.mutated_input_idxs)
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Safe for any module on the heap: a scripted or half-built one has none."""
+    return vars(module).get("_modules", {}) if "training" in vars(module) else {}
+
+
+def is_built(module: torch.nn.Module) -> bool:
+    """Whether its constructor got far enough for its buffers to be listed."""
+    return "_buffers" in vars(module)

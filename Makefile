@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 
-.PHONY: demo test lint
+.PHONY: demo test test-install lint
 
 # Status 3 means a finding, which is what the demo is there to show.
 demo: $(VENV)/.built $(VENV)/.group-demo
@@ -16,6 +16,10 @@ demo: $(VENV)/.built $(VENV)/.group-demo
 # Hundreds of processes import the package, so its bytecode is kept; and each worker has one core to compute on.
 test: $(VENV)/.built $(DEV)
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Builds the package, and tries it in new environments. docs/install.md has the options.
+test-install: $(VENV)/.built $(DEV)
+	$(BIN)/python -m pytest tests/install $(ARGS)
 
 lint: $(VENV)/.built $(DEV)
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ import tensorsan as ts
 
 # layers, width, sequences, length
 SIZES = {"small": (2, 64, 8, 32), "medium": (2, 256, 8, 128)}
-LARGE_SIZES = {"medium": (4, 256, 8, 128), "large": (12, 768, 16, 1024)}
+LARGE_SIZES = {"medium": (2, 256, 8, 128), "large": (2, 1024, 16, 1024)}
 VOCABULARY = 1024
 
 

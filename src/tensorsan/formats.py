@@ -38,7 +38,7 @@ class Format:
     _kind: _Kind
     signed: bool = True
     mantissa_bits: int = 0
-    bias: int = 0
+    _bias: int = 0
     is_complex: bool = False
     is_float: bool = field(init=False)
     """True for complex formats too."""
@@ -93,8 +93,8 @@ class Format:
             return float(bool(pattern) if self._kind is _Kind.BOOLEAN else pattern)
         exponent, fraction = divmod(pattern, 1 << self.mantissa_bits)
         if exponent == 0 and self._has_zero:
-            return math.ldexp(fraction, 1 - self.bias - self.mantissa_bits)
-        return math.ldexp(fraction + (1 << self.mantissa_bits), exponent - self.bias - self.mantissa_bits)
+            return math.ldexp(fraction, 1 - self._bias - self.mantissa_bits)
+        return math.ldexp(fraction + (1 << self.mantissa_bits), exponent - self._bias - self.mantissa_bits)
 
     def name_in(self, library: str) -> str:
         """Return what `library` calls this format, or raise ValueError if it has no counterpart."""

@@ -31,7 +31,7 @@ def kernel_code(format: Format) -> int:
     return (
         format._part_bits
         | format.mantissa_bits << 7
-        | format.bias << 13
+        | format._bias << 13
         | format._kind.value << 23
         | format.signed << 26
         | format.is_complex << 27

@@ -13,8 +13,6 @@ from tensorsan._errors import TensorsanError
 from tensorsan._log import log
 
 KERNEL_NAME = b"tensorsan_census"
-VARIANTS = range(3)
-"""`Variant` in native/launch.h."""
 
 _FILES = ("cuda_kernel.cu", "cuda_tally.h", "launch.h", "layout.h", "encoding.h")
 _DIGEST_BYTES = hashlib.sha256().digest_size

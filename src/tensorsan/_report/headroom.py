@@ -18,6 +18,8 @@ class Layer:
     """Whether it nears or passes the limit only as a mask does, harmlessly."""
     kept: bool = False
     """Whether it lies in one of `Headroom.keep`."""
+    module: str | None = None
+    """For a node: the module that it was exported from."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ class Checkpoint:
     path: str
     step: int | None
     verdict: str
+    """That of a report, or "diverging" for finite weights that have run away."""
 
 
 @dataclass(frozen=True)

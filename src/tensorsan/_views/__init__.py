@@ -9,7 +9,7 @@ from tensorsan._views.strided import StridedView
 from tensorsan._views.view import View, as_view
 
 if TYPE_CHECKING:
-    from tensorsan._views.adapters import HasKernel, adapt, adapter_for
+    from tensorsan._views.adapters import adapt, adapter_for
     from tensorsan._views.foreign import Foreign
 else:
 
@@ -24,7 +24,6 @@ else:
 __all__ = [
     "Array",
     "Foreign",
-    "HasKernel",
     "Index",
     "NoDataError",
     "Part",

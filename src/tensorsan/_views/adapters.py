@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 
 from tensorsan._views import cuda_arrays, dlpack, numpy_arrays
-from tensorsan._views.piece import Array, pieces_of
+from tensorsan._views.piece import Array, HasKernel, pieces_of
 from tensorsan._views.readable import require_readable
 from tensorsan._views.strided import MAX_AXES, OnGpu, StridedView
 from tensorsan._views.view import View
 
-HasKernel = Callable[[str], bool]
-"""Says whether memory on "cpu" or on "cuda" can be read directly. If not, the array's library has to read it."""
 Adapter = Callable[[Any, HasKernel], Array]
 
 SHORTCUTS: dict[type, Callable[[Any], OnGpu | None]] = {}

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorsan._views.adapters import HasKernel, adapter_for, not_an_array
+from tensorsan._views.adapters import adapter_for, not_an_array
 from tensorsan._views.numpy_arrays import adapt_other, holds_no_numbers, is_number
-from tensorsan._views.piece import Array, NoDataError
+from tensorsan._views.piece import Array, HasKernel, NoDataError
 
 Leaf = tuple[str, Any, Array]
 """A path, the object there, and what a census of it runs over."""

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tensorsan._views.foreign import Foreign, Library
 from tensorsan._views.numpy_arrays import storage_of
-from tensorsan._views.piece import Array
+from tensorsan._views.piece import Array, HasKernel
 from tensorsan._views.stored import Storage
 from tensorsan._views.strided import StridedView
 from tensorsan._views.view import View
 
 
-def adapt_cupy(array: Any, has_kernel: Callable[[str], bool]) -> Array:
+def adapt_cupy(array: Any, has_kernel: HasKernel) -> Array:
     cupy = sys.modules["cupy"]
     stored, gpu = _storage(array, array.dtype), array.device.id
     if cupy.cuda.runtime.is_hip or not has_kernel("cuda"):

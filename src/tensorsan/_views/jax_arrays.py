@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from tensorsan import formats
 from tensorsan._views import dlpack
 from tensorsan._views.foreign import Foreign, Library, Region
 from tensorsan._views.numpy_arrays import adapt_array
-from tensorsan._views.piece import Array, NoDataError, Whole, placed
+from tensorsan._views.piece import Array, HasKernel, NoDataError, Whole, placed
 from tensorsan.formats import Format
 
 
@@ -37,7 +36,7 @@ _LIBRARY = _Jax(jax.numpy)
 _format_of = functools.cache(formats.get)
 
 
-def adapt(array: Any, has_kernel: Callable[[str], bool]) -> Array:
+def adapt(array: Any, has_kernel: HasKernel) -> Array:
     if isinstance(array, jax.core.Tracer):
         raise NoDataError("a JAX tracer holds no data; only ts.check takes one, so use that, or the function's result")
     if array.is_deleted():
@@ -55,7 +54,7 @@ def adapt(array: Any, has_kernel: Callable[[str], bool]) -> Array:
     return Whole(parts, array.shape, "sharded" if array.is_fully_addressable else "this process's shards")
 
 
-def _shard(data: Any, has_kernel: Callable[[str], bool]) -> Array:
+def _shard(data: Any, has_kernel: HasKernel) -> Array:
     format, (device,) = _format_of(data.dtype), data.devices()
     # JAX packs formats of under 8 bits on some devices and not on others, and does not say which.
     if format.bits >= 8:

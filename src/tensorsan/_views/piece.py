@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 Index = tuple[int, ...]
 Band = tuple[int, int]
 """Of the last two axes, only values with band[0] <= column - row <= band[1] belong to the piece."""
+HasKernel = Callable[[str], bool]
+"""Says whether memory on "cpu" or on "cuda" can be read directly. If not, the array's library has to read it."""
 
 
 class NoDataError(ValueError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,13 +10,12 @@ import torch
 
 from tensorsan import formats
 from tensorsan._views.foreign import Foreign, Library, Region
-from tensorsan._views.piece import Array, Index, NoDataError, Part, Whole, pieces_of, placed
+from tensorsan._views.piece import Array, HasKernel, Index, NoDataError, Part, Whole, pieces_of, placed
 from tensorsan._views.stored import Storage, storage
 from tensorsan._views.strided import OnGpu, StridedView, with_lanes
 from tensorsan._views.torch_private import current_stream, inner_tensors, is_fake
 from tensorsan.formats import Format
 
-HasKernel = Callable[[str], bool]
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ROCM = bool(torch.version.hip)
 _PAIRS = getattr(torch, "float4_e2m1fn_x2", None)

@@ -10,7 +10,7 @@ from typing import Any
 
 import typer
 
-from tensorsan._cli.status import CLEAN, UNCHECKED
+from tensorsan._cli.exit_status import CLEAN, UNCHECKED
 from tensorsan._render import printable
 
 _PACKAGES = ("tensorsan", "numpy", "ml_dtypes", "torch", "jax", "cupy", "cuda.bindings")

@@ -68,21 +68,22 @@ def batches(folder):
         np.savez(folder / f"{seed}.npz", features=features(seed))
 
 
-def checkpoint(path, *, bad=False):
+def checkpoint(path, row=1):
     from safetensors.numpy import save_file
 
     tensors = {"embed.weight": np.ones((512, 64), np.float32), "layers.0.mlp.weight": np.ones((256, 64), np.float32)}
-    tensors["layers.0.mlp.weight"][17] = np.nan if bad else 1
+    tensors["layers.0.mlp.weight"][17] = row
+    path.parent.mkdir(parents=True, exist_ok=True)
     save_file(tensors, path)
 
 
-def checkpoints(folder):
-    """A run that went NaN at step 1,500, and was killed while it saved step 2,000."""
-    for step in (500, 1000, 1500, 2000):
-        path = folder / f"checkpoint-{step}" / "model.safetensors"
-        path.parent.mkdir(parents=True)
-        checkpoint(path, bad=step == 1500)
-    os.truncate(path, path.stat().st_size - 4096)
+def runs(folder):
+    """One went NaN at once, and was killed while it saved its last step. The other diverged first."""
+    for name, rows in {"exp1": (1, 1, np.nan, 1), "exp2": (1, 2, 3e4, np.nan)}.items():
+        for step, row in zip((500, 1000, 1500, 2000), rows, strict=True):
+            checkpoint(folder / name / f"checkpoint-{step}/model.safetensors", row)
+    last = folder / "exp1/checkpoint-2000/model.safetensors"
+    os.truncate(last, last.stat().st_size - 4096)
 
 
 def package(folder):
@@ -104,10 +105,9 @@ FILES = {
     "lookup.py": lambda path: path.write_text(BAD_TOKEN),
     "model.onnx": encoder,
     "model16.onnx": lambda path: encoder(path, np.float16),
-    "model.safetensors": checkpoint,
     "package": package,
     "report.json": report,
-    "runs": lambda path: checkpoints(path / "exp1"),
+    "runs": runs,
     "train.log": lambda path: shutil.copy(ROOT / "tests/status/logs/torch_embedding.log", path),
     "train.py": lambda path: path.write_text(PROGRAM),
 }

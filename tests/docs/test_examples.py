@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 import tensorsan as ts
-from commands import call
+from commands import TENSORSAN, call
 from docs.pages import PAGES
 from docs.stand_in_files import provide_files
 from docs.stand_in_names import provide_names
@@ -68,7 +68,9 @@ def compare(block, printed):
 
 @functools.cache
 def in_a_shell(line):
-    done = call("sh", "-c", line, cwd=Path.cwd(), PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    script = f'tensorsan() {{ {shlex.join(TENSORSAN)} "$@"; }}; {line}'
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = call("sh", "-c", script, cwd=Path.cwd(), PATH=path)
     # Under `run`, stdout is the program's own.
     return done.returncode, done.stderr if line.startswith("tensorsan run") else done.stdout
 
@@ -110,22 +112,32 @@ def test_command_in_the_text(span, run_command):
     assert status in (0, 3), f"{span}: `{span.code}` exits with {status}\n{printed}"
 
 
+def run_session(block):
+    session = doctest.DocTestParser().get_doctest(block.code, {}, str(block), block.page, block.line)
+    session.globs.update(provide_names(block.page, "".join(example.source for example in session.examples)))
+    return doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(session)
+
+
 @each("python")
 def test_python(block, capsys):
     provide_files(" ".join(re.findall(r'"(.*?)"', block.code)))
+    script = Path("example.py").absolute()
+    script.write_text(block.code)
     if block.code.startswith(">>>"):
-        session = doctest.DocTestParser().get_doctest(block.code, {}, str(block), block.page, block.line)
-        session.globs.update(provide_names(block.page, "".join(example.source for example in session.examples)))
-        assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(session).failed, capsys.readouterr().out
-        return
-    (script := Path("example.py").absolute()).write_text(block.code)
-    try:
-        runpy.run_path(str(script), provide_names(block.page, block.code))
-    except ts.TensorsanError as error:
-        if block.output is None:
-            raise
-        print(f"{type(error).__name__}: {error}")
-    compare(block, capsys.readouterr().out)
+        assert not run_session(block).failed, capsys.readouterr().out
+    elif block.note == "needs a GPU":
+        # In a process of its own, since a GPU's error would outlive the test.
+        done = call(sys.executable, script, cwd=script.parent)
+        assert done.returncode == 0 or block.output, done.stderr
+        compare(block, done.stdout + re.sub(r"(?s).*\ntensorsan\.[\w.]*?(?=\w+: )", "", done.stderr))
+    else:
+        try:
+            runpy.run_path(str(script), provide_names(block.page, block.code))
+        except ts.TensorsanError as error:
+            if block.output is None:
+                raise
+            print(f"{type(error).__name__}: {error}")
+        compare(block, capsys.readouterr().out)
 
 
 def test_every_other_block_says_why_it_is_not_run():

@@ -28,6 +28,7 @@ def test_scan_and_show(bare, files, tmp_path, name):
         ("--help", 0, "headroom"),
         ("scan --no-such-option", 2, "--no-such-option"),
         ("run", 2, "tensorsan run"),
+        ("show", 2, "Missing argument"),
         *((f"{name} --help", 0, f"tensorsan {name}") for name in ("run", "scan", "headroom", "explain", "show")),
     ],
 )

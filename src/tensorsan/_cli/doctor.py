@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.metadata
-import importlib.util
 import platform
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any
 import typer
 
 from tensorsan._cli.exit_status import CLEAN, UNCHECKED
+from tensorsan._imports import is_installed
 from tensorsan._render import printable
 
 _PACKAGES = ("tensorsan", "numpy", "ml_dtypes", "torch", "jax", "cupy", "cuda.bindings")
@@ -67,7 +67,7 @@ def _cpu() -> Iterator[Device]:
 
 
 def _torch() -> Iterator[Device]:
-    if importlib.util.find_spec("torch"):
+    if is_installed("torch"):
         import torch
 
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -77,7 +77,7 @@ def _torch() -> Iterator[Device]:
 
 
 def _cupy() -> Iterator[Device]:
-    if importlib.util.find_spec("cupy"):
+    if is_installed("cupy"):
         cupy = importlib.import_module("cupy")
         for index in range(cupy.cuda.runtime.getDeviceCount() if cupy.is_available() else 0):
             with cupy.cuda.Device(index):
@@ -85,7 +85,7 @@ def _cupy() -> Iterator[Device]:
 
 
 def _jax() -> Iterator[Device]:
-    if importlib.util.find_spec("jax"):
+    if is_installed("jax"):
         import jax
 
         for device in jax.local_devices():

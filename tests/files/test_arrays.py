@@ -10,6 +10,7 @@ import pytest
 
 import tensorsan as ts
 from files.stored import assert_holds, cut, faulty, healthy, refusal, rows
+from tensorsan._files.readers import arrays
 
 ARRAYS = {
     "plain": faulty(),
@@ -68,6 +69,36 @@ def test_hdf5(tmp_path):
     assert refusal(cut(path, 77)).endswith("cut short: 77 bytes are missing")
 
 
+def test_hdf5_attributes_and_ragged_columns(tmp_path):
+    ragged = np.array([(np.array([np.nan, 1]), 2)], [("row", h5py.vlen_dtype("f8")), ("x", "f4")])
+    with h5py.File(path := tmp_path / "m", "w") as file:
+        file["norm/w"] = healthy()
+        file.attrs.update(version="3", axes=[1, 2], best=np.inf, none=h5py.Empty("f4"))
+        file["norm"].attrs["mean"], file["norm/w"].attrs["scales"] = faulty(), ARRAYS["swapped"]
+    assert_holds(path, {"norm/w": healthy(), "norm@mean": faulty(), "norm/w@scales": ARRAYS["swapped"]})
+    assert [note.tensor for note in ts.scan(path).warnings] == ["@best"]
+    with h5py.File(path, "w") as file:
+        file["table"] = file.attrs["table"] = ragged
+    assert [part.what.rpartition(" ")[2] for part in ts.scan(path).unchecked] == ["@table", "table.row"]
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_large_hdf5_chunks_are_decoded_in_pieces(tmp_path, monkeypatch, compression):
+    monkeypatch.setattr(arrays, "LARGE_CHUNK_BYTES", 0)
+    values, options = faulty((700, 600)), {"chunks": (512, 512), "compression": compression, "fillvalue": np.nan}
+    with h5py.File(path := tmp_path / "m", "w") as file:
+        first = file.create_dataset("w", data=values, **options).id.get_chunk_info(0)
+        file.create_dataset("unwritten", values.shape, "f4", **options)[:512] = values[:512]
+    assert_holds(path, {"w": values, "unwritten": np.where(np.arange(700)[:, None] < 512, values, np.nan)})
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", None)
+    assert rows(path, include="w")["w"].nan == 1
+    if compression:
+        data = bytearray(path.read_bytes())
+        data[first.byte_offset + first.size - 1] ^= 1
+        path.write_bytes(data)
+        assert "incorrect data check" in ts.scan(path, include="w").unchecked[0].why
+
+
 def test_hdf5_leads_to_no_other_file(tmp_path):
     faulty().tofile(tmp_path / "outside")
     with h5py.File(tmp_path / "m", "w") as file:
@@ -105,17 +136,35 @@ def save_orbax(path, tree, **options):
     return path
 
 
-@pytest.mark.parametrize("options", [{}, {"use_zarr3": True}, {"use_ocdbt": False}], ids=str)
-def test_orbax(tmp_path, options):
-    large = faulty((1500, 1500))
+@pytest.mark.parametrize("use_zarr3", [False, True])
+@pytest.mark.parametrize("use_ocdbt", [False, True])
+def test_orbax(tmp_path, monkeypatch, use_zarr3, use_ocdbt):
+    monkeypatch.setattr(arrays, "LARGE_CHUNK_BYTES", 1 << 20)
+    large = faulty((700, 600))
     tree = {"params": {"large": large, "brain": ARRAYS["brain"], "zeros": np.zeros(3)}, "step": 4}
-    path = save_orbax(tmp_path / "state", tree, **options)
+    path = save_orbax(tmp_path / "state", tree, use_zarr3=use_zarr3, use_ocdbt=use_ocdbt)
     assert_holds(tmp_path, {**{f"params.{name}": values for name, values in tree["params"].items()}, "step": 4})
+    with monkeypatch.context() as patch:
+        patch.setattr("tensorsan._files.readers.orbax._read_box", lambda *_: 1 / 0)
+        assert rows(tmp_path, include="params.large")["params.large"].nan == 1
     largest = max((each for each in path.rglob("*") if each.is_file()), key=lambda each: each.stat().st_size)
-    cut(largest, 100_000)
-    assert ts.scan(path).unchecked
+    for missing in (3, 100_000) if not use_ocdbt else (100_000,):
+        cut(largest, missing)
+        assert ts.scan(path).unchecked
     largest.unlink()
     assert ts.scan(path).unchecked
+
+
+@pytest.mark.parametrize("driver", ["zarr", "zarr3"])
+def test_a_zarr_array_without_orbax(tmp_path, driver):
+    import tensorstore
+
+    spec = {"driver": driver, "kvstore": f"file://{tmp_path}/w/"}
+    tensorstore.open(spec, create=True, dtype="float32", shape=(6, 8)).result().write(faulty()).result()
+    (tmp_path / "zarr.json").write_text('{"zarr_format": 3, "node_type": "group"}')
+    np.save(tmp_path / "beside.npy", healthy())
+    assert_holds(tmp_path, {"w": faulty(), "beside": healthy()})
+    assert_holds(tmp_path / "w", {"w": faulty()})
 
 
 def test_the_steps_of_an_orbax_manager(tmp_path):

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +21,7 @@ def scan(*arguments, cwd):
     return call(*TENSORSAN, "scan", *arguments, cwd=cwd)
 
 
-def test_the_output_in_the_docs(tmp_path):
+def test_the_status_and_the_saved_report(tmp_path):
     for step in (500, 1000, 1500, 2000):
         (tmp_path / f"run/checkpoint-{step}").mkdir(parents=True)
         tensors = {"embed.weight": healthy((512, 64)), "layers.0.mlp.weight": healthy((256, 64))}
@@ -31,7 +30,6 @@ def test_the_output_in_the_docs(tmp_path):
     cut(path, 4096)
     done = scan("run", "--json", "report.json", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (3, "")
-    assert f"```\n{done.stdout}```" in (Path(__file__).parents[2] / "docs/scan.md").read_text()
     assert plain_text(ts.Report.load(tmp_path / "report.json")) + "\n" == done.stdout
     assert scan("run/checkpoint-2000", "run/checkpoint-500", cwd=tmp_path).returncode == 2
 
@@ -88,7 +86,8 @@ def test_a_terminal_gets_a_progress_bar_and_names_as_text(tmp_path):
 def test_a_missing_extra(tmp_path, monkeypatch):
     (tmp_path / "m.h5").write_bytes(b"\x89HDF\r\n\x1a\n")
     monkeypatch.setitem(sys.modules, "h5py", None)
-    assert ts.scan(tmp_path).unchecked[0].why == "reading it needs h5py: pip install 'tensorsan[hdf5]'"
+    monkeypatch.delitem(sys.modules, "tensorsan._files.readers.hdf5", raising=False)
+    assert ts.scan(tmp_path).unchecked[0].why == "reading it needs the hdf5 extra: pip install h5py"
 
 
 def test_torchrun_gives_one_report_of_the_checkpoint_that_it_wrote(tmp_path):

@@ -170,6 +170,14 @@ def test_the_last_of_two_zips_is_not_taken_for_the_file(tmp_path):
     assert ts.scan(tmp_path / "m").unchecked
 
 
+def test_a_zipped_folder_with_a_data_pkl_is_not_taken_for_pytorch_s(tmp_path):
+    np.save(buffer := io.BytesIO(), faulty())
+    with zipfile.ZipFile(tmp_path / "m", "w") as archive:
+        archive.writestr("run/data.pkl", pickle.dumps(healthy()))
+        archive.writestr("run/w.npy", buffer.getvalue())
+    assert_holds(tmp_path / "m", {"run/data.pkl": healthy(), "run/w": faulty()})
+
+
 def test_nothing_that_a_pickle_names_is_imported_or_called(tmp_path, monkeypatch):
     class Caller:
         def __reduce__(self):
@@ -190,7 +198,8 @@ def test_nothing_that_a_pickle_names_is_imported_or_called(tmp_path, monkeypatch
         (1, (4,), (1,), "reaches 4 bytes past its storage"),
         (0, (2,), (2**40,), "past its storage"),
         (3, (4,), (-1,), "no length"),
-        (-1, (1,), (1,), "no length"),
+        (-1, (1,), (1,), "starts before its storage"),
+        (0.5, (1,), (1,), "offset is no number"),
         (0, (2**50, 2**50), (0, 0), "no tensor has the shape"),
         (0, (2, 2), (1,), "no tensor has the shape"),
     ],

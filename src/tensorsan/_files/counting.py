@@ -13,10 +13,10 @@ from typing import NamedTuple
 from tensorsan._census import cpu
 from tensorsan._census.codes import storage_code
 from tensorsan._census.result import unravel
-from tensorsan._files import limits
+from tensorsan._files import errors
 from tensorsan._files.extents import Deferred, Extent
 from tensorsan._files.listing import Tensor
-from tensorsan._files.sources import File, Source
+from tensorsan._files.regions import File, Source
 from tensorsan._views.piece import Index
 
 _PIECE_BYTES = 1 << 20
@@ -139,7 +139,7 @@ def _run(job: Job, buffer: _Buffer, stop: threading.Event) -> Results:
                         return results
                     results.add(number, buffer.census(piece))
         except Exception as error:
-            results.failures[number] = limits.cause_of(error)
+            results.failures[number] = errors.cause_of(error)
             buffer.release()
     return results
 
@@ -185,5 +185,5 @@ class _Buffer:
         self._begin = self._end = self._reader.seek(begin)
         while self._end < end:
             if not (received := self._reader.readinto(room[self._end - begin :])):
-                raise limits.cut_short(end - self._end)
+                raise errors.cut_short(end - self._end)
             self._end += received

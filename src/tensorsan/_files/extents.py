@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tensorsan._files import limits
-from tensorsan._files.sources import Region, Source
+from tensorsan._files import errors, limits
+from tensorsan._files.regions import Region, Source
 from tensorsan._views.piece import Index
 from tensorsan._views.stored import Storage, storage
-from tensorsan._views.view import MAX_AXES, dense_strides
+from tensorsan._views.strided import MAX_AXES, dense_strides
 from tensorsan.formats import Format
 
 _MAX_VALUES = 1 << 56
@@ -62,18 +62,18 @@ class Deferred(NamedTuple):
 def stored_as(
     format: Format, big_endian: bool = False, *, packed: bool = True, negated: tuple[bool, bool] = (False, False)
 ) -> Storage:
-    return storage(format, 1, packed and format.bits < 8, big_endian and format.part_bits > 8, negated)
+    return storage(format, 1, packed and format.bits < 8, big_endian and format._part_bits > 8, negated)
 
 
 def as_index(numbers: Any, what: str = "shape") -> Index:
     """Accept only what a kernel can take for a shape or for strides."""
     if type(numbers) not in (list, tuple):
-        raise limits.damaged(f"a tensor's {what} is not a list")
+        raise errors.damaged(f"a tensor's {what} is not a list")
     if len(numbers) > MAX_AXES:
         limits.within(MAX_AXES, len(numbers), "axes")
     for number in numbers:
         if type(number) is not int or not 0 <= number < _MAX_VALUES:
-            raise limits.damaged(f"a tensor's {what} holds something that is no length")
+            raise errors.damaged(f"a tensor's {what} holds something that is no length")
     return tuple(numbers)
 
 
@@ -85,7 +85,7 @@ def dense(region: Region, stored: Storage, shape: Index, origin: Index | None = 
     """Values in row-major order, from the start of the region."""
     strides, span = _dense_layout(shape, stored.value_bits)
     if span > 8 * region.size:
-        raise limits.damaged(
+        raise errors.damaged(
             f"a tensor of shape {list(shape)} needs {(span + 7) // 8:,} bytes, but has {region.size:,}"
         )
     return Extent(region.source, 8 * region.start, stored, shape, strides, span, origin)
@@ -97,17 +97,17 @@ def strided(region: Region, stored: Storage, shape: Index, strides: Index, offse
         return dense(region, stored, shape)
     span = _strided_span(shape, strides, stored.value_bits)
     if offset < 0:
-        raise limits.damaged("a tensor starts before its storage")
+        raise errors.damaged("a tensor starts before its storage")
     if offset + span > 8 * region.size:
         beyond = (offset + span + 7) // 8 - region.size
-        raise limits.damaged(f"a tensor of shape {list(shape)} reaches {beyond:,} bytes past its storage")
+        raise errors.damaged(f"a tensor of shape {list(shape)} reaches {beyond:,} bytes past its storage")
     return Extent(region.source, 8 * region.start + offset, stored, shape, strides, span)
 
 
 @lru_cache(1024)
 def _strided_span(shape: Index, strides: Index, bits: int) -> int:
     if len(shape) != len(strides) or min(strides, default=0) < 0 or math.prod(shape) >= _MAX_VALUES:
-        raise limits.damaged(f"no tensor has the shape {list(shape)} with those strides")
+        raise errors.damaged(f"no tensor has the shape {list(shape)} with those strides")
     span, visited = bits, 1
     for length, stride in zip(shape, strides, strict=True):
         span += (length - 1) * stride

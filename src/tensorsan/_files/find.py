@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 
-from tensorsan._files import kinds, limits, names
+from tensorsan._files import errors, kinds, limits, names
 from tensorsan._files.listing import Listing
 from tensorsan._files.series import step_in
 from tensorsan._report import Note
@@ -16,7 +16,7 @@ from tensorsan._report import Note
 _HUB = "hf://"
 # A folder that holds a file of such a name is one checkpoint, and is read as a whole.
 _FOLDER_READERS = {
-    "orbax": re.compile(r"manifest\.ocdbt|_METADATA|\.zarray|ocdbt\.process_\d+"),
+    "orbax": re.compile(r"manifest\.ocdbt|_METADATA|\.zarray|zarr\.json|ocdbt\.process_\d+"),
     "distributed": re.compile(r".*\.distcp|\.metadata"),
 }
 _NO_CHECKPOINT = "no checkpoint is in this folder"
@@ -88,8 +88,8 @@ class Survey:
         try:
             limits.within(limits.NESTING, len(around), "folders inside each other")
             entries = sorted(os.listdir(folder), key=names.in_number_order)
-        except (OSError, limits.UnreadableError) as error:
-            self._listing(folder).fail(limits.cause_of(error))
+        except (OSError, errors.UnreadableError) as error:
+            self._listing(folder).fail(errors.cause_of(error))
             return True
         found = False
         if reader := next((name for name, sign in _FOLDER_READERS.items() if any(map(sign.fullmatch, entries))), None):
@@ -123,7 +123,7 @@ class Survey:
         try:
             kinds.read_file(listing)
         except Exception as error:
-            why = limits.cause_of(error)
+            why = errors.cause_of(error)
             if isinstance(error, FileNotFoundError) and os.path.islink(path):
                 why = f"a link to {os.readlink(path)}, which does not exist"
             if not required and _is_harmless(path, error, named):

@@ -6,7 +6,7 @@ import glob
 import os
 import re
 
-from tensorsan._files.limits import UnreadableError, require
+from tensorsan._files.errors import UnreadableError, require
 
 _ADDRESS = re.compile(r"(hf://([^/@]+/[^/@]+)(?:@([^/]+))?)(?:/(.*?))?/?")
 

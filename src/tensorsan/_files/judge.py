@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import fnmatch
 import math
 import re
-from collections.abc import Iterable
 
 from tensorsan import formats
-from tensorsan._errors import TensorsanError
+from tensorsan._files.errors import WrongCallError
+from tensorsan._files.patterns import Patterns
 from tensorsan._report import Finding, Ignored, Note, Origin, StoredTensor, Symptom, Values
 from tensorsan.formats import Format
 
@@ -24,29 +23,6 @@ _FIX = (
     "Use an earlier checkpoint, or mend how this one was saved or converted. "
     "If the values are meant, as in a mask, name the tensor with --allow."
 )
-
-
-class WrongCallError(TensorsanError, ValueError):
-    pass
-
-
-class Patterns:
-    """Shell patterns for tensors' names. One also matches whatever lies below the name that it matches."""
-
-    def __init__(self, patterns: str | Iterable[str]) -> None:
-        self._each = {
-            text: re.compile("|".join(map(fnmatch.translate, (text, f"{text}[./]*"))) + rf"|{re.escape(text)}\Z")
-            for text in ([patterns] if isinstance(patterns, str) else patterns)
-        }
-
-    def __bool__(self) -> bool:
-        return bool(self._each)
-
-    def match(self, name: str) -> bool:
-        return any(pattern.match(name) for pattern in self._each.values())
-
-    def unused(self, names: list[str]) -> list[str]:
-        return [text for text, pattern in self._each.items() if not any(map(pattern.match, names))]
 
 
 class Judge:
@@ -108,6 +84,6 @@ def _is_bookkeeping(name: str) -> bool:
 def _first_to_overflow(format: Format) -> float:
     """A cast rounds to nearest, so it overflows only from half a step past the end. A tie goes to the even pattern."""
     halfway = (
-        format.max + (format.value(format.max_pattern + 1) - format.max) / 2 if format.part_bits < 64 else math.inf
+        format.max + (format._value(format._max_pattern + 1) - format.max) / 2 if format._part_bits < 64 else math.inf
     )
-    return halfway if format.max_pattern % 2 else math.nextafter(halfway, math.inf)
+    return halfway if format._max_pattern % 2 else math.nextafter(halfway, math.inf)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from importlib import import_module
 
-from tensorsan._files import limits, names
+from tensorsan._files import errors, limits, names
 from tensorsan._files.listing import Listing
-from tensorsan._files.sources import Region
+from tensorsan._files.regions import Region
 
 _HEAD_BYTES = 4096
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"
@@ -46,17 +46,14 @@ _IMPOSTORS = (
 )
 
 
-class NotACheckpointError(limits.UnreadableError):
+class NotACheckpointError(errors.UnreadableError):
     def __init__(self, head: bytes) -> None:
         super().__init__(next(why for pattern, why in _IMPOSTORS if re.match(pattern, head, re.DOTALL)))
-        self.is_pointer = bool(re.match(_LFS_POINTER, head))
-        self.is_stand_in = self.is_pointer or bool(re.match(_WEB_PAGE, head))
-        """Whether it is something else even where raw numbers are expected."""
         self._head = head
 
     def matters(self, path: str) -> bool:
         """Whether to report it of a file that nobody named."""
-        has_weights = self.is_pointer or any(re.match(each, self._head, re.DOTALL) for each in (_FLAX, _OLD_PICKLE))
+        has_weights = any(re.match(each, self._head, re.DOTALL) for each in (_LFS_POINTER, _FLAX, _OLD_PICKLE))
         return names.promises_weights(path) or (has_weights and not names.is_companion(path))
 
     def doubt(self, path: str, size: int) -> str | None:
@@ -67,6 +64,13 @@ class NotACheckpointError(limits.UnreadableError):
 
     def may_hold_numbers(self, path: str) -> bool:
         return not names.is_companion(path) and not re.match(_TEXT, self._head)
+
+
+def refuse_stand_in(region: Region) -> None:
+    """For a file of raw numbers, which may start with anything but what a failed download leaves."""
+    head = region.head(64)
+    if re.match(_LFS_POINTER, head) or re.match(_WEB_PAGE, head):
+        raise NotACheckpointError(head)
 
 
 def reader_of(head: bytes) -> str | None:

@@ -6,27 +6,26 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from tensorsan._files import limits
+from tensorsan._files import errors, limits
 from tensorsan._files.extents import Deferred, Extent
-from tensorsan._files.sources import File
+from tensorsan._files.regions import File
 from tensorsan._report import Note, Unchecked
 from tensorsan._views.piece import Index
 
 _MOST_NOTES = 1000
 
 
+@dataclass(slots=True, eq=False)
 class Tensor:
-    __slots__ = ("dtype", "file", "name", "parts", "place", "shape")
-
-    def __init__(self, file: str, name: str, dtype: str, shape: Index, parts: Sequence[Extent | Deferred]) -> None:
-        self.file = file
-        self.name = name
-        self.dtype = dtype
-        self.shape = shape
-        self.parts = parts
-        self.place: Callable[[Index], Index] | None = None
-        """If the parts hold only the scales of blocks: from a scale's index to that of its block's first value."""
+    file: str
+    name: str
+    dtype: str
+    shape: Index
+    parts: Sequence[Extent | Deferred]
+    first_of_block: Callable[[Index], Index] | None
+    """If the parts hold only the scales of blocks: from a scale's index to that of its block's first value."""
 
 
 class Listing:
@@ -52,16 +51,22 @@ class Listing:
             self.files[path] = File(path)
         return self.files[path]
 
-    def add(self, name: str, extent: Extent) -> Tensor:
-        return self.add_parts(name, extent.storage.format.name, extent.shape, (extent,))
+    def add(self, name: str, extent: Extent) -> None:
+        self.add_parts(name, extent.storage.format.name, extent.shape, (extent,))
 
-    def add_parts(self, name: str, dtype: str, shape: Index, parts: Sequence[Extent | Deferred]) -> Tensor:
+    def add_parts(
+        self,
+        name: str,
+        dtype: str,
+        shape: Index,
+        parts: Sequence[Extent | Deferred],
+        first_of_block: Callable[[Index], Index] | None = None,
+    ) -> None:
         if len(self.tensors) >= limits.TENSORS or len(name) > limits.NAME_LENGTH:
             self.expect(len(self.tensors) + 1)
             limits.within(limits.NAME_LENGTH, len(name), "characters in a name")
         name = name or os.path.splitext(os.path.basename(self.path))[0]
-        self.tensors.append(tensor := Tensor(self.shown, name, dtype, shape, parts))
-        return tensor
+        self.tensors.append(Tensor(self.shown, name, dtype, shape, parts, first_of_block))
 
     def expect(self, tensors: int) -> None:
         limits.within(limits.TENSORS, tensors, "tensors in a file")
@@ -89,13 +94,12 @@ class Listing:
     def survive(self, error: Exception, name: str | None) -> None:
         if name is not None and (len(self.unchecked) >= _MOST_NOTES or len(self.tensors) >= limits.TENSORS):
             raise error
-        self.fail(limits.cause_of(error), name)
+        self.fail(errors.cause_of(error), name)
 
     def unpacks(self, size: int, stored: int | None = None) -> None:
         """Account for bytes that a decoder will make, before it makes any."""
         self._unpacked += size
-        stored = stored or sum(file.size for file in self.files.values())
-        limits.within(limits.UNPACKED_BYTES + limits.UNPACKED_RATIO * stored, self._unpacked, "bytes once unpacked")
+        limits.unpacked(self._unpacked, stored or sum(file.size for file in self.files.values()))
 
 
 def joined(prefix: str, name: object) -> str:

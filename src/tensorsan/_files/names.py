@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from tensorsan._files.limits import UnreadableError
+from tensorsan._files.errors import UnreadableError
 
 # A reader is chosen by content. The name only decides whether a file that no reader takes is worth an error.
 _WEIGHTS = re.compile(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tensorsan import formats
 from tensorsan._files.extents import Extent, stored_as
 from tensorsan._files.listing import Tensor
-from tensorsan._views.view import dense_strides
+from tensorsan._views.strided import dense_strides
 
 _BITSANDBYTES = ".quant_state.bitsandbytes__"
 # The ending of a tensor of scales, those that its values may have, and whether the name is proof without them.

@@ -7,11 +7,13 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from tensorsan._files import counting, quantized, series
+from tensorsan._files import counting, divergence, quantized, series
+from tensorsan._files.errors import WrongCallError
 from tensorsan._files.find import Survey
-from tensorsan._files.judge import Judge, Patterns, WrongCallError
+from tensorsan._files.judge import Judge
 from tensorsan._files.listing import Listing, Tensor
 from tensorsan._files.names import in_number_order
+from tensorsan._files.patterns import Patterns
 from tensorsan._report import Note, Report, StoredTensor, Unchecked
 from tensorsan._report.scan import Checkpoint, Scan, last_healthy
 
@@ -93,10 +95,10 @@ class Plan:
             # What was read of a tensor can show that it is bad, but not that it is good.
             if first is None and number in results.failures:
                 continue
-            if first is not None and tensor.place:
-                first = tensor.place(first)
+            if first is not None and tensor.first_of_block:
+                first = tensor.first_of_block(first)
             row = StoredTensor(tensor.file, tensor.name, tensor.dtype, tensor.shape, *counts, first, first is None)  # type: ignore[arg-type,call-arg]
-            self._judge.judge(row, steps.get(tensor.file), tensor.place is not None)
+            self._judge.judge(row, steps.get(tensor.file), tensor.first_of_block is not None)
             yield row
 
     def _checkpoints(
@@ -109,13 +111,18 @@ class Plan:
             unfinished.add(member.path)
             if not any(listing.unchecked for listing in member.listings):
                 warnings.append(Note(f"it may be unfinished: {sign}", shown(member.path)))
+        diverging = {member.path: sign for member, sign in divergence.diverging(run, rows)}
+        if first := next(iter(diverging), None):
+            warnings.append(Note(f"the weights are diverging: {diverging[first]}", shown(first)))
 
         def verdict(member: series.Member) -> str:
             files = {listing.shown for listing in member.listings}
             if files & bad:
                 return "findings"
             unread = any(listing.unchecked for listing in member.listings) or not files & read
-            return "incomplete" if unread or member.path in unfinished else "clean"
+            if unread or member.path in unfinished:
+                return "incomplete"
+            return "diverging" if member.path in diverging else "clean"
 
         return [Checkpoint(shown(member.path), member.step, verdict(member)) for member in run]
 

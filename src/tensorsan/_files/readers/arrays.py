@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,18 +14,21 @@ from tensorsan import formats
 from tensorsan._files import limits
 from tensorsan._files.extents import Extent, stored_as, strided
 from tensorsan._files.listing import Listing, joined
-from tensorsan._files.sources import Region, decoded
+from tensorsan._files.regions import Region, decoded
 from tensorsan._views.piece import Index
-from tensorsan._views.view import dense_strides
+from tensorsan._views.strided import dense_strides
 from tensorsan.formats import Format
 
 Type = np.dtype[Any] | Format
 """A Format stands for one of ml_dtypes' types, which give a byte to each value of under 8 bits."""
-Block = tuple[Region, Index, Index | None]
-"""Where a box of an array's values lies, its shape, and the index at which it starts."""
+Block = tuple[Region, Index, Index]
+"""Where a box of an array's values lies, its shape, and the index at which it starts. It may overhang the array."""
+
+LARGE_CHUNK_BYTES = 8 << 20
+"""A library decodes a chunk whole, so one of more bytes is decoded here, in pieces, if its codec allows."""
 
 _TEXT_AND_TIME = "SUTmM"
-_BLOCK_BYTES = 4 << 20
+_BOX_BYTES = 4 << 20
 
 
 def item_bytes(dtype: Type) -> int:
@@ -33,7 +36,7 @@ def item_bytes(dtype: Type) -> int:
 
 
 def add_array(listing: Listing, name: str, region: Region, dtype: Type, shape: Index, fortran: bool = False) -> None:
-    add_blocks(listing, name, [(region, shape, None)], dtype, shape, fortran)
+    add_blocks(listing, name, [(region, shape, (0,) * len(shape))], dtype, shape, fortran)
 
 
 def add_blocks(
@@ -46,8 +49,8 @@ def add_blocks(
         parts: list[Extent] = []
         for region, box, origin in blocks:
             strides = dense_strides(box[::-1], bits)[::-1] if fortran else dense_strides(box, bits)
-            extent = strided(region, stored, box + inner, strides + inner_strides, offset)
-            parts.append(extent._replace(origin=origin and origin + (0,) * len(inner)))
+            extent = strided(region, stored, _inside(shape, box, origin) + inner, strides + inner_strides, offset)
+            parts.append(extent._replace(origin=origin + (0,) * len(inner)))
         listing.add_parts(field, format.name, shape + inner, parts)
 
 
@@ -79,13 +82,23 @@ def boxes(shape: Index, chunk: Index, item: int, read: Callable[[tuple[slice, ..
     limits.within(limits.CHUNK_BYTES, math.prod(chunk) * item, "bytes in a compressed chunk")
     box = [max(min(length, side), 1) for length, side in zip(shape, chunk, strict=True)]
     for axis in reversed(range(len(shape))):
-        box[axis] = max(min(box[axis] * max(_BLOCK_BYTES // (math.prod(box) * item), 1), shape[axis]), 1)
+        box[axis] = max(min(box[axis] * max(_BOX_BYTES // (math.prod(box) * item), 1), shape[axis]), 1)
     blocks: list[Block] = []
-    for origin in itertools.product(*(range(0, length, side) for length, side in zip(shape, box, strict=True))):
-        sides = tuple(min(side, length - at) for at, side, length in zip(origin, box, shape, strict=True))
+    for origin in origins(shape, box):
+        sides = _inside(shape, box, origin)
         slices = tuple(slice(at, at + side) for at, side in zip(origin, sides, strict=True))
         blocks.append((decoded(partial(_bytes_of, read, slices), math.prod(sides) * item), sides, origin))
     return blocks
+
+
+def origins(shape: Index, box: Sequence[int]) -> Iterator[Index]:
+    """The first index of each of the boxes that cover an array."""
+    return itertools.product(*(range(0, length, side) for length, side in zip(shape, box, strict=True)))
+
+
+def _inside(shape: Index, box: Sequence[int], origin: Index) -> Index:
+    """The shape of the part of a box that lies in the array."""
+    return tuple(min(side, length - at) for length, side, at in zip(shape, box, origin, strict=True))
 
 
 def _bytes_of(read: Callable[[tuple[slice, ...]], Any], slices: tuple[slice, ...]) -> Iterator[Any]:

@@ -10,11 +10,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tensorsan import formats
-from tensorsan._files import kinds, limits, names
+from tensorsan._files import errors, kinds, limits, names
 from tensorsan._files.extents import Deferred, Extent, as_index
 from tensorsan._files.listing import Listing, joined
+from tensorsan._files.readers import compression
 from tensorsan._files.readers.unpickling import Object, load
-from tensorsan._files.sources import Region, decoded
+from tensorsan._files.regions import Region, decoded
 from tensorsan._views.piece import Index
 
 # The metadata of a checkpoint from thousands of ranks is far larger than any other pickle.
@@ -37,7 +38,7 @@ def read(listing: Listing) -> None:
     # Saved without collectives, each rank has metadata of its own.
     indexes = [entry for entry in entries if entry.endswith(".metadata")]
     if not indexes:
-        raise limits.UnreadableError("it has no .metadata, which is written last: the save did not finish")
+        raise errors.UnreadableError("it has no .metadata, which is written last: the save did not finish")
     stored = 0
     for entry in entries:
         if entry.endswith(".distcp") and os.path.isfile(path := os.path.join(listing.path, entry)):
@@ -50,7 +51,7 @@ def read(listing: Listing) -> None:
     for index in indexes:
         region = listing.file(os.path.join(listing.path, index)).whole()
         if kinds.reader_of(head := region.head(64)) != "pickled":
-            raise limits.UnreadableError(f"{index}: {kinds.NotACheckpointError(head)}")
+            raise errors.UnreadableError(f"{index}: {kinds.NotACheckpointError(head)}")
         with region.open() as cursor:
             metadata = load(cursor, lambda _: None, limits.PICKLE_INSTRUCTIONS + stored // _DATA_BYTES_PER_INSTRUCTION)
         fields = metadata.fields()
@@ -89,28 +90,28 @@ def _chunks(listing: Listing, places: list[tuple[_Fields, _Fields]]) -> dict[str
     ends: dict[str, int] = {}
     for key, place in places:
         if type(place["relative_path"]) is not str or type(key["fqn"]) is not str:
-            raise limits.damaged("its .metadata names a chunk or a file with something that is no name")
+            raise errors.damaged("its .metadata names a chunk or a file with something that is no name")
         ends[place["relative_path"]] = max(ends.get(place["relative_path"], 0), sum(_range(place)))
     files: dict[str, Region] = {}
     for name, end in ends.items():
         with listing.reading(name):
             path = names.beside(os.path.join(listing.path, ".metadata"), name)
             if not os.path.lexists(path):
-                raise limits.UnreadableError("a missing shard")
+                raise errors.UnreadableError("a missing shard")
             region = listing.file(path).whole()
-            if end > region.size and (impostor := kinds.NotACheckpointError(region.head(64))).is_stand_in:
-                raise impostor
+            if end > region.size:
+                kinds.refuse_stand_in(region)
             if kinds.reader_of(region.head(64)) == "safetensors":
-                raise limits.UnreadableError("it holds safetensors, not the chunks of .metadata; scan a copy by itself")
+                raise errors.UnreadableError("it holds safetensors, not the chunks of .metadata; scan a copy by itself")
             files[name] = region
             if end > region.size:
-                raise limits.cut_short(end - region.size, exact=True)
+                raise errors.cut_short(end - region.size, exact=True)
     chunks: dict[str, dict[Index, _Slice | None]] = {}
     for key, place in places:
         file, (offset, length) = files.get(place["relative_path"]), _range(place)
         transforms = place.get("transform_descriptors") or []
         if any(type(each) is not str or not each.startswith("stream.zstd/") for each in transforms):
-            raise limits.UnreadableError("its chunks are encoded by an extension that is unknown to tensorsan")
+            raise errors.UnreadableError("its chunks are encoded by an extension that is unknown to tensorsan")
         found = (file.part(offset, length), bool(transforms)) if file and offset + length <= file.size else None
         chunks.setdefault(key["fqn"], {})[_size(key.get("offset"))] = found
     return chunks
@@ -121,14 +122,16 @@ def _add(listing: Listing, name: str, copy: _Copy) -> None:
     present = {origin: chunk for origin, chunk in chunks.items() if chunk}
     if "size" not in description:
         if not chunks:
-            raise limits.damaged("no file holds it")
-        for region, compressed in present.values():
-            kinds.read(_unpacked(region) if compressed else region, listing, name)
+            raise errors.damaged("no file holds it")
+        for chunk in present.values():
+            kinds.read(_unpacked(*chunk), listing, name)
         return
     shape, properties = _size(description["size"]), description["properties"].state
     dtype = (properties[0] if type(properties) is tuple else properties.fields()["dtype"]).name
+    # A part of no bytes would never be looked at.
     parts = [
-        Deferred(chunk[0].size, partial(_extents, listing, chunk, origin, shape)) for origin, chunk in present.items()
+        Deferred(chunk[0].size or 1, partial(_extents, listing, chunk, origin, shape))
+        for origin, chunk in present.items()
     ]
     if len(present) < len(chunks):
         parts.append(Deferred(1, _absent))
@@ -136,32 +139,32 @@ def _add(listing: Listing, name: str, copy: _Copy) -> None:
 
 
 def _absent() -> list[Extent]:
-    raise limits.UnreadableError("a chunk lies in a shard that is missing or cut short")
+    raise errors.UnreadableError("a chunk lies in a shard that is missing or cut short")
 
 
 def _extents(owner: Listing, chunk: _Slice, origin: Index, shape: Index) -> list[Extent]:
-    region, compressed = chunk
     listing = Listing(owner.path)
-    kinds.read(_unpacked(region) if compressed else region, listing, "")
+    kinds.read(_unpacked(*chunk), listing, "")
     if listing.unchecked:
-        raise limits.UnreadableError(listing.unchecked[0].why)
+        raise errors.UnreadableError(listing.unchecked[0].why)
     extents = [part for tensor in listing.tensors for part in tensor.parts if isinstance(part, Extent)]
     if len(extents) != 1 or len(origin) != len(shape):
-        raise limits.damaged("a chunk is not the one tensor that .metadata says")
+        raise errors.damaged("a chunk is not the one tensor that .metadata says")
     return [extents[0]._replace(origin=origin + (0,) * (len(extents[0].shape) - len(origin)))]
 
 
-def _unpacked(region: Region) -> Region:
-    zstandard = limits.require("zstandard", "zstd")
+def _unpacked(region: Region, compressed: bool) -> Region:
+    if not compressed:
+        return region
 
     def blocks() -> Iterator[bytes]:
         with region.open() as cursor:
-            yield from zstandard.ZstdDecompressor().read_to_iter(cursor, write_size=1 << 20)
+            yield from compression.unzstd(cursor, "zstd")
 
     size = 0
     for block in blocks():
         size += len(block)
-        limits.within(limits.UNPACKED_BYTES + limits.UNPACKED_RATIO * region.size, size, "bytes once unpacked")
+        limits.unpacked(size, region.size)
     return decoded(blocks, size)
 
 

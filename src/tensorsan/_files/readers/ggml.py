@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from tensorsan import formats
 from tensorsan._files.extents import Extent, dense, stored_as, strided
-from tensorsan._files.sources import Region, decoded
+from tensorsan._files.regions import Region, decoded
 from tensorsan._views.piece import Index
-from tensorsan._views.view import dense_strides
+from tensorsan._views.strided import dense_strides
 
 
 class Type(NamedTuple):

@@ -7,11 +7,11 @@ import struct
 from typing import Any
 
 from tensorsan import formats
-from tensorsan._files import limits, names
+from tensorsan._files import errors, limits, names
 from tensorsan._files.extents import as_index, dense, stored_as
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers import ggml
-from tensorsan._files.sources import Cursor, Region
+from tensorsan._files.regions import Cursor, Region
 from tensorsan._views.piece import Index
 from tensorsan.layout import align_up
 
@@ -31,7 +31,7 @@ def read(region: Region, listing: Listing, name: str) -> None:
         entries = [header.tensor() for _ in range(tensors)]
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
-            raise limits.damaged(f"its alignment, {alignment}, is not a power of two")
+            raise errors.damaged(f"its alignment, {alignment}, is not a power of two")
         data = align_up(cursor.tell(), alignment)
     for key, value in metadata.items():
         if isinstance(value, float):
@@ -44,15 +44,15 @@ def read(region: Region, listing: Listing, name: str) -> None:
             exact = False
             continue
         if (shape[-1] if shape else 1) % kind.values:
-            raise limits.damaged(f"the rows of {key} do not fill whole blocks of {kind.name}")
+            raise errors.damaged(f"the rows of {key} do not fill whole blocks of {kind.name}")
         if data + offset < end:
-            raise limits.damaged(f"{key} overlaps the tensor before it")
+            raise errors.damaged(f"{key} overlaps the tensor before it")
         size = math.prod(shape) // kind.values * kind.bytes
         end = data + offset + size
         if end <= region.size:
             _add(listing, joined(name, key), region.part(data + offset, size), kind, shape, header.order == ">")
     if end > region.size:
-        raise limits.cut_short(end - region.size, exact=exact and not end % alignment)
+        raise errors.cut_short(end - region.size, exact=exact and not end % alignment)
 
 
 def _add(listing: Listing, name: str, region: Region, kind: ggml.Type, shape: Index, big_endian: bool) -> None:
@@ -60,8 +60,7 @@ def _add(listing: Listing, name: str, region: Region, kind: ggml.Type, shape: In
         listing.add(name, dense(region, stored_as(formats.get(kind.format), big_endian), shape))
         return
     scales = ggml.scales_of(region, kind, (*shape[:-1], shape[-1] // kind.values), big_endian)
-    tensor = listing.add_parts(name, kind.name, shape, [scales])
-    tensor.place = lambda index: (*index[:-2], index[-2] * kind.values)
+    listing.add_parts(name, kind.name, shape, [scales], lambda index: (*index[:-2], index[-2] * kind.values))
 
 
 def _expect_splits(listing: Listing, count: object) -> None:
@@ -79,7 +78,7 @@ class _Header:
         (version,) = cursor.unpack("<4xI")
         self.order = "<" if version & 0xFFFF else ">"
         if (version if self.order == "<" else version >> 24) not in (2, 3):
-            raise limits.UnreadableError(f"its GGUF version is {version}, and tensorsan reads 2 and 3")
+            raise errors.UnreadableError(f"its GGUF version is {version}, and tensorsan reads 2 and 3")
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         limits.within(limits.HEADER_BYTES, self._cursor.tell(), "bytes in a header")
@@ -110,12 +109,13 @@ class _Header:
             self._strings = limits.within(_MOST_STRINGS, self._strings + count, "strings in a header")
             self._skip_strings(count)
         elif kind == _ARRAY:
+            # An inner array takes about as long to step over as 16 strings.
             self._strings = limits.within(_MOST_STRINGS, self._strings + 16 * count, "strings in a header")
             for _ in range(count):
                 inner, length = self.unpack("IQ")
                 self._skip(inner, length, depth + 1)
         else:
-            raise limits.damaged(f"its header has a value of the unknown type {kind}")
+            raise errors.damaged(f"its header has a value of the unknown type {kind}")
 
     def _skip_strings(self, count: int) -> None:
         length_at = struct.Struct(self.order + "Q").unpack_from

@@ -8,11 +8,11 @@ import math
 import numpy as np
 
 from tensorsan import formats
-from tensorsan._files import limits
+from tensorsan._files import errors, limits
 from tensorsan._files.extents import as_index
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers import arrays
-from tensorsan._files.sources import Region
+from tensorsan._files.regions import Region
 
 _HEADER_BYTES = 1 << 18
 
@@ -24,7 +24,7 @@ def read(region: Region, listing: Listing, name: str) -> None:
         if not region.size:
             return
         if region.head(6) != b"\x93NUMPY":
-            raise limits.damaged(f"{region.size:,} bytes follow its array")
+            raise errors.damaged(f"{region.size:,} bytes follow its array")
     listing.expect(limits.TENSORS + 1)
 
 
@@ -42,7 +42,7 @@ def _read_array(region: Region, listing: Listing, name: str) -> Region:
         shape, fortran, descr = as_index(header["shape"]), bool(header["fortran_order"]), header["descr"]
         dtype: arrays.Type = formats.get("float8_e5m2") if descr == "<f1" else np.lib.format.descr_to_dtype(descr)
     except (SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError):
-        raise limits.damaged("its header does not describe an array") from None
+        raise errors.damaged("its header does not describe an array") from None
     if isinstance(dtype, np.dtype) and dtype.hasobject:
         from tensorsan._files.readers import pickled
 
@@ -50,6 +50,6 @@ def _read_array(region: Region, listing: Listing, name: str) -> Region:
         return data.after(data.size)
     size = math.prod(shape) * arrays.item_bytes(dtype)
     if size > data.size:
-        raise limits.cut_short(size - data.size, exact=True)
+        raise errors.cut_short(size - data.size, exact=True)
     arrays.add_array(listing, name, data.part(0, size), dtype, shape, fortran)
     return data.after(size)

@@ -11,11 +11,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensorsan import formats
-from tensorsan._files import kinds, limits
+from tensorsan._files import errors, kinds, limits
 from tensorsan._files.extents import as_index, dense, stored_as, strided
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers.unpickling import Global, Object, Text
-from tensorsan._files.sources import Region, decoded, in_memory
+from tensorsan._files.regions import Region, decoded, in_memory
 from tensorsan._views.piece import Index
 from tensorsan._views.stored import Storage
 from tensorsan.formats import Format
@@ -90,7 +90,7 @@ class Walk:
         if first and name != first and self._aliases <= _MOST_ALIASES:
             for tensor in self.listing.tensors[start:end]:
                 alias = joined(name, tensor.name[len(first) + 1 :])
-                self.listing.add_parts(alias, tensor.dtype, tensor.shape, tensor.parts).place = tensor.place
+                self.listing.add_parts(alias, tensor.dtype, tensor.shape, tensor.parts, tensor.first_of_block)
 
     def _inside(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
         limits.within(limits.NAME_LENGTH, len(name), "characters in a name")
@@ -129,19 +129,17 @@ class Walk:
         region, format = self._storage_of(storage)
         if dtype is not None:
             format = _format_of(dtype.name)
-        marks = flags.fields() if type(flags) is Object else {}
-        negated = bool(marks.get("neg")), bool(marks.get("neg")) != bool(marks.get("conj"))
-        stored, shape, strides = _layout(
-            format, as_index(shape), as_index(strides, "strides"), self._big_endian, negated
-        )
-        offset = as_index((offset,), "offset")[0] * max(format.bits, 8)
-        self.listing.add(name, strided(region, stored, shape, strides, offset))
+        shape, strides = as_index(shape), as_index(strides, "strides")
+        stored, shape, strides = _layout(format, shape, strides, self._big_endian, _negated(flags))
+        if type(offset) is not int:
+            raise errors.damaged("a tensor's offset is no number")
+        self.listing.add(name, strided(region, stored, shape, strides, offset * max(format.bits, 8)))
 
     def _storage_of(self, storage: Any) -> tuple[Region, Format]:
         if type(storage) is StorageRef:
             region = self._storage(storage.key)
             if region.size < storage.bytes:
-                raise limits.cut_short(storage.bytes - region.size, exact=True)
+                raise errors.cut_short(storage.bytes - region.size, exact=True)
             return region.after(storage.start * storage.format.bits // 8) if storage.start else region, storage.format
         # Outside torch.save, a storage is pickled as a legacy file of its own.
         if type(storage) is Object and storage.name == "_load_from_bytes" and (data := bytes_in(storage.arguments[0])):
@@ -150,7 +148,7 @@ class Walk:
             kinds.read(data, inner, "")
             ((source, start, stored, _, _, span, _),) = inner.tensors[0].parts  # type: ignore[misc]
             return Region(source, start // 8, span // 8), stored.format
-        raise limits.damaged("a tensor has no storage")
+        raise errors.damaged("a tensor has no storage")
 
     def _plain(self, made: Object, name: str) -> None:
         storage, offset, shape, strides, *rest = made.arguments
@@ -222,6 +220,14 @@ def _layout(
     return stored_as(format, big_endian, negated=negated), shape, strides
 
 
+def _negated(flags: Any) -> tuple[bool, bool]:
+    """Whether the real and the imaginary part are stored with the opposite sign."""
+    if type(flags) is not Object:
+        return False, False
+    negative, conjugate = (bool(flags.fields().get(flag)) for flag in ("neg", "conj"))
+    return negative, negative != conjugate
+
+
 def _format_of(dtype: str) -> Format:
     """PyTorch's narrow integers and raw bits take whole bytes."""
     if re.fullmatch(r"u?int[1-7]|bits\w+", dtype):
@@ -229,7 +235,7 @@ def _format_of(dtype: str) -> Format:
     try:
         return formats.get(dtype, "torch")
     except ValueError:
-        raise limits.UnreadableError(f"its type {dtype[:40]} is unknown to tensorsan") from None
+        raise errors.UnreadableError(f"its type {dtype[:40]} is unknown to tensorsan") from None
 
 
 def _is_file(data: Region) -> bool:

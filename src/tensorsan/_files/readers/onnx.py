@@ -8,11 +8,11 @@ import struct
 from functools import partial
 
 from tensorsan import formats
-from tensorsan._files import kinds, limits, names
+from tensorsan._files import errors, kinds, names
 from tensorsan._files.extents import as_index, dense, dense_bytes, stored_as
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers.protobuf import Message, Reader, Value, fixed_values, varint_values
-from tensorsan._files.sources import Region, decoded
+from tensorsan._files.regions import Region, decoded
 from tensorsan._views.piece import Index
 from tensorsan.formats import Format
 
@@ -40,19 +40,14 @@ class _Attribute:
 
 
 class _Tensor:
-    SHAPE, TYPE, FLOATS, INT32S, INT64S, NAME, RAW, DOUBLES, UINT64S, EXTERNAL, LOCATION = (
-        1,
-        2,
-        4,
-        5,
-        7,
-        8,
-        9,
-        10,
-        11,
-        13,
-        14,
-    )
+    SHAPE, TYPE, NAME, RAW, EXTERNAL, LOCATION = 1, 2, 8, 9, 13, 14
+    FLOATS, INT32S, INT64S, DOUBLES, UINT64S = 4, 5, 7, 10, 11
+
+
+class _Others:
+    TRAINING_GRAPHS = 1, 2
+    SPARSE_VALUES = 1
+    ENTRY_KEY, ENTRY_VALUE = 1, 2
 
 
 _STRING = 8
@@ -68,23 +63,24 @@ def read(region: Region, listing: Listing, name: str) -> None:
     with region.open() as cursor:
         model = Reader(cursor).message(region)
         if _Model.GRAPH not in model.fields:
-            raise limits.UnreadableError("a protobuf with no ONNX graph: it is cut short, or in another format")
+            raise errors.UnreadableError("a protobuf with no ONNX graph: it is cut short, or in another format")
         walk = _Walk(listing, name)
         for graph in model.messages(_Model.GRAPH):
             walk.graph(graph)
         for training in model.messages(_Model.TRAINING):
-            for graph in (*training.messages(1), *training.messages(2)):
-                walk.graph(graph)
+            for number in _Others.TRAINING_GRAPHS:
+                for graph in training.messages(number):
+                    walk.graph(graph)
         for function in model.messages(_Model.FUNCTIONS):
             owner = function.text(_Function.NAME)
             for node in function.messages(_Function.NODES):
                 walk.node(node, owner)
             for attribute in function.messages(_Function.DEFAULTS):
-                walk.attribute(attribute, joined(owner, attribute.text(_Attribute.NAME)), False)
+                walk.attribute(attribute, joined(owner, attribute.text(_Attribute.NAME)), constant=False)
         walk.note_short_files()
         # The opsets are written after the graph.
         if model.integer(_Model.IR_VERSION) >= 3 and _Model.OPSETS not in model.fields:
-            raise limits.cut_short(4)
+            raise errors.cut_short(4)
 
 
 class _Walk:
@@ -97,7 +93,7 @@ class _Walk:
         for tensor in graph.messages(_Graph.INITIALIZERS):
             self._tensor(tensor, joined(scope, tensor.text(_Tensor.NAME)))
         for sparse in graph.messages(_Graph.SPARSE_INITIALIZERS):
-            for values in sparse.messages(1):
+            for values in sparse.messages(_Others.SPARSE_VALUES):
                 self._tensor(values, joined(scope, joined(values.text(_Tensor.NAME), "values")))
         for node in graph.messages(_Graph.NODES):
             self.node(node, scope)
@@ -118,24 +114,26 @@ class _Walk:
             for tensor in attribute.messages(number):
                 self._tensor(tensor, name)
         for number in _Attribute.SPARSE_TENSORS:
-            for values in (values for sparse in attribute.messages(number) for values in sparse.messages(1)):
+            for values in (
+                values for sparse in attribute.messages(number) for values in sparse.messages(_Others.SPARSE_VALUES)
+            ):
                 self._tensor(values, joined(name, "values"))
         for number in _Attribute.GRAPHS:
             for graph in attribute.messages(number):
                 self.graph(graph, scope)
         # Classical models keep their weights in lists of floats.
         if floats := attribute.regions(_Attribute.FLOATS):
-            self._typed(name, formats.get("float32"), (sum(each.size for each in floats) // 4,), [*floats], True)
+            self._typed(name, formats.get("float32"), (sum(each.size for each in floats) // 4,), [*floats], fixed=True)
         for value in attribute.regions(_Attribute.FLOAT)[-1:]:
             if constant:
-                self._typed(name, formats.get("float32"), (), [value], True)
+                self._typed(name, formats.get("float32"), (), [value], fixed=True)
             else:
                 self._listing.add_number(joined(self._prefix, name), *struct.unpack("<f", value.head(4)))
         if constant and _Attribute.INTEGER in fields:
-            self._typed(name, formats.get("int64"), (), fields[_Attribute.INTEGER], False)
+            self._typed(name, formats.get("int64"), (), fields[_Attribute.INTEGER], fixed=False)
         if constant and _Attribute.INTEGERS in fields:
             count = sum(map(len, varint_values(fields[_Attribute.INTEGERS], 1)))
-            self._typed(name, formats.get("int64"), (count,), fields[_Attribute.INTEGERS], False)
+            self._typed(name, formats.get("int64"), (count,), fields[_Attribute.INTEGERS], fixed=False)
 
     def _tensor(self, tensor: Message, name: str) -> None:
         if (code := tensor.integer(_Tensor.TYPE)) == _STRING:
@@ -144,13 +142,11 @@ class _Walk:
             try:
                 format = formats.get(code, "onnx")
             except ValueError:
-                raise limits.UnreadableError(f"its type, {code}, is unknown to tensorsan") from None
+                raise errors.UnreadableError(f"its type, {code}, is unknown to tensorsan") from None
             shape, stored = as_index(tensor.integers(_Tensor.SHAPE)), stored_as(format)
             size = dense_bytes(stored, shape)
             if tensor.integer(_Tensor.LOCATION):
-                region = self._external_data(
-                    {each.text(1): each.text(2) for each in tensor.messages(_Tensor.EXTERNAL)}, size
-                )
+                region = self._external_data(tensor, size)
             elif raw := tensor.regions(_Tensor.RAW):
                 region = raw[-1]
             else:
@@ -161,36 +157,38 @@ class _Walk:
                 return
             if region is not None:
                 if region.size != size:
-                    raise limits.damaged(f"it has {region.size:,} bytes, but its shape and type take {size:,}")
+                    raise errors.damaged(f"it has {region.size:,} bytes, but its shape and type take {size:,}")
                 self._listing.add(joined(self._prefix, name), dense(region, stored, shape))
 
     def _typed(self, name: str, format: Format, shape: Index, values: list[Value], fixed: bool) -> None:
+        """Values in a repeated field: floats of a `fixed` width, or else varints."""
         # A varint holds one value of 6 bits, but a whole byte of narrower ones.
         stored = stored_as(format, packed=format.bits != 6)
         size, width = dense_bytes(stored, shape), max(format.bits // 8, 1)
         held = sum(1 if isinstance(value, int) else value.size for value in values)
         if held != size if fixed else held * width < size:
-            raise limits.damaged(f"it does not have the {math.prod(shape):,} values of its shape")
+            raise errors.damaged(f"it does not have the {math.prod(shape):,} values of its shape")
         if fixed and len(values) == 1 and isinstance(values[0], Region):
             region = values[0]
         else:
             region = decoded(partial(fixed_values, values) if fixed else partial(varint_values, values, width), size)
         self._listing.add(joined(self._prefix, name), dense(region, stored, shape))
 
-    def _external_data(self, entries: dict[str, str], size: int) -> Region | None:
+    def _external_data(self, tensor: Message, size: int) -> Region | None:
         """Return None for a fault of the file as a whole, which is noted once."""
+        pairs = tensor.messages(_Tensor.EXTERNAL)
+        entries = {pair.text(_Others.ENTRY_KEY): pair.text(_Others.ENTRY_VALUE) for pair in pairs}
         location = entries.get("location", "")
         if location not in self._external:
             self._external[location] = None
             with self._listing.reading(f"external data {location}"):
                 if self._listing.depth > 1:
-                    raise limits.UnreadableError("it lies in an archive; unpack that first")
+                    raise errors.UnreadableError("it lies in an archive; unpack that first")
                 path = names.beside(self._listing.path, location, raw=True)
                 if not os.path.lexists(path):
-                    raise limits.UnreadableError("the file is missing")
+                    raise errors.UnreadableError("the file is missing")
                 whole = self._listing.file(path).whole()
-                if (impostor := kinds.NotACheckpointError(whole.head(64))).is_stand_in:
-                    raise impostor
+                kinds.refuse_stand_in(whole)
                 self._external[location] = whole
         if (file := self._external[location]) is None:
             return None
@@ -202,4 +200,4 @@ class _Walk:
 
     def note_short_files(self) -> None:
         for location, missing in self._missing.items():
-            self._listing.fail(str(limits.cut_short(missing, exact=True)), f"external data {location}")
+            self._listing.fail(str(errors.cut_short(missing, exact=True)), f"external data {location}")

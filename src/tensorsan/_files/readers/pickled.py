@@ -7,11 +7,11 @@ from functools import cache
 from typing import Any
 
 from tensorsan import formats
-from tensorsan._files import limits
+from tensorsan._files import errors, limits
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers.objects import StorageRef, Walk
 from tensorsan._files.readers.unpickling import Global, Object, load
-from tensorsan._files.sources import Cursor, Region
+from tensorsan._files.regions import Cursor, Region
 from tensorsan.formats import Format
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -73,19 +73,19 @@ def _read_legacy(cursor: Cursor, listing: Listing, name: str) -> None:
     content, references = _load_with_references(cursor)
     keys = load(cursor, _no_storages)
     if type(keys) is not list or any(type(key) is not str for key in keys) or sorted(keys) != sorted(references):
-        raise limits.damaged("its list of storages is not that of its tensors")
+        raise errors.damaged("its list of storages is not that of its tensors")
     missing = cursor.tell() + sum(8 + references[key].bytes for key in keys) - cursor.region.size
     if missing > 0:
-        raise limits.cut_short(missing, exact=True)
+        raise errors.cut_short(missing, exact=True)
     storages = {}
     for key in keys:
         if cursor.unpack("<q") != (references[key].length,):
-            raise limits.damaged(f"the storage {key} has another length than its tensors say")
+            raise errors.damaged(f"the storage {key} has another length than its tensors say")
         storages[key] = cursor.skip(references[key].bytes)
     _list(content, Walk(listing, storages.__getitem__), name)
     # torch.save may be called several times on one open file.
     if rest := cursor.region.size - cursor.tell():
-        raise limits.UnreadableError(f"{rest:,} bytes follow its last storage, and were not read")
+        raise errors.UnreadableError(f"{rest:,} bytes follow its last storage, and were not read")
 
 
 def _load_with_references(cursor: Cursor) -> tuple[Any, dict[str, StorageRef]]:
@@ -118,8 +118,8 @@ def _storage_format(kind: str) -> Format:
     try:
         return formats.get(_STORAGE_FORMATS.get(stem, stem.lower()), "torch")
     except ValueError:
-        raise limits.UnreadableError(f"its type of storage, {kind}, is unknown to tensorsan") from None
+        raise errors.UnreadableError(f"its type of storage, {kind}, is unknown to tensorsan") from None
 
 
 def _no_storages(_: Any) -> Any:
-    raise limits.UnreadableError("its pickle refers to data that is kept somewhere else")
+    raise errors.UnreadableError("its pickle refers to data that is kept somewhere else")

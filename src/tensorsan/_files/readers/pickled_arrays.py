@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from tensorsan import formats
-from tensorsan._files import limits
+from tensorsan._files import errors, limits
 from tensorsan._files.extents import as_index
 from tensorsan._files.readers import arrays
 from tensorsan._files.readers.objects import Walk, bytes_in
 from tensorsan._files.readers.unpickling import Global, Object
-from tensorsan._files.sources import Region, in_memory
+from tensorsan._files.regions import Region, in_memory
 from tensorsan._views.stored import decode
 
 _MOST_FIELDS = 10_000
@@ -28,7 +28,7 @@ def add(walk: Walk, made: Object, name: str) -> None:
     if made.name == "_frombuffer":
         data, dtype, shape, order, *axes = made.arguments
         if axes and axes[0] is not None:
-            raise limits.UnreadableError("its axes are stored in an order that tensorsan does not read")
+            raise errors.UnreadableError("its axes are stored in an order that tensorsan does not read")
         fortran = order == "F"
     else:
         _, shape, dtype, fortran, data, *_ = made.arguments[2] if made.name == "_reconstruct_array" else made.state
@@ -50,7 +50,7 @@ def _add_scalar(walk: Walk, name: str, described: Any, data: Any) -> None:
 def _data(data: Any) -> Region:
     region = in_memory(data.encode("latin-1")) if type(data) is str else bytes_in(data)
     if region is None:
-        raise limits.damaged("an array has no data")
+        raise errors.damaged("an array has no data")
     return region
 
 
@@ -62,14 +62,14 @@ def _dtype(made: Object, visits: list[int]) -> Any:
         return formats.get(code.name)
     _, order, subarray, names, fields, size, *_ = made.state
     if type(code) is not str or type(order) is not str:
-        raise limits.damaged("an array has no type")
+        raise errors.damaged("an array has no type")
     if subarray:
         return np.dtype((_dtype(subarray[0], visits), as_index(subarray[1])))
     if not names:
         return np.dtype(order + code)
     described = fields.fields()
     if any(type(name) is not str for name in names):
-        raise limits.damaged("a field of an array has no name")
+        raise errors.damaged("a field of an array has no name")
     types = [_dtype(described[name][0], visits) for name in names]
     return np.dtype(
         {"names": names, "formats": types, "offsets": [described[name][1] for name in names], "itemsize": size}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tensorsan._files import limits
-from tensorsan._files.sources import Cursor, Region
+from tensorsan._files import errors, limits
+from tensorsan._files.regions import Cursor, Region
 
 _MOST_FIELDS = 10_000_000
 _FIXED_BYTES = {1: 8, 5: 4}
@@ -55,11 +55,11 @@ class Reader:
             self._fields = limits.within(_MOST_FIELDS, self._fields + 1, "fields in a protobuf")
             number, kind = divmod(self._varint(), 8)
             if not number or kind not in (0, 1, 2, 5):
-                raise limits.damaged(f"its protobuf makes no sense at byte {cursor.tell():,}")
+                raise errors.damaged(f"its protobuf makes no sense at byte {cursor.tell():,}")
             value = cursor.skip(_FIXED_BYTES.get(kind) or self._varint()) if kind else self._varint()
             fields.setdefault(number, []).append(value)
         if cursor.tell() > end:
-            raise limits.damaged(f"a field of its protobuf runs past its message's end, at byte {end:,}")
+            raise errors.damaged(f"a field of its protobuf runs past its message's end, at byte {end:,}")
         return Message(self, fields, depth)
 
     def small(self, region: Region) -> bytes:
@@ -83,7 +83,7 @@ class Reader:
             value |= (byte & 0x7F) << shift
             if byte < 0x80:
                 return value & (1 << 64) - 1
-        raise limits.damaged(f"its protobuf has an endless number at byte {self._cursor.tell():,}")
+        raise errors.damaged(f"its protobuf has an endless number at byte {self._cursor.tell():,}")
 
 
 def fixed_values(values: list[Value]) -> Iterator[bytes]:
@@ -106,7 +106,7 @@ def varint_values(values: list[Value], width: int) -> Iterator[bytes]:
             data = np.frombuffer(rest + block, np.uint8)
             ends = np.flatnonzero(data < 0x80) + 1
             if not ends.size:
-                raise limits.damaged("its protobuf has an endless number")
+                raise errors.damaged("its protobuf has an endless number")
             starts, rest = np.concatenate([[0], ends[:-1]]), data[ends[-1] :].tobytes()
             shifts = 7 * (np.arange(ends[-1]) - np.repeat(starts, ends - starts))
             digits = (data[: ends[-1]] & 0x7F).astype(np.uint64) << shifts.astype(np.uint64)

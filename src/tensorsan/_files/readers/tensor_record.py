@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import struct
 from functools import lru_cache
-from typing import Any, NamedTuple
 
 INSTRUCTIONS = 30
 _NUMBER = rb"(?:K.|M..|J...[\0-\x7f])"
@@ -24,34 +23,35 @@ _RECORD = re.compile(
 _SEVEN_PLACES = struct.Struct("<7I").unpack
 
 
-class Record(NamedTuple):
-    size: int
-    identity: tuple[Any, ...]
-    """The storage's persistent id."""
-    view: tuple[int, tuple[int, ...], tuple[int, ...], bool]
-    hooks: Any
-    """The class of its empty hooks."""
-    places: tuple[int, ...]
-    """In the memo, of the storage's key, the id, the shape, the strides, the hooks, the arguments and the tensor."""
+Layout = tuple[int, tuple[int, ...], tuple[int, ...], bool]
+"""An offset, a shape, strides and requires_grad."""
+Common = tuple[int, int, int, int, Layout, int]
+"""What many tensors share. Where the memo has "storage", its class and its device; the storage's length; the layout;
+and where the memo has the class of the hooks."""
 
 
-def match(data: bytes, memo: dict[int, Any]) -> Record | None:
+def match(data: bytes) -> tuple[int, str, Common, tuple[int, ...]] | None:
+    """The record's size, its storage's key, and the rest of its content; and last, where the memo is to keep the key,
+    the storage's id, the shape, the strides, the hooks, the arguments and the tensor."""
     if not (found := _RECORD.match(data)):
         return None
-    word, kind, length, key, _, device, count, _, offset, shape, _, strides, _, grad, hooks, *_ = found.groups()
+    length, key = found.group(3, 4)
     if length[0] != len(key):
         return None
-    identity = memo[_number(word)], memo[_number(kind)], key.decode(), memo[_number(device)], _number(count)
-    view = _number(offset), _numbers(shape), _numbers(strides), grad == b"\x88"
     places = _SEVEN_PLACES(b"".join(found.group(5, 8, 11, 13, 16, 17, 18)))
-    return Record(found.end(), identity, view, memo[_number(hooks)], places)
+    return found.end(), key.decode(), _common(found.group(1, 2, 6, 7, 9, 10, 12, 14, 15)), places
 
 
 @lru_cache(1024)
+def _common(instructions: tuple[bytes, ...]) -> Common:
+    word, kind, device, length, offset, shape, strides, grad, hooks = instructions
+    layout = _number(offset), _numbers(shape), _numbers(strides), grad == b"\x88"
+    return _number(word), _number(kind), _number(device), _number(length), layout, _number(hooks)
+
+
 def _number(instruction: bytes) -> int:
     return int.from_bytes(instruction[1:], "little")
 
 
-@lru_cache(1024)
 def _numbers(instructions: bytes) -> tuple[int, ...]:
     return tuple(map(_number, re.findall(_NUMBER, instructions, re.DOTALL)))

@@ -11,9 +11,9 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensorsan._files import limits
+from tensorsan._files import errors, limits
 from tensorsan._files.readers import tensor_record
-from tensorsan._files.sources import Cursor, Region
+from tensorsan._files.regions import Cursor, Region
 
 # Longer bytes and strings stay in the file.
 _INLINE_BYTES = 4096
@@ -71,8 +71,8 @@ def load(cursor: Cursor, persistent: Callable[[Any], Any], most: int = limits.PI
         return _with_effects(machine.stack.pop(), machine.effects)
     except (IndexError, KeyError, ValueError, SyntaxError, TypeError, AttributeError):
         if cursor.tell() >= cursor.region.size:
-            raise limits.cut_short(1) from None
-        raise limits.damaged(f"its pickle makes no sense at byte {cursor.tell():,}") from None
+            raise errors.cut_short(1) from None
+        raise errors.damaged(f"its pickle makes no sense at byte {cursor.tell():,}") from None
 
 
 class _Machine:
@@ -97,8 +97,8 @@ class _Machine:
             elif code == b"h":
                 push(memo[read(1)[0]])
             elif code == b"(":
-                if record := tensor_record.match(self.cursor.peek(), memo):
-                    self.tensor(record)
+                if record := tensor_record.match(self.cursor.peek()):
+                    self.tensor(*record)
                 else:
                     self.marks.append(len(stack))
             elif code == b"t":
@@ -117,12 +117,14 @@ class _Machine:
                 _ACTIONS[code](self)
         return False
 
-    def tensor(self, record: tensor_record.Record) -> None:
-        size, identity, view, hooks, places = record
+    def tensor(self, size: int, key: str, common: tensor_record.Common, places: tuple[int, ...]) -> None:
+        word, kind, device, length, layout, hooks_class = common
+        memo = self.memo
         self.cursor.read(size)
-        arguments = (self.persistent(identity), *view, hooks := Object(hooks))
+        identity, hooks = (memo[word], memo[kind], key, memo[device], length), Object(memo[hooks_class])
+        arguments = (self.persistent(identity), *layout, hooks)
         self.stack[-1] = made = Object(self.stack[-1], arguments)
-        self.memo.update(zip(places, (identity[2], identity, view[1], view[2], hooks, arguments, made), strict=True))
+        memo.update(zip(places, (key, identity, layout[1], layout[2], hooks, arguments, made), strict=True))
         self.records += 1
 
     def number(self, size: int, signed: bool = False) -> int:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import re
+import struct
 import zipfile
-import zlib
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
 
-from tensorsan._files import kinds, limits
+from tensorsan._files import errors, kinds, limits
 from tensorsan._files.listing import Listing, joined
-from tensorsan._files.readers import pickled
-from tensorsan._files.sources import Cursor, Region, decoded
+from tensorsan._files.readers import compression, pickled
+from tensorsan._files.regions import Cursor, Region, decoded
 
-_LOCAL_HEADER = "<4s2xHH8xIIHH"
-_LOCAL_HEADER_BYTES, _DIRECTORY_ENTRY_BYTES, _END_BYTES = 30, 46, 22
+# A signature, flags, the compressed size, and the lengths of the name and of the extra field.
+_LOCAL_HEADER = struct.Struct("<4s2xH10xI4xHH")
+_LOCAL_SIGNATURE = b"PK\x03\x04"
+_DIRECTORY_ENTRY_BYTES, _END_BYTES = 46, 22
 _ENCRYPTED, _SIZES_FOLLOW = 1, 8
-_BLOCK_BYTES = 1 << 20
+_TORCH_VERSIONS = "version", ".data/version"
 
 
 class Archive:
@@ -29,28 +30,28 @@ class Archive:
                 self.members = {info.filename: info for info in archive.infolist() if not info.filename.endswith("/")}
         except zipfile.BadZipFile as error:
             if b"PK\x05\x06" in _tail(cursor.region)[: -_END_BYTES + 4]:
-                raise limits.damaged(f"its zip directory is wrong ({error})") from None
-            raise limits.cut_short(_missing_bytes(cursor)) from None
+                raise errors.damaged(f"its zip directory is wrong ({error})") from None
+            raise errors.cut_short(_missing_bytes(cursor)) from None
         # zipfile reads the last directory that it finds, which may be that of a zip stored inside this one.
         if min((info.header_offset for info in archive.infolist()), default=0):
-            raise limits.damaged("its zip directory does not cover its start: it is cut short, or two files in one")
+            raise errors.damaged("its zip directory does not cover its start: it is cut short, or two files in one")
 
     def member(self, name: str) -> Region:
         if (info := self.members.get(name)) is None:
-            raise limits.damaged(f"its zip archive lacks {name}")
+            raise errors.damaged(f"its zip archive lacks {name}")
         # The directory does not know the padding with which PyTorch aligns its data.
         self._cursor.seek(info.header_offset)
-        magic, *_, name_bytes, extra_bytes = self._cursor.unpack(_LOCAL_HEADER)
-        if magic != b"PK\x03\x04":
-            raise limits.damaged(f"{name} is not where its zip directory says")
-        start = info.header_offset + _LOCAL_HEADER_BYTES + name_bytes + extra_bytes
+        signature, _, _, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(self._cursor.take(_LOCAL_HEADER.size))
+        if signature != _LOCAL_SIGNATURE:
+            raise errors.damaged(f"{name} is not where its zip directory says")
+        start = info.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
         stored = self._cursor.region.part(start, info.compress_size)
         if info.flag_bits & _ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise limits.UnreadableError(f"{name} is encrypted, or compressed other than by deflate; unpack it first")
+            raise errors.UnreadableError(f"{name} is encrypted, or compressed other than by deflate; unpack it first")
         if info.compress_type == zipfile.ZIP_STORED:
             return stored
         self._listing.unpacks(info.file_size)
-        return decoded(partial(_inflate, stored, info.file_size, info.CRC), info.file_size)
+        return decoded(partial(compression.inflate, stored, info.file_size, info.CRC), info.file_size)
 
 
 def read(region: Region, listing: Listing, name: str) -> None:
@@ -59,8 +60,9 @@ def read(region: Region, listing: Listing, name: str) -> None:
         first = next(iter(archive.members), "")
         root = first.partition("/")[0] + "/"
         if root + "archive_format" in archive.members:
-            raise limits.UnreadableError("a torch.export archive, which tensorsan does not read; scan its state_dict")
-        if root + "data.pkl" in archive.members:
+            raise errors.UnreadableError("a torch.export archive, which tensorsan does not read; scan its state_dict")
+        # Any zipped folder may have a data.pkl, beside other files that must be read.
+        if root + "data.pkl" in archive.members and any(root + each in archive.members for each in _TORCH_VERSIONS):
             _read_torch(archive, root, listing, name)
             return
         for member in archive.members:
@@ -84,16 +86,6 @@ def _read_torch(archive: Archive, root: str, listing: Listing, name: str) -> Non
             pickled.read_with_storages(archive.member(f"{root}{stem}.pkl"), listing, prefix, storage, big_endian)
 
 
-def _inflate(stored: Region, size: int, crc: int) -> Iterator[bytes]:
-    inflater, made, checksum = zlib.decompressobj(-zlib.MAX_WBITS), 0, 0
-    for data in stored.blocks(1 << 16):
-        while block := inflater.decompress(data, _BLOCK_BYTES):
-            made, checksum, data = made + len(block), zlib.crc32(block, checksum), inflater.unconsumed_tail
-            if made >= size and (made > size or checksum != crc):
-                raise limits.damaged("its compressed data fails the zip's checksum")
-            yield block
-
-
 def _tail(region: Region) -> bytes:
     return region.after(max(region.size - (1 << 16) - 128, 0)).head(1 << 17)
 
@@ -115,11 +107,11 @@ def _refuse_huge_directory(region: Region, listing: Listing) -> None:
 def _missing_bytes(cursor: Cursor) -> int:
     """The directory at the end is gone, so add up what the entries at the start promise."""
     end, directory = 0, _END_BYTES
-    with suppress(limits.UnreadableError):
+    with suppress(errors.UnreadableError):
         for _ in range(limits.TENSORS):
             cursor.seek(end)
-            magic, flags, _, size, _, name_bytes, extra_bytes = cursor.unpack(_LOCAL_HEADER)
-            if magic != b"PK\x03\x04":
+            signature, flags, size, name_bytes, extra_bytes = cursor.unpack(_LOCAL_HEADER.format)
+            if signature != _LOCAL_SIGNATURE:
                 break
             name, extra = cursor.take(name_bytes), cursor.take(extra_bytes)
             if size == 0xFFFFFFFF:
@@ -128,7 +120,7 @@ def _missing_bytes(cursor: Cursor) -> int:
             if flags & _SIZES_FOLLOW:
                 if name.endswith(b"/data.pkl"):
                     sizes = pickled.storage_sizes(cursor)
-                    overhead = _LOCAL_HEADER_BYTES + _DIRECTORY_ENTRY_BYTES + 2 * (name_bytes - 2)
+                    overhead = _LOCAL_HEADER.size + _DIRECTORY_ENTRY_BYTES + 2 * (name_bytes - 2)
                     end = cursor.tell() + sum(sizes) + overhead * len(sizes)
                 break
             end += size

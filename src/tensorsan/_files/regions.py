@@ -12,10 +12,9 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tensorsan._files import limits
-from tensorsan._files.limits import UnreadableError
+from tensorsan._files import errors
 
-_BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 1 << 20
 
 
 class File:
@@ -25,7 +24,7 @@ class File:
         self.path = path
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
-            raise UnreadableError("not a regular file")
+            raise errors.UnreadableError("not a regular file")
         self.size = status.st_size
         self._version = status.st_size, status.st_mtime_ns
 
@@ -66,9 +65,9 @@ class Region(NamedTuple):
 
     def part(self, offset: int, size: int) -> Region:
         if offset < 0 or size < 0:
-            raise limits.damaged("an offset or a length is negative")
+            raise errors.damaged("an offset or a length is negative")
         if offset + size > self.size:
-            raise limits.cut_short(offset + size - self.size)
+            raise errors.cut_short(offset + size - self.size)
         return Region(self.source, self.start + offset, size)
 
     def after(self, offset: int) -> Region:
@@ -81,7 +80,7 @@ class Region(NamedTuple):
         with self.open() as cursor:
             return cursor.take(min(size, self.size))
 
-    def blocks(self, size: int = _BLOCK_BYTES) -> Iterator[bytes]:
+    def blocks(self, size: int = BLOCK_BYTES) -> Iterator[bytes]:
         with self.open() as cursor:
             for offset in range(0, self.size, size):
                 yield cursor.take(min(size, self.size - offset))
@@ -105,11 +104,11 @@ class Cursor(io.BufferedReader):
 
     def take(self, size: int) -> bytes:
         # A false length must not be allocated.
-        if size > _BLOCK_BYTES or size < 0:
+        if size > BLOCK_BYTES or size < 0:
             self.region.part(self.tell(), size)
         data = self.read(size)
         if len(data) < size:
-            raise limits.cut_short(size - len(data))
+            raise errors.cut_short(size - len(data))
         return data
 
     def skip(self, size: int) -> Region:

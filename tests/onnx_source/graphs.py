@@ -6,7 +6,7 @@ from onnx import numpy_helper
 
 from tensorsan._onnx import feeds
 from tensorsan._onnx.model import load
-from tensorsan._onnx.recorder import trace
+from tensorsan._onnx.runs import trace
 
 
 def saved(folder, text, *, opset=21, name="model.onnx", **weights):

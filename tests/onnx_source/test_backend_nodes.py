@@ -17,7 +17,7 @@ from onnx.reference import ReferenceEvaluator
 from tensorsan._onnx import feeds
 from tensorsan._onnx.control import CONTROL
 from tensorsan._onnx.model import load
-from tensorsan._onnx.recorder import trace
+from tensorsan._onnx.runs import trace
 
 EVERY = 1 if os.environ.get("TENSORSAN_TEST_ALL_SAMPLES") else 3
 # These graphs of float16 nodes expect what only float32 intermediates give. ONNX's own evaluator rounds as we do.

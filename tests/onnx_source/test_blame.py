@@ -235,14 +235,27 @@ def test_torchscript_s_module_and_line(tmp_path):
     assert (origin.module, origin.file, origin.line) == ("body.layers.3", "/home/net.py", 21)
 
 
-@pytest.mark.parametrize(("largest", "origins"), [(1, ["square"]), (0, [])])
-def test_overflows_that_tie_decide_top_k(tmp_path, largest, origins):
-    text = f"g (float16[3] x) => (int64[1] at) {{ square = Mul(x, x)  top, at = TopK<largest={largest}>(square, k) }}"
-    report = ts.locate(saved(tmp_path, text, k=[1]), kwargs={"x": half(300, 400, 1)})
-    assert [finding.origin.node for finding in report.findings] == origins
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("sign", [-1, 1])
+@pytest.mark.parametrize("use", ["Identity(at)", "Gather(ids, at)"])
+def test_overflows_that_tie_decide_top_k(tmp_path, largest, sign, use):
+    nodes = f"scores = Mul(x, by)  top, at = TopK<largest={largest}>(scores, k)  y = {use}"
+    path = saved(tmp_path, f"g (float16[3] x) => (int64[1] y) {{ {nodes} }}", k=[1], ids=[7, 8, 9], by=half(300 * sign))
+    origins = [finding.origin.node for finding in ts.locate(path, (half(300, 400, 1),)).findings]
+    assert origins == (["scores"] if (sign > 0) == largest else [])
 
 
 @pytest.mark.parametrize("operands", ["x, shut", "shut, x"])
 def test_a_seeded_mask_leaves_no_row_empty_whichever_way_it_is_read(tmp_path, operands):
     text = f"g (float[2, n] x, bool[2, n] mask) => (float[2, n] y) {{ s = Where(mask, {operands})  y = Softmax(s) }}"
     assert ts.locate(saved(tmp_path, text, shut=np.float32(-np.inf))).verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    "node",
+    ["ReduceMax", "ReduceMin", "GlobalMaxPool", "MaxPool<kernel_shape=[3]>", "ThresholdedRelu", "Shrink", "Bernoulli"],
+)
+def test_a_nan_that_a_kernel_drops_is_found(tmp_path, node):
+    path = saved(tmp_path, f"g (float[1, 1, 3] x) => (float[1, 1, n] y) {{ root = Sqrt(x)  y = {node}(root) }}")
+    assert [finding.origin.node for finding in ts.locate(path, (np.float32([[[1, -1, 0.5]]]),)).findings] == ["root"]
+    assert ts.locate(path, (np.float32([[[1, 0, 0.5]]]),)).verdict == "clean"

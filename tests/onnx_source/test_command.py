@@ -57,7 +57,7 @@ def test_a_missing_extra_is_one_line(folder):
     code = "import sys; sys.modules['onnxruntime'] = None; from tensorsan._cli import main; main()"
     done = call(sys.executable, "-c", code, "headroom", "wide.onnx", cwd=folder)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert 'pip install "tensorsan[onnx]"' in done.stderr
+    assert "needs the onnx extra: pip install onnx onnxruntime" in done.stderr
 
 
 def test_headroom(folder):

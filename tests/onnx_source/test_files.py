@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 import tensorsan as ts
 from commands import call
 from onnx_source.graphs import saved, single, strictly
-from tensorsan._onnx import feeds, locate, model, seeds
+from tensorsan._onnx import feeds, locate, model, saving, seeds
 
 PAIR = "g (float[batch, 3] x, int64[batch] ids) => (float[batch, 3] y) { row = Gather(table, ids)  y = Add(x, row) }"
 TABLE = np.arange(300, dtype=np.float32).reshape(100, 3)
@@ -131,7 +131,7 @@ def test_external_data_stays_in_the_model_s_folder(external):
 
 def test_a_model_too_large_for_one_file_is_saved_with_a_data_file(pair, monkeypatch):
     monkeypatch.setattr(onnx.checker, "MAXIMUM_PROTOBUF", pair.stat().st_size)
-    model.save(model.load(pair), pair.with_name("copy.onnx"))
+    assert saving.save(model.load(pair), pair.with_name("copy.onnx")) == pair.with_name("copy.onnx.data")
     assert pair.with_name("copy.onnx.data").exists()
     np.testing.assert_array_equal(
         onnx.numpy_helper.to_array(onnx.load(pair.with_name("copy.onnx")).graph.initializer[0]), TABLE

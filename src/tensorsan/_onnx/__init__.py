@@ -1,12 +1,10 @@
 """ONNX as a source of the tape: a model runs on ONNX Runtime one node at a time."""
 
-from importlib.util import find_spec
+from tensorsan._imports import require
 
-from tensorsan._errors import TensorsanError
+require("onnx", "onnx", "an ONNX model")
+require("onnxruntime", "onnx", "an ONNX model")
 
-if not (find_spec("onnx") and find_spec("onnxruntime")):
-    raise TensorsanError('ONNX models need onnx and onnxruntime: pip install "tensorsan[onnx]"')
-
-from tensorsan._onnx.recorder import locate
+from tensorsan._onnx.runs import locate  # noqa: E402
 
 __all__ = ["locate"]

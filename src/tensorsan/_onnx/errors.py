@@ -7,5 +7,9 @@ class ModelError(TensorsanError):
     """An ONNX model cannot be read, run or written."""
 
 
+class NodeError(ModelError):
+    """A node failed on its operands."""
+
+
 class FeedError(TensorsanError, ValueError):
     """The inputs do not suit the model."""

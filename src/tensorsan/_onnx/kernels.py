@@ -19,7 +19,7 @@ from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, 
 
 from tensorsan._census.cpu import thread_limit
 from tensorsan._onnx import ops
-from tensorsan._onnx.errors import ModelError
+from tensorsan._onnx.errors import ModelError, NodeError
 from tensorsan._onnx.plan import Step
 from tensorsan._onnx.protos import is_standard, tensors_of_nodes
 from tensorsan._onnx.schemas import constraints_of
@@ -31,10 +31,6 @@ _NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _ELEMENTS: dict[type, int] = {str: TensorProto.STRING, int: TensorProto.INT64}
 _BEYOND_NUMPY = re.compile(r"tensor\((bfloat16|float[468]e|u?int[24]\))")
 _ERROR_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (.*Status Message: )?(\S+\.(cc|h):\d+ )?", re.DOTALL)
-
-
-class NodeError(ModelError):
-    """A node failed on its operands."""
 
 
 class Kernels:

@@ -1,13 +1,12 @@
-"""What is known about ONNX's ops: the rule of blame that each follows, and advice in ONNX's own words."""
+"""What is known about ONNX's ops, above all the rule of blame that each follows."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from tensorsan._origin.advice import Fixes
 from tensorsan._origin.ops import Role, Rule, rule_for
 
 _T = TypeVar("_T")
@@ -80,6 +79,12 @@ _SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor
 RULE_NAMES = {op: name for name, ops in _RULES.items() for op in ops.split()}
 RULE_NAMES |= {op: op.lower() for op in _SAME_NAME.split()}
 
+# ONNX leaves open what these make of a NaN, and ONNX Runtime's CPU kernels may give a finite number.
+_DROP_NAN = "ReduceMax ReduceMin MaxPool GlobalMaxPool Relu ThresholdedRelu Shrink Clip Bernoulli"
+# Where an op differs from the one whose rule it follows.
+_TRAITS: dict[str, dict[str, Any]] = {op: {"swallows": 0} for op in _DROP_NAN.split()}
+_TRAITS["ReduceLogSum"] = {"elementwise": False}
+
 _TO_INTEGERS = Rule("_to_copy", Role.CHOOSE, casts=True)
 _TO_FLOATS = dataclasses.replace(rule_for("_to_copy"), role=Role.MOVE)
 
@@ -102,45 +107,4 @@ def rule_of(op: str, *, gives: str = "floats") -> Rule:
         return {"floats": _TO_FLOATS, "integers": _TO_INTEGERS}.get(gives) or rule_for("gt")
     if op == "QuantizeLinear" and gives == "floats":
         return _TO_FLOATS
-    return dataclasses.replace(rule_for(name), elementwise=False) if op == "ReduceLogSum" else rule_for(name)
-
-
-_OVERFLOWS = ("overflow", "absorbed_overflow")
-
-
-def fixes(then: str) -> Fixes:
-    """`then` says how to come by a model with the right nodes in float32."""
-    return (
-        (("overflow", "cast_overflow"), "", "mask", "Use -1e4 as the mask, or choose with Where and do not add it."),
-        (
-            _OVERFLOWS,
-            "Exp Sinh Cosh",
-            "",
-            "Use a stable op (Sigmoid, Softplus, LogSoftmax, ReduceLogSumExp), or put a Clip before this one.",
-        ),
-        (_OVERFLOWS, "ReduceProd CumProd Det", "", "Work with a sum of logarithms."),
-        (_OVERFLOWS, "", "narrow", f"Keep this node and those that read its result in float32. {then}"),
-        (("cast_overflow",), "", "narrow", f"Keep this value in float32, or put a Clip before the cast. {then}"),
-        (("misused_sentinel",), "Mul", "", "0 * Inf and 0 * NaN are NaN. Choose with Where, not by a product."),
-        (
-            ("misused_sentinel",),
-            "",
-            "",
-            "Take those elements out with Where before this node, or use a finite constant.",
-        ),
-        (("division_by_zero",), "Log ReduceLogSum", "", "Keep the operand above zero with a Clip, or use LogSoftmax."),
-        (
-            ("division_by_zero",),
-            "",
-            "",
-            "Keep the divisor away from zero with a Clip, or add an epsilon that {format} holds.",
-        ),
-        (
-            ("domain_error",),
-            "",
-            "",
-            "If only rounding took the operand out of the op's domain, Clip it; else mend its maker.",
-        ),
-        (("bad_weight",), "", "", "Export or convert the model again; `tensorsan scan` lists every bad weight."),
-        (("bad_input",), "", "", "Clean those values, or mask them, before they are fed to the model."),
-    )
+    return dataclasses.replace(rule_for(name), **_TRAITS.get(op, {}))

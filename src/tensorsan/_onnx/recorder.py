@@ -5,20 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tensorsan._census import count
-from tensorsan._onnx import feeds, ops
+from tensorsan._onnx import ops
 from tensorsan._onnx.errors import ModelError
-from tensorsan._onnx.interpreter import Interpreter
-from tensorsan._onnx.model import Model, load
 from tensorsan._onnx.plan import Step
-from tensorsan._onnx.seeds import Shapes
-from tensorsan._onnx.tensors import Item, Tensor, Watcher, tensors_in, unwrap
+from tensorsan._onnx.tensors import Item, Tensor, Watcher, tensors_in
 from tensorsan._origin.damage import damage_of
 from tensorsan._origin.evidence import operands_at
 from tensorsan._origin.findings import Program, finding_of
@@ -28,9 +23,12 @@ from tensorsan._origin.strands import Birth, Intent
 from tensorsan._origin.tape import (
     DATA,
     MASKS,
+    NAN,
     NEGINF,
     NUMBERS,
+    POSINF,
     UNCOUNTED,
+    UNKNOWN,
     Event,
     Place,
     Value,
@@ -39,52 +37,13 @@ from tensorsan._origin.tape import (
     kind_names,
 )
 from tensorsan._report import Finding, Note, Report
-from tensorsan._views import View
+from tensorsan._views import StridedView
 from tensorsan._views.numpy_arrays import adapt_array
 
 _FORWARD, _INPUT = When("forward", 0), When("input", 0)
 _OUTSIDE = Place()
 _WEIGHT = "a weight"
-_PROGRAM = Program(
-    fixes=ops.fixes(then="`tensorsan headroom` on the float32 model finds the nodes to keep, and writes that model.")
-)
-
-
-def locate(
-    path: str | os.PathLike[str],
-    feed: Mapping[str, Any] | Sequence[Any] | None,
-    *,
-    ignore: Iterable[str] = (),
-    shapes: Shapes | None = None,
-) -> Report:
-    """Run a model once. Without a feed it gets seeded inputs, whose dynamic axes `shapes` may set."""
-    model = load(path)
-    checked, notes = feeds.prepare(model, feed, shapes)
-    report, _ = trace(model, checked, (ignore,) if isinstance(ignore, str) else ignore)
-    return dataclasses.replace(report, warnings=(*notes, *report.warnings))
-
-
-def trace(
-    model: Model, feed: Mapping[str, Any], ignore: Iterable[str] = (), program: Program = _PROGRAM
-) -> tuple[Report, dict[str, Any] | None]:
-    """The report of one run, and its outputs if it got that far."""
-    recorder = Recorder(ignore)
-    interpreter = Interpreter(model, recorder)
-    try:
-        outputs = interpreter.run(feed)
-    except ModelError as error:
-        recorder.judge.release_absorbed(all=True)
-        if not recorder.judge.harms:
-            raise feeds.with_expectations(error, model) from None
-        recorder.judge.ledger.leave_unchecked("the rest of the model", str(error))
-        return recorder.report(program), None
-    for name, item in outputs.items():
-        recorder.returned(name, item)
-    for step in model.plan.all_steps():
-        idle = [name for name, body in step.bodies.items() if body not in interpreter.entered]
-        for name in idle if step in recorder.deciders else ():
-            recorder.judge.ledger.warn(f"these inputs did not reach the {name}", step.place)
-    return recorder.report(program), {name: unwrap(item) for name, item in outputs.items()}
+_NUMBERS = {NAN: math.nan, POSINF: math.inf, NEGINF: -math.inf}
 
 
 class Recorder(Watcher):
@@ -93,6 +52,7 @@ class Recorder(Watcher):
     def __init__(self, ignore: Iterable[str]) -> None:
         self.judge = Judge(ignore)
         self.deciders: set[Step] = set()
+        """The branches and loops that have read a condition."""
         self._numbers: dict[Value, float] = {}
         """Lone constants as they were written, before any cast."""
 
@@ -109,11 +69,11 @@ class Recorder(Watcher):
         place = user.place if user else _OUTSIDE
         # A mask is -Inf wherever it is used. A NaN or +Inf to compute with is rather a conversion gone wrong.
         computed_with = user is not None and ops.rule_of(user.op).role is Role.COMPUTE
-        if value.basis == DATA or (computed_with and value.counts[2] < value.bad):
+        if value.basis == DATA or (computed_with and value.kinds != NEGINF):
             self._came_in(_WEIGHT, name, tensor, place)
         else:
-            kinds = [number for number, n in zip((math.nan, math.inf, -math.inf), value.counts, strict=False) if n]
-            self.judge.event(Event("Constant", rule_for("full"), place, _FORWARD, (), [value], kinds))
+            written = [number for kind, number in _NUMBERS.items() if value.kinds & kind]
+            self.judge.event(Event("Constant", rule_for("full"), place, _FORWARD, (), [value], written))
 
     def ran(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if not outputs:
@@ -133,12 +93,13 @@ class Recorder(Watcher):
             self._numbers[results[0]] = self._numbers[operands[0]]
         if not all(value.finite for value in results):
             if rule.casts and inputs[0].array.dtype.kind in "iu":
-                operands[0].settle((*UNCOUNTED[:6], float(np.abs(inputs[0].array, dtype=float).max()), UNCOUNTED[7]))
+                # Integers have no census, and the blame wants to know how large they were.
+                max_abs = float(np.abs(inputs[0].array, dtype=float).max())
+                operands[0].settle((*UNCOUNTED[:6], max_abs, UNKNOWN))
             event.operands_at = functools.partial(operands_at, rule, [tensor.array for tensor in inputs])
             event.damage_of = lambda value: damage_of(outputs[results.index(value)].array)
         self.judge.event(event)
-        if op == "TopK":
-            self._break_ties(step, operands[0], results[-1])
+        # A dict, such as ZipMap's, has no census, so its values leave the tape here.
         if not isinstance(outputs[0].array, np.ndarray):
             for value in operands:
                 self.judge.read(value, f"in the result of {step.op}", step.place, _FORWARD)
@@ -154,6 +115,7 @@ class Recorder(Watcher):
     def returned(self, name: str, item: Item) -> None:
         for tensor in tensors_in([item]):
             value: Value = tensor.note
+            zeros = value.counts[3]
             answer = bool(tensor.array.item()) if value.basis == MASKS and value.size == 1 else None
             self.judge.read(value, f"in the output {name}", _OUTSIDE, _FORWARD, answer)
             if value.strands and _is_bad_weight(value.strands[0].birth):
@@ -161,30 +123,19 @@ class Recorder(Watcher):
             elif value.strands and not any(strand.armed for strand in value.strands):
                 what = f"an output holds {kind_names(value.kinds)}, taken as deliberate or as passed on from the input"
                 self.judge.ledger.warnings[Note(what, tensor=name)] = None
-            elif value.counts[3] == value.size > 1:
+            elif zeros == value.size > 1:
                 self.judge.ledger.warnings[Note("an output is all zeros", tensor=name)] = None
 
     def report(self, program: Program) -> Report:
         self.judge.release_absorbed(all=True)
-        ledger = self.judge.ledger
-        return Report(
-            findings=tuple(_finding(harm, program) for harm in self.judge.harms),
-            warnings=tuple(ledger.warnings),
-            ignored=ledger.ignored(),
-            unchecked=tuple(ledger.unchecked),
-        )
-
-    def _break_ties(self, step: Step, scores: Value, indices: Value) -> None:
-        """Scores that overflowed are all equal, so their order is lost, even if only the indices are read."""
-        largest = step.attributes.get("largest", 1)
-        if scores.counts[1 if largest else 2] > 1:
-            rule = rule_for("argmax" if largest else "argmin")
-            self.judge.event(Event(step.op, rule, step.place, _FORWARD, [scores], [indices]))
+        return self.judge.ledger.report(_finding(harm, program) for harm in self.judge.harms)
 
     def _rule(self, step: Step, op: str, output: Tensor) -> Rule:
         if step.bodies and op == step.op:
             self.judge.ledger.leave_unchecked(f"the subgraphs of {step.name}", f"{op} runs them in one kernel")
             return OPAQUE
+        if op == "TopK" and not step.attributes.get("largest", 1):
+            return rule_for("min")
         if output.format:
             return ops.rule_of(op)
         return ops.rule_of(op, gives="booleans" if _is_boolean(output) else "integers")
@@ -213,7 +164,7 @@ def _noted(tensor: Tensor, basis: int) -> Value:
     array, format = tensor.array, tensor.format
     if format:
         view = adapt_array(array)
-        assert isinstance(view, View)
+        assert isinstance(view, StridedView)
         value = Value(None, format, array.shape, array.size, basis).settle(count(view))
     else:
         shape = getattr(array, "shape", ())

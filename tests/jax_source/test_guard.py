@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 
 import tensorsan as ts
 from jax_source.programs import FAULTS, table
+from tensorsan._jax import claims
 
 
 def loss_of(params, x):
@@ -97,6 +99,41 @@ def test_state_in_an_attribute_is_checked_and_cannot_be_skipped():
     assert np.isnan(trainer.params["w"]).any()
 
 
+def test_an_attribute_s_own_container_is_checked_and_a_list_that_only_grows_is_not_state():
+    @ts.guard(on_fault="skip")
+    def step(trainer, x):
+        updated, loss = STEPS["jitted"](trainer.params, x)
+        trainer.losses.append(loss)
+        if trainer.trains:
+            trainer.params.update(updated)
+            return loss
+        return updated
+
+    trainer = types.SimpleNamespace(params={"w": jnp.asarray(table())}, losses=[], labels={1: 0, "a": 1}, trains=False)
+    assert step(trainer, POISON) is None
+    trainer.trains, params = True, trainer.params
+    with pytest.raises(ts.NumericsError, match=r"(?s)NaN in trainer.params\['w'\].*singular_derivative.*in place"):
+        step(trainer, POISON)
+    assert trainer.params is params
+
+
+def test_a_step_is_jax_s_by_an_attribute_and_not_by_a_batch_that_is_no_pytree():
+    assert claims([types.SimpleNamespace(params=[jnp.ones(1)]), table()], {})
+    assert not claims([types.SimpleNamespace(params=[table()]), {1: table(), "a": table()}], {})
+
+
+def test_a_model_that_is_no_pytree_is_checked_however_it_holds_its_arrays():
+    class Model:
+        __slots__ = ("layers",)
+        __call__ = None
+
+        def __init__(self, w):
+            self.layers = functools.reduce(lambda inner, _: [inner], range(40), w)
+
+    with pytest.raises(ts.NumericsError, match=r"NaN in result\[0\].layers\[0\]"):
+        ts.guard()(lambda x: (Model(jnp.log(x)), x.sum()))(jnp.asarray(table()))
+
+
 def test_too_many_skips_in_a_row():
     with pytest.raises(ts.NumericsError, match="max_skips=1"):
         train(ts.guard(on_fault="skip", max_skips=1)(donating), [POISON, table(), POISON, POISON])
@@ -181,17 +218,6 @@ def test_a_mutable_array_is_checked_though_it_is_not_returned():
 
     with pytest.raises(ts.NumericsError, match=r"(?s)NaN in cell.*harmed"):
         step(jax.new_ref(jnp.ones((4, 4))), table())
-
-
-def test_the_dump(tmp_path):
-    arguments = {"w": jnp.asarray(table(), jnp.bfloat16), "key": jax.random.key(3)}
-    with pytest.raises(ts.NumericsError) as caught:
-        ts.guard(dump=tmp_path)(lambda params, x: jnp.log(x))(arguments, table())
-    assert ts.Report.load(tmp_path / "step-000000/report.json").findings == caught.value.report.findings
-    saved = np.load(tmp_path / "step-000000/arguments.npz")
-    assert saved["params['key']"].tolist() == [0, 3]
-    np.testing.assert_array_equal(saved["params['w']"], arguments["w"])
-    np.testing.assert_array_equal(saved["x"], table())
 
 
 def test_static_arguments_and_python_numbers_in_the_result():

@@ -52,20 +52,37 @@ class Layer(nnx.Module):
         self.kernel = nnx.Param(jnp.asarray(table(1)))
 
 
-def test_nnx_updates_in_place():
-    @nnx.jit
-    def step(model, optimizer, x):
-        loss, gradients = nnx.value_and_grad(lambda model: jnp.sqrt(jnp.abs(x @ model.kernel[...])).mean())(model)
-        optimizer.update(model, gradients)
-        return loss
+@nnx.jit
+def nnx_step(model, optimizer, x):
+    loss, gradients = nnx.value_and_grad(lambda model: jnp.sqrt(jnp.abs(x @ model.kernel[...])).mean())(model)
+    optimizer.update(model, gradients)
+    return loss
 
+
+def test_nnx_updates_in_place():
     model = Layer()
     optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
-    assert ts.locate(step, (model, optimizer, table())).verdict == "clean"
-    guarded = ts.guard(on_fault="skip")(step)
+    assert ts.locate(nnx_step, (model, optimizer, table())).verdict == "clean"
+    guarded = ts.guard(on_fault="skip")(nnx_step)
     guarded(model, optimizer, table())
     assert optimizer.step[...] == 2
     with pytest.raises(ts.NumericsError, match="harmed") as caught:
         guarded(model, optimizer, 0 * table())
     assert caught.value.report.findings[0].cause == "singular_derivative"
     assert optimizer.step[...] == 3
+
+
+def test_nnx_modules_in_a_trainer_s_attributes():
+    class Trainer:
+        def __init__(self):
+            self.model = Layer()
+            self.optimizer = nnx.Optimizer(self.model, optax.sgd(0.1), wrt=nnx.Param)
+
+        @ts.guard()
+        def step(self, x):
+            return nnx_step(self.model, self.optimizer, x)
+
+    (trainer := Trainer()).step(table())
+    with pytest.raises(ts.NumericsError, match=r"(?s)NaN in self.model.*singular_derivative.*harmed"):
+        trainer.step(0 * table())
+    assert trainer.optimizer.step[...] == 2

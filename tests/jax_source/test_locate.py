@@ -113,6 +113,21 @@ def test_equal_eigenvalues():
     assert (finding.cause, finding.origin.op) == ("singular_derivative", "eigh")
 
 
+def test_a_nan_that_ends_an_iterative_solver_s_loop_is_not_called_clean():
+    def solve(x):
+        diagonal = jnp.log(x)
+        return jax.scipy.sparse.linalg.cg(lambda v: diagonal * v, x)[0]
+
+    assert not solve(table()).any()
+    (part,) = ts.locate(solve, (table(),)).unchecked
+    assert part.why.startswith("a NaN went in and none came out")
+    assert ts.locate(solve, (2 + abs(table()),)).verdict == "clean"
+
+
+def test_an_argument_that_is_only_returned_is_no_unseen_kernel_s():
+    assert not ts.locate(lambda labels: labels, (jnp.array([jnp.nan]),)).findings
+
+
 def test_a_discarded_division():
     def loss(x):
         return jnp.where(CAUSAL, 1 / (x * CAUSAL), 0.0).sum()

@@ -1,5 +1,7 @@
 """Fails when JAX moves what `_jax/private.py` relies on. The other tests here show that it still works."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 
@@ -27,9 +29,16 @@ def test_an_equation_tells_its_source_and_a_scan_its_layout():
 
     (scan,) = (e for e in jax.make_jaxpr(jax.vmap(program))(jnp.ones(2)).eqns if e.primitive.name == "scan")
     assert private.scan_layout(scan.params) == (1, 2)
-    assert private.scopes_of(scan.source_info) == ("layer",)
-    assert private.transformations_of(scan.source_info) == {"vmap"}
-    assert program.__code__ in (code for code, _ in private.stack_of(scan.source_info))
+    assert private.scopes_of(source := private.source_of(scan)) == ("layer",)
+    assert private.transformations_of(source) == {"vmap"}
+    with private.settings_of(scan):
+        assert private.key_of(source) in {private.key_of(source)}
+    assert program.__code__ in (code for code, _ in private.stack_of(source))
+
+
+def test_the_library_s_functions_are_where_they_are_looked_for():
+    for function in (jnp.mean, jax.nn.softmax, jax.nn.logsumexp, jax.random.normal):
+        assert inspect.unwrap(function).__code__.co_filename.startswith(private.LIBRARY)
 
 
 def test_primitives_are_likened_to_ops_that_the_blame_knows():

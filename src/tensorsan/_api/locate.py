@@ -12,7 +12,8 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from tensorsan._api.trace import Trace, trace
-from tensorsan._imports import when_imported
+from tensorsan._errors import TensorsanError
+from tensorsan._imports import is_installed, needs_extra, when_imported
 from tensorsan._origin import patterns
 from tensorsan._report import Report, Unchecked
 
@@ -38,15 +39,15 @@ def locate(
         raise TypeError(f"locate takes a function, a module or the path of an ONNX model, not {type(target).__name__}")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args is a tuple of arguments, not {type(args).__name__}; for one argument write (x,)")
-    ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    for pattern in ignored:
-        patterns.parse(pattern)
+    ignored = patterns.checked(ignore)
     if isinstance(target, str | os.PathLike):
         if args and kwargs:
             raise TypeError("give a model's inputs either by name in kwargs or in order in args, not both")
         from tensorsan import _onnx
 
         return _onnx.locate(target, kwargs or args, ignore=ignored)
+    if not (is_installed("torch") or is_installed("jax")):
+        raise TensorsanError(f"{needs_extra('locating in PyTorch', 'torch')}; {needs_extra('in JAX it', 'jax')}")
     call = _Call(target, args, kwargs or {}, ignored)
     try:
         call.run(sys._getframe())

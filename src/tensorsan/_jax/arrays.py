@@ -6,21 +6,20 @@ import dataclasses
 import functools
 import math
 import weakref
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from tensorsan import formats
-from tensorsan._census import census, has_kernel
+from tensorsan._census import census
 from tensorsan._census.result import ravel
 from tensorsan._jax.places import Site
 from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, Value
-from tensorsan._views.containers import Walk, is_inert
 from tensorsan.formats import Format
 
-_DEEPEST = 32
+HOST_TYPES = np.ndarray, np.generic, int, float, complex
+"""What JAX takes for an array, besides its own."""
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -76,7 +75,7 @@ def format_of(dtype: Any) -> Format | None:
 
 
 def value_of(array: Any, basis: int = DATA) -> Value:
-    """Count an array. Integers and booleans are never data, unless they are random."""
+    """Count an array, unless it holds integers or booleans."""
     dtype, shape = dtype_of(array), getattr(array, "shape", ())
     format = format_of(dtype)
     if format is None:
@@ -90,7 +89,7 @@ def value_of(array: Any, basis: int = DATA) -> Value:
 
 
 def basis_of(array: Any) -> int:
-    """Of an array that came from outside."""
+    """Of an array that came from outside. Integers and booleans are no data."""
     dtype = dtype_of(array)
     return DATA if format_of(dtype) else MASKS if dtype == np.bool_ else NUMBERS
 
@@ -100,40 +99,5 @@ Likeness = tuple[int, ...]
 
 def likeness(value: Value) -> Likeness:
     """What stays the same when an array with bad values goes through NumPy, which makes another object of it."""
-    return value.size, *value.counts[:3], value.counts[7]
-
-
-class _Leaves(Walk):
-    """Finds arrays and numbers without reading them, also among the attributes of objects that are no pytrees."""
-
-    def __init__(self) -> None:
-        super().__init__(has_kernel)
-        self.found: list[tuple[str, Any]] = []
-        self._seen: dict[int, object] = {}
-
-    def visit(self, x: Any, path: str, depth: int = 0) -> None:
-        if isinstance(x, jax.Array | jax.Ref | np.ndarray | np.generic | float | complex):
-            self.found.append((path, x))
-        elif depth < _DEEPEST and id(x) not in self._seen and not is_inert(x) and not isinstance(x, ModuleType):
-            self._seen[id(x)] = x
-            children = self.children(x)
-            if children is None and not callable(x):
-                children = ((f".{name}", value) for name, value in getattr(x, "__dict__", {}).items())
-            for step, child in children or ():
-                self.visit(child, path + step, depth + 1)
-
-
-def leaves_in(tree: Any, name: str) -> list[tuple[str, Any]]:
-    """The arrays and numbers in any container, each with its path."""
-    walk = _Leaves()
-    walk.visit(tree, name)
-    return walk.found
-
-
-def floats_in(tree: Any, name: str) -> list[tuple[str, Any]]:
-    """Those that could hold a NaN, and still hold data."""
-    return [(path, leaf) for path, leaf in leaves_in(tree, name) if format_of(dtype_of(leaf)) and not is_deleted(leaf)]
-
-
-def is_deleted(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.is_deleted()
+    nan, posinf, neginf, *_, first_bad = value.counts
+    return value.size, nan, posinf, neginf, first_bad

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import cmath
-import inspect
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from tensorsan._jax import ops
-from tensorsan._jax.arrays import Held, Likeness, basis_of, floats_in, likeness, value_of
+from tensorsan._jax.arrays import Held, Likeness, basis_of, likeness, value_of
+from tensorsan._jax.leaves import floats_in, is_weight
 from tensorsan._jax.places import Site
 from tensorsan._origin.judge import Judge
 from tensorsan._origin.ops import RECOUNT, Role, Rule
@@ -20,11 +19,6 @@ from tensorsan._origin.strands import Birth
 from tensorsan._origin.tape import MASKS, NUMBERS, Event, Value, When, Writer
 
 _MOST_ALIKE = 3
-# The first word of a path that matches tells data from weights.
-_WORDS = re.compile(
-    r"(?P<data>\bbatch\b|model_input|(sample|loss|class|label)_weight)|param|weights?\b|variables|model|kernel|\bbias",
-    re.IGNORECASE,
-)
 
 
 class Arrivals:
@@ -91,7 +85,7 @@ class Arrivals:
         return value
 
     def _enter(self, value: Value, name: str | None, site: Site, writer: Writer | None) -> None:
-        if name and _is_weight(name):
+        if name and is_weight(name):
             site.tensor = name
         event = Event("an input", RECOUNT, site, self._when, (), [value])
         event.writer = writer or Writer(
@@ -100,26 +94,3 @@ class Arrivals:
         self._judge.event(event)
         if name:
             self.names.update({strand.birth: name for strand in value.strands})
-
-
-def _is_weight(path: str) -> bool:
-    return bool((word := _WORDS.search(path)) and not word["data"])
-
-
-def own_weights(target: Any) -> dict[str, Any]:
-    """The weights that a callable has without being given them: a module's own, or those that a function names."""
-    function = inspect.unwrap(target)
-    if not inspect.isfunction(function):
-        return {"model": getattr(function, "__self__", function)}
-    try:
-        named = inspect.getclosurevars(function)
-    except ValueError:  # one of its variables is not bound yet
-        return {}
-    return {name: value for name, value in {**named.globals, **named.nonlocals}.items() if _is_weight(name)}
-
-
-def named_arguments(target: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
-    try:
-        return inspect.signature(target).bind(*args, **kwargs).arguments
-    except (TypeError, ValueError):  # it has no signature, or the call is about to fail with a better message
-        return {"args": args, **kwargs}

@@ -9,28 +9,37 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from tensorsan._checks.jitted import may_be_abnormal
 from tensorsan._errors import TensorsanError
 from tensorsan._jax import private, replay
-from tensorsan._jax.arrays import dtype_of, floats_in, format_of, is_deleted, value_of
+from tensorsan._jax.arrays import format_of, value_of
+from tensorsan._jax.attributes import Attributes, flattened, new_arrays
+from tensorsan._jax.dump import save_arguments
+from tensorsan._jax.leaves import floats_in, is_array_type, is_deleted
 from tensorsan._log import log
 from tensorsan._origin.dumps import write_dump
 from tensorsan._origin.skips import Skips
+from tensorsan._origin.tape import NAN
 from tensorsan._render import plain_text, printable
 from tensorsan._report import Note, NumericsError
 
 _JITTED = type(jax.jit(abs))
 _COMPILED = _JITTED, jax.stages.Compiled
 _MOST_PATTERNS = 1024
+_PASSES = "Step %d passes, though %s is not finite: the program wrote those values, or was given them"
 _HARMED = Note("the step updates its arguments in place, so they are harmed, and it cannot be skipped")
 _LOST = Note("the step deleted an argument of which there is no copy, so it cannot be skipped")
 
 
 def claims(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether a JAX array or a jitted function is among these."""
-    return any(isinstance(leaf, (jax.Array, jax.Ref, *_COMPILED)) for leaf in jax.tree.leaves((args, kwargs)))
+    """Whether a JAX array or a jitted function is among these, or among the attributes of one such as `self`."""
+    leaves = flattened((args, kwargs)).leaves
+    return any(map(_is_jaxs, leaves)) or any(map(_is_jaxs, Attributes(leaves).leaves()))
+
+
+def _is_jaxs(leaf: object) -> bool:
+    return isinstance(leaf, (jax.Array, jax.Ref, *_COMPILED))
 
 
 def guarded(step: Callable[..., Any], *, on_fault: str, max_skips: int, dump: Path | None) -> Callable[..., Any]:
@@ -54,12 +63,14 @@ class _Guard:
         # A counter that starts as a Python 0, as in Flax's TrainState, is donated only once it is an array.
         kind = structure, tuple(map(type, leaves))
         spares = self._spares(leaves, structure, self._donated.get(kind))
-        objects = [] if self._pure else [(leaf.__dict__, dict(leaf.__dict__)) for leaf in leaves if _is_plain(leaf)]
+        attributes = Attributes(() if self._pure else leaves)
         result = self._step(*args, **kwargs)
         if kind not in self._donated:
             self._donated[kind] = [index for index in spares if leaves[index].is_deleted()]
-        assignments = _assignments(objects)
-        updated = [] if self._pure else _updated(leaves, (args, kwargs, [each.new for each in assignments]))
+        assignments = attributes.assignments()
+        # Flax's NNX puts new arrays into the pytrees that it was given.
+        updated = [] if self._pure else new_arrays(leaves, jax.tree.leaves((args, kwargs)))
+        updated += [array for assignment in assignments for array in assignment.arrays]
         updated += [leaf[...] for leaf in leaves if type(leaf) is jax.Ref]
         if _is_suspect(result, updated):
             for index, spare in spares.items():
@@ -72,7 +83,8 @@ class _Guard:
                 if self._is_fault(call, call.bad_leaves(result, args, kwargs)):
                     return None
             finally:
-                call.redo_assignments()
+                for assignment in assignments:
+                    assignment.redo()
         self._skips.in_a_row = 0
         return result
 
@@ -87,7 +99,7 @@ class _Guard:
         if wanted is None:
             arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array) and not leaf.is_deleted()}
             return {index: jax.device_put(array, may_alias=False) for index, array in arrays.items()}
-        wanted = [index for index in wanted if _is_array(type(leaves[index]))]
+        wanted = [index for index in wanted if is_array_type(type(leaves[index]))]
         return dict(zip(wanted, _at_once(_copies, [leaves[index] for index in wanted]), strict=True))
 
     def _is_fault(self, call: replay.Call, bad: replay.Bad) -> bool:
@@ -98,53 +110,26 @@ class _Guard:
         if not report.findings:
             if len(self._deliberate) < _MOST_PATTERNS:
                 self._deliberate.add(pattern)
-                if report.warnings or any(value.counts[0] for value in bad.values()):
-                    message = (
-                        "Step %d passes, though %s is not finite: the program wrote those values, or was given them"
-                    )
-                    log.warning(message, call.number, printable(", ".join(bad)))
+                if report.warnings or any(value.kinds & NAN for value in bad.values()):
+                    log.warning(_PASSES, call.number, printable(", ".join(bad)))
             return False
         if damage := _HARMED if call.in_place else _LOST if any(map(is_deleted, call.leaves)) else None:
             report = dataclasses.replace(report, warnings=(damage, *report.warnings))
         if self._dump is not None:
-            report = write_dump(self._dump, report, call.number, "jax", functools.partial(_save_arguments, call))
+            report = write_dump(self._dump, report, call.number, "jax", functools.partial(save_arguments, call))
         if damage:
             raise NumericsError(plain_text(report), report)
         self._skips.skip_or_raise(report, call.number)
         return True
 
 
-def _updated(before: Sequence[Any], arguments: Any) -> list[Any]:
-    """The leaves that a step has put into its arguments, as Flax's NNX does."""
-    old = set(map(id, before))
-    return [leaf for leaf in jax.tree.leaves(arguments) if id(leaf) not in old and isinstance(leaf, jax.Array)]
-
-
-def _is_plain(leaf: Any) -> bool:
-    return not _is_array(type(leaf)) and isinstance(getattr(leaf, "__dict__", None), dict)
-
-
-def _assignments(objects: Sequence[tuple[dict[str, Any], dict[str, Any]]]) -> list[replay.Assignment]:
-    """`objects` has each one's attributes, and a copy of them from before the step."""
-    return [
-        replay.Assignment(now, name, before.get(name), value)
-        for now, before in objects
-        for name, value in now.items()
-        if value is not before.get(name) and _updated((), value)
-    ]
-
-
 def _is_suspect(result: Any, updated: Sequence[Any]) -> bool:
-    leaves = [*jax.tree.leaves(result), *updated]
-    on_device = [leaf for leaf in leaves if _is_array(type(leaf))]
-    others = floats_in([leaf for leaf in leaves if not _is_array(type(leaf))], "")
+    leaves = [*flattened(result).leaves, *updated]
+    on_device = [leaf for leaf in leaves if is_array_type(type(leaf))]
+    others = floats_in([leaf for leaf in leaves if not is_array_type(type(leaf))], "")
     if not on_device and not others:
         raise TensorsanError("the guarded step returned no array, so there is nothing to check; return its loss")
     return any(map(bool, _at_once(_abnormal, on_device))) or not all(value_of(leaf).finite for _, leaf in others)
-
-
-# Several times quicker than `isinstance`, which a step's hundreds of leaves would feel.
-_is_array: Callable[[type], bool] = functools.cache(lambda kind: issubclass(kind, jax.Array))
 
 
 def _at_once(function: Callable[[list[Any]], list[Any]], arrays: list[Any]) -> list[Any]:
@@ -163,15 +148,3 @@ def _abnormal(arrays: list[Any]) -> list[Any]:
 @jax.jit
 def _copies(arrays: list[Any]) -> list[Any]:
     return [array.copy() for array in arrays]
-
-
-def _save_arguments(call: replay.Call, folder: Path) -> None:
-    arrays: dict[str, Any] = {}
-    for path, leaf in call.named_leaves():
-        if is_deleted(leaf):
-            continue
-        is_key = jax.numpy.issubdtype(dtype_of(leaf), jax.dtypes.prng_key)
-        array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
-        # NumPy's files cannot name bfloat16 or a float8, and float32 holds each of their values.
-        arrays[path] = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
-    np.savez(folder / "arguments.npz", **arrays)

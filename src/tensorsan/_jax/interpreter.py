@@ -17,6 +17,7 @@ from tensorsan._jax import kernels, ops, private
 from tensorsan._jax.arrays import Held, Record, literal
 from tensorsan._jax.places import Site
 from tensorsan._jax.recorder import Recorder
+from tensorsan._origin.tape import NAN
 
 Params = Mapping[str, Any]
 
@@ -47,13 +48,15 @@ class Interpreter:
         if opaque := holds_code or name in ops.KERNELS:
             self.leave_unchecked(name, site)
         outputs = recorder.record(name, params, operands, results, site, opaque)
-        if name in ("swap", "addupdate"):
+        if name in ops.WITH_USERS_CODE and _holds_nan(operands) and not _holds_nan(outputs):
+            self.leave_unchecked(name, site, "a NaN went in and none came out, so its result may be wrong")
+        if name in ops.WRITES:
             self._write(name, operands, site)
         return outputs
 
-    def leave_unchecked(self, name: str, site: Site) -> None:
+    def leave_unchecked(self, name: str, site: Site, why: str = "only its results were counted") -> None:
         where = f" at {site.line.file}:{site.line.line}" if site.line else ""
-        self._recorder.judge.ledger.leave_unchecked(f"the inside of {name}{where}", "only its results were counted")
+        self._recorder.judge.ledger.leave_unchecked(f"the inside of {name}{where}", why)
 
     def _call(self, function: Any, operands: Sequence[Held], caller: Site) -> list[Held]:
         jaxpr, constants = getattr(function, "jaxpr", function), getattr(function, "consts", ())
@@ -65,10 +68,9 @@ class Interpreter:
 
         for equation, spent in zip(jaxpr.eqns, self._last_uses(jaxpr), strict=True):
             site = caller.inside(equation)
-            with equation.ctx.manager:
-                results = self.apply(
-                    equation.primitive, equation.params, [read(a, site) for a in equation.invars], site
-                )
+            with private.settings_of(equation):
+                operands = [read(atom, site) for atom in equation.invars]
+                results = self.apply(equation.primitive, equation.params, operands, site)
             held.update(zip(equation.outvars, results, strict=True))
             for variable in spent:
                 del held[variable]
@@ -84,10 +86,8 @@ class Interpreter:
                 results = self._call(body, [*constants, *carry, *(self._layer(s, index, site) for s in stacks)], site)
             carry, rows[index] = results[:carried], results[carried:]
         if not rows:
-            return [
-                *carry,
-                *(Held(jax.numpy.zeros((0, *a.shape), a.dtype), Record()) for a in body.out_avals[carried:]),
-            ]
+            empty = (jax.numpy.zeros((0, *row.shape), row.dtype) for row in body.out_avals[carried:])
+            return [*carry, *(Held(array, Record()) for array in empty)]
         columns = zip(*(rows[index] for index in sorted(rows)), strict=True)
         return [*carry, *(self._stack(column, site) for column in columns)]
 
@@ -114,12 +114,9 @@ class Interpreter:
                     return carry
                 results = self._call(params["body_jaxpr"], [*operands[tested:fixed], *carry], site)
                 # Under vmap the loop runs until every example is done, and those that are keep what they have.
-                batched = np.ndim(going.array)
-                carry = (
-                    [self._pick(going, *pair, site) for pair in zip(carry, results, strict=True)]
-                    if batched
-                    else results
-                )
+                if np.ndim(going.array):
+                    results = [self._pick(going, old, new, site) for old, new in zip(carry, results, strict=True)]
+            carry = results
             index += 1
 
     def _pick(self, going: Held, old: Held, new: Held, site: Site) -> Held:
@@ -159,6 +156,10 @@ class Interpreter:
             yield
         finally:
             self._recorder.iterations.pop()
+
+
+def _holds_nan(arrays: Sequence[Held]) -> bool:
+    return any(held.record.value and held.record.value.kinds & NAN for held in arrays)
 
 
 @jax.jit

@@ -62,9 +62,16 @@ KERNELS = frozenset({"pure_callback", "io_callback", "ffi_call", "pallas_call", 
 COMBINERS = ("scatter", "reduce", "select_and_scatter", "custom_linear_solve")
 """The starts of the names of primitives that hold a jaxpr, and still are one op."""
 
+WITH_USERS_CODE = frozenset({"custom_linear_solve", "reduce", "reduce_window"})
+"""Those of them whose jaxpr may do anything. An iterative solver ends its loop at a NaN, with a finite result."""
+
 PRINTS = frozenset({"debug_print", "debug_callback"})
 
+WRITES = frozenset({"swap", "addupdate"})
+"""They write to the mutable array that is their first operand."""
+
 KEEP_A_CONSTANT = frozenset({*_LIKE["clone"].split(), "convert_element_type"}) - {"concatenate", "stack"}
+"""Their result holds one number throughout, if their operand does."""
 
 _EXACT = """add add_any sub mul div neg abs sqrt square integer_pow max min reduce_max reduce_min eq ne lt le gt ge
     and or not is_finite select_n convert_element_type iota broadcast_in_dim reshape transpose squeeze rev concatenate

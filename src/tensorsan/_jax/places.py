@@ -22,11 +22,6 @@ OVERFLOWED = "tensorsan.overflowed"
 """That of a copy of a constant which was too large for its format."""
 
 JAX = os.path.join(os.path.dirname(jax.__file__), "")
-# Functions that are written in primitives, unlike the machinery that traces and transforms them.
-_LIBRARY = tuple(
-    os.path.join(JAX, "_src", *part.split("/"))
-    for part in ("numpy", "nn", "scipy", "ops", "image", "random", "third_party", "lax/other.py")
-)
 _RECOMPUTED = "rematted_computation"
 _JAXS_OWN_SCOPES = re.compile(f"checkpoint|{_RECOMPUTED}|{IGNORED}|{OVERFLOWED}|.*->.*")
 _OPTIMIZERS = re.compile(r"[/\\](optax[/\\](?!losses|assignment|projections)|optimizers?\.py)")
@@ -59,7 +54,7 @@ class Site(Place):
     def inside(self, equation: Any) -> Site:
         """The place of an equation of the jaxpr that is called here."""
         if id(equation) not in self._inner:
-            self._inner[id(equation)] = equation, Site(equation.source_info, self)
+            self._inner[id(equation)] = equation, Site(private.source_of(equation), self)
         return self._inner[id(equation)][1]
 
     def twin(self) -> Site:
@@ -78,7 +73,7 @@ class Site(Place):
         frames = []
         for code, offset in self.stack:
             outside = not code.co_filename.startswith((JAX, OWN_CODE))
-            if outside or code.co_filename.startswith(_LIBRARY):
+            if outside or code.co_filename.startswith(private.LIBRARY):
                 frames.append((code, offset))
             if outside:
                 break
@@ -106,32 +101,3 @@ class Site(Place):
     def parameter_with(self, strand: Strand) -> str | None:
         entry = strand.birth.act.place
         return entry.tensor if isinstance(entry, Site) else None
-
-
-class Derivatives:
-    """Tells the ops of JAX's formulas for derivatives, which have no mark, by the calls that they belong to."""
-
-    def __init__(self) -> None:
-        self._forward: dict[Stack, str] = {}
-        self._primitives: set[tuple[Stack, str]] = set()
-        self._last: tuple[Stack, str, object] | None = None
-
-    def forward_op(self, site: Site, primitive: str, operand: object, computes: bool) -> str | None:
-        """The op whose derivative this primitive is a part of. Ask for every primitive, in their order."""
-        call = site.call
-        if site.transposed:
-            self._last = None
-            return next((op for end in range(len(call), 0, -1) if (op := self._forward.get(call[:end]))), None)
-        if self._last and site.differentiated and primitive not in ops.DECOMPOSITIONS:
-            last_call, last_primitive, last_operand = self._last
-            # A loop comes back to the same call with another operand.
-            if call[: len(last_call)] == last_call and (primitive != last_primitive or operand is last_operand):
-                return self._forward[last_call]
-        # Remat leaves out an op whose result the backward pass does not need, and keeps its derivative's.
-        if site.recomputed and call in self._forward and (call, primitive) not in self._primitives:
-            return self._forward[call]
-        self._primitives.add((call, primitive))
-        self._last = (call, primitive, operand) if site.differentiated and primitive in ops.WITH_FORMULAS else None
-        if site.differentiated and (computes or self._last or call not in self._forward):
-            self._forward[call] = site.composite or primitive
-        return None

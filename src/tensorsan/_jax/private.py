@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 from unittest import mock
@@ -29,6 +30,12 @@ metadata: Any = _metadata
 
 Stack = tuple[tuple[CodeType, int], ...]
 """Innermost first, each frame with the offset of its running instruction."""
+
+LIBRARY = tuple(
+    os.path.join(os.path.dirname(core.__file__), *part.split("/"))
+    for part in ("numpy", "nn", "scipy", "ops", "image", "random", "third_party", "lax/other.py")
+)
+"""How the paths start of the functions that are written in primitives, unlike the machinery that transforms them."""
 
 _patching = threading.RLock()
 
@@ -128,6 +135,20 @@ def _with_own_lines(transpose: Callable[..., Any]) -> Callable[..., Any]:
 def here() -> Any:
     """The source of the op that is being bound, in the form that an equation has."""
     return source_info.current()
+
+
+def source_of(equation: Any) -> Any:
+    return equation.source_info
+
+
+def settings_of(equation: Any) -> contextlib.AbstractContextManager[None]:
+    """Those under which it was traced, such as the mesh."""
+    return equation.ctx.manager  # type: ignore[no-any-return]
+
+
+def key_of(source: Any) -> Hashable:
+    """Equal for the sources of one place."""
+    return stack_of(source), source.name_stack
 
 
 def stack_of(source: Any) -> Stack:

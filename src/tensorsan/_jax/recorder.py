@@ -14,16 +14,16 @@ import numpy as np
 from tensorsan._jax import ops, selection
 from tensorsan._jax.arrays import Held, Record, dtype_of, format_of, value_of
 from tensorsan._jax.arrivals import Arrivals
-from tensorsan._jax.places import OVERFLOWED, Derivatives, Site
+from tensorsan._jax.derivatives import Derivatives
+from tensorsan._jax.places import OVERFLOWED, Site
+from tensorsan._origin.causes import OVERFLOWS
 from tensorsan._origin.damage import damage_of
 from tensorsan._origin.evidence import operands_at
 from tensorsan._origin.judge import Judge
 from tensorsan._origin.ledger import spot_of
 from tensorsan._origin.ops import OPAQUE, Role, Rule
 from tensorsan._origin.strands import Act, Birth, Flag, Intent, Strand
-from tensorsan._origin.tape import DATA, MASKS, NEGINF, NUMBERS, Event, Value, When
-
-_EXPONENTS = {"square": 2}
+from tensorsan._origin.tape import DATA, MASKS, NAN, NARROW, NEGINF, NUMBERS, Event, Value, When
 
 
 class Recorder:
@@ -36,6 +36,7 @@ class Recorder:
         """The latest birth of each op of the forward pass."""
         self._derivatives = Derivatives()
         self._masked: dict[object, Value] = {}
+        """For each call of logsumexp, the operand that held a mask."""
 
     def when(self, site: Site) -> When:
         return When(site.phase, self.step)
@@ -70,14 +71,9 @@ class Recorder:
         outputs = [value_of(result) for result in results]
         when = When("backward", self.step, derivative=True) if forward else self.when(site)
         place = site.derivative(forward) if forward else site
-        scalars = _scalars(primitive, params, rule, operands)
         inputs = self._inputs(primitive, rule, operands, outputs, site)
-        if primitive == "gather" and outputs[0].counts[0] and not inputs[0].counts[0]:
-            scalars = (math.nan,)
-        elif (site.composite, primitive) == ("logsumexp", "log") and outputs[0].kinds & NEGINF and len(inputs) == 1:
-            scalars = (-math.inf,)  # its answer for a row that `where=` leaves empty
-        elif rule.casts and not outputs[0].finite and not inputs[0].format:
-            scalars = (float(np.abs(np.asarray(operands[0].array, float)).max()),)  # integers have no census
+        scalars = _unlisted_scalars(primitive, site, rule, operands, inputs, outputs)
+        scalars = scalars or _scalars(primitive, params, rule, operands)
         basis = min((value.basis for value in inputs), default=NUMBERS)
         for value, result in zip(outputs, results, strict=True):
             value.basis = _basis(primitive, basis, value, result)
@@ -109,10 +105,10 @@ class Recorder:
         self, primitive: str, rule: Rule, operands: Sequence[Held], outputs: Sequence[Value], site: Site
     ) -> list[Value]:
         finite = all(value.finite for value in outputs)
-        # An infinite constant that leaves no trace, such as the start of a maximum, is no birth worth listing.
-        used = [held for held in operands if not _is_sentinel(held) or not (finite or _is_start(primitive, held))]
         if primitive == "select_n" and not finite:
             return self._selected(operands, rule, site)
+        # An infinite constant that leaves no trace, such as the start of a maximum, is no birth worth listing.
+        used = [held for held in operands if not _is_sentinel(held) or not (finite or _is_start(primitive, held))]
         inputs = [self.value(held, site, rule) for held in used]
         if site.composite == "logsumexp":
             # It takes log(0) for a row that is all masked, where the mask is what it passes on.
@@ -134,12 +130,10 @@ class Recorder:
                 inputs.append(selection.narrowed(value, kinds))
             elif kinds and site.composite == "slogdet" and (poles := self._poles(cases, site)):
                 # It answers the log(0) of a singular matrix with a -Inf of its own.
-                inputs.append(value_of(held.array))
-                inputs[-1].strands = poles
+                inputs.append(_standing_for(held, poles))
             elif kinds and site.in_library and (tested := [flag.strand for flag in inputs[0].flags if flag.alarm]):
                 # JAX answers a NaN that it has found with one of its own, as in a median.
-                inputs.append(value_of(held.array))
-                inputs[-1].strands = tuple(tested)
+                inputs.append(_standing_for(held, tested))
             elif kinds:
                 inputs.append(self.value(held, site, rule))
         return inputs
@@ -152,9 +146,9 @@ class Recorder:
         self, event: Event, primitive: str, operands: Sequence[Held], results: Sequence[Any]
     ) -> None:
         arrays = dict(zip(event.outputs, results, strict=True))
-        shown = [held.array for held in operands] + (
-            [*event.scalars] if event.rule.power and len(operands) == 1 else []
-        )
+        shown = [held.array for held in operands]
+        if event.rule.power and len(operands) == 1:
+            shown += event.scalars
         rule = dataclasses.replace(event.rule, name=primitive)
         event.operands_at = lambda output: _evidence(rule, shown, arrays[output], output)
         event.damage_of = lambda output: damage_of(np.asarray(arrays[output]))
@@ -183,6 +177,12 @@ def _keeps(primitive: str, constant: complex, results: Sequence[Any]) -> bool:
     return abs(constant) <= format.max or not cmath.isfinite(constant) if format else cmath.isfinite(constant)
 
 
+def _standing_for(constant: Held, strands: Iterable[Strand]) -> Value:
+    value = value_of(constant.array)
+    value.strands = tuple(strands)
+    return value
+
+
 def _is_sentinel(held: Held) -> bool:
     return held.record.constant is not None and not cmath.isfinite(held.record.constant)
 
@@ -194,12 +194,25 @@ def _is_start(primitive: str, held: Held) -> bool:
 def _scalars(primitive: str, params: Mapping[str, Any], rule: Rule, operands: Sequence[Held]) -> tuple[float, ...]:
     """The constants that the blame wants as numbers: an exponent, an epsilon, or the Inf that a test asks for."""
     if rule.power and len(operands) == 1:
-        return (params.get("y", _EXPONENTS.get(primitive)),)
+        return (2 if primitive == "square" else params["y"],)
     constants = [held.record.constant for held in operands[rule.power :]]
     numbers = [float(number.real) for number in constants if number is not None]
     if rule.role is Role.TEST:
         return tuple(numbers)
     return tuple(filter(math.isfinite, numbers)) if rule.power or rule.floors else ()
+
+
+def _unlisted_scalars(
+    primitive: str, site: Site, rule: Rule, operands: Sequence[Held], inputs: Sequence[Value], outputs: Sequence[Value]
+) -> tuple[float, ...]:
+    """A number that explains a bad output, and that no operand's census shows."""
+    if primitive == "gather" and outputs[0].kinds & NAN and not inputs[0].kinds & NAN:
+        return (math.nan,)  # its answer for an index out of bounds
+    if (site.composite, primitive) == ("logsumexp", "log") and outputs[0].kinds & NEGINF and len(inputs) == 1:
+        return (-math.inf,)  # its answer for a row that `where=` leaves empty
+    if rule.casts and not outputs[0].finite and not inputs[0].format:
+        return (float(np.abs(np.asarray(operands[0].array, float)).max()),)  # integers have no census
+    return ()
 
 
 def _basis(primitive: str, inherited: int, value: Value, result: Any) -> int:
@@ -214,9 +227,10 @@ def _basis(primitive: str, inherited: int, value: Value, result: Any) -> int:
 
 def _evidence(rule: Rule, operands: Sequence[Any], result: Any, output: Value) -> str | None:
     """Where there is a NaN beside infinities, it is the NaN that needs explaining."""
-    if rule.elementwise and 0 < output.counts[0] < output.bad:
+    if rule.elementwise and output.kinds & NAN and output.kinds != NAN:
+        first_nan = int(np.isnan(np.asarray(result)).argmax())
         output = copy.copy(output)
-        output.counts = (*output.counts[:7], int(np.isnan(np.asarray(result)).argmax()))
+        output.counts = (*output.counts[:-1], first_nan)
     return operands_at(rule, operands, output)
 
 
@@ -232,5 +246,5 @@ def _alarms(event: Event) -> tuple[Flag, ...]:
 
 def _is_scaled_overflow(birth: Birth) -> bool:
     act = birth.act
-    narrow = act.sample.format is not None and act.sample.format.max < 1e30
-    return narrow and act.when.phase == "backward" and birth.cause in ("overflow", "cast_overflow")
+    narrow = act.sample.format is not None and act.sample.format.name in NARROW
+    return narrow and act.when.phase == "backward" and birth.cause in OVERFLOWS

@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 import jax
 
 from tensorsan._jax import private
-from tensorsan._jax.arrays import Likeness, floats_in, is_deleted, leaves_in, likeness, value_of
-from tensorsan._jax.arrivals import named_arguments
+from tensorsan._jax.arrays import Likeness, likeness, value_of
+from tensorsan._jax.attributes import Assignment
+from tensorsan._jax.leaves import Leaf, floats_in, is_deleted, leaves_in, named_arguments
 from tensorsan._jax.places import Site
 from tensorsan._jax.watcher import RESULT, Watcher
 from tensorsan._origin.advice import Advice
 from tensorsan._origin.ledger import line_of
-from tensorsan._origin.tape import Value, kind_names
+from tensorsan._origin.tape import NEGINF, Value, kind_names
 from tensorsan._report import Finding, Origin, Report, Symptom, Unchecked
 
 Bad = dict[str, Value]
 """The leaves that a step left non-finite, by their paths."""
 Pattern = frozenset[tuple[str, int, int, bool]]
+"""For each of those: its path, its numbers of NaN and of +Inf, and whether it holds -Inf."""
 
 _MOST_NAMED = 5
 _ONLY_COMPILED = Advice(
@@ -32,15 +34,6 @@ _NOT_TWICE = Advice(
     "such as an iterator; else suspect a race, or the hardware.",
     "Pass the batch and the random key as arguments. If they are already, run it on another device.",
 )
-
-
-class Assignment(NamedTuple):
-    """Arrays that a step put into an attribute of an argument that is no pytree, such as `self`."""
-
-    attributes: dict[str, Any]
-    name: str
-    old: Any
-    new: Any
 
 
 class Call(NamedTuple):
@@ -57,15 +50,11 @@ class Call(NamedTuple):
     def arguments(self, copied: bool = False) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """In containers of their own, which the step may change. It may also donate arrays that are `copied`."""
         for assignment in self.assignments:
-            assignment.attributes[assignment.name] = assignment.old
+            assignment.undo()
         leaves = [leaf.copy() if copied and isinstance(leaf, jax.Array) else leaf for leaf in self.leaves]
         return jax.tree.unflatten(self.structure, leaves)  # type: ignore[no-any-return]
 
-    def redo_assignments(self) -> None:
-        for assignment in self.assignments:
-            assignment.attributes[assignment.name] = assignment.new
-
-    def named_leaves(self) -> list[tuple[str, Any]]:
+    def named_leaves(self) -> list[Leaf]:
         named = named_arguments(self.step, *self.arguments())
         return [found for name, argument in named.items() for found in leaves_in(argument, name)]
 
@@ -77,7 +66,7 @@ class Call(NamedTuple):
 
 def pattern_of(bad: Bad) -> Pattern:
     """Deliberate values that come back in the same numbers need no second replay. A mask's may vary."""
-    return frozenset((path, v.counts[0], v.counts[1], bool(v.counts[2])) for path, v in bad.items())
+    return frozenset((path, *value.counts[:2], bool(value.kinds & NEGINF)) for path, value in bad.items())
 
 
 def explain(call: Call, bad: Bad) -> Report:

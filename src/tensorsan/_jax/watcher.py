@@ -16,9 +16,9 @@ import numpy as np
 from tensorsan._checks import hooks
 from tensorsan._errors import TensorsanError
 from tensorsan._jax import advice, casts, private
-from tensorsan._jax.arrays import Held, Record, Registry, floats_in, leaves_in, likeness, literal, value_of
-from tensorsan._jax.arrivals import named_arguments, own_weights
+from tensorsan._jax.arrays import HOST_TYPES, Held, Record, Registry, likeness, literal, value_of
 from tensorsan._jax.interpreter import Interpreter
+from tensorsan._jax.leaves import floats_in, leaves_in, named_arguments, own_weights
 from tensorsan._jax.places import IGNORED, Site
 from tensorsan._jax.recorder import Recorder
 from tensorsan._origin.findings import Program, finding_of
@@ -42,6 +42,7 @@ class Watcher:
         self._sites: dict[object, Site] = {}
         self._thread = threading.get_ident()
         self._arguments: Mapping[str, Any] = {}
+        self._noted = False
         self._unused: dict[Value | None, Site] = {}
         """Accidents that the program's Python code got on the CPU, where NumPy can read them unseen."""
         self.traced = False
@@ -78,6 +79,7 @@ class Watcher:
                 else:
                     held = self._held(leaf, site)
                     if held.record.value is None and held.record.constant is None:
+                        self._note_arguments()
                         writer = Writer("code that ran out of sight", site, when, "unseen_kernel")
                         recorder.arrivals.array(held, site, writer)
                     recorder.judge.read(recorder.value(held, site), f"in {path}", site, when)
@@ -92,12 +94,7 @@ class Watcher:
     def report(self) -> Report:
         judge = self._recorder.judge
         judge.release_absorbed(all=True)
-        return Report(
-            findings=tuple(map(self._finding, judge.harms)),
-            warnings=tuple(judge.ledger.warnings),
-            ignored=judge.ledger.ignored(),
-            unchecked=tuple(judge.ledger.unchecked),
-        )
+        return judge.ledger.report(map(self._finding, judge.harms))
 
     def _run(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
         site = self._begin()
@@ -108,7 +105,7 @@ class Watcher:
         arrays = []
         for held in results:
             # A jitted function may return a literal or its NumPy argument, where JAX would give an array.
-            if isinstance(held.array, np.ndarray | np.generic | int | float | complex) and _fits_a_device(held.array):
+            if isinstance(held.array, HOST_TYPES) and _fits_a_device(held.array):
                 held = Held(jax.device_put(held.array), held.record)
             if (value := held.record.value) and not value.finite:
                 self._recorder.arrivals.handed_out[likeness(value)] = value
@@ -118,22 +115,27 @@ class Watcher:
         return arrays if primitive.multiple_results else arrays[0]
 
     def _begin(self) -> Site:
-        """An op is about to run. A call that has none, such as PyTorch's, is spared a look at its arguments."""
-        if not self.traced:
-            self.traced = True
+        """An op is about to run."""
+        self.traced = True
+        self._note_arguments()
+        return self._here()
+
+    def _note_arguments(self) -> None:
+        """Put off until JAX is seen at work, so that a call of PyTorch's is spared it."""
+        if not self._noted:
+            self._noted = True
             with private.unobserved():
                 self._recorder.arrivals.expect(self._arguments)
-        return self._here()
 
     def _here(self) -> Site:
         source = private.here()
-        key = private.stack_of(source), source.name_stack
+        key = private.key_of(source)
         return self._sites.get(key) or self._sites.setdefault(key, Site(source))
 
     def _held(self, array: Any, site: Site) -> Held:
         if record := self._registry.get(array):
             return Held(array, record)
-        if isinstance(array, np.ndarray | np.generic | int | float | complex):
+        if isinstance(array, HOST_TYPES):
             held = literal(array, site)
             given = isinstance(held.record.constant, float | complex)
             return Held(array, Record()) if given and self._recorder.arrivals.is_argument(complex(array)) else held

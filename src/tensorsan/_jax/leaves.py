@@ -1,0 +1,99 @@
+"""Finds the arrays in a call's arguments and results without reading them, and names each by its path."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from tensorsan._census import has_kernel
+from tensorsan._jax.arrays import HOST_TYPES, dtype_of, format_of
+from tensorsan._views.containers import Walk, is_inert
+
+Leaf = tuple[str, Any]
+
+_DEEPEST = 32
+# The first word of a path that matches tells data from weights.
+_WORDS = re.compile(
+    r"(?P<data>\bbatch\b|model_input|(sample|loss|class|label)_weight)|param|weights?\b|variables|model|kernel|\bbias",
+    re.IGNORECASE,
+)
+
+
+class _Leaves(Walk):
+    """It also enters the attributes of objects that are no pytrees."""
+
+    def __init__(self) -> None:
+        super().__init__(has_kernel)
+        self.found: list[Leaf] = []
+        self._seen: dict[int, object] = {}
+
+    def visit(self, x: Any, path: str, depth: int = 0) -> None:
+        """`depth` counts only such objects, through which any other may be reached."""
+        if isinstance(x, (jax.Array, jax.Ref, *HOST_TYPES)):
+            self.found.append((path, x))
+        elif depth < _DEEPEST and id(x) not in self._seen and not _is_code_or_inert(x):
+            self._seen[id(x)] = x
+            if (children := self.children(x)) is None:
+                children, depth = ((f".{name}", value) for name, value in _attributes_of(x).items()), depth + 1
+            for step, child in children:
+                self.visit(child, path + step, depth)
+
+
+def _is_code_or_inert(x: object) -> bool:
+    return is_inert(x) or inspect.ismodule(x) or inspect.isroutine(x)
+
+
+def _attributes_of(x: object) -> dict[str, Any]:
+    """Whether they are in a dict or in slots."""
+    slots = (member for kind in type(x).__mro__ if "__slots__" in vars(kind) for member in vars(kind).values())
+    names = (slot.__name__ for slot in slots if inspect.ismemberdescriptor(slot))
+    return {**getattr(x, "__dict__", {}), **{name: getattr(x, name, None) for name in names}}
+
+
+def leaves_in(tree: Any, name: str) -> list[Leaf]:
+    """The arrays and numbers in any container."""
+    walk = _Leaves()
+    walk.visit(tree, name)
+    return walk.found
+
+
+def floats_in(tree: Any, name: str) -> list[Leaf]:
+    """Those that could hold a NaN, and still hold data."""
+    found = (leaf for leaf in leaves_in(tree, name) if not isinstance(leaf[1], int))
+    return [(path, leaf) for path, leaf in found if format_of(dtype_of(leaf)) and not is_deleted(leaf)]
+
+
+# Several times quicker than `isinstance`, which a step's hundreds of leaves would feel.
+is_array_type: Callable[[type], bool] = functools.cache(lambda kind: issubclass(kind, jax.Array))
+
+
+def is_deleted(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.is_deleted()
+
+
+def is_weight(path: str) -> bool:
+    return bool((word := _WORDS.search(path)) and not word["data"])
+
+
+def own_weights(target: Any) -> dict[str, Any]:
+    """The weights that a callable has without being given them: a module's own, or those that a function names."""
+    function = inspect.unwrap(target)
+    if not inspect.isfunction(function):
+        return {"model": getattr(function, "__self__", function)}
+    try:
+        named = inspect.getclosurevars(function)
+    except ValueError:  # one of its variables is not bound yet
+        return {}
+    return {name: value for name, value in {**named.globals, **named.nonlocals}.items() if is_weight(name)}
+
+
+def named_arguments(target: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    try:
+        return inspect.signature(target).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):  # it has no signature, or the call is about to fail with a better message
+        return {"args": args, **kwargs}

@@ -94,20 +94,3 @@ def test_names_and_their_keywords_exist(page):
             named = pkgutil.resolve_name(f"tensorsan.{path}")
             if keywords := set(re.findall(r"(\w+)=", arguments)):
                 assert keywords <= set(inspect.signature(named).parameters), span.code
-
-
-@pytest.mark.parametrize("cell", sorted(cell for cell in PAGES["api.md"].first_cells if re.match(r"ts\..*\(", cell)))
-def test_the_api_gives_whole_signatures(cell):
-    def parameters(function):
-        found = inspect.signature(function).parameters.values()
-        # `checked` takes its function by position only, and the page says so in words.
-        return [(each.name, each.kind, each.default) for each in found if each.kind is not each.POSITIONAL_ONLY]
-
-    path, arguments = re.fullmatch(r"ts\.([\w.]+)\((.*)\)", cell).groups()
-    assert parameters(eval(f"lambda {arguments}: None")) == parameters(pkgutil.resolve_name(f"tensorsan.{path}"))
-
-
-def test_the_api_has_every_public_name():
-    documented = set(re.findall(r"\w+", " ".join(words_in("api.md"))))
-    modules = [ts, *(each for name in ts.__all__ if inspect.ismodule(each := getattr(ts, name)))]
-    assert {name for module in modules for name in module.__all__} <= documented

@@ -98,7 +98,7 @@ def collectives_of_a_healthy_step(way):
 def trainers():
     from guard.test_integrations import fit, make_trainer, weights_after
     from guard.training import batches
-    from tensorsan.integrations import guard_lightning, guard_trainer
+    from tensorsan.integrations import guard_trainer
 
     def transformers(numbers, decorate, bad=None):
         return weights_after(decorate(make_trainer("out", "cpu", numbers, bad, ddp_backend="gloo")))
@@ -112,7 +112,7 @@ def trainers():
     same = [
         transformers(range(12), partial(guard_trainer, on_fault="skip"), bad=5)
         == transformers([*range(4), *range(8, 12)], lambda trainer: trainer),
-        lightning(data, partial(guard_lightning, on_fault="skip"))
+        lightning(data, partial(guard_trainer, on_fault="skip"))
         == lightning(data[:2] + data[4:], lambda trainer: trainer),
     ]
     origins = [record.report.findings[0].origin for record in log.buffer]

@@ -3,13 +3,21 @@
 import json
 import resource
 import runpy
+import shutil
 import signal
+from pathlib import Path
+from zipfile import ZipFile
 
+import numpy as np
 import pytest
 import torch
 
 import tensorsan as ts
 from guard.training import Run, batches, failure
+from tensorsan._origin.dumps import open_dump
+
+SAVED = Path(__file__).with_name("dumps") / "version-1"
+"""Written by the first release. Never write it again: a new version gets a folder of its own."""
 
 
 def reproduce(folder, capsys):
@@ -65,3 +73,53 @@ def test_full_disk_does_not_hide_the_finding(tmp_path):
         signal.signal(signal.SIGXFSZ, handler)
     assert report.findings[0].cause == "domain_error" and "no dump could be written" in report.warnings[0].what
     assert not list(tmp_path.iterdir())
+
+
+def test_any_batch_is_saved_without_a_class_of_ours(tmp_path):
+    class Scores(torch.Tensor):
+        pass
+
+    tensors = [torch.ones(1).as_subclass(Scores), torch.nn.Parameter(torch.ones(1)), torch.eye(2).to_sparse()]
+    others = [np.ones(1), np.float32(1), np.array(["a"]), b"", b"a", 1j, torch.half, torch.strided, ts.Mode.OFF, Run()]
+    others += [torch.ones(1).to_mkldnn(), np.ones(1, np.longdouble), np.ones(1, ">i8"), list(range(20_000))]
+    failure(ts.guard(dump=tmp_path)(lambda x, rest: x.log()), -torch.ones(1), tensors + others)
+    batch = list(torch.load(tmp_path / "step-000000" / "batch.pt").values())
+    assert batch[3].to_dense().equal(torch.eye(2)) and batch[-2].tolist() == [1] and batch[-1] == others[-1]
+    files = list(tmp_path.glob("*/*.pt"))
+    assert len(files) == 3
+    for file in files:
+        torch.load(file, weights_only=True)
+        with ZipFile(file) as archive:
+            assert b"tensorsan" not in archive.read("archive/data.pkl")
+
+
+def test_saved_dump_opens_and_replays_to_its_origin(capsys):
+    (finding,) = open_dump(SAVED).findings
+    assert (finding.origin.op, finding.origin.line, finding.origin.step) == ("aten.log", 11, 1)
+    assert (finding.cause, finding.values.nan, finding.values.first_bad) == ("domain_error", 1, (1, 0))
+    assert "output 0: 1 of 4 values are not finite" in reproduce(SAVED, capsys)
+    batch, operands, random = (torch.load(SAVED / f"{name}.pt") for name in ("batch", "operands", "random"))
+    assert batch["batch['prices']"].tolist() == [[1, 2], [-3, 4]]
+    (again,) = ts.locate(torch.log, operands["args"], operands["kwargs"]).findings
+    assert (again.origin.op, again.cause, again.values) == (finding.origin.op, finding.cause, finding.values)
+    assert random.keys() == {"python", "numpy", "cpu", "cuda"}
+    torch.Generator().set_state(random["cpu"])
+    np.random.RandomState().set_state(random["numpy"])
+
+
+@pytest.mark.parametrize(
+    ("manifest", "words"),
+    [
+        ('{"version": 2}', "dump of version 2, and this release reads up to 1; upgrade"),
+        ('{"version": 1, "files": ["report.json", "weights.pt"]}', "lacks weights.pt"),
+        ('{"version": "one"}', "damaged"),
+        ('{"vers', "damaged"),
+        (None, "one dump's own folder"),
+    ],
+)
+def test_dump_that_is_newer_or_not_whole_is_refused(manifest, words, tmp_path):
+    shutil.copy(SAVED / "report.json", tmp_path)
+    if manifest:
+        (tmp_path / "dump.json").write_text(manifest)
+    with pytest.raises(ts.TensorsanError, match=words):
+        open_dump(tmp_path)

@@ -98,6 +98,44 @@ def test_step_that_is_run_again_for_a_mask_warms_up_once():
     assert train(guarded=True) == train(guarded=False)
 
 
+class Masking(Counting):
+    def __init__(self, first):
+        super().__init__()
+        self.first = first
+        self.model.register_buffer("mask", None)
+
+    def loss(self, batch):
+        if batch is self.first:
+            self.model.mask = torch.full((2, 2), -math.inf).triu(1)
+        return super().loss(batch)
+
+
+@pytest.mark.parametrize("place", [3, 4, 5])
+def test_mask_that_appears_in_a_counted_accumulation_costs_no_update(place):
+    data = batches(9)
+    run, plain = Masking(data[place]), Masking(data[place])
+    list(map(run.guard()(run.step), data))
+    list(map(plain.step, data))
+    assert (run.calls, run.state()) == (9, plain.state())
+
+
+def test_gradients_outlast_a_mask_that_upsets_a_hidden_counter():
+    data, calls = batches(2), []
+    run, plain = Masking(data[1]), Masking(data[1])
+
+    @run.guard()
+    def step(batch):
+        run.loss(batch).backward()
+        calls.append(None)
+        if len(calls) == 2:
+            run.optimizer.step()
+
+    for batch in data:
+        step(batch)
+        plain.loss(batch).backward()
+    assert torch.equal(run.model[0].weight.grad, plain.model[0].weight.grad)
+
+
 def test_evaluation_has_its_own_run_of_skips():
     run, (good, bad) = Run(), batches(2, forward=1)
     guard = run.guard(on_fault="skip", max_skips=1)

@@ -1,5 +1,6 @@
 """Healthy steps stay as they are, and a bad one is blamed and undone."""
 
+import collections
 import copy
 import math
 import pickle
@@ -41,6 +42,12 @@ def test_fault_is_blamed_and_changes_nothing(device, optimizer, phase, cause):
     assert finding.evidence and "0.weight.grad" in [row.name for row in report.tensors] and not report.unchecked
     assert run.state() == before
     assert not hasattr(run.optimizer, "found_inf")
+
+
+def test_traceback_ends_at_the_guarded_call():
+    with pytest.raises(ts.NumericsError) as caught:
+        ts.guard()(torch.log)(-torch.ones(1))
+    assert [entry.name for entry in caught.traceback][1:] == ["guarded"]
 
 
 def test_origins_output_is_mapped(device):
@@ -319,6 +326,36 @@ def test_inference(device, mode):
         "Inf in the result['logits']",
         None,
     )
+
+
+class Prediction:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+RESULTS = {
+    "result": lambda y: y.sum().item(),
+    "result[0]": lambda y: (y.numpy()[::-1],),
+    "result['rows'][0]": lambda y: {"rows": y[None].tolist(), "tokens": [1, 2]},
+    "result[1]": lambda y: collections.deque([None, y]),
+    "result[20000]": lambda y: [None] * 20_000 + [y],
+    "result" + "[0]" * 12: lambda y: [[[[[[[[[[[[y]]]]]]]]]]]],
+    "result.heads[0].scores": lambda y: Prediction(heads=[Prediction(scores=y)]),
+}
+
+
+@pytest.mark.parametrize(("path", "wrap"), RESULTS.items(), ids=RESULTS)
+def test_result_is_counted_in_any_form(path, wrap):
+    predict = ts.guard()(lambda x: wrap(x.sqrt()))  # origin
+    predict(torch.ones(2))
+    report = failure(predict, -torch.ones(2))
+    assert (mark_of(report.findings[0]), report.findings[0].cause) == ("origin", "domain_error")
+    assert [row.name for row in report.tensors] == [path]
+
+
+def test_numbers_that_a_result_holds_on_purpose_pass():
+    predict = ts.guard()(lambda x: {"best": math.inf, "scores": x.masked_fill(x < 0, -math.inf).numpy()})
+    assert predict(torch.tensor([-1.0, 1.0]))["scores"].tolist() == [-math.inf, 1]
 
 
 def test_threads_share_a_guard(device):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tensorsan._census import cpu
-from tensorsan._pytorch import counter, tracer
+from tensorsan._pytorch import counter, express, tracer
 
 
 class LateQueue:
@@ -49,6 +49,9 @@ def device(request, monkeypatch):
     monkeypatch.setattr(counter, "_WORTH_A_PROOF", 0)
     if request.param == "late":
         monkeypatch.setattr(tracer, "Counter", LateCounter)
+        # A CUDA build of PyTorch would ask the driver for the stream, and there may be none.
+        monkeypatch.setattr(counter, "raw_stream", int)
+        monkeypatch.setattr(express, "raw_stream", int)
     torch.manual_seed(0)
     with torch.device("cuda" if request.param == "cuda" else "cpu"):
         yield request.param

@@ -214,10 +214,32 @@ def test_an_op_that_fails_for_another_reason():
         accident() + torch.ones(3)
 
 
-def test_a_variance_that_overflows_inside_a_norm_is_a_warning():
-    with clean() as trace:
+NORMS = {
+    "layer": lambda x: F.layer_norm(x, (64,)),  # origin
+    "group": lambda x: F.group_norm(x, 1),  # origin
+    "rms": lambda x: F.rms_norm(x, (64,)),  # origin
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
+def test_a_variance_that_overflows_inside_a_norm_is_absorbed(norm, dtype):
+    signs = torch.tensor([[1.0, -1.0] * 32], dtype=dtype)
+    with clean(sync=True) as trace:
+        assert norm(signs.expand(64, 64) * 1e18).abs().min() > 0.9
+    assert not trace.report.warnings
+    # No square overflows, only their sum.
+    with blamed("absorbed_overflow", symptom="absorbed", sync=True) as trace:
+        assert not norm(signs * 8e18).any()
+    assert not trace.report.warnings
+
+
+def test_a_huge_operand_that_is_counted_after_its_norm_is_a_warning(device):
+    with ts.trace(on_fault="record") as trace:
         F.layer_norm(torch.tensor([1e20, -1e20]), (2,))
-    assert "variance overflows" in trace.report.warnings[0].what
+    said = [finding.explanation for finding in trace.report.findings] + [note.what for note in trace.report.warnings]
+    assert len(said) == 1 and "variance" in said[0]
+    assert device == "cuda" or trace.report.verdict == {"cpu": "findings", "late": "clean"}[device]
 
 
 def test_a_failed_check_gets_its_origin():

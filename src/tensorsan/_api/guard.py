@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 from tensorsan._errors import TensorsanError
+from tensorsan._imports import is_installed, needs_extra
 
 if TYPE_CHECKING:
     from tensorsan._guard import Guard
@@ -78,6 +79,8 @@ def checked_options(on_fault: str, max_skips: int, dump: str | os.PathLike[str] 
 
 def pytorch_guard(model: Any, optimizer: Any, scaler: Any, options: dict[str, Any]) -> Guard:
     if "torch" not in sys.modules:
+        if not (is_installed("torch") or is_installed("jax")):
+            raise TensorsanError(f"{needs_extra('guarding PyTorch', 'torch')}; {needs_extra('JAX', 'jax')}")
         raise TensorsanError("guard takes PyTorch's models and optimizers, or a JAX step alone; neither is imported")
     import torch
 
@@ -93,18 +96,16 @@ def pytorch_guard(model: Any, optimizer: Any, scaler: Any, options: dict[str, An
 
 
 def _listed(given: Any, kind: type, name: str) -> list[Any]:
+    from torch.optim import Optimizer
+
     items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     for item in items:
-        if type(item).__module__.partition(".")[0] == "deepspeed" and not isinstance(item, _torch_optimizer()):
+        # DeepSpeed's own Adams are plain optimizers, and work without its engine.
+        if type(item).__module__.partition(".")[0] == "deepspeed" and not isinstance(item, Optimizer):
             raise TensorsanError(DEEPSPEED)
         if not isinstance(item, kind):
             raise TypeError(f"{name} is a torch {kind.__name__} or a list of them, not {type(item).__name__}")
     return items
-
-
-def _torch_optimizer() -> Any:
-    """DeepSpeed's own Adams are plain optimizers, and work without its engine."""
-    return sys.modules["torch"].optim.Optimizer
 
 
 def _check_step(step: object) -> None:

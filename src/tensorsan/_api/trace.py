@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
-import sys
 from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Literal
 
 from tensorsan._errors import TensorsanError
+from tensorsan._imports import require
 from tensorsan._origin import patterns
 from tensorsan._origin.options import TraceOptions
 from tensorsan._render import plain_text
@@ -80,15 +79,12 @@ def trace(
     """
     if on_fault not in ("raise", "record"):
         raise ValueError(f'on_fault is "raise" or "record", not {on_fault!r}')
-    ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    for pattern in ignored:
-        patterns.parse(pattern)
-    return Trace(TraceOptions(ignored, sync=sync, poison=poison, keep_going=True), raises=on_fault == "raise")
+    options = TraceOptions(patterns.checked(ignore), sync=sync, poison=poison, keep_going=True)
+    return Trace(options, raises=on_fault == "raise")
 
 
 def _pytorch_tracer(options: TraceOptions, on_finding: Callable[[Report], None] | None) -> Tracer:
-    if "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
-        raise TensorsanError('tracing needs PyTorch: pip install "tensorsan[torch]"')
+    require("torch", "torch", "tracing")
     from tensorsan._pytorch import Tracer
 
     return Tracer(options, on_finding)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -13,9 +14,9 @@ from torch.optim import Optimizer
 
 from tensorsan._guard import private
 from tensorsan._guard.look import Group
-from tensorsan._guard.nests import leaves
 from tensorsan._guard.watched import Watched
-from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.dtypes import FORMATS, NUMPY_CODES, from_numpy
+from tensorsan._pytorch.nests import leaves, results_in
 from tensorsan._pytorch.private import uncompiled
 
 
@@ -73,8 +74,8 @@ class Call:
             groups["scale"] = ["scale"], [scale]
         trained = watched.trained() if trains else {}
         if not trains or (self.finished and not (self.fills_gradients and trained["gradient"][0])):
-            found = {path: leaf for path, leaf in leaves([self.result], "") if _is_countable(leaf)}
-            groups["result"] = [f"result{path.removeprefix('[0]')}" for path in found], list(found.values())
+            found = dict(_countable(self.result))
+            groups["result"] = list(found), list(found.values())
         groups["buffer"] = watched.buffers()
         return groups | trained
 
@@ -90,8 +91,14 @@ def current_call() -> Call | None:
     return _running.call
 
 
-def _is_countable(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and leaf.dtype in FORMATS and not leaf.is_meta
+def _countable(result: object) -> Iterator[tuple[str, Tensor]]:
+    """What has left PyTorch, as through `item` or `numpy`, is brought back for the look if it is not finite."""
+    for path, leaf in results_in(result, objects_deep=1):
+        if isinstance(leaf, Tensor):
+            if leaf.dtype in FORMATS and not leaf.is_meta:
+                yield f"result{path}", leaf
+        elif (array := np.asarray(leaf)).dtype.char in NUMPY_CODES and not np.isfinite(array).all():
+            yield f"result{path}", from_numpy(array)
 
 
 @uncompiled

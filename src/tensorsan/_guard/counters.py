@@ -2,39 +2,59 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import setitem
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tensorsan._guard import obstacles
-
-_NUMBERS = int, float
+from tensorsan._guard.references import contents_of, own_function, reachable
+from tensorsan._pytorch.nests import Leaves
 
 _Undo = Callable[[], object]
 
 
-def save(step: Callable[..., Any], batch: obstacles.Leaves, optimizers: Sequence[Optimizer]) -> _Undo:
-    """Returns what puts them back. Of plain numbers, it takes those that the user's own code assigns to."""
-    items = [item for _, item in obstacles.reachable(step, batch)]
-    own = (obstacles.own_function(item, step) for item in items if isinstance(item, FunctionType | MethodType))
-    functions = list(filter(None, own))
-    attributes = {name for function in functions for name in _assigned(function.__code__, "STORE_ATTR")}
-    undos = [undo for function in functions for undo in _variables(function)]
-    for item in items:
-        if isinstance(item, LRScheduler):
-            undos += partial(item.load_state_dict, item.state_dict()), *_settings(item.optimizer)
-        elif isinstance(fields := getattr(item, "__dict__", None), dict):
-            undos += _numbers(fields, attributes)
-    undos += (undo for optimizer in optimizers for undo in _settings(optimizer))
-    return lambda: [undo() for undo in undos]
+class _Variable(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+class Counters:
+    """Of plain numbers, it takes those that the user's own code assigns to."""
+
+    def __init__(self, step: Callable[..., Any], batch: Leaves, optimizers: Sequence[Optimizer]) -> None:
+        items = [item for _, item in reachable(step, batch)]
+        own = (own_function(item, step) for item in items if isinstance(item, FunctionType | MethodType))
+        functions = list(filter(None, own))
+        attributes = {name for function in functions for name in _assigned(function.__code__, "STORE_ATTR")}
+        variables = [variable for function in functions for variable in _variables(function)]
+        self._undos: list[_Undo] = []
+        for item in items:
+            if isinstance(item, LRScheduler):
+                self._undos += partial(item.load_state_dict, item.state_dict()), *_settings(item.optimizer)
+            elif isinstance(fields := getattr(item, "__dict__", None), dict):
+                variables += _entries(fields, attributes)
+        self._undos += (undo for optimizer in optimizers for undo in _settings(optimizer))
+        self._numbers = [(each, number) for each in variables if type(number := each.read()) in (int, float)]
+        self._replayed: list[Any] = []
+
+    def restore(self) -> None:
+        self._replayed = [variable.read() for variable, _ in self._numbers]
+        for variable, number in self._numbers:
+            variable.write(number)
+        for undo in self._undos:
+            undo()
+
+    def wind_back(self) -> None:
+        """After one replay and `restore`: undo the first run too, taking it to have counted as the replay did."""
+        for (variable, number), replayed in zip(self._numbers, self._replayed, strict=True):
+            if type(number) is type(replayed) is int:
+                variable.write(number - (replayed - number))
 
 
 def _assigned(code: CodeType, instruction: str) -> set[str]:
@@ -42,18 +62,17 @@ def _assigned(code: CodeType, instruction: str) -> set[str]:
     return {each.argval for each in dis.get_instructions(code) if each.opname == instruction}.union(*inner)
 
 
-def _numbers(table: dict[str, Any], names: set[str]) -> list[_Undo]:
-    return [partial(setitem, table, name, table[name]) for name in names if type(table.get(name)) in _NUMBERS]
+def _entries(table: dict[str, Any], names: set[str]) -> list[_Variable]:
+    return [_Variable(partial(table.get, name), partial(setitem, table, name)) for name in names]
 
 
-def _variables(function: FunctionType) -> Iterator[_Undo]:
+def _variables(function: FunctionType) -> Iterator[_Variable]:
     code = function.__code__
-    yield from _numbers(function.__globals__, _assigned(code, "STORE_GLOBAL"))
+    yield from _entries(function.__globals__, _assigned(code, "STORE_GLOBAL"))
     nonlocals = _assigned(code, "STORE_DEREF")
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # it is not yet assigned
-            if name in nonlocals and type(cell.cell_contents) in _NUMBERS:
-                yield partial(setattr, cell, "cell_contents", cell.cell_contents)
+        if name in nonlocals:
+            yield _Variable(partial(contents_of, cell), partial(setattr, cell, "cell_contents"))
 
 
 def _settings(optimizer: Optimizer) -> Iterator[_Undo]:

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from tensorsan._census import census
 from tensorsan._guard.step import Step
 from tensorsan._pytorch import private
-from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.dtypes import FORMATS, NUMPY_CODES, from_numpy
+from tensorsan._pytorch.nests import flatten, mapped
 from tensorsan._render import headline, printable
 from tensorsan._report import Finding, Values
 
 _COLLECTIVES = "c10d", "c10d_functional"
+_PLAIN = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout}
 _SCRIPT = """\
 from pathlib import Path
 
@@ -58,13 +59,13 @@ class Witness(private.Mode):
         if self.op or not self._values or private.is_higher_order(func) or func.namespace.endswith(_COLLECTIVES):
             return func(*args, **kwargs)
         writes = private.schema_of(func).is_mutable
-        before = tree_map(self._copy_if_like_output, (args, kwargs)) if writes else (args, kwargs)
+        before = mapped(self._copy_if_like_output, (args, kwargs)) if writes else (args, kwargs)
         on_lists = writes and args and isinstance(args[0], list)
         result = (private.call_with_versions if on_lists else private.call_with_lazy_values)(func, args, kwargs)
-        outputs = tree_leaves((result, args[0]) if writes and args else result)
-        if any(map(self._is_output, outputs)) and not any(map(self._is_output, tree_leaves(before))):
+        outputs = flatten((result, args[0]) if writes and args else result)
+        if any(map(self._is_output, outputs)) and not any(map(self._is_output, flatten(before))):
             self.op = str(func)
-            saved_args, saved_kwargs = tree_map(_storable, before)
+            saved_args, saved_kwargs = mapped(_storable, before)
             saved_kwargs.pop("memory_format", None)
             self.operands = {"op": self.op, "args": list(saved_args), "kwargs": saved_kwargs}
         return result
@@ -90,7 +91,7 @@ def fill(folder: Path, step: Step, finding: Finding, witness: Witness | None) ->
     random = step.random
     states = {"python": random.python, "numpy": random.numpy, "cpu": random.cpu, "cuda": random.gpus}
     _save(batch, folder / "batch.pt")
-    _save(tree_map(_listed, states), folder / "random.pt")
+    _save(mapped(_listed, states), folder / "random.pt")
     file, run = "batch.pt", _SHOW_BATCH
     if witness and witness.op and all(name.isidentifier() for name in witness.op.split(".")):
         file, run = "operands.pt", _RUN_OP.format(op=witness.op)
@@ -111,11 +112,16 @@ def _listed(item: Any) -> Any:
 
 def _storable(item: Any) -> Any:
     """Only what `torch.load` takes with `weights_only`. A copy, since a view would bring its whole storage."""
-    if isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "biufc" and item.dtype.isnative:
-        return torch.from_numpy(np.array(item))
+    if isinstance(item, np.ndarray | np.generic) and item.dtype.char in NUMPY_CODES:
+        return from_numpy(item)
     if isinstance(item, Tensor):
-        parts = None if type(item) is Tensor else private.dense_parts(item)
-        return (parts[0] if parts else item).detach().as_subclass(Tensor).clone()
-    if item is None or type(item) in (bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.layout):
+        if type(item) is not Tensor:
+            item = (private.dense_parts(item) or [item])[0].detach().as_subclass(Tensor)
+        return item.to_dense() if item.is_mkldnn else item.detach().clone()
+    if type(item) is bytes:
+        return item or bytearray()  # the loader refuses the way in which empty bytes are pickled
+    if type(item) in _PLAIN:
         return item
+    if isinstance(item, list | tuple) and _PLAIN.issuperset(map(type, item)):  # too long to have been opened
+        return list(item)
     return None if isinstance(item, torch.Generator) else f"<{type(item).__name__}>"

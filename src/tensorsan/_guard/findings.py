@@ -13,20 +13,19 @@ from torch.optim import Optimizer
 
 from tensorsan._census import census
 from tensorsan._guard.look import Bad
-from tensorsan._guard.obstacles import Leaves
 from tensorsan._guard.private import local_part
-from tensorsan._guard.ranks import own_rank
 from tensorsan._origin import advice
-from tensorsan._origin.strands import Growth
+from tensorsan._origin.growth import Growth
 from tensorsan._origin.tape import Place
-from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.arrivals import own_rank
+from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.evidence import damage_of_tensor
+from tensorsan._pytorch.nests import Leaves
 from tensorsan._pytorch.places import TORCH_CODE
 from tensorsan._pytorch.storages import FIRST_USE
 from tensorsan._report import Finding, Origin, StoredTensor, Symptom, Values
 
 _MOST_NAMED = 4
-_MOST_GROWTH_POINTS = 64
 _WHERE = {
     "loss": "in the loss",
     "gradient": "in the gradient of {}",
@@ -149,8 +148,7 @@ def with_growth(finding: Finding, growth: Growth | None) -> Finding:
     began = (
         f" Growth began at step {first} in the gradient of {growth.what}: from {low:.3g} to {high:.3g} at step {last}."
     )
-    curve = growth.curve[:: -max(1, len(growth.curve) // _MOST_GROWTH_POINTS)][::-1]
-    finding = dataclasses.replace(finding, explanation=finding.explanation + began, growth=curve)
+    finding = dataclasses.replace(finding, explanation=finding.explanation + began, growth=growth.thinned())
     if finding.origin.op is None:
         return finding
     return dataclasses.replace(finding, cause="divergence", fix=advice.CAUSES["divergence"].fix)

@@ -13,13 +13,15 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tensorsan._guard import counters, hooks, obstacles, private
+from tensorsan._guard import hooks, obstacles, private
 from tensorsan._guard.call import Call, Held, current_call
+from tensorsan._guard.counters import Counters
 from tensorsan._guard.findings import Update
 from tensorsan._guard.inquiry import Scene, inquire
 from tensorsan._guard.look import Verdict
 from tensorsan._guard.lookout import Lookout
 from tensorsan._guard.probe import Probe
+from tensorsan._guard.references import reachable
 from tensorsan._guard.snapshot import BufferCopy, RandomState, generators_in
 from tensorsan._guard.step import Step
 from tensorsan._guard.watched import Watched
@@ -79,7 +81,12 @@ class Guard:
                 raise
         finally:
             self._end(step)
-        return self._conclude(step)
+        try:
+            return self._conclude(step)
+        except NumericsError as error:
+            if error is not step.error:
+                error.__traceback__ = None  # the frames of the inquiry would only push the finding off the screen
+            raise
 
     def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
         step, window = self._own.step, self.window
@@ -190,7 +197,7 @@ class Guard:
             list(lookout.updates.values()),
             self._dump,
         )
-        restore_counters = counters.save(step.function, step.batch, watched.optimizers)
+        counters = Counters(step.function, step.batch, watched.optimizers)
         try:
             report = inquire(step, scene)
         except BaseException:
@@ -198,9 +205,9 @@ class Guard:
             self._drop(step)
             raise
         finally:
-            restore_counters()
+            counters.restore()
         if report is None and not (call.finished or step.error):
-            return self._resume(step, gradients or [], restore_counters)
+            return self._resume(step, gradients or [], counters)
         # A skipped step has used up its random numbers: they may be what made it fail.
         random.restore()
         if report is None:
@@ -228,19 +235,24 @@ class Guard:
         self.window.step += not self._watched.optimizers
         return self._skipped_calls
 
-    def _resume(self, step: Step, gradients: list[Any], restore_counters: Callable[[], object]) -> Any:
+    def _resume(self, step: Step, gradients: list[Any], counters: Counters) -> Any:
         """The step was cut short for a mask. It runs once more, and makes the update as its first run would have."""
         self._allow(step)
         step.rewind()
+        # Or a step that updates at every nth call would pass its update by.
+        counters.wind_back()
         self.window.calls -= 1
 
         def take_up_first_run() -> None:
             self._watched.set_gradients(gradients)
-            restore_counters()
+            counters.restore()
 
         self._own.resumed = take_up_first_run
         try:
-            return self.call(step.function, step.args, step.kwargs)
+            result = self.call(step.function, step.args, step.kwargs)
+            if self._own.resumed is not None and not self.window.dropped:
+                take_up_first_run()  # it passed the update by after all, so the next one gets these gradients
+            return result
         finally:
             self._own.resumed = None
 
@@ -269,7 +281,7 @@ class Guard:
         key = getattr(function, "__code__", None) or type(function)
         if key not in self._generators:
             batch = obstacles.batch_of(function, args, kwargs)
-            self._generators[key] = generators_in(obstacles.reachable(function, batch)), bool(generators_in(batch))
+            self._generators[key] = generators_in(reachable(function, batch)), bool(generators_in(batch))
         named, is_given_one = self._generators[key]
         return named + generators_in(obstacles.batch_of(function, args, kwargs)) if is_given_one else named
 

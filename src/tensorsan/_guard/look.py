@@ -16,7 +16,7 @@ Group = tuple[Sequence[str], Sequence[Tensor]]
 
 class Bad(NamedTuple):
     kind: str
-    """"loss", "gradient", "weight", "buffer" or "result"."""
+    """One of loss, gradient, weight, buffer and result."""
     name: str
     tensor: Tensor
     counts: tuple[int, int, int]

@@ -8,12 +8,13 @@ from torch.optim import Optimizer
 
 from tensorsan._guard import private
 from tensorsan._guard.look import Look, Verdict
-from tensorsan._guard.ranks import Alone, Ranks, own_rank
+from tensorsan._guard.ranks import Alone, Ranks
 from tensorsan._guard.step import Step
 from tensorsan._guard.watched import Watched
 from tensorsan._guard.window import Window
 from tensorsan._log import log
 from tensorsan._origin.peaks import KINDS, Peaks
+from tensorsan._pytorch.arrivals import own_rank
 
 if TYPE_CHECKING:
     from tensorsan._guard.findings import Update

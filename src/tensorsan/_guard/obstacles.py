@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import io
 import queue
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, MethodType
 from typing import Any
 
 import numpy as np
@@ -17,15 +16,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from tensorsan._guard import private
-from tensorsan._guard.nests import leaves
-from tensorsan._origin.frames import is_users
-from tensorsan._pytorch.places import TORCH_CODE
+from tensorsan._guard.references import reachable
+from tensorsan._pytorch.nests import Leaves, leaves
 
-Leaves = list[tuple[str, Any]]
-
-_OPAQUE = ModuleType, type, Tensor, str, int, float
-_DEEPEST = 6
-_MOST_ITEMS, _MOST_LAYERS = 64, 256
+_MOST_LAYERS = 256
 OTHER_DATA = "it gave the model other data when it was run again, so it draws on something that the guard cannot rewind"
 OTHER_DAMAGE = "other tensors went bad when it was run again, so it draws on something that the guard cannot rewind"
 
@@ -75,35 +69,6 @@ def consumed(function: Callable[..., Any], batch: Leaves) -> str | None:
     return None
 
 
-def reachable(function: Callable[..., Any], batch: Leaves) -> Iterator[tuple[str, Any]]:
-    """What the code of a function, and of those that it calls, refers to by name. No property is evaluated."""
-    seen: dict[tuple[int, frozenset[str]], object] = {}
-    given = [(name, item) for name, item in batch[:_MOST_ITEMS] if not isinstance(item, Tensor)]
-    unread: list[tuple[str, Any, frozenset[str], int]] = [("", function, frozenset(), 0)]
-    while unread:
-        path, item, names, depth = unread.pop(0)
-        if (id(item), names) in seen or depth > _DEEPEST or isinstance(item, _OPAQUE):
-            continue
-        seen[id(item), names] = item
-        yield path, item
-        if isinstance(item, functools.partial):
-            unread += [(path, part, names, depth) for part in (item.func, *item.args, *item.keywords.values())]
-        elif isinstance(item, FunctionType | MethodType):
-            own, names = _named_by(item, like=function)
-            unread += [(name, part, names, depth + 1) for name, part in (*own, *(given if not depth else ()))]
-        else:
-            unread += [(path + step, part, names, depth + 1) for step, part in _parts_named(item, names)]
-
-
-def own_function(item: FunctionType | MethodType, step: Callable[..., Any]) -> FunctionType | None:
-    """A library's functions are not read: they name counters and caches that have nothing to do with data."""
-    function = inspect.unwrap(item.__func__ if isinstance(item, MethodType) else item)
-    is_own = isinstance(function, FunctionType) and (
-        item is step or is_users(function.__code__.co_filename, TORCH_CODE)
-    )
-    return function if is_own else None
-
-
 def copies_of(batch: Leaves) -> Leaves:
     return [(path, _copy(leaf)) for path, leaf in batch if isinstance(leaf, np.ndarray) or _is_dense(leaf)]
 
@@ -137,35 +102,3 @@ def _copy(leaf: Any) -> Any:
 @functools.lru_cache(maxsize=256)
 def _argument_names(code: CodeType | None, bound: bool) -> tuple[str, ...]:
     return code.co_varnames[bound : code.co_argcount] if code else ()
-
-
-def _named_by(item: FunctionType | MethodType, like: Callable[..., Any]) -> tuple[Leaves, frozenset[str]]:
-    if (function := own_function(item, like)) is None:
-        return [], frozenset()
-    code = function.__code__
-    names = _names_in(code)
-    found: Leaves = [("self", item.__self__)] if isinstance(item, MethodType) else []
-    found += [(name, function.__globals__[name]) for name in sorted(names) if name in function.__globals__]
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # it is not yet assigned
-            found.append((name, cell.cell_contents))
-    return found, names
-
-
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    keys = (constant for constant in code.co_consts if isinstance(constant, str))
-    return frozenset(code.co_names).union(keys, *inner)
-
-
-def _parts_named(item: Any, names: frozenset[str]) -> Leaves:
-    if isinstance(item, dict):
-        return [(f"[{key!r}]", item[key]) for key in sorted(names) if key in item]
-    if isinstance(item, list | tuple):
-        return [(f"[{place}]", part) for place, part in enumerate(item[:_MOST_ITEMS])]
-    found = ((name, inspect.getattr_static(item, name, None)) for name in sorted(names))
-    return [
-        (f".{name}", MethodType(part, item) if isinstance(part, FunctionType) else part)
-        for name, part in found
-        if part is not None
-    ]

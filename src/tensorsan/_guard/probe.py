@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorsan._census import Counts, census, cpu, cuda, kernel_code
+from tensorsan._census import Counts, census, cpu, cuda
 from tensorsan._guard.private import local_part
-from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.dtypes import CODES, FORMATS
 from tensorsan._pytorch.private import raw_stream
 
 _PLAIN = {Tensor, torch.nn.Parameter}
-_CODES = {dtype: kernel_code(format) for dtype, format in FORMATS.items()}
+_CODES = {dtype: CODES[format.name] for dtype, format in FORMATS.items()}
 _DTYPE, _SHAPE, _BYTES = attrgetter("dtype"), attrgetter("shape"), attrgetter("nbytes")
 
 _Described = tuple[list[Any], int | None]

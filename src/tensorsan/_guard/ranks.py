@@ -11,12 +11,9 @@ import torch.distributed as dist
 
 from tensorsan._errors import TensorsanError
 from tensorsan._guard.look import Look
+from tensorsan._pytorch.arrivals import own_rank
 
 _T = TypeVar("_T")
-
-
-def own_rank() -> int | None:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else None
 
 
 class Alone:

@@ -13,10 +13,11 @@ from tensorsan._guard import findings, obstacles
 from tensorsan._guard.look import Bad, Verdict
 from tensorsan._guard.ranks import Alone
 from tensorsan._guard.step import Rerun, Step
+from tensorsan._origin.collectives import is_from_another_rank
 from tensorsan._origin.options import TraceOptions
 from tensorsan._origin.peaks import Peaks
 from tensorsan._pytorch import Tracer
-from tensorsan._pytorch.arrivals import is_from_another_rank
+from tensorsan._pytorch.nests import Leaves
 from tensorsan._pytorch.private import COMPILER
 from tensorsan._report import Finding, Report
 
@@ -77,7 +78,7 @@ class Replay:
             if each.kind != "loss" and not (scaled and each.kind == "gradient"):
                 tracer.judge_guarded(each.tensor, each.kind, findings.where(each), sys._getframe())
 
-    def _deviation(self, rerun: Rerun, batch: obstacles.Leaves) -> str | None:
+    def _deviation(self, rerun: Rerun, batch: Leaves) -> str | None:
         step = self._step
         now = dict(step.batch)
         for path, copy in batch:

@@ -18,7 +18,8 @@ from torch.optim import Optimizer
 from tensorsan._guard import private
 from tensorsan._guard.look import Bad, Group, Look
 from tensorsan._guard.probe import Probe
-from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.dtypes import FORMATS
+from tensorsan._pytorch.names import dotted, weight_names
 
 # Walking a model costs as much as several looks, so modules that are added later are met with this delay.
 _CALLS_BETWEEN_WALKS = 200
@@ -100,26 +101,25 @@ class Watched:
                 weight.grad = None
 
     def _walk(self, optimized: list[Tensor]) -> None:
-        named: dict[int, tuple[str, Tensor]] = {}
+        models = {f"model[{number}]" if len(self.models) > 1 else "": each for number, each in enumerate(self.models)}
         self.slots, self._buffer_names = [], []
-        for number, model in enumerate(self.models):
-            for path, module in model.named_modules(prefix=f"model[{number}]" if len(self.models) > 1 else ""):
+        for prefix, model in models.items():
+            for path, module in model.named_modules(prefix=prefix):
                 if isinstance(module, DistributedDataParallel):
                     self.replicas = module
                 self.sharded |= hasattr(module, "unshard")
-                for key, weight in module.named_parameters(recurse=False):
-                    named.setdefault(id(weight), (_join(path, key), weight))
                 table = private.buffer_table(module)
                 for key, buffer in table.items():
                     if self._is_ready(buffer):
                         self.slots.append((table, key))
-                        self._buffer_names.append(_join(path, key))
-        if self.optimizers:
-            named = {id(w): named.get(id(w), (f"parameter {place}", w)) for place, w in enumerate(optimized)}
-        elif self.sharded and self.weights:
+                        self._buffer_names.append(dotted(path, key))
+        if not self.optimizers and self.sharded and self.weights:
             # Between a forward pass and its backward, a sharded model shows weights that it only borrows.
             return
-        ready = [(name, w) for name, w in named.values() if self._is_ready(w) and w.dtype in FORMATS and not w.is_meta]
+        found = optimized if self.optimizers else [weight for model in self.models for weight in model.parameters()]
+        weights = list({id(weight): weight for weight in found}.values())
+        named = zip(weight_names(weights, models), weights, strict=True)
+        ready = [(name, w) for name, w in named if self._is_ready(w) and w.dtype in FORMATS and not w.is_meta]
         self._names, self.weights = [name for name, _ in ready], [weight for _, weight in ready]
 
     def _is_ready(self, tensor: Any) -> bool:
@@ -146,7 +146,3 @@ def _same_lists(one: list[Any], other: list[Any]) -> bool:
         return one == other
     except RuntimeError:  # two different tensors were compared
         return False
-
-
-def _join(path: str, key: str) -> str:
-    return ".".join(step for step in (*path.split("."), key) if step not in ("", "_orig_mod"))

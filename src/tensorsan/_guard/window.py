@@ -5,9 +5,10 @@ from __future__ import annotations
 from torch.optim import Optimizer
 
 from tensorsan._guard.snapshot import BufferCopy
+from tensorsan._origin.judge import SKIPS_OF_A_COLLAPSE
 
-# A scale that was halved this often has fallen by nine orders of magnitude: from the usual 2 ** 16 to this.
-_OVERFLOWS_OF_A_COLLAPSE, _LEAST_SCALE = 30, 2.0**-14
+# Where a collapse takes the usual loss scale.
+_LEAST_SCALE = 2.0 ** (16 - SKIPS_OF_A_COLLAPSE)
 
 
 class Window:
@@ -57,4 +58,4 @@ class Window:
 
     def has_collapsed(self, scale: float) -> bool:
         """Whether one more overflow shows that no scale will help."""
-        return self.overflows_in_a_row + 1 >= _OVERFLOWS_OF_A_COLLAPSE or scale < _LEAST_SCALE
+        return self.overflows_in_a_row + 1 >= SKIPS_OF_A_COLLAPSE or scale < _LEAST_SCALE

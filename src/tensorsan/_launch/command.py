@@ -1,6 +1,5 @@
 """From the words after `tensorsan run` to the command to start."""
 
-import importlib.util
 import os
 import shutil
 import sys
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 from importlib.machinery import PathFinder
 
 from tensorsan._errors import TensorsanError
+from tensorsan._imports import is_installed
 
 _SCRIPT_ENDINGS = (".py", ".pyc", ".pyw", ".pyz")
 
@@ -24,7 +24,7 @@ def resolve_command(words: Sequence[str], *, module: bool) -> list[str]:
     target = words[0]
     if module:
         package = target.partition(".")[0]
-        if not package or not (PathFinder.find_spec(package, [os.getcwd()]) or _is_installed(package)):
+        if not package or not (PathFinder.find_spec(package, [os.getcwd()]) or is_installed(package)):
             raise LaunchError(f"cannot run -m {target}: {sys.executable} has no module named {package!r}")
         return [sys.executable, "-m", *words]
     if target.endswith(_SCRIPT_ENDINGS) and os.path.exists(target):
@@ -34,10 +34,6 @@ def resolve_command(words: Sequence[str], *, module: bool) -> list[str]:
     if os.path.isfile(os.path.join(target, "__main__.py")):
         return [sys.executable, *words]
     raise LaunchError(f"cannot run {target}: {_why_not(target)}")
-
-
-def _is_installed(package: str) -> bool:
-    return package in sys.modules or importlib.util.find_spec(package) is not None
 
 
 def _why_not(target: str) -> str:

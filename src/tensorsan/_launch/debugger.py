@@ -8,12 +8,11 @@ import threading
 import traceback
 from types import FrameType
 
-import tensorsan
 from tensorsan._launch.mailbox import Mailbox
+from tensorsan._origin.frames import OWN_CODE
 from tensorsan._render import plain_text
 from tensorsan._report import Finding, Report, Symptom
 
-_OWN_CODE = os.path.join(os.path.dirname(tensorsan.__file__), "")
 _thread = threading.local()
 
 
@@ -51,4 +50,4 @@ def _frame_of(symptom: Symptom) -> FrameType:
     for frame in (*own_stack, *other_stacks):
         if symptom.file and os.path.abspath(frame.f_code.co_filename) == os.path.abspath(symptom.file):
             return frame
-    return next((frame for frame in own_stack if not frame.f_code.co_filename.startswith(_OWN_CODE)), own_stack[-1])
+    return next((frame for frame in own_stack if not frame.f_code.co_filename.startswith(OWN_CODE)), own_stack[-1])

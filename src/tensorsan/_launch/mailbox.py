@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import os
 
-VARIABLE = "TENSORSAN_RUN_FOLDER"
+VARIABLE = "_TENSORSAN_RUN_FOLDER"
+"""Only the launcher sets it, for the processes that it starts."""
 
 BOOTED = "booted"
 """The process loaded our sitecustomize, so it will be traced if it imports PyTorch."""

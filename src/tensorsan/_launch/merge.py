@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
+from tensorsan._imports import is_installed, needs_extra
 from tensorsan._launch.parts import Part
+from tensorsan._origin.collectives import is_from_another_rank
 from tensorsan._report import Finding, Ignored, Magnitudes, Report, Unchecked
 from tensorsan.status import Explanation
 
-_COLLECTIVE = "c10d."
 _EARLIER_THREAD = "it was running before PyTorch was imported; import torch before starting any thread"
 _NOT_BOOTED = (
     "it loaded PyTorch without being traced: Python was started with -I, -E or -S, or with PYTHONPATH replaced "
@@ -65,8 +66,8 @@ def merge(evidence: Evidence) -> Report:
 
 def _merge_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     ordered = sorted(findings, key=lambda finding: math.inf if finding.time is None else finding.time)
-    # A collective only says that the value came from another rank, whose own finding says more.
-    real = [finding for finding in ordered if not (finding.origin.op or "").startswith(_COLLECTIVE)]
+    # The other rank's own finding says more.
+    real = [finding for finding in ordered if not is_from_another_rank(finding)]
     firsts: dict[object, Finding] = {}
     for finding in real or ordered:
         firsts.setdefault(replace(finding.origin, step=None, rank=None), finding)
@@ -114,7 +115,8 @@ def _gaps(evidence: Evidence, has_findings: bool) -> Iterator[Unchecked]:
 
 def _why_nothing_was_traced(evidence: Evidence) -> str:
     if not evidence.parts:
-        return "it never imported PyTorch, so nothing was traced"
+        advice = "" if is_installed("torch") else f"; {needs_extra('tracing', 'torch')}"
+        return f"it never imported PyTorch, so nothing was traced{advice}"
     steps = max(part.steps for part in evidence.parts)
     if steps < evidence.from_step:
         return f"--from-step {evidence.from_step} was never reached: the optimizer steps numbered {steps}"

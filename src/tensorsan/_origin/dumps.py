@@ -10,9 +10,10 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from tensorsan._report import Note, Report
+from tensorsan._report import Note, Report, ReportError
 
 VERSION = 1
+"""Files and fields may be added to a version. Every later release must open this one."""
 
 
 def write_dump(root: Path, report: Report, step: int, framework: str, fill: Callable[[Path], None]) -> Report:
@@ -34,3 +35,23 @@ def write_dump(root: Path, report: Report, step: int, framework: str, fill: Call
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return dataclasses.replace(report, warnings=(Note(note), *report.warnings))
+
+
+def open_dump(folder: Path) -> Report:
+    """The report of a dump that is whole, and of a version that this release knows."""
+    try:
+        manifest = json.loads((folder / "dump.json").read_bytes())
+        version = manifest["version"]
+        if version > VERSION:
+            raise ReportError(
+                f"{folder} is a dump of version {version}, and this release reads up to {VERSION}; upgrade tensorsan"
+            )
+        missing = [name for name in manifest["files"] if not (folder / name).is_file()]
+    except OSError as error:
+        advice = "give a report's file, or one dump's own folder, such as dumps/step-000012"
+        raise ReportError(f"cannot read {folder / 'dump.json'}: {error.strerror}; {advice}") from error
+    except (ValueError, TypeError, KeyError) as error:
+        raise ReportError(f'{folder / "dump.json"} is damaged: it is not JSON with "version" and "files"') from error
+    if missing:
+        raise ReportError(f"the dump in {folder} lacks {', '.join(missing)}; copy it again, or give its report.json")
+    return Report.load(folder / "report.json")

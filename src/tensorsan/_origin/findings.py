@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from tensorsan._origin import advice
 from tensorsan._origin.judge import Harm
 from tensorsan._origin.ledger import line_of, spot_of
+from tensorsan._origin.ops import VARIANCE
 from tensorsan._origin.strands import Act, Birth, Intent
-from tensorsan._origin.tape import Place, kind_names
+from tensorsan._origin.tape import NAN, NARROW, Place, kind_names
 from tensorsan._report import Finding, Link, Origin, Symptom
-
-_CURVE_POINTS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,15 +32,15 @@ def finding_of(harm: Harm, program: Program) -> Finding:
     format = act.sample.format
     assert format is not None
     op = f"the derivative of {act.called}" if act.when.derivative and act.place.derives else act.op
+    op = f"the variance in {op}" if birth.rule is VARIANCE else op
     words = {"op": op, "value": kind_names(birth.kinds), "format": format.name, "limit": _number(format.max)}
     explanation = advice.CAUSES[cause].explanation.format(**words)
     explanation = explanation[0].upper() + explanation[1:] if explanation.startswith("the ") else explanation
     known = [sample.values().max_abs for sample in birth.operands]
     if cause == "overflow" and not birth.evidence and known and None not in known:
         explanation += f" Its operands reach {_number(max(filter(None, known), default=0.0))}."
-    curve = birth.growth.curve if birth.growth and cause == "divergence" else ()
-    if birth.growth and curve:
-        (first, low), (last, high) = curve[0], curve[-1]
+    if birth.growth:
+        (first, low), (last, high) = birth.growth.curve[0], birth.growth.curve[-1]
         explanation += f" From step {first} to step {last}, {birth.growth.what} grew from {low:.3g} to {high:.3g}."
     uncertain, rerun = birth.uncertain, birth.rerun
     if strand.unseen and birth.intent is not Intent.ACCIDENT:
@@ -80,7 +80,7 @@ def finding_of(harm: Harm, program: Program) -> Finding:
         operands=tuple(sample.values() for sample in birth.operands),
         evidence=birth.evidence,
         damage=birth.damage,
-        growth=curve[:: -max(1, len(curve) // _CURVE_POINTS)][::-1],
+        growth=birth.growth.thinned() if birth.growth else (),
         uncertain=uncertain,
         rerun=rerun,
         time=harm.time,
@@ -117,7 +117,7 @@ def _chain(harm: Harm, cause: str, program: Program) -> tuple[Link, ...]:
         links[:1] = _link(born, program), _link(birth.dropped, program, passed[0])
     before = [_link(act, program) for act in birth.related]
     setup = program.optimizer_place
-    if setup and cause == "divergence":
+    if setup and cause == "divergence" and line_of(setup) != line_of(birth.act.place):
         before = [Link("wrote", "sets up the optimizer", None, *line_of(setup), _source(setup))]
     elif setup and cause == "epsilon_underflow" and birth.act.when.phase == "optimizer":
         before = [Link("wrote", link.what, None, *line_of(setup), _source(setup)) for link in before]
@@ -144,8 +144,9 @@ def _circumstances(birth: Birth, program: Program) -> set[str]:
     format = birth.act.sample.format
     holding = {
         "mask": birth.masklike,
+        "mean of nothing": birth.kinds == NAN and math.prod(birth.act.sample.shape) == 1,
         "scaled": birth.scaled,
-        "narrow": format is not None and format.max < 1e30,
+        "narrow": format is not None and format.name in NARROW,
         "optimizer": birth.act.when.phase == "optimizer",
         "training": program.has_optimizer,
         "compiled": birth.rerun == "--eager",

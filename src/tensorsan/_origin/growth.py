@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import collections
-
-from tensorsan._origin.strands import Growth
+from typing import NamedTuple
 
 _STEPS_KEPT = 512
 _LEAST_RATE = 1.1
+_POINTS_REPORTED = 64
+
+
+class Growth(NamedTuple):
+    what: str
+    curve: tuple[tuple[int, float], ...]
+    """Steps, and the magnitude at each."""
+
+    def thinned(self) -> tuple[tuple[int, float], ...]:
+        """Enough of the curve to draw it, with its last point."""
+        return self.curve[:: -max(1, len(self.curve) // _POINTS_REPORTED)][::-1]
 
 
 class History:

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from tensorsan._origin import absorption, causes, flags
 from tensorsan._origin.blame import Blame
 from tensorsan._origin.ledger import Ledger, spot_of
-from tensorsan._origin.ops import RECOUNT, Role
+from tensorsan._origin.ops import RECOUNT, VARIANCE, Role, rule_for
 from tensorsan._origin.strands import Act, Birth, Intent, Strand, most_suspect
 from tensorsan._origin.tape import (
     DATA,
     NAN,
+    NARROW,
     NEGINF,
     POSINF,
     UNCOUNTED,
@@ -28,10 +29,10 @@ from tensorsan._origin.tape import (
 )
 
 # A scale that was halved this often has fallen by nine orders of magnitude.
-_SKIPS_OF_A_COLLAPSE = 30
+SKIPS_OF_A_COLLAPSE = 30
 _MOST_HELD = 100
-_ROOT_OF_THE_LIMIT = 2.0**64
-_NARROW = {"float16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"}
+ROOT_OF_THE_LIMIT = 2.0**64
+"""Of float32's, in which fused norms sum their squares."""
 
 
 class Harm(NamedTuple):
@@ -75,14 +76,22 @@ class Judge:
             if not value.finite:
                 plain = False
                 value.strands = self._blame.strands_of(event, value)
-            if (rule.floors or rule.casts or rule.root) and value.format and value.format.name in _NARROW:
+            if (rule.floors or rule.casts or rule.root) and value.format and value.format.name in NARROW:
                 self._note_rounding(event, value)
             if (rule.symbol == "*" or rule is RECOUNT) and value.size == 1 and event.inputs:
                 value.factor = _factor(event)
-        if rule.takes_variance and event.inputs[0].max_abs > _ROOT_OF_THE_LIMIT:
+        if rule.takes_variance and event.inputs[0].max_abs > ROOT_OF_THE_LIMIT:
             self._note_variance(event)
         if not plain and rule.role is not Role.RECOUNT:
             self._look_for_harm(event)
+
+    def norm_divided(self, event: Event, reciprocals: Value) -> None:
+        """A fused norm has multiplied its rows by these. A zero among them stands for a variance that overflowed."""
+        if reciprocals.finite and (zeros := reciprocals.counts[3]):
+            variance = Value(None, reciprocals.format, reciprocals.shape, reciprocals.size, DATA)
+            variance.settle((0, zeros, 0, *UNCOUNTED[3:]))
+            self.event(Event(event.op, VARIANCE, event.place, event.when, event.inputs[:1], [variance]))
+            self.event(Event(event.op, rule_for("rsqrt"), event.place, event.when, [variance], [reciprocals]))
 
     def read(self, value: Value, how: str, place: Place, when: When, answer: bool | None = None) -> None:
         """A value leaves the framework. `answer` is what a single boolean says."""
@@ -166,7 +175,7 @@ class Judge:
         skips = self._skips.pop(optimizer, 0) + 1
         if overflowed:
             self._skips[optimizer] = skips
-            if skips == _SKIPS_OF_A_COLLAPSE:
+            if skips == SKIPS_OF_A_COLLAPSE:
                 what = f"{kind_names(overflowed.kinds)} in the gradients of {skips} steps in a row"
                 self._harm("collapse", what, place, when, overflowed)
 

@@ -11,7 +11,7 @@ from tensorsan._origin.causes import OVERFLOWS
 from tensorsan._origin.growth import History
 from tensorsan._origin.strands import Birth, Intent
 from tensorsan._origin.tape import Place
-from tensorsan._report import Ignored, Note, Unchecked
+from tensorsan._report import Finding, Ignored, Note, Report, Unchecked
 
 _MOST_ENTRIES = 1000
 # A loss scale cannot cause a pole or an invalid operation, but it can cause whatever a fused kernel hides.
@@ -57,7 +57,7 @@ class Ledger:
             birth.intent = Intent.IGNORED
         if self.scaling and (birth.rule.remote or (act.when.phase == "backward" and birth.cause in _SCALING_CAUSES)):
             birth.scaled = True
-        elif birth.cause in ("overflow", "cast_overflow"):
+        elif birth.cause in OVERFLOWS:
             birth.growth = self.weights.divergence() or self.losses.divergence()
         self.accidents += birth.intent is not Intent.SENTINEL
         key = spot_of(act.place), act.when.phase
@@ -95,6 +95,14 @@ class Ledger:
     def forget(self) -> None:
         for account in (self._entries, self.warnings, self.unchecked):
             account.clear()
+
+    def report(self, findings: Iterable[Finding]) -> Report:
+        return Report(
+            findings=tuple(findings),
+            warnings=tuple(self.warnings),
+            ignored=self.ignored(),
+            unchecked=tuple(self.unchecked),
+        )
 
     def ignored(self) -> tuple[Ignored, ...]:
         blamed = {spot for (spot, _), entry in self._entries.items() if entry.reported}

@@ -55,18 +55,19 @@ class Buffer:
     """A storage that one value does not describe. The common case, one op that wrote it whole, needs no Buffer."""
 
     dtype = None
+    """It matches no tensor's, so the quick test of a storage's record need not ask whether that is a Value."""
 
-    def __init__(self, owner: object, writer: Writer | None = None, basis: int = MASKS) -> None:
+    def __init__(self, owner: object) -> None:
         self.owner = owner
         self.marks: list[tuple[Region | None, Value]] = []
         """Writes, oldest first. One without a region lies under all that follow."""
-        self.writer = writer
-        self.stale = writer is not None
+        self.writer: Writer | None = None
+        self.stale = False
         """Whether it may hold something that no mark tells of."""
         self.shared = False
         """Whether code outside the framework can write to it at any time."""
         self.written = False
-        self.basis = basis
+        self.basis = MASKS
         self.max_abs = 0.0
         """Of the finite writes whose marks were dropped."""
         self._tidy_at = 8

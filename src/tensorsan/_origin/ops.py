@@ -69,7 +69,7 @@ class Rule:
     overwrites: bool = False
     """Does not read the tensor that it writes or takes its shape from."""
     takes_variance: bool = False
-    """Sums squares inside, where an overflow ends in a finite result."""
+    """Sums squares inside, where an overflow ends in a finite result. Its last output is 1 over their root."""
     remote: bool = False
     undefined: bool = False
     """Writes the NaN with which a composite op answers an operand outside its domain."""
@@ -220,4 +220,6 @@ UNDEFINED_BY_CONSTANT = ("logdet",)
 
 OPAQUE = Rule("", Role.OPAQUE)
 RECOUNT = Rule("", Role.RECOUNT)
+VARIANCE = Rule("variance")
+"""The sum of squares inside a fused norm."""
 COLLECTIVE = Rule("", Role.RECOUNT, remote=True)

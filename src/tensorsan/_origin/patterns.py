@@ -6,7 +6,7 @@ import contextlib
 import fnmatch
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tensorsan._origin.tape import Place
@@ -49,6 +49,14 @@ def parse(pattern: str) -> LinePattern | ModulePattern:
         )
     file = os.path.abspath(file) if file.startswith("..") else os.path.normpath(file)
     return LinePattern(file, int(line) if line else None)
+
+
+def checked(ignore: Iterable[str]) -> tuple[str, ...]:
+    """The `ignore` argument of a public function: one pattern or several, refused now if any is malformed."""
+    patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    for pattern in patterns:
+        parse(pattern)
+    return patterns
 
 
 def _fits(name: str, pattern: str) -> bool:

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorsan._origin.growth import History
-from tensorsan._origin.strands import Growth
+from tensorsan._origin.growth import Growth, History
 from tensorsan._report import Magnitudes
 
 _STEPS_KEPT = 256

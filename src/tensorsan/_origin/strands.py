@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tensorsan._origin.growth import Growth
 from tensorsan._origin.ops import Rule
 from tensorsan._origin.tape import Place, Sample, When
 from tensorsan._report import Damage
@@ -61,22 +62,19 @@ class Birth:
     uncertain: str | None = None
     rerun: str | None = None
     tensor: str | None = None
+    """The name of a model file's input or weight that brought it in."""
     growth: Growth | None = None
     masklike: bool = False
     """A very negative constant that became -Inf, and still serves as a mask."""
     scaled: bool = False
     """An overflow in gradients that a loss scale had multiplied."""
     seen_by_scaler: bool = False
+    """Whether a loss scaler, or the program's own test, has found it."""
     became_nan: bool = False
     dropped: Act | None = None
     """The op that left it out of its result."""
     reported: bool = False
     order: int = dataclasses.field(default_factory=lambda: next(_order))
-
-
-class Growth(NamedTuple):
-    what: str
-    curve: tuple[tuple[int, float], ...]
 
 
 @dataclasses.dataclass(slots=True)
@@ -90,7 +88,9 @@ class Strand:
     computed: bool = False
     """Whether any op did more than move it."""
     spread: bool = False
+    """Whether it went through an op that mixes elements."""
     rooted: bool = False
+    """Whether a root was taken of it, after which its true value would be well within range."""
     weight: str | None = None
     """The parameter that brought an input value in."""
     unseen: str | None = None

@@ -10,13 +10,11 @@ import numpy as np
 
 from tensorsan._origin.ops import Rule
 from tensorsan._report import Damage, Frame, Values
-from tensorsan.formats import Format
+from tensorsan.formats import FORMATS, Format
 
 if TYPE_CHECKING:
+    from tensorsan._census import Counts
     from tensorsan._origin.strands import Flag, Strand
-
-Counts = tuple[int, int, int, int, int, int, float, int]
-"""A raw census: NaN, +Inf, -Inf, zeros, subnormals, values at the limit, largest magnitude, first bad index."""
 
 UNKNOWN = -1
 """A count or an index of a census that was derived from other censuses. Its magnitude is then an upper bound."""
@@ -26,8 +24,12 @@ UNCOUNTED: Counts = (0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, 0.0, UNKNOWN)
 NAN, POSINF, NEGINF = 1, 2, 4
 INF = POSINF | NEGINF
 
-# What a value was computed from. The least among an op's operands passes to its outputs.
+# A value's basis: what it was computed from. That is any data, or only constants and integers, or only constants and
+# booleans. The least among an op's operands passes to its outputs.
 DATA, NUMBERS, MASKS = 0, 1, 2
+
+NARROW = frozenset(format.name for format in FORMATS if format.is_float and format.max < 1e30)
+"""The formats whose range falls far short of float32's, so that ordinary numbers overflow or vanish in them."""
 
 
 class Place:
@@ -110,6 +112,7 @@ class Value:
         self.dtype = dtype
         """The framework's own name for the format, by which a source can match a tensor to its value quickly."""
         self.counts = UNCOUNTED
+        """Its census, or UNCOUNTED until that has arrived."""
         self.counted = self.waiting = False
         self.finite = False
         """Known to be finite: False until the census has arrived."""

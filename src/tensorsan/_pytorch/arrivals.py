@@ -10,19 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorsan._origin.collectives import COLLECTIVE_PREFIX
 from tensorsan._origin.memory import Buffer
-from tensorsan._origin.tape import DATA, NUMBERS, Value, When, Writer
-from tensorsan._pytorch.counter import FORMATS
+from tensorsan._origin.tape import DATA, NARROW, NUMBERS, Value, When, Writer
+from tensorsan._pytorch.dtypes import FORMATS
+from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Plan
-from tensorsan._pytorch.recorder import Recorder, flatten
-from tensorsan._report import Finding
+from tensorsan._pytorch.recorder import Recorder
+from tensorsan.formats import Format
 
 _NAMES_NON_FINITE = re.compile(r"(?<![a-z])(inf|infinity|nan)(?![a-z])", re.IGNORECASE)
 _LITERAL = re.compile(r"[tT]ensor\(\s*[\[(\s]*[-+]?[\d.](?!.*\bfor\b)", re.DOTALL)
-_NUMBER = re.compile(r"(?<![\w.])\d[\d_]*\.?\d*(?:[eE][-+]?\d+)?")
+_NUMBER = re.compile(r"(?<![\w.])\d+(?:_\d+)*\.?\d*(?:[eE][-+]?\d+)?")
 _MOST_INPUTS = 4096
-_COLLECTIVE = "c10d."
 _FROM_ANOTHER_RANK = "it arrived from another rank; that rank's report has the origin"
 
 
@@ -68,15 +69,16 @@ def collective(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: Fr
         known = [value for part in parts for value in storages.recorded(part)]
         known += [value for record in unread if record.writer for value in record.writer.inputs]
         own = tuple(dict.fromkeys(value for value in known if not value.finite))[:_MOST_INPUTS]
-        op = _COLLECTIVE + plan.name.partition(".")[2]
+        op = COLLECTIVE_PREFIX + plan.name.partition(".")[2]
         writer = Writer(op, *recorder.whereabouts.of(frame), "bad_input", own, _FROM_ANOTHER_RANK, remote=True)
         for part in parts:
             storages.expose(part, writer)
     return result
 
 
-def is_from_another_rank(finding: Finding) -> bool:
-    return (finding.origin.op or "").startswith(_COLLECTIVE)
+def own_rank() -> int | None:
+    distributed = torch.distributed
+    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
 
 
 def copy_into(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
@@ -97,7 +99,7 @@ def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, site: Site, when: Whe
     elif not tensor.untyped_storage().resizable():
         recorder.storages.expose(tensor, as_input._replace(op="from_numpy")).shared = True
     else:
-        cause, basis = _read_literal(site.statement, FORMATS[tensor.dtype].max, scalar=tensor.dim() == 0)
+        cause, basis = _read_literal(site.statement, FORMATS[tensor.dtype], scalar=tensor.dim() == 0)
         writer = (
             as_input._replace(op="torch.tensor") if cause == "bad_input" else Writer("a constant", site, when, cause)
         )
@@ -105,11 +107,11 @@ def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, site: Site, when: Whe
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_literal(source: str, limit: float, *, scalar: bool) -> tuple[str, int]:
+def _read_literal(source: str, format: Format, *, scalar: bool) -> tuple[str, int]:
     """Python numbers reach the tracer as a finished tensor. Only the source tells a constant from loaded data."""
     literal = scalar or bool(_LITERAL.search(source))
     if _NAMES_NON_FINITE.search(source):
         return "misused_sentinel", NUMBERS if literal else DATA
-    if literal and limit < 1e30 and any(float(text.replace("_", "")) > limit for text in _NUMBER.findall(source)):
+    if literal and format.name in NARROW and any(float(text) > format.max for text in _NUMBER.findall(source)):
         return "cast_overflow", NUMBERS
     return "misused_sentinel" if scalar else "bad_input", NUMBERS if literal else DATA

@@ -7,27 +7,19 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
-from tensorsan import _census, formats
-from tensorsan._census import cpu, cuda, kernel_code
+from tensorsan import _census
+from tensorsan._census import Counts, cpu, cuda
+from tensorsan._census.result import ravel
 from tensorsan._origin.bounds import ROUNDING, bound_of
-from tensorsan._origin.tape import UNCOUNTED, UNKNOWN, Counts, Event, Value
+from tensorsan._origin.tape import UNCOUNTED, UNKNOWN, Event, Value
+from tensorsan._pytorch.dtypes import CODES, FORMATS, PROVABLE
 from tensorsan._pytorch.private import raw_stream, unobserved
 
-_NAMES = """float64 float32 float16 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
-    complex32 complex64 complex128"""
-FORMATS = {getattr(torch, name): formats.get(name) for name in _NAMES.split()}
-"""The dtypes that can hold a non-finite value."""
-
-CODES = {format.name: kernel_code(format) for format in FORMATS.values()}
 EMPTY: Counts = (0, 0, 0, 0, 0, 0, 0.0, -1)
 # Proving that a result is finite takes the host a microsecond, in which a GPU reads this many elements.
 _WORTH_A_PROOF = 1 << 20
-_WIDE = {"float32", "bfloat16"}
-REALS = {dtype: (f, CODES[f.name], f.name in _WIDE) for dtype, f in FORMATS.items() if not f.is_complex}
-"""The format, its code, and whether its range is wide enough for proofs."""
 _FAR_BELOW_THE_LIMIT = FORMATS[torch.bfloat16].max / 4
 
 
@@ -67,10 +59,12 @@ class Counter:
             value.settle(EMPTY)
             return
         if not device:
-            quick = tensor.is_cpu and cpu.count(tensor.data_ptr(), CODES[name], tensor.shape, tensor.stride())
-            value.settle(quick or _portable(tensor))
+            if tensor.is_cpu:
+                value.settle(cpu.count(tensor.data_ptr(), CODES[name], tensor.shape, tensor.stride()))
+            else:
+                value.settle(_portable(tensor))
             return
-        proof = prove(value, maker, device) if maker is not None and name in _WIDE else None
+        proof = prove(value, maker, device) if maker is not None and name in PROVABLE else None
         if value.counted:
             return
         if self._batch is not None:
@@ -170,5 +164,5 @@ def _ticket_of(value: Value, device: int, stream: int) -> int:
 def _portable(tensor: torch.Tensor) -> Counts:
     with unobserved():
         found = _census.census(tensor)
-    first = -1 if found.first_bad is None else int(np.ravel_multi_index(found.first_bad or (0,), tensor.shape or (1,)))
+    first = -1 if found.first_bad is None else ravel(found.first_bad, tensor.shape)
     return found.nan, found.posinf, found.neginf, found.zero, found.subnormal, found.at_max, found.max_abs, first

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tensorsan._origin.frames import OWN_CODE
 from tensorsan._pytorch import arrivals, express, failures, lanes, opaque, private
+from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.plans import PLANS, Plan, Way, plan_for
 from tensorsan._pytorch.private import modes_beneath, no_torch_function
-from tensorsan._pytorch.recorder import flatten
 
 if TYPE_CHECKING:
     from tensorsan._pytorch.tracer import Tracer

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
-from collections import deque
-from collections.abc import Mapping
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,15 +11,17 @@ from torch import Tensor
 
 from tensorsan._origin.memory import Buffer
 from tensorsan._origin.tape import Value, Writer
-from tensorsan._pytorch.counter import FORMATS
 from tensorsan._pytorch.dispatch import current_tracer
+from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.private import no_torch_function, unobserved
-from tensorsan._pytorch.recorder import At, Recorder
+from tensorsan._pytorch.recorder import Recorder
+from tensorsan._pytorch.whereabouts import At
 
 if TYPE_CHECKING:
     from tensorsan._pytorch.patches import Watch
     from tensorsan._pytorch.tracer import Tracer
 
+_SAVED = "in a tensor that is saved"
 _SHARED = "its memory was shared from here on, and code outside PyTorch wrote it some time later"
 
 
@@ -41,25 +40,6 @@ def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> list[Valu
     return found
 
 
-def tensors_in(result: object) -> list[Tensor]:
-    """The tensors in any nest of containers and plain objects."""
-    found, seen, unread = [], {}, [result]
-    while unread:
-        item = unread.pop()
-        if id(item) in seen or isinstance(item, type | ModuleType | FunctionType):
-            continue
-        seen[id(item)] = item
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif isinstance(item, Mapping | tuple | list | set | frozenset | deque):
-            unread += reversed(list(item.values() if isinstance(item, Mapping) else item))
-        elif dataclasses.is_dataclass(item):
-            unread += (getattr(item, field.name, None) for field in dataclasses.fields(item))
-        else:
-            unread += getattr(item, "__dict__", {}).values()
-    return found
-
-
 def printed(tracer: Tracer, frame: FrameType, tensor: Tensor, **kwargs: Any) -> Watch:
     _read(tracer, frame, tensor, "in a tensor that is printed")
     yield
@@ -71,18 +51,13 @@ def listed(tracer: Tracer, frame: FrameType, tensor: Tensor) -> Watch:
 
 
 def pickled(tracer: Tracer, frame: FrameType, tensor: Tensor, *args: Any) -> Watch:
-    _export(tracer, frame, [tensor], "in a tensor that is saved")
+    _export(tracer, frame, [tensor], _SAVED)
     yield
 
 
 def saved(tracer: Tracer, frame: FrameType, tensors: Any = None, *args: Any, **kwargs: Any) -> Watch:
     if isinstance(tensors, dict):
-        _export(
-            tracer,
-            frame,
-            [tensor for tensor in tensors.values() if isinstance(tensor, Tensor)],
-            "in a tensor that is saved",
-        )
+        _export(tracer, frame, [tensor for tensor in tensors.values() if isinstance(tensor, Tensor)], _SAVED)
     with tracer.paused():
         yield
 
@@ -93,7 +68,7 @@ def shared_with(library: str) -> Any:
         parts = storages.parts(tensor)
         records = [storages.record_of(part) for part in parts]
         # A new buffer is handed over to be filled.
-        if not any(isinstance(record, Buffer) and record.never_written for record in records):
+        if not any(map(storages.never_written, parts)):
             _export(tracer, frame, [tensor], f"in a tensor handed to {library}")
         yield
         with recorder.lock:

@@ -2,7 +2,7 @@
 
 Between two ops PyTorch and the driver flush the host's caches, so each function that the tracer enters costs several
 times what it would in a loop. This is `Recorder.run` for that one case, written out flat; whatever does not fit goes
-there. The tests run both against the same answers.
+there. A test holds the two to the same tape.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tensorsan._origin.tape import DATA, Event, Value
-from tensorsan._pytorch.counter import REALS, prove
+from tensorsan._pytorch.counter import prove
+from tensorsan._pytorch.dtypes import REALS
 from tensorsan._pytorch.plans import Plan
 from tensorsan._pytorch.private import raw_stream
 from tensorsan._pytorch.recorder import Recorder, is_copy
@@ -24,7 +25,7 @@ DECLINED = object()
 
 
 def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
-    """Run and record the op, or return DECLINED before anything has happened."""
+    """Run and record the op, or return DECLINED without running it. An operand may have been recounted by then."""
     owner = recorder.owner
     inputs: list[Value] = []
     scalars: tuple[float, ...] = ()
@@ -42,7 +43,7 @@ def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType
                     with recorder.lock:
                         value = recorder.storages.read(operand, at, plan.picks)
                 inputs.append(value)
-                if kind is Parameter or operand.requires_grad:
+                if operand.requires_grad:
                     basis, learned = DATA, True
                 elif value.basis < basis:
                     basis = value.basis

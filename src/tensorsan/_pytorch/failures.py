@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tensorsan._pytorch.indices import out_of_range
-from tensorsan._pytorch.recorder import flatten
+from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.whereabouts import Whereabouts
 from tensorsan._render import phrases
 from tensorsan.status import Explanation, explain

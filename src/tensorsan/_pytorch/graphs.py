@@ -14,11 +14,12 @@ from torch import Tensor
 from tensorsan._origin.ops import Role
 from tensorsan._origin.tape import Value, When, Writer
 from tensorsan._pytorch import private
-from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.dtypes import FORMATS
+from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.opaque import describe
 from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Plan, Way
-from tensorsan._pytorch.recorder import Recorder, flatten, values_of
+from tensorsan._pytorch.recorder import Recorder, values_of
 from tensorsan._pytorch.storages import values_in
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tensorsan._origin.peaks import Peaks
 from tensorsan._origin.tape import UNKNOWN, Value
+from tensorsan._pytorch.names import outermost, weight_names
 from tensorsan._pytorch.recorder import Recorder
 
 
@@ -24,7 +25,8 @@ class StepPeaks:
         """The tape must have settled."""
         names = self._names.get(optimizer, [])
         if len(names) != len(weights):
-            names = self._names[optimizer] = _names_of(weights, self._recorder.whereabouts.places.modules())
+            models = outermost(self._recorder.whereabouts.places.modules())
+            names = self._names[optimizer] = weight_names(weights, models)
         self._add("weight", step, names, weights)
         self._add("gradient", step, names, [weight.grad for weight in weights])
 
@@ -37,14 +39,3 @@ class StepPeaks:
                     counted.append(name)
                     peaks.append(value.counts[6] if value.finite else math.nan if value.counts[0] else math.inf)
         self.peaks.add(kind, step, counted, peaks)
-
-
-def _names_of(weights: Sequence[Tensor], modules: list[torch.nn.Module]) -> list[str]:
-    """Their names in the outermost modules that ran, or else their places in the optimizer."""
-    inner = {id(child) for module in modules for child in list(module.modules())[1:]}
-    roots = [module for module in modules if id(module) not in inner and next(module.parameters(), None) is not None]
-    known: dict[int, str] = {}
-    for number, root in enumerate(roots):
-        prefix = f"{type(root).__name__}[{number}]" if len(roots) > 1 else ""
-        known |= {id(weight): name.replace("_orig_mod.", "") for name, weight in root.named_parameters(prefix)}
-    return [known.get(id(weight), f"parameter {index}") for index, weight in enumerate(weights)]

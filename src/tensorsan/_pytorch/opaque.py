@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from tensorsan._origin.memory import Buffer
 from tensorsan._origin.ops import OPAQUE
 from tensorsan._origin.tape import DATA, Event, Place, Writer
 from tensorsan._pytorch import private
-from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.dtypes import FORMATS
+from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.plans import Plan, Way
-from tensorsan._pytorch.recorder import Recorder, flatten
+from tensorsan._pytorch.recorder import Recorder
 
 if TYPE_CHECKING:
     from tensorsan._pytorch.patches import Watch
@@ -63,7 +63,7 @@ def triton_kernel(tracer: Tracer, frame: FrameType, kernel: Any, *args: Any, **k
     elif parts:
         with recorder.lock:
             at = recorder.whereabouts.of(frame)
-            inputs = tuple(storages.read(part, at) for part in parts if not _never_written(storages.record_of(part)))
+            inputs = tuple(storages.read(part, at) for part in parts if not storages.never_written(part))
             writer = Writer(f"Triton kernel {kernel.fn.__name__}", *at, "unseen_kernel", inputs)
             for part in parts:
                 storages.expose(part, writer)
@@ -73,10 +73,6 @@ def triton_kernel(tracer: Tracer, frame: FrameType, kernel: Any, *args: Any, **k
 
 def describe(what: str, place: Place) -> str:
     return f"{what} at {place.line.file}:{place.line.line}" if place.line else what
-
-
-def _never_written(record: object) -> bool:
-    return isinstance(record, Buffer) and record.never_written
 
 
 def _begin(recorder: Recorder, plan: Plan, operands: Any, frame: FrameType | None) -> Event | None:

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import functools
-import gc
 import itertools
 import linecache
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from tensorsan._origin.frames import OWN_CODE, frame_at, is_users
 from tensorsan._origin.strands import Strand
 from tensorsan._origin.tape import Place
+from tensorsan._pytorch.names import dotted, path_of
 from tensorsan._pytorch.private import MODULE_CALL, MODULE_ENTRY, OPTIMIZER_STEP, RUN_BACKWARD
 from tensorsan._pytorch.storages import strands_in
 from tensorsan._report import Frame
 
-_T = TypeVar("_T")
 _traces = itertools.count()
 _MOST_PLACES = 100_000
 TORCH_CODE = os.path.join(os.path.dirname(torch.__file__), "")
@@ -80,7 +79,7 @@ class Site(Place):
         module = scope.module() if scope else None
         for name, parameter in () if module is None else module.named_parameters():
             if scope and scope.name and any(held.birth is strand.birth for held in strands_in(parameter)):
-                return f"{scope.name.path}.{name}".lstrip(".")
+                return dotted(scope.name.path, name)
         return None
 
     @functools.cached_property
@@ -126,8 +125,7 @@ class Scope:
     @property
     def full_path(self) -> str:
         assert self.name is not None
-        steps = f"{(self.name.root or self).prefix}.{self.name.path}".split(".")
-        return ".".join(step for step in steps if step not in ("", "_orig_mod")) or self.name.kind
+        return dotted((self.name.root or self).prefix, self.name.path) or self.name.kind
 
     @functools.cached_property
     def prefix(self) -> str:
@@ -192,26 +190,6 @@ class Places:
         return scope.sites.setdefault(key, Site(scope, tuple(code)))
 
 
-def live_objects(kind: type[_T]) -> Iterator[_T]:
-    """A walk over the whole heap: for a finding, not for a step."""
-    # The loop stays in C, and goes by real types: `isinstance` would wake lazy proxies.
-    heap = gc.get_objects()
-    return itertools.compress(heap, map(type.__subclasscheck__.__get__(kind), map(type, heap)))
-
-
-def path_of(module: torch.nn.Module) -> str:
-    """The name of a module within the outermost module that holds it."""
-    parents: dict[int, tuple[str, torch.nn.Module]] = {}
-    for parent in live_objects(torch.nn.Module):
-        for name, child in vars(parent).get("_modules", {}).items() if "training" in vars(parent) else ():
-            parents.setdefault(id(child), (name, parent))
-    names = []
-    while id(module) in parents:
-        name, module = parents.pop(id(module))
-        names.append(name)
-    return ".".join(reversed(names))
-
-
 def _retire(caller: Site, key: int, _: object) -> None:
     if scope := caller.scopes.pop(key, None):
         caller.scopes[scope.name] = scope
@@ -226,4 +204,4 @@ def _is_users(file: str) -> bool:
 
 
 def _is_plumbing(code: CodeType) -> bool:
-    return code.co_filename.startswith(OWN_CODE) or code.co_name == "_wrapped_call_impl"
+    return code.co_filename.startswith(OWN_CODE) or code is MODULE_ENTRY

@@ -23,6 +23,7 @@ class Way(enum.Enum):
     LANES = enum.auto()
     """It does the same to each tensor of some lists."""
     UNFOLD = enum.auto()
+    """It is a recipe of other ops, which are recorded instead."""
     ADOPT = enum.auto()
     """It gives a tensor memory that no op has written."""
     COPY_INTO = enum.auto()
@@ -44,7 +45,7 @@ _RUNNING_STATISTICS = {"running_mean", "running_var"}
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
 _BATCH_NORMS |= {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
 _RULE_NAMES = {"pow.Scalar": "exp2", "pow.ScalarAndTensor": "exp2", "max.other": "maximum", "min.other": "minimum"}
-_LIST_ENDINGS = "_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_"
+_LIST_PREFIXES = "_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_"
 
 Argument = tuple[int, str]
 """Its position, and its name for when it comes as a keyword."""
@@ -64,21 +65,25 @@ class Plan:
     results: tuple[Argument, ...] | None = None
     """Which of its returned values are new tensors to count. None if it returns just one."""
     scratch: tuple[int, ...] = ()
+    """The places of the returned tensors that only its derivative reads."""
     # The rest restates the rule, in forms that are quick to test.
     basis: int = MASKS
     leading: int = 0
-    """For an op that may take the short way: how many operands it has, if they are its first arguments."""
+    """For an op that may go through `express`: how many operands it has, if they are its first arguments."""
     listed: bool = False
     """Whether its one operand is a list of tensors."""
     single: bool = False
     """Whether it only returns one new tensor."""
     keywords: bool = False
-    """Whether it has more, which come as keywords."""
+    """Whether it has operands that come as keywords."""
     bounded: bool = False
+    """Whether its operands' magnitudes bound its result's."""
     copies: bool = False
     picks: bool = False
+    """Whether it only picks among its operands' values, and so can bear none."""
     prepares: bool = False
     concludes: bool = False
+    """Whether `roles.prepare` runs before it, and `roles.conclude` after it."""
 
 
 PLANS: dict[int, Plan] = {}
@@ -98,7 +103,7 @@ def _work_out(func: Any) -> Plan:
     schema = private.schema_of(func)
     namespace, _, name = schema.name.partition("::")
     stem = name if name.endswith("__") else name.removesuffix("_")
-    lanes = namespace == "aten" and stem.startswith(_LIST_ENDINGS)
+    lanes = namespace == "aten" and stem.startswith(_LIST_PREFIXES)
     rule = OPAQUE
     if namespace == "aten":
         each = stem.removeprefix("_foreach_")
@@ -127,7 +132,7 @@ def _work_out(func: Any) -> Plan:
     plan.copies = rule.role is Role.COPY
     plan.picks = (rule.role is Role.MOVE and not rule.ranks and not rule.clamps) or rule.name in ("neg", "cat")
     plan.prepares = rule.role in (Role.CHOOSE, Role.TEST) or rule.validates or stem == "scalar_tensor"
-    plan.concludes = rule.role in (Role.READ, Role.EMPTY, Role.ZEROS, Role.COPY)
+    plan.concludes = rule.role in (Role.READ, Role.EMPTY, Role.ZEROS, Role.COPY) or rule.takes_variance
     plan.single = plan.results is None and not plan.writes and "List" not in str(schema.returns[0].type)
     if plan.way is not Way.RECORD or plan.prepares or rule.role not in (Role.COMPUTE, Role.MOVE, Role.COPY):
         plan.leading = 0

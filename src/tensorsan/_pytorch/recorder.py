@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, cast
 
@@ -17,24 +17,17 @@ from tensorsan._origin.judge import Judge
 from tensorsan._origin.memory import Buffer
 from tensorsan._origin.ops import Role, Rule
 from tensorsan._origin.options import TraceOptions
-from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, Event, Value, When, Writer
+from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, Event, Value, Writer
 from tensorsan._pytorch import evidence, private, roles
-from tensorsan._pytorch.counter import FORMATS, REALS, Counter
+from tensorsan._pytorch.counter import Counter
+from tensorsan._pytorch.dtypes import FORMATS, REALS, keeps_values
 from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Argument, Plan
 from tensorsan._pytorch.storages import DATA_SET, NO_DATA, Storages
 from tensorsan._pytorch.tape import Tape
-from tensorsan._pytorch.whereabouts import Whereabouts
+from tensorsan._pytorch.whereabouts import At, Whereabouts
 from tensorsan.formats import Format
 
-At = tuple[Site, When]
-
-_WIDENINGS = {
-    (source.name, target.name)
-    for source in FORMATS.values()
-    for target in FORMATS.values()
-    if source.bits < target.bits and source.max <= target.max
-}
 _NOT_ABOUT_VALUES = re.compile(r"size|shape|dimension|type|device|memory|index|implement|CUDA error", re.IGNORECASE)
 _NARROWING = Rule("_to_copy", Role.MOVE, elementwise=True, keeps_sign=True, casts=True)
 
@@ -275,13 +268,6 @@ def values_of(arguments: Sequence[Argument], args: Sequence[Any], kwargs: dict[s
     return found
 
 
-def flatten(items: Any) -> list[Any]:
-    """The leaves of nested tuples, lists and mappings."""
-    if isinstance(items, Mapping):
-        items = list(items.values())
-    return [leaf for item in items for leaf in flatten(item)] if isinstance(items, list | tuple) else [items]
-
-
 def is_copy(event: Event, output: Value) -> bool:
     """Whether the census of a copy follows from its operands': not if it is narrower, or holds only part of them."""
     inputs = event.inputs
@@ -296,8 +282,3 @@ def is_copy(event: Event, output: Value) -> bool:
         return sum(source.size for source in inputs) == output.size or all(source.finite for source in inputs)
     event.rule = _NARROWING
     return False
-
-
-def keeps_values(source: Format | None, target: Format | None) -> bool:
-    """Whether a copy from one format to another holds each value as it is."""
-    return source is target or (source is not None and target is not None and (source.name, target.name) in _WIDENINGS)

@@ -1,7 +1,8 @@
-"""What some ops need beyond a census of their outputs: allocations, reads, and ops that leave the floats."""
+"""What some ops need beyond a census of their outputs: allocations, reads, norms, and ops that leave the floats."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections.abc import Sequence
@@ -10,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from tensorsan._origin.judge import ROOT_OF_THE_LIMIT
 from tensorsan._origin.memory import Buffer
 from tensorsan._origin.ops import UNDEFINED_BY_CONSTANT, Role, Rule
-from tensorsan._origin.tape import MASKS, Event, Writer
-from tensorsan._pytorch.counter import FORMATS
+from tensorsan._origin.tape import MASKS, Event, Value, Writer
+from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Plan
 from tensorsan._pytorch.storages import NO_DATA, Storages
@@ -44,6 +46,9 @@ def conclude(
 ) -> bool:
     """Runs after the op. Returns whether nothing is left to record."""
     if plan.copies and outputs[0].dtype in FORMATS:
+        return False
+    if plan.rule.takes_variance:
+        _normalised(recorder, event, result[-1])
         return False
     role = plan.rule.role
     if role is Role.READ:
@@ -82,6 +87,21 @@ def _read(recorder: Recorder, event: Event, tensor: Tensor, number: Any) -> None
         recorder.tape.settle(wait=not value.finite)
     answer = number if isinstance(number, bool) else None
     recorder.judge.read(value, "read as a Python number", event.place, event.when, answer)
+
+
+def _normalised(recorder: Recorder, event: Event, reciprocals: Any) -> None:
+    """Look at a norm's scratch if its operand is known to be huge. A GPU has seldom counted that yet."""
+    if recorder.options.sync:
+        recorder.tape.settle()
+    operand = event.inputs[0]
+    if operand.finite and operand.max_abs * operand.size**0.5 > ROOT_OF_THE_LIMIT:
+        for part in recorder.storages.parts(reciprocals):
+            value = Value(recorder.owner, FORMATS[part.dtype], part.shape, part.numel(), event.basis)
+            recorder.counter.count(value, part)
+            recorder.tape.settle()
+            recorder.judge.norm_divided(event, value)
+        # The judge need not warn of what it has been shown.
+        event.rule = dataclasses.replace(event.rule, takes_variance=False)
 
 
 def _allocated(recorder: Recorder, event: Event, tensor: Tensor) -> None:

@@ -13,10 +13,9 @@ from tensorsan._origin.memory import Buffer, Region
 from tensorsan._origin.ops import RECOUNT
 from tensorsan._origin.strands import Strand
 from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, UNKNOWN, Event, Place, Value, When, Writer
-from tensorsan._pytorch.counter import EMPTY, FORMATS, Counter
+from tensorsan._pytorch.counter import EMPTY, Counter
+from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.private import dense_parts, no_dispatch
-
-At = tuple[Place, When]
 
 DATA_SET = 1 << 24
 """Elements from which a tensor is too large to count for the sake of a few rows."""
@@ -43,7 +42,7 @@ class Storages:
         self._submit = submit
         self._unreadable = unreadable
 
-    def read(self, tensor: Tensor, at: At, picks: bool = False) -> Value:
+    def read(self, tensor: Tensor, at: tuple[Place, When], picks: bool = False) -> Value:
         """The value of an operand: from the record if that is exact or finite, else from a census.
 
         An op that only `picks` values can bear none, so it may get the value of more than it reads. It may also take
@@ -87,6 +86,10 @@ class Storages:
     def keep(self, tensor: Tensor, record: Value | Buffer) -> None:
         tensor.untyped_storage()._tensorsan = record  # type: ignore[attr-defined]
 
+    def never_written(self, tensor: Tensor) -> bool:
+        record = self.record_of(tensor)
+        return isinstance(record, Buffer) and record.never_written
+
     def is_suspect(self, tensor: Tensor) -> bool:
         """Whether a plain tensor was last known to hold an accident, or has since been given to a kernel."""
         record = self.record_of(tensor)
@@ -99,7 +102,7 @@ class Storages:
         record = self.record_of(tensor)
         return record.under(_region(tensor)) if isinstance(record, Buffer) else [record] if record else []
 
-    def recount(self, tensor: Tensor, at: At) -> Value:
+    def recount(self, tensor: Tensor, at: tuple[Place, When]) -> Value:
         """Count a plain tensor now, and have the judge square that with the record."""
         tensor = _unexpanded(tensor)
         record = self.record_of(tensor)
@@ -153,7 +156,7 @@ class Storages:
             buffer.write(None, record)
         return buffer
 
-    def _read_part(self, tensor: Tensor, at: At, picks: bool) -> Value:
+    def _read_part(self, tensor: Tensor, at: tuple[Place, When], picks: bool) -> Value:
         record = self.record_of(tensor)
         if record is None:
             return self.recount(tensor, at)
@@ -186,7 +189,7 @@ def values_in(storage: Any) -> list[Value]:
     return record.under(None) if isinstance(record, Buffer) else [record] if record else []
 
 
-def _entry(at: At) -> Writer:
+def _entry(at: tuple[Place, When]) -> Writer:
     return Writer(FIRST_USE, at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
 
 

@@ -22,6 +22,7 @@ from tensorsan._origin.options import TraceOptions
 from tensorsan._pytorch import exits, graphs, opaque, private, training, workers
 from tensorsan._pytorch.counter import Counter
 from tensorsan._pytorch.dispatch import TracingMode, current_tracer
+from tensorsan._pytorch.nests import results_in
 from tensorsan._pytorch.patches import Patch, Patches, Watch
 from tensorsan._pytorch.recorder import Recorder
 from tensorsan._pytorch.storages import FIRST_USE
@@ -35,24 +36,19 @@ _open: weakref.WeakSet[Tracer] = weakref.WeakSet()
 class Tracer:
     """Watches the thread that starts it, and the threads and forks that come of that one."""
 
-    def __init__(
-        self,
-        options: TraceOptions,
-        on_finding: Callable[[Report], None] | None = None,
-        counter: Counter | None = None,
-    ) -> None:
+    def __init__(self, options: TraceOptions, on_finding: Callable[[Report], None] | None = None) -> None:
         self.options = options
         self.mode = TracingMode(self)
         self.traced = False
         self.watching = False
         self.stopped = False
         self.express = False
-        """Whether ops may take the short way."""
+        """Whether ops may go through `express`."""
         self._on_finding = on_finding
         self._outer: Tracer | None = None
         self._thread: int | None = None
         self._undo = contextlib.ExitStack()
-        self.recorder = Recorder(options, counter or Counter(), self.deliver)
+        self.recorder = Recorder(options, Counter(), self.deliver)
         self.training = training.Training(self.recorder)
         self.graphs = graphs.Graphs()
         self.undelivered = self.recorder.judge.harms
@@ -85,14 +81,8 @@ class Tracer:
 
     def report(self) -> Report:
         with self.recorder.lock:
-            ledger = self.recorder.judge.ledger
-            return Report(
-                findings=tuple(self._findings),
-                warnings=tuple(ledger.warnings),
-                ignored=ledger.ignored(),
-                unchecked=tuple(ledger.unchecked),
-                magnitudes=self.training.magnitudes.peaks.magnitudes(),
-            )
+            report = self.recorder.judge.ledger.report(self._findings)
+            return dataclasses.replace(report, magnitudes=self.training.magnitudes.peaks.magnitudes())
 
     def settled_report(self) -> Report:
         """The report, once the devices have caught up."""
@@ -129,9 +119,10 @@ class Tracer:
 
     def judge_result(self, result: object, frame: FrameType) -> None:
         """The traced call has returned this."""
+        tensors = [leaf for _, leaf in results_in(result) if isinstance(leaf, Tensor)]
         with self.recorder.lock, private.no_torch_function():
             at = self.recorder.whereabouts.of(frame)
-            for value in exits.fresh_values(self.recorder, exits.tensors_in(result), at):
+            for value in exits.fresh_values(self.recorder, tensors, at):
                 self.recorder.judge.read(value, "in the result", *at)
 
     def resume(self, step: int | None, losses: Curve, weights: Curve) -> None:

@@ -14,12 +14,15 @@ from torch.optim import optimizer as optimizers
 from tensorsan._origin.findings import Program
 from tensorsan._origin.tape import Place, Value, When, Writer
 from tensorsan._pytorch import private
-from tensorsan._pytorch.counter import FORMATS
+from tensorsan._pytorch.arrivals import own_rank
 from tensorsan._pytorch.dispatch import hide_own_frames
+from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.exits import fresh_values
 from tensorsan._pytorch.magnitudes import StepPeaks
-from tensorsan._pytorch.places import Site, live_objects
-from tensorsan._pytorch.recorder import At, Recorder
+from tensorsan._pytorch.names import live_objects
+from tensorsan._pytorch.places import Site
+from tensorsan._pytorch.recorder import Recorder
+from tensorsan._pytorch.whereabouts import At
 
 if TYPE_CHECKING:
     from tensorsan._pytorch.patches import Watch
@@ -42,8 +45,7 @@ class Training:
     def program(self) -> Program:
         known = self.steps or self.optimizer_site
         has_optimizer = bool(known) or next(live_objects(torch.optim.Optimizer), None) is not None
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return Program(has_optimizer, self.optimizer_site, torch.distributed.get_rank() if distributed else None)
+        return Program(has_optimizer, self.optimizer_site, own_rank())
 
     def count_step(self) -> None:
         self.steps += 1
@@ -104,7 +106,7 @@ class Training:
             buffers = (
                 (buffer, f"in the buffer {name} of {type(module).__name__}")
                 for module in modules()
-                if "_buffers" in vars(module) and not isinstance(module, torch.fx.GraphModule)
+                if private.is_built(module) and not isinstance(module, torch.fx.GraphModule)
                 for name, buffer in module.named_buffers(recurse=False)
             )
             self._check_state(buffers, "buffer", at)

@@ -13,6 +13,8 @@ from tensorsan._origin.tape import When
 from tensorsan._pytorch.places import Places, Site
 from tensorsan._pytorch.private import RUN_BACKWARD, next_node_number, node_number, running_node
 
+At = tuple[Site, When]
+
 _NODES_KEPT = 1 << 18
 _THREADS_KEPT = 16
 
@@ -58,7 +60,7 @@ class Whereabouts:
         self._forward, self._backward = When("forward", step), When("backward", step)
         self._optimizer, self._derivative = When("optimizer", step), When("backward", step, derivative=True)
 
-    def of(self, frame: FrameType | None, op: str = "") -> tuple[Site, When]:
+    def of(self, frame: FrameType | None, op: str = "") -> At:
         """Where the code in this frame is. Naming an op also claims the autograd nodes that were made for it."""
         node = running_node()
         if node is None:
@@ -118,7 +120,7 @@ class Whereabouts:
             start += 1
         nodes.next = stop
 
-    def _in_python_backward(self, node: Any, forward: Site | None, frame: FrameType | None) -> tuple[Site, When]:
+    def _in_python_backward(self, node: Any, forward: Site | None, frame: FrameType | None) -> At:
         places = self.places
         if forward is None:
             in_engine = frame is None or frame.f_code is RUN_BACKWARD

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from tensorsan._census import Counts
 from tensorsan._origin.strands import Strand
-from tensorsan._origin.tape import DATA, Counts, Value, When
+from tensorsan._origin.tape import DATA, Value, When
 from tensorsan._pytorch import private
-from tensorsan._pytorch.counter import FORMATS
 from tensorsan._pytorch.dispatch import current_tracer, hide_own_frames
+from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.exits import fresh_values
 
 if TYPE_CHECKING:

@@ -1,0 +1,65 @@
+"""`express.run` repeats `Recorder.run` for speed, so the two must give the judge the same tape."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tensorsan as ts
+from tensorsan._origin.judge import Judge
+from tensorsan._pytorch import Tracer, express
+
+
+def program():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU(), nn.Dropout(0.5))
+    frozen = nn.Parameter(torch.ones(4, 4).tril(), requires_grad=False)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for divisor in 1.0, 0.0:
+        x = model(torch.arange(4))
+        scores = (x @ x.T + frozen.log()).softmax(-1).masked_fill(x[:, :4] > 9, -math.inf)
+        wide = torch.cat([x, x.half().float().mul_(2)], 1)[:, ::2].clone()
+        torch.complex(x, x).conj().mul(2).abs().max(0)
+        torch.addmm(x, scores, wide, beta=0).add(x, alpha=2).bfloat16().to_sparse().neg()
+        (F.cross_entropy(scores, torch.arange(4)) / divisor + wide.pow(2).sum() + x[:0].sum()).backward()
+        optimizer.step()
+
+
+def described(value):
+    strands = [(strand.birth.act.op, strand.kinds, strand.armed) for strand in value.strands]
+    return value.format, tuple(value.shape), value.basis, value.counts[:3], strands
+
+
+def tape_of(monkeypatch):
+    tape, judge = [], Judge.event
+
+    def note(self, event):
+        judge(self, event)
+        values = list(map(described, event.inputs)), list(map(described, event.outputs))
+        facts = event.rule, event.place.line, event.when, tuple(event.scalars), event.basis, event.learned
+        tape.append((event.op, *facts, *values))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Judge, "event", note)
+        with ts.trace(on_fault="record") as trace:
+            program()
+    assert [finding.cause for finding in trace.report.findings] == ["division_by_zero"] and not trace.report.unchecked
+    return tape
+
+
+@pytest.mark.parametrize("device", ["late"], indirect=True)
+def test_both_ways_give_the_same_tape(device, monkeypatch):
+    declined, run = [], express.run
+
+    def counted(*args):
+        result = run(*args)
+        declined.append(result is express.DECLINED)
+        return result
+
+    monkeypatch.setattr(express, "run", counted)
+    quick = tape_of(monkeypatch)
+    assert 0 < sum(declined) < len(declined) - 50
+    monkeypatch.setattr(Tracer, "may_express", lambda self: False)
+    assert tape_of(monkeypatch) == quick

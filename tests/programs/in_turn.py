@@ -16,6 +16,7 @@ import torch._dynamo  # noqa: F401  (every optimizer imports it, which takes as 
 
 def run(program, output):
     os.dup2(output.fileno(), 1)
+    sys.path[0] = str(Path(program).parent)
     runpy.run_path(program, run_name="__main__")
 
 

@@ -20,6 +20,9 @@ IN_TURN, ON_DEVICE = HERE / "in_turn.py", HERE / "on_device.py"
 ANSWERS = tomllib.loads((HERE / "answers.toml").read_text())
 FAULTS, CLEAN, HEALTHY = (sorted((HERE / kind).glob("[!_]*.py")) for kind in ("fault", "clean", "healthy"))
 MOVABLE_FAULTS = [program for program in FAULTS if "cpu_only" not in ANSWERS.get(program.stem, {})]
+# These start processes of their own, and one runs ops in its exit handlers, which a fork would leave out.
+ON_THEIR_OWN = [program for program in HEALTHY if program.stem.startswith(("compile_", "workers_"))]
+IN_ONE_RUN = [program for program in HEALTHY if program not in ON_THEIR_OWN]
 # One for each place from which the program has to be stopped.
 STOPPED_FAULTS = [
     HERE / "fault" / f"{name}.py"
@@ -120,8 +123,16 @@ def test_fault_stops_its_program(program, tmp_path):
     check_fault(program, traced.report.findings)
 
 
-@each(HEALTHY)
-def test_healthy_program_runs_as_if_unwatched(program, tmp_path):
+def test_healthy_programs_run_as_if_unwatched(tmp_path):
+    traced, plain = run(IN_TURN, *IN_ONE_RUN, cwd=tmp_path), call(sys.executable, IN_TURN, *IN_ONE_RUN, cwd=tmp_path)
+    results = json.loads(plain.stdout)
+    assert all(result["stdout"] and not result["status"] for result in results.values()), plain.stderr
+    assert (traced.status, traced.report.findings) == (0, ()), traced.stderr
+    assert json.loads(traced.stdout) == results, traced.stderr
+
+
+@each(ON_THEIR_OWN)
+def test_healthy_program_with_processes_runs_as_if_unwatched(program, tmp_path):
     traced, plain = run(program, cwd=tmp_path), call(sys.executable, program, cwd=tmp_path)
     assert plain.returncode == 0, plain.stderr
     assert (traced.status, traced.report.findings) == (0, ()), traced.stderr

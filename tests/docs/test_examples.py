@@ -43,8 +43,9 @@ INLINE_COMMANDS = [
 
 def each(language):
     chosen = [block for block in BLOCKS if block.language == language and not block.note.startswith("not run: ")]
-    marks = {"": (), "needs a GPU": pytest.mark.gpu}
-    return pytest.mark.parametrize("block", [pytest.param(b, id=str(b), marks=marks[b.note]) for b in chosen])
+    marks = {"needs a GPU": pytest.mark.gpu}
+    cases = [pytest.param(block, id=str(block), marks=marks.get(block.note, ())) for block in chosen]
+    return pytest.mark.parametrize("block", cases)
 
 
 @pytest.fixture(autouse=True)

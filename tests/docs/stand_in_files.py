@@ -99,6 +99,7 @@ def report(path):
 
 FILES = {
     "batches": batches,
+    "dumps/step-000001": lambda path: shutil.copytree(ROOT / "tests/jax_source/saved_dump", path),
     "examples": lambda path: shutil.copytree(ROOT / "examples", path),
     "feed.npz": lambda path: np.savez(path, features=features()),
     "feed16.npz": lambda path: np.savez(path, features=features().astype(np.float16)),

@@ -291,6 +291,14 @@ def test_update_that_goes_unchecked_is_owned_up_to(caplog):
     assert "that update was not checked" in caplog.text
 
 
+@pytest.mark.parametrize("given", [True, False])
+def test_update_of_another_optimizer_is_owned_up_to_once(given, caplog):
+    run, other = Run(), Run()
+    step = (run.guard() if given else ts.guard())(lambda batch: (run.step(batch), other.step(batch)))
+    list(map(step, batches(2)))
+    assert caplog.text.count("optimizer (AdamW) that the guard was not given") == 1
+
+
 def test_op_that_refuses_a_nan_before_any_look():
     run = Run()
 

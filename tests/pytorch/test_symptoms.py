@@ -6,9 +6,9 @@ import pickle
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save, save_file
 from torch import nn
 
 import tensorsan as ts
@@ -29,7 +29,7 @@ READS = {
     "dlpack": lambda x: np.from_dlpack(x.cpu()),
     "pickle": pickle.dumps,
     "save": lambda x: torch.save({"x": nn.Parameter(x)}, io.BytesIO()),
-    "safetensors": lambda x: safetensors.torch.save({"x": x}),
+    "safetensors": lambda x: save({"x": x}),
 }
 
 
@@ -212,6 +212,12 @@ def test_an_op_that_fails_on_an_accident(op):
 def test_an_op_that_fails_for_another_reason():
     with clean(), pytest.raises(RuntimeError):
         accident() + torch.ones(3)
+
+
+def test_a_bad_checkpoint_is_caught_before_it_is_written(tmp_path):
+    with pytest.raises(ts.NumericsError, match="saved"), ts.trace():
+        save_file({"x": accident()}, tmp_path / "model.safetensors")
+    assert not list(tmp_path.iterdir())
 
 
 NORMS = {

@@ -145,6 +145,8 @@ class Guard:
     @uncompiled
     def _end(self, step: Step) -> None:
         self._own.step, self._has_run = None, True
+        if step.call.stray:
+            self._lookout.warn_stray(step.call.stray)
         if self._lookout.abandon():
             step.probe.silence()
 

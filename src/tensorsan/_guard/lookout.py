@@ -24,6 +24,10 @@ _BLIND = (
     "The guard saw no gradient before an update, so that update was not checked. Call backward in the guarded "
     "function; if a CUDA graph holds the backward pass, step the optimizer there too."
 )
+_STRAY = (
+    "The guarded function steps an optimizer ({}) that the guard was not given, so that update was not checked. Give "
+    "the guard every optimizer."
+)
 
 
 class _Pending(NamedTuple):
@@ -46,7 +50,7 @@ class Lookout:
         self._pending: _Pending | None = None
         self._quiet = False
         """Whether the last look found no rank with so much as a mask."""
-        self._warned = False
+        self._warned: set[str] = set()
 
     def ranks(self, *, trains: bool) -> Alone:
         """Ranks that only evaluate may each have their own number of batches, unless they share the weights."""
@@ -91,9 +95,17 @@ class Lookout:
         return pending
 
     def warn_blind(self) -> None:
-        if not self._warned:
-            self._warned = True
-            log.warning(_BLIND)
+        self._warn(_BLIND)
+
+    def warn_stray(self, optimizer: str) -> None:
+        # With no optimizer at all, the look at the end of the call takes in the models' weights.
+        if self._watched.optimizers or not self._watched.models:
+            self._warn(_STRAY.format(optimizer))
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
 
     def _judge(self, step: Step, look: Look, ranks: Alone) -> None:
         self._quiet = not ranks.rang(look)

@@ -55,11 +55,15 @@ def pickled(tracer: Tracer, frame: FrameType, tensor: Tensor, *args: Any) -> Wat
     yield
 
 
-def saved(tracer: Tracer, frame: FrameType, tensors: Any = None, *args: Any, **kwargs: Any) -> Watch:
-    if isinstance(tensors, dict):
-        _export(tracer, frame, [tensor for tensor in tensors.values() if isinstance(tensor, Tensor)], _SAVED)
-    with tracer.paused():
-        yield
+def serialized(tracer: Tracer, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    """Programs import safetensors' `save_file` by name, before a trace can wrap it. So this wraps what that calls.
+
+    It is given only addresses, and the tensors are its caller's argument.
+    """
+    given = frame.f_locals.get("tensors")
+    if isinstance(given, dict):
+        _export(tracer, frame, [tensor for tensor in given.values() if isinstance(tensor, Tensor)], _SAVED)
+    yield
 
 
 def shared_with(library: str) -> Any:

@@ -214,7 +214,8 @@ def mutated_inputs(compiled_graph: Any) -> list[int]:
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
     """Safe for any module on the heap: a scripted or half-built one has none."""
-    return vars(module).get("_modules", {}) if "training" in vars(module) else {}
+    children = vars(module).get("_modules")
+    return children if isinstance(children, dict) else {}
 
 
 def is_built(module: torch.nn.Module) -> bool:

@@ -73,9 +73,13 @@ def test_hdf5_attributes_and_ragged_columns(tmp_path):
     ragged = np.array([(np.array([np.nan, 1]), 2)], [("row", h5py.vlen_dtype("f8")), ("x", "f4")])
     with h5py.File(path := tmp_path / "m", "w") as file:
         file["norm/w"] = healthy()
+        file["rows"] = np.arange(6)
+        file["rows"].make_scale()
+        file["norm/w"].dims[0].attach_scale(file["rows"])
         file.attrs.update(version="3", axes=[1, 2], best=np.inf, none=h5py.Empty("f4"))
         file["norm"].attrs["mean"], file["norm/w"].attrs["scales"] = faulty(), ARRAYS["swapped"]
-    assert_holds(path, {"norm/w": healthy(), "norm@mean": faulty(), "norm/w@scales": ARRAYS["swapped"]})
+    attributes = {"norm@mean": faulty(), "norm/w@scales": ARRAYS["swapped"]}
+    assert_holds(path, {"norm/w": healthy(), "rows": np.arange(6), **attributes})
     assert [note.tensor for note in ts.scan(path).warnings] == ["@best"]
     with h5py.File(path, "w") as file:
         file["table"] = file.attrs["table"] = ragged

@@ -1,4 +1,4 @@
-"""`ts.scan`."""
+"""`ts.scan`: the census of stored tensors, by one process."""
 
 from __future__ import annotations
 

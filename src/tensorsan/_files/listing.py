@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from tensorsan._files import errors, limits
 from tensorsan._files.extents import Deferred, Extent
@@ -16,16 +15,23 @@ from tensorsan._views.piece import Index
 
 _MOST_NOTES = 1000
 
+Parts = Sequence[Extent | Deferred]
+IndexMap = Callable[[Index], Index]
 
-@dataclass(slots=True, eq=False)
+
 class Tensor:
-    file: str
-    name: str
-    dtype: str
-    shape: Index
-    parts: Sequence[Extent | Deferred]
-    first_of_block: Callable[[Index], Index] | None
-    """If the parts hold only the scales of blocks: from a scale's index to that of its block's first value."""
+    __slots__ = ("dtype", "file", "first_of_block", "name", "parts", "shape")
+
+    def __init__(
+        self, file: str, name: str, dtype: str, shape: Index, parts: Parts, first_of_block: IndexMap | None
+    ) -> None:
+        self.file = file
+        self.name = name
+        self.dtype = dtype
+        self.shape = shape
+        self.parts = parts
+        self.first_of_block = first_of_block
+        """If the parts hold only the scales of blocks: from a scale's index to that of its block's first value."""
 
 
 class Listing:
@@ -55,12 +61,7 @@ class Listing:
         self.add_parts(name, extent.storage.format.name, extent.shape, (extent,))
 
     def add_parts(
-        self,
-        name: str,
-        dtype: str,
-        shape: Index,
-        parts: Sequence[Extent | Deferred],
-        first_of_block: Callable[[Index], Index] | None = None,
+        self, name: str, dtype: str, shape: Index, parts: Parts, first_of_block: IndexMap | None = None
     ) -> None:
         if len(self.tensors) >= limits.TENSORS or len(name) > limits.NAME_LENGTH:
             self.expect(len(self.tensors) + 1)
@@ -69,6 +70,7 @@ class Listing:
         self.tensors.append(Tensor(self.shown, name, dtype, shape, parts, first_of_block))
 
     def expect(self, tensors: int) -> None:
+        """Refuse a file that announces too many, before any is listed."""
         limits.within(limits.TENSORS, tensors, "tensors in a file")
 
     def add_number(self, name: str, number: complex) -> None:
@@ -92,6 +94,7 @@ class Listing:
             self.survive(error, name)
 
     def survive(self, error: Exception, name: str | None) -> None:
+        """Note the error of one part, unless the file has so many that it is better given up."""
         if name is not None and (len(self.unchecked) >= _MOST_NOTES or len(self.tensors) >= limits.TENSORS):
             raise error
         self.fail(errors.cause_of(error), name)

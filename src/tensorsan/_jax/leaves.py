@@ -36,7 +36,7 @@ class _Leaves(Walk):
         """`depth` counts only such objects, through which any other may be reached."""
         if isinstance(x, (jax.Array, jax.Ref, *HOST_TYPES)):
             self.found.append((path, x))
-        elif depth < _DEEPEST and id(x) not in self._seen and not _is_code_or_inert(x):
+        elif depth < _DEEPEST and id(x) not in self._seen and not is_inert(x):
             self._seen[id(x)] = x
             if (children := self.children(x)) is None:
                 children, depth = ((f".{name}", value) for name, value in _attributes_of(x).items()), depth + 1
@@ -44,12 +44,10 @@ class _Leaves(Walk):
                 self.visit(child, path + step, depth)
 
 
-def _is_code_or_inert(x: object) -> bool:
-    return is_inert(x) or inspect.ismodule(x) or inspect.isroutine(x)
-
-
 def _attributes_of(x: object) -> dict[str, Any]:
-    """Whether they are in a dict or in slots."""
+    """In its dict or its slots. Those of a jitted function or a Python module are none of the program's data."""
+    if inspect.isroutine(x) or inspect.ismodule(x):
+        return {}
     slots = (member for kind in type(x).__mro__ if "__slots__" in vars(kind) for member in vars(kind).values())
     names = (slot.__name__ for slot in slots if inspect.ismemberdescriptor(slot))
     return {**getattr(x, "__dict__", {}), **{name: getattr(x, name, None) for name in names}}

@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 from unittest import mock
 
+import jax
 from jax._src import array as _array
 from jax._src import core as _core
 from jax._src import source_info_util as _source_info
@@ -32,7 +33,7 @@ Stack = tuple[tuple[CodeType, int], ...]
 """Innermost first, each frame with the offset of its running instruction."""
 
 LIBRARY = tuple(
-    os.path.join(os.path.dirname(core.__file__), *part.split("/"))
+    os.path.join(os.path.dirname(jax.__file__), "_src", *part.split("/"))
     for part in ("numpy", "nn", "scipy", "ops", "image", "random", "third_party", "lax/other.py")
 )
 """How the paths start of the functions that are written in primitives, unlike the machinery that transforms them."""

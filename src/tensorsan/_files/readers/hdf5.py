@@ -84,14 +84,9 @@ def _add(dataset: Any, region: Region, listing: Listing, name: str) -> None:
         return
     listing.unpacks(size)
     chunk = dataset.chunks or (1,) * len(shape)
-    if (
-        as_stored
-        and math.prod(chunk) * dtype.itemsize > arrays.LARGE_CHUNK_BYTES
-        and (blocks := _chunks(dataset, region))
-    ):
-        arrays.add_blocks(listing, name, blocks, described, shape)
-        return
-    blocks = arrays.boxes(shape, chunk, dtype.itemsize, partial(_read_box, region, dataset.name, dtype))
+    large = as_stored and math.prod(chunk) * dtype.itemsize > arrays.LARGE_CHUNK_BYTES
+    blocks = _chunks(dataset, region) if large else []
+    blocks = blocks or arrays.boxes(shape, chunk, dtype.itemsize, partial(_read_box, region, dataset.name, dtype))
     arrays.add_blocks(listing, name, blocks, described, shape)
 
 

@@ -8,6 +8,7 @@ import os
 import posixpath
 import re
 import threading
+from collections.abc import Container
 from functools import partial
 from typing import Any
 
@@ -39,11 +40,7 @@ def read(listing: Listing) -> None:
             listing.file(os.path.join(parent, name))
     index = listing.files.get(os.path.join(folder, "_METADATA"))
     metadata = load_json(index.whole()) if index else {}
-    spec: dict[str, Any] = {"driver": "file", "path": os.path.join(os.path.abspath(folder), "")}
-    if metadata.get("use_ocdbt") or os.path.join(folder, "manifest.ocdbt") in listing.files:
-        if os.path.join(folder, "manifest.ocdbt") not in listing.files:
-            raise errors.UnreadableError("it has no manifest.ocdbt: the save did not finish, or the file is missing")
-        spec = {"driver": "ocdbt", "base": spec}
+    spec = _store_spec(listing, metadata)
     store = wait(tensorstore.KvStore.open(spec))
     keys = {key.decode() for key in wait(store.list())}
     if spec["driver"] == "file":
@@ -65,11 +62,23 @@ def read(listing: Listing) -> None:
             format, shape = formats.get(array.dtype.name), as_index(array.shape)
             chunk, item = as_index(array.chunk_layout.read_chunk.shape or ()), arrays.item_bytes(format)
             listing.unpacks(math.prod(shape) * item, stored_bytes)
-            blocks = (
-                blocks_of(array, key, chunk, item, keys) if math.prod(chunk) * item > arrays.LARGE_CHUNK_BYTES else []
-            )
+            large = math.prod(chunk) * item > arrays.LARGE_CHUNK_BYTES
+            blocks = blocks_of(array, key, chunk, item, keys) if large else []
             blocks = blocks or arrays.boxes(shape, chunk, item, partial(_read_box, array))
             arrays.add_blocks(listing, name, blocks, format, shape)
+    _note_missing(listing, metadata, found)
+
+
+def _store_spec(listing: Listing, metadata: dict[str, Any]) -> dict[str, Any]:
+    files = {"driver": "file", "path": os.path.join(os.path.abspath(listing.path), "")}
+    if os.path.join(listing.path, "manifest.ocdbt") in listing.files:
+        return {"driver": "ocdbt", "base": files}
+    if metadata.get("use_ocdbt"):
+        raise errors.UnreadableError("it has no manifest.ocdbt: the save did not finish, or the file is missing")
+    return files
+
+
+def _note_missing(listing: Listing, metadata: dict[str, Any], found: Container[str]) -> None:
     for entry in metadata.get("tree_metadata", {}).values():
         name, value = ".".join(str(part["key"]) for part in entry["key_metadata"]), entry["value_metadata"]
         if value.get("value_type") in _ARRAY_TYPES and name not in found:

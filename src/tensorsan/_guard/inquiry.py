@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tensorsan._guard import dump, findings
 from tensorsan._guard.look import Verdict
-from tensorsan._guard.ranks import Alone
+from tensorsan._guard.ranks import Ranks
 from tensorsan._guard.replay import Outcome, Replay, eagerly, worth
 from tensorsan._guard.step import Step
 from tensorsan._origin.dumps import write_dump
@@ -26,7 +26,7 @@ _MID_UPDATE = Note("the weights are harmed: the optimizer had moved them when it
 class Scene(NamedTuple):
     """What the guard knows beyond the step itself."""
 
-    ranks: Alone
+    ranks: Ranks
     peaks: Peaks
     place: Place
     number: int
@@ -74,7 +74,7 @@ def inquire(step: Step, scene: Scene) -> Report | None:
     return ranks.best(is_own, report)[0]
 
 
-def _notes(step: Step, ranks: Alone, finding: Finding) -> Iterator[Note]:
+def _notes(step: Step, ranks: Ranks, finding: Finding) -> Iterator[Note]:
     if (births := ranks.total(worth(finding, False) > 0)) > 1:
         yield Note(f"bad values were born on {births} of {ranks.size} ranks; this is the first of them")
     if step.mid_update:

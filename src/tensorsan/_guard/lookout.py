@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from tensorsan._guard import private
 from tensorsan._guard.look import Look, Verdict
-from tensorsan._guard.ranks import Alone, Ranks
+from tensorsan._guard.ranks import ManyRanks, Ranks
 from tensorsan._guard.step import Step
 from tensorsan._guard.watched import Watched
 from tensorsan._guard.window import Window
@@ -19,7 +19,7 @@ from tensorsan._pytorch.arrivals import own_rank
 if TYPE_CHECKING:
     from tensorsan._guard.findings import Update
 
-_ALONE = Alone()
+_ALONE = Ranks()
 _BLIND = (
     "The guard saw no gradient before an update, so that update was not checked. Call backward in the guarded "
     "function; if a CUDA graph holds the backward pass, step the optimizer there too."
@@ -32,7 +32,7 @@ _STRAY = (
 
 class _Pending(NamedTuple):
     look: Look
-    ranks: Alone
+    ranks: Ranks
     optimizer: Optimizer
     states: int
     """How many weights the optimizer had state for."""
@@ -52,7 +52,7 @@ class Lookout:
         """Whether the last look found no rank with so much as a mask."""
         self._warned: set[str] = set()
 
-    def ranks(self, *, trains: bool) -> Alone:
+    def ranks(self, *, trains: bool) -> Ranks:
         """Ranks that only evaluate may each have their own number of batches, unless they share the weights."""
         watched = self._watched
         together = watched.sharded or (trains and (watched.optimizers or watched.replicas is not None))
@@ -60,7 +60,7 @@ class Lookout:
             return _ALONE
         if self._ranks is None:
             group = None if watched.replicas is None or watched.sharded else watched.replicas.process_group
-            self._ranks = Ranks(group)
+            self._ranks = ManyRanks(group)
         return self._ranks
 
     def look(self, step: Step, *, trains: bool, behind: Optimizer | None = None) -> None:
@@ -107,7 +107,7 @@ class Lookout:
             self._warned.add(message)
             log.warning(message)
 
-    def _judge(self, step: Step, look: Look, ranks: Alone) -> None:
+    def _judge(self, step: Step, look: Look, ranks: Ranks) -> None:
         self._quiet = not ranks.rang(look)
         scaler, window = step.call.scaler, self._window
         scale = look.peaks["scale"][1][0] if "scale" in look.peaks else 1.0

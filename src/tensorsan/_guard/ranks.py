@@ -16,8 +16,8 @@ from tensorsan._pytorch.arrivals import own_rank
 _T = TypeVar("_T")
 
 
-class Alone:
-    """A process that answers to no other."""
+class Ranks:
+    """The processes that share a verdict. Here that is this one alone."""
 
     size = 1
 
@@ -43,7 +43,7 @@ class Alone:
         return item, True
 
 
-class Ranks(Alone):
+class ManyRanks(Ranks):
     def __init__(self, group: Any) -> None:
         self._group = group
         self.size = dist.get_world_size(group)

@@ -11,7 +11,7 @@ import torch
 
 from tensorsan._guard import findings, obstacles
 from tensorsan._guard.look import Bad, Verdict
-from tensorsan._guard.ranks import Alone
+from tensorsan._guard.ranks import Ranks
 from tensorsan._guard.step import Rerun, Step
 from tensorsan._origin.collectives import is_from_another_rank
 from tensorsan._origin.options import TraceOptions
@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
 
 
 class Replay:
-    def __init__(self, step: Step, ranks: Alone, peaks: Peaks, number: int | None, earlier_calls: int) -> None:
+    def __init__(self, step: Step, ranks: Ranks, peaks: Peaks, number: int | None, earlier_calls: int) -> None:
         self._step, self._ranks, self._peaks = step, ranks, peaks
         self._number, self._earlier_calls = number, earlier_calls
 

@@ -85,7 +85,6 @@ DECOMPOSITIONS = frozenset({"eigh", "svd", "eig", "qr", "lu", "cholesky"})
 WITH_FORMULAS = DECOMPOSITIONS | frozenset(_WITH_FORMULAS.split())
 """A factor of their derivative is worked out right after them, in the forward pass, and may be singular."""
 
-TO_INTEGER = Rule("_to_copy", Role.CHOOSE, casts=True)
 TO_BOOLEAN = rule_for("gt")
 CONSTANT = rule_for("full")
 FACTOR = rule_for("mul")

@@ -21,7 +21,7 @@ from tensorsan._origin.damage import damage_of
 from tensorsan._origin.evidence import operands_at
 from tensorsan._origin.judge import Judge
 from tensorsan._origin.ledger import spot_of
-from tensorsan._origin.ops import OPAQUE, Role, Rule
+from tensorsan._origin.ops import CAST_TO_INTEGER, OPAQUE, Role, Rule
 from tensorsan._origin.strands import Act, Birth, Flag, Intent, Strand
 from tensorsan._origin.tape import DATA, MASKS, NAN, NARROW, NEGINF, NUMBERS, Event, Value, When
 
@@ -165,7 +165,7 @@ class Recorder:
 def _rule(primitive: str, site: Site, operands: Sequence[Held], results: Sequence[Any]) -> Rule:
     if primitive == "convert_element_type" and not format_of(dtype := dtype_of(results[0])):
         from_float = format_of(dtype_of(operands[0].array)) and dtype != np.bool_
-        return ops.TO_INTEGER if from_float else ops.TO_BOOLEAN
+        return CAST_TO_INTEGER if from_float else ops.TO_BOOLEAN
     return ops.rule_of(primitive, site.composite)
 
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from tensorsan._origin.ops import Role, Rule, rule_for
+from tensorsan._origin.ops import CAST_TO_INTEGER, Role, Rule, rule_for
 
 _T = TypeVar("_T")
 
@@ -85,7 +85,6 @@ _DROP_NAN = "ReduceMax ReduceMin MaxPool GlobalMaxPool Relu ThresholdedRelu Shri
 _TRAITS: dict[str, dict[str, Any]] = {op: {"swallows": 0} for op in _DROP_NAN.split()}
 _TRAITS["ReduceLogSum"] = {"elementwise": False}
 
-_TO_INTEGERS = Rule("_to_copy", Role.CHOOSE, casts=True)
 _TO_FLOATS = dataclasses.replace(rule_for("_to_copy"), role=Role.MOVE)
 
 
@@ -104,7 +103,7 @@ def rule_of(op: str, *, gives: str = "floats") -> Rule:
     """`gives` is "floats", "integers" or "booleans": a cast or a quantizer means something else for each."""
     name = RULE_NAMES.get(op, op)
     if op in CASTS:
-        return {"floats": _TO_FLOATS, "integers": _TO_INTEGERS}.get(gives) or rule_for("gt")
+        return {"floats": _TO_FLOATS, "integers": CAST_TO_INTEGER}.get(gives) or rule_for("gt")
     if op == "QuantizeLinear" and gives == "floats":
         return _TO_FLOATS
     return dataclasses.replace(rule_for(name), **_TRAITS.get(op, {}))

@@ -10,7 +10,7 @@ import math
 
 from tensorsan._origin.ops import Role
 from tensorsan._origin.strands import Act, Flag
-from tensorsan._origin.tape import INF, NAN, NEGINF, POSINF, Event, Value
+from tensorsan._origin.tape import INF, NAN, NEGINF, POSINF, Event
 
 _MOST_FLAGS = 4
 _TESTED = {"isnan": NAN, "isinf": INF, "isposinf": POSINF, "isneginf": NEGINF}
@@ -33,12 +33,6 @@ def pass_on(event: Event) -> list[Flag]:
     return [flag for flag in carried if flag.alarm is None]
 
 
-def tied_infinities(scores: Value, *, largest: bool) -> int:
-    """The kind that several scores share at the winning end, or 0. Being equal, they leave no true choice."""
-    _, posinf, neginf = scores.counts[:3]
-    return POSINF * (posinf > 1) if largest else NEGINF * (neginf > 1)
-
-
 def _raised(event: Event) -> list[Flag]:
     rule = event.rule
     alarm: bool | None
@@ -59,11 +53,12 @@ def _raised(event: Event) -> list[Flag]:
 
 
 def _tied_winners(event: Event) -> int:
-    """The kind of the tied infinities that the op chose, if any. A sort may only be putting them last."""
+    """Scores that overflowed are all equal, so a choice among them is lost. A sort may only be putting them last."""
     if event.rule.name not in ("topk", "max", "min") or not event.inputs:
         return 0
     chosen = sum(output.kinds for output in event.outputs[:1] if output.format)
-    return chosen & tied_infinities(event.inputs[0], largest=event.rule.name != "min")
+    _, posinf, neginf = event.inputs[0].counts[:3]
+    return chosen & (NEGINF * (neginf > 1) if event.rule.name == "min" else POSINF * (posinf > 1))
 
 
 def _tested_kinds(event: Event) -> int:

@@ -220,6 +220,7 @@ UNDEFINED_BY_CONSTANT = ("logdet",)
 
 OPAQUE = Rule("", Role.OPAQUE)
 RECOUNT = Rule("", Role.RECOUNT)
+CAST_TO_INTEGER = Rule("_to_copy", Role.CHOOSE, casts=True)
 VARIANCE = Rule("variance")
 """The sum of squares inside a fused norm."""
 COLLECTIVE = Rule("", Role.RECOUNT, remote=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tensorsan._origin.judge import ROOT_OF_THE_LIMIT
 from tensorsan._origin.memory import Buffer
-from tensorsan._origin.ops import UNDEFINED_BY_CONSTANT, Role, Rule
+from tensorsan._origin.ops import CAST_TO_INTEGER, UNDEFINED_BY_CONSTANT, Role, Rule
 from tensorsan._origin.tape import MASKS, Event, Value, Writer
 from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.places import Site
@@ -23,7 +23,6 @@ from tensorsan._pytorch.storages import NO_DATA, Storages
 if TYPE_CHECKING:
     from tensorsan._pytorch.recorder import Recorder
 
-_CAST_TO_INTEGER = Rule("_to_copy", Role.CHOOSE, casts=True)
 _MAYBE_UNSEEN = "it was allocated here, and no op that the tracer saw wrote it; an extension or a kernel may have"
 
 
@@ -61,7 +60,7 @@ def conclude(
         if outputs[0].dtype is operands[0].dtype is torch.uint8 and len(event.inputs) == 1:
             return _copy_bytes(recorder.storages, operands[0], outputs[0])
         if outputs[0].dtype is not torch.bool and event.inputs[0].format:
-            event.rule = _CAST_TO_INTEGER
+            event.rule = CAST_TO_INTEGER
             _recount(recorder.storages, event, operands)
     return False
 

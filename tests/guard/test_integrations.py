@@ -10,7 +10,7 @@ import transformers
 
 import tensorsan as ts
 from guard.training import Run, batches, failure, mark_of, skipped
-from tensorsan.integrations import guard_lightning, guard_trainer
+from tensorsan.integrations import guard_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -49,6 +49,14 @@ def weights_after(trainer):
 def test_trainer_raises_with_the_origin(tmp_path):
     (finding,) = failure(guard_trainer(make_trainer(tmp_path, "cpu", range(8), bad=5)).train).findings
     assert (mark_of(finding), finding.origin.step, finding.cause) == ("origin", 2, "division_by_zero")
+
+
+def test_batch_whose_labels_are_all_ignored_is_named_as_such(tmp_path):
+    trainer = make_trainer(tmp_path, "cpu", range(2))
+    rows = [{"input_ids": [1, 2, 3], "labels": [-100] * 3}] * 2
+    trainer = transformers.Trainer(transformers.LlamaForCausalLM(trainer.model.config), trainer.args, None, rows)
+    (finding,) = failure(guard_trainer(trainer).train).findings
+    assert "every label of a batch is ignored" in finding.fix
 
 
 @pytest.mark.parametrize("bad", [0, 4, 5])
@@ -126,7 +134,7 @@ each_way = pytest.mark.parametrize("way", ["automatic", "accumulating", "scaled"
 
 @each_way
 def test_lightning_raises_with_the_origin(device, way):
-    (finding,) = failure(fit, batches(6, forward=4), device, guard_lightning, way).findings
+    (finding,) = failure(fit, batches(6, forward=4), device, guard_trainer, way).findings
     assert (mark_of(finding), finding.origin.phase) == ("forward", "forward")
     assert finding.origin.step == (2 if way == "accumulating" else 4)
 
@@ -136,12 +144,11 @@ def test_lightning_skips(device, way):
     data = batches(8, forward=4)
     others = data[:4] + data[6 if way == "accumulating" else 5 :]
     guarded = fit(
-        data, device, lambda trainer: pickle.loads(pickle.dumps(guard_lightning(trainer, on_fault="skip"))), way
+        data, device, lambda trainer: pickle.loads(pickle.dumps(guard_trainer(trainer, on_fault="skip"))), way
     )
     assert guarded == fit(others, device, lambda trainer: trainer, way)
 
 
-@pytest.mark.parametrize("guard", [guard_trainer, guard_lightning])
-def test_something_else_is_refused(guard):
+def test_something_else_is_refused():
     with pytest.raises(TypeError, match="Trainer, not Linear"):
-        guard(torch.nn.Linear(1, 1))
+        guard_trainer(torch.nn.Linear(1, 1))

@@ -6,35 +6,25 @@ No callback will do: none spans both a step's forward and its backward pass, so 
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any
 
-from tensorsan._api.guard import DEEPSPEED
-from tensorsan._errors import TensorsanError
 from tensorsan.integrations._late import LateGuard
 
-_T = TypeVar("_T")
+
+def owns(trainer: object) -> bool:
+    return hasattr(trainer, "fit_loop")
 
 
-def guard_lightning(
-    trainer: _T,
-    *,
-    on_fault: Literal["raise", "skip"] = "raise",
-    max_skips: int = 10,
-    dump: str | os.PathLike[str] | None = None,
-) -> _T:
-    """Guard each training step of a Lightning `Trainer`, with the options of `ts.guard`. Returns the trainer."""
-    own: Any = trainer
-    if not hasattr(own, "fit_loop"):
-        raise TypeError(f"guard_lightning takes a Lightning Trainer, not {type(own).__name__}")
-    if getattr(own.strategy, "strategy_name", None) == "deepspeed":
-        raise TensorsanError(DEEPSPEED)
-    late, loop = LateGuard(on_fault, max_skips, dump), own.fit_loop.epoch_loop
+def uses_deepspeed(trainer: Any) -> bool:
+    return getattr(trainer.strategy, "strategy_name", None) == "deepspeed"
+
+
+def attach(trainer: Any, late: LateGuard) -> None:
+    loop = trainer.fit_loop.epoch_loop
     automatic, manual = loop.automatic_optimization, loop.manual_optimization
     automatic._make_closure = functools.partial(_make_closure, late, automatic)
     manual.advance = functools.partial(_advance, late, manual)
-    return trainer
 
 
 def _make_closure(late: LateGuard, loop: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,40 +3,30 @@
 from __future__ import annotations
 
 import math
-import os
-from typing import Any, Literal, TypeVar
+from typing import Any
 
-from tensorsan._api.guard import DEEPSPEED
-from tensorsan._errors import TensorsanError
 from tensorsan.integrations._late import LateGuard
 
-_T = TypeVar("_T")
+
+def owns(trainer: object) -> bool:
+    return hasattr(trainer, "training_step") and hasattr(trainer, "accelerator")
 
 
-def guard_trainer(
-    trainer: _T,
-    *,
-    on_fault: Literal["raise", "skip"] = "raise",
-    max_skips: int = 10,
-    dump: str | os.PathLike[str] | None = None,
-) -> _T:
-    """Guard each training step of a transformers `Trainer`, with the options of `ts.guard`. Returns the trainer."""
-    own: Any = trainer
-    if not (hasattr(own, "training_step") and hasattr(own, "accelerator")):
-        raise TypeError(f"guard_trainer takes a transformers Trainer, not {type(own).__name__}")
-    if own.is_deepspeed_enabled:
-        raise TensorsanError(DEEPSPEED)
-    late, training_step = LateGuard(on_fault, max_skips, dump), own.training_step
+def uses_deepspeed(trainer: Any) -> bool:
+    return bool(trainer.is_deepspeed_enabled)
+
+
+def attach(trainer: Any, late: LateGuard) -> None:
+    training_step = trainer.training_step
 
     def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
-        guard = late.of(model, [own.optimizer], own.accelerator.scaler, own.state.global_step)
+        guard = late.of(model, [trainer.optimizer], trainer.accelerator.scaler, trainer.state.global_step)
         loss = guard.call(training_step, (model, *args), kwargs)
         if loss is not None:
             return loss
         import torch
 
         # In its logs the trainer puts the mean so far in place of a NaN, unless that is turned off.
-        return torch.tensor(math.nan if own.args.logging_nan_inf_filter else 0.0, device=own.args.device)
+        return torch.tensor(math.nan if trainer.args.logging_nan_inf_filter else 0.0, device=trainer.args.device)
 
-    own.training_step = guarded
-    return trainer
+    trainer.training_step = guarded

@@ -1,0 +1,34 @@
+"""`guard_trainer`: tells the trainers apart, and refuses one that cannot be guarded."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Literal, TypeVar
+
+from tensorsan._api.guard import DEEPSPEED
+from tensorsan._errors import TensorsanError
+from tensorsan.integrations import _lightning, _transformers
+from tensorsan.integrations._late import LateGuard
+
+_T = TypeVar("_T")
+_LIBRARIES: tuple[Any, ...] = (_transformers, _lightning)
+
+
+def guard_trainer(
+    trainer: _T,
+    *,
+    on_fault: Literal["raise", "skip"] = "raise",
+    max_skips: int = 10,
+    dump: str | os.PathLike[str] | None = None,
+) -> _T:
+    """Guard each training step of a transformers or Lightning `Trainer`, with the options of `ts.guard`.
+
+    Returns the trainer.
+    """
+    library = next((each for each in _LIBRARIES if each.owns(trainer)), None)
+    if library is None:
+        raise TypeError(f"guard_trainer takes a transformers or Lightning Trainer, not {type(trainer).__name__}")
+    if library.uses_deepspeed(trainer):
+        raise TensorsanError(DEEPSPEED)
+    library.attach(trainer, LateGuard(on_fault, max_skips, dump))
+    return trainer

@@ -1,0 +1,74 @@
+"""A checkpoint whose weights are finite but running away is not one to resume from."""
+
+from math import nan
+
+import numpy as np
+import pytest
+
+import tensorsan as ts
+from commands import TENSORSAN, call
+
+LETTERS = {"clean": ".", "diverging": "d", "findings": "N"}
+
+
+def save_run(folder, magnitudes, name="head.weight", file="model.npz", shape=(2, 2)):
+    for step, magnitude in enumerate(magnitudes, 1):
+        (checkpoint := folder / f"checkpoint-{step}").mkdir()
+        np.savez(checkpoint / file, **{name: np.full(shape, magnitude, np.float32), "body.weight": np.eye(2) / 100})
+
+
+def verdicts(folder):
+    return "".join(LETTERS[each.verdict] for each in ts.scan(folder).scan.checkpoints)
+
+
+@pytest.mark.parametrize(
+    ("magnitudes", "expected"),
+    [
+        pytest.param([7.91, 7.91, 175, 2.2e7, 5.5e12, 2e18, nan, nan], "..ddddNN", id="MiniLM under SGD"),
+        pytest.param([2.2e7, nan], "dN", id="from the first"),
+        pytest.param([1, 30, 400, 5000], ".ddd", id="stopped before any NaN"),
+        pytest.param([1, 3000, 3100, 2900], ".ddd", id="stays up"),
+        pytest.param([8, 175, nan], ".dN", id="on the way to a NaN"),
+        pytest.param([1, 3000, 2, 2], ".d..", id="rolled back"),
+        pytest.param([1, nan, 2], ".N.", id="rolled back after a NaN"),
+        pytest.param([0.02, 3, 25, nan], "...N", id="a sudden NaN"),
+        pytest.param([0.02, 5, 200, 790], "....", id="to the size of T5's embeddings"),
+        pytest.param([1000, 1500, 2200, 3300], "....", id="large and slow"),
+    ],
+)
+def test_verdicts(tmp_path, magnitudes, expected):
+    save_run(tmp_path, magnitudes)
+    assert verdicts(tmp_path) == expected
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "params.Dense_0.kernel", "params/embed/embedding"])
+def test_what_is_a_weight(tmp_path, name):
+    save_run(tmp_path, [1, 1e9], name)
+    assert verdicts(tmp_path) == ".d"
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        {"name": "state.0.exp_avg_sq"},
+        {"name": "opt_state.0.nu.Dense_0.kernel"},
+        {"file": "optimizer.npz"},
+        {"name": "attn.mask"},
+        {"name": "loss.pos_weight", "shape": (2,)},
+    ],
+)
+def test_what_may_be_huge(tmp_path, tensor):
+    save_run(tmp_path, [1, 1e9], **tensor)
+    assert verdicts(tmp_path) == ".."
+
+
+def test_it_is_a_warning_and_does_not_read_as_healthy(tmp_path):
+    save_run(tmp_path, [7.9, 7.9, 175, 2e7])
+    done = call(*TENSORSAN, "scan", ".", "--html", "page.html", cwd=tmp_path)
+    assert done.returncode == 0
+    assert done.stdout.startswith("The weights are diverging")
+    assert "head.weight reaches 175, from 7.9 at step 2" in done.stdout
+    assert done.stdout.splitlines()[-2].split() == ["resume", "from", "checkpoint-2"]
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert ">clean<" not in page
+    assert "take an earlier one" in done.stdout and "take an earlier one" in page

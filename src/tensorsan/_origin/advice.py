@@ -55,7 +55,8 @@ CAUSES = {
     ),
     "divergence": Advice(
         "Training diverged, until {op} went past {limit}, where {format} ends.",
-        "Lower the learning rate, or clip the gradients; resume from before the growth began.",
+        "Lower the learning rate, or clip the gradients. Resume from before the growth began (`tensorsan scan` finds "
+        "the checkpoint), and mind that a saved optimizer brings back its old rate.",
     ),
     "unwritten_memory": Advice(
         "Memory from {op} was read before anything had been written to it.",
@@ -141,6 +142,13 @@ FIXES: Fixes = (
         "log log2 log10 log1p xlogy",
         "",
         "Keep the operand above zero with clamp(min=eps), or work from logits with log_softmax or logsigmoid.",
+    ),
+    (
+        ("division_by_zero",),
+        "div",
+        "mean of nothing",
+        "If this is a mean, it has no terms, as when every label of a batch is ignored (-100) or masked: drop such "
+        "samples, or clamp the count to at least 1. Else keep the divisor away from zero with clamp(min=eps).",
     ),
     (("division_by_zero", "domain_error"), "acos asin atanh logit erfinv", "", "Clamp the operand inside its range."),
     (

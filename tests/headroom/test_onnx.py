@@ -53,6 +53,27 @@ def test_an_overflow_is_kept_with_what_reads_it(norm):
     assert distance(mixed.run(["y"], {"x": X})[0], strictly(norm, (X,))[1]["y"]) < 0.01
 
 
+def test_a_warning_that_keeping_ends_is_not_about_the_written_model(norm):
+    assert "with everything converted, an output is all zeros" in plain_text(mended(norm, (X * 300,)))
+
+
+def test_nodes_with_bare_names_are_given_their_module(norm):
+    model = onnx.load(norm)
+    for node in model.graph.node[1:5]:
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=repr(["", "block.3.norm", node.output[0]]))
+    onnx.save(model, norm)
+    report = mended(norm, (X * 300,))
+    assert (layer(report, "square").module, layer(report, "h").module) == ("block.3.norm", None)
+    assert "square (Mul) in block.3.norm" in plain_text(report)
+    assert "root in block.3.norm" in plain_text(report)
+
+
+def test_a_data_file_is_named(norm):
+    assert "mixed.onnx.data" not in plain_text(mended(norm, (X,)))
+    onnx.save(onnx.load(norm), norm, save_as_external_data=True)
+    assert "mixed.onnx.data; keep the two together" in plain_text(mended(norm, (X,)))
+
+
 @pytest.mark.parametrize(("largest", "keep"), [(30_000, ()), (35_000, ("square", "mean"))])
 def test_the_margin_is_twofold_and_no_finding(norm, largest, keep):
     report = mended(norm, (X * np.float32(largest**0.5 / abs(X @ W).max()),))

@@ -4,7 +4,6 @@ import collections
 import copy
 import dataclasses
 import re
-import types
 from pathlib import Path
 
 import pytest
@@ -153,8 +152,8 @@ def test_a_result_that_is_no_tensor_is_compared_too(handed_out):
 
 
 def test_a_result_that_cannot_be_compared_is_named():
-    report = ts.headroom(Step(lambda x: (x, None, types.SimpleNamespace(x=x))), [(X,)])
-    assert "the SimpleNamespace in the result was not compared" in plain_text(report)
+    report = ts.headroom(Step(lambda x: (x, None, torch.distributions.Normal(x, 1))), [(X,)])
+    assert "the Normal in the result was not compared" in plain_text(report)
 
 
 def test_a_model_that_samples_draws_the_same_numbers_in_every_run():

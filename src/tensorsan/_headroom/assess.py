@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from tensorsan._headroom.progress import Progress
@@ -73,7 +73,7 @@ class _Assessment:
         ended = [trial.report for trial in plain if math.isfinite(trial.error) or not trial.report.findings]
         report = Report(
             findings=findings,
-            warnings=_distinct((*self._notes, *(note for trial in plain for note in trial.report.warnings))),
+            warnings=_distinct((*self._notes, *self._warnings_of(plain, keep))),
             ignored=plain[0].report.ignored,
             unchecked=_distinct(part for report in ended for part in report.unchecked),
         )
@@ -82,6 +82,12 @@ class _Assessment:
             report = dataclasses.replace(report, unchecked=(*report.unchecked, nothing))
         error = max(self._trial(batch, keep).error for batch in held_out or self._all)
         return self._with_headroom(report, keep, error, plain_error, len(held_out))
+
+    def _warnings_of(self, plain: Sequence[Trial], keep: Keep) -> Iterator[Note]:
+        """Those that the kept parts put an end to must not read as being about the mended model."""
+        lasting = {note for batch in self._all for note in self._trial(batch, keep).report.warnings}
+        for note in (note for trial in plain for note in trial.report.warnings):
+            yield note if note in lasting else dataclasses.replace(note, what=f"with everything converted, {note.what}")
 
     def _failing(self, keep: Keep, batches: Sequence[int]) -> list[int]:
         failing = []

@@ -15,22 +15,24 @@ import numpy as np
 from tensorsan._headroom.assess import assess
 from tensorsan._headroom.subject import Keep, Outputs, Run
 from tensorsan._headroom.survey import Mark, Operand, Survey
-from tensorsan._onnx import feeds, ops
+from tensorsan._onnx import advice, feeds, ops
 from tensorsan._onnx.convert import Converter, with_opset_for
 from tensorsan._onnx.errors import FeedError, ModelError
 from tensorsan._onnx.interpreter import Interpreter
-from tensorsan._onnx.model import Model, load, refuse_as_target, save
+from tensorsan._onnx.model import Model, load
 from tensorsan._onnx.narrowing import Narrowings
 from tensorsan._onnx.plan import Step
-from tensorsan._onnx.recorder import trace
+from tensorsan._onnx.runs import trace
+from tensorsan._onnx.saving import refuse_as_target, save
 from tensorsan._onnx.seeds import Shapes
 from tensorsan._onnx.tensors import Tensor, Watcher, tensors_in, unwrap
 from tensorsan._origin.findings import Program
 from tensorsan._origin.ledger import line_of
 from tensorsan._report import Note, Origin, Report
+from tensorsan._report.headroom import Layer
 from tensorsan.formats import Format
 
-_PROGRAM = Program(fixes=ops.fixes(then="This report lists them all under `keep`."))
+_PROGRAM = Program(fixes=advice.fixes(then="This report lists them all under `keep`."))
 
 
 def onnx_headroom(
@@ -49,8 +51,10 @@ def onnx_headroom(
     report = assess(subject)
     warnings, headroom = [*(note for _, notes in prepared for note in notes), *report.warnings], report.headroom
     assert headroom is not None
+    headroom = dataclasses.replace(headroom, layers=tuple(map(subject.with_module, headroom.layers)))
     if write is not None and headroom.error is not None and headroom.error <= headroom.tolerance:
-        save(subject.converted(frozenset(headroom.keep)), Path(write))
+        if data := save(subject.converted(frozenset(headroom.keep)), Path(write)):
+            warnings.insert(0, Note(f"{os.fspath(write)} has its weights in {data}; keep the two together"))
         headroom = dataclasses.replace(headroom, written=os.fspath(write))
     elif write is not None:
         warnings.insert(0, Note(f"{os.fspath(write)} was not written, since its answers would be wrong"))
@@ -113,6 +117,10 @@ class OnnxSubject:
     def origin_in(self, part: str) -> Origin:
         step = self._steps.get(part)
         return Origin(*line_of(step.place), step.op, step.place.module(), "forward", node=part) if step else Origin()
+
+    def with_module(self, layer: Layer) -> Layer:
+        step = self._steps.get(layer.name)
+        return dataclasses.replace(layer, module=step.place.module() or None) if step else layer
 
     def share_converted(self, keep: Keep) -> float | None:
         return self._converter.share_of_weights(keep)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from tensorsan._headroom.torch_mixed import INPUTS, Mixed
 from tensorsan._headroom.torch_surveyor import NoMargin, Surveyor
 from tensorsan._origin.advice import CAUSES
 from tensorsan._report import Finding, Note, Origin, Report, Symptom
-from tensorsan._views.containers import is_inert
+from tensorsan._views.containers import is_inert, steps_into
 from tensorsan.formats import Format
 
 _NUMBERS = np.ndarray | np.generic | int | float | complex
@@ -140,13 +140,10 @@ def _is_narrow(tensor: Tensor) -> bool:
 
 
 def _leaves(item: Any) -> Iterator[Any]:
-    if isinstance(item, Mapping | list | tuple):
-        for each in item.values() if isinstance(item, Mapping) else item:
-            yield from _leaves(each)
-    elif dataclasses.is_dataclass(item):
-        yield from _leaves([getattr(item, field.name) for field in dataclasses.fields(item)])
-    else:
+    if (steps := steps_into(item)) is None:
         yield item
+    for _, each in steps or ():
+        yield from _leaves(each)
 
 
 def _arrays(result: Any) -> Outputs:

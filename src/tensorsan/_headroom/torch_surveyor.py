@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from tensorsan._headroom.subject import Keep
 from tensorsan._headroom.survey import Mark, Operand, Survey
 from tensorsan._headroom.torch_mixed import Mixed
 from tensorsan._origin.ops import Role, rule_for
+from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.private import Mode
 
 
@@ -57,12 +57,10 @@ class Surveyor(Mode):
         if getattr(func, "is_view", False) or rule.role is Role.EMPTY:
             return result
         module = self._mixed.innermost
-        given = list(_flat([args[rule.overwrites :], list((kwargs or {}).values())]))
+        given = flatten([args[rule.overwrites :], kwargs or {}])
         operands = [self._operand(op, each) for each in given if isinstance(each, Tensor | float | int)]
         makers = [self._note_of(each) for each in given if isinstance(each, Tensor)]
-        outputs = [
-            each for each in list(_flat([result]))[: rule.results] if isinstance(each, Tensor) and _is_plain(each)
-        ]
+        outputs = [each for each in flatten(result)[: rule.results] if isinstance(each, Tensor) and _is_plain(each)]
         marks = self._survey.op(module, op, rule, operands, list(map(_wide, outputs)))
         for tensor, mark in zip(outputs, marks, strict=True):
             self._notes[tensor.untyped_storage()] = mark, module
@@ -99,8 +97,3 @@ def _is_plain(tensor: Tensor) -> bool:
 def _wide(tensor: Tensor) -> Tensor:
     """PyTorch has no arithmetic in float8."""
     return tensor.detach().float() if tensor.element_size() == 1 else tensor.detach()
-
-
-def _flat(items: Any) -> Iterator[Any]:
-    for item in items:
-        yield from _flat(item) if isinstance(item, list | tuple) else (item,)

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from onnx import TypeProto, helper
 
-from tensorsan._onnx.errors import FeedError, ModelError
-from tensorsan._onnx.kernels import NodeError
+from tensorsan._onnx.errors import FeedError, ModelError, NodeError
 from tensorsan._onnx.model import Model
 from tensorsan._onnx.seeds import Shapes, seeded_feed
 from tensorsan._onnx.weights import Array

@@ -127,7 +127,7 @@ def test_without_jinja_a_notebook_gets_the_text(monkeypatch):
     shown = Report(findings=(replace(FINDING, fix="Use a < b."),))._repr_html_()
     assert shown.startswith("<pre>NaN in the loss")
     assert "Use a &lt; b." in shown
-    assert "tensorsan[html]" in shown
+    assert "pip install jinja2" in shown
 
 
 def test_folder_of_checkpoints_gets_a_heat_map_by_name_and_step():

@@ -77,6 +77,24 @@ def test_library_line_is_shown_only_below_the_users():
     assert "modeling_t5" not in text_of(stack=(FINDING.stack[2], FINDING.stack[1]))
 
 
+def test_library_line_that_is_the_origins_is_shown_once():
+    library = FINDING.stack[2]
+    text = text_of(stack=(library,), origin=Origin(library.file, library.line), chain=())
+    assert text.count(library.source) == 1
+
+
+def test_symptom_on_the_last_links_line_is_shown_once():
+    symptom = FINDING.symptom
+    link = Link("absorbed", "absorbs it", file=symptom.file, line=symptom.line, source=symptom.source)
+    assert text_of(chain=(link,), symptom=replace(symptom, step=FINDING.origin.step)).count(symptom.source) == 1
+
+
+def test_birth_on_the_symptoms_own_line_is_placed_in_the_library():
+    origin = Origin(FINDING.symptom.file, FINDING.symptom.line)
+    assert "born as Inf at transformers/models/t5/modeling_t5.py:312\n" in text_of(origin=origin)
+    assert "born as Inf at train.py:11\n" in text_of(origin=origin, stack=(*FINDING.stack[:2], FINDING.stack[3]))
+
+
 def test_line_that_wrote_a_misused_value_is_named():
     wrote = Link("wrote", "-Inf was written", file="mask.py", line=4, source="fill(-inf)")
     assert "mask.py:4   fill(-inf)" in text_of(chain=(wrote, *FINDING.chain))
@@ -130,7 +148,8 @@ def test_spaces_and_joiners_of_other_scripts_are_kept():
 def test_plain_text_needs_no_rich(tmp_path):
     probe = """
 import sys
-from tensorsan._render import Report, terminal
+from tensorsan import Report
+from tensorsan._render import terminal
 terminal.print_report(Report(), sys.stderr)
 print("rich" in sys.modules)
 """

@@ -11,7 +11,6 @@ from tensorsan._report import Finding, Frame, Link
 
 _MOST_LINKS = 5
 _MOST_GROWTH_POINTS = 6
-_FRAMEWORKS = ("torch/", "jax/")
 
 
 def findings_rows(findings: Sequence[Finding], verbose: bool) -> Iterator[Row]:
@@ -32,7 +31,8 @@ def finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:
         yield Row(_growth(finding.growth, verbose), "growth", prose=True)
     yield from section("then", _chain_rows(finding.chain, verbose))
     symptom, origin = finding.symptom, finding.origin
-    if symptom.file and (symptom.file, symptom.line, symptom.step) != (origin.file, origin.line, origin.step):
+    shown = [(origin.file, origin.line), *((link.file, link.line) for link in _links_after_birth(finding.chain)[-1:])]
+    if symptom.file and ((symptom.file, symptom.line) not in shown or symptom.step != origin.step):
         step = None if symptom.step in (None, origin.step) else f"step {symptom.step}"
         yield Row(phrases.join(phrases.place(symptom.file, symptom.line), step), "seen", "place", symptom.source)
     if finding.uncertain:
@@ -65,7 +65,7 @@ def birth_frames(finding: Finding) -> Iterator[Frame]:
         lines: tuple[Frame | Link, ...] = (*finding.stack, *finding.chain)
         source = next((at.source for at in lines if (at.file, at.line) == (origin.file, origin.line)), "")
         yield Frame(origin.file, origin.line or 0, source=source)
-    if library := _library_frame(finding.stack):
+    if library := phrases.library_frame(finding):
         yield library
 
 
@@ -74,24 +74,20 @@ def rerun_command(finding: Finding) -> str | None:
     return f"under tensorsan run {finding.rerun}" if bare_flag else finding.rerun
 
 
-def _library_frame(stack: tuple[Frame, ...]) -> Frame | None:
-    """The line that ran the op when it is not the user's: a model's own code says more than the framework's."""
-    last_of_user = max((index for index, frame in enumerate(stack) if frame.user), default=-1)
-    inner = stack[last_of_user + 1 :]
-    beside_framework = [frame for frame in inner if not phrases.short_path(frame.file).startswith(_FRAMEWORKS)]
-    return (beside_framework or inner)[-1] if inner else None
-
-
 def _frame_row(frame: Frame, function: str = "") -> Row:
     text = phrases.place(frame.file, frame.line or None) + (f" in {function}" if function else "")
     return Row(text, tone="place" if frame.user else "aside", source=frame.source)
+
+
+def _links_after_birth(chain: tuple[Link, ...]) -> list[Link]:
+    return [link for link in chain if link.role not in ("wrote", "born")]
 
 
 def _chain_rows(chain: tuple[Link, ...], verbose: bool) -> Iterator[Row]:
     for birth in chain:
         if birth.role == "born" and birth.skipped:
             yield Row(phrases.passed_on(birth.skipped))
-    links = [link for link in chain if link.role not in ("wrote", "born")]
+    links = _links_after_birth(chain)
     hidden = 0 if verbose else max(0, len(links) - _MOST_LINKS)
     for index, link in enumerate(links):
         if index < _MOST_LINKS - 1 or index >= _MOST_LINKS - 1 + hidden:

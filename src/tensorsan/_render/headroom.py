@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tensorsan._render import phrases
+from tensorsan._render.caveats import caveat_rows
 from tensorsan._render.findings import findings_rows
-from tensorsan._render.row import Row, Tone, caveat_rows, section
+from tensorsan._render.row import Row, Tone, section, shortened
 from tensorsan._report import Report
 from tensorsan._report.headroom import Headroom, Layer
 
@@ -29,16 +30,16 @@ def headroom_rows(report: Report, verbose: bool) -> Iterator[Row]:
     real = sorted((layer for layer in headroom.layers if not layer.mask), key=lambda layer: -layer.max_abs)
     flushing = sorted((each for each in headroom.layers if each.flushed >= _WORTH_TELLING), key=lambda x: -x.flushed)
     masks = [layer for layer in headroom.layers if layer.mask]
-    yield from section("largest", _capped([_magnitude(layer, headroom) for layer in real], _MOST_LAYERS, verbose))
-    yield from section("to zero", _capped([_flushing(layer) for layer in flushing], _MOST_LAYERS, verbose))
+    yield from section("largest", shortened([_magnitude(layer, headroom) for layer in real], _MOST_LAYERS, verbose))
+    yield from section("to zero", shortened([_flushing(layer) for layer in flushing], _MOST_LAYERS, verbose))
     yield from section(
-        "constants", _capped([_unfit(each, headroom) for each in headroom.constants], _MOST_LAYERS, verbose)
+        "constants", shortened([_unfit(each, headroom) for each in headroom.constants], _MOST_LAYERS, verbose)
     )
     if masks and verbose:
         yield from section("masks", (_magnitude(layer, headroom) for layer in masks))
     elif masks:
         yield Row(f"only a mask, which is harmless, reaches the limit in {phrases.count(len(masks), 'op')}", "masks")
-    yield from section("keep", _capped(_kept(headroom.keep, verbose), _MOST_KEPT, verbose))
+    yield from section("keep", shortened(_kept(headroom, verbose), _MOST_KEPT, verbose))
     yield from section("error", _errors(headroom))
     if headroom.written:
         yield Row(headroom.written, "written", "good")
@@ -59,13 +60,22 @@ def _verdict(report: Report, headroom: Headroom) -> Row:
     return Row(text + margin, tone="doubt" if report.unchecked else "good")
 
 
-def _kept(names: Sequence[str], verbose: bool) -> list[Row]:
-    """A long list is shortened by counting the names that differ only in their numbers."""
+def _kept(headroom: Headroom, verbose: bool) -> list[Row]:
+    """A long list is shortened by counting the names that differ only in their numbers, or those of their modules."""
+    modules = {layer.name: phrases.module_beside_name(layer) for layer in headroom.layers}
+    in_full = verbose or len(headroom.keep) <= _MOST_KEPT
     alike: dict[str, list[str]] = {}
-    for name in names:
-        alike.setdefault(name if verbose or len(names) <= _MOST_KEPT else re.sub(r"\d+", "*", name), []).append(name)
+    for name in headroom.keep:
+        module = modules.get(name)
+        pattern = re.sub(r"\d+", "*", f"nodes in {module}" if module else name)
+        alike.setdefault(name if in_full else pattern, []).append(f"{name} in {module}" if module else name)
     texts = (f"{pattern} ({len(each)} of them)" if len(each) > 1 else each[0] for pattern, each in alike.items())
     return [Row(text, tone="place") for text in texts]
+
+
+def _named(layer: Layer) -> str:
+    module = phrases.module_beside_name(layer)
+    return f"{layer.name} ({layer.op}){f' in {module}' if module else ''}"
 
 
 def _errors(headroom: Headroom) -> Iterator[Row]:
@@ -82,33 +92,24 @@ def _errors(headroom: Headroom) -> Iterator[Row]:
 
 def _magnitude(layer: Layer, headroom: Headroom) -> Row:
     share = layer.max_abs / headroom.limit
-    against = (
-        f"{share:,.{1 if share < 10 else 0}f}x the limit"
-        if 1 < share < 1e7
-        else "far past the limit"
-        if share > 1
-        else f"{share:.0%} of the limit"
-        if share >= _WORTH_TELLING
-        else "far below the limit"
-    )
     tone: Tone = "doubt" if share > 1 and not layer.mask else "plain"
-    return Row(f"{layer.max_abs:<10.3g}{against:<22}{layer.name} ({layer.op})", tone=tone)
+    return Row(f"{layer.max_abs:<10.3g}{_against_the_limit(share):<22}{_named(layer)}", tone=tone)
+
+
+def _against_the_limit(share: float) -> str:
+    if share > 1:
+        return f"{share:,.{1 if share < 10 else 0}f}x the limit" if share < 1e7 else "far past the limit"
+    return f"{share:.0%} of the limit" if share >= _WORTH_TELLING else "far below the limit"
 
 
 def _flushing(layer: Layer) -> Row:
-    return Row(f"{f'{layer.flushed:.0%} of its non-zero values':<32}{layer.name} ({layer.op})")
+    return Row(f"{f'{layer.flushed:.0%} of its non-zero values':<32}{_named(layer)}")
 
 
 def _unfit(constant: Layer, headroom: Headroom) -> Row:
     too_large = "a mask, harmless" if constant.mask else "too large"
     what = too_large if constant.max_abs > headroom.limit else f"{constant.flushed:.0%} becomes zero"
-    return Row(f"{constant.max_abs:<10.3g}{what:<22}{constant.name} ({constant.op})")
-
-
-def _capped(rows: Sequence[Row], most: int, verbose: bool) -> Iterator[Row]:
-    yield from rows if verbose else rows[:most]
-    if not verbose and len(rows) > most:
-        yield Row(f"and {len(rows) - most:,} more (--verbose lists them)", tone="aside")
+    return Row(f"{constant.max_abs:<10.3g}{what:<22}{_named(constant)}")
 
 
 def _percent(error: float) -> str:

@@ -4,9 +4,11 @@ import math
 import os
 import re
 
-from tensorsan._report import Finding, Ignored, Link, Values
+from tensorsan._report import Finding, Frame, Ignored, Link, Values
+from tensorsan._report.headroom import Layer
 
 _INSTALL_FOLDER = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+_FRAMEWORKS = ("torch/", "jax/")
 
 
 def headline(finding: Finding) -> str:
@@ -27,7 +29,25 @@ def birth(finding: Finding) -> tuple[str, str]:
         text += f" as {' and '.join(kind for kind in held if kind != '-Inf' or 'Inf' not in held)}"
     if name := module(origin.module) or origin.node or origin.tensor:
         return f"{text} in", name
+    # Under a trainer, all happens on one line of the user's.
+    at_symptom = (origin.file, origin.line) == (finding.symptom.file, finding.symptom.line)
+    if at_symptom and (library := library_frame(finding)) and not _is_frameworks(library):
+        return f"{text} at", place(library.file, library.line)
     return f"{text} at", place(origin.file, origin.line) or "an unknown place"
+
+
+def library_frame(finding: Finding) -> Frame | None:
+    """The line that ran the op when it is not the origin's: a model's own code says more than the framework's."""
+    last_of_user = max((index for index, frame in enumerate(finding.stack) if frame.user), default=-1)
+    inner = finding.stack[last_of_user + 1 :]
+    if not inner:
+        return None
+    frame = next((frame for frame in reversed(inner) if not _is_frameworks(frame)), inner[-1])
+    return None if (frame.file, frame.line) == (finding.origin.file, finding.origin.line) else frame
+
+
+def _is_frameworks(frame: Frame) -> bool:
+    return short_path(frame.file).startswith(_FRAMEWORKS)
 
 
 def module(path: str | None) -> str | None:
@@ -38,6 +58,11 @@ def module(path: str | None) -> str | None:
 def owner(of: Link | Ignored) -> str | None:
     """A node's name says more than its module's, and mostly holds it."""
     return of.node or module(of.module)
+
+
+def module_beside_name(layer: Layer) -> str | None:
+    """One exporter names a node by its module's path, and another only `node_pow_25`."""
+    return None if "/" in layer.name else module(layer.module)
 
 
 def short_path(file: str) -> str:

@@ -4,51 +4,60 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import dropwhile, groupby
 
 from tensorsan._render import phrases
-from tensorsan._render.row import Row, Tone, caveat_rows, notes, section
+from tensorsan._render.caveats import caveat_rows
+from tensorsan._render.row import Row, Tone, section
 from tensorsan._report import Finding, Report, StoredTensor
 from tensorsan._report.scan import Checkpoint, Scan, last_healthy
 
 _MOST_FINDINGS = 20
+_MOST_FINDINGS_OF_A_RUN = 5
 _MOST_CHECKPOINTS = 12
 _WIDEST_NAME = 72
-_VERDICTS: dict[str, tuple[str, Tone]] = {
+VERDICTS: dict[str, tuple[str, Tone]] = {
     "clean": ("healthy", "good"),
     "findings": ("NaN or Inf", "bad"),
     "incomplete": ("incomplete", "doubt"),
+    "diverging": ("diverging", "doubt"),
 }
 
 
 def scan_rows(report: Report, verbose: bool) -> Iterator[Row]:
     scan = report.scan or Scan()
-    yield Row(_verdict(report, scan), tone=_VERDICTS[report.verdict][1])
+    yield _verdict(report, scan)
     yield Row()
-    yield from _finding_rows(report.findings, verbose)
+    yield from _finding_rows(report.findings, _MOST_FINDINGS_OF_A_RUN if scan.checkpoints else _MOST_FINDINGS, verbose)
     yield from caveat_rows(report, verbose)
-    for _, run in groupby(scan.checkpoints, key=lambda checkpoint: os.path.dirname(checkpoint.path)):
-        yield from _run_rows(list(run), verbose)
+    for run, resume in runs(scan):
+        yield from _run_rows(run, resume, verbose)
     if report.findings and not scan.checkpoints:
         yield Row(report.findings[0].fix, "fix", "good", prose=True)
     if verbose:
-        yield from notes("skipped", [f"{path}: not a checkpoint" for path in scan.passed_over], verbose, "aside")
+        yield from (Row(f"{path}: not a checkpoint", "skipped", "aside", prose=True) for path in scan.passed_over)
         yield from _tensor_rows(report.tensors)
 
 
-def _verdict(report: Report, scan: Scan) -> str:
+def _verdict(report: Report, scan: Scan) -> Row:
     tensors = phrases.count(len(report.tensors), "tensor")
     allowed = f"{len(report.ignored):,} allowed" if report.ignored else None
     filtered = f"{scan.filtered:,} left out by name" if scan.filtered else None
     extent = f"({phrases.join(_size(scan.bytes), phrases.count(scan.files, 'file'), allowed, filtered)})"
     if report.findings:
         rest = ", and not everything could be checked" if report.unchecked else ""
-        return f"Unhealthy: NaN or Inf in {len(report.findings):,} of {tensors} {extent}{rest}."
-    if not report.unchecked:
-        return f"Healthy: no finding in {tensors} {extent}."
-    if not report.tensors:
-        return "Incomplete: nothing could be checked."
-    return f"Incomplete: not everything could be checked. No finding in {tensors} {extent}."
+        return Row(f"Unhealthy: NaN or Inf in {len(report.findings):,} of {tensors} {extent}{rest}.", tone="bad")
+    if report.unchecked and not report.tensors:
+        return Row("Incomplete: nothing could be checked.", tone="doubt")
+    if report.unchecked:
+        return Row(f"Incomplete: not everything could be checked. No finding in {tensors} {extent}.", tone="doubt")
+    if is_diverging(report):
+        return Row(f"The weights are diverging, but there is no finding in {tensors} {extent}.", tone="doubt")
+    return Row(f"Healthy: no finding in {tensors} {extent}.", tone="good")
+
+
+def is_diverging(report: Report) -> bool:
+    return report.scan is not None and any(each.verdict == "diverging" for each in report.scan.checkpoints)
 
 
 def _size(size: float) -> str:
@@ -59,8 +68,8 @@ def _size(size: float) -> str:
     return f"{size:,.2f} TB"
 
 
-def _finding_rows(findings: Sequence[Finding], verbose: bool) -> Iterator[Row]:
-    shown = findings if verbose else findings[:_MOST_FINDINGS]
+def _finding_rows(findings: Sequence[Finding], most: int, verbose: bool) -> Iterator[Row]:
+    shown = findings if verbose else findings[:most]
     width = _width([finding.origin.tensor or "" for finding in shown])
     for file, group in groupby(shown, key=lambda finding: finding.origin.file):
         yield Row(phrases.place(file, None), "in", "place")
@@ -74,16 +83,30 @@ def _finding_rows(findings: Sequence[Finding], verbose: bool) -> Iterator[Row]:
         yield Row(f"and {len(findings) - len(shown):,} more (--all lists them)", "", "aside")
 
 
-def _run_rows(run: list[Checkpoint], verbose: bool) -> Iterator[Row]:
-    resume = last_healthy(run)
+def runs(scan: Scan | None) -> list[tuple[list[Checkpoint], str | None]]:
+    """The checkpoints of each folder, and the one to resume from."""
+    folders = groupby(scan.checkpoints if scan else (), key=lambda checkpoint: os.path.dirname(checkpoint.path))
+    return [(run, last_healthy(run)) for run in (list(group) for _, group in folders)]
+
+
+def _run_rows(run: list[Checkpoint], resume: str | None, verbose: bool) -> Iterator[Row]:
     shown = run if verbose else run[-_MOST_CHECKPOINTS:]
     rows = [Row(f"{len(run) - len(shown):,} earlier (--all lists them)", tone="aside")] if len(shown) < len(run) else []
     width = _width([f"{checkpoint.step or 0:,}" for checkpoint in shown])
     for checkpoint in shown:
-        word, tone = _VERDICTS.get(checkpoint.verdict, (checkpoint.verdict, "plain"))
+        word, tone = VERDICTS.get(checkpoint.verdict, (checkpoint.verdict, "plain"))
         rows.append(Row(f"{checkpoint.step or 0:>{width},}  {word:<10}  {checkpoint.path}", tone=tone))
     yield from section("steps", rows)
     yield Row(f"from {resume}", "resume", "good") if resume else Row("none of them is healthy", "resume", "bad")
+    if caution := resume_caution(run, resume):
+        yield Row(caution, "", "doubt", prose=True)
+
+
+def resume_caution(run: list[Checkpoint], resume: str | None) -> str | None:
+    later = list(dropwhile(lambda checkpoint: checkpoint.path != resume, run))
+    if any(checkpoint.verdict == "diverging" for checkpoint in later):
+        return "Harm starts before the weights show it: if the loss is not back at its old level, take an earlier one."
+    return None
 
 
 def _tensor_rows(tensors: Sequence[StoredTensor]) -> Iterator[Row]:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from typing import TextIO
 
+from tensorsan._render.report import report_rows
 from tensorsan._render.row import Row
-from tensorsan._render.rows import report_rows
 from tensorsan._render.text import lay_out, plain_lines
 from tensorsan._report import Report
 

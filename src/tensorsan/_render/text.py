@@ -4,8 +4,8 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
+from tensorsan._render.report import report_rows
 from tensorsan._render.row import Row
-from tensorsan._render.rows import report_rows
 from tensorsan._report import Report
 
 Line = list[tuple[str, str]]

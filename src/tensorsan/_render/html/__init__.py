@@ -1,18 +1,17 @@
 """A report as one self-contained web page. What draws it is loaded on first use."""
 
-from importlib.util import find_spec
-
+from tensorsan._imports import require
 from tensorsan._render.text import plain_text
 from tensorsan._report import Report, ReportError
 
 
-def require_jinja() -> None:
-    if find_spec("jinja2") is None:
-        raise ReportError("the HTML report needs Jinja2: pip install 'tensorsan[html]'")
+def require_html_extra() -> None:
+    for module in ("jinja2", "pygments"):
+        require(module, "html", "the HTML report", ReportError)
 
 
 def html_page(report: Report) -> str:
-    require_jinja()
+    require_html_extra()
     from tensorsan._render.html.page import render
 
     return render(report)

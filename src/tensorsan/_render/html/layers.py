@@ -40,7 +40,7 @@ def layer_profile(headroom: Headroom) -> Profile | None:
             layer.name,
             layer.max_abs,
             _tone(layer, headroom),
-            phrases.join(layer.op, _remark(layer, headroom)),
+            phrases.join(layer.op, phrases.module_beside_name(layer), _remark(layer, headroom)),
             layer.kept,
         )
         for layer in headroom.layers
@@ -57,6 +57,7 @@ def layer_table(headroom: Headroom, layers: Sequence[Layer], noun: str) -> Table
     columns = [
         counts("#", [at + 1 for at in order]),
         words("Name", [row.name for row in rows], "name"),
+        words("In", [phrases.module_beside_name(row) for row in rows], "name"),
         words("Op", [row.op for row in rows]),
         magnitudes("Largest", [row.max_abs for row in rows], scale),
         column("Headroom", "count", room, _times, rank),

@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from itertools import groupby, takewhile
+from itertools import takewhile
 from pathlib import PurePath
 
 from tensorsan._render.html.opening import Tile
 from tensorsan._render.html.plots import Bar, Profile, profile, tone_of
 from tensorsan._render.html.scale import number, percent, rank
 from tensorsan._render.html.table import Column, Table, column, counts, magnitudes, table, words
+from tensorsan._render.scan import runs
 from tensorsan._report import Magnitudes, Report, StoredTensor
-from tensorsan._report.scan import Checkpoint, Scan, last_healthy
+from tensorsan._report.scan import Scan
 
 
 def scan_tiles(report: Report) -> Iterator[Tile]:
@@ -25,13 +26,8 @@ def scan_tiles(report: Report) -> Iterator[Tile]:
     yield Tile(f"{bad:,}", "NaN or Inf", "bad" if report.findings else "")
     yield Tile(f"{size:,}", "values checked")
     yield Tile(percent(sum(tensor.zero for tensor in tensors) / (size or 1)), "are zero")
-    yield Tile(number(max(tensor.max_abs for tensor in tensors)), "largest finite magnitude")
-
-
-def runs(scan: Scan | None) -> list[tuple[list[Checkpoint], str | None]]:
-    """The checkpoints of each folder, and the one to resume from."""
-    folders = groupby(scan.checkpoints if scan else (), key=lambda checkpoint: PurePath(checkpoint.path).parent)
-    return [(run, last_healthy(run)) for run in (list(group) for _, group in folders)]
+    data = list(filter(_is_data, tensors)) or tensors
+    yield Tile(number(max(tensor.max_abs for tensor in data)), "largest finite magnitude")
 
 
 def over_checkpoints(report: Report) -> Magnitudes | None:
@@ -48,8 +44,7 @@ def over_checkpoints(report: Report) -> Magnitudes | None:
     }
     rows: dict[str, dict[int, float]] = defaultdict(dict)
     for tensor in report.tensors:
-        # Counters and token ids would set the scale.
-        if (step := step_of_file[tensor.file]) is not None and tensor.size > 1 and "float" in tensor.dtype:
+        if (step := step_of_file[tensor.file]) is not None and _is_data(tensor):
             row = rows[tensor.name]
             row[step] = max(_height(tensor), row.get(step, 0.0), key=rank)
     values = tuple(tuple(map(row.get, order)) for row in rows.values())
@@ -85,6 +80,11 @@ def tensor_table(tensors: Sequence[StoredTensor]) -> Table | None:
 def passed_over_table(scan: Scan | None) -> Table | None:
     paths = scan.passed_over if scan else ()
     return table("file", [words("File", paths, "name")], [""] * len(paths))
+
+
+def _is_data(tensor: StoredTensor) -> bool:
+    """Counters, token ids and a generator's state would set the scale."""
+    return tensor.size > 1 and "float" in tensor.dtype
 
 
 def _short_names(paths: Collection[str]) -> dict[str, str]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tensorsan._render import phrases
+from tensorsan._render.caveats import caveat_rows
 from tensorsan._render.findings import findings_rows
-from tensorsan._render.row import Row, caveat_rows
+from tensorsan._render.row import Row
 from tensorsan._report import Report
 
 

@@ -4,12 +4,13 @@ import re
 import sys
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
 from commands import TENSORSAN, Terminal, call
 from samples import FINDING, REPORT
-from tensorsan._cli.options import save_report
+from tensorsan._cli.report_files import save_report
 from tensorsan._render import plain_text
 from tensorsan._render.html import html_page
 from tensorsan._report import Report, ReportError
@@ -107,10 +108,30 @@ def test_missing_extra_is_refused_with_its_install_command(tmp_path):
     without_jinja = "import sys, tensorsan._cli; sys.modules['jinja2'] = None; tensorsan._cli.main()"
     done = call(sys.executable, "-c", without_jinja, "show", "absent.json", "--html", "page.html", cwd=tmp_path)
     assert done.returncode == 2
-    assert done.stderr == "tensorsan: the HTML report needs Jinja2: pip install 'tensorsan[html]'\n"
+    assert done.stderr == "tensorsan: the HTML report needs the html extra: pip install jinja2 pygments\n"
 
 
 def test_page_is_written_even_if_the_json_cannot_be(tmp_path):
     with pytest.raises(ReportError, match=r"gone/report\.json"):
         save_report(REPORT, json=tmp_path / "gone" / "report.json", html=tmp_path / "page.html")
     assert (tmp_path / "page.html").read_text(encoding="utf-8") == html_page(REPORT)
+
+
+def test_show_opens_a_dumps_folder(tmp_path):
+    done = call(*TENSORSAN, "show", Path(__file__).parents[1] / "guard/dumps/version-1", cwd=tmp_path)
+    assert done.returncode == 3
+    assert "born as NaN at train.py:11" in done.stdout
+
+
+def test_help_shows_no_python_type_and_cuts_no_summary(tmp_path):
+    assert "...\n" not in call(*TENSORSAN, "--help", cwd=tmp_path).stdout.partition("Commands:")[2]
+    shown = call(*TENSORSAN, "headroom", "--help", cwd=tmp_path).stdout
+    assert shown.startswith("Usage: tensorsan headroom [OPTIONS] MODEL\n")
+    assert "<path>" not in shown
+
+
+@pytest.mark.parametrize("inputs", [["0.npz", "1.npz"], ["."]])
+def test_many_batches_for_run_are_refused_with_the_reason(tmp_path, inputs):
+    done = call(*TENSORSAN, "run", "model.onnx", "--inputs", *inputs, cwd=tmp_path)
+    assert done.returncode == 2
+    assert "`run` takes one file of inputs" in done.stderr

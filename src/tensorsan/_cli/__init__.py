@@ -3,7 +3,7 @@
 import io
 import sys
 
-from tensorsan._cli.status import UNCHECKED
+from tensorsan._cli.exit_status import UNCHECKED
 from tensorsan._errors import TensorsanError
 from tensorsan._render import printable
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tensorsan import status
-from tensorsan._cli.options import JsonPath
+from tensorsan._cli.report_files import JsonPath
 from tensorsan._errors import TensorsanError
 from tensorsan._render.statuses import status_rows
 from tensorsan._render.terminal import print_rows
@@ -20,22 +20,25 @@ from tensorsan.status._explain import Log
 from tensorsan.status._libraries import LIBRARIES, library_named
 from tensorsan.status._table import number_in
 
+USAGE = "CODE | TEXT | LOGFILE... | -"
 # A pasted message, or a negative code, may start with a dash.
 CONTEXT = {"ignore_unknown_options": True}
 _UNPACKERS = {".gz": "zcat", ".bz2": "bzcat", ".xz": "xzcat", ".zst": "zstdcat", ".zip": "unzip -p"}
 
 
 def explain(
-    what: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="CODE | TEXT | LOGFILE... | -", help="A number, a name, a message, or logs."),
-    ] = None,
+    what: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
     library: Annotated[
         str | None, typer.Option(metavar="NAME", help=f"Only this library: {', '.join(LIBRARIES)}.")
     ] = None,
     json: JsonPath = None,
 ) -> None:
-    """Say what a GPU library's status means, or what went wrong in a log, root cause first."""
+    """Say what a GPU library's status means, or what went wrong in a log, root cause first.
+
+    Give a number, a name, a pasted message, logs, or - for standard input.
+
+    Exits with 2 if no status was recognised.
+    """
     try:
         library = None if library is None else library_named(library)
     except ValueError as error:

@@ -7,17 +7,19 @@ from typing import Annotated
 import typer
 
 from tensorsan._api.headroom import narrow_format
-from tensorsan._cli.onnx_options import Shape, refuse_shape_with_inputs
-from tensorsan._cli.options import HtmlPath, JsonPath, Verbose, save_report
-from tensorsan._cli.status import status_of
+from tensorsan._cli.exit_status import status_of
+from tensorsan._cli.options import Shape, Verbose, refuse_shape_with_inputs
+from tensorsan._cli.report_files import HtmlPath, JsonPath, save_report
 from tensorsan._errors import TensorsanError
 from tensorsan._render.terminal import print_report
 
+USAGE = "MODEL"
+
 
 def headroom(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A float32 ONNX model.", readable=False)],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", hidden=True, readable=False)],
     # The shell turns `--inputs batches/*.npz` into one option and many arguments.
-    more_inputs: Annotated[list[Path] | None, typer.Argument(metavar="[FILE]...", hidden=True, readable=False)] = None,
+    more_inputs: Annotated[list[Path] | None, typer.Argument(hidden=True, readable=False)] = None,
     inputs: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE...", help="Batches: .npz files of named arrays, or their folder.", readable=False),
@@ -25,13 +27,20 @@ def headroom(
     shape: Shape = None,
     dtype: Annotated[str, typer.Option(metavar="FORMAT", help="float16, bfloat16, or a float8 format.")] = "float16",
     write: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save the model in mixed precision.", readable=False)
+        Path | None,
+        typer.Option(metavar="FILE", help="Save the model in mixed precision, if it is right.", readable=False),
     ] = None,
     json: JsonPath = None,
     html: HtmlPath = None,
     verbose: Verbose = False,
 ) -> None:
-    """Say whether a model survives float16, bfloat16 or float8, and which nodes to keep in float32."""
+    """Say whether a model survives float16, bfloat16 or float8, and which nodes to keep in float32.
+
+    MODEL is a float32 ONNX file.
+
+    Exits with 3 if converting everything fails, also when --write then saves a model that is right; else with 2 if
+    anything could not be checked.
+    """
     from tensorsan._headroom.onnx_subject import onnx_headroom
     from tensorsan._onnx import feeds, seeds
 

@@ -1,42 +1,34 @@
 """`tensorsan run`: trace a program, and say where its NaN was born."""
 
-import contextlib
-import os
-import shlex
-import shutil
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tensorsan._cli.onnx_options import Shape, refuse_shape_with_inputs
-from tensorsan._cli.options import HtmlPath, JsonPath, Verbose, save_report
-from tensorsan._cli.status import CLEAN, FINDING, UNCHECKED
+from tensorsan._cli.options import Shape, Verbose, refuse_shape_with_inputs, repeated
+from tensorsan._cli.report_files import HtmlPath, JsonPath
+from tensorsan._cli.reporter import Reporter
 from tensorsan._launch.command import LaunchError, resolve_command
-from tensorsan._launch.merge import Evidence, merge
 from tensorsan._launch.parts import Settings
 from tensorsan._launch.supervisor import supervise
 from tensorsan._origin import patterns
 from tensorsan._origin.options import TraceOptions
-from tensorsan._render import headline, printable
 from tensorsan._render.phrases import count
-from tensorsan._render.terminal import print_report
-from tensorsan._report import Report, ReportError, Unchecked
+from tensorsan._report import Report, Unchecked
 
+USAGE = "PROGRAM [ARGUMENT]..."
 # Whatever follows the program's name belongs to the program.
 CONTEXT = {"allow_interspersed_args": False}
 _FOR_PROGRAMS = ("from_step", "eager", "sync", "poison", "pdb")
 _FOR_MODELS = ("inputs", "shape")
+_ONE_BATCH = "`run` takes one file of inputs, and `headroom` takes many"
 
 
 def run(
     context: typer.Context,
-    program: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="PROGRAM", help="A script, a module after -m, any command, or a model.onnx."),
-    ] = None,
+    program: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
     module: Annotated[bool, typer.Option("-m", help="PROGRAM is a module, as for python -m.")] = False,
     json: JsonPath = None,
     html: HtmlPath = None,
@@ -49,17 +41,22 @@ def run(
     sync: Annotated[bool, typer.Option("--sync", help="Wait for each GPU op, to show its operands.")] = False,
     ignore: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATTERN", help="A module, node or file:line whose births are deliberate. Repeatable."),
+        repeated("--ignore", "PATTERN", "A module, node, file or file:line whose births are deliberate."),
     ] = None,
     poison: Annotated[bool, typer.Option("--poison", help="Fill `empty` buffers with NaN.")] = False,
     pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger at the symptom.")] = False,
     inputs: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="For a model: an .npz file of its inputs.", readable=False)
+        Path | None, typer.Option(metavar="FILE", help="For a model: one .npz file of its inputs.", readable=False)
     ] = None,
     shape: Shape = None,
     verbose: Verbose = False,
 ) -> None:
-    """Run a program, and say where its NaN or Inf was born. Options go before PROGRAM, unless it is a model."""
+    """Run a program, and say where its NaN or Inf was born.
+
+    PROGRAM is a script, a module after -m, any command, or a model.onnx. Options go before it, unless it is a model.
+
+    Exits with 3 on a finding; else with the program's own status, or 2 if nothing was traced.
+    """
     words = program or []
     is_model = bool(words) and not module and words[0].lower().endswith(".onnx")
     if is_model and len(words) > 1:
@@ -73,7 +70,7 @@ def run(
             patterns.parse(pattern)
         except ValueError as error:
             raise LaunchError(f"--ignore: {error}") from error
-    reporter = _Reporter(json, html, strict=strict, verbose=verbose, keep_going=keep_going, pdb=pdb)
+    reporter = Reporter(json, html, strict=strict, verbose=verbose, keep_going=keep_going, pdb=pdb)
     if is_model:
         raise typer.Exit(_run_model(words[0], inputs, shape, ignore or [], reporter))
     command = resolve_command(words, module=module)
@@ -86,89 +83,22 @@ def run(
 def _run_with_options_anywhere(context: typer.Context, words: list[str]) -> None:
     """A model has no options of its own, so those after it are parsed too."""
     if context.allow_interspersed_args:
-        raise LaunchError(f"{words[0]} takes no argument {words[1]!r}; give its inputs with --inputs")
+        remedy = _ONE_BATCH if context.params["inputs"] else "give its inputs with --inputs"
+        raise LaunchError(f"{words[0]} takes no argument {words[1]!r}; {remedy}")
     arguments = sys.argv[sys.argv.index("run") + 1 :]
     with context.command.make_context("run", arguments, context.parent, allow_interspersed_args=True) as again:
         context.command.invoke(again)
 
 
-def _run_model(
-    path: str, inputs: Path | None, shape: list[str] | None, ignore: list[str], reporter: "_Reporter"
-) -> int:
+def _run_model(path: str, inputs: Path | None, shape: list[str] | None, ignore: list[str], reporter: Reporter) -> int:
     from tensorsan._onnx import feeds, locate, seeds
 
     refuse_shape_with_inputs(shape, inputs)
+    if inputs and inputs.is_dir():
+        raise LaunchError(f"{inputs} is a folder; {_ONE_BATCH}")
     feed, shapes = feeds.read(inputs) if inputs else None, seeds.parse_shapes(shape or ())
     reporter.save_for_now(Report(unchecked=(Unchecked(path, "its run did not end"),)))
     report = locate(path, feed, ignore=ignore, shapes=shapes)
     more = 0 if reporter.keep_going else max(0, len(report.findings) - 1)
     last_word = f"And {count(more, 'more finding')} (--keep-going lists them)." if more else None
     return reporter.conclude(replace(report, findings=report.findings[: len(report.findings) - more]), last_word)
-
-
-@dataclass
-class _Reporter:
-    json: Path | None
-    html: Path | None
-    strict: bool
-    verbose: bool
-    keep_going: bool
-    pdb: bool
-    announced: set[str] = field(default_factory=set)
-
-    def on_news(self, evidence: Evidence) -> None:
-        report = _with_rerun_commands(merge(evidence))
-        self.save_for_now(report)
-        # The end may be hours away, so each finding gets a line at once. The debugger prints its own.
-        for line in map(headline, report.findings if self.keep_going and not self.pdb else ()):
-            if line not in self.announced:
-                self.announced.add(line)
-                print(f"tensorsan: {printable(line)}; going on", file=sys.stderr)
-
-    def save_for_now(self, report: Report) -> None:
-        """Should the launcher be killed too, the files hold the findings so far, never an earlier run's all-clear."""
-        json, html = (
-            path if path and (path.is_file() or not path.exists()) else None for path in (self.json, self.html)
-        )
-        with contextlib.suppress(ReportError):
-            save_report(report, json=json, html=html)
-
-    def on_end(self, evidence: Evidence) -> int:
-        stopped = evidence.stopped and not self.keep_going
-        last_word = "The program was stopped here (--keep-going lets it run on)." if stopped else None
-        return self.conclude(_with_rerun_commands(merge(evidence)), last_word, traced=evidence.traced)
-
-    def conclude(self, report: Report, last_word: str | None, *, traced: bool = True) -> int:
-        problem = None
-        try:
-            save_report(report, json=self.json, html=self.html)
-        except ReportError as error:
-            problem = error
-        if report.findings:
-            print(file=sys.stderr)
-        print_report(report, sys.stderr, verbose=self.verbose)
-        if last_word:
-            print(f"  {last_word}", file=sys.stderr)
-        if problem:
-            print(f"tensorsan: {printable(str(problem))}", file=sys.stderr)
-        if report.findings:
-            return FINDING
-        if report.program_status:
-            return report.program_status
-        return UNCHECKED if problem or not traced or (self.strict and report.unchecked) else CLEAN
-
-
-def _with_rerun_commands(report: Report) -> Report:
-    findings = (replace(each, rerun=each.rerun and _own_command_with(each.rerun)) for each in report.findings)
-    return replace(report, findings=tuple(findings))
-
-
-def _own_command_with(flag: str) -> str:
-    """The command that the user typed, with one more flag."""
-    launcher, arguments = sys.argv[:1], sys.argv[1:]
-    if os.path.basename(launcher[0]) == "__main__.py":
-        launcher = sys.orig_argv[: -len(arguments)]
-    elif shutil.which("tensorsan") == launcher[0]:
-        launcher = ["tensorsan"]
-    after_run = arguments.index("run") + 1
-    return shlex.join([*launcher, *arguments[:after_run], flag, *arguments[after_run:]])

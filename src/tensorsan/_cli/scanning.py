@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from tensorsan._cli.status import CLEAN, status_of
+from tensorsan._cli.exit_status import CLEAN, status_of
 from tensorsan._files import counting
 from tensorsan._files.scanning import Plan, without_collection
 from tensorsan._render.terminal import print_report
@@ -19,7 +19,7 @@ _SECONDS_BEFORE_A_BAR = 0.3
 
 
 def scan_and_print(
-    paths: Sequence[str], *, everything: bool = False, save: Callable[[Report], None] | None = None, **options: Any
+    paths: Sequence[str], *, verbose: bool = False, save: Callable[[Report], None] | None = None, **options: Any
 ) -> int:
     """Return the exit status. `options` are those of `ts.scan`."""
     with without_collection():
@@ -33,7 +33,7 @@ def scan_and_print(
             if save:
                 save(report)
         finally:
-            print_report(report, sys.stdout, verbose=everything)
+            print_report(report, sys.stdout, verbose=verbose)
         gc.freeze()  # the process is about to end, and a last collection would only delay that
     return status_of(report)
 

@@ -6,19 +6,28 @@ from typing import Annotated
 
 import typer
 
-from tensorsan._cli.options import HtmlPath, Verbose, save_report
-from tensorsan._cli.status import status_of
+from tensorsan._cli.exit_status import status_of
+from tensorsan._cli.options import Verbose
+from tensorsan._cli.report_files import HtmlPath, save_report
+from tensorsan._origin.dumps import open_dump
 from tensorsan._render.terminal import print_report
 from tensorsan._report import Report
 
+USAGE = "REPORT"
+
 
 def show(
-    path: Annotated[Path, typer.Argument(metavar="REPORT", help="A file that --json wrote.", readable=False)],
+    path: Annotated[Path, typer.Argument(metavar="REPORT", hidden=True, readable=False)],
     html: HtmlPath = None,
     verbose: Verbose = False,
 ) -> None:
-    """Print a saved report."""
-    report = Report.load(path)
+    """Print a saved report.
+
+    REPORT is a file that --json wrote, or the folder of a guard's dump.
+
+    Exits with 3 if it has a finding; else with 2 if it is incomplete.
+    """
+    report = open_dump(path) if path.is_dir() else Report.load(path)
     print_report(report, sys.stdout, verbose=verbose)
     save_report(report, json=None, html=html)
     raise typer.Exit(status_of(report))

@@ -1,0 +1,84 @@
+"""What `tensorsan run` says and saves while its program runs, and when it has ended."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tensorsan._cli.exit_status import CLEAN, FINDING, UNCHECKED
+from tensorsan._cli.report_files import save_report
+from tensorsan._launch.merge import Evidence, merge
+from tensorsan._render import headline, printable
+from tensorsan._render.terminal import print_report
+from tensorsan._report import Report, ReportError
+
+
+@dataclass
+class Reporter:
+    json: Path | None
+    html: Path | None
+    strict: bool
+    verbose: bool
+    keep_going: bool
+    pdb: bool
+    announced: set[str] = field(default_factory=set)
+
+    def on_news(self, evidence: Evidence) -> None:
+        report = _with_rerun_commands(merge(evidence))
+        self.save_for_now(report)
+        # The end may be hours away, so each finding gets a line at once. The debugger prints its own.
+        for line in map(headline, report.findings if self.keep_going and not self.pdb else ()):
+            if line not in self.announced:
+                self.announced.add(line)
+                print(f"tensorsan: {printable(line)}; going on", file=sys.stderr)
+
+    def save_for_now(self, report: Report) -> None:
+        """Should the launcher be killed too, the files hold the findings so far, never an earlier run's all-clear."""
+        json, html = (
+            path if path and (path.is_file() or not path.exists()) else None for path in (self.json, self.html)
+        )
+        with contextlib.suppress(ReportError):
+            save_report(report, json=json, html=html)
+
+    def on_end(self, evidence: Evidence) -> int:
+        stopped = evidence.stopped and not self.keep_going
+        last_word = "The program was stopped here (--keep-going lets it run on)." if stopped else None
+        return self.conclude(_with_rerun_commands(merge(evidence)), last_word, traced=evidence.traced)
+
+    def conclude(self, report: Report, last_word: str | None, *, traced: bool = True) -> int:
+        problem = None
+        try:
+            save_report(report, json=self.json, html=self.html)
+        except ReportError as error:
+            problem = error
+        if report.findings:
+            print(file=sys.stderr)
+        print_report(report, sys.stderr, verbose=self.verbose)
+        if last_word:
+            print(f"  {last_word}", file=sys.stderr)
+        if problem:
+            print(f"tensorsan: {printable(str(problem))}", file=sys.stderr)
+        if report.findings:
+            return FINDING
+        if report.program_status:
+            return report.program_status
+        return UNCHECKED if problem or not traced or (self.strict and report.unchecked) else CLEAN
+
+
+def _with_rerun_commands(report: Report) -> Report:
+    findings = (replace(each, rerun=each.rerun and _own_command_with(each.rerun)) for each in report.findings)
+    return replace(report, findings=tuple(findings))
+
+
+def _own_command_with(flag: str) -> str:
+    """The command that the user typed, with one more flag."""
+    launcher, arguments = sys.argv[:1], sys.argv[1:]
+    if os.path.basename(launcher[0]) == "__main__.py":
+        launcher = sys.orig_argv[: -len(arguments)]
+    elif shutil.which("tensorsan") == launcher[0]:
+        launcher = ["tensorsan"]
+    after_run = arguments.index("run") + 1
+    return shlex.join([*launcher, *arguments[:after_run], flag, *arguments[after_run:]])

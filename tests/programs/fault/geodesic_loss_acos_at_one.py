@@ -1,4 +1,4 @@
-"""The cosine is clamped to acos's domain, but a perfect prediction lands on its edge, where the slope is infinite."""
+"""The cosine is held to acos's domain, but a perfect prediction lands on its edge, where the slope is infinite."""
 
 import torch
 from torch import nn
@@ -8,7 +8,7 @@ torch.manual_seed(0)
 
 def geodesic(predicted, target):
     cosine = ((predicted.transpose(1, 2) @ target).diagonal(dim1=1, dim2=2).sum(-1) - 1) / 2
-    return torch.acos(cosine.clamp(-1, 1))  # origin
+    return torch.acos(torch.where(cosine.abs() <= 1, cosine, cosine.sign()))  # origin
 
 
 def about_z(angle):

@@ -344,7 +344,10 @@ class Prediction:
 RESULTS = {
     "result": lambda y: y.sum().item(),
     "result[0]": lambda y: (y.numpy()[::-1],),
-    "result['rows'][0]": lambda y: {"rows": y[None].tolist(), "tokens": [1, 2]},
+    "result['rows']": lambda y: {"rows": y[None].tolist(), "tokens": [1, 2]},
+    "result[2]": lambda y: [[1.0], [], y.tolist()],
+    "result[1]['score']": lambda y: [{"score": 1.0}, {"label": "a", "score": y.numpy()[0]}],
+    "result.state[0]": lambda y: Prediction(state={torch.ones(2): y}),
     "result[1]": lambda y: collections.deque([None, y]),
     "result[20000]": lambda y: [None] * 20_000 + [y],
     "result" + "[0]" * 12: lambda y: [[[[[[[[[[[[y]]]]]]]]]]]],
@@ -364,6 +367,57 @@ def test_result_is_counted_in_any_form(path, wrap):
 def test_numbers_that_a_result_holds_on_purpose_pass():
     predict = ts.guard()(lambda x: {"best": math.inf, "scores": x.masked_fill(x < 0, -math.inf).numpy()})
     assert predict(torch.tensor([-1.0, 1.0]))["scores"].tolist() == [-math.inf, 1]
+
+
+def test_mask_in_a_list_costs_one_replay_wherever_it_moves():
+    runs = []
+    predict = ts.guard()(lambda mask: runs.append(None) or torch.ones(3, 1).masked_fill(mask, -math.inf).tolist())
+    assert [predict(mask)[row] for row, mask in enumerate(torch.eye(3, dtype=torch.bool)[..., None])] == [
+        [-math.inf]
+    ] * 3
+    assert len(runs) == 4
+
+
+@pytest.mark.parametrize("number", [math.inf, math.nan])
+def test_number_that_no_replay_can_judge_passes_with_one_warning(number, caplog):
+    data = iter(torch.ones(3, 2))
+    evaluate = ts.guard()(lambda: {"sum": next(data).sum(), "best": number})
+    assert [evaluate()["sum"] for _ in range(3)] == [2, 2, 2]
+    assert caplog.text.count("result['best'] is not finite") == 1
+
+
+def test_tensor_that_no_replay_can_judge_is_a_fault_beside_such_a_number():
+    data = iter(-torch.ones(3, 2))
+    (finding,) = failure(ts.guard()(lambda: (math.inf, next(data).sqrt()))).findings
+    assert "cannot be replayed" in finding.explanation
+
+
+def test_first_best_score_that_the_step_replaces_passes(caplog):
+    scores = {"best": math.inf}
+
+    @ts.guard()
+    def evaluate(x):
+        before, scores["best"] = scores["best"], min(scores["best"], x.sum().item())
+        return before
+
+    assert [evaluate(torch.ones(2)) for _ in range(2)] == [math.inf, 2]
+    assert caplog.text.count("result is not finite") == 1
+
+
+@pytest.mark.parametrize("told", [torch.Tensor.item, torch.Tensor.detach])
+def test_own_loss_scaler_may_return_the_norm_that_made_it_skip(told):
+    model, scales = nn.Linear(2, 1).half(), [2.0**20]
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    @ts.guard(model, optimizer)
+    def step(x):
+        (model(x).float().mean() * scales[-1]).backward()
+        if not (norm := model.weight.grad.norm()).isfinite():
+            scales.append(scales[-1] / 2)
+            optimizer.zero_grad()
+        return told(norm)
+
+    assert step(torch.ones(2).half()) == math.inf and scales == [2.0**20, 2.0**19]
 
 
 def test_threads_share_a_guard(device):

@@ -52,6 +52,8 @@ class Call:
         """An optimizer that stepped, and that the guard was not given."""
         self.inputs: list[Tensor] | None = None
         """The data that the model was first called with."""
+        self.numbers: set[str] = set()
+        """The parts of the result that are not finite, and are Python's or NumPy's."""
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any, models: Sequence[Module]) -> None:
         outer, _running.call = _running.call, self
@@ -74,10 +76,23 @@ class Call:
             groups["scale"] = ["scale"], [scale]
         trained = watched.trained() if trains else {}
         if not trains or (self.finished and not (self.fills_gradients and trained["gradient"][0])):
-            found = dict(_countable(self.result))
+            found = dict(self._countable_results())
+            if trains and self.fills_gradients and watched.optimizers:
+                # A step that has discarded its gradients, as a loss scaler does, may tell of their norm.
+                found = {name: tensor for name, tensor in found.items() if tensor.numel() > 1}
             groups["result"] = list(found), list(found.values())
         groups["buffer"] = watched.buffers()
         return groups | trained
+
+    def _countable_results(self) -> Iterator[tuple[str, Tensor]]:
+        """What has left PyTorch, as through `item` or `numpy`, is brought back for the look if it is not finite."""
+        for path, leaf in results_in(self.result, objects_deep=1):
+            if isinstance(leaf, Tensor):
+                if leaf.dtype in FORMATS and not leaf.is_meta:
+                    yield f"result{path}", leaf
+            elif (array := np.asarray(leaf)).dtype.char in NUMPY_CODES and not np.isfinite(array).all():
+                self.numbers.add(f"result{path}")
+                yield f"result{path}", from_numpy(array)
 
 
 class _Running(threading.local):
@@ -89,16 +104,6 @@ _running = _Running()
 
 def current_call() -> Call | None:
     return _running.call
-
-
-def _countable(result: object) -> Iterator[tuple[str, Tensor]]:
-    """What has left PyTorch, as through `item` or `numpy`, is brought back for the look if it is not finite."""
-    for path, leaf in results_in(result, objects_deep=1):
-        if isinstance(leaf, Tensor):
-            if leaf.dtype in FORMATS and not leaf.is_meta:
-                yield f"result{path}", leaf
-        elif (array := np.asarray(leaf)).dtype.char in NUMPY_CODES and not np.isfinite(array).all():
-            yield f"result{path}", from_numpy(array)
 
 
 @uncompiled

@@ -218,6 +218,8 @@ class Guard:
                 watched.set_gradients(gradients)
             if step.error:
                 raise step.error
+            if step.undecided:
+                lookout.warn_undecided(step.undecided)
             self._allow(step)
             return call.result
         skips = self._drop(step)

@@ -28,6 +28,10 @@ _STRAY = (
     "The guarded function steps an optimizer ({}) that the guard was not given, so that update was not checked. Give "
     "the guard every optimizer."
 )
+_UNDECIDED = (
+    "The guarded function's {} is not finite, and no replay could tell whether that is deliberate, so the guard goes "
+    "on. It says this once. `tensorsan run` needs no replay."
+)
 
 
 class _Pending(NamedTuple):
@@ -100,12 +104,15 @@ class Lookout:
     def warn_stray(self, optimizer: str) -> None:
         # With no optimizer at all, the look at the end of the call takes in the models' weights.
         if self._watched.optimizers or not self._watched.models:
-            self._warn(_STRAY.format(optimizer))
+            self._warn(_STRAY, optimizer)
 
-    def _warn(self, message: str) -> None:
+    def warn_undecided(self, result: str) -> None:
+        self._warn(_UNDECIDED, result)
+
+    def _warn(self, message: str, *details: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            log.warning(message)
+            log.warning(message.format(*details))
 
     def _judge(self, step: Step, look: Look, ranks: Ranks) -> None:
         self._quiet = not ranks.rang(look)

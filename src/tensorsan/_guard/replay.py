@@ -53,7 +53,7 @@ class Replay:
         if obstacle := self._agreed(self._deviation(rerun, batch)):
             return self._blocked(blank, obstacle)
         if not self._fails(rerun):
-            return Outcome(() if step.error else (self._without_origin(blank),), traced)
+            return Outcome(() if step.error else self._without_origin(blank), traced)
         born = [findings.with_batch(each, step.batch) for each in traced.findings if not is_from_another_rank(each)]
         # What comes after the first symptom that would have stopped the step is only its aftermath.
         del born[1 + next((place for place, each in enumerate(born) if each.symptom.kind in _STOPPING), len(born)) :]
@@ -75,8 +75,12 @@ class Replay:
         # Under a loss scaler, gradients that overflow beside another fault are still harmless.
         scaled = self._step.call.scaler is not None and any(each.kind != "gradient" for each in bad)
         for each in bad:
-            if each.kind != "loss" and not (scaled and each.kind == "gradient"):
+            # The tracer has judged a number when it left PyTorch, if it was ever there.
+            if each.kind != "loss" and not (scaled and each.kind == "gradient") and not self._is_number(each):
                 tracer.judge_guarded(each.tensor, each.kind, findings.where(each), sys._getframe())
+
+    def _is_number(self, bad: Bad) -> bool:
+        return bad.kind == "result" and bad.name in self._step.call.numbers
 
     def _deviation(self, rerun: Rerun, batch: Leaves) -> str | None:
         step = self._step
@@ -97,24 +101,31 @@ class Replay:
     def _fails(self, rerun: Rerun) -> bool:
         return bool(self._ranks.most(bool(rerun.bad) or rerun.error is not None))
 
-    def _without_origin(self, blank: Finding) -> Finding:
+    def _without_origin(self, blank: Finding) -> tuple[Finding, ...]:
         """The traced replay was clean. More runs tell why."""
         step = self._step
-        if not self._fails(step.again(contextlib.nullcontext())):
-            return findings.explained(blank, "window" if self._earlier_calls else "once")
-        if self._fails(step.again(eagerly())):
-            return findings.explained(blank, "unwatched")
-        return findings.explained(blank, "compiled")
+        if self._fails(step.again(contextlib.nullcontext())):
+            return (findings.explained(blank, "unwatched" if self._fails(step.again(eagerly())) else "compiled"),)
+        if self._passes_unproven():
+            return ()
+        return (findings.explained(blank, "window" if self._earlier_calls else "once"),)
 
     def _agreed(self, obstacle: str | None) -> str | None:
         return self._ranks.best(obstacle is not None, obstacle)[0]
 
     def _blocked(self, blank: Finding, obstacle: str) -> Outcome:
-        # With no replay to tell, a -Inf in a buffer or a result is taken for the mask that it nearly always is.
-        masks = self._step.verdict is Verdict.DOUBT and not any(any(bad.counts[:2]) for bad in self._step.bad)
-        if self._step.error or not self._ranks.most(not masks):
+        if self._step.error or self._passes_unproven(masks_too=True):
             return Outcome()
         return Outcome((findings.explained(blank, "obstacle", obstacle),), replayable=False)
+
+    def _passes_unproven(self, *, masks_too: bool = False) -> bool:
+        """With no replay to tell, a -Inf is nearly always a mask, and a Python number often the program's own word."""
+        step = self._step
+        suspects = [bad for bad in step.bad if not masks_too or any(bad.counts[:2])]
+        if self._ranks.most(step.verdict is not Verdict.DOUBT or not all(map(self._is_number, suspects))):
+            return False
+        step.undecided = suspects[0].name if suspects else None
+        return True
 
 
 def worth(finding: Finding, has_bad: bool) -> int:

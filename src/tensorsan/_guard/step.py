@@ -45,6 +45,8 @@ class Step:
         """The number of backward passes at the last look."""
         self.mid_update = False
         """Whether the fault came when an optimizer that calls a closure again and again had moved the weights."""
+        self.undecided: str | None = None
+        """A number in the result that is let pass, although no replay could show it to be deliberate."""
         self.batch = obstacles.batch_of(function, args, kwargs)
         self.buffers, self.generators = buffers, generators
         self.random = RandomState(generators)

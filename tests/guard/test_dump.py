@@ -81,10 +81,12 @@ def test_any_batch_is_saved_without_a_class_of_ours(tmp_path):
 
     tensors = [torch.ones(1).as_subclass(Scores), torch.nn.Parameter(torch.ones(1)), torch.eye(2).to_sparse()]
     others = [np.ones(1), np.float32(1), np.array(["a"]), b"", b"a", 1j, torch.half, torch.strided, ts.Mode.OFF, Run()]
+    others += [2**2039 - 1, 2**2039, -(2**2039) - 1, [None] * 10_000 + [[2**3000, 0.5]]]
     others += [torch.ones(1).to_mkldnn(), np.ones(1, np.longdouble), np.ones(1, ">i8"), list(range(20_000))]
     failure(ts.guard(dump=tmp_path)(lambda x, rest: x.log()), -torch.ones(1), tensors + others)
     batch = list(torch.load(tmp_path / "step-000000" / "batch.pt").values())
     assert batch[3].to_dense().equal(torch.eye(2)) and batch[-2].tolist() == [1] and batch[-1] == others[-1]
+    assert batch[-8:-6] == [2**2039 - 1, hex(2**2039)] and batch[-5][-1] == [hex(2**3000), 0.5]
     files = list(tmp_path.glob("*/*.pt"))
     assert len(files) == 3
     for file in files:

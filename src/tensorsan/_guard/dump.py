@@ -19,6 +19,7 @@ from tensorsan._report import Finding, Values
 
 _COLLECTIVES = "c10d", "c10d_functional"
 _PLAIN = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout}
+_MOST_BITS = 255 * 8 - 1
 _SCRIPT = """\
 from pathlib import Path
 
@@ -110,7 +111,7 @@ def _listed(item: Any) -> Any:
     return item.tolist() if isinstance(item, np.ndarray) else item
 
 
-def _storable(item: Any) -> Any:
+def _storable(item: Any, lists_deep: int = 4) -> Any:
     """Only what `torch.load` takes with `weights_only`. A copy, since a view would bring its whole storage."""
     if isinstance(item, np.ndarray | np.generic) and item.dtype.char in NUMPY_CODES:
         return from_numpy(item)
@@ -120,8 +121,10 @@ def _storable(item: Any) -> Any:
         return item.to_dense() if item.is_mkldnn else item.detach().clone()
     if type(item) is bytes:
         return item or bytearray()  # the loader refuses the way in which empty bytes are pickled
+    if type(item) is int and item.bit_length() > _MOST_BITS:
+        return hex(item)  # the loader takes none longer
     if type(item) in _PLAIN:
         return item
-    if isinstance(item, list | tuple) and _PLAIN.issuperset(map(type, item)):  # too long to have been opened
-        return list(item)
+    if isinstance(item, list | tuple) and lists_deep:  # too long to have been opened
+        return [_storable(each, lists_deep - 1) for each in item]
     return None if isinstance(item, torch.Generator) else f"<{type(item).__name__}>"

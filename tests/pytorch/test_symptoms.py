@@ -220,6 +220,29 @@ def test_a_bad_checkpoint_is_caught_before_it_is_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+SAVES = {
+    "scripted": (torch.jit.script, torch.jit.save),
+    "traced": (lambda model: torch.jit.trace(model, torch.ones(2)), torch.jit.save),
+    "exported": (lambda model: torch.export.export(model, (torch.ones(2),)), lambda *args: torch.export.save(*args)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize(("convert", "write"), SAVES.values(), ids=SAVES)
+def test_a_bad_model_is_caught_before_it_is_written(convert, write, tmp_path):
+    model = nn.Linear(2, 2)
+    converted = convert(model)
+    with clean():
+        model.bias.detach().fill_(1).sqrt_()
+        write(converted, io.BytesIO())
+    for target in io.BytesIO(), tmp_path / "model.pt2":
+        with pytest.raises(ts.NumericsError, match="saved"), ts.trace():
+            model.bias.detach().fill_(-1).sqrt_()
+            write(converted, target)
+    assert not list(tmp_path.iterdir())
+
+
 NORMS = {
     "layer": lambda x: F.layer_norm(x, (64,)),  # origin
     "group": lambda x: F.group_norm(x, 1),  # origin

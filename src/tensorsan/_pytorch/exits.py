@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from tensorsan._pytorch.patches import Watch
     from tensorsan._pytorch.tracer import Tracer
 
-_SAVED = "in a tensor that is saved"
 _SHARED = "its memory was shared from here on, and code outside PyTorch wrote it some time later"
 
 
@@ -51,7 +51,7 @@ def listed(tracer: Tracer, frame: FrameType, tensor: Tensor) -> Watch:
 
 
 def pickled(tracer: Tracer, frame: FrameType, tensor: Tensor, *args: Any) -> Watch:
-    _export(tracer, frame, [tensor], _SAVED)
+    _save(tracer, frame, [tensor])
     yield
 
 
@@ -62,7 +62,18 @@ def serialized(tracer: Tracer, frame: FrameType, *args: Any, **kwargs: Any) -> W
     """
     given = frame.f_locals.get("tensors")
     if isinstance(given, dict):
-        _export(tracer, frame, [tensor for tensor in given.values() if isinstance(tensor, Tensor)], _SAVED)
+        _save(tracer, frame, given.values())
+    yield
+
+
+def script_saved(tracer: Tracer, frame: FrameType, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Watch:
+    _save(tracer, frame, (*module.parameters(), *module.buffers()))
+    yield
+
+
+def program_saved(tracer: Tracer, frame: FrameType, ep: Any, *args: Any, **kwargs: Any) -> Watch:
+    """`ep` is PyTorch's name for the exported program."""
+    _save(tracer, frame, (*ep.state_dict.values(), *ep.constants.values()))
     yield
 
 
@@ -105,6 +116,10 @@ def _read(tracer: Tracer, frame: FrameType, tensor: Tensor, how: str) -> None:
             at = recorder.whereabouts.of(frame)
             for value in fresh_values(recorder, [tensor], at):
                 recorder.judge.read(value, how, *at, _answer(tensor) if value.flags else None)
+
+
+def _save(tracer: Tracer, frame: FrameType, items: Iterable[object]) -> None:
+    _export(tracer, frame, [item for item in items if isinstance(item, Tensor)], "in a tensor that is saved")
 
 
 def _export(tracer: Tracer, frame: FrameType, tensors: list[Tensor], how: str) -> None:

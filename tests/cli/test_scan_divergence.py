@@ -2,8 +2,10 @@
 
 from math import nan
 
+import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import tensorsan as ts
 from commands import TENSORSAN, call
@@ -13,12 +15,12 @@ LETTERS = {"clean": ".", "diverging": "d", "findings": "N"}
 
 def save_run(folder, magnitudes, name="head.weight", file="model.npz", shape=(2, 2)):
     for step, magnitude in enumerate(magnitudes, 1):
-        (checkpoint := folder / f"checkpoint-{step}").mkdir()
-        np.savez(checkpoint / file, **{name: np.full(shape, magnitude, np.float32), "body.weight": np.eye(2) / 100})
+        (path := folder / f"checkpoint-{step}" / file).parent.mkdir(parents=True, exist_ok=True)
+        np.savez(path, **{name: np.full(shape, magnitude, np.float32), "body.weight": np.eye(2) / 100})
 
 
-def verdicts(folder):
-    return "".join(LETTERS[each.verdict] for each in ts.scan(folder).scan.checkpoints)
+def verdicts(folder, **options):
+    return "".join(LETTERS[each.verdict] for each in ts.scan(folder, **options).scan.checkpoints)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +43,7 @@ def test_verdicts(tmp_path, magnitudes, expected):
     assert verdicts(tmp_path) == expected
 
 
-@pytest.mark.parametrize("name", ["lm_head.weight", "params.Dense_0.kernel", "params/embed/embedding"])
+@pytest.mark.parametrize("name", ["lm_head.weight", "params.Dense_0.kernel", "params/embed/embedding", "d/kernel:0"])
 def test_what_is_a_weight(tmp_path, name):
     save_run(tmp_path, [1, 1e9], name)
     assert verdicts(tmp_path) == ".d"
@@ -52,13 +54,46 @@ def test_what_is_a_weight(tmp_path, name):
     [
         {"name": "state.0.exp_avg_sq"},
         {"name": "opt_state.0.nu.Dense_0.kernel"},
+        {"name": "opt.0.nu.Dense_0.kernel"},
+        {"name": "fisher.head.weight"},
         {"file": "optimizer.npz"},
+        {"file": "optimizer/shard.npz"},
         {"name": "attn.mask"},
         {"name": "loss.pos_weight", "shape": (2,)},
     ],
 )
 def test_what_may_be_huge(tmp_path, tensor):
     save_run(tmp_path, [1, 1e9], **tensor)
+    assert verdicts(tmp_path) == ".."
+
+
+def test_a_file_may_hold_the_model_and_its_optimizer(tmp_path):
+    save_run(tmp_path, [1, 1e9], file="model_optim_rng.npz")
+    assert verdicts(tmp_path) == ".d"
+
+
+def test_a_large_weight_that_is_new_has_not_risen(tmp_path):
+    save_run(tmp_path, [2000] * 3)
+    save_run(tmp_path, [0], "lora_B.weight")
+    assert verdicts(tmp_path) == "..."
+
+
+def test_a_large_weight_does_not_hide_the_rise_of_another(tmp_path):
+    save_run(tmp_path, [790] * 3, "shared.weight", "embeddings.npz")
+    save_run(tmp_path, [1, 2, 3000])
+    assert verdicts(tmp_path) == "..d"
+
+
+@pytest.mark.parametrize("mask", [-1e9, -np.inf])
+def test_an_allowed_weight_neither_diverges_nor_hides_one_that_does(tmp_path, mask):
+    save_run(tmp_path, [mask] * 3, "mask.weight", "mask.npz")
+    save_run(tmp_path, [1, 2, 3000])
+    assert verdicts(tmp_path, allow="mask") == "..d"
+
+
+def test_scaled_codes_are_no_magnitudes(tmp_path):
+    for step, weight in enumerate([np.ones((2, 2), "f4"), np.full((2, 2), 57344, ml_dtypes.float8_e5m2)]):
+        save_file({"head.weight": weight}, tmp_path / f"step-{step}.safetensors")
     assert verdicts(tmp_path) == ".."
 
 

@@ -9,12 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from tensorsan._files.patterns import Patterns
 from tensorsan._files.series import Member
 from tensorsan._report import StoredTensor
 
 # Masks, running statistics, counters and an optimizer's moments may be huge in a healthy run.
-_WEIGHT = re.compile(r"(weight|kernel|embedding)([./]value)?$")
+_WEIGHT = re.compile(r"(weight|kernel|embeddings?)([./]value|:0)?$")
 _OF_AN_OPTIMIZER = re.compile(r"(?<![a-z])(optim(izer)?s?|opt_state)(?![a-z])")
+_STATISTIC = re.compile(r"(^|[./])(opt|exp_avg_sq|nu|fisher)[./]")
+# A narrower format holds codes, which a scale stretches over all of its range.
+_UNSCALED = ("float16", "bfloat16", "float32", "float64")
 # Training takes weights from near 0 to about here, which is no divergence.
 _ORDINARY = 10.0
 _BEYOND_ANY_MODEL = 1e5
@@ -22,50 +26,76 @@ _FACTOR, _FACTOR_BEFORE_A_NAN, _FACTOR_A_CHECKPOINT = 100, 10, 2
 
 
 class _Peak(NamedTuple):
-    """The largest weight of one step. It is infinite if any is not finite."""
+    """The largest magnitude in one weight at one step. It is infinite if any weight of that step is not finite."""
 
     magnitude: float
-    name: str
-    members: list[Member]
+    position: int
 
     @property
     def level(self) -> float:
         return max(self.magnitude, _ORDINARY)
 
 
-def diverging(run: list[Member], rows: Sequence[StoredTensor]) -> Iterator[tuple[Member, str]]:
-    """Yield each such checkpoint, with the sign."""
-    for base, *risen in _rises(_peaks(run, rows)):
-        finite = [peak for peak in risen if peak.magnitude < math.inf]
-        top = max(peak.level for peak in (base, *finite))
-        factor = _FACTOR if len(finite) == len(risen) else _FACTOR_BEFORE_A_NAN
-        since = f", from {base.magnitude:.3g} at step {base.members[0].step:,}"
-        signs = [(base, "")] if _BEYOND_ANY_MODEL < base.magnitude < math.inf else []
-        if top >= base.level * factor or top > _BEYOND_ANY_MODEL:
-            signs += [(peak, since) for peak in finite]
-        for peak, before in signs:
-            yield from ((member, f"{peak.name} reaches {peak.magnitude:.3g}{before}") for member in peak.members)
+def diverging(run: list[Member], rows: Sequence[StoredTensor], allowed: Patterns) -> Iterator[tuple[Member, str]]:
+    """Yield each such checkpoint in order, with the sign.
+
+    Each weight is compared only with itself, since a step may lack a shard, or have a layer that is new.
+    """
+    steps = [list(members) for _, members in groupby(run, key=lambda member: member.step)]
+    signs: dict[int, tuple[float, str]] = {}
+    for name, peaks in _histories(steps, rows, allowed):
+        for peak, base in _runaways(peaks):
+            since = f", from {base.magnitude:.3g} at step {steps[base.position][0].step:,}" if base else ""
+            sign = peak.magnitude, f"{name} reaches {peak.magnitude:.3g}{since}"
+            signs[peak.position] = max(sign, signs.get(peak.position, sign))
+    for position, (_, text) in sorted(signs.items()):
+        yield from ((member, text) for member in steps[position])
 
 
-def _peaks(run: list[Member], rows: Sequence[StoredTensor]) -> Iterator[_Peak]:
-    largest: dict[str, tuple[float, str]] = {}
-    files = {listing.shown for member in run for listing in member.listings if not _is_an_optimizers(listing.shown)}
-    for row in (row for row in rows if row.file in files and _is_weight(row)):
-        found = row.max_abs if row.finite else math.inf, row.name
-        largest[row.file] = max(found, largest.get(row.file, found))
-    for _, group in groupby(run, key=lambda member: member.step):
-        members = list(group)
-        if held := [largest[each.shown] for member in members for each in member.listings if each.shown in largest]:
-            yield _Peak(*max(held), members)
+def _histories(
+    steps: list[list[Member]], rows: Sequence[StoredTensor], allowed: Patterns
+) -> Iterator[tuple[str, list[_Peak]]]:
+    """Those of the weights that are ever large."""
+    positions = {file: at for at, members in enumerate(steps) for member in members for file in _model_files(member)}
+    largest: dict[str, dict[int, float]] = {}
+    broken = set()
+    for row in rows:
+        if row.file in positions and _is_weight(row) and not allowed.match(row.name):
+            history, at = largest.setdefault(row.name, {}), positions[row.file]
+            history[at] = max(row.max_abs, history.get(at, 0.0))
+            if not row.finite:
+                broken.add(at)
+    for name, history in largest.items():
+        if max(history.values()) > _ORDINARY:
+            yield name, [_Peak(math.inf if at in broken else history[at], at) for at in sorted({*history, *broken})]
 
 
 def _is_weight(row: StoredTensor) -> bool:
-    is_matrix = len(row.shape) > 1 and "float" in row.dtype
-    return is_matrix and bool(_WEIGHT.search(row.name)) and not _OF_AN_OPTIMIZER.search(row.name)
+    is_matrix = len(row.shape) > 1 and row.dtype in _UNSCALED
+    if not (is_matrix and _WEIGHT.search(row.name)):
+        return False
+    return not (_OF_AN_OPTIMIZER.search(row.name) or _STATISTIC.search(row.name))
 
 
-def _is_an_optimizers(file: str) -> bool:
-    return bool(_OF_AN_OPTIMIZER.search(os.path.basename(file)))
+def _model_files(member: Member) -> Iterator[str]:
+    """All but the optimizer's own. Megatron's `model_optim_rng.pt` holds both."""
+    for listing in member.listings:
+        folder, name = os.path.dirname(listing.path).removeprefix(member.path), os.path.basename(listing.path)
+        in_its_folder = listing.path != member.path and _OF_AN_OPTIMIZER.search(folder)
+        if not in_its_folder and ("model" in name or not _OF_AN_OPTIMIZER.search(name)):
+            yield listing.shown
+
+
+def _runaways(peaks: Iterable[_Peak]) -> Iterator[tuple[_Peak, _Peak | None]]:
+    """Each with the peak from which it rose, if that is known."""
+    for base, *risen in _rises(peaks):
+        finite = [peak for peak in risen if peak.magnitude < math.inf]
+        top = max(peak.level for peak in (base, *finite))
+        factor = _FACTOR if len(finite) == len(risen) else _FACTOR_BEFORE_A_NAN
+        if _BEYOND_ANY_MODEL < base.magnitude < math.inf:
+            yield base, None
+        if top >= base.level * factor or top > _BEYOND_ANY_MODEL:
+            yield from ((peak, base) for peak in finite)
 
 
 def _rises(peaks: Iterable[_Peak]) -> list[list[_Peak]]:

@@ -111,7 +111,8 @@ class Plan:
             unfinished.add(member.path)
             if not any(listing.unchecked for listing in member.listings):
                 warnings.append(Note(f"it may be unfinished: {sign}", shown(member.path)))
-        diverging = {member.path: sign for member, sign in divergence.diverging(run, rows)}
+        signs = divergence.diverging(run, rows, self._allow)
+        diverging = {member.path: sign for member, sign in signs}
         if first := next(iter(diverging), None):
             warnings.append(Note(f"the weights are diverging: {diverging[first]}", shown(first)))
 

@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+import zlib
 
 import h5py
 import ml_dtypes
@@ -101,6 +102,15 @@ def test_large_hdf5_chunks_are_decoded_in_pieces(tmp_path, monkeypatch, compress
         data[first.byte_offset + first.size - 1] ^= 1
         path.write_bytes(data)
         assert "incorrect data check" in ts.scan(path, include="w").unchecked[0].why
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1] + bytes([data[-1] ^ 1]), lambda data: data[:-4]])
+def test_the_checksum_of_a_large_chunk_that_overhangs_its_array_is_verified(tmp_path, monkeypatch, damage):
+    monkeypatch.setattr(arrays, "LARGE_CHUNK_BYTES", 0)
+    with h5py.File(path := tmp_path / "m", "w") as file:
+        dataset = file.create_dataset("w", (5,), "f4", maxshape=(None,), chunks=(1 << 20,), compression="gzip")
+        dataset.id.write_direct_chunk((0,), damage(zlib.compress(bytes(4 << 20))))
+    assert "damaged" in ts.scan(path).unchecked[0].why
 
 
 def test_hdf5_leads_to_no_other_file(tmp_path):

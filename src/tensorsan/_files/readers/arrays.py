@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorsan import formats
-from tensorsan._files import limits
+from tensorsan._files import errors, limits
 from tensorsan._files.extents import Extent, stored_as, strided
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.regions import Region, decoded
@@ -89,6 +89,29 @@ def boxes(shape: Index, chunk: Index, item: int, read: Callable[[tuple[slice, ..
         slices = tuple(slice(at, at + side) for at, side in zip(origin, sides, strict=True))
         blocks.append((decoded(partial(_bytes_of, read, slices), math.prod(sides) * item), sides, origin))
     return blocks
+
+
+def streamed(decode: Callable[[], Iterator[bytes]], shape: Index, chunk: Index, origin: Index, item: int) -> Block:
+    """A compressed chunk that `decode` yields in pieces."""
+    sides, strides = _inside(shape, chunk, origin), dense_strides(chunk, item)
+    last = sum((side - 1) * stride for side, stride in zip(sides, strides, strict=True))
+    size = math.prod(chunk) * item
+    return decoded(partial(_to_its_end, decode, last, size), size), chunk, origin
+
+
+def _to_its_end(decode: Callable[[], Iterator[bytes]], last: int, size: int) -> Iterator[bytes]:
+    """Nobody asks for what follows the array's last value, at byte `last`, but the checksum comes only after that."""
+    pieces, made = decode(), 0
+    for piece in pieces:
+        made += len(piece)
+        if made <= last:
+            yield piece
+            continue
+        while made <= size and (more := next(pieces, None)) is not None:
+            made += len(more)
+        if made != size:
+            raise errors.damaged(f"a chunk does not decode to its {size:,} bytes")
+        yield piece
 
 
 def origins(shape: Index, box: Sequence[int]) -> Iterator[Index]:

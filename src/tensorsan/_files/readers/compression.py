@@ -12,12 +12,15 @@ from tensorsan._files.regions import BLOCK_BYTES, Region
 
 def inflate(stored: Region, size: int, crc: int | None = None) -> Iterator[bytes]:
     """A zip gives the `crc` apart. Without one, the data has zlib's header and checksum around it."""
-    blocks = _inflated(stored, zlib.decompressobj(zlib.MAX_WBITS if crc is None else -zlib.MAX_WBITS))
+    inflater = zlib.decompressobj(zlib.MAX_WBITS if crc is None else -zlib.MAX_WBITS)
+    blocks = _inflated(stored, inflater)
     made = checksum = 0
     for block in blocks:
         made, checksum = made + len(block), zlib.crc32(block, checksum)
         # Nobody asks for what follows the last block, so the end is checked before that is handed over.
-        if made >= size and (made > size or next(blocks, None) or crc not in (None, checksum)):
+        if made >= size and (
+            made > size or next(blocks, None) or not (inflater.eof if crc is None else crc == checksum)
+        ):
             raise errors.damaged("its compressed data fails its checksum")
         yield block
 

@@ -15,7 +15,7 @@ from tensorsan import formats
 from tensorsan._files import errors, limits
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers import arrays, compression
-from tensorsan._files.regions import Region, decoded, in_memory
+from tensorsan._files.regions import Region, in_memory
 
 h5py = errors.require("h5py", "hdf5")
 
@@ -98,15 +98,17 @@ def _chunks(dataset: Any, region: Region) -> list[arrays.Block]:
     if dataset.file.userblock_size or not dataset.chunks or filters not in ([], [h5py.h5z.FILTER_DEFLATE]):
         return []
     blocks: list[arrays.Block] = []
-    size = math.prod(dataset.chunks) * dataset.dtype.itemsize
-    for origin in arrays.origins(dataset.shape, dataset.chunks):
+    shape, chunk, item = dataset.shape, dataset.chunks, dataset.dtype.itemsize
+    for origin in arrays.origins(shape, chunk):
         stored = dataset.id.get_chunk_info_by_coord(origin)
         if stored.byte_offset is None:
             return []
         data = region.part(stored.byte_offset, stored.size)
         if filters and not stored.filter_mask:
-            data = decoded(partial(compression.inflate, data, size), size)
-        blocks.append((data, dataset.chunks, origin))
+            inflate = partial(compression.inflate, data, math.prod(chunk) * item)
+            blocks.append(arrays.streamed(inflate, shape, chunk, origin, item))
+        else:
+            blocks.append((data, chunk, origin))
     return blocks
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import posixpath
 import re
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from typing import Any
 
 from tensorsan._files import errors
 from tensorsan._files.readers import arrays, compression
-from tensorsan._files.regions import decoded
 from tensorsan._views.piece import Index
 
 # A chunk's offset and length, and a checksum.
@@ -31,7 +29,7 @@ def blocks_of(array: Any, name: str, chunk: Index, item: int, keys: set[str]) ->
             zarr["zarr_format"] == 3 and not _starts_shard(array.kvstore, key)
         ):
             return []
-        blocks.append((decoded(partial(_unzstd, array.kvstore, key), math.prod(chunk) * item), chunk, origin))
+        blocks.append(arrays.streamed(partial(_unzstd, array.kvstore, key), array.shape, chunk, origin, item))
     return blocks
 
 

@@ -1,8 +1,10 @@
 """Every kind of array that needs no framework, and JAX's."""
 
 import array
+import copy
 import ctypes
 import mmap
+import pickle
 import subprocess
 import sys
 import tracemalloc
@@ -96,6 +98,13 @@ def test_a_raw_address():
     swapped = VALUES.byteswap()
     assert_census(ts.View(swapped.ctypes.data, np.float32, VALUES.shape, byteorder=">"), VALUES)
     assert ts.census(ts.View(0, "float32", (0, 3))).size == 0
+
+
+def test_a_view_is_never_parted_from_its_owner():
+    for view in (ts.View(VALUES.ctypes.data, "float32", 60, owner=VALUES), ts.blas.vector(VALUES, 60)):
+        assert copy.copy(view) is copy.deepcopy([view])[0] is view
+        with pytest.raises(TypeError, match="cannot be pickled"):
+            pickle.dumps(view)
 
 
 @pytest.mark.parametrize(

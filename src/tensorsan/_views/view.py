@@ -6,7 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 from tensorsan import formats
 from tensorsan._views.piece import Array, Index
@@ -63,6 +63,16 @@ class View:
 
     def __repr__(self) -> str:
         return repr(self._array)
+
+    def __copy__(self) -> View:
+        return self
+
+    # A copy of the owner would not keep the address alive.
+    def __deepcopy__(self, memo: object) -> View:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a View cannot be pickled, since its address holds only in this process; pickle the array")
 
 
 def as_view(array: Array) -> View:

@@ -12,6 +12,7 @@ import pytest
 import tensorsan as ts
 from jax_source.programs import FAULTS, table
 from tensorsan._jax import claims
+from tensorsan._jax.attributes import Attributes
 
 
 def loss_of(params, x):
@@ -84,8 +85,11 @@ def test_a_step_whose_argument_is_gone_is_not_skipped(tmp_path):
     assert list(np.load(tmp_path / "step-000001/arguments.npz")) == ["x"]
 
 
-def test_state_in_an_attribute_is_checked_and_cannot_be_skipped():
+@pytest.mark.parametrize("slots", [("params",), ("__dict__",)])
+def test_state_in_an_attribute_is_checked_and_cannot_be_skipped(slots):
     class Trainer:
+        __slots__ = slots
+
         @ts.guard(on_fault="skip")
         def step(self, x):
             self.params, loss = STEPS["jitted"](self.params, x)
@@ -115,6 +119,17 @@ def test_an_attribute_s_own_container_is_checked_and_a_list_that_only_grows_is_n
     with pytest.raises(ts.NumericsError, match=r"(?s)NaN in trainer.params\['w'\].*singular_derivative.*in place"):
         step(trainer, POISON)
     assert trainer.params is params
+
+
+def test_data_in_an_attribute_is_not_searched_and_state_of_any_size_is():
+    loop, array = {}, jnp.ones(1)
+    loop["self"] = loop
+    trainer = types.SimpleNamespace(loop=loop, data=[[0] * 1000 for _ in range(100)], state={"layers": [-array]})
+    attributes = Attributes([trainer])
+    assert len(attributes.leaves()) < 11_000
+    assert claims([loop, trainer, array], {})
+    trainer.state["layers"] = [*[None] * 20_000, array]
+    assert [(each.name, each.arrays) for each in attributes.assignments()] == [("state", [array])]
 
 
 def test_a_step_is_jax_s_by_an_attribute_and_not_by_a_batch_that_is_no_pytree():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from tensorsan._checks.jitted import may_be_abnormal
 from tensorsan._errors import TensorsanError
 from tensorsan._jax import private, replay
 from tensorsan._jax.arrays import format_of, value_of
-from tensorsan._jax.attributes import Attributes, flattened, new_arrays
+from tensorsan._jax.attributes import Attributes, flattened, new_arrays, searched
 from tensorsan._jax.dump import save_arguments
 from tensorsan._jax.leaves import floats_in, is_array_type, is_deleted
 from tensorsan._log import log
@@ -34,7 +35,7 @@ _LOST = Note("the step deleted an argument of which there is no copy, so it cann
 
 def claims(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether a JAX array or a jitted function is among these, or among the attributes of one such as `self`."""
-    leaves = flattened((args, kwargs)).leaves
+    leaves = searched((args, kwargs), math.inf).leaves
     return any(map(_is_jaxs, leaves)) or any(map(_is_jaxs, Attributes(leaves).leaves()))
 
 

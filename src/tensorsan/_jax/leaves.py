@@ -45,12 +45,19 @@ class _Leaves(Walk):
 
 
 def _attributes_of(x: object) -> dict[str, Any]:
-    """In its dict or its slots. Those of a jitted function or a Python module are none of the program's data."""
+    """Those of a jitted function or a Python module are none of the program's data."""
     if inspect.isroutine(x) or inspect.ismodule(x):
         return {}
-    slots = (member for kind in type(x).__mro__ if "__slots__" in vars(kind) for member in vars(kind).values())
-    names = (slot.__name__ for slot in slots if inspect.ismemberdescriptor(slot))
-    return {**getattr(x, "__dict__", {}), **{name: getattr(x, name, None) for name in names}}
+    return stored_in(x)
+
+
+def stored_in(x: object) -> dict[str, Any]:
+    return {**getattr(x, "__dict__", {}), **{name: getattr(x, name, None) for name in slots_of(type(x))}}
+
+
+def slots_of(kind: type) -> list[str]:
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member.__name__ for member in members if inspect.ismemberdescriptor(member)]
 
 
 def leaves_in(tree: Any, name: str) -> list[Leaf]:

@@ -39,7 +39,8 @@ def test_ignored():
 
 def pytest_on(source, folder, *options):
     (folder / "test_them.py").write_text(source)
-    done = call(sys.executable, "-m", "pytest", "--strict-markers", *options, cwd=folder)
+    # Without TorchScript too, whose classes then lack the methods that a trace wraps.
+    done = call(sys.executable, "-m", "pytest", "--strict-markers", *options, cwd=folder, PYTORCH_JIT="0")
     return set(re.findall(r"^FAILED test_them.py::test_(\w+)", done.stdout, re.MULTILINE)), done
 
 

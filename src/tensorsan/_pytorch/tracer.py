@@ -225,6 +225,13 @@ def _after_fork() -> None:
         tracer._go_on_in_fork()
 
 
+# With PYTORCH_JIT=0 these classes are empty.
+_SCRIPT_SAVES = [
+    f"{kind}.{method}"
+    for kind in ("ScriptModule", "RecursiveScriptModule")
+    for method in ("save", "save_to_buffer")
+    if hasattr(getattr(torch.jit, kind), method)
+]
 _PATCHES = Patches(
     [
         *(
@@ -238,10 +245,7 @@ _PATCHES = Patches(
                 (("torch", "Tensor.__reduce_ex__"), exits.pickled),
                 (("safetensors.torch", "serialize"), exits.serialized),
                 (("safetensors.torch", "serialize_file"), exits.serialized),
-                (("torch.jit", "ScriptModule.save"), exits.script_saved),
-                (("torch.jit", "ScriptModule.save_to_buffer"), exits.script_saved),
-                (("torch.jit", "RecursiveScriptModule.save"), exits.script_saved),
-                (("torch.jit", "RecursiveScriptModule.save_to_buffer"), exits.script_saved),
+                *((("torch.jit", path), exits.script_saved) for path in _SCRIPT_SAVES),
                 (("torch.export", "save"), exits.program_saved),
                 (("torch", "Tensor.__new__"), _subclass_made),
                 (("torch.jit", "trace"), _unwatched),

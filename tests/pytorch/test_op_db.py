@@ -27,6 +27,8 @@ SAMPLES = None if os.environ.get("TENSORSAN_TEST_ALL_SAMPLES") else 5
 SHARDS = 8
 # PyTorch picks other formulas for these under any dispatch mode.
 LAST_BITS = {"linalg.svdvals", "linalg.eigvalsh", "prod", "masked.prod", "masked_fill", "cumprod"}
+if torch.__version__ < "2.13":
+    LAST_BITS |= {"masked.cumprod", "linalg.vander"}
 # Under any mode their derivative skips its check that the loss does not depend on an eigenvector's phase.
 UNCHECKED_PHASE = {"linalg.eig", "linalg.eigh"}
 UNWRITTEN = {

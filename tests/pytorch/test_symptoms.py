@@ -243,10 +243,17 @@ def test_a_bad_model_is_caught_before_it_is_written(convert, write, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def affine(channels):
+    """cuDNN takes only a batch norm that has a weight and a bias."""
+    return torch.ones(channels), torch.zeros(channels)
+
+
 NORMS = {
     "layer": lambda x: F.layer_norm(x, (64,)),  # origin
     "group": lambda x: F.group_norm(x, 1),  # origin
     "rms": lambda x: F.rms_norm(x, (64,)),  # origin
+    "instance": lambda x: F.instance_norm(x[None]),  # origin
+    "batch": lambda x: F.batch_norm(x.T.contiguous(), None, None, *affine(len(x)), True),  # origin
 }
 
 
@@ -261,6 +268,16 @@ def test_a_variance_that_overflows_inside_a_norm_is_absorbed(norm, dtype):
     with blamed("absorbed_overflow", symptom="absorbed", sync=True) as trace:
         assert not norm(signs * 8e18).any()
     assert not trace.report.warnings
+
+
+def test_a_batch_norm_that_keeps_its_variance_is_judged_by_that():
+    norm, huge = nn.BatchNorm1d(1), torch.tensor([[1e20], [-1e20]])
+    with clean(sync=True) as trace:
+        assert norm.eval()(huge).abs().min() > 9e19
+    assert not trace.report.warnings
+    with ts.trace(on_fault="record", sync=True) as trace:
+        norm.train()(huge)
+    assert [(finding.cause, finding.symptom.kind) for finding in trace.report.findings] == [("overflow", "buffer")]
 
 
 def test_a_huge_operand_that_is_counted_after_its_norm_is_a_warning(device):

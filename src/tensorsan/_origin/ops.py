@@ -69,7 +69,7 @@ class Rule:
     overwrites: bool = False
     """Does not read the tensor that it writes or takes its shape from."""
     takes_variance: bool = False
-    """Sums squares inside, where an overflow ends in a finite result. Its last output is 1 over their root."""
+    """Sums squares inside, where an overflow ends in a finite result. The last of up to three outputs is 1 / root."""
     remote: bool = False
     undefined: bool = False
     """Writes the NaN with which a composite op answers an operand outside its domain."""
@@ -182,6 +182,7 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
     ({"swallows": 1}, "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler"),
     ({"normalises": True}, "_weight_norm_interface _weight_norm_interface_backward"),
     ({"takes_variance": True}, "native_layer_norm native_group_norm _fused_rms_norm"),
+    ({"takes_variance": True}, "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm"),
     ({"negates": True}, "logical_not bitwise_not"),
     (
         {"validates": True},

@@ -104,7 +104,7 @@ class Recorder:
     def conclude(self, plan: Plan, event: Event, operands: Sequence[Any], args: Any, kwargs: Any, result: Any) -> None:
         """Record an op that has run."""
         fresh, written = self._outputs(plan, event, args, kwargs, result)
-        if not (plan.concludes and roles.conclude(self, plan, event, operands, fresh or written, result)):
+        if not (plan.concludes and roles.conclude(self, plan, event, operands, fresh, written, result)):
             self.finish(plan, event, operands, fresh, written)
         self.tape.poll()
 

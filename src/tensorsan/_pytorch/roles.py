@@ -41,13 +41,20 @@ def prepare(recorder: Recorder, plan: Plan, event: Event, operands: Sequence[Any
 
 
 def conclude(
-    recorder: Recorder, plan: Plan, event: Event, operands: Sequence[Any], outputs: Sequence[Tensor], result: Any
+    recorder: Recorder,
+    plan: Plan,
+    event: Event,
+    operands: Sequence[Any],
+    fresh: Sequence[Tensor],
+    written: Sequence[Tensor],
+    result: Any,
 ) -> bool:
     """Runs after the op. Returns whether nothing is left to record."""
+    outputs = fresh or written
     if plan.copies and outputs[0].dtype in FORMATS:
         return False
     if plan.rule.takes_variance:
-        _normalised(recorder, event, result[-1])
+        _normalised(recorder, event, result[:3][-1], keeps_variance=bool(written))
         return False
     role = plan.rule.role
     if role is Role.READ:
@@ -88,13 +95,14 @@ def _read(recorder: Recorder, event: Event, tensor: Tensor, number: Any) -> None
     recorder.judge.read(value, "read as a Python number", event.place, event.when, answer)
 
 
-def _normalised(recorder: Recorder, event: Event, reciprocals: Any) -> None:
+def _normalised(recorder: Recorder, event: Event, reciprocals: Any, *, keeps_variance: bool) -> None:
     """Look at a norm's scratch if its operand is known to be huge. A GPU has seldom counted that yet."""
     if recorder.options.sync:
         recorder.tape.settle()
     operand = event.inputs[0]
     if operand.finite and operand.max_abs * operand.size**0.5 > ROOT_OF_THE_LIMIT:
-        for part in recorder.storages.parts(reciprocals):
+        # A running variance shows its overflow itself.
+        for part in () if keeps_variance else recorder.storages.parts(reciprocals):
             value = Value(recorder.owner, FORMATS[part.dtype], part.shape, part.numel(), event.basis)
             recorder.counter.count(value, part)
             recorder.tape.settle()

@@ -156,6 +156,7 @@ def test_a_result_that_cannot_be_compared_is_named():
     assert "the Normal in the result was not compared" in plain_text(report)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its CPU draws other numbers in float16 than in float32")
 def test_a_model_that_samples_draws_the_same_numbers_in_every_run():
     model, state = between_layers(lambda x: x + torch.randn_like(x)), torch.get_rng_state()
     assert right(ts.headroom(model, [(X,)])).verdict == "clean"

@@ -262,7 +262,7 @@ NORMS = {
 def test_a_variance_that_overflows_inside_a_norm_is_absorbed(norm, dtype):
     signs = torch.tensor([[1.0, -1.0] * 32], dtype=dtype)
     with clean(sync=True) as trace:
-        assert norm(signs.expand(64, 64) * 1e18).abs().min() > 0.9
+        assert norm(signs.expand(64, 64) * 1e16).abs().min() > 0.9
     assert not trace.report.warnings
     # No square overflows, only their sum.
     with blamed("absorbed_overflow", symptom="absorbed", sync=True) as trace:

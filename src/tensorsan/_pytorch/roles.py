@@ -100,7 +100,8 @@ def _normalised(recorder: Recorder, event: Event, reciprocals: Any, *, keeps_var
     if recorder.options.sync:
         recorder.tape.settle()
     operand = event.inputs[0]
-    if operand.finite and operand.max_abs * operand.size**0.5 > ROOT_OF_THE_LIMIT:
+    # A kernel that merges partial variances may multiply a square by two counts.
+    if operand.finite and operand.max_abs * operand.size > ROOT_OF_THE_LIMIT:
         # A running variance shows its overflow itself.
         for part in () if keeps_variance else recorder.storages.parts(reciprocals):
             value = Value(recorder.owner, FORMATS[part.dtype], part.shape, part.numel(), event.basis)

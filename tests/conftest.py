@@ -6,6 +6,7 @@ insists.
 
 import functools
 import gc
+import os
 import shutil
 from pathlib import Path
 
@@ -19,6 +20,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # JAX would take three quarters of the GPU's memory from the other tests.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU; deselected without --gpu or --gpu-only")
     config.addinivalue_line("markers", "chromium: needs chromium on PATH; skipped without it, unless --chromium")
 

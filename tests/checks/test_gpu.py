@@ -1,6 +1,5 @@
 """What only a real GPU can show: streams, other libraries' arrays, and sizes past 32 bits."""
 
-import os
 import subprocess
 import sys
 
@@ -107,9 +106,6 @@ def test_the_portable_backend_refuses_a_graph_that_it_could_not_judge(monkeypatc
 
 
 def test_doctor_finds_the_kernel():
-    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    done = subprocess.run(
-        [sys.executable, "-m", "tensorsan", "doctor"], capture_output=True, text=True, env=environment
-    )
+    done = subprocess.run([sys.executable, "-m", "tensorsan", "doctor"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("CUDA kernel; self-test passed") >= 3, done.stdout

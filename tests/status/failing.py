@@ -136,14 +136,12 @@ def _write_far_away():
 
 
 def jax_out_of_memory():
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     import jax.numpy as jnp
 
     jnp.ones((1 << 19, 1 << 19)).block_until_ready()
 
 
 def jax_illegal_address():
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     import jax.numpy as jnp
 
     x = jnp.ones(3).block_until_ready()

@@ -1,8 +1,9 @@
 """The census and `ts.check` on the CPU, beside the read ceiling and the checks that people write by hand.
 
-Usage: python benchmarks/census_cpu.py
+Usage: python benchmarks/census_cpu.py [--rounds 3]
 """
 
+import argparse
 import ctypes
 import os
 import statistics
@@ -68,22 +69,30 @@ def normals(name, count):
     return (np.random.default_rng(0).standard_normal(count) * 4).astype(getattr(ml_dtypes, name, name))
 
 
-def bandwidth():
+def in_turns(works, rounds, number=1):
+    """The median seconds of each. They take turns, since a shared machine's speed drifts."""
+    return np.median([[seconds(work, 1, number) for work in works] for _ in range(rounds)], axis=0)
+
+
+def bandwidth(rounds):
     reader, memory, cores = compile_reader(), np.empty(BYTES, np.uint8), cpu.thread_limit()
-    print(f"\n{BYTES >> 20} MiB, GB/s{'one core':>16}{'ceiling':>15}{f'{cores} cores':>10}{'ceiling':>16}   peers")
+    columns = f"{'ceiling':>9}{'census':>14}{'check':>14}"
+    print(f"\n{'':20}{'one core':^37}{f'{cores} cores':^37}\n{f'{BYTES >> 20} MiB, GB/s':<20}{columns * 2}   peers")
     for name in FORMATS:
         piece = normals(name, 1 << 18)
         array = memory.view(piece.dtype)
         array.reshape(-1, piece.size)[:] = piece
+        # A check of integers reads nothing.
+        ours = [partial(call, array) for call in ([ts.census] if "int" in name else [ts.census, ts.check])]
         row = f"{name:<20}"
-        for threads, rounds in ((1, 3), (cores, 12)):
+        for threads, turns in ((1, rounds), (cores, 4 * rounds)):
             cpu.limit_threads(threads)
-            # In turns, since a shared machine's bandwidth drifts. The ceiling gets its best distance of prefetch.
-            works = [partial(ts.census, array)]
-            works += [partial(reader, memory.ctypes.data, BYTES, threads, ahead) for ahead in (0, 2048, 4096)]
-            count, *reads = np.median([[seconds(work, 1) for work in works] for _ in range(rounds)], axis=0)
-            read = min(reads)
-            row += f"{BYTES / count / 1e9:10.1f}{BYTES / read / 1e9:9.1f} ({read / count:4.0%})"
+            # The ceiling gets its best distance of prefetch.
+            reads = [partial(reader, memory.ctypes.data, BYTES, threads, ahead) for ahead in (0, 1024, 2048, 4096)]
+            times = in_turns(ours + reads, turns)
+            read = min(times[len(ours) :])
+            shares = "".join(f"{BYTES / own / 1e9:7.1f} ({read / own:4.0%})" for own in times[: len(ours)])
+            row += f"{BYTES / read / 1e9:9.1f}{shares:<28}"
         print(row + (peers(array[: array.size // 8]) if name in PEERS_FORMATS else ""))
 
 
@@ -95,16 +104,15 @@ def peers(array):
     return f"{text}, torch.isfinite {array.nbytes / seconds(lambda: tensor.isfinite().all(), 2) / 1e9:.1f}"
 
 
-def against_numpy():
+def against_numpy(rounds):
     sizes = [100_000, 1_000_000, 10_000_000]
     print(f"\nts.check / np.isfinite(x).all(), us{sizes[0]:>9,}" + "".join(f"{size:>20,}" for size in sizes[1:]))
     for name in ("float64", "float32", "float16", "bfloat16", "complex64", "complex128"):
         row = f"{name:<24}"
         for size in sizes:
             x, number = np.resize(normals(name, sizes[0]), size), max(2_000_000 // size, 1)
-            ours, theirs = (
-                seconds(work, 5, number) * 1e6 for work in (lambda x=x: ts.check(x), lambda x=x: np.isfinite(x).all())
-            )
+            works = [lambda x=x: ts.check(x), lambda x=x: np.isfinite(x).all()]
+            ours, theirs = in_turns(works, 4 * rounds, number) * 1e6
             row += f"{f'{ours:.1f} / {theirs:.1f}':>20}"
         print(row)
 
@@ -136,8 +144,11 @@ def imports():
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds = parser.parse_args().rounds
     print(f"{cpu.instruction_sets()[0]}, NumPy {np.__version__}, PyTorch {torch.__version__}")
-    bandwidth()
-    against_numpy()
+    bandwidth(rounds)
+    against_numpy(rounds)
     small()
     imports()

@@ -20,8 +20,10 @@ constexpr int kUnroll = 4;
 constexpr u64 kStepBytes = kUnroll * kVectorBytes;
 // Counters are as wide as the values, so a block ends before one of 8 bits can wrap.
 constexpr u64 kBlockBytes = 60 * kStepBytes;
-// The best distances on a Xeon with AVX-512, and on an EPYC without.
-constexpr u64 kPrefetchBytes = kVectorBytes == 64 ? 4096 : 2048;
+// The best distances on a Xeon with AVX-512, and on an EPYC without. There, reaching too far costs up to a fifth
+// of the speed, and sooner in the lighter loop.
+constexpr u64 kCountPrefetchBytes = kVectorBytes == 64 ? 4096 : 1024;
+constexpr u64 kVerdictPrefetchBytes = kVectorBytes == 64 ? 4096 : 512;
 
 typedef u64 Wide __attribute__((vector_size(kVectorBytes)));
 
@@ -96,9 +98,9 @@ class Kernel {
         return value;
     }
 
-    static void prefetch(const u8* step) {
+    static void prefetch(const u8* step, u64 ahead) {
         for (u64 line = 0; line < kStepBytes; line += 64)
-            __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(step) + line + kPrefetchBytes));
+            __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(step) + line + ahead));
     }
 
     static u64 total(Wide sums) {
@@ -163,7 +165,7 @@ class Kernel {
     bool holds_bad(const u8* data, u64 bytes) const {
         Vector signs{};
         for (u64 step = 0; step < bytes; step += kStepBytes) {
-            prefetch(data + step);
+            prefetch(data + step, kVerdictPrefetchBytes);
 #pragma GCC unroll 4
             for (int i = 0; i < kUnroll; ++i) signs |= max_ - magnitude(load(data + step + i * kVectorBytes));
         }
@@ -174,7 +176,7 @@ class Kernel {
     Block scan(const u8* data, u64 bytes) const {
         Block block;
         for (u64 step = 0; step < bytes; step += kStepBytes) {
-            prefetch(data + step);
+            prefetch(data + step, kCountPrefetchBytes);
             Vector finite[kUnroll];
 #pragma GCC unroll 4
             for (int i = 0; i < kUnroll; ++i) finite[i] = count<thorough>(load(data + step + i * kVectorBytes), block);

@@ -59,9 +59,12 @@ def time_checks():
     names |= {"success": success, "pair": (success, 4096)}
     statements = ["check(pair)", "check(success)", "check(0, 'cublas', message='gemm')", "errcheck(0, None, ())"]
     print("| call | ns |\n| --- | --- |")
-    for statement in [*statements, "by_hand(pair)", "nothing(pair)"]:
-        best = min(timeit.repeat(statement, globals=names, timer=time.process_time, number=200_000, repeat=7))
-        print(f"| `{statement}` | {best / 200_000 * 1e9:.0f} |")
+    statements += ["by_hand(pair)", "nothing(pair)"]
+    timers = [timeit.Timer(statement, globals=names, timer=time.process_time) for statement in statements]
+    # In turns, since a shared machine's speed drifts.
+    rounds = [[timer.timeit(50_000) / 50_000 for timer in timers] for _ in range(100)]
+    for statement, *seconds in zip(statements, *rounds, strict=True):
+        print(f"| `{statement}` | {min(seconds) * 1e9:.0f} |")
 
 
 def write_log(path, templates, megabytes):

@@ -110,11 +110,15 @@ def test_headroom_writes_a_flan_t5_that_works(encoder, tmp_path):
     report = ts.headroom(encoder, [tokens(FLAN, text) for text in GIVEN], write=mixed)
     assert report.findings[0].origin.node == "/encoder/block.1/layer.0/layer_norm/Pow"
     assert (report.headroom.held_out, report.headroom.error < 0.01) == (5, True)
+    # docs/benchmarks.md takes its figures from what this prints.
+    print(report)
     session = ort.InferenceSession(encoder)
     for feed in (*(tokens(FLAN, text) for text in OTHERS), tokens(FLAN, *OTHERS)):
         strict, outputs = strictly(mixed, feed)
         assert strict.verdict == "clean"
-        assert distance(outputs["hidden"], session.run(None, feed)[0]) < 0.01
+        error = distance(outputs["hidden"], session.run(None, feed)[0])
+        print(f"error on other sentences: {error:.2%}")
+        assert error < 0.01
     onnx.checker.check_model(mixed, full_check=True)
     graph = onnx.load(mixed).graph
     read = {name for node in graph.node if node.op_type == "MatMul" for name in node.input}

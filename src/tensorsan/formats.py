@@ -173,6 +173,7 @@ _TABLES = (
     complex128          same              Complex=5             -            COMPLEX128=15
     complex64           same              Complex=5             C64          COMPLEX64=14
     complex32           same              Complex=5             -            -
+    bcomplex32          same              -                     -            -
     int64               same              Int=0                 I64          INT64=7
     int32               same              Int=0                 I32          INT32=6
     int16               same              Int=0                 I16          INT16=5

@@ -53,10 +53,18 @@ def test_names_and_codes_lead_back(library):
 def test_torch_and_safetensors_agree():
     stored = dict(counterparts("safetensors"))
     for format, name in counterparts("torch"):
+        if name == "bcomplex32" and torch.__version__ < "2.14":
+            continue
         assert formats.get(getattr(torch, name)) is format
         if format in stored and format.bits >= 8:
             file = safetensors.torch.save({"x": torch.empty(2, dtype=getattr(torch, name))})
             assert f'"dtype":"{stored[format]}"'.encode() in file
+
+
+def test_every_float_dtype_of_torch_is_a_format():
+    dtypes = {each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+    floats = {dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
+    assert floats == {getattr(torch, formats.get(dtype).name_in("torch")) for dtype in floats} != set()
 
 
 def test_cuda_agrees():

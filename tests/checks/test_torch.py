@@ -114,6 +114,28 @@ def test_tensors_without_data_say_so():
         assert "holds no data" in ts.describe(tensor)
 
 
+@pytest.mark.parametrize("defer", [False, True])
+@pytest.mark.parametrize(
+    ("part", "needs"),
+    [
+        (lambda x: x, 96),
+        (lambda x: x[1:3], 72),
+        (lambda x: x.T, 96),
+        (lambda x: x[1:, :5:2], 92),
+        (lambda x: x[2, 1].expand(1000), 56),
+    ],
+)
+def test_a_storage_that_was_shrunk_under_a_tensor_is_not_read_past_its_end(device, part, needs, defer):
+    tensor = part(torch.ones(4, 6, device=device))
+    tensor.untyped_storage().resize_(needs)
+    ts.check(tensor, defer=defer)
+    ts.flush()
+    for size in (needs - 1, 4, 0):
+        tensor.untyped_storage().resize_(size)
+        with pytest.raises(ValueError, match=r"cannot check w: .*freed, or shrunk"):
+            ts.check(tensor, "w", defer=defer)
+
+
 def test_a_check_dispatches_no_op_even_to_explain_a_failure():
     class Forbid(TorchDispatchMode):
         def __torch_dispatch__(self, op, *_):

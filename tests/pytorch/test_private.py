@@ -60,9 +60,11 @@ def test_composites_are_told_from_kernels():
 def test_tensors_without_data_have_no_parts():
     freed = torch.ones(4)
     freed.untyped_storage().resize_(0)
+    shrunk = torch.ones(4)
+    shrunk.untyped_storage().resize_(8)
     with torch._subclasses.FakeTensorMode():
         fake = torch.ones(2)
-    for tensor in (freed, fake, torch._efficientzerotensor(2)):
+    for tensor in (freed, shrunk, fake, torch._efficientzerotensor(2)):
         assert private.dense_parts(tensor) == []
     assert private.dense_parts(torch.ones(2, device="meta")) == []
     assert private.dense_parts(torch.eye(2).to_sparse())[0].tolist() == [1, 1]

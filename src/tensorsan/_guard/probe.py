@@ -11,8 +11,10 @@ from torch import Tensor
 
 from tensorsan._census import Counts, census, cpu, cuda
 from tensorsan._guard.private import local_part
+from tensorsan._pytorch.counter import EMPTY
 from tensorsan._pytorch.dtypes import CODES, FORMATS
 from tensorsan._pytorch.private import raw_stream
+from tensorsan._views.torch_memory import is_freed
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 _CODES = {dtype: CODES[format.name] for dtype, format in FORMATS.items()}
@@ -45,7 +47,7 @@ class Probe:
             more, same_gpu = self._described(weights)
             requests, gpu = requests + more, gpu if gpu == same_gpu else None
         if gpu is None or len(requests) > cuda.Queue.capacity:
-            gpu, requests = self._sort_out(_plain([*tensors, *weights]))
+            gpu, requests = self._sort_out(_plain([*tensors, *weights]), len(tensors))
         self._lane = None if gpu is None else self._lanes.get(gpu) or self._open(gpu)
         self.alarm = self._lane[1] if self._lane and not self._known else None
         if gpu is not None and self._lane:
@@ -71,20 +73,25 @@ class Probe:
         except RuntimeError:
             return [], None
         if weights is not self._weights or places != self._places:
-            self._weights, self._places, self._description = weights, places, _on_one_gpu(parts)
+            self._weights, self._places = weights, places
+            self._description = ([], None) if any(map(is_freed, parts)) else _on_one_gpu(parts)
         return self._description
 
-    def _sort_out(self, tensors: Sequence[Tensor]) -> tuple[int | None, list[Any]]:
+    def _sort_out(self, tensors: Sequence[Tensor], first_weight: int) -> tuple[int | None, list[Any]]:
         """Count right away all but the plain tensors of one GPU, and return the requests for those."""
         main, requests = None, list[Any]()
         for place, tensor in enumerate(tensors):
-            request = _requests([tensor])
+            freed = is_freed(tensor)
+            request = [] if freed else _requests([tensor])
             gpu = _gpu_of(tensor) if request else None
             if gpu is not None and main in (None, gpu) and len(requests) < cuda.Queue.capacity:
                 main = gpu
                 requests += request
             elif request and tensor.is_cpu:
                 self._known[place] = cpu.count(*request[0])
+            elif freed and place >= first_weight:
+                # An offloaded weight is back before it is used. A freed gradient is refused, below.
+                self._known[place] = EMPTY
             else:
                 found = census(tensor)
                 self._known[place] = (found.nan, found.posinf, found.neginf, 0, 0, 0, found.max_abs, -found.finite)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tensorsan._guard import private
+from tensorsan._views.torch_memory import is_freed
 
 # Each kind of generator, with how to read its state and how to set it.
 _GENERATORS: dict[type, tuple[Any, Any]] = {
@@ -101,7 +102,9 @@ class BufferCopy:
     def take(self, slots: Sequence[tuple[dict[str, Any], str]]) -> None:
         self._slots = slots
         found = self._found = [table.get(key) for table, key in slots]
-        layout: list[object] = [each is not None and (each.shape, each.dtype, each.get_device()) for each in found]
+        layout: list[object] = [
+            each is not None and not is_freed(each) and (each.shape, each.dtype, each.get_device()) for each in found
+        ]
         if layout != self._layout:
             self._allocate(layout)
         if self._groups:
@@ -114,7 +117,8 @@ class BufferCopy:
             table[key] = buffer
         for places, copies in self._groups:
             for place, copy in zip(places, copies, strict=True):
-                buffer = self._found[place]
+                if is_freed(buffer := self._found[place]):
+                    continue
                 with torch.inference_mode(buffer.is_inference()), torch.no_grad():
                     _put_back(buffer, copy)
 
@@ -122,7 +126,7 @@ class BufferCopy:
         groups: dict[object, tuple[list[int], list[Tensor]]] = {}
         with torch.inference_mode(False), torch.no_grad():
             for place, buffer in enumerate(self._found):
-                if buffer is not None:
+                if layout[place]:
                     places, copies = groups.setdefault(
                         (buffer.dtype, buffer.device, buffer.layout, type(buffer)), ([], [])
                     )

@@ -20,6 +20,7 @@ from tensorsan._guard.look import Bad, Group, Look
 from tensorsan._guard.probe import Probe
 from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.names import dotted, weight_names
+from tensorsan._views.torch_memory import is_freed
 
 # Walking a model costs as much as several looks, so modules that are added later are met with this delay.
 _CALLS_BETWEEN_WALKS = 200
@@ -68,7 +69,7 @@ class Watched:
 
     def buffers(self) -> Group:
         found = [table.get(key) for table, key in self.slots]
-        counts = [buffer is not None and buffer.dtype in FORMATS and not buffer.is_meta for buffer in found]
+        counts = [each is not None and each.dtype in FORMATS and not (each.is_meta or is_freed(each)) for each in found]
         return list(compress(self._buffer_names, counts)), list(compress(found, counts))  # type: ignore[arg-type]
 
     def is_news(self, bad: Bad) -> bool:

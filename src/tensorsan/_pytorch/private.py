@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tensorsan._views.torch_memory import has_memory
+
 _C: Any = torch._C
 _Key = _C.DispatchKey
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -178,14 +180,14 @@ _PLAIN_KEYS: set[int] = set()
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     """The plain tensors that hold a tensor's values: none if it has no data, and None if they are out of reach."""
     if _C._dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS:
-        return [tensor] if _has_memory(tensor) else []
+        return [tensor] if has_memory(tensor, tensor.data_ptr()) else []
     if _C._functorch.is_functorch_wrapped_tensor(tensor):
         return dense_parts(_C._functorch.get_unwrapped(tensor))
     if _C._dispatch_keys(tensor).has(_Key.Python):
         if isinstance(tensor, torch._subclasses.FakeTensor | torch._subclasses.functional_tensor.FunctionalTensor):
             return []
         if not hasattr(tensor, "__tensor_flatten__"):
-            return [tensor] if tensor.layout is torch.strided and _has_memory(tensor) else None
+            return [tensor] if tensor.layout is torch.strided and has_memory(tensor, tensor.data_ptr()) else None
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return [part for item in inner if isinstance(item, torch.Tensor) for part in dense_parts(item) or ()]
     if tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor() or torch._is_functional_tensor(tensor):
@@ -198,14 +200,7 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
         if tensor.is_nested or tensor.layout is not torch.strided:
             return [tensor.values()]
     _PLAIN_KEYS.add(_C._dispatch_keys(tensor).raw_repr())
-    return [tensor] if _has_memory(tensor) else []
-
-
-def _has_memory(tensor: torch.Tensor) -> bool:
-    """A sharded model frees a storage and keeps its tensors; a wrapper has a storage that is no memory."""
-    if not tensor.numel():
-        return True
-    return bool(tensor.data_ptr() and tensor.storage_offset() < tensor.untyped_storage().nbytes())
+    return [tensor] if has_memory(tensor, tensor.data_ptr()) else []
 
 
 def mutated_inputs(compiled_graph: Any) -> list[int]:

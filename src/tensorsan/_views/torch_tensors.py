@@ -13,6 +13,7 @@ from tensorsan._views.foreign import Foreign, Library, Region
 from tensorsan._views.piece import Array, HasKernel, Index, NoDataError, Part, Whole, pieces_of, placed
 from tensorsan._views.stored import Storage, storage
 from tensorsan._views.strided import OnGpu, StridedView, with_lanes
+from tensorsan._views.torch_memory import has_memory
 from tensorsan._views.torch_private import current_stream, inner_tensors, is_fake
 from tensorsan.formats import Format
 
@@ -70,20 +71,22 @@ def adapt(tensor: torch.Tensor, has_kernel: HasKernel) -> Array:
         if not tensor.is_quantized:
             raise TypeError(f"{dtype} is not a number format that tensorsan knows")
         return adapt(tensor.dequantize(), has_kernel)
-    if tensor.is_cuda and has_kernel("cuda") and not _ROCM:
+    on_cpu = tensor.is_cpu
+    # Other devices' tensors may have data and no address.
+    if (on_cpu or tensor.is_cuda) and not has_memory(tensor, address):
+        if type(tensor) not in PLAIN:
+            raise NoDataError(f"this {type(tensor).__name__} holds no data of its own; pass the tensors inside it")
+        raise NoDataError("this tensor holds no data: its storage was freed, or shrunk below what its shape needs")
+    if on_cpu and has_kernel("cpu"):
+        view = StridedView(address, stored, shape, strides, tensor)
+    elif tensor.is_cuda and has_kernel("cuda") and not _ROCM:
         gpu = tensor.get_device()
         view = StridedView(address, stored, shape, strides, tensor, gpu, current_stream(gpu))
-    elif tensor.is_cpu and has_kernel("cpu"):
-        view = StridedView(address, stored, shape, strides, tensor)
     elif tensor.is_meta:
         raise NoDataError("a meta tensor holds no data")
     else:
         values = (*shape[:-1], 2 * (shape[-1] if shape else 1)) if dtype is _PAIRS else shape
         return Foreign(tensor, _LIBRARY, stored.format, values, tensor.device.type)
-    if _is_freed(tensor, address) and all(shape):
-        if type(tensor) not in PLAIN:
-            raise NoDataError(f"this {type(tensor).__name__} holds no data of its own; pass the tensors inside it")
-        raise NoDataError("this tensor holds no data: its storage is empty or was freed")
     if dtype is not _PAIRS:
         return view
     view.strides = tuple(8 * stride for stride in strides)
@@ -98,15 +101,10 @@ def plain_on_gpu(tensor: torch.Tensor) -> OnGpu | None:
         return None
     dtype = tensor.dtype
     stored = _storage(dtype, tensor.is_neg(), dtype.is_complex and tensor.is_conj())
-    if stored is None or stored.packed or _ROCM or not tensor.is_cuda or _is_freed(tensor, address):
+    if stored is None or stored.packed or _ROCM or not tensor.is_cuda or not has_memory(tensor, address):
         return None
     gpu = tensor.get_device()
     return address, stored, shape, strides, gpu, current_stream(gpu)
-
-
-def _is_freed(tensor: torch.Tensor, address: int) -> bool:
-    """FSDP frees a parameter's storage and keeps its shape."""
-    return not address or (tensor.storage_offset() > 0 and not tensor.untyped_storage().data_ptr())
 
 
 @cache

@@ -1,5 +1,5 @@
 """Warm-up carries the learning rate past the stability limit, the weights grow geometrically for dozens of finite
-steps, and the loss overflows at step 179.
+steps, and the loss overflows near step 180.
 """
 
 import torch

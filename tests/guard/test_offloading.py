@@ -63,13 +63,43 @@ def test_a_buffer_that_the_bad_step_frees_is_not_written_back(device):
     assert failure(step, torch.zeros(4, device=device)).findings[0].cause == "division_by_zero"
 
 
-def test_a_freed_gradient_is_refused_and_not_taken_for_clean(device):
-    model = nn.Linear(4, 1).to(device)
+@each_remainder
+@pytest.mark.parametrize("kind", ["gradient", "result"])
+def test_a_freed_gradient_or_result_is_refused_and_not_taken_for_clean(device, kind, start, kept):
+    model = nn.Linear(SIZE - start, 1, bias=False).to(device)
 
-    @ts.guard(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    @ts.guard(model)
+    def step(x):
+        lost = torch.ones(1, SIZE, device=device)[:, start:]
+        if kind == "gradient":
+            model(x).sum().backward()
+            model.weight.grad = lost
+        offload(lost, kept)
+        return lost if kind == "result" else None
+
+    with pytest.raises(ValueError, match="its storage was freed, or shrunk"):
+        step(torch.ones(SIZE - start, device=device))
+
+
+@pytest.mark.gpu
+def test_a_weight_whose_storage_shrinks_at_the_same_address_is_passed_over():
+    # In a pool of its own, the smaller storage takes the place of the freed one.
+    pool = torch.cuda.MemPool()
+    model = nn.Linear(4, 1).cuda()
+    with torch.cuda.use_mem_pool(pool):
+        model.idle = nn.Parameter(torch.ones(4096, device="cuda"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @ts.guard(model, optimizer)
     def step(x):
         model(x).sum().backward()
-        offload(model.weight.grad)
+        optimizer.step()
+        optimizer.zero_grad()
 
-    with pytest.raises(ValueError, match=r"freed|null"):
-        step(torch.ones(4, device=device))
+    step(torch.ones(4, device="cuda"))
+    address = model.idle.data_ptr()
+    with torch.cuda.use_mem_pool(pool):
+        model.idle.untyped_storage().resize_(0).resize_(64)
+        neighbour = torch.full((1024,), torch.nan, device="cuda")
+    assert model.idle.data_ptr() == address < neighbour.data_ptr() < address + model.idle.nbytes
+    step(torch.ones(4, device="cuda"))

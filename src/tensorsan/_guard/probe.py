@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from tensorsan._census import Counts, census, cpu, cuda
 from tensorsan._guard.private import local_part
@@ -34,7 +34,7 @@ class Probe:
         self._lane: tuple[cuda.Queue, Tensor] | None = None
         self._known: dict[int, Counts] = {}
         self._weights: Sequence[Tensor] = ()
-        self._places: tuple[list[int], list[int]] = [], []
+        self._places: list[tuple[int, int, int]] = []
         self._description: _Described = [], None
 
     def start(self, tensors: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> None:
@@ -68,13 +68,14 @@ class Probe:
 
     def _described(self, weights: Sequence[Tensor]) -> _Described:
         parts = _plain(weights)
+        # A storage that was freed and given fewer bytes may lie where it did.
+        capacities = map(UntypedStorage.nbytes, map(Tensor.untyped_storage, parts))
         try:
-            places = list(map(Tensor.data_ptr, parts)), list(map(_BYTES, parts))
+            places = list(zip(map(Tensor.data_ptr, parts), map(_BYTES, parts), capacities, strict=True))
         except RuntimeError:
             return [], None
         if weights is not self._weights or places != self._places:
-            self._weights, self._places = weights, places
-            self._description = ([], None) if any(map(is_freed, parts)) else _on_one_gpu(parts)
+            self._weights, self._places, self._description = weights, places, _on_one_gpu(parts)
         return self._description
 
     def _sort_out(self, tensors: Sequence[Tensor], first_weight: int) -> tuple[int | None, list[Any]]:
@@ -110,7 +111,7 @@ def _plain(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 def _on_one_gpu(tensors: Sequence[Tensor]) -> _Described:
     tensors = _plain(tensors)
     gpu = _gpu_of(tensors[0]) if len(set(map(Tensor.get_device, tensors))) == 1 else None
-    requests = [] if gpu is None else _requests(tensors)
+    requests = [] if gpu is None or any(map(is_freed, tensors)) else _requests(tensors)
     return requests, gpu if requests else None
 
 

@@ -17,6 +17,10 @@ for kind in (AxisType.Auto, AxisType.Explicit):
         step = jax.jit(lambda w, x: ts.check(w) + jnp.log(x), donate_argnums=0)
         (finding,) = ts.locate(step, (put(good), put(bad))).findings
         assert (finding.origin.op, finding.values.first_bad) == ("log", (3, 1)), finding
+        partly = lambda x, keep: jnp.where(keep, jnp.log(x), -jnp.inf)
+        assert ts.locate(partly, (put(bad), put(bad > 0))).verdict == "clean"
+        (finding,) = ts.locate(partly, (put(bad), put(bad < 0))).findings
+        assert finding.origin.op == "log", finding
         guarded = ts.guard(on_fault="skip")(step)
         weights = guarded(put(good), put(good))
         assert guarded(weights, put(bad)) is None

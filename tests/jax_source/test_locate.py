@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+import tracemalloc
 import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -142,6 +143,39 @@ def test_a_selection_is_blamed_on_what_it_took():
         return jnp.where(x > 0, dropped, kept)
 
     assert source_of(finding_of(jax.jit(program), (table(),))) == "kept = jnp.log(x)"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e5m2", "float8_e8m0fnu", "complex64"])
+@pytest.mark.parametrize(
+    ("taken", "blamed"),
+    [
+        (True, ["first"]),
+        (False, ["second"]),
+        ([True, True], ["first"]),
+        ([False, False], ["second"]),
+        ([False, True], []),
+    ],
+)
+def test_a_selection_passes_on_only_the_input_that_it_took(dtype, taken, blamed):
+    def choose(which, first, second):
+        return jnp.square(jax.lax.select(which, first, second))
+
+    first, second = (jnp.asarray(values, dtype) for values in ([np.nan, 1], [1, np.nan]))
+    with jax.numpy_dtype_promotion("strict"):
+        report = ts.locate(choose, (jnp.asarray(taken), first, second))
+    assert [finding.origin.tensor for finding in report.findings] == blamed
+
+
+def test_masked_scores_are_not_copied_to_numpy():
+    attend = jax.jit(lambda scores: jax.nn.softmax(jnp.where(jnp.tri(1024, dtype=bool), scores, -jnp.inf)))
+    scores = jnp.ones((4, 1024, 1024))
+    ts.locate(attend, (scores,))
+    tracemalloc.start()
+    try:
+        assert ts.locate(attend, (scores,)).verdict == "clean"
+        assert tracemalloc.get_traced_memory()[1] < scores.nbytes / 8
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_median_is_not_the_origin_of_the_nan_that_it_finds():

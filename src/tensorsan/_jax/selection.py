@@ -6,17 +6,21 @@ import copy
 import dataclasses
 from typing import Any
 
-import numpy as np
+import jax
 
-from tensorsan._origin.tape import NAN, NEGINF, POSINF, UNCOUNTED, Value
+from tensorsan._jax.arrays import value_of
+from tensorsan._origin.tape import UNCOUNTED, Value
 
 
 def selected_kinds(which: Any, case: int, array: Any) -> int:
-    """The kinds of bad value that `select_n` takes from one of its cases."""
-    values = np.asarray(array)
-    taken = values[np.broadcast_to(np.asarray(which) == case, values.shape)]
-    parts = np.concatenate([taken.real, taken.imag]) if np.iscomplexobj(taken) else taken.astype(np.float64)
-    return NAN * bool(np.isnan(parts).any()) | POSINF * (np.inf in parts) | NEGINF * (-np.inf in parts)
+    """The kinds of bad value that `select_n` takes from one of its cases. Masked scores are too large for the host."""
+    return value_of(_taken(which, case, array)).kinds
+
+
+@jax.jit
+def _taken(which: Any, case: int, array: Any) -> Any:
+    # Ones stand for the rest, since not every format has a zero.
+    return jax.lax.select(which.astype("int32") == case, array, jax.lax.full_like(array, 1))
 
 
 def narrowed(value: Value, kinds: int) -> Value:

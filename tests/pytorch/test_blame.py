@@ -15,6 +15,7 @@ import tensorsan as ts
 from tracing import blamed, clean
 
 pytestmark = pytest.mark.usefixtures("device")
+MISSING = [1.0, math.nan]
 
 
 def zeros():
@@ -157,6 +158,47 @@ def test_poison_shows_a_read_of_unwritten_memory():
         buffer = torch.empty(4)  # origin
         buffer[:2] = 1
         buffer.sum().item()
+
+
+@pytest.mark.parametrize(
+    "gather",
+    [
+        torch.tensor,
+        torch.as_tensor,
+        torch.asarray,
+        torch.FloatTensor,
+        lambda items: items[0].new_tensor([items, items]),
+        lambda items: torch.tensor(items, dtype=torch.bfloat16),
+        lambda items: torch.tensor([item * 1j for item in items]).real,
+    ],
+)
+def test_a_tensor_made_of_tensors_inherits_their_births(gather):
+    with blamed("division_by_zero"):
+        ratios = zeros() / torch.arange(3)  # origin
+        gather(list(ratios)).tolist()
+
+
+def test_a_tensor_made_of_tensors_is_no_symptom_and_taints_no_other():
+    with clean():
+        assert torch.tensor(list(zeros() / torch.arange(3))).nanmean().item() == 0
+        torch.tensor([torch.tensor(-math.inf), zeros()[0]]).tolist()
+        float(torch.tensor(math.nan))
+    with blamed("bad_input", phase="input"):
+        torch.tensor(list(zeros() / 0))
+        labels = torch.tensor(MISSING)  # origin
+        labels.mean().item()
+
+
+def test_one_missing_label_is_input_and_a_bound_or_a_fill_is_not():
+    with blamed("bad_input", phase="input"):
+        label = torch.tensor(MISSING[1])  # origin
+        (torch.rand(3) / label).tolist()
+    bound, fill = math.inf, MISSING[1]
+    with clean():
+        scores = torch.rand(3)
+        (torch.where(scores > 2, scores, torch.tensor(bound)) * 2).tolist()
+        scores[0] = fill
+        (scores * 2).tolist()
 
 
 def test_a_write_through_numpy():

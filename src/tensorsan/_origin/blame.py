@@ -203,6 +203,8 @@ class Blame:
         return strands
 
     def _written(self, writer: Writer, output: Value, kinds: int) -> list[Strand]:
+        if writer.of_nan and kinds & NAN:
+            writer = writer.of_nan
         rule = COLLECTIVE if writer.remote else OPAQUE if writer.cause == "unseen_kernel" else RECOUNT
         event = Event(writer.op, rule, writer.place, writer.when, writer.inputs, [output])
         event.rerun = writer.rerun

@@ -189,6 +189,8 @@ class Writer(NamedTuple):
     rerun: str | None = None
     remote: bool = False
     """Whether it is another rank, which reports its own accidents."""
+    of_nan: Writer | None = None
+    """Who is answerable instead, if what was written is NaN."""
 
 
 class Event:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import threading
 from types import FrameType
 from typing import Any
 
@@ -22,6 +23,7 @@ from tensorsan.formats import Format
 
 _NAMES_NON_FINITE = re.compile(r"(?<![a-z])(inf|infinity|nan)(?![a-z])", re.IGNORECASE)
 _LITERAL = re.compile(r"[tT]ensor\(\s*[\[(\s]*[-+]?[\d.](?!.*\bfor\b)", re.DOTALL)
+_CONSTRUCTOR = re.compile(r"(?:tensor|asarray)\(")
 _NUMBER = re.compile(r"(?<![\w.])\d+(?:_\d+)*\.?\d*(?:[eE][-+]?\d+)?")
 _MOST_INPUTS = 4096
 _FROM_ANOTHER_RANK = "it arrived from another rank; that rank's report has the origin"
@@ -32,6 +34,7 @@ def adopt(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameTy
     resizes = "resize" in plan.name and tensor.layout is torch.strided
     size_before = tensor.untyped_storage().nbytes() if resizes else 0
     result = plan.call(*args, **kwargs)
+    elements = recorder.elements.pop(threading.get_ident(), [])
     if tensor.dtype not in FORMATS or not tensor.numel():
         return result
     with recorder.owning_up(plan.name), recorder.lock:
@@ -40,7 +43,7 @@ def adopt(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameTy
             if resizes and part.untyped_storage().nbytes() > size_before:
                 storages.expose(part, Writer(plan.name, *recorder.whereabouts.of(frame), "unwritten_memory"))
             elif storages.record_of(part) is None:
-                _enter(recorder, plan, part, *recorder.whereabouts.of(frame))
+                _enter(recorder, plan, part, elements, *recorder.whereabouts.of(frame))
     return result
 
 
@@ -92,26 +95,34 @@ def copy_into(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: Fra
     return recorder.run(plan, args, kwargs, frame)
 
 
-def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, site: Site, when: When) -> None:
+def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, elements: list[Value], site: Site, when: When) -> None:
     as_input = Writer(plan.name, site, When("input", when.step), "bad_input")
     if plan.name != "aten.lift_fresh":
         recorder.storages.expose(tensor, as_input._replace(op="load"))
     elif not tensor.untyped_storage().resizable():
         recorder.storages.expose(tensor, as_input._replace(op="from_numpy")).shared = True
+    elif elements:
+        writer = Writer("torch.tensor", site, when, "bad_input", tuple(elements[:_MOST_INPUTS]))
+        recorder.storages.expose(tensor, writer)
     else:
-        cause, basis = _read_literal(site.statement, FORMATS[tensor.dtype], scalar=tensor.dim() == 0)
-        writer = (
-            as_input._replace(op="torch.tensor") if cause == "bad_input" else Writer("a constant", site, when, cause)
-        )
-        recorder.storages.expose(tensor, writer, basis)
+        cause, cause_of_nan, basis = _read_literal(site.statement, FORMATS[tensor.dtype], scalar=tensor.dim() == 0)
+        as_input = as_input._replace(op="torch.tensor")
+        writer = as_input if cause == "bad_input" else Writer("a constant", site, when, cause)
+        recorder.storages.expose(tensor, writer if cause_of_nan == cause else writer._replace(of_nan=as_input), basis)
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_literal(source: str, format: Format, *, scalar: bool) -> tuple[str, int]:
-    """Python numbers reach the tracer as a finished tensor. Only the source tells a constant from loaded data."""
+def _read_literal(source: str, format: Format, *, scalar: bool) -> tuple[str, str, int]:
+    """Python numbers reach the tracer as a finished tensor. Only the source tells a constant from loaded data.
+
+    Returns the cause of an Inf in it, that of a NaN, and its basis.
+    """
     literal = scalar or bool(_LITERAL.search(source))
     if _NAMES_NON_FINITE.search(source):
-        return "misused_sentinel", NUMBERS if literal else DATA
+        return "misused_sentinel", "misused_sentinel", NUMBERS if literal else DATA
     if literal and format.name in NARROW and any(float(text) > format.max for text in _NUMBER.findall(source)):
-        return "cast_overflow", NUMBERS
-    return "misused_sentinel" if scalar else "bad_input", NUMBERS if literal else DATA
+        return "cast_overflow", "cast_overflow", NUMBERS
+    if not scalar:
+        return "bad_input", "bad_input", NUMBERS if literal else DATA
+    # An Inf in a variable is a bound. A NaN there is a marker in `x[mask] = fill`, and data in `torch.tensor(label)`.
+    return "misused_sentinel", "bad_input" if _CONSTRUCTOR.search(source) else "misused_sentinel", NUMBERS

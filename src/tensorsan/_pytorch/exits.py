@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import cmath
 import sys
+import threading
 from collections.abc import Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,7 @@ from tensorsan._origin.memory import Buffer
 from tensorsan._origin.tape import Value, Writer
 from tensorsan._pytorch.dispatch import current_tracer
 from tensorsan._pytorch.dtypes import FORMATS
-from tensorsan._pytorch.private import no_torch_function, unobserved
+from tensorsan._pytorch.private import hides_ops, no_torch_function, unobserved
 from tensorsan._pytorch.recorder import Recorder
 from tensorsan._pytorch.whereabouts import At
 
@@ -48,6 +50,16 @@ def printed(tracer: Tracer, frame: FrameType, tensor: Tensor, **kwargs: Any) -> 
 def listed(tracer: Tracer, frame: FrameType, tensor: Tensor) -> Watch:
     _read(tracer, frame, tensor, "read with tolist()")
     yield
+
+
+def made_an_element(tracer: Tracer, frame: FrameType, tensor: Tensor) -> Watch:
+    """`torch.tensor(losses)` takes each as a Python number, with no op. The tensor that it makes inherits them."""
+    number = yield
+    if not cmath.isfinite(number) and hides_ops() and tracer.graphs.capture is None:
+        recorder = tracer.recorder
+        with recorder.lock:
+            values = fresh_values(recorder, [tensor], recorder.whereabouts.of(frame))
+            recorder.elements.setdefault(threading.get_ident(), []).extend(values)
 
 
 def pickled(tracer: Tracer, frame: FrameType, tensor: Tensor, *args: Any) -> Watch:

@@ -62,6 +62,11 @@ def uncompiled(function: _F, *, callees_too: bool = True) -> _F:
     return function
 
 
+def hides_ops() -> bool:
+    """Whether PyTorch now keeps its ops from dispatch modes, as it does while it fills a tensor from a list."""
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(_Key.Python))
+
+
 def modes() -> list[Any]:
     return [_C._get_dispatch_stack_at(index) for index in range(modes_beneath())]
 

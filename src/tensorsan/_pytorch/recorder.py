@@ -41,6 +41,8 @@ class Recorder:
         self.tape = Tape(self.judge, counter)
         self.storages = Storages(counter, self.tape.submit, self._unreadable)
         self.whereabouts = Whereabouts()
+        self.elements: dict[int, list[Value]] = {}
+        """By thread: the non-finite tensors in the list of which a new tensor is being made."""
         self.lock = threading.RLock()
         self.owner, self.devices = self.storages.owner, counter.devices
 

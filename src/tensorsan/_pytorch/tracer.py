@@ -239,6 +239,8 @@ _PATCHES = Patches(
             for target, watcher in (
                 (("torch", "Tensor.__repr__"), exits.printed),
                 (("torch", "Tensor.tolist"), exits.listed),
+                (("torch", "Tensor.__float__"), exits.made_an_element),
+                (("torch", "Tensor.__complex__"), exits.made_an_element),
                 (("torch", "Tensor.numpy"), exits.shared_with("NumPy")),
                 (("torch", "Tensor.__dlpack__"), exits.shared_with("DLPack")),
                 (("torch", "Tensor.__cuda_array_interface__"), exits.shared_with("the CUDA array interface")),

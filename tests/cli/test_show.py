@@ -130,8 +130,15 @@ def test_help_shows_no_python_type_and_cuts_no_summary(tmp_path):
     assert "<path>" not in shown
 
 
-@pytest.mark.parametrize("inputs", [["0.npz", "1.npz"], ["."]])
+@pytest.mark.parametrize("inputs", [["0.npz", "1.npz"], ["0.npz", "--inputs", "1.npz"], ["."]])
 def test_many_batches_for_run_are_refused_with_the_reason(tmp_path, inputs):
     done = call(*TENSORSAN, "run", "model.onnx", "--inputs", *inputs, cwd=tmp_path)
     assert done.returncode == 2
     assert "`run` takes one file of inputs" in done.stderr
+
+
+@pytest.mark.parametrize("option", ["--json", "--html"])
+def test_a_report_never_replaces_the_written_model(tmp_path, option):
+    done = call(*TENSORSAN, "headroom", "model.onnx", "--write", "out", option, "./out", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "--write and the report both name out" in done.stderr

@@ -48,6 +48,8 @@ def headroom(
         format = narrow_format(dtype)
     except ValueError as error:
         raise TensorsanError(f"--dtype: {error}") from None
+    if write and write.resolve() in [path.resolve() for path in (json, html) if path]:
+        raise TensorsanError(f"--write and the report both name {write}; give each a file of its own")
     model, *others = sorted([model, *(more_inputs or ())], key=lambda path: path.suffix.lower() != ".onnx")
     paths = [*(inputs or ()), *others]
     refuse_shape_with_inputs(shape, paths)

@@ -26,6 +26,6 @@ Shape = Annotated[
 ]
 
 
-def refuse_shape_with_inputs(shape: list[str] | None, inputs: Path | list[Path] | None) -> None:
+def refuse_shape_with_inputs(shape: list[str] | None, inputs: list[Path] | None) -> None:
     if shape and inputs:
         raise TensorsanError("--shape is for seeded inputs, and those of --inputs have their own; give one of the two")

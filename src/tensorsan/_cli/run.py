@@ -46,7 +46,8 @@ def run(
     poison: Annotated[bool, typer.Option("--poison", help="Fill `empty` buffers with NaN.")] = False,
     pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger at the symptom.")] = False,
     inputs: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="For a model: one .npz file of its inputs.", readable=False)
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="For a model: one .npz file of its inputs.", readable=False),
     ] = None,
     shape: Shape = None,
     verbose: Verbose = False,
@@ -90,10 +91,15 @@ def _run_with_options_anywhere(context: typer.Context, words: list[str]) -> None
         context.command.invoke(again)
 
 
-def _run_model(path: str, inputs: Path | None, shape: list[str] | None, ignore: list[str], reporter: Reporter) -> int:
+def _run_model(
+    path: str, batches: list[Path] | None, shape: list[str] | None, ignore: list[str], reporter: Reporter
+) -> int:
     from tensorsan._onnx import feeds, locate, seeds
 
-    refuse_shape_with_inputs(shape, inputs)
+    refuse_shape_with_inputs(shape, batches)
+    if batches and len(batches) > 1:
+        raise LaunchError(f"--inputs is given {len(batches)} times; {_ONE_BATCH}")
+    inputs = batches[0] if batches else None
     if inputs and inputs.is_dir():
         raise LaunchError(f"{inputs} is a folder; {_ONE_BATCH}")
     feed, shapes = feeds.read(inputs) if inputs else None, seeds.parse_shapes(shape or ())

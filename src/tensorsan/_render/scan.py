@@ -32,6 +32,8 @@ def scan_rows(report: Report, verbose: bool) -> Iterator[Row]:
     yield from caveat_rows(report, verbose)
     for run, resume in runs(scan):
         yield from _run_rows(run, resume, verbose)
+        if resume and scan.filtered:
+            yield Row("The tensors that were left out by name were not read, and may be bad.", "", "doubt", prose=True)
     if report.findings and not scan.checkpoints:
         yield Row(report.findings[0].fix, "fix", "good", prose=True)
     if verbose:

@@ -11,6 +11,7 @@ from tensorsan import formats
 from tensorsan._census import has_kernel
 from tensorsan._views import Foreign, Index, Part, Piece, StridedView, View, Whole, adapt, as_view, placed, storage
 from tensorsan._views.dynamo import uncompiled
+from tensorsan._views.held import lasting
 from tensorsan._views.piece import Band
 
 __all__ = ["matrix", "vector"]
@@ -121,7 +122,9 @@ def _buffer(x: object) -> StridedView | Foreign:
         raise TypeError(f"a BLAS operand is an array, a View or a list of them, not the number {x}")
     piece = adapt(x, has_kernel)
     if isinstance(piece, StridedView) and _is_dense(piece):
-        return copy.copy(piece)
+        piece = copy.copy(piece)
+        piece.owner = lasting(piece.owner)
+        return piece
     plain = isinstance(piece, Foreign) and piece.mask is None
     if isinstance(piece, Foreign) and plain and (flat := piece.library.flatten(piece.array)) is not None:
         return Foreign(flat, piece.library, piece.format, (piece.size,), piece.device)

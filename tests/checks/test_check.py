@@ -304,3 +304,38 @@ def test_checked_keeps_static_and_class_methods():
         assert method(GOOD) is GOOD
         with pytest.raises(ts.NumericsError, match="input x"):
             method(BAD)
+
+
+def test_checked_keeps_a_keyword_apart_from_a_positional_argument_of_its_name():
+    for function, name in ((lambda x, /, **options: None, "x"), (lambda *args, **options: None, "args")):
+        with pytest.raises(ts.NumericsError, match=f"^input {name}"):
+            ts.checked(function)(BAD, **{name: GOOD})
+        with pytest.raises(ts.NumericsError, match=rf"^input options\['{name}'\]"):
+            ts.checked(function)(GOOD, **{name: BAD})
+
+
+def test_all_the_extra_keywords_may_be_write_only():
+    @ts.checked(write_only="outs")
+    def fill(*, value, **outs):
+        outs["y"][:] = 1 / value
+
+    fill(value=np.ones(2), y=BAD.copy())
+    with pytest.raises(ts.NumericsError, match=r"^input value"):
+        fill(value=BAD, y=GOOD.copy())
+    with np.errstate(divide="ignore"), pytest.raises(ts.NumericsError, match=r"^output y"):
+        fill(value=GOOD, y=GOOD.copy())
+
+
+def test_a_callable_object_is_checked_as_its_method_would_be():
+    class Fetch:
+        async def __call__(self):
+            return BAD
+
+    class Stream:
+        def __call__(self):
+            yield BAD
+
+    with pytest.raises(ts.NumericsError, match=r"^output <result> of Fetch"):
+        asyncio.run(ts.checked(Fetch())())
+    with pytest.raises(TypeError, match="cannot see the results of Stream"):
+        ts.checked(Stream())

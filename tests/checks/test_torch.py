@@ -1,5 +1,6 @@
 """Every kind of PyTorch tensor, and checks inside torch.compile."""
 
+import array
 import collections
 import re
 import types
@@ -86,6 +87,9 @@ def test_dtensor_is_checked_on_this_rank():
         tensor = DTensor.from_local(torch.tensor([1, torch.inf]), init_device_mesh("cpu", (1,)), [Shard(0)])
         with pytest.raises(ts.NumericsError, match=r"(?s)1 \+Inf.*this rank's shard"):
             ts.check(tensor)
+        compiled(lambda tensor: ts.check(tensor) + 1)(tensor)
+        with pytest.raises(ts.NumericsError, match=r"1 \+Inf"):
+            ts.flush()
     finally:
         torch.distributed.destroy_process_group()
 
@@ -259,3 +263,124 @@ def test_checked_functions_do_not_share_a_limit_of_compilations():
     torch.compiler.reset()
     for number in range(10):
         torch.compile(ts.checked(eval(f"lambda x: x + {number}")), fullgraph=True, backend="eager")(torch.ones(1))
+
+
+def doubled(y):
+    ts.check(y.log(), "logs")
+    return y * 2
+
+
+CONTROL_FLOW = {
+    "cond": lambda x: torch.cond(x.sum() < 9, doubled, lambda y: y + 1, (x,)),
+    "while_loop": lambda x: torch.while_loop(
+        lambda i, y: i < 2, lambda i, y: (i + 1, doubled(y)), (x.new_zeros(()), x)
+    ),
+    "map": lambda x: torch._higher_order_ops.map(doubled, x),
+    "scan": lambda x: torch._higher_order_ops.scan(lambda total, y: (total + 1, doubled(y)), x.new_zeros(()), x),
+}
+
+
+@pytest.mark.parametrize(
+    ("device", "backend", "name"),
+    [
+        *(("cpu", "aot_eager", name) for name in CONTROL_FLOW),
+        ("cpu", "inductor", "cond"),
+        *(pytest.param("cuda", "inductor", name, marks=pytest.mark.gpu) for name in ("cond", "while_loop")),
+    ],
+)
+def test_a_check_in_compiled_control_flow_is_kept(device, backend, name):
+    torch.compiler.reset()
+    step, good = torch.compile(CONTROL_FLOW[name], backend=backend, fullgraph=True), torch.ones(3, device=device)
+    step(good)
+    ts.flush()
+    step(-good)
+    with pytest.raises(ts.NumericsError, match=r"^logs in compiled code: . NaN"):
+        ts.flush()
+
+
+def jagged(x, **gaps):
+    return torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 2, 4]), **gaps)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fullgraph"),
+    [
+        (jagged, True),
+        (lambda x: jagged(x.index_fill(0, torch.tensor(1), torch.nan), lengths=torch.tensor([1, 2])), False),
+        (torch.Tensor.to_sparse, False),
+        (torch.Tensor.to_sparse_csr, False),
+        (lambda x: {"a": x.to_sparse()}, False),
+    ],
+)
+@pytest.mark.parametrize("check", [ts.check, ts.checked(lambda x: None)])
+def test_compiled_checks_take_every_layout(kind, fullgraph, check):
+    step, values = compiled(lambda x, y: (check(x), y + 1)[1], fullgraph), torch.ones(4, 2)
+    step(kind(values), values)
+    ts.flush()
+    values[3, 1] = torch.nan
+    step(kind(values), values)
+    with pytest.raises(ts.NumericsError, match="1 NaN"):
+        ts.flush()
+
+
+class Convertible:
+    def __array__(self, dtype=None, copy=None):
+        return np.float32([np.nan])
+
+
+def pytree():
+    import jax
+
+    class Box:
+        content = torch.tensor(torch.nan)
+
+    jax.tree_util.register_pytree_node(Box, lambda box: ([box.content], None), lambda *parts: Box())
+    return Box()
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: memoryview(np.float32([np.nan])), lambda: array.array("f", [np.nan]), Convertible, pytree]
+)
+def test_compiled_checked_reads_the_arrays_of_other_libraries(make):
+    compiled(ts.checked(lambda x, other: x + 1), fullgraph=False)(torch.ones(1), make())
+    with pytest.raises(ts.NumericsError, match=r"^input other.*1 NaN"):
+        ts.flush()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "pack",
+    [torch.ao.quantization.quantize_dynamic, lambda model: torch.jit.freeze(torch.jit.script(model.eval()))],
+)
+def test_packed_weights_are_checked(pack):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    ts.check(pack(model))
+    model[0].bias.data[1] = torch.nan
+    with pytest.raises(ts.NumericsError, match="1 NaN in 2 values"):
+        ts.check(pack(model))
+
+
+def test_a_compiled_check_of_a_module():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    model[0].bias.data[1] = torch.nan
+    compiled(lambda x: ts.check(model, "model")(x))(torch.ones(2))
+    with pytest.raises(ts.NumericsError, match=r"^model\.0\.bias"):
+        ts.flush()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_blas_operand_never_reads_freed_memory(device):
+    tensor = torch.ones(10_000_000, device=device)
+    operand = ts.blas.vector(tensor, len(tensor))
+    tensor.data = torch.zeros_like(tensor)
+    torch.full_like(tensor, torch.nan)
+    assert ts.census(operand).max_abs == 1
+    operand = ts.blas.vector([tensor], len(tensor))
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage was freed or moved"):
+        ts.check(operand)
+
+
+def test_functionalize_is_named_as_the_reason():
+    with pytest.raises(ValueError, match="under functionalize"):
+        torch.func.functionalize(ts.check)(torch.ones(1))

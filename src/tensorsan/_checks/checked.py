@@ -44,8 +44,11 @@ def checked(
         return type(function)(checked(mode=mode, write_only=write_only, defer=defer)(function.__func__))
     if not callable(function):
         raise TypeError(f"checked decorates a function, not {function!r}; pass a mode as mode=")
-    if inspect.isclass(function) or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise TypeError(f"checked cannot see the results of {function.__qualname__}; call check() inside it")
+    bodies = function, type(function).__call__
+    if inspect.isclass(function) or any(
+        inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in bodies
+    ):
+        raise TypeError(f"checked cannot see the results of {_name_of(function)}; call check() inside it")
     checks = _Checks(function, mode, {write_only} if isinstance(write_only, str) else set(write_only), defer)
 
     @functools.wraps(function)
@@ -58,13 +61,17 @@ def checked(
         outputs = checks.before(args, kwargs)
         return checks.after(await function(*args, **kwargs), outputs)
 
-    return awaiting if inspect.iscoroutinefunction(function) else with_own_code(wrapper)
+    return awaiting if any(map(inspect.iscoroutinefunction, bodies)) else with_own_code(wrapper)
+
+
+def _name_of(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__name__)
 
 
 class _Checks:
     def __init__(self, function: Callable[..., Any], mode: Setting, write_only: set[str], defer: bool) -> None:
         self._mode, self._write_only, self._defer = mode, tuple(write_only), defer
-        self._name = getattr(function, "__qualname__", type(function).__name__)
+        self._name = _name_of(function)
         code = getattr(inspect.unwrap(function), "__code__", None)
         self._file: str | None = code.co_filename if code else None
         self._line: int | None = code.co_firstlineno if code else None
@@ -74,8 +81,12 @@ class _Checks:
             parameters = [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
         self._positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
         self._rest = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "args")
+        self._keywords = [
+            each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        ]
+        self._options = next((each.name for each in parameters if each.kind == each.VAR_KEYWORD), None)
         unknown = write_only - {each.name for each in parameters}
-        if unknown and not any(each.kind == each.VAR_KEYWORD for each in parameters):
+        if unknown and self._options is None:
             raise ValueError(f"write_only names {sorted(unknown)}, which {self._name} does not take")
 
     def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -83,9 +94,17 @@ class _Checks:
         if is_off(self._mode):
             return {}
         rest = args[len(self._positional) :]
-        named = {**dict(zip(self._positional, args, strict=False)), **({self._rest: rest} if rest else {}), **kwargs}
-        self._check("input", {name: value for name, value in named.items() if name not in self._write_only})
-        return {name: value for name, value in named.items() if name in self._write_only}
+        inputs: dict[str, Any] = {}
+        outputs: dict[str, Any] = {}
+        for name, value in [*zip(self._positional, args, strict=False), *([(self._rest, rest)] if rest else [])]:
+            (outputs if name in self._write_only else inputs)[name] = value
+        for name, value in kwargs.items():
+            # `**options` may take a keyword that is also the name of a positional argument.
+            path = f"{self._options}[{name!r}]" if name in inputs or name in outputs else name
+            written = path in self._write_only or (self._options in self._write_only and name not in self._keywords)
+            (outputs if written else inputs)[path] = value
+        self._check("input", inputs)
+        return outputs
 
     def after(self, result: R, outputs: dict[str, Any]) -> R:
         if is_off(self._mode):

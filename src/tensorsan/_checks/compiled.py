@@ -5,6 +5,10 @@ Dynamo traces `check` here, so it keeps to plain Python. The op is registered wh
 
 from __future__ import annotations
 
+import array
+import ctypes
+import mmap
+import sys
 from typing import Any
 
 import numpy as np
@@ -15,32 +19,60 @@ from tensorsan._checks.check import run
 from tensorsan._checks.mode import ENVIRONMENT, KEY, Setting, parse
 from tensorsan._checks.verdict import Call
 from tensorsan._views import View
-from tensorsan._views.containers import is_inert, leaves_of, steps_into, steps_into_module
+from tensorsan._views.adapters import PROTOCOLS
+from tensorsan._views.containers import Arguments, Walk, is_inert, leaves_of, steps_into, steps_into_module
+from tensorsan._views.torch_private import in_compiled_control_flow
+
+# Before Python 3.12 a class does not show that it has a buffer.
+_BUFFERS = memoryview, bytearray, array.array, ctypes.Array, mmap.mmap
 
 
 def _defer(x: object, path: str, bits: int, function: str, role: str) -> None:
-    run(leaves_of(x, path, has_kernel), Call(bits, function, None, None, role), defer=True)
+    run(leaves_of(x, path, has_kernel, Arguments if role else Walk), Call(bits, function, None, None, role), defer=True)
 
 
 # What is not a tensor cannot enter a graph, so its check breaks it.
-_check_outside = torch.compiler.disable(_defer, reason="only tensors fit in a graph")  # type: ignore[no-untyped-call]
+_check_outside = torch.compiler.disable(_defer, reason="only plain tensors fit in a graph")  # type: ignore[no-untyped-call]
 
 
-@torch.library.custom_op("tensorsan::check", mutates_args=())
-def _check_tensor(tensor: torch.Tensor, path: str, bits: int, function: str, role: str) -> None:
-    _defer(tensor, path, bits, function, role)
+def _define(name: str) -> Any:
+    @torch.library.custom_op(f"tensorsan::{name}", mutates_args=())
+    def op(tensor: torch.Tensor, path: str, bits: int, function: str, role: str) -> None:
+        _defer(tensor, path, bits, function, role)
+
+    def check_batch(info: object, axes: object, tensor: torch.Tensor, *rest: Any) -> tuple[None, None]:
+        """Under vmap the whole batch is checked, as it is without compiling."""
+        op(tensor, *rest)
+        return None, None
+
+    op.register_vmap(check_batch)
+    op.register_fake(lambda *arguments: None)
+    return op
 
 
-def _check_batch(info: object, axes: object, tensor: torch.Tensor, *rest: Any) -> tuple[None, None]:
-    """Under vmap the whole batch is checked, as it is without compiling."""
-    _check_tensor(tensor, *rest)
-    return None, None
-
-
-_check_tensor.register_vmap(_check_batch)
-_check_tensor.register_fake(lambda *arguments: None)
 # An op with no result and no effect would be optimised away.
-_check_tensor.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[attr-defined]
+_check_in_order = _define("check")
+_check_in_order.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[attr-defined]
+# PyTorch drops an ordered effect from a branch or a loop, but keeps one that may run in any order.
+_check_in_control_flow = _define("check_in_control_flow")
+torch.fx.node.has_side_effect(torch.ops.tensorsan.check_in_control_flow.default)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _in_control_flow() -> bool:
+    return in_compiled_control_flow()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _may_hold_arrays(kind: type) -> bool:
+    is_pytree = (tree_util := sys.modules.get("jax.tree_util")) and tree_util.is_tree_node(kind)
+    return bool(is_pytree) or issubclass(kind, (View, *_BUFFERS))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_own_ops(kind: type[torch.Tensor]) -> bool:
+    """Such a subclass does not know ours. A collective's result passes every op on, once it has waited."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not hasattr(kind, "trigger_wait")
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -51,17 +83,24 @@ def _bits(setting: Setting | bytes) -> int:
 def check(x: object, path: str, mode: Setting, function: str = "compiled code", role: str = "") -> None:
     # Dynamo sees the variable read here, and compiles again when it changes.
     if bits := _bits(ENVIRONMENT.get(KEY) if mode is None else mode):
-        for step, array in _arrays(x, path, role, nested=bool(role)):
-            if isinstance(array, torch.Tensor):
-                _check_tensor(array, step, bits, function, role)
+        check_inside = _check_in_control_flow if _in_control_flow() else _check_in_order
+        for step, found in _arrays(x, path, role, nested=bool(role)):
+            if isinstance(found, torch.Tensor) and not _has_own_ops(type(found)):
+                check_inside(found.detach(), step, bits, function, role)
             else:
-                _check_outside(array, step, bits, function, role)
+                _check_outside(found, step, bits, function, role)
 
 
 def _arrays(x: Any, path: str, role: str, nested: bool) -> list[tuple[str, Any]]:
     """Follows the rules of `Walk`, and with a role those of `Arguments` or `Results`, which Dynamo cannot trace."""
     if isinstance(x, torch.Tensor):
-        return [(path, (x.to_local() if hasattr(x, "to_local") else x).detach())]
+        # Dynamo finds a DTensor's methods only on its class.
+        if hasattr(type(x), "to_local"):
+            return _arrays(x.to_local(), path, role, nested)  # type: ignore[attr-defined]
+        # With lengths, its values have gaps that may hold anything.
+        if x.layout == torch.jagged and x.lengths() is None:  # type: ignore[attr-defined]
+            return [(f"{path}.values()", x.values())]
+        return [(path, x)]
     if isinstance(x, np.ndarray) and not isinstance(x, np.ma.MaskedArray):
         return [(path, torch.as_tensor(x))]
     if isinstance(x, (float, complex)) and role != "input":
@@ -75,5 +114,4 @@ def _arrays(x: Any, path: str, role: str, nested: bool) -> list[tuple[str, Any]]
         return [found for step, child in children for found in _arrays(child, path + step, role, nested=True)]
     if nested and is_inert(x):
         return []
-    is_array = isinstance(x, View) or hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__")
-    return [(path, x)] if is_array or not role else []
+    return [(path, x)] if not role or _may_hold_arrays(type(x)) or any(hasattr(x, name) for name in PROTOCOLS) else []

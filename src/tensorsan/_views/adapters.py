@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorsan._views import cuda_arrays, dlpack, numpy_arrays
+from tensorsan._views.held import HeldStorage
 from tensorsan._views.piece import Array, HasKernel, pieces_of
 from tensorsan._views.readable import require_readable
 from tensorsan._views.strided import MAX_AXES, OnGpu, StridedView
@@ -20,7 +21,7 @@ Adapter = Callable[[Any, HasKernel], Array]
 SHORTCUTS: dict[type, Callable[[Any], OnGpu | None]] = {}
 """By exact type, once its adapter is loaded: a quicker way to the memory of an everyday array on a GPU."""
 
-_NUMPY_PROTOCOLS = ("__array_interface__", "__array_struct__", "__array__")
+PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__", "__array_struct__", "__array__")
 
 
 def adapt(x: object, has_kernel: HasKernel) -> Array:
@@ -58,7 +59,7 @@ def adapter_for(x: object) -> Adapter | None:
     if adapter is not _by_protocol:
         return adapter
     # Only the object can tell: some set an interface on the instance, and before Python 3.12 a buffer has no name.
-    if any(hasattr(x, name) for name in ("__dlpack__", "__cuda_array_interface__", *_NUMPY_PROTOCOLS)):
+    if any(hasattr(x, name) for name in PROTOCOLS):
         return adapter
     try:
         memoryview(x).release()  # type: ignore[arg-type]
@@ -109,6 +110,8 @@ def _by_protocol(x: Any, has_kernel: HasKernel) -> Array:
 def _described(view: View, has_kernel: HasKernel) -> Array:
     array = view._array
     for piece in pieces_of(array):
+        if isinstance(piece, StridedView) and isinstance(piece.owner, HeldStorage):
+            piece.owner.require_in_place()
         # `blas` has tried the ends of a raw buffer that it was given, but not what a table points to.
         if isinstance(piece, StridedView) and piece.gpu is None and (piece.indirect or (piece.raw and piece is array)):
             require_readable(piece)

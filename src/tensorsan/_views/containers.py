@@ -128,7 +128,22 @@ def steps_into(x: Any) -> list[tuple[str, Any]] | None:
 
 
 def steps_into_module(module: Any) -> list[tuple[str, Any]]:
-    return [(f".{name}", value) for name, value in (*module.named_parameters(), *module.named_buffers())]
+    named = dict([*module.named_parameters(), *module.named_buffers()])
+    for prefix, inner in module.named_modules():
+        named.update(_packed_weights(inner, f"{prefix}." if prefix else ""))
+    return [(f".{name}", value) for name, value in named.items()]
+
+
+def _packed_weights(module: Any, prefix: str) -> dict[str, Any]:
+    """Quantizing and freezing leave weights that are neither parameters nor buffers."""
+    kind = type(module)
+    if kind.__module__.startswith("torch.ao.nn.") and ".quantized." in kind.__module__:
+        return dict(module.state_dict(prefix=prefix))
+    # Freezing also takes the attribute `training` away.
+    if kind.__name__ == "RecursiveScriptModule" and not hasattr(module, "training"):
+        constants = module.code_with_constants[1].const_mapping
+        return {f"{prefix}CONSTANTS.{name}": value for name, value in constants.items()}
+    return {}
 
 
 def is_inert(x: object) -> bool:

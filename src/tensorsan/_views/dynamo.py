@@ -14,8 +14,11 @@ _modules = sys.modules
 
 
 def is_compiling() -> bool:
-    torch = _modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+    """Also in a frame that Dynamo has passed over, as for a sparse argument: it still compiles the frames below."""
+    if _modules.get("torch._dynamo") is None:
+        return False
+    torch = _modules["torch"]
+    return bool(torch.compiler.is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:

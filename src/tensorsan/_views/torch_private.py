@@ -3,12 +3,21 @@
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-__all__ = ["current_stream", "inner_tensors", "is_fake"]
+__all__ = ["current_stream", "in_compiled_control_flow", "inner_tensors", "is_fake"]
 
 # The public way builds a Stream object, which takes as long as the launch. Builds for the CPU lack this one.
 current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
     lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+
+
+def in_compiled_control_flow() -> bool:
+    """Whether Dynamo is tracing a branch of `torch.cond`, or the body of one of its loops."""
+    from torch._dynamo.symbolic_convert import tls
+
+    translator = getattr(tls, "current_tx", None)
+    targets = [tracer.source_target for tracer in translator.output.tracers] if translator else []
+    return any(getattr(target, "__name__", "").startswith(("cond", "while_loop", "map", "scan")) for target in targets)
 
 
 def inner_tensors(wrapper: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -76,6 +76,8 @@ def adapt(tensor: torch.Tensor, has_kernel: HasKernel) -> Array:
     if (on_cpu or tensor.is_cuda) and not has_memory(tensor, address):
         if type(tensor) not in PLAIN:
             raise NoDataError(f"this {type(tensor).__name__} holds no data of its own; pass the tensors inside it")
+        if torch.func.debug_unwrap(tensor) is not tensor:
+            raise NoDataError("under functionalize a tensor holds no data; check the function's result")
         raise NoDataError("this tensor holds no data: its storage was freed, or shrunk below what its shape needs")
     if on_cpu and has_kernel("cpu"):
         view = StridedView(address, stored, shape, strides, tensor)

@@ -23,6 +23,17 @@ while True:
 """
 
 
+@pytest.fixture(autouse=True)
+def no_signal_is_ignored():
+    """Under `nohup make test &` the launcher would inherit these as ignored. A handler is not inherited."""
+    ignored = [number for number in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, lambda *_: None)
+    yield
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+
+
 @contextlib.contextmanager
 def launched(*arguments, cwd, prefix=()):
     """The launcher, in a process group of its own, once the program has printed its first line."""

@@ -25,13 +25,15 @@ from tensorsan._census import cpu
 BYTES = 1 << 30
 FORMATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2fnuz", "complex64", "int8"]
 PEERS_FORMATS = ["float32", "bfloat16", "float8_e4m3fn"]
+# The ceiling gets the best of these distances of prefetch, to L1 and to L2.
+PREFETCHES = [(0, 0), (1024, 0), (2048, 0), (4096, 0), (4096, 16384)]
 
 READ = """
 #include <atomic>
 #include <thread>
 #include <vector>
 typedef unsigned long Vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__), aligned(1)));
-extern "C" unsigned long xor_all(const char* data, long bytes, int threads, long ahead) {
+extern "C" unsigned long xor_all(const char* data, long bytes, int threads, long ahead, long far_ahead) {
     std::atomic<long> next{0};
     std::atomic<unsigned long> all{0};
     auto work = [&] {
@@ -39,6 +41,7 @@ extern "C" unsigned long xor_all(const char* data, long bytes, int threads, long
         for (long begin; (begin = next.fetch_add(1 << 21)) < bytes;)
             for (const char* at = data + begin; at < data + begin + (1 << 21); at += 64) {
                 if (ahead) __builtin_prefetch(at + ahead);
+                if (far_ahead) __builtin_prefetch(at + far_ahead, 0, 2);
                 for (int i = 0; i < 64; i += sizeof bits) bits ^= *(const Vector*)(at + i);
             }
         for (int i = 0; i < sizeof bits / 8; ++i) all ^= bits[i];
@@ -61,7 +64,7 @@ def compile_reader():
         flags = ["-O3", "-march=native", "-shared", "-fPIC", "-pthread", "-xc++", "-", "-o", library]
         subprocess.run(["c++", *flags], input=READ, text=True, check=True)
         reader = ctypes.CDLL(str(library)).xor_all
-    reader.argtypes = ctypes.c_void_p, ctypes.c_long, ctypes.c_int, ctypes.c_long
+    reader.argtypes = ctypes.c_void_p, ctypes.c_long, ctypes.c_int, ctypes.c_long, ctypes.c_long
     return reader
 
 
@@ -87,8 +90,7 @@ def bandwidth(rounds):
         row = f"{name:<20}"
         for threads, turns in ((1, rounds), (cores, 4 * rounds)):
             cpu.limit_threads(threads)
-            # The ceiling gets its best distance of prefetch.
-            reads = [partial(reader, memory.ctypes.data, BYTES, threads, ahead) for ahead in (0, 1024, 2048, 4096)]
+            reads = [partial(reader, memory.ctypes.data, BYTES, threads, *ahead) for ahead in PREFETCHES]
             times = in_turns(ours + reads, turns)
             read = min(times[len(ours) :])
             shares = "".join(f"{BYTES / own / 1e9:7.1f} ({read / own:4.0%})" for own in times[: len(ours)])

@@ -24,6 +24,9 @@ constexpr u64 kBlockBytes = 60 * kStepBytes;
 // of the speed, and sooner in the lighter loop.
 constexpr u64 kCountPrefetchBytes = kVectorBytes == 64 ? 4096 : 1024;
 constexpr u64 kVerdictPrefetchBytes = kVectorBytes == 64 ? 4096 : 512;
+// Recent Xeons read memory faster if its lines are first brought to L2, from much further ahead. A shorter read than
+// this may be there already, where asking again halves the lighter loop's speed.
+constexpr u64 kFarPrefetchBytes = 16384, kBeyondL2Bytes = 2 << 20;
 
 typedef u64 Wide __attribute__((vector_size(kVectorBytes)));
 
@@ -64,6 +67,7 @@ class Kernel {
     }
 
     void run(const u8* data, u64 bytes, u64* words, Locator& locator) {
+        from_memory_ = bytes >= kBeyondL2Bytes;
         // A load that straddles two cache lines costs two, so a long read starts with a short step to a boundary.
         const u64 head = -std::uintptr_t(data) % kVectorBytes;
         u64 size = bytes > kBlockBytes && head % (sizeof(Lane) * kParts) == 0 ? head : 0, lanes = 0;
@@ -98,9 +102,13 @@ class Kernel {
         return value;
     }
 
-    static void prefetch(const u8* step, u64 ahead) {
-        for (u64 line = 0; line < kStepBytes; line += 64)
-            __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(step) + line + ahead));
+    // Inlined by force: GCC drops a call that does nothing but prefetch.
+    __attribute__((always_inline)) void prefetch(const u8* step, u64 ahead) const {
+        const auto at = [step](u64 offset) { return reinterpret_cast<const void*>(std::uintptr_t(step) + offset); };
+        for (u64 line = 0; line < kStepBytes; line += 64) {
+            __builtin_prefetch(at(line + ahead));
+            if (kVectorBytes == 64 && from_memory_) __builtin_prefetch(at(line + kFarPrefetchBytes), 0, 2);
+        }
     }
 
     static u64 total(Wide sums) {
@@ -222,7 +230,7 @@ class Kernel {
     const bool first_bad_only_;
     Vector negated_{}, peak_{};
     Wide zero_{}, tiny_{}, at_max_{}, nan_{}, posinf_{}, neginf_{};
-    bool thorough_ = false;
+    bool from_memory_ = false, thorough_ = false;
 };
 
 // Flattened, so that no shared inline function is emitted here with instructions that another CPU lacks.

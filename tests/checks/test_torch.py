@@ -2,6 +2,7 @@
 
 import array
 import collections
+import functools
 import re
 import types
 
@@ -338,13 +339,26 @@ def pytree():
     return Box()
 
 
+def partial_pytree():
+    import jax
+
+    return jax.tree_util.Partial(print, weights={"w": jax.numpy.array([np.nan])})
+
+
 @pytest.mark.parametrize(
-    "make", [lambda: memoryview(np.float32([np.nan])), lambda: array.array("f", [np.nan]), Convertible, pytree]
+    "make",
+    [lambda: memoryview(np.float32([np.nan])), lambda: array.array("f", [np.nan]), Convertible, pytree, partial_pytree],
 )
 def test_compiled_checked_reads_the_arrays_of_other_libraries(make):
     compiled(ts.checked(lambda x, other: x + 1), fullgraph=False)(torch.ones(1), make())
     with pytest.raises(ts.NumericsError, match=r"^input other.*1 NaN"):
         ts.flush()
+
+
+def test_compiled_checked_passes_over_a_plain_partial():
+    clamp = functools.partial(torch.clamp, max=torch.tensor(torch.inf))
+    assert compiled(ts.checked(lambda x, function: function(x)))(torch.ones(1), clamp) == 1
+    ts.flush()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import array
 import ctypes
+import functools
 import mmap
 import sys
 from typing import Any
@@ -109,6 +110,10 @@ def _arrays(x: Any, path: str, role: str, nested: bool) -> list[tuple[str, Any]]
         return []
     if isinstance(x, torch.nn.Module) and role:
         return []
+    # Dynamo takes JAX's `Partial`, a pytree, for a plain one. What it binds is the only sign, and the walk can tell.
+    if isinstance(x, functools.partial) and role:
+        bound = _arrays([x.args, x.keywords], path, role, nested=True)
+        return [] if all(isinstance(found, torch.Tensor) for _, found in bound) else [(path, x)]
     children = steps_into_module(x) if isinstance(x, torch.nn.Module) else steps_into(x)
     if children is not None:
         return [found for step, child in children for found in _arrays(child, path + step, role, nested=True)]

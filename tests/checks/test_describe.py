@@ -38,6 +38,14 @@ def test_statistics_span_chunks_and_never_overflow(backend, scale, monkeypatch):
         (np.array([True, False]), "bool [2] on cpu; 0 to 1, mean 0.5, deviation 0.5; [True, False]"),
         (np.array([-1.7e308, 1.7e308] * 5), "float64 [10] on cpu; -1.7e+308 to 1.7e+308, mean 0, deviation 1.7e+308"),
         (np.complex64([3 + 4j, 1]), "complex64 [2] on cpu; modulus 1 to 5, mean 3, deviation 2; [3+4j, 1+0j]"),
+        (
+            np.array([1.5e308 + 1.5e308j, 1] * 5),
+            "complex128 [10] on cpu; modulus 1 to over 1.7977e+308, mean 1.0607e+308, deviation 1.0607e+308",
+        ),
+        (
+            np.array([3 + 4j] * 8 + [complex(np.inf, 1)]),
+            "complex128 [9] on cpu; modulus 5 to 5, mean 5, deviation 0; 1 +Inf (first non-finite at [8])",
+        ),
         (np.ma.masked_invalid([1, np.nan]), "float64 [2] on cpu; [1, --]"),
         (np.full(9, np.nan), "float64 [9] on cpu; 9 NaN (first non-finite at [0])"),
         (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -91,13 +92,18 @@ def _statistics(source: object, array: Array, census: Census) -> str:
     deviation = math.sqrt((squares + counts * (means - mean) ** 2).sum() / counts.sum())
     with np.errstate(over="ignore"):
         mean, deviation = np.ldexp([mean, deviation], exponent)
-    numbers = map(wording.number, (lows.min(), highs.max(), mean, deviation))
+    numbers = map(_figure, (lows.min(), highs.max(), mean, deviation))
     what = "modulus " if any(piece.format.is_complex for piece in pieces_of(array)) else ""
     return what + "{} to {}, mean {}, deviation {}".format(*numbers)
 
 
+def _figure(value: float) -> str:
+    """The modulus of a finite complex128 may be too large for a float."""
+    return wording.number(value) if math.isfinite(value) else f"over {wording.number(sys.float_info.max)}"
+
+
 def _chunks(source: object, array: Array) -> Iterator[tuple[Any, Any]]:
-    """Yield flat chunks of floats, each with its library's module. A framework's arrays stay on their device."""
+    """Yield flat chunks, each with its library's module. A framework's real floats stay on their device."""
     if any(piece.device == "cuda" for piece in pieces_of(array)):
         array = adapt(source, lambda device: device == "cpu")
     for piece in pieces_of(array):
@@ -111,7 +117,7 @@ def _chunks(source: object, array: Array) -> Iterator[tuple[Any, Any]]:
         else:
             for values in values_by_chunk(piece):
                 with np.errstate(all="ignore"):
-                    yield (abs(values) if format.is_complex else values.astype(np.float64)), np
+                    yield values.astype(np.complex128 if format.is_complex else np.float64), np
 
 
 def _summarise(values: Any, library: Any, exponent: int) -> tuple[int, float, float, float, float]:
@@ -122,6 +128,9 @@ def _summarise(values: Any, library: Any, exponent: int) -> tuple[int, float, fl
         return 0, 0.0, 0.0, 0.0, 0.0
     # In two steps: the whole factor may itself be out of range.
     scaled = library.where(finite, values, 0) * 2.0 ** -(exponent // 2) * 2.0 ** (exponent // 2 - exponent)
+    if library is np and np.iscomplexobj(values):
+        with np.errstate(over="ignore"):
+            values, scaled = abs(values), abs(scaled)
     mean = float(scaled.sum()) / count
     squares = float((library.where(finite, scaled - mean, 0) ** 2).sum())
     low, high = library.where(finite, values, math.inf).min(), library.where(finite, values, -math.inf).max()

@@ -112,5 +112,6 @@ def test_it_is_a_warning_and_does_not_read_as_healthy(tmp_path):
 def test_a_resume_that_rests_on_some_of_the_tensors_says_so(tmp_path):
     for step in (1, 2):
         save_file({"a": np.float32([np.nan]), "b": np.float32([1])}, tmp_path / f"step-{step}.safetensors")
-    done = call(*TENSORSAN, "scan", ".", "--include", "b", cwd=tmp_path)
+    done = call(*TENSORSAN, "scan", ".", "--include", "b", "--html", "page.html", cwd=tmp_path)
     assert "left out by name were not read" in done.stdout.splitlines()[-1]
+    assert "left out by name were not read" in (tmp_path / "page.html").read_text(encoding="utf-8")

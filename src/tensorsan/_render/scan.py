@@ -32,8 +32,7 @@ def scan_rows(report: Report, verbose: bool) -> Iterator[Row]:
     yield from caveat_rows(report, verbose)
     for run, resume in runs(scan):
         yield from _run_rows(run, resume, verbose)
-        if resume and scan.filtered:
-            yield Row("The tensors that were left out by name were not read, and may be bad.", "", "doubt", prose=True)
+        yield from (Row(caution, "", "doubt", prose=True) for caution in resume_cautions(scan, run, resume))
     if report.findings and not scan.checkpoints:
         yield Row(report.findings[0].fix, "fix", "good", prose=True)
     if verbose:
@@ -100,15 +99,14 @@ def _run_rows(run: list[Checkpoint], resume: str | None, verbose: bool) -> Itera
         rows.append(Row(f"{checkpoint.step or 0:>{width},}  {word:<10}  {checkpoint.path}", tone=tone))
     yield from section("steps", rows)
     yield Row(f"from {resume}", "resume", "good") if resume else Row("none of them is healthy", "resume", "bad")
-    if caution := resume_caution(run, resume):
-        yield Row(caution, "", "doubt", prose=True)
 
 
-def resume_caution(run: list[Checkpoint], resume: str | None) -> str | None:
+def resume_cautions(scan: Scan, run: list[Checkpoint], resume: str | None) -> Iterator[str]:
     later = list(dropwhile(lambda checkpoint: checkpoint.path != resume, run))
     if any(checkpoint.verdict == "diverging" for checkpoint in later):
-        return "Harm starts before the weights show it: if the loss is not back at its old level, take an earlier one."
-    return None
+        yield "Harm starts before the weights show it: if the loss is not back at its old level, take an earlier one."
+    if resume and scan.filtered:
+        yield "The tensors that were left out by name were not read, and may be bad."
 
 
 def _tensor_rows(tensors: Sequence[StoredTensor]) -> Iterator[Row]:

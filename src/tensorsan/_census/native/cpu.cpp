@@ -21,6 +21,7 @@ constexpr u64 kDirectBytes = 1024;
 // Starting a thread takes about as long as reading a tenth of this.
 constexpr u64 kBytesPerThread = 4 << 20;
 constexpr u64 kShareBytes = 2 << 20;
+static_assert(kShareBytes >= kBeyondL2Bytes, "a thread's share must be long enough to be prefetched to L2");
 
 struct InstructionSet {
     const char* name;

@@ -24,9 +24,8 @@ constexpr u64 kBlockBytes = 60 * kStepBytes;
 // of the speed, and sooner in the lighter loop.
 constexpr u64 kCountPrefetchBytes = kVectorBytes == 64 ? 4096 : 1024;
 constexpr u64 kVerdictPrefetchBytes = kVectorBytes == 64 ? 4096 : 512;
-// Recent Xeons read memory faster if its lines are first brought to L2, from much further ahead. A shorter read than
-// this may be there already, where asking again halves the lighter loop's speed.
-constexpr u64 kFarPrefetchBytes = 16384, kBeyondL2Bytes = 2 << 20;
+// Recent Xeons read memory faster if its lines are first brought to L2, from much further ahead.
+constexpr u64 kFarPrefetchBytes = 16384;
 
 typedef u64 Wide __attribute__((vector_size(kVectorBytes)));
 

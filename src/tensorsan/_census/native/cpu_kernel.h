@@ -5,6 +5,9 @@
 
 namespace tensorsan {
 
+// A shorter read may be in L2 already, where prefetching it there halves the lighter loop's speed.
+constexpr u64 kBeyondL2Bytes = 2 << 20;
+
 // Told of each stretch of the data that holds a NaN or an Inf.
 struct Locator {
     virtual void search(u64 first_byte, u64 bytes) = 0;

@@ -3,6 +3,7 @@
 import array
 import collections
 import functools
+import importlib
 import re
 import types
 
@@ -339,15 +340,8 @@ def pytree():
     return Box()
 
 
-def partial_pytree():
-    import jax
-
-    return jax.tree_util.Partial(print, weights={"w": jax.numpy.array([np.nan])})
-
-
 @pytest.mark.parametrize(
-    "make",
-    [lambda: memoryview(np.float32([np.nan])), lambda: array.array("f", [np.nan]), Convertible, pytree, partial_pytree],
+    "make", [lambda: memoryview(np.float32([np.nan])), lambda: array.array("f", [np.nan]), Convertible, pytree]
 )
 def test_compiled_checked_reads_the_arrays_of_other_libraries(make):
     compiled(ts.checked(lambda x, other: x + 1), fullgraph=False)(torch.ones(1), make())
@@ -355,9 +349,48 @@ def test_compiled_checked_reads_the_arrays_of_other_libraries(make):
         ts.flush()
 
 
-def test_compiled_checked_passes_over_a_plain_partial():
-    clamp = functools.partial(torch.clamp, max=torch.tensor(torch.inf))
-    assert compiled(ts.checked(lambda x, function: function(x)))(torch.ones(1), clamp) == 1
+@pytest.mark.parametrize("library", ["jax.numpy", "numpy", "torch"])
+def test_compiled_checked_tells_jaxs_partial_from_a_plain_one(library):
+    import jax
+
+    weight = importlib.import_module(library).asarray([np.nan])
+    step = compiled(ts.checked(lambda x, other: x + 1), fullgraph=False)
+    step(torch.ones(1), [functools.partial(print, weight=weight)])
+    ts.flush()
+    step(torch.ones(1), [jax.tree_util.Partial(print, weight=weight)])
+    with pytest.raises(ts.NumericsError, match=r"^input other.*1 NaN"):
+        ts.flush()
+
+
+def test_compiled_checked_reads_the_numbers_in_a_returned_pytree():
+    import jax
+
+    plain, tree = type("Subclass", (functools.partial,), {})(print), jax.tree_util.Partial(print, loss=np.nan)
+    compiled(ts.checked(lambda x: (x + 1, plain, tree)), fullgraph=False)(torch.ones(1))
+    with pytest.raises(ts.NumericsError, match=r"loss.*1 NaN"):
+        ts.flush()
+
+
+def test_compiled_checked_takes_a_partial_that_dynamo_cannot_trace():
+    import jax
+
+    step = compiled(ts.checked(lambda x, other: x + 1), fullgraph=False)
+    sparse = torch.tensor([torch.nan]).to_sparse()
+    step(torch.ones(1), functools.partial(print, sparse))
+    ts.flush()
+    step(torch.ones(1), jax.tree_util.Partial(print, sparse))
+    with pytest.raises(ts.NumericsError, match="1 NaN"):
+        ts.flush()
+
+
+def test_a_plain_partial_breaks_no_graph_whatever_it_binds():
+    import jax
+
+    bound = {"backwards": np.ones(3)[::-1], "text": np.array(["a"]), "other": jax.numpy.array([np.nan])}
+    bound["cycle"] = bound
+    apply = ts.checked(lambda x, function: function(x))
+    step = compiled(lambda x, function: apply(apply(x, function), functools.partial(torch.add, other=1)))
+    assert step(torch.ones(1), functools.partial(lambda x, bound: x + 1, bound=bound)) == 3
     ts.flush()
 
 

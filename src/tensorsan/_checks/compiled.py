@@ -21,15 +21,16 @@ from tensorsan._checks.mode import ENVIRONMENT, KEY, Setting, parse
 from tensorsan._checks.verdict import Call
 from tensorsan._views import View
 from tensorsan._views.adapters import PROTOCOLS
-from tensorsan._views.containers import Arguments, Walk, is_inert, leaves_of, steps_into, steps_into_module
-from tensorsan._views.torch_private import in_compiled_control_flow
+from tensorsan._views.containers import Arguments, Results, Walk, is_inert, leaves_of, steps_into, steps_into_module
+from tensorsan._views.torch_private import in_compiled_control_flow, traced_local_may_be
 
 # Before Python 3.12 a class does not show that it has a buffer.
 _BUFFERS = memoryview, bytearray, array.array, ctypes.Array, mmap.mmap
+_WALKS: dict[str, type[Walk]] = {"": Walk, "input": Arguments, "output": Results}
 
 
 def _defer(x: object, path: str, bits: int, function: str, role: str) -> None:
-    run(leaves_of(x, path, has_kernel, Arguments if role else Walk), Call(bits, function, None, None, role), defer=True)
+    run(leaves_of(x, path, has_kernel, _WALKS[role]), Call(bits, function, None, None, role), defer=True)
 
 
 # What is not a tensor cannot enter a graph, so its check breaks it.
@@ -68,6 +69,17 @@ def _in_control_flow() -> bool:
 def _may_hold_arrays(kind: type) -> bool:
     is_pytree = (tree_util := sys.modules.get("jax.tree_util")) and tree_util.is_tree_node(kind)
     return bool(is_pytree) or issubclass(kind, (View, *_BUFFERS))
+
+
+def _may_be_jaxs_partial(x: object) -> Any:
+    """That is a pytree, but Dynamo shows it to the traced code as a plain partial. It does guard on the real type."""
+    return _may_hold_jaxs_partial("x")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _may_hold_jaxs_partial(variable: str) -> bool:
+    tree_util = sys.modules.get("jax.tree_util")
+    return tree_util is not None and traced_local_may_be(variable, tree_util.Partial)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -110,10 +122,8 @@ def _arrays(x: Any, path: str, role: str, nested: bool) -> list[tuple[str, Any]]
         return []
     if isinstance(x, torch.nn.Module) and role:
         return []
-    # Dynamo takes JAX's `Partial`, a pytree, for a plain one. What it binds is the only sign, and the walk can tell.
-    if isinstance(x, functools.partial) and role:
-        bound = _arrays([x.args, x.keywords], path, role, nested=True)
-        return [] if all(isinstance(found, torch.Tensor) for _, found in bound) else [(path, x)]
+    if isinstance(x, functools.partial):
+        return [(path, x)] if not role or _may_be_jaxs_partial(x) else []
     children = steps_into_module(x) if isinstance(x, torch.nn.Module) else steps_into(x)
     if children is not None:
         return [found for step, child in children for found in _arrays(child, path + step, role, nested=True)]

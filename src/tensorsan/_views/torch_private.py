@@ -3,7 +3,7 @@
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-__all__ = ["current_stream", "in_compiled_control_flow", "inner_tensors", "is_fake"]
+__all__ = ["current_stream", "in_compiled_control_flow", "inner_tensors", "is_fake", "traced_local_may_be"]
 
 # The public way builds a Stream object, which takes as long as the launch. Builds for the CPU lack this one.
 current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
@@ -18,6 +18,18 @@ def in_compiled_control_flow() -> bool:
     translator = getattr(tls, "current_tx", None)
     targets = [tracer.source_target for tracer in translator.output.tracers] if translator else []
     return any(getattr(target, "__name__", "").startswith(("cond", "while_loop", "map", "scan")) for target in targets)
+
+
+def traced_local_may_be(name: str, kind: type) -> bool:
+    """Whether the real object in a local, not a cell, of the function that Dynamo is tracing may be of this kind."""
+    from torch._dynamo.symbolic_convert import tls
+
+    # After a graph break the function may run untraced, and then nothing is ruled out.
+    if (root := getattr(tls, "current_tx", None)) is None:
+        return True
+    # Realizing it installs its guards. What the traced code has made has no source.
+    source = root.output.current_tx.symbolic_locals[name].realize().source
+    return source is not None and isinstance(source.get_value({"G": root.f_globals, "L": root.f_locals}, {}, {}), kind)
 
 
 def inner_tensors(wrapper: torch.Tensor) -> dict[str, torch.Tensor]:

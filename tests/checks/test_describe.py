@@ -46,6 +46,15 @@ def test_statistics_span_chunks_and_never_overflow(backend, scale, monkeypatch):
             np.array([3 + 4j] * 8 + [complex(np.inf, 1)]),
             "complex128 [9] on cpu; modulus 5 to 5, mean 5, deviation 0; 1 +Inf (first non-finite at [8])",
         ),
+        (
+            np.array([3 + 4j, 1] * 4 + [complex(np.nan, 1e308)]),
+            "complex128 [9] on cpu; modulus 1 to 5, mean 3, deviation 2; 1 NaN (first non-finite at [8])",
+        ),
+        pytest.param(
+            np.uint32([0x7FA00000, 0]).view("c8"),
+            "complex64 [1] on cpu; 1 NaN (first non-finite at [0]); [nan+0j]",
+            marks=pytest.mark.filterwarnings("error"),
+        ),
         (np.ma.masked_invalid([1, np.nan]), "float64 [2] on cpu; [1, --]"),
         (np.full(9, np.nan), "float64 [9] on cpu; 9 NaN (first non-finite at [0])"),
         (

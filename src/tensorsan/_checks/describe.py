@@ -81,7 +81,7 @@ def _values(array: Array, most: int) -> str | None:
 def _statistics(source: object, array: Array, census: Census) -> str:
     """Of the finite values; for complex ones, of their moduli."""
     # Dividing by a power of two near the largest keeps squares in range, and changes no digit.
-    exponent = math.frexp(census.max_abs)[1]
+    exponent = math.frexp(_largest(source, array, census))[1]
     summaries = [summary for chunk in _chunks(source, array) if (summary := _summarise(*chunk, exponent))[0]]
     if isinstance(array, Whole) and array.implicit_zeros:
         summaries.append((array.implicit_zeros, 0.0, 0.0, 0.0, 0.0))
@@ -95,6 +95,14 @@ def _statistics(source: object, array: Array, census: Census) -> str:
     numbers = map(_figure, (lows.min(), highs.max(), mean, deviation))
     what = "modulus " if any(piece.format.is_complex for piece in pieces_of(array)) else ""
     return what + "{} to {}, mean {}, deviation {}".format(*numbers)
+
+
+def _largest(source: object, array: Array, census: Census) -> float:
+    """The census also takes in the finite part of a complex value that is not finite, which may dwarf the rest."""
+    if census.finite or not any(piece.format.is_complex for piece in pieces_of(array)):
+        return census.max_abs
+    kept = (values[library.isfinite(values)] for values, library in _chunks(source, array))
+    return max((float(abs(part).max()) for each in kept if len(each) for part in (each.real, each.imag)), default=0.0)
 
 
 def _figure(value: float) -> str:

@@ -52,7 +52,8 @@ def decode(format: Format, parts: list[NDArray[Any]]) -> NDArray[Any]:
     if not imaginary:
         return real
     numbers = np.empty(real.shape, np.complex128)
-    numbers.real, numbers.imag = real, imaginary[0]
+    with np.errstate(invalid="ignore"):  # widening a signalling NaN
+        numbers.real, numbers.imag = real, imaginary[0]
     return numbers
 
 

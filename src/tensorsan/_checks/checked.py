@@ -12,7 +12,7 @@ from tensorsan._checks.check import beside_tracers, run
 from tensorsan._checks.mode import Setting, bits_of, is_off
 from tensorsan._checks.verdict import Call
 from tensorsan._views import NoDataError
-from tensorsan._views.containers import Arguments, Results
+from tensorsan._views.containers import WALKS
 from tensorsan._views.dynamo import is_compiling, with_own_code
 
 P = ParamSpec("P")
@@ -120,7 +120,7 @@ class _Checks:
             for name, value in values.items():
                 compiled.check(value, name, self._mode, self._name, role)
         elif bits := bits_of(self._mode):
-            walk = (Arguments if role == "input" else Results)(has_kernel)
+            walk = WALKS[role](has_kernel)
             call = Call(bits, self._name, self._file, self._line, role)
             try:
                 for name, value in values.items():

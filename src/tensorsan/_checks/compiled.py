@@ -21,16 +21,15 @@ from tensorsan._checks.mode import ENVIRONMENT, KEY, Setting, parse
 from tensorsan._checks.verdict import Call
 from tensorsan._views import View
 from tensorsan._views.adapters import PROTOCOLS
-from tensorsan._views.containers import Arguments, Results, Walk, is_inert, leaves_of, steps_into, steps_into_module
+from tensorsan._views.containers import WALKS, is_inert, leaves_of, steps_into, steps_into_module
 from tensorsan._views.torch_private import in_compiled_control_flow, traced_local_may_be
 
 # Before Python 3.12 a class does not show that it has a buffer.
 _BUFFERS = memoryview, bytearray, array.array, ctypes.Array, mmap.mmap
-_WALKS: dict[str, type[Walk]] = {"": Walk, "input": Arguments, "output": Results}
 
 
 def _defer(x: object, path: str, bits: int, function: str, role: str) -> None:
-    run(leaves_of(x, path, has_kernel, _WALKS[role]), Call(bits, function, None, None, role), defer=True)
+    run(leaves_of(x, path, has_kernel, WALKS[role]), Call(bits, function, None, None, role), defer=True)
 
 
 # What is not a tensor cannot enter a graph, so its check breaks it.
@@ -73,6 +72,7 @@ def _may_hold_arrays(kind: type) -> bool:
 
 def _may_be_jaxs_partial(x: object) -> Any:
     """That is a pytree, but Dynamo shows it to the traced code as a plain partial. It does guard on the real type."""
+    # Looked up by name, which needs a function of its own: in the caller `x` is a cell.
     return _may_hold_jaxs_partial("x")
 
 

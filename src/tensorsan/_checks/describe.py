@@ -125,7 +125,7 @@ def _chunks(source: object, array: Array) -> Iterator[tuple[Any, Any]]:
         else:
             for values in values_by_chunk(piece):
                 with np.errstate(all="ignore"):
-                    yield values.astype(np.complex128 if format.is_complex else np.float64), np
+                    yield (values if format.is_complex else values.astype(np.float64)), np
 
 
 def _summarise(values: Any, library: Any, exponent: int) -> tuple[int, float, float, float, float]:

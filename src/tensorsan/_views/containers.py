@@ -111,6 +111,10 @@ class Results(Arguments):
     visit_numbers = Walk.visit_numbers
 
 
+WALKS: dict[str, type[Walk]] = {"": Walk, "input": Arguments, "output": Results}
+"""By the role of the values in a function's call; those that a caller names outright have none."""
+
+
 def steps_into(x: Any) -> list[tuple[str, Any]] | None:
     """Return what a plain container holds, each with its piece of the path. Dynamo traces this too."""
     if isinstance(x, Mapping):

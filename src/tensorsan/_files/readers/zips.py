@@ -7,6 +7,7 @@ import struct
 import zipfile
 from contextlib import suppress
 from functools import cache, partial
+from importlib import import_module
 
 from tensorsan._files import errors, kinds, limits
 from tensorsan._files.listing import Listing, joined
@@ -60,7 +61,8 @@ def read(region: Region, listing: Listing, name: str) -> None:
         first = next(iter(archive.members), "")
         root = first.partition("/")[0] + "/"
         if root + "archive_format" in archive.members:
-            raise errors.UnreadableError("a torch.export archive, which tensorsan does not read; scan its state_dict")
+            import_module("tensorsan._files.readers.exported").read(archive, root, listing, name)
+            return
         # Any zipped folder may have a data.pkl, beside other files that must be read.
         if root + "data.pkl" in archive.members and any(root + each in archive.members for each in _TORCH_VERSIONS):
             _read_torch(archive, root, listing, name)
@@ -73,8 +75,6 @@ def read(region: Region, listing: Listing, name: str) -> None:
                 except kinds.NotACheckpointError as error:
                     if error.matters(member):
                         raise
-                    if doubt := error.doubt(member, archive.members[member].file_size):
-                        listing.warn(doubt, joined(name, member))
 
 
 def _read_torch(archive: Archive, root: str, listing: Listing, name: str) -> None:

@@ -3,6 +3,8 @@
 import logging
 import os
 
+from tensorsan._streams import ignoring_write_errors
+
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
@@ -16,7 +18,13 @@ def logger_named(name: str) -> logging.Logger:
             fallback.handle(record)
         return True
 
+    def handle(record: logging.LogRecord) -> None:
+        with ignoring_write_errors():
+            type(logger).handle(logger, record)
+
     logger.addFilter(show_if_unhandled)
+    # On the logger and not on a handler, since the handlers are the program's.
+    logger.handle = handle  # type: ignore[method-assign]
     return logger
 
 

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from tensorsan._files.patterns import Patterns
-from tensorsan._files.series import Member
+from tensorsan._files import roles
+from tensorsan._files.series import Member, model_files
 from tensorsan._report import StoredTensor
 
-# Masks, running statistics, counters and an optimizer's moments may be huge in a healthy run.
-_WEIGHT = re.compile(r"(weight|kernel|embeddings?)([./]value|:0)?$")
-_OF_AN_OPTIMIZER = re.compile(r"(?<![a-z])(optim(izer)?s?|opt_state)(?![a-z])")
-_STATISTIC = re.compile(r"(^|[./])(opt|exp_avg_sq|nu|fisher)[./]")
 # A narrower format holds codes, which a scale stretches over all of its range.
 _UNSCALED = ("float16", "bfloat16", "float32", "float64")
 # Training takes weights from near 0 to about here, which is no divergence.
@@ -36,54 +30,47 @@ class _Peak(NamedTuple):
         return max(self.magnitude, _ORDINARY)
 
 
-def diverging(run: list[Member], rows: Sequence[StoredTensor], allowed: Patterns) -> Iterator[tuple[Member, str]]:
-    """Yield each such checkpoint in order, with the sign.
+def diverging(run: list[Member], rows: Sequence[StoredTensor]) -> Iterator[tuple[Member, StoredTensor, str]]:
+    """Yield each such checkpoint in order, with its largest such weight and the sign. A run may be of one checkpoint.
 
     Each weight is compared only with itself, since a step may lack a shard, or have a layer that is new.
     """
     steps = [list(members) for _, members in groupby(run, key=lambda member: member.step)]
-    signs: dict[int, tuple[float, str]] = {}
-    for name, peaks in _histories(steps, rows, allowed):
+    signs: dict[int, tuple[StoredTensor, str]] = {}
+    for history, peaks in _histories(steps, rows):
         for peak, base in _runaways(peaks):
-            since = f", from {base.magnitude:.3g} at step {steps[base.position][0].step:,}" if base else ""
-            sign = peak.magnitude, f"{name} reaches {peak.magnitude:.3g}{since}"
-            signs[peak.position] = max(sign, signs.get(peak.position, sign))
-    for position, (_, text) in sorted(signs.items()):
-        yield from ((member, text) for member in steps[position])
+            row = history[peak.position]
+            # With no rise to show, only a weight's size speaks, and other data may be of any size.
+            if base is None and not _is_weight(row, surely=True):
+                continue
+            if peak.position not in signs or row.max_abs > signs[peak.position][0].max_abs:
+                since = f"from {base.magnitude:.3g} at step {steps[base.position][0].step:,}" if base else None
+                signs[peak.position] = row, f"reaches {peak.magnitude:.3g}, {since or 'far beyond any trained weight'}"
+    for position, (row, text) in sorted(signs.items()):
+        yield from ((member, row, text) for member in steps[position])
 
 
 def _histories(
-    steps: list[list[Member]], rows: Sequence[StoredTensor], allowed: Patterns
-) -> Iterator[tuple[str, list[_Peak]]]:
-    """Those of the weights that are ever large."""
-    positions = {file: at for at, members in enumerate(steps) for member in members for file in _model_files(member)}
-    largest: dict[str, dict[int, float]] = {}
-    broken = set()
+    steps: list[list[Member]], rows: Sequence[StoredTensor]
+) -> Iterator[tuple[dict[int, StoredTensor], list[_Peak]]]:
+    """Those of the weights that are ever large: the row at each position, and the peaks."""
+    positions = {file: at for at, members in enumerate(steps) for member in members for file in model_files(member)}
+    rows = [row for row in rows if row.file in positions]
+    large = {row.name for row in rows if row.max_abs > _ORDINARY}
+    largest: dict[str, dict[int, StoredTensor]] = {}
+    broken = {positions[row.file] for row in rows if not row.finite and _is_weight(row, surely=False)}
     for row in rows:
-        if row.file in positions and _is_weight(row) and not allowed.match(row.name):
+        if row.name in large and _is_weight(row, surely=False):
             history, at = largest.setdefault(row.name, {}), positions[row.file]
-            history[at] = max(row.max_abs, history.get(at, 0.0))
-            if not row.finite:
-                broken.add(at)
-    for name, history in largest.items():
-        if max(history.values()) > _ORDINARY:
-            yield name, [_Peak(math.inf if at in broken else history[at], at) for at in sorted({*history, *broken})]
+            history[at] = max(row, history.get(at, row), key=lambda each: each.max_abs)
+    for history in largest.values():
+        places = sorted({*history, *broken})
+        yield history, [_Peak(math.inf if at in broken else history[at].max_abs, at) for at in places]
 
 
-def _is_weight(row: StoredTensor) -> bool:
-    is_matrix = len(row.shape) > 1 and row.dtype in _UNSCALED
-    if not (is_matrix and _WEIGHT.search(row.name)):
-        return False
-    return not (_OF_AN_OPTIMIZER.search(row.name) or _STATISTIC.search(row.name))
-
-
-def _model_files(member: Member) -> Iterator[str]:
-    """All but the optimizer's own. Megatron's `model_optim_rng.pt` holds both."""
-    for listing in member.listings:
-        folder, name = os.path.dirname(listing.path).removeprefix(member.path), os.path.basename(listing.path)
-        in_its_folder = listing.path != member.path and _OF_AN_OPTIMIZER.search(folder)
-        if not in_its_folder and ("model" in name or not _OF_AN_OPTIMIZER.search(name)):
-            yield listing.shown
+def _is_weight(row: StoredTensor, *, surely: bool) -> bool:
+    """Masks, running statistics, counters and an optimizer's moments may be huge in a healthy run."""
+    return len(row.shape) > 1 and row.dtype in _UNSCALED and roles.is_weight(row.name, surely=surely)
 
 
 def _runaways(peaks: Iterable[_Peak]) -> Iterator[tuple[_Peak, _Peak | None]]:

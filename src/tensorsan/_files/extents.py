@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensorsan._files import errors, limits
+from tensorsan._files.checksums import Checksum
 from tensorsan._files.regions import Region, Source
 from tensorsan._views.piece import Index
 from tensorsan._views.stored import Storage, storage
@@ -56,7 +57,8 @@ class Deferred(NamedTuple):
     """Extents that take reading to find, which is left to the thread and the rank that count them."""
 
     bytes: int
-    find: Callable[[], Sequence[Extent]]
+    find: Callable[[], Sequence[Extent | Checksum]]
+    """Gives the extents, and the checksums of the zip that holds them, if one does."""
 
 
 def stored_as(

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import cmath
 import math
-import re
 
 from tensorsan import formats
+from tensorsan._files import roles
 from tensorsan._files.errors import WrongCallError
+from tensorsan._files.listing import Tensor
 from tensorsan._files.patterns import Patterns
 from tensorsan._report import Finding, Ignored, Note, Origin, StoredTensor, Symptom, Values
 from tensorsan.formats import Format
 
-_MODEL_OR_OPTIMIZER = r"(model|module|state_dict|params|ema|optim[a-z]*)(_states?|_state_dict|_dict)?[./]"
-_BOOKKEEPING = (
-    r"(?<![a-z])(best|kth|early_?stop\w*|hyper_parameters|hparams|lowest|highest"
-    r"|(min|max|val|valid|eval|prev|last)_(\w+_)?(loss|score|error|acc))(?![a-z])"
-    # These must end a part of the name, since a layer may be a history_encoder or a metric_head.
-    r"|(?<![a-z])(callbacks?|loops|schedulers?|metrics?|history)(_states?|_state_dict)?(?![^./])"
-)
-_FLOATS = frozenset(format.name for format in formats.FORMATS if format.is_float)
+FLOATS = frozenset(format.name for format in formats.FORMATS if format.is_float)
 _FIX = (
     "Use an earlier checkpoint, or mend how this one was saved or converted. "
     "If the values are meant, as in a mask, name the tensor with --allow."
+)
+_FIX_A_SETTING = "Use an earlier checkpoint, or set the value anew after loading this one."
+_FIX_ZEROS = (
+    "Use an earlier checkpoint, and see that the weights are gathered and loaded when they are saved. "
+    "If the zeros are meant, name the tensor with --allow."
+)
+_FIX_A_DIVERGENCE = (
+    "Resume from before the growth began, with a lower learning rate or with clipping. "
+    "If the weight is meant to be so large, name it with --allow."
 )
 
 
@@ -39,46 +43,53 @@ class Judge:
             raise WrongCallError(f"fits takes a floating-point format such as float16, not {self._target}")
         self._too_large = _first_to_overflow(self._target) if self._target else math.inf
 
-    def judge(self, row: StoredTensor, step: int | None, scales: bool) -> None:
-        """`scales` says that the census is of the scales of the tensor's blocks."""
+    def judge(self, row: StoredTensor, tensor: Tensor, step: int | None) -> None:
         if not row.finite:
-            self._judge_non_finite(row, step, scales)
-        elif row.zero == row.size > 0 and (scales or row.dtype in _FLOATS) and sum(n > 1 for n in row.shape) > 1:
-            self._warn(f"a {row.dtype} matrix of shape {list(row.shape)} is all zero", row)
-        if row.max_abs >= self._too_large and self._target and row.dtype in _FLOATS:
+            self._judge_non_finite(row, tensor, step)
+        if row.max_abs >= self._too_large and self._target and row.dtype in FLOATS:
             ends = f"which ends at {self._target.max:,.6g}"
-            self._warn(f"values up to {row.max_abs:,.6g} would overflow {self._target}, {ends}", row)
+            self.warn(f"values up to {row.max_abs:,.6g} would overflow {self._target}, {ends}", row)
 
-    def _warn(self, what: str, row: StoredTensor) -> None:
+    def warn(self, what: str, row: StoredTensor) -> None:
         self.warnings.append(Note(what, row.file, tensor=row.name))
 
-    def _judge_non_finite(self, row: StoredTensor, step: int | None, scales: bool) -> None:
+    def setting(self, file: str, name: str, number: complex, step: int | None) -> None:
+        kind = "NaN" if cmath.isnan(number) else "-Inf" if number.real < 0 else "Inf"
+        if self._allow.match(name):
+            self.ignored.append(Ignored(file, None, None, f"{kind}, allowed by name", module=name))
+            return
+        origin, symptom = Origin(file, step=step, tensor=name), Symptom("stored", f"{kind} in {name}")
+        values = Values("float64", (), *(int(kind == each) for each in ("NaN", "Inf", "-Inf")), first_bad=())
+        explanation = f"The setting is {kind}."
+        self.findings.append(Finding(origin, "bad_setting", explanation, _FIX_A_SETTING, symptom, values=values))
+
+    def zero(self, row: StoredTensor, sign: str, step: int | None) -> None:
+        explanation = f"All {row.size:,} values are zero{sign}."
+        self._add(row, step, "zero_weight", explanation, _FIX_ZEROS, f"Only zeros in {row.name}")
+
+    def diverging(self, row: StoredTensor, sign: str, step: int | None) -> None:
+        self._add(row, step, "divergence", f"It {sign}.", _FIX_A_DIVERGENCE, f"Divergence in {row.name}")
+
+    def _judge_non_finite(self, row: StoredTensor, tensor: Tensor, step: int | None) -> None:
         counts = {"NaN": row.nan, "Inf": row.posinf, "-Inf": row.neginf}
         held = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
         kinds = " and ".join(kind for kind, count in counts.items() if count)
+        scales = tensor.first_of_block is not None
+        may_be_meant = not (row.nan or scales or roles.is_bad_setting(row.name, math.inf))
         if self._allow.match(row.name):
             self.ignored.append(Ignored(row.file, None, None, f"{held}, allowed by name", module=row.name))
-        elif row.size == 1 and not row.nan and _is_bookkeeping(row.name):
-            self._warn(f"a scalar in the trainer's bookkeeping is {kinds}", row)
+        elif may_be_meant and row.size == 1 and roles.is_bookkeeping(row.name):
+            self.warn(f"a scalar in the trainer's bookkeeping is {kinds}", row)
+        elif may_be_meant and (purpose := (tensor.purpose or roles.meant_infinity)(row)):
+            self.warn(f"{purpose} holds {held}, as it is meant to", row)
         else:
             among = f"the {row.size:,} scales of its blocks" if scales else f"{row.size:,} value{'s' * (row.size > 1)}"
-            self.findings.append(
-                Finding(
-                    Origin(row.file, step=step, tensor=row.name),
-                    "bad_weight",
-                    f"{held} in {among}.",
-                    _FIX,
-                    Symptom("stored", f"{kinds} in {row.name}"),
-                    values=Values(row.dtype, row.shape, row.nan, row.posinf, row.neginf, row.max_abs, row.first_bad),
-                )
-            )
+            self._add(row, step, "bad_weight", f"{held} in {among}.", _FIX, f"{kinds} in {row.name}")
 
-
-def _is_bookkeeping(name: str) -> bool:
-    # Lightning keys these scores by the checkpoints' paths, which may hold any word.
-    name = re.sub(r"(?<=best_k_models).*", "", name.lower())
-    weights = re.search(rf"(^|[./])(best_)?{_MODEL_OR_OPTIMIZER}", name) or name.endswith((".weight", ".bias"))
-    return not weights and bool(re.search(_BOOKKEEPING, name))
+    def _add(self, row: StoredTensor, step: int | None, cause: str, explanation: str, fix: str, what: str) -> None:
+        values = Values(row.dtype, row.shape, row.nan, row.posinf, row.neginf, row.max_abs, row.first_bad)
+        origin = Origin(row.file, step=step, tensor=row.name)
+        self.findings.append(Finding(origin, cause, explanation, fix, Symptom("stored", what), values=values))
 
 
 def _first_to_overflow(format: Format) -> float:

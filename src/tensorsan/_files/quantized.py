@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Sequence
 
 from tensorsan import formats
-from tensorsan._files.extents import Extent, stored_as
-from tensorsan._files.listing import Tensor
+from tensorsan._files import errors, limits
+from tensorsan._files.extents import Extent, dense, stored_as
+from tensorsan._files.listing import Listing, Tensor
+from tensorsan._files.readers.json_object import load_json
+from tensorsan._files.regions import Region, in_memory
 from tensorsan._views.strided import dense_strides
 
 _BITSANDBYTES = ".quant_state.bitsandbytes__"
+_STATE_BYTES = 1 << 16
 # The ending of a tensor of scales, those that its values may have, and whether the name is proof without them.
 _SCALES = (
     ("_scales", ("_blocks",), True),
@@ -46,6 +51,21 @@ def retype(tensors: Sequence[Tensor]) -> None:
                     nvfp4 = values and _bytes(values) == _NVFP4_BYTES_PER_SCALE * _bytes(tensor)
                     _as_scales(tensor, "float8_e4m3fn" if nvfp4 else "float8_e8m0fnu")
                 break
+
+
+def add_offsets(listing: Listing) -> None:
+    """With double quantization, bitsandbytes adds one number to all scales, and keeps it in JSON typed as a tensor."""
+    for tensor in [tensor for tensor in listing.tensors if _BITSANDBYTES in tensor.name and tensor.dtype == "uint8"]:
+        part, *others = tensor.parts or (None,)
+        if isinstance(part, Extent) and not others:
+            try:
+                size = limits.within(_STATE_BYTES, part.bytes, "bytes in a quant_state")
+                offset = load_json(Region(part.source, part.start // 8, size)).get("nested_offset")
+                if offset is not None:
+                    value = dense(in_memory(struct.pack("<d", float(offset))), stored_as(formats.get("float64")), ())
+                    listing.add(tensor.name.partition(_BITSANDBYTES)[0] + ".nested_offset", value)
+            except Exception as error:
+                listing.fail(errors.cause_of(error), tensor.name)
 
 
 def _bytes(tensor: Tensor) -> int:

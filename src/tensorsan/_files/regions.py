@@ -20,6 +20,9 @@ BLOCK_BYTES = 1 << 20
 class File:
     """Holds no descriptor, since a checkpoint may have more files than a process may open."""
 
+    has_checksums = False
+    """Whether the census should take the CRC of what it reads from here."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         status = os.stat(path)
@@ -47,6 +50,8 @@ class File:
 
 class Stream:
     """Bytes that are made in order, such as by a decompressor. To go back is to start again."""
+
+    has_checksums = False
 
     def __init__(self, produce: Callable[[], Iterable[Any]]) -> None:
         self._produce = produce

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
+from tensorsan._files import roles
 from tensorsan._files.listing import Listing
 from tensorsan._files.names import is_below
 
@@ -15,9 +15,6 @@ _STEP = re.compile(r"(?<![a-z])(?:globalstep|steps?|iter(?:ation)?s?|updates?|ba
 _EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep|checkpoint|ckpt|chkpt|snapshot)[-_=. ]?(\d+)(k?)(?![a-z\d])")
 # With no word for it, as Orbax names its folders.
 _BARE = re.compile(r"^(?:(?:model|weights|state|optim(?:izer)?|ema)[-_])?(\d+)(k?)(?:\.[a-z].*)?$")
-_TEMPORARY = re.compile(r"(?<![a-z])(tmp|partial|incomplete|unfinished)(?![a-z])|\.part$")
-# These hold no tensors, and some are written last. A resume fails without them.
-_NEEDED = ("trainer_state.json", "config.json", "adapter_config.json")
 
 
 class Member(NamedTuple):
@@ -85,31 +82,22 @@ def _holds(outer: list[Member], inner: list[Member]) -> bool:
     return any(is_below(os.path.dirname(inner[0].path), member.path) for member in outer)
 
 
-def unfinished(run: list[Member]) -> Iterator[tuple[Member, str]]:
-    """A save that stops between two files leaves each of them whole. Yield those that look so, with the sign."""
-    earlier: dict[str, Member] = {}
-    for _, group in groupby(run, key=lambda member: member.step):
-        members = list(group)
-        kinds = {_kind(member, listing): member for member in members for listing in member.listings}
-        kinds |= {name: member for member in members for name in _NEEDED if os.path.exists(f"{member.path}/{name}")}
-        kinds.pop("", None)
-        if absent := min(earlier.keys() - kinds.keys(), default=None):
-            yield from ((member, f"it has no {absent}, as step {earlier[absent].step:,} does") for member in members)
-        elif temporary := [member for member in members if _is_temporary(member, run)]:
-            yield from ((member, "it still has a temporary name") for member in temporary)
-        else:
-            earlier = kinds
+def unnumbered(name: str) -> str:
+    return re.sub(r"\d+", "N", name)
 
 
-def _is_temporary(member: Member, run: list[Member]) -> bool:
-    """A word that is in every name of the run is only how its checkpoints are called."""
-    marked = (_TEMPORARY.search(os.path.basename(each.path).lower()) for each in (member, *run))
-    return bool(next(marked)) and not all(marked)
-
-
-def _kind(member: Member, listing: Listing) -> str:
-    """A file's name in a way that is the same at each step; empty for a checkpoint that is one file."""
+def place_in(member: Member, listing: Listing) -> str:
+    """A file's name in a way that is the same at each step, and differs from rank to rank."""
     if listing.path != member.path:
-        return re.sub(r"\d+", "N", os.path.relpath(listing.path, member.path))
+        return _STEP.sub("step", os.path.relpath(listing.path, member.path))
     name = os.path.basename(member.path)
-    return re.sub(r"\d+", "N", name) if re.match(r"(model|optim\w*?)[-_]\D*\d+\.", name) else ""
+    return unnumbered(name) + "".join(re.findall(r"rank[-_]?\d+", name))
+
+
+def model_files(member: Member) -> Iterator[str]:
+    """All but the optimizer's own. Megatron's `model_optim_rng.pt` holds both."""
+    for listing in member.listings:
+        folder, name = os.path.dirname(listing.path).removeprefix(member.path), os.path.basename(listing.path)
+        in_its_folder = listing.path != member.path and not roles.is_of_the_model(f"{folder}/")
+        if not in_its_folder and ("model" in name or roles.is_of_the_model(name)):
+            yield listing.shown

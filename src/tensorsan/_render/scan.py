@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import dropwhile, groupby
 
@@ -16,11 +17,18 @@ _MOST_FINDINGS = 20
 _MOST_FINDINGS_OF_A_RUN = 5
 _MOST_CHECKPOINTS = 12
 _WIDEST_NAME = 72
-VERDICTS: dict[str, tuple[str, Tone]] = {
+_VERDICTS: dict[str, tuple[str, Tone]] = {
     "clean": ("healthy", "good"),
     "findings": ("NaN or Inf", "bad"),
     "incomplete": ("incomplete", "doubt"),
     "diverging": ("diverging", "doubt"),
+}
+# By a finding's cause: how the headline counts it, and the word for its checkpoint.
+_FAULTS = {
+    "bad_weight": ("NaN or Inf in {of_all}", "NaN or Inf"),
+    "zero_weight": ("only zeros in {of_all}", "all zero"),
+    "bad_setting": ("NaN or Inf in {settings}", "bad setting"),
+    "divergence": ("the weights are diverging", "diverging"),
 }
 
 
@@ -47,18 +55,42 @@ def _verdict(report: Report, scan: Scan) -> Row:
     extent = f"({phrases.join(_size(scan.bytes), phrases.count(scan.files, 'file'), allowed, filtered)})"
     if report.findings:
         rest = ", and not everything could be checked" if report.unchecked else ""
-        return Row(f"Unhealthy: NaN or Inf in {len(report.findings):,} of {tensors} {extent}{rest}.", tone="bad")
+        return Row(f"Unhealthy: {_faults(report.findings, tensors)} {extent}{rest}.", tone="bad")
     if report.unchecked and not report.tensors:
         return Row("Incomplete: nothing could be checked.", tone="doubt")
     if report.unchecked:
         return Row(f"Incomplete: not everything could be checked. No finding in {tensors} {extent}.", tone="doubt")
-    if is_diverging(report):
-        return Row(f"The weights are diverging, but there is no finding in {tensors} {extent}.", tone="doubt")
+    if doubt := doubt_of(report):
+        return Row(f"{doubt[1]}, but there is no finding in {tensors} {extent}.", tone="doubt")
     return Row(f"Healthy: no finding in {tensors} {extent}.", tone="good")
 
 
-def is_diverging(report: Report) -> bool:
-    return report.scan is not None and any(each.verdict == "diverging" for each in report.scan.checkpoints)
+def _faults(findings: Sequence[Finding], tensors: str) -> str:
+    counts = Counter(finding.cause if finding.cause in _FAULTS else "bad_weight" for finding in findings)
+    return ", and ".join(
+        text.format(of_all=f"{counts[cause]:,} of {tensors}", settings=phrases.count(counts[cause], "setting"))
+        for cause, (text, _) in _FAULTS.items()
+        if counts[cause]
+    )
+
+
+def doubt_of(report: Report) -> tuple[str, str] | None:
+    """Why a scan with no finding and nothing unchecked is still not called healthy: in a word, and in a sentence."""
+    scan = report.scan or Scan()
+    verdicts = {checkpoint.verdict for checkpoint in scan.checkpoints}
+    if "diverging" in verdicts:
+        return "diverging", "The weights are diverging"
+    if "incomplete" in verdicts:
+        return "incomplete", "Not every checkpoint is known to be whole"
+    if scan.zero_weights:
+        matrices = "1 weight matrix is" if scan.zero_weights == 1 else f"{scan.zero_weights:,} weight matrices are"
+        return "zero weights", f"{matrices} all zero"
+    return None
+
+
+def verdict_of(checkpoint: Checkpoint) -> tuple[str, Tone]:
+    word, tone = _VERDICTS.get(checkpoint.verdict, (checkpoint.verdict, "plain"))
+    return _FAULTS[checkpoint.cause][1] if checkpoint.cause in _FAULTS else word, tone
 
 
 def _size(size: float) -> str:
@@ -76,7 +108,7 @@ def _finding_rows(findings: Sequence[Finding], most: int, verbose: bool) -> Iter
         yield Row(phrases.place(file, None), "in", "place")
         for finding in group:
             text = f"{finding.origin.tensor or '':<{width}}  {finding.explanation.removesuffix('.')}"
-            if values := finding.values:
+            if (values := finding.values) and finding.cause != "bad_setting":
                 first = f", first at {list(values.first_bad)}" if values.first_bad else ""
                 text += f"{first} ({values.dtype} {list(values.shape)})"
             yield Row(text, "", "bad")
@@ -94,9 +126,10 @@ def _run_rows(run: list[Checkpoint], resume: str | None, verbose: bool) -> Itera
     shown = run if verbose else run[-_MOST_CHECKPOINTS:]
     rows = [Row(f"{len(run) - len(shown):,} earlier (--all lists them)", tone="aside")] if len(shown) < len(run) else []
     width = _width([f"{checkpoint.step or 0:,}" for checkpoint in shown])
-    for checkpoint in shown:
-        word, tone = VERDICTS.get(checkpoint.verdict, (checkpoint.verdict, "plain"))
-        rows.append(Row(f"{checkpoint.step or 0:>{width},}  {word:<10}  {checkpoint.path}", tone=tone))
+    verdicts = list(map(verdict_of, shown))
+    word_width = max(10, _width([word for word, _ in verdicts]))
+    for checkpoint, (word, tone) in zip(shown, verdicts, strict=True):
+        rows.append(Row(f"{checkpoint.step or 0:>{width},}  {word:<{word_width}}  {checkpoint.path}", tone=tone))
     yield from section("steps", rows)
     yield Row(f"from {resume}", "resume", "good") if resume else Row("none of them is healthy", "resume", "bad")
 
@@ -105,6 +138,8 @@ def resume_cautions(scan: Scan, run: list[Checkpoint], resume: str | None) -> It
     later = list(dropwhile(lambda checkpoint: checkpoint.path != resume, run))
     if any(checkpoint.verdict == "diverging" for checkpoint in later):
         yield "Harm starts before the weights show it: if the loss is not back at its old level, take an earlier one."
+    if resume and scan.zero_weights:
+        yield "Some weight matrices are all zero: make sure that those layers start so, and were not lost in a save."
     if resume and scan.filtered:
         yield "The tensors that were left out by name were not read, and may be bad."
 

@@ -15,6 +15,8 @@ class Checkpoint:
     step: int | None
     verdict: str
     """That of a report, or "diverging" for finite weights that have run away."""
+    cause: str | None = None
+    """With findings, the cause of the gravest."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Scan:
     """How many tensors `include` and `exclude` left out."""
     passed_over: tuple[str, ...] = ()
     """Files that are no checkpoints, such as a README."""
+    zero_weights: int = 0
+    """How many weight matrices are all zero and no finding, since a layer may start so."""
 
 
 def last_healthy(run: Sequence[Checkpoint]) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tensorsan import formats
 from tensorsan._files import errors, kinds, limits, names
+from tensorsan._files.checksums import Checksum
 from tensorsan._files.extents import Deferred, Extent, as_index
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers import compression
@@ -142,7 +143,7 @@ def _absent() -> list[Extent]:
     raise errors.UnreadableError("a chunk lies in a shard that is missing or cut short")
 
 
-def _extents(owner: Listing, chunk: _Slice, origin: Index, shape: Index) -> list[Extent]:
+def _extents(owner: Listing, chunk: _Slice, origin: Index, shape: Index) -> list[Extent | Checksum]:
     listing = Listing(owner.path)
     kinds.read(_unpacked(*chunk), listing, "")
     if listing.unchecked:
@@ -150,7 +151,7 @@ def _extents(owner: Listing, chunk: _Slice, origin: Index, shape: Index) -> list
     extents = [part for tensor in listing.tensors for part in tensor.parts if isinstance(part, Extent)]
     if len(extents) != 1 or len(origin) != len(shape):
         raise errors.damaged("a chunk is not the one tensor that .metadata says")
-    return [extents[0]._replace(origin=origin + (0,) * (len(extents[0].shape) - len(origin)))]
+    return [extents[0]._replace(origin=origin + (0,) * (len(extents[0].shape) - len(origin))), *listing.checksums]
 
 
 def _unpacked(region: Region, compressed: bool) -> Region:

@@ -103,6 +103,8 @@ class Walk:
         elif type(value) is Object:
             for number, (key, item) in enumerate(value.entries()):
                 label = key[:_LONGEST_KEY] if type(key) is str else key if type(key) is int else number
+                if label == "partition_count":
+                    self._note_ranks(item)
                 yield item, name if label in _SILENT_KEYS else joined(name, label)
                 if type(key) not in _INERT:
                     yield key, joined(name, f"keys.{number}")
@@ -114,6 +116,11 @@ class Walk:
                 yield arguments, name
             yield value.state, name
             yield value.maker, name
+
+    def _note_ranks(self, count: Any) -> None:
+        """DeepSpeed's ZeRO records among how many ranks it shared the optimizer, or each of its groups."""
+        counts = count if type(count) is list else [count]
+        self.listing.ranks = max((each for each in counts if type(each) is int and 0 < each < 10**6), default=None)
 
     def _bytes(self, data: Region, name: str) -> None:
         """Some classes keep their state as a whole file, such as one that torch.save or pickle wrote."""

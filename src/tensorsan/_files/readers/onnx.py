@@ -5,155 +5,133 @@ from __future__ import annotations
 import math
 import os
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from tensorsan import formats
 from tensorsan._files import errors, kinds, names
 from tensorsan._files.extents import as_index, dense, dense_bytes, stored_as
 from tensorsan._files.listing import Listing, joined
+from tensorsan._files.readers.onnx_fields import Attribute, Function, Graph, Model, Node, Others, Tensor
+from tensorsan._files.readers.onnx_uses import Uses
 from tensorsan._files.readers.protobuf import Message, Reader, Value, fixed_values, varint_values
 from tensorsan._files.regions import Region, decoded
 from tensorsan._views.piece import Index
 from tensorsan.formats import Format
 
-
-# Field numbers, from onnx.proto.
-class _Model:
-    IR_VERSION, GRAPH, OPSETS, TRAINING, FUNCTIONS = 1, 7, 8, 20, 25
-
-
-class _Graph:
-    NODES, INITIALIZERS, SPARSE_INITIALIZERS = 1, 5, 15
-
-
-class _Function:
-    NAME, NODES, DEFAULTS = 1, 7, 11
-
-
-class _Node:
-    OUTPUTS, NAME, OP, ATTRIBUTES = 2, 3, 4, 5
-
-
-class _Attribute:
-    NAME, FLOAT, INTEGER, FLOATS, INTEGERS = 1, 2, 3, 7, 8
-    TENSORS, GRAPHS, SPARSE_TENSORS = (5, 10), (6, 11), (22, 23)
-
-
-class _Tensor:
-    SHAPE, TYPE, NAME, RAW, EXTERNAL, LOCATION = 1, 2, 8, 9, 13, 14
-    FLOATS, INT32S, INT64S, DOUBLES, UINT64S = 4, 5, 7, 10, 11
-
-
-class _Others:
-    TRAINING_GRAPHS = 1, 2
-    SPARSE_VALUES = 1
-    ENTRY_KEY, ENTRY_VALUE = 1, 2
-
-
 _STRING = 8
 _TYPED_FIELDS = {
-    **dict.fromkeys(("float32", "complex64"), _Tensor.FLOATS),
-    **dict.fromkeys(("float64", "complex128"), _Tensor.DOUBLES),
-    **dict.fromkeys(("uint32", "uint64"), _Tensor.UINT64S),
-    "int64": _Tensor.INT64S,
+    **dict.fromkeys(("float32", "complex64"), Tensor.FLOATS),
+    **dict.fromkeys(("float64", "complex128"), Tensor.DOUBLES),
+    **dict.fromkeys(("uint32", "uint64"), Tensor.UINT64S),
+    "int64": Tensor.INT64S,
 }
 
 
 def read(region: Region, listing: Listing, name: str) -> None:
     with region.open() as cursor:
         model = Reader(cursor).message(region)
-        if _Model.GRAPH not in model.fields:
+        if Model.GRAPH not in model.fields:
             raise errors.UnreadableError("a protobuf with no ONNX graph: it is cut short, or in another format")
-        walk = _Walk(listing, name)
-        for graph in model.messages(_Model.GRAPH):
+        walk = _Walk(listing, name, Uses(region))
+        for graph in model.messages(Model.GRAPH):
             walk.graph(graph)
-        for training in model.messages(_Model.TRAINING):
-            for number in _Others.TRAINING_GRAPHS:
+        for training in model.messages(Model.TRAINING):
+            for number in Others.TRAINING_GRAPHS:
                 for graph in training.messages(number):
                     walk.graph(graph)
-        for function in model.messages(_Model.FUNCTIONS):
-            owner = function.text(_Function.NAME)
-            for node in function.messages(_Function.NODES):
+        for function in model.messages(Model.FUNCTIONS):
+            owner = function.text(Function.NAME)
+            for node in function.messages(Function.NODES):
                 walk.node(node, owner)
-            for attribute in function.messages(_Function.DEFAULTS):
-                walk.attribute(attribute, joined(owner, attribute.text(_Attribute.NAME)), constant=False)
+            for attribute in function.messages(Function.DEFAULTS):
+                walk.attribute(attribute, joined(owner, attribute.text(Attribute.NAME)), constant=False)
         walk.note_short_files()
         # The opsets are written after the graph.
-        if model.integer(_Model.IR_VERSION) >= 3 and _Model.OPSETS not in model.fields:
+        if model.integer(Model.IR_VERSION) >= 3 and Model.OPSETS not in model.fields:
             raise errors.cut_short(4)
 
 
 class _Walk:
-    def __init__(self, listing: Listing, prefix: str) -> None:
-        self._listing, self._prefix = listing, prefix
+    def __init__(self, listing: Listing, prefix: str, uses: Uses) -> None:
+        self._listing, self._prefix, self._uses = listing, prefix, uses
         self._external: dict[str, Region | None] = {}
         self._missing: dict[str, int] = {}
 
     def graph(self, graph: Message, scope: str = "") -> None:
-        for tensor in graph.messages(_Graph.INITIALIZERS):
-            self._tensor(tensor, joined(scope, tensor.text(_Tensor.NAME)))
-        for sparse in graph.messages(_Graph.SPARSE_INITIALIZERS):
-            for values in sparse.messages(_Others.SPARSE_VALUES):
-                self._tensor(values, joined(scope, joined(values.text(_Tensor.NAME), "values")))
-        for node in graph.messages(_Graph.NODES):
+        for tensor in graph.messages(Graph.INITIALIZERS):
+            with self._holding(joined(scope, tensor.text(Tensor.NAME))) as name:
+                self._tensor(tensor, name)
+        for sparse in graph.messages(Graph.SPARSE_INITIALIZERS):
+            for values in sparse.messages(Others.SPARSE_VALUES):
+                self._tensor(values, joined(scope, joined(values.text(Tensor.NAME), "values")))
+        for node in graph.messages(Graph.NODES):
             self.node(node, scope)
 
     def node(self, node: Message, scope: str) -> None:
-        if _Node.ATTRIBUTES not in node.fields:
+        if Node.ATTRIBUTES not in node.fields:
             return
-        constant = node.text(_Node.OP) == "Constant"
-        name = joined(scope, node.text(_Node.OUTPUTS) or node.text(_Node.NAME))
-        for attribute in node.messages(_Node.ATTRIBUTES):
-            self.attribute(
-                attribute, name if constant else joined(name, attribute.text(_Attribute.NAME)), constant, scope
-            )
+        op = node.text(Node.OP)
+        constant = op == "Constant"
+        name = joined(scope, node.text(Node.OUTPUTS) or node.text(Node.NAME))
+        for attribute in node.messages(Node.ATTRIBUTES):
+            full = name if constant else joined(name, attribute.text(Attribute.NAME))
+            with self._holding(name) if op in ("Constant", "ConstantOfShape") else nullcontext():
+                self.attribute(attribute, full, constant, scope)
+
+    @contextmanager
+    def _holding(self, value: str) -> Iterator[str]:
+        """The tensors that are listed meanwhile are that value of the graph."""
+        start = len(self._listing.tensors)
+        yield value
+        for tensor in self._listing.tensors[start:]:
+            tensor.purpose = partial(self._uses.purpose, value)
 
     def attribute(self, attribute: Message, name: str, constant: bool, scope: str = "") -> None:
         fields = attribute.fields
-        for number in _Attribute.TENSORS:
+        for number in Attribute.TENSORS:
             for tensor in attribute.messages(number):
                 self._tensor(tensor, name)
-        for number in _Attribute.SPARSE_TENSORS:
+        for number in Attribute.SPARSE_TENSORS:
             for values in (
-                values for sparse in attribute.messages(number) for values in sparse.messages(_Others.SPARSE_VALUES)
+                values for sparse in attribute.messages(number) for values in sparse.messages(Others.SPARSE_VALUES)
             ):
                 self._tensor(values, joined(name, "values"))
-        for number in _Attribute.GRAPHS:
+        for number in Attribute.GRAPHS:
             for graph in attribute.messages(number):
                 self.graph(graph, scope)
         # Classical models keep their weights in lists of floats.
-        if floats := attribute.regions(_Attribute.FLOATS):
+        if floats := attribute.regions(Attribute.FLOATS):
             self._typed(name, formats.get("float32"), (sum(each.size for each in floats) // 4,), [*floats], fixed=True)
-        for value in attribute.regions(_Attribute.FLOAT)[-1:]:
+        for value in attribute.regions(Attribute.FLOAT)[-1:]:
             if constant:
                 self._typed(name, formats.get("float32"), (), [value], fixed=True)
             else:
                 self._listing.add_number(joined(self._prefix, name), *struct.unpack("<f", value.head(4)))
-        if constant and _Attribute.INTEGER in fields:
-            self._typed(name, formats.get("int64"), (), fields[_Attribute.INTEGER], fixed=False)
-        if constant and _Attribute.INTEGERS in fields:
-            count = sum(map(len, varint_values(fields[_Attribute.INTEGERS], 1)))
-            self._typed(name, formats.get("int64"), (count,), fields[_Attribute.INTEGERS], fixed=False)
+        if constant and Attribute.INTEGER in fields:
+            self._typed(name, formats.get("int64"), (), fields[Attribute.INTEGER], fixed=False)
+        if constant and Attribute.INTEGERS in fields:
+            count = sum(map(len, varint_values(fields[Attribute.INTEGERS], 1)))
+            self._typed(name, formats.get("int64"), (count,), fields[Attribute.INTEGERS], fixed=False)
 
     def _tensor(self, tensor: Message, name: str) -> None:
-        if (code := tensor.integer(_Tensor.TYPE)) == _STRING:
+        if (code := tensor.integer(Tensor.TYPE)) == _STRING:
             return
         with self._listing.reading(joined(self._prefix, name)):
             try:
                 format = formats.get(code, "onnx")
             except ValueError:
                 raise errors.UnreadableError(f"its type, {code}, is unknown to tensorsan") from None
-            shape, stored = as_index(tensor.integers(_Tensor.SHAPE)), stored_as(format)
+            shape, stored = as_index(tensor.integers(Tensor.SHAPE)), stored_as(format)
             size = dense_bytes(stored, shape)
-            if tensor.integer(_Tensor.LOCATION):
+            if tensor.integer(Tensor.LOCATION):
                 region = self._external_data(tensor, size)
-            elif raw := tensor.regions(_Tensor.RAW):
+            elif raw := tensor.regions(Tensor.RAW):
                 region = raw[-1]
             else:
-                field = _TYPED_FIELDS.get(format.name, _Tensor.INT32S)
-                self._typed(
-                    name, format, shape, tensor.fields.get(field, []), field in (_Tensor.FLOATS, _Tensor.DOUBLES)
-                )
+                field = _TYPED_FIELDS.get(format.name, Tensor.INT32S)
+                self._typed(name, format, shape, tensor.fields.get(field, []), field in (Tensor.FLOATS, Tensor.DOUBLES))
                 return
             if region is not None:
                 if region.size != size:
@@ -176,8 +154,8 @@ class _Walk:
 
     def _external_data(self, tensor: Message, size: int) -> Region | None:
         """Return None for a fault of the file as a whole, which is noted once."""
-        pairs = tensor.messages(_Tensor.EXTERNAL)
-        entries = {pair.text(_Others.ENTRY_KEY): pair.text(_Others.ENTRY_VALUE) for pair in pairs}
+        pairs = tensor.messages(Tensor.EXTERNAL)
+        entries = {pair.text(Others.ENTRY_KEY): pair.text(Others.ENTRY_VALUE) for pair in pairs}
         location = entries.get("location", "")
         if location not in self._external:
             self._external[location] = None

@@ -10,6 +10,7 @@ from functools import cache, partial
 from importlib import import_module
 
 from tensorsan._files import errors, kinds, limits
+from tensorsan._files.checksums import Checksum
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers import compression, pickled
 from tensorsan._files.regions import Cursor, Region, decoded
@@ -36,6 +37,12 @@ class Archive:
         # zipfile reads the last directory that it finds, which may be that of a zip stored inside this one.
         if min((info.header_offset for info in archive.infolist()), default=0):
             raise errors.damaged("its zip directory does not cover its start: it is cut short, or two files in one")
+        # Members that overlap would have the same bytes verified over and over.
+        if sum(info.compress_size for info in self.members.values()) > cursor.region.size:
+            raise errors.damaged("its zip directory gives its members more bytes than the file has")
+        self.root = next(iter(self.members), "").partition("/")[0] + "/"
+        self.is_pytorchs = any(self.root + each in self.members for each in _TORCH_VERSIONS)
+        self._opened: set[str] = set()
 
     def member(self, name: str) -> Region:
         if (info := self.members.get(name)) is None:
@@ -50,31 +57,56 @@ class Archive:
         if info.flag_bits & _ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise errors.UnreadableError(f"{name} is encrypted, or compressed other than by deflate; unpack it first")
         if info.compress_type == zipfile.ZIP_STORED:
+            # PyTorch leaves a CRC of 0 under `set_crc32_options(False)` and under `skip_data`.
+            if info.CRC or not self.is_pytorchs:
+                self._expect(Checksum(name, stored, info.CRC))
             return stored
         self._listing.unpacks(info.file_size)
-        return decoded(partial(compression.inflate, stored, info.file_size, info.CRC), info.file_size)
+        region = decoded(partial(compression.inflate, stored, info.file_size, info.CRC), info.file_size)
+        self._expect(Checksum(name, region.after(max(region.size - 1, 0)), None))
+        return region
+
+    def _expect(self, checksum: Checksum) -> None:
+        if checksum.member not in self._opened:
+            self._opened.add(checksum.member)
+            self._listing.checksums.append(checksum)
+            checksum.region.source.has_checksums = True
+
+    def verify_the_rest(self) -> None:
+        """Have the scan verify the members that no reader asked for."""
+        for name in [name for name in self.members if name not in self._opened]:
+            # If a reader did ask, it has noted the same error.
+            with self._listing.reading(name) if not self._listing.unchecked else suppress(errors.UnreadableError):
+                self.member(name)
 
 
 def read(region: Region, listing: Listing, name: str) -> None:
     with region.open() as cursor:
         archive = Archive(cursor, listing)
-        first = next(iter(archive.members), "")
-        root = first.partition("/")[0] + "/"
-        if root + "archive_format" in archive.members:
-            import_module("tensorsan._files.readers.exported").read(archive, root, listing, name)
-            return
+        if archive.root + "archive_format" in archive.members:
+            import_module("tensorsan._files.readers.exported").read(archive, archive.root, listing, name)
         # Any zipped folder may have a data.pkl, beside other files that must be read.
-        if root + "data.pkl" in archive.members and any(root + each in archive.members for each in _TORCH_VERSIONS):
-            _read_torch(archive, root, listing, name)
+        elif archive.root + "data.pkl" in archive.members and archive.is_pytorchs:
+            _read_torch(archive, archive.root, listing, name)
+        else:
+            _read_members(archive, listing, name)
             return
-        for member in archive.members:
-            with listing.reading(joined(name, member)):
-                try:
-                    inner = "" if member == "model.weights.h5" else member.removesuffix(".npy")
-                    kinds.read(archive.member(member), listing, joined(name, inner))
-                except kinds.NotACheckpointError as error:
-                    if error.matters(member):
-                        raise
+        archive.verify_the_rest()
+
+
+def _read_members(archive: Archive, listing: Listing, name: str) -> None:
+    tensors, checksums = len(listing.tensors), len(listing.checksums)
+    for member in archive.members:
+        with listing.reading(joined(name, member)):
+            try:
+                inner = "" if member == "model.weights.h5" else member.removesuffix(".npy")
+                kinds.read(archive.member(member), listing, joined(name, inner))
+            except kinds.NotACheckpointError as error:
+                if error.matters(member):
+                    raise
+    # A zip of something else, such as images, is not worth reading through.
+    if len(listing.tensors) == tensors:
+        del listing.checksums[checksums:]
 
 
 def _read_torch(archive: Archive, root: str, listing: Listing, name: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tensorsan._render import phrases
 from tensorsan._render.report import report_rows
-from tensorsan._render.scan import is_diverging
+from tensorsan._render.scan import doubt_of
 from tensorsan._report import Report
 
 
@@ -36,8 +36,8 @@ def badges(report: Report) -> Iterator[tuple[str, str]]:
         yield "bad", phrases.count(len(report.findings), "finding")
     elif report.program_status:
         yield "doubt", f"ended with status {report.program_status}"
-    elif is_diverging(report):
-        yield "doubt", "diverging"
+    elif not report.unchecked and (doubt := doubt_of(report)):
+        yield "doubt", doubt[0]
     elif not report.unchecked:
         yield "good", "clean"
     if report.unchecked:

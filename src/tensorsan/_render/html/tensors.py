@@ -23,7 +23,7 @@ def scan_tiles(report: Report) -> Iterator[Tile]:
     tensors = report.tensors
     size = sum(tensor.size for tensor in tensors)
     bad = sum(tensor.nan + tensor.posinf + tensor.neginf for tensor in tensors)
-    yield Tile(f"{bad:,}", "NaN or Inf", "bad" if report.findings else "")
+    yield Tile(f"{bad:,}", "NaN or Inf", "bad" if bad and report.findings else "")
     yield Tile(f"{size:,}", "values checked")
     yield Tile(percent(sum(tensor.zero for tensor in tensors) / (size or 1)), "are zero")
     data = list(filter(_is_data, tensors)) or tensors

@@ -1,0 +1,152 @@
+"""Signs in a checkpoint's own folder that its save did not finish: markers, temporary names and missing ranks."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tensorsan._files import errors, series
+from tensorsan._files.listing import Listing
+from tensorsan._files.names import in_number_order
+from tensorsan._files.state_files import read_json
+
+Sign = tuple[str, str]
+"""A path, and what is wrong with it."""
+_UNFINISHED = "the save did not finish"
+# The names under which Orbax, Hugging Face's Trainer and Flax write until they are done.
+_LIBRARYS_TEMPORARY = re.compile(r".*\.(orbax-checkpoint-tmp.*|partial_save)|tmp-checkpoint-\d+.*|checkpoint_tmp")
+_TEMPORARY = re.compile(r".+\.(tmp|temp|part|partial|incomplete|crdownload)")
+# Once every rank is done, Megatron and verl write the step into the first, and DeepSpeed the tag into the other.
+_TRACKERS = "latest_checkpointed_iteration.txt", "latest"
+_RANK = re.compile(r"(?:(?<![a-z])rank[-_]?|^rng_state_|^random_states_|^consolidated\.)(\d{1,6})(?!\d)")
+# Elsewhere a rank may be that of a LoRA, so only a rank 0 shows that processes are meant.
+_SURELY_A_RANK = re.compile(r"[dmpt]p_rank_|^rng_state_|^random_states_|^consolidated\.|world_size_")
+_WORLD_SIZE = re.compile(r"world_size[-_]?(\d{1,6})(?!\d)|rank[-_]?\d+[-_]of[-_](\d{1,6})(?!\d)")
+
+
+def signs(paths: Sequence[str], listings: Sequence[Listing], roots: Sequence[str]) -> Iterator[Sign]:
+    """`paths` are those around the listings."""
+    for path in paths:
+        if why := _temporary(path, named=[path] == list(roots)) or _uncommitted(path):
+            yield path, why
+    folders: dict[str, list[str]] = {}
+    for path in paths:
+        folders.setdefault(os.path.dirname(path), []).append(path)
+    declared = {listing.path: listing.ranks for listing in listings if listing.ranks}
+    among, named = set(paths), Counter(map(os.path.dirname, roots))
+    for folder, held in folders.items():
+        yield from _past_the_tracker(folder, held)
+        # One file that is named by itself says nothing of its neighbours.
+        if (folder or ".") in among or named[folder] > 1:
+            yield from _missing_ranks(folder, held, declared)
+
+
+def paths_around(listings: Sequence[Listing], roots: Sequence[str]) -> list[str]:
+    """The files that were read, and the folders around them as far as the paths that were named."""
+    tops, paths = set(roots), dict[str, None]()
+    for listing in listings:
+        way = way_up(listing.path)
+        last = max((at for at, path in enumerate(way) if path in tops), default=0)
+        paths.update(dict.fromkeys(way[: last + 1]))
+    return list(paths)
+
+
+def way_up(path: str) -> list[str]:
+    """The path, and each folder around it."""
+    way = [path]
+    while (outer := os.path.dirname(way[-1]) or ".") != way[-1]:
+        way.append(outer)
+    return way
+
+
+def _temporary(path: str, *, named: bool) -> str | None:
+    """A program may well scan its own temporary file, to decide whether to rename it."""
+    name = os.path.basename(os.path.abspath(path))
+    if _LIBRARYS_TEMPORARY.fullmatch(name) or (not named and _TEMPORARY.fullmatch(name)):
+        return f"it still has a temporary name: {_UNFINISHED}"
+    return None
+
+
+def _uncommitted(path: str) -> str | None:
+    whole = os.path.abspath(path)
+    marker = re.sub(r"(-EMA)?(\.ckpt)?(\.nemo)?$", "", whole, count=1) + "-unfinished"
+    if os.path.isfile(marker):
+        return f"NeMo has not removed {os.path.basename(marker)}: {_UNFINISHED}"
+    if not os.path.isdir(path):
+        return None
+    # A step's items are committed one by one, and then the step.
+    if _orbax_is_writing(whole) or (os.path.exists(f"{whole}/_METADATA") and _orbax_is_writing(os.path.dirname(whole))):
+        return f"Orbax has not committed it with a commit_success.txt: {_UNFINISHED}"
+    is_trainers = re.fullmatch(r"checkpoint-\d+", os.path.basename(whole)) and os.path.exists(
+        f"{path}/training_args.bin"
+    )
+    if is_trainers and not os.path.lexists(f"{path}/trainer_state.json"):
+        return f"it has no trainer_state.json, which the Trainer writes last: {_UNFINISHED}"
+    return None
+
+
+def _orbax_is_writing(folder: str) -> bool:
+    """Orbax starts with _CHECKPOINT_METADATA, and ends with a time in it and then commit_success.txt.
+
+    Older versions wrote that file only on buckets, where they cannot rename a folder.
+    """
+    if not os.path.exists(metadata := f"{folder}/_CHECKPOINT_METADATA") or os.path.exists(
+        f"{folder}/commit_success.txt"
+    ):
+        return False
+    try:
+        if any(os.path.exists(f"{folder}/{item}/commit_success.txt") for item in os.listdir(folder)):
+            return True
+        return read_json(metadata).get("commit_timestamp_nsecs") is None
+    except (OSError, errors.UnreadableError, AttributeError):
+        return True
+
+
+def _past_the_tracker(folder: str, paths: list[str]) -> Iterator[Sign]:
+    steps = {path: step for path in paths if (step := series.step_in(os.path.basename(path))) is not None}
+    for name in _TRACKERS if steps else ():
+        if not os.path.isfile(tracker := os.path.join(folder, name)):
+            continue
+        try:
+            with open(tracker, "rb") as file:
+                text = file.read(256).decode(errors="replace").strip()
+        except OSError as error:
+            yield tracker, errors.cause_of(error)
+            continue
+        if not text.strip("\0"):
+            yield tracker, f"the file is empty, so a resume will fail: {_UNFINISHED}"
+        elif text.isprintable() and (last := series.step_in(text)) is not None:
+            for path, step in steps.items():
+                is_tracked = text.isdigit() or series.unnumbered(text) == series.unnumbered(os.path.basename(path))
+                if step > last and is_tracked and os.path.isdir(path):
+                    yield path, f"{name}, which is written last, still says {text}: {_UNFINISHED}"
+
+
+def _missing_ranks(folder: str, paths: list[str], declared: dict[str, int]) -> Iterator[Sign]:
+    """Ranks are numbered from 0 without a gap, and some names and files say how many there are."""
+    sizes: dict[tuple[str, str], int] = {}
+    for path in paths:
+        name = os.path.basename(path)
+        for number, match in enumerate(_RANK.finditer(name)):
+            key, stated = (name[: match.start(1)], name[match.end(1) :]), _WORLD_SIZE.search(name)
+            size = int(stated[1] or stated[2]) if stated else declared.get(path, 0) if "zero_pp" in name else 0
+            sizes[key] = max(sizes.get(key, 0), 0 if number else size)
+    try:
+        entries = os.listdir(folder or ".") if sizes else []
+    except OSError:
+        return
+    found: dict[tuple[str, str], dict[int, str]] = {}
+    for entry in entries:
+        for match in _RANK.finditer(entry):
+            found.setdefault((entry[: match.start(1)], entry[match.end(1) :]), {})[int(match[1])] = match[1]
+    missing = set()
+    for (before, after), size in sizes.items():
+        ranks = found.get((before, after), {})
+        if 0 in ranks or (ranks and _SURELY_A_RANK.search(before)):
+            width, end = min(map(len, ranks.values())), max(size, max(ranks) + 1)
+            missing |= {f"{before}{rank:0{width}}{after}" for rank in range(end) if rank not in ranks}
+    if missing:
+        more = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
+        yield folder or ".", f"it lacks a rank's file, {min(missing, key=in_number_order)}{more}"

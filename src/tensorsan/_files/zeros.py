@@ -1,0 +1,56 @@
+"""Weights that are all zero: lost in a save, or a layer that starts so."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from tensorsan._files import roles, series
+from tensorsan._files.series import Member
+from tensorsan._report import StoredTensor
+
+# Models that start some layers at zero, as DiT and ControlNet do, stay well below this share of their weights.
+_MOST_AT_THE_START = 0.9
+
+
+def is_zero_matrix(row: StoredTensor) -> bool:
+    return row.zero == row.size > 0 and _is_matrix(row)
+
+
+def _is_matrix(row: StoredTensor) -> bool:
+    return sum(length > 1 for length in row.shape) > 1
+
+
+def in_blank_files(rows: Sequence[StoredTensor]) -> Iterator[tuple[StoredTensor, str]]:
+    """Yield the zero weights of each file that has hardly any others, with the sign."""
+    for _, group in groupby(rows, key=lambda row: row.file):
+        weights = [row for row in group if _is_matrix(row) and roles.is_weight(row.name)]
+        weights = [row for row in weights if not roles.starts_at_zero(row.name)]
+        zero = [row for row in weights if row.zero == row.size]
+        if sum(row.size for row in zero) > _MOST_AT_THE_START * sum(row.size for row in weights):
+            others = f", like {'all' if len(zero) == len(weights) else 'nearly all'} weights of the file"
+            yield from ((row, others if weights[1:] else "") for row in zero)
+
+
+def wiped(run: list[Member], rows: Sequence[StoredTensor]) -> Iterator[tuple[StoredTensor, str]]:
+    """Yield the weights that are zero and were not at an earlier step, with the sign."""
+    places = {listing.shown: series.place_in(member, listing) for member in run for listing in member.listings}
+    models = {file for member in run for file in series.model_files(member)}
+    by_file: dict[str, list[StoredTensor]] = {}
+    for row in rows:
+        if row.file in models and row.size > 1 and roles.is_of_the_model(row.name):
+            by_file.setdefault(row.file, []).append(row)
+    # By the file too, since one rank's part of a weight may be padding.
+    filled: dict[tuple[str, str], int] = {}
+    for member in run:
+        for file in (listing.shown for listing in member.listings if listing.shown in by_file):
+            # Where the names say nothing, as in flat shards, it takes the whole file to tell.
+            is_blank = all(row.zero == row.size for row in by_file[file])
+            for row in by_file[file]:
+                key = places[file], row.name
+                if row.zero < row.size:
+                    filled[key] = member.step
+                elif (step := filled.get(key, member.step)) != member.step and (
+                    is_blank or (_is_matrix(row) and roles.is_weight(row.name))
+                ):
+                    yield row, f", and were not at step {step:,}"

@@ -119,6 +119,49 @@ def trainers():
     return {"as if never seen": same, "origins": [(each.op, each.rank, each.step) for each in origins]}
 
 
+def harmed_trainers():
+    """The weights go bad on every rank, and the buffer on the last alone."""
+    from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+
+    from guard import harming
+
+    def refusal(function, *args):
+        try:
+            function(*args)
+        except ts.NumericsError as error:
+            return error.report.findings[0].origin.rank
+        return None
+
+    found = []
+    for name, harm in (("weight", "weight"), ("buffer", "mean" if RANK else None)):
+        folder = Path(f"harmed-{name}")
+        first = harming.hugging_face(folder / "first", harm, 3, ddp_backend="gloo")
+        callbacks = [ModelCheckpoint(folder / "second", "{step}", every_n_train_steps=1)]
+        callbacks += [OnExceptionCheckpoint(folder / "second")] * (name == "weight")
+        second = harming.lightning_trainer(callbacks, 3, "skip", strategy="ddp", devices=SIZE)
+        found.append([refusal(first.train), refusal(second.fit, harming.Module(harm))])
+        alone = None if RANK else refusal(first.save_model, f"alone-{name}")
+        dist.barrier()
+        found[-1] += [sorted(path.name for path in folder.glob("*/*")), alone]
+    return found
+
+
+def sharded_save():
+    """Only the last rank's shard goes bad."""
+    import torch.distributed.checkpoint as dcp
+
+    model, optimizer, step = make("fsdp")
+    step = ts.guard(model, optimizer)(step)
+    step(batch(0), None)
+    if RANK == SIZE - 1:
+        model[0].weight.data.to_local()[0] = torch.nan
+    try:
+        dcp.save(model.state_dict(), checkpoint_id="sharded")
+    except dcp.CheckpointException as error:
+        return [[rank, type(failure).__name__] for rank, (failure, _) in error.failures.items()]
+    return None
+
+
 logging.getLogger("tensorsan").addHandler(log := logging.handlers.BufferingHandler(100))
 gc.freeze()  # writing up a finding walks the heap
 results = {}
@@ -128,6 +171,8 @@ for way in ("ddp", "fsdp"):
         results[f"{way} {fault}"] = raising(way, fault) | skipping(way, fault)
 if "trainers" in sys.argv:
     results["trainers"] = trainers()
+    results["harmed trainers"] = harmed_trainers()
+results["sharded save"] = sharded_save()
 Path(f"{RANK}.json").write_text(json.dumps(results))
 if "kill" in sys.argv:
     # Else torchrun would race the guard to end the others.

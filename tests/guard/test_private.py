@@ -1,5 +1,6 @@
 """Fails when PyTorch moves what _guard/private.py uses."""
 
+import safetensors.torch
 import torch
 
 from guard.training import Run, batches
@@ -11,6 +12,9 @@ def test_tensors_and_modules():
     private.copy_all([tensor], [torch.ones(2)])
     assert (tensor.tolist(), private.version(tensor)) == ([1, 1], 1)
     assert private.buffer_table(module)["running_mean"] is module.running_mean
+    module.register_buffer("scratch", tensor, persistent=False)
+    assert private.unsaved_buffers(module) == {"scratch"}
+    assert vars(safetensors.torch).keys() & private.SAFETENSORS_FLATTEN
     assert private.never_traced(lambda: 1)() == 1
 
 

@@ -7,11 +7,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import tensorsan as ts
 from commands import call
 from guard.training import mark_of
 from pytorch.test_ranks import torchrun
+from tensorsan._guard.ranks import ManyRanks
 
 WORLDS = {"2 ranks": (2, "cpu", "trainers", "kill"), "4 ranks": (4, "cpu"), "nccl": (1, "cuda")}
 each_way = pytest.mark.parametrize("way", ["ddp", "fsdp"])
@@ -59,6 +61,30 @@ def test_healthy_step_sends_one_float(world, way):
 def test_trainers_skip_together(world):
     expected = {"as if never seen": [True, True], "origins": [["aten.div", 1, 1], ["aten.sqrt", 1, 1]]}
     assert [result.get("trainers") for result in world.results] == [expected if world.size == 2 else None] * world.size
+
+
+def test_trainers_refuse_harmed_checkpoints_together(world):
+    left = ["checkpoint-2", "step=2.ckpt"]
+    expected = [[[0, 0, left, alone], [1, 1, left, None]] for alone in (0, None)]
+    found = [result.get("harmed trainers") for result in world.results]
+    assert found == (expected if world.size == 2 else [None] * world.size)
+
+
+def test_distributed_checkpoint_with_one_harmed_shard_is_refused_on_every_rank(world):
+    assert [result["sharded save"] for result in world.results] == [[[world.size - 1, "NumericsError"]]] * world.size
+    assert not list(world.folder.glob("sharded/*"))
+
+
+@pytest.mark.parametrize(("devices", "expected"), [(["cpu", "cuda:1"], "cuda:1"), (["cpu"], "cuda:0")])
+def test_collectives_run_on_the_models_gpu(monkeypatch, devices, expected):
+    """No test machine has two GPUs, so the process group and the accelerator are stand-ins."""
+    zeros = torch.zeros
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda group: "nccl")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch, "zeros", lambda *args, pin_memory, **kwargs: zeros(*args, **kwargs))
+    assert str(ManyRanks(None, map(torch.device, devices))._device) == expected
 
 
 def test_rank_that_is_killed_ends_the_others_with_a_message(world):

@@ -32,6 +32,7 @@ _WHERE = {
     "weight": "in the weight {}",
     "buffer": "in the buffer {}",
     "result": "in the {}",
+    "state": "in the optimizer's state {}",
 }
 _RUN = "Run the program under `tensorsan run --from-step N`, with a step a little before this one."
 
@@ -72,7 +73,16 @@ _NO_ORIGIN = {
 }
 _HARMED = (
     "The weights are harmed, and that cannot be undone: they were finite before this update of the optimizer, and "
-    "were not at the next step."
+    "are not now."
+)
+_NOT_UPDATED = {
+    "weight": "The weights are harmed, and no optimizer that the guard was given has updated them since they were "
+    "finite.",
+    "buffer": "The buffer is harmed, and was written after the guard last checked a step.",
+}
+_HARMED_STATE = (
+    "The optimizer's state is harmed, so its weight will stop learning or go bad. The guard checks that state only at "
+    "a save and at a trainer's end, so any update since the last of those may have done it."
 )
 _RESUME = "Resume from the last checkpoint."
 
@@ -105,16 +115,23 @@ def explained(finding: Finding, why: str, detail: str = "") -> Finding:
     return dataclasses.replace(finding, cause=cause, explanation=explanation, fix=fix)
 
 
+def update_of(weight: Tensor, updates: Sequence[Update]) -> Update | None:
+    return next((each for each in reversed(updates) if _group_of(each.optimizer, weight)), None)
+
+
 def harmed(finding: Finding, bad: Bad, updates: Sequence[Update]) -> Finding:
-    update = next((each for each in reversed(updates) if _group_of(each.optimizer, bad.tensor)), None)
+    update = update_of(bad.tensor, updates)
     found = census(bad.tensor)
     format = FORMATS[bad.tensor.dtype]
     values = Values(format.name, _shape(bad.tensor), *bad.counts, found.max_abs, found.first_bad)
     origin = dataclasses.replace(finding.origin, module=bad.name.rpartition(".")[0] or None, tensor=bad.name)
+    if bad.kind == "state":
+        origin = dataclasses.replace(origin, module=None, phase="optimizer", step=None)
+        fix = f"{_RESUME} Clip the gradients, and keep the optimizer's state in float32."
+        explanation = f"{_HARMED_STATE} {finding.explanation}"
+        return dataclasses.replace(finding, origin=origin, explanation=explanation, fix=fix, values=values)
     if update is None:
-        explanation = (
-            "The weights are harmed, and no optimizer that the guard was given has updated them since they were finite."
-        )
+        explanation = _NOT_UPDATED[bad.kind]
         fix = f"Look at the code that loads or changes them. {_RUN}"
         return Finding(
             origin, "bad_weight", f"{explanation} {finding.explanation}", fix, finding.symptom, values=values

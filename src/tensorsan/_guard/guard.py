@@ -8,19 +8,21 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tensorsan._guard import hooks, obstacles, private
+from tensorsan._guard import harm, hooks, obstacles, private, saves
 from tensorsan._guard.call import Call, Held, current_call
 from tensorsan._guard.counters import Counters
 from tensorsan._guard.findings import Update
 from tensorsan._guard.inquiry import Scene, inquire
-from tensorsan._guard.look import Verdict
+from tensorsan._guard.look import Bad, Verdict
 from tensorsan._guard.lookout import Lookout
 from tensorsan._guard.probe import Probe
+from tensorsan._guard.ranks import Ranks
 from tensorsan._guard.references import reachable
 from tensorsan._guard.snapshot import BufferCopy, RandomState, generators_in
 from tensorsan._guard.step import Step
@@ -66,8 +68,10 @@ class Guard:
         self._own = _Own()
         self._places = Places()
         self._has_run = False
+        self._harm_reported = False
         self._generators: weakref.WeakKeyDictionary[Any, tuple[list[object], bool]] = weakref.WeakKeyDictionary()
         hooks.listen(self, inner, scaler)
+        saves.listen(self)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run one step. Returns None if it was skipped."""
@@ -87,6 +91,29 @@ class Guard:
             if error is not step.error:
                 error.__traceback__ = None  # the frames of the inquiry would only push the finding off the screen
             raise
+
+    @private.never_traced
+    def check_state(self, *, all_ranks: bool, saving: bool, optimizers: bool) -> None:
+        """Raise if a checkpoint would now hold harmed values, which a step finds only after the save.
+
+        `all_ranks` says that every rank is sure to make this call. With a sharded model, every rank must.
+        """
+        ranks, harmed = self._lookout.ranks(trains=all_ranks), self._harmed(optimizers=optimizers)
+        if ranks.most(bool(harmed)):
+            self._raise_harm(harmed, ranks, refused=saving)
+
+    def check_saved(self, tensors: Sequence[Tensor], *, refused: bool) -> None:
+        # Once the program has been told, it may save a copy of the harmed weights, to study them.
+        if harm.is_among(harmed := self._harmed(), tensors, copies_too=not self._harm_reported):
+            self._raise_harm(harmed, Ranks(), refused=refused)
+
+    def take_over(self, older: Guard) -> None:
+        """A trainer that trains again gets a new guard, and its model may still be harmed."""
+        self._watched.take_over(older._watched)
+        self._lookout.updates.update(older._lookout.updates)
+
+    def watches(self, model: Module) -> bool:
+        return self._watched.has_weights_of(model)
 
     def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
         step, window = self._own.step, self.window
@@ -201,7 +228,8 @@ class Guard:
         )
         counters = Counters(step.function, step.batch, watched.optimizers)
         try:
-            report = inquire(step, scene)
+            with saves.unchecked():
+                report = inquire(step, scene)
         except BaseException:
             # After Ctrl-C a program often saves a checkpoint.
             self._drop(step)
@@ -224,9 +252,23 @@ class Guard:
             return call.result
         skips = self._drop(step)
         if step.verdict is Verdict.HARMED or step.mid_update:
+            self._harm_reported = True
             raise NumericsError(plain_text(report), report)
         skips.skip_or_raise(report, scene.number)
         return None
+
+    def _harmed(self, *, optimizers: bool = True) -> list[Bad]:
+        if not self._has_run:
+            return []
+        # Before its update, a step that spoils a buffer can still be undone.
+        step = self._own.step
+        buffers = step is None or step.call.updates > 0
+        return harm.find(self._watched, self._lookout, buffers=buffers, optimizers=optimizers)
+
+    def _raise_harm(self, harmed: list[Bad], ranks: Ranks, *, refused: bool) -> NoReturn:
+        self._harm_reported = True
+        report = harm.report(harmed, self._lookout, ranks, self._here(), self.window.step, refused=refused)
+        raise NumericsError(plain_text(report), report)
 
     def _drop(self, step: Step) -> Skips:
         """Undo a bad call. Returns the count that it adds to."""

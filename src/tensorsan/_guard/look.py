@@ -16,7 +16,7 @@ Group = tuple[Sequence[str], Sequence[Tensor]]
 
 class Bad(NamedTuple):
     kind: str
-    """One of loss, gradient, weight, buffer and result."""
+    """One of loss, gradient, weight, buffer, result, and state, which is an optimizer's."""
     name: str
     tensor: Tensor
     counts: tuple[int, int, int]

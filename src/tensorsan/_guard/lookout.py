@@ -49,6 +49,8 @@ class Lookout:
         """The last of each optimizer, if it came since the weights were last seen."""
         self.collapse: str | None = None
         self.has_trained = False
+        self.has_passed = False
+        """Whether any training step was found healthy."""
         self._watched, self._window = watched, window
         self._ranks: Ranks | None = None
         self._pending: _Pending | None = None
@@ -64,7 +66,7 @@ class Lookout:
             return _ALONE
         if self._ranks is None:
             group = None if watched.replicas is None or watched.sharded else watched.replicas.process_group
-            self._ranks = ManyRanks(group)
+            self._ranks = ManyRanks(group, watched.devices())
         return self._ranks
 
     def look(self, step: Step, *, trains: bool, behind: Optimizer | None = None) -> None:
@@ -134,6 +136,7 @@ class Lookout:
             if step.verdict is not Verdict.HARMED:
                 self.updates.clear()
             self.has_trained = True
+            self.has_passed |= step.verdict <= Verdict.OVERFLOW
             if not step.call.finished and not look.peaks.get("gradient", ((),))[0]:
                 self.warn_blind()
 

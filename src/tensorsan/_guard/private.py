@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _TAKE_FOUND_INF = torch.optim.Adam, torch.optim.AdamW
+SAFETENSORS_FLATTEN = "_flatten", "_flatten_as_ptr"
+"""What `safetensors.torch` first hands the tensors of a save to, in its older and its newer versions."""
 
 copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
 
@@ -23,6 +25,10 @@ def never_traced(function: _F) -> _F:
 
 def buffer_table(module: Module) -> dict[str, Any]:
     return module._buffers
+
+
+def unsaved_buffers(module: Module) -> set[str]:
+    return module._non_persistent_buffers_set
 
 
 def version(tensor: Tensor) -> int:

@@ -104,6 +104,14 @@ class Probe:
         return self._lanes.setdefault(gpu, (cuda.Queue(gpu), alarm))
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it, or its shard, is dense floating-point memory. A quantized subclass may hold codes typed as floats."""
+    part = local_part(tensor)
+    if type(part) not in _PLAIN or part.dtype not in FORMATS:
+        return False
+    return part.layout is torch.strided and not (part.is_meta or part.is_nested or is_freed(part))
+
+
 def _plain(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors if _PLAIN.issuperset(map(type, tensors)) else list(map(local_part, tensors))
 

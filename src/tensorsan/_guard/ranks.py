@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -44,7 +44,8 @@ class Ranks:
 
 
 class ManyRanks(Ranks):
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, devices: Iterable[torch.device] = ()) -> None:
+        """`devices` are the model's. A program need not make its rank's GPU the current one."""
         self._group = group
         self.size = dist.get_world_size(group)
         # Gloo and MPI take host memory; a backend such as NCCL takes only its own device's.
@@ -53,7 +54,9 @@ class ManyRanks(Ranks):
         by_nccl = "nccl" in str(dist.get_backend(group)) and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
         if accelerator is None or (on_host and not by_nccl):
             self._device = torch.device("cpu")
-        else:
+        elif (own := next((device for device in devices if device.type == accelerator.type), None)) is not None:
+            self._device = own
+        else:  # the weights are offloaded
             self._device = torch.device(accelerator.type, torch.accelerator.current_device_index())
         with torch.inference_mode(False):
             self._heard = torch.zeros((), dtype=torch.float32, device="cpu", pin_memory=self._device.type == "cuda")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, compress
 from operator import attrgetter
 from typing import Any
@@ -17,9 +17,10 @@ from torch.optim import Optimizer
 
 from tensorsan._guard import private
 from tensorsan._guard.look import Bad, Group, Look
-from tensorsan._guard.probe import Probe
+from tensorsan._guard.probe import Probe, is_plain
 from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.names import dotted, weight_names
+from tensorsan._pytorch.nests import leaves
 from tensorsan._views.torch_memory import is_freed
 
 # Walking a model costs as much as several looks, so modules that are added later are met with this delay.
@@ -38,6 +39,7 @@ class Watched:
         self.sharded = False
         self._names: list[str] = []
         self._buffer_names: list[str] = []
+        self._unsaved: set[str] = set()
         self._allowed: dict[tuple[str, str], tuple[int, int, int]] = {}
         self._groups: list[list[Tensor]] = []
         self._is_there: list[bool] | None = None
@@ -72,6 +74,41 @@ class Watched:
         counts = [each is not None and each.dtype in FORMATS and not (each.is_meta or is_freed(each)) for each in found]
         return list(compress(self._buffer_names, counts)), list(compress(found, counts))  # type: ignore[arg-type]
 
+    def all_weights(self) -> Group:
+        """Frozen ones too, and those of the models that no optimizer has."""
+        found = dict(zip(self._names, self.weights, strict=True))
+        for prefix, model in self._named_models().items():
+            for name, weight in model.named_parameters():
+                if is_plain(weight):
+                    found.setdefault(dotted(prefix, name), weight)
+        return list(found), list(found.values())
+
+    def saved_buffers(self) -> Group:
+        found = {name: each for name, each in zip(*self.buffers(), strict=True) if name not in self._unsaved}
+        return list(found), list(found.values())
+
+    def optimizer_state(self) -> Group:
+        """Each tensor is named after its weight, as in `head.bias.exp_avg`."""
+        found = {
+            path: leaf
+            for optimizer in self.optimizers
+            for name, weight in zip(self._names, self.weights, strict=True)
+            for key, item in _entries(optimizer.state.get(weight))
+            for path, leaf in leaves(item, f"{name}.{key}")
+            if isinstance(leaf, Tensor) and is_plain(leaf)
+        }
+        return list(found), list(found.values())
+
+    def devices(self) -> Iterator[torch.device]:
+        return (tensor.device for tensor in (*self.weights, *self.buffers()[1]))
+
+    def has_weights_of(self, model: Module) -> bool:
+        return not set(map(id, self.all_weights()[1])).isdisjoint(map(id, model.parameters()))
+
+    def take_over(self, older: Watched) -> None:
+        """Keep to its masks, so that harm done since is not taken for one."""
+        self._allowed = dict(older._allowed)
+
     def is_news(self, bad: Bad) -> bool:
         """Whether it holds more than the masks that it is known for."""
         allowed = self._allowed.get((bad.kind, bad.name), (0, 0, 0))
@@ -101,14 +138,18 @@ class Watched:
             else:
                 weight.grad = None
 
+    def _named_models(self) -> dict[str, Module]:
+        return {f"model[{number}]" if len(self.models) > 1 else "": each for number, each in enumerate(self.models)}
+
     def _walk(self, optimized: list[Tensor]) -> None:
-        models = {f"model[{number}]" if len(self.models) > 1 else "": each for number, each in enumerate(self.models)}
-        self.slots, self._buffer_names = [], []
+        models = self._named_models()
+        self.slots, self._buffer_names, self._unsaved = [], [], set()
         for prefix, model in models.items():
             for path, module in model.named_modules(prefix=prefix):
                 if isinstance(module, DistributedDataParallel):
                     self.replicas = module
                 self.sharded |= hasattr(module, "unshard")
+                self._unsaved.update(dotted(path, key) for key in private.unsaved_buffers(module))
                 table = private.buffer_table(module)
                 for key, buffer in table.items():
                     if self._is_ready(buffer):
@@ -130,8 +171,9 @@ class Watched:
 
     def _allow_what_is_there(self, probe: Probe) -> None:
         """What a tensor holds when it is first met did not come of a guarded step."""
-        groups: dict[str, Group] = {}
-        for kind, (names, tensors) in {"weight": (self._names, self.weights), "buffer": self.buffers()}.items():
+        # An optimizer's state comes of the updates, unless it was loaded before the first.
+        groups: dict[str, Group] = {} if self._allowed else {"state": self.optimizer_state()}
+        for kind, (names, tensors) in {"weight": self.all_weights(), "buffer": self.buffers()}.items():
             is_new = [(kind, name) not in self._allowed for name in names]
             groups[kind] = list(compress(names, is_new)), list(compress(tensors, is_new))
             self._allowed |= {(kind, name): (0, 0, 0) for name in groups[kind][0]}
@@ -139,6 +181,11 @@ class Watched:
             for bad in Look(probe, groups).finish().bad:
                 self.allow(bad)
         probe.silence()
+
+
+def _entries(state: Any) -> Iterable[tuple[object, object]]:
+    """An optimizer of the program's own need not keep a dict for each weight."""
+    return state.items() if isinstance(state, dict) else [("state", state)]
 
 
 def _same_lists(one: list[Any], other: list[Any]) -> bool:

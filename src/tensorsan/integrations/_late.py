@@ -21,10 +21,18 @@ class LateGuard:
         """Steps are numbered as the trainer does, which may have resumed from a checkpoint."""
         parts = [model, *optimizers]
         if self._made is None or self._made[0] != parts:
-            self._made = parts, pytorch_guard(model, list(optimizers), scaler, self._options)
+            guard = pytorch_guard(model, list(optimizers), scaler, self._options)
+            if self._made is not None and self._made[1].watches(model):
+                guard.take_over(self._made[1])
+            self._made = parts, guard
         guard = self._made[1]
         guard.window.step = step
         return guard
+
+    def check_state(self, model: Any, *, all_ranks: bool, saving: bool = True, optimizers: bool = True) -> None:
+        """The trainer may have been given another model since its last step."""
+        if self._made is not None and model is not None and self._made[1].watches(model):
+            self._made[1].check_state(all_ranks=all_ranks, saving=saving, optimizers=optimizers)
 
     def __getstate__(self) -> dict[str, Any]:
         """A trainer that spawns its ranks is pickled, and each makes a guard of its own."""

@@ -1,8 +1,10 @@
-"""Guards the `training_step` of a transformers `Trainer`: forward and backward, with the update after it."""
+"""Guards a transformers `Trainer`: its saves, and its `training_step`, which the update comes after."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tensorsan.integrations._late import LateGuard
@@ -30,3 +32,32 @@ def attach(trainer: Any, late: LateGuard) -> None:
         return torch.tensor(math.nan if trainer.args.logging_nan_inf_filter else 0.0, device=trainer.args.device)
 
     trainer.training_step = guarded
+    _guard_saves(trainer, late)
+
+
+def _guard_saves(trainer: Any, late: LateGuard) -> None:
+    def check(**options: bool) -> None:
+        late.check_state(trainer.model, **options)
+
+    def check_if_save_is_due() -> None:
+        every = trainer.state.save_steps
+        if trainer.args.save_strategy == "steps" and every and not trainer.state.global_step % every:
+            check(all_ranks=True)
+
+    _before(trainer.callback_handler, "on_step_end", check_if_save_is_due)
+    # The end of training would be too late: the trainer first loads its best model and deletes the others.
+    _before(trainer.callback_handler, "on_epoch_end", lambda: check(all_ranks=True, saving=False))
+    # A signal, a callback or the program itself may ask only some of the ranks to save.
+    _before(trainer, "_save_checkpoint", lambda: check(all_ranks=False))
+    _before(trainer, "save_model", lambda: check(all_ranks=False, optimizers=False))
+
+
+def _before(owner: Any, name: str, check: Callable[[], None]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        check()
+        return original(*args, **kwargs)
+
+    setattr(owner, name, checked)

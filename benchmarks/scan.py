@@ -1,6 +1,7 @@
 """`tensorsan scan` as a whole process, beside its peers and beside `dd`, on files in the page cache.
 
-python benchmarks/scan.py [--only model large many vocabulary formats] [--gigabytes 10] [--folder DIR]
+python benchmarks/scan.py [--only model checksums large many vocabulary formats] [--gigabytes 10] [--folder DIR]
+python benchmarks/scan.py --only checksums --python NEW/bin/python --baseline OLD/bin/python
 
 The files that it writes are removed when it ends. `model` downloads google/flan-t5-base.
 """
@@ -45,6 +46,15 @@ tensors = {f"model.layers.{number}.weight": torch.randn(8, 8) for number in rang
 safetensors.torch.save_file(tensors, sys.argv[1] + "/safetensors")
 torch.save(tensors, sys.argv[1] + "/pytorch")
 """
+# The shapes of flan-t5-base, saved with checksums and without.
+WRITE_PYTORCH = """
+import sys, torch
+shapes = 2 * [(32128, 768)] + 144 * [(768, 768)] + 72 * [(2048, 768), (768,)]
+tensors = {f"layers.{number}.weight": torch.empty(shape).uniform_(-1, 1) for number, shape in enumerate(shapes)}
+torch.save(tensors, sys.argv[1])
+torch.serialization.set_crc32_options(False)
+torch.save(tensors, sys.argv[2])
+"""
 # Each writes one tensor `w` of 512 MiB to `path`.
 WRITE_FORMATS = {
     "PyTorch": "import torch; torch.save({'w': torch.from_numpy(w).T}, path)",
@@ -85,9 +95,10 @@ def compare(title, commands, folder, rounds):
     print(title, flush=True)
     runs = [[measure(command, folder / "bytecode") for command in commands.values()] for _ in range(rounds + 1)][1:]
     seconds = [statistics.median(run[number][0] for run in runs) for number in range(len(commands))]
+    cpus = [statistics.median(run[number][1] for run in runs) for number in range(len(commands))]
     for number, name in enumerate(commands):
-        cpu, peak = statistics.median(run[number][1] for run in runs), max(run[number][2] for run in runs)
-        ratio = f"{seconds[0] / seconds[number]:8.2f}x" if number else ""
+        cpu, peak = cpus[number], max(run[number][2] for run in runs)
+        ratio = f"{seconds[0] / seconds[number]:8.2f}x{cpus[0] / cpu:7.2f}x CPU" if number else ""
         print(f"  {name:<28}{seconds[number]:7.3f} s{cpu:8.3f} CPU s{peak:7.0f} MiB{ratio}", flush=True)
 
 
@@ -102,6 +113,18 @@ def model(folder, _):
     path = subprocess.check_output(python(download), text=True).strip()
     peers = {"safetensors + np.isfinite": python(WITH_NUMPY, path), "safetensors + torch": python(WITH_TORCH, path)}
     compare("google/flan-t5-base, 990 MB", {"tensorsan scan": [*SCAN, path], **peers, "dd": dd(path)}, folder, 7)
+
+
+def checksums(folder, options):
+    subprocess.run(python(WRITE_PYTORCH, path := folder / "with.pt", plain := folder / "without.pt"), check=True)
+    os.sync()
+    scan = [options.python, *SCAN[1:]]
+    commands = {"tensorsan scan": [*scan, path], "saved without checksums": [*scan, plain]}
+    if options.baseline:
+        commands["the baseline's scan"] = [options.baseline, *SCAN[1:], path]
+    compare(f"a PyTorch file of {path.stat().st_size / 1e6:.0f} MB", {**commands, "dd": dd(path)}, folder, 21)
+    path.unlink()
+    plain.unlink()
 
 
 def large(folder, options):
@@ -147,11 +170,15 @@ def formats(folder, _):
 
 
 def main():
-    parts = {part.__name__: part for part in (model, large, many, vocabulary, formats)}
+    parts = {part.__name__: part for part in (model, checksums, large, many, vocabulary, formats)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=["model", "large", "many", "vocabulary"])
+    parser.add_argument(
+        "--only", nargs="+", choices=parts, default=["model", "checksums", "large", "many", "vocabulary"]
+    )
     parser.add_argument("--gigabytes", type=float, default=10)
     parser.add_argument("--folder", help="where to write the files")
+    parser.add_argument("--python", default=sys.executable, help="for `checksums`: the Python whose tensorsan is timed")
+    parser.add_argument("--baseline", help="for `checksums`: a Python with another version of tensorsan")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         for name in options.only:

@@ -97,16 +97,30 @@ def test_scaled_codes_are_no_magnitudes(tmp_path):
     assert verdicts(tmp_path) == ".."
 
 
-def test_it_is_a_warning_and_does_not_read_as_healthy(tmp_path):
+def test_it_is_a_finding_and_does_not_read_as_healthy(tmp_path):
     save_run(tmp_path, [7.9, 7.9, 175, 2e7])
     done = call(*TENSORSAN, "scan", ".", "--html", "page.html", cwd=tmp_path)
-    assert done.returncode == 0
-    assert done.stdout.startswith("The weights are diverging")
-    assert "head.weight reaches 175, from 7.9 at step 2" in done.stdout
+    assert done.returncode == 3
+    assert done.stdout.startswith("Unhealthy: the weights are diverging")
+    assert "head.weight  It reaches 175, from 7.9 at step 2" in done.stdout
     assert done.stdout.splitlines()[-2].split() == ["resume", "from", "checkpoint-2"]
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert ">clean<" not in page
     assert "take an earlier one" in done.stdout and "take an earlier one" in page
+
+
+def test_a_checkpoint_alone_is_diverging_only_by_its_size(tmp_path):
+    save_run(tmp_path, [1, 3000, 1e9])
+    assert ts.scan(tmp_path / "checkpoint-2").verdict == "clean"
+    (finding,) = ts.scan(tmp_path / "checkpoint-3").findings
+    assert (finding.cause, finding.origin.tensor) == ("divergence", "head.weight")
+
+
+@pytest.mark.parametrize("name", ["mlp/linear/w", "layers/dense/vars/0"])
+def test_a_name_that_other_data_may_have_needs_a_rise(tmp_path, name):
+    save_run(tmp_path, [1, 1e9], name)
+    assert verdicts(tmp_path) == ".d"
+    assert ts.scan(tmp_path / "checkpoint-2").verdict == "clean"
 
 
 def test_a_resume_that_rests_on_some_of_the_tensors_says_so(tmp_path):

@@ -207,7 +207,7 @@ def test_a_save_that_was_interrupted_is_not_resumed_from(tmp_path):
         save(tmp_path / name)
     (tmp_path / "checkpoint-3").mkdir()
     assert verdicts(tmp_path) == ([(1, "clean"), (2, "incomplete"), (3, "incomplete")], "checkpoint-1")
-    assert "it has no optimizer, as step 1 does" in ts.scan(tmp_path).warnings[0].what
+    assert "it has no optimizer, as step 1 does" in ts.scan(tmp_path).unchecked[-1].why
 
 
 def test_files_of_one_step_are_healthy_only_together(tmp_path):
@@ -269,13 +269,15 @@ def test_weights_that_cannot_be_read_are_not_passed_over_for_their_names(tmp_pat
         archive.write(tmp_path / "net.weights", "inner")
     save_file({}, tmp_path / "adapter_model.safetensors")
     report = ts.scan(tmp_path)
-    assert [os.path.basename(note.file) for note in report.warnings] == ["packed", "net.weights"]
-    assert {os.path.basename(part.what): part.why for part in report.unchecked} == {
+    unread = {os.path.basename(part.what): part.why for part in report.unchecked}
+    assert unread.pop("net.weights").startswith("not in a format")
+    assert unread.pop("packed, inner").startswith("not in a format")
+    assert unread == {
         "adapter_model.safetensors": "it holds no tensors",
         "checkpoint_30": "the file is empty",
         "unet": "a link to gone, which does not exist",
-        "params": "Flax's msgpack, which tensorsan does not read",
     }
+    assert [finding.origin.file for finding in report.findings] == [str(tmp_path / "params")]
 
 
 def test_the_index_of_keras_shards(tmp_path):

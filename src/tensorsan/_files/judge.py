@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import cmath
 import math
+from collections.abc import Iterator
 
 from tensorsan import formats
-from tensorsan._files import roles
+from tensorsan._files import divergence, roles, zeros
 from tensorsan._files.errors import WrongCallError
 from tensorsan._files.listing import Tensor
 from tensorsan._files.patterns import Patterns
+from tensorsan._files.series import Member, model_files
 from tensorsan._report import Finding, Ignored, Note, Origin, StoredTensor, Symptom, Values
 from tensorsan.formats import Format
 
@@ -48,9 +50,9 @@ class Judge:
             self._judge_non_finite(row, tensor, step)
         if row.max_abs >= self._too_large and self._target and row.dtype in FLOATS:
             ends = f"which ends at {self._target.max:,.6g}"
-            self.warn(f"values up to {row.max_abs:,.6g} would overflow {self._target}, {ends}", row)
+            self._warn(f"values up to {row.max_abs:,.6g} would overflow {self._target}, {ends}", row)
 
-    def warn(self, what: str, row: StoredTensor) -> None:
+    def _warn(self, what: str, row: StoredTensor) -> None:
         self.warnings.append(Note(what, row.file, tensor=row.name))
 
     def setting(self, file: str, name: str, number: complex, step: int | None) -> None:
@@ -63,12 +65,36 @@ class Judge:
         explanation = f"The setting is {kind}."
         self.findings.append(Finding(origin, "bad_setting", explanation, _FIX_A_SETTING, symptom, values=values))
 
-    def zero(self, row: StoredTensor, sign: str, step: int | None) -> None:
-        explanation = f"All {row.size:,} values are zero{sign}."
-        self._add(row, step, "zero_weight", explanation, _FIX_ZEROS, f"Only zeros in {row.name}")
+    def zeros(self, runs: list[list[Member]], rows: list[StoredTensor], steps: dict[str, int], filtered: bool) -> int:
+        """Return how many weights are zero with nothing to show whether they are meant to be."""
+        if not any(row.zero == row.size > 1 for row in rows):
+            return 0
+        doubtful = 0
+        for run, held in _with_rows(runs, rows):
+            models = {file for member in run for file in model_files(member)}
+            of_models = [row for row in held if row.file in models]
+            # The weights that a filter leaves are no sample of their file.
+            found = [*(() if filtered else zeros.in_blank_files(of_models)), *zeros.wiped(run, held)]
+            signs = {id(row): sign for row, sign in found}
+            for row in held:
+                if id(row) in signs:
+                    why = f"All {row.size:,} values are zero{signs[id(row)]}."
+                    self._add(row, steps.get(row.file), "zero_weight", why, _FIX_ZEROS, f"Only zeros in {row.name}")
+                elif row.file in models and zeros.is_odd(row):
+                    self._warn(f"a {row.dtype} matrix of shape {list(row.shape)} is all zero", row)
+                    doubtful += roles.is_weight(row.name)
+        return doubtful
 
-    def diverging(self, row: StoredTensor, sign: str, step: int | None) -> None:
-        self._add(row, step, "divergence", f"It {sign}.", _FIX_A_DIVERGENCE, f"Divergence in {row.name}")
+    def growth(self, runs: list[list[Member]], rows: list[StoredTensor], steps: dict[str, int]) -> set[str]:
+        """Return the paths of the checkpoints that are diverging. The first of each run is a finding."""
+        paths = set()
+        for run, held in _with_rows(runs, rows):
+            signs = list(divergence.diverging(run, held))
+            paths |= {member.path for member, _, _ in signs}
+            for _, row, sign in signs[:1]:
+                what = f"Divergence in {row.name}"
+                self._add(row, steps.get(row.file), "divergence", f"It {sign}.", _FIX_A_DIVERGENCE, what)
+        return paths
 
     def _judge_non_finite(self, row: StoredTensor, tensor: Tensor, step: int | None) -> None:
         counts = {"NaN": row.nan, "Inf": row.posinf, "-Inf": row.neginf}
@@ -79,9 +105,9 @@ class Judge:
         if self._allow.match(row.name):
             self.ignored.append(Ignored(row.file, None, None, f"{held}, allowed by name", module=row.name))
         elif may_be_meant and row.size == 1 and roles.is_bookkeeping(row.name):
-            self.warn(f"a scalar in the trainer's bookkeeping is {kinds}", row)
-        elif may_be_meant and (purpose := (tensor.purpose or roles.meant_infinity)(row)):
-            self.warn(f"{purpose} holds {held}, as it is meant to", row)
+            self._warn(f"a scalar in the trainer's bookkeeping is {kinds}", row)
+        elif may_be_meant and (purpose := _purpose(row, tensor)):
+            self._warn(f"{purpose} holds {held}, as it is meant to", row)
         else:
             among = f"the {row.size:,} scales of its blocks" if scales else f"{row.size:,} value{'s' * (row.size > 1)}"
             self._add(row, step, "bad_weight", f"{held} in {among}.", _FIX, f"{kinds} in {row.name}")
@@ -90,6 +116,21 @@ class Judge:
         values = Values(row.dtype, row.shape, row.nan, row.posinf, row.neginf, row.max_abs, row.first_bad)
         origin = Origin(row.file, step=step, tensor=row.name)
         self.findings.append(Finding(origin, cause, explanation, fix, Symptom("stored", what), values=values))
+
+
+def _purpose(row: StoredTensor, tensor: Tensor) -> str | None:
+    """A graph's use of a scalar is all there is to know. A larger tensor's values may show a mask by themselves."""
+    if tensor.purpose and ((purpose := tensor.purpose(row)) or row.size == 1):
+        return purpose
+    return roles.meant_infinity(row)
+
+
+def _with_rows(runs: list[list[Member]], rows: list[StoredTensor]) -> Iterator[tuple[list[Member], list[StoredTensor]]]:
+    by_file: dict[str, list[StoredTensor]] = {}
+    for row in rows:
+        by_file.setdefault(row.file, []).append(row)
+    for run in runs:
+        yield run, [row for member in run for listing in member.listings for row in by_file.get(listing.shown, ())]
 
 
 def _first_to_overflow(format: Format) -> float:

@@ -20,7 +20,7 @@ _NEEDED = re.compile(
     r"|[._]?(commit_success|success|done|commit(ted)?|completed?|finished)(\.txt|\.marker)?",
     re.I,
 )
-_STATE = re.compile(r"optim|sched|state|scaler|rank")
+_STATE = re.compile(r"optim|sched|state|scaler|rank|ema")
 _MAY_BE_EMPTY = re.compile(r"\.(log|out|err|lock)$")
 _OF_A_STEP = re.compile(r"(model|optim\w*?)[-_]\D*\d+\.|.*(?<![a-z])rank[-_]?\d")
 
@@ -82,7 +82,8 @@ def _step(members: list[Member]) -> _Step:
 
 
 def _absent(step: _Step, earlier: _Step, extras: set[str]) -> str | None:
-    absent = earlier.names - step.names - (extras & earlier.kinds.keys())
+    has_a_model = not all(map(_STATE.search, step.kinds))
+    absent = earlier.names - step.names - (extras & earlier.kinds.keys() if has_a_model else set())
     return f"it has no {min(absent)}, as {earlier} does" if absent else None
 
 

@@ -15,6 +15,7 @@ from tensorsan._files.regions import Region, in_memory
 from tensorsan._views.strided import dense_strides
 
 _BITSANDBYTES = ".quant_state.bitsandbytes__"
+_PICKLED_SCALES = ".quant_state.absmax"
 _STATE_BYTES = 1 << 16
 # The ending of a tensor of scales, those that its values may have, and whether the name is proof without them.
 _SCALES = (
@@ -30,7 +31,7 @@ _NVFP4_BYTES_PER_SCALE = 8
 
 def retype(tensors: Sequence[Tensor]) -> None:
     """`tensors` are those of one folder, since a tensor's scales may be in another shard."""
-    suspects = [tensor for tensor in tensors if tensor.dtype == "uint8"]
+    suspects = [tensor for tensor in tensors if tensor.dtype == "uint8" or tensor.name.endswith(_PICKLED_SCALES)]
     by_name: dict[str, list[Tensor]] = {}
     for tensor in tensors if suspects else ():
         by_name.setdefault(tensor.name, []).append(tensor)
@@ -39,8 +40,10 @@ def retype(tensors: Sequence[Tensor]) -> None:
         return min(by_name.get(name, ()), key=lambda other: other.file != tensor.file, default=None)
 
     for tensor in suspects:
-        if _BITSANDBYTES in tensor.name:
-            if packed := neighbour(tensor, tensor.name.partition(_BITSANDBYTES)[0]):
+        if _BITSANDBYTES in tensor.name or tensor.name.endswith(_PICKLED_SCALES):
+            stem = tensor.name.rpartition(".quant_state.")[0]
+            # A pickled parameter has its codes twice.
+            for packed in filter(None, (neighbour(tensor, stem), neighbour(tensor, f"{stem}.data"))):
                 _as_bytes(packed)
             continue
         for ending, others, proof in _SCALES:

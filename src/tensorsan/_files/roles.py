@@ -36,10 +36,6 @@ _MASK = r"\w*masks?|mask(ed)?_(bias|value|fill)|(attn|attention|causal)_bias|neg
 _TRACED_CONSTANT = r"(^|\.)(constants\.\d+|lifted_tensor_\d+|_tensor_constant\d+)$"
 
 
-def is_of_an_optimizer(name: str) -> bool:
-    return bool(_OF_AN_OPTIMIZER.search(name))
-
-
 def is_of_the_model(name: str) -> bool:
     return not (_OF_AN_OPTIMIZER.search(name) or _STATISTIC.search(name))
 

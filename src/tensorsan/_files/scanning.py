@@ -7,17 +7,17 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from tensorsan._files import counting, divergence, quantized, roles, series, state_files, unfinished, zeros
+from tensorsan._files import counting, quantized, series, state_files, unfinished
 from tensorsan._files.errors import UnreadableError, WrongCallError, cause_of
 from tensorsan._files.find import Survey
 from tensorsan._files.judge import FLOATS, Judge
-from tensorsan._files.lacking import lacking
 from tensorsan._files.listing import Listing, Places
 from tensorsan._files.names import in_number_order
 from tensorsan._files.patterns import Patterns
 from tensorsan._files.series import Member
+from tensorsan._files.verdicts import verdicts
 from tensorsan._report import Note, Report, StoredTensor, Unchecked
-from tensorsan._report.scan import Checkpoint, Scan, last_healthy
+from tensorsan._report.scan import Scan, last_healthy
 
 Names = str | Iterable[str]
 
@@ -53,18 +53,21 @@ class Plan:
         steps = {listing.shown: member.step for run in runs for member in run for listing in member.listings}
         self._note_failures(results)
         rows, floats = self._rows(results, steps)
-        zero_weights = self._judge_zeros(runs, floats, steps)
-        diverging = self._judge_growth(runs, floats, steps)
-        signs = self._signs(runs)
-        for listing in self._listings:
-            self._judge_settings(listing.shown, listing.bad_settings, steps.get(listing.shown))
+        # Each checkpoint that is in no run is judged as a run of its own.
+        alone = [[Member(listing.path, 0, [listing])] for listing in self._listings if listing.shown not in steps]
+        filtered = len(self.tensors) < len(self._every)
+        zero_weights = self._judge.zeros([*runs, *alone], floats, steps, filtered)
+        diverging = self._judge.growth([*runs, *alone], floats, steps)
+        paths = unfinished.paths_around(self._listings, self._survey.roots)
+        broken = self._judge_settings(paths, runs, steps)
+        signs = unfinished.signs(paths, self._listings, self._survey.roots, runs, broken)
         unchecked = [part for listing in self._listings for part in listing.unchecked]
         unchecked += [Unchecked(self._survey.shown(path), why) for path, why in signs.items()]
         if self._every and not self.tensors:
             unchecked.append(Unchecked(f"all {len(self._every):,} tensors", "the filters by name leave none of them"))
         warnings = [note for listing in self._listings for note in listing.warnings if self._is_wanted(note)]
-        warnings += [*self._survey.warnings, *self._judge.warnings, *self._idle_patterns()]
-        checkpoints = self._checkpoints(runs, rows, signs, diverging)
+        warnings += [*self._judge.warnings, *self._idle_patterns()]
+        checkpoints = verdicts(runs, rows, self._judge.findings, signs, diverging, self._survey.shown)
         files = {path: file.size for listing in self._listings for path, file in listing.files.items()}
         return Report(
             findings=tuple(sorted(self._judge.findings, key=lambda found: _order(found.origin.step))),
@@ -107,6 +110,8 @@ class Plan:
     def _failed_checksums(self, results: counting.Results) -> Iterator[tuple[str, str, str]]:
         """Each with its file, the tensor or member that it is of, and why it failed."""
         expected = [(listing, checksum) for listing in self._listings for checksum in listing.checksums]
+        if not expected:
+            return
         if len(self.tensors) < len(self._every):
             chosen, listed = Places(self.tensors), Places(self._every)
             expected = [pair for pair in expected if chosen.first_in(pair[1]) or not listed.first_in(pair[1])]
@@ -135,93 +140,21 @@ class Plan:
                 floats.append(row)
         return tuple(rows), floats
 
-    def _judge_zeros(self, runs: list[list[Member]], rows: list[StoredTensor], steps: dict[str, int]) -> int:
-        """Return how many weights are zero with nothing to show whether they are meant to be."""
-        if not any(row.zero == row.size > 1 for row in rows):
-            return 0
-        models = {file for each in self._listings for file in series.model_files(Member(each.path, 0, [each]))}
-        in_runs = {file for run in runs for member in run for file in series.model_files(member)}
-        rows = [row for row in rows if row.file in (in_runs if row.file in steps else models)]
-        # The weights that a filter leaves are no sample of their file.
-        found = [] if len(self.tensors) < len(self._every) else list(zeros.in_blank_files(rows))
-        found += [pair for run in runs for pair in zeros.wiped(run, rows)]
-        signs = {id(row): sign for row, sign in found}
-        doubtful = 0
-        for row in rows:
-            if id(row) in signs:
-                self._judge.zero(row, signs[id(row)], steps.get(row.file))
-            elif zeros.is_zero_matrix(row) and roles.is_of_the_model(row.name) and not roles.starts_at_zero(row.name):
-                self._judge.warn(f"a {row.dtype} matrix of shape {list(row.shape)} is all zero", row)
-                doubtful += roles.is_weight(row.name)
-        return doubtful
-
-    def _judge_growth(self, runs: list[list[Member]], rows: list[StoredTensor], steps: dict[str, int]) -> set[str]:
-        """Return the paths of the checkpoints that are diverging. The first of each run is a finding."""
-        by_file: dict[str, list[StoredTensor]] = {}
-        for row in rows:
-            by_file.setdefault(row.file, []).append(row)
-        alone = [[Member(listing.path, 0, [listing])] for listing in self._listings if listing.shown not in steps]
-        paths = set()
-        for run in (*runs, *alone):
-            held = [row for member in run for listing in member.listings for row in by_file.get(listing.shown, ())]
-            signs = list(divergence.diverging(run, held))
-            paths |= {member.path for member, _, _ in signs}
-            for _, row, sign in signs[:1]:
-                self._judge.diverging(row, sign, steps.get(row.file))
-        return paths
-
-    def _judge_settings(self, file: str, settings: Iterable[tuple[str, complex]], step: int | None) -> None:
-        for name, number in settings:
-            if self._wants(name):
-                self._judge.setting(file, name, number, step)
-
-    def _signs(self, runs: list[list[Member]]) -> dict[str, str]:
-        """What shows that a save did not finish, by path. A checkpoint that is known to be incomplete needs no more."""
-        roots = self._survey.roots
-        paths = unfinished.paths_around(self._listings, roots)
-        steps = {member.path: member.step for run in runs for member in run}
-        signs: dict[str, str] = {}
+    def _judge_settings(self, paths: list[str], runs: list[list[Member]], steps: dict[str, int]) -> dict[str, str]:
+        """Those in the checkpoints, and those in the state files among `paths`. Return why each broken one is."""
+        settings = [(each.shown, pair, steps.get(each.shown)) for each in self._listings for pair in each.bad_settings]
+        folders = {member.path: member.step for run in runs for member in run}
+        broken = {}
         for path in (path for folder in paths for path in state_files.among(folder)):
             try:
-                numbers = state_files.non_finite(state_files.read_json(path))
-                step = next((steps[outer] for outer in unfinished.way_up(path) if outer in steps), None)
-                self._judge_settings(self._survey.shown(path), [n for n in numbers if roles.is_bad_setting(*n)], step)
+                step = next((folders[outer] for outer in series.way_up(path) if outer in folders), None)
+                settings += [(self._survey.shown(path), pair, step) for pair in state_files.bad_settings(path)]
             except (OSError, UnreadableError) as error:
-                signs[path] = cause_of(error)
-        failed = [listing.path for listing in self._listings if listing.unchecked]
-        signs = {path: why for path, why in signs.items() if path not in failed}
-        known = {outer for path in (*failed, *signs) for outer in unfinished.way_up(path)}
-        inferred = [(member.path, f"it may be unfinished: {why}") for run in runs for member, why in lacking(run)]
-        for path, why in (*unfinished.signs(paths, self._listings, roots), *inferred):
-            if path not in known:
-                signs[path] = why
-                known.update(unfinished.way_up(path))
-        return signs
-
-    def _checkpoints(
-        self, runs: list[list[Member]], rows: Sequence[StoredTensor], signs: Iterable[str], diverging: set[str]
-    ) -> list[list[Checkpoint]]:
-        shown, read = self._survey.shown, {row.file for row in rows}
-        spoilt = {outer for path in signs for outer in unfinished.way_up(path)}
-        causes: dict[str, str] = {}
-        for finding in sorted(self._judge.findings, key=lambda finding: finding.cause != "bad_weight"):
-            for outer in unfinished.way_up(finding.origin.file or "") if finding.cause != "divergence" else ():
-                causes.setdefault(outer, finding.cause)
-
-        def checkpoint(member: Member) -> Checkpoint | None:
-            path = shown(member.path)
-            if path in causes:
-                return Checkpoint(path, member.step, "findings", causes[path])
-            if member.path in spoilt or any(listing.unchecked for listing in member.listings):
-                return Checkpoint(path, member.step, "incomplete")
-            # Such as the metrics of that step.
-            if not any(listing.tensors for listing in member.listings):
-                return None
-            if not any(listing.shown in read for listing in member.listings):
-                return Checkpoint(path, member.step, "incomplete")
-            return Checkpoint(path, member.step, "diverging" if member.path in diverging else "clean")
-
-        return [found for run in runs if (found := list(filter(None, map(checkpoint, run))))]
+                broken[path] = cause_of(error)
+        for file, (name, number), step in settings:
+            if self._wants(name):
+                self._judge.setting(file, name, number, step)
+        return broken
 
 
 def _order(step: int | None) -> tuple[bool, int]:

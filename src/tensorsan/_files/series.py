@@ -90,8 +90,19 @@ def place_in(member: Member, listing: Listing) -> str:
     """A file's name in a way that is the same at each step, and differs from rank to rank."""
     if listing.path != member.path:
         return _STEP.sub("step", os.path.relpath(listing.path, member.path))
-    name = os.path.basename(member.path)
-    return unnumbered(name) + "".join(re.findall(r"rank[-_]?\d+", name))
+    return unnumbered(os.path.basename(member.path)) + ranks_in(member.path)
+
+
+def ranks_in(path: str) -> str:
+    return "".join(re.findall(r"rank[-_]?\d+", os.path.basename(path)))
+
+
+def way_up(path: str) -> list[str]:
+    """The path, and each folder around it."""
+    way = [path]
+    while (outer := os.path.dirname(way[-1]) or ".") != way[-1]:
+        way.append(outer)
+    return way
 
 
 def model_files(member: Member) -> Iterator[str]:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tensorsan._files import errors, limits
+from tensorsan._files import errors, limits, roles
 from tensorsan._files.listing import joined
 from tensorsan._files.regions import File
 
@@ -49,12 +49,12 @@ def read_json(path: str) -> Any:
         raise errors.damaged(f"its JSON is cut short or wrong ({error})") from None
 
 
-def non_finite(content: Any) -> Iterator[tuple[str, float]]:
-    """Each NaN and Inf, with its name. A log of past steps holds no setting, and is the bulk of a trainer's state."""
-    pending = [("", content)]
+def bad_settings(path: str) -> Iterator[tuple[str, complex]]:
+    """Each with its name. A log of past steps holds no setting, and is the bulk of a trainer's state."""
+    pending = [("", read_json(path))]
     while pending:
         name, value = pending.pop()
-        if type(value) is float and not math.isfinite(value):
+        if type(value) is float and not math.isfinite(value) and roles.is_bad_setting(name, value):
             yield name, value
         elif type(value) in (dict, list) and not name.endswith("history") and len(name) < limits.NAME_LENGTH:
             items = value.items() if type(value) is dict else enumerate(value)

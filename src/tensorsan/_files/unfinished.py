@@ -1,4 +1,4 @@
-"""Signs in a checkpoint's own folder that its save did not finish: markers, temporary names and missing ranks."""
+"""Signs that a save did not finish: commit markers, temporary names and missing ranks."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tensorsan._files import errors, series
+from tensorsan._files.lacking import lacking
 from tensorsan._files.listing import Listing
-from tensorsan._files.names import in_number_order
 from tensorsan._files.state_files import read_json
 
 Sign = tuple[str, str]
@@ -26,8 +26,29 @@ _SURELY_A_RANK = re.compile(r"[dmpt]p_rank_|^rng_state_|^random_states_|^consoli
 _WORLD_SIZE = re.compile(r"world_size[-_]?(\d{1,6})(?!\d)|rank[-_]?\d+[-_]of[-_](\d{1,6})(?!\d)")
 
 
-def signs(paths: Sequence[str], listings: Sequence[Listing], roots: Sequence[str]) -> Iterator[Sign]:
-    """`paths` are those around the listings."""
+def signs(
+    paths: Sequence[str],
+    listings: Sequence[Listing],
+    roots: Sequence[str],
+    runs: list[list[series.Member]],
+    broken: dict[str, str],
+) -> dict[str, str]:
+    """Say by path why each checkpoint is unfinished. One that is already known to be incomplete needs no more reasons.
+
+    `paths` are those around the listings, and `broken` has the state files that cannot be read.
+    """
+    failed = {listing.path for listing in listings if listing.unchecked}
+    found = {path: why for path, why in broken.items() if path not in failed}
+    known = {outer for path in (*failed, *found) for outer in series.way_up(path)}
+    inferred = ((member.path, f"it may be unfinished: {why}") for run in runs for member, why in lacking(run))
+    for path, why in (*_own_signs(paths, listings, roots), *inferred):
+        if path not in known:
+            found[path] = why
+            known.update(series.way_up(path))
+    return found
+
+
+def _own_signs(paths: Sequence[str], listings: Sequence[Listing], roots: Sequence[str]) -> Iterator[Sign]:
     for path in paths:
         if why := _temporary(path, named=[path] == list(roots)) or _uncommitted(path):
             yield path, why
@@ -47,18 +68,10 @@ def paths_around(listings: Sequence[Listing], roots: Sequence[str]) -> list[str]
     """The files that were read, and the folders around them as far as the paths that were named."""
     tops, paths = set(roots), dict[str, None]()
     for listing in listings:
-        way = way_up(listing.path)
+        way = series.way_up(listing.path)
         last = max((at for at, path in enumerate(way) if path in tops), default=0)
         paths.update(dict.fromkeys(way[: last + 1]))
     return list(paths)
-
-
-def way_up(path: str) -> list[str]:
-    """The path, and each folder around it."""
-    way = [path]
-    while (outer := os.path.dirname(way[-1]) or ".") != way[-1]:
-        way.append(outer)
-    return way
 
 
 def _temporary(path: str, *, named: bool) -> str | None:
@@ -126,27 +139,27 @@ def _past_the_tracker(folder: str, paths: list[str]) -> Iterator[Sign]:
 
 def _missing_ranks(folder: str, paths: list[str], declared: dict[str, int]) -> Iterator[Sign]:
     """Ranks are numbered from 0 without a gap, and some names and files say how many there are."""
-    sizes: dict[tuple[str, str], int] = {}
+    # By what comes before and after the rank in a name: one such path, and the number of ranks if it is stated.
+    sets: dict[tuple[str, str], tuple[str, int]] = {}
     for path in paths:
         name = os.path.basename(path)
+        stated = _WORLD_SIZE.search(name)
+        size = int(stated[1] or stated[2]) if stated else declared.get(path, 0) if "zero_pp_rank" in name else 0
         for number, match in enumerate(_RANK.finditer(name)):
-            key, stated = (name[: match.start(1)], name[match.end(1) :]), _WORLD_SIZE.search(name)
-            size = int(stated[1] or stated[2]) if stated else declared.get(path, 0) if "zero_pp" in name else 0
-            sizes[key] = max(sizes.get(key, 0), 0 if number else size)
+            sets.setdefault((name[: match.start(1)], name[match.end(1) :]), (path, 0 if number else size))
     try:
-        entries = os.listdir(folder or ".") if sizes else []
+        entries = os.listdir(folder or ".") if sets else []
     except OSError:
         return
     found: dict[tuple[str, str], dict[int, str]] = {}
     for entry in entries:
         for match in _RANK.finditer(entry):
             found.setdefault((entry[: match.start(1)], entry[match.end(1) :]), {})[int(match[1])] = match[1]
-    missing = set()
-    for (before, after), size in sizes.items():
+    for (before, after), (path, size) in sets.items():
         ranks = found.get((before, after), {})
         if 0 in ranks or (ranks and _SURELY_A_RANK.search(before)):
             width, end = min(map(len, ranks.values())), max(size, max(ranks) + 1)
-            missing |= {f"{before}{rank:0{width}}{after}" for rank in range(end) if rank not in ranks}
-    if missing:
-        more = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
-        yield folder or ".", f"it lacks a rank's file, {min(missing, key=in_number_order)}{more}"
+            if absent := end - len(ranks):
+                first = next(rank for rank in range(end) if rank not in ranks)
+                more = f" and {absent - 1:,} more" if absent > 1 else ""
+                yield path, f"another rank's file is missing: {before}{first:0{width}}{after}{more}"

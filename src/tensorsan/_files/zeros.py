@@ -13,8 +13,10 @@ from tensorsan._report import StoredTensor
 _MOST_AT_THE_START = 0.9
 
 
-def is_zero_matrix(row: StoredTensor) -> bool:
-    return row.zero == row.size > 0 and _is_matrix(row)
+def is_odd(row: StoredTensor) -> bool:
+    """Whether it is a matrix of zeros that is neither a new optimizer's nor known to start so."""
+    is_zero = row.zero == row.size > 0 and _is_matrix(row)
+    return is_zero and roles.is_of_the_model(row.name) and not roles.starts_at_zero(row.name)
 
 
 def _is_matrix(row: StoredTensor) -> bool:
@@ -34,23 +36,27 @@ def in_blank_files(rows: Sequence[StoredTensor]) -> Iterator[tuple[StoredTensor,
 
 def wiped(run: list[Member], rows: Sequence[StoredTensor]) -> Iterator[tuple[StoredTensor, str]]:
     """Yield the weights that are zero and were not at an earlier step, with the sign."""
-    places = {listing.shown: series.place_in(member, listing) for member in run for listing in member.listings}
     models = {file for member in run for file in series.model_files(member)}
     by_file: dict[str, list[StoredTensor]] = {}
-    for row in rows:
-        if row.file in models and row.size > 1 and roles.is_of_the_model(row.name):
+    for row in rows if run[1:] else ():
+        if row.size > 1 and (_is_master(row) or (row.file in models and roles.is_of_the_model(row.name))):
             by_file.setdefault(row.file, []).append(row)
-    # By the file too, since one rank's part of a weight may be padding.
+    # By the rank too, since one rank's part of a weight may be padding.
     filled: dict[tuple[str, str], int] = {}
-    for member in run:
-        for file in (listing.shown for listing in member.listings if listing.shown in by_file):
-            # Where the names say nothing, as in flat shards, it takes the whole file to tell.
-            is_blank = all(row.zero == row.size for row in by_file[file])
-            for row in by_file[file]:
-                key = places[file], row.name
-                if row.zero < row.size:
-                    filled[key] = member.step
-                elif (step := filled.get(key, member.step)) != member.step and (
-                    is_blank or (_is_matrix(row) and roles.is_weight(row.name))
-                ):
-                    yield row, f", and were not at step {step:,}"
+    for member, listing in ((each, listing) for each in run for listing in each.listings):
+        held = by_file.get(listing.shown, ())
+        place = series.place_in(member, listing) if listing.path != member.path else series.ranks_in(member.path)
+        # Where the names say nothing, it takes the whole file to tell.
+        is_blank = all(row.zero == row.size for row in held)
+        for row in held:
+            if row.zero < row.size:
+                filled[place, row.name] = member.step
+            elif (step := filled.get((place, row.name), member.step)) != member.step and (
+                is_blank or _is_master(row) or (_is_matrix(row) and roles.is_weight(row.name))
+            ):
+                yield row, f", and were not at step {step:,}"
+
+
+def _is_master(row: StoredTensor) -> bool:
+    """DeepSpeed resumes from the flat float32 copy that its optimizer keeps of the weights."""
+    return "fp32_flat_groups" in row.name or "partition_of_fp32_groups" in row.name

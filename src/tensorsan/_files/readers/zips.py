@@ -98,12 +98,8 @@ def _read_members(archive: Archive, listing: Listing, name: str) -> None:
     tensors, checksums = len(listing.tensors), len(listing.checksums)
     for member in archive.members:
         with listing.reading(joined(name, member)):
-            try:
-                inner = "" if member == "model.weights.h5" else member.removesuffix(".npy")
-                kinds.read(archive.member(member), listing, joined(name, inner))
-            except kinds.NotACheckpointError as error:
-                if error.matters(member):
-                    raise
+            inner = "" if member == "model.weights.h5" else member.removesuffix(".npy")
+            kinds.read_member(archive.member(member), listing, joined(name, inner), member)
     # A zip of something else, such as images, is not worth reading through.
     if len(listing.tensors) == tensors:
         del listing.checksums[checksums:]

@@ -18,8 +18,16 @@ PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
 SHAPE_ONLY = frozenset({"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"})
 """They do not read their operand's values."""
 CASTS = frozenset({"Cast", "CastLike"})
+QUANTIZERS = frozenset({"QuantizeLinear", "com.microsoft.QuantizeLinear"})
 FROM_INTEGERS = frozenset({"DequantizeLinear", "com.microsoft.DequantizeLinear", "com.microsoft.GatherBlockQuantized"})
 """Their integer operands are data, and no counts."""
+REPLACE_NAN = frozenset({"ai.onnx.ml.Imputer"})
+"""Their job is to put a number in a NaN's place."""
+TAKE_MISSING_VALUES = frozenset(
+    f"ai.onnx.ml.{op}"
+    for op in ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor", "LabelEncoder", "OneHotEncoder")
+)
+"""To them a NaN in the data is a missing value, or a category."""
 
 # An op that is not listed computes, and may bear anything.
 _RULES = {
@@ -79,11 +87,8 @@ _SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor
 RULE_NAMES = {op: name for name, ops in _RULES.items() for op in ops.split()}
 RULE_NAMES |= {op: op.lower() for op in _SAME_NAME.split()}
 
-# ONNX leaves open what these make of a NaN, and ONNX Runtime's CPU kernels may give a finite number.
-_DROP_NAN = "ReduceMax ReduceMin MaxPool GlobalMaxPool Relu ThresholdedRelu Shrink Clip Bernoulli"
 # Where an op differs from the one whose rule it follows.
-_TRAITS: dict[str, dict[str, Any]] = {op: {"swallows": 0} for op in _DROP_NAN.split()}
-_TRAITS["ReduceLogSum"] = {"elementwise": False}
+_TRAITS: dict[str, dict[str, Any]] = {"ReduceLogSum": {"elementwise": False}}
 
 _TO_FLOATS = dataclasses.replace(rule_for("_to_copy"), role=Role.MOVE)
 
@@ -106,4 +111,5 @@ def rule_of(op: str, *, gives: str = "floats") -> Rule:
         return {"floats": _TO_FLOATS, "integers": CAST_TO_INTEGER}.get(gives) or rule_for("gt")
     if op == "QuantizeLinear" and gives == "floats":
         return _TO_FLOATS
-    return dataclasses.replace(rule_for(name), **_TRAITS.get(op, {}))
+    # Whether a node drops a NaN is found by experiment, in dropped.py.
+    return dataclasses.replace(rule_for(name), swallows=None, **_TRAITS.get(op, {}))

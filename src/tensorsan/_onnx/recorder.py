@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import math
@@ -11,9 +12,10 @@ import numpy as np
 
 from tensorsan._census import count
 from tensorsan._onnx import ops
+from tensorsan._onnx.dropped import DroppedNan, DroppedNans
 from tensorsan._onnx.errors import ModelError
 from tensorsan._onnx.plan import Step
-from tensorsan._onnx.tensors import Item, Tensor, Watcher, tensors_in
+from tensorsan._onnx.tensors import Item, Rerun, Tensor, Watcher, tensors_in
 from tensorsan._origin.damage import damage_of
 from tensorsan._origin.evidence import operands_at
 from tensorsan._origin.findings import Program, finding_of
@@ -51,6 +53,7 @@ class Recorder(Watcher):
 
     def __init__(self, ignore: Iterable[str]) -> None:
         self.judge = Judge(ignore)
+        self.dropped = DroppedNans(self._report_dropped)
         self.deciders: set[Step] = set()
         """The branches and loops that have read a condition."""
         self._numbers: dict[Value, float] = {}
@@ -68,7 +71,7 @@ class Recorder(Watcher):
             return
         place = user.place if user else _OUTSIDE
         # A mask is -Inf wherever it is used. A NaN or +Inf to compute with is rather a conversion gone wrong.
-        computed_with = user is not None and ops.rule_of(user.op).role is Role.COMPUTE
+        computed_with = user is not None and (ops.rule_of(user.op).role is Role.COMPUTE or user.op in ops.QUANTIZERS)
         if value.basis == DATA or (computed_with and value.kinds != NEGINF):
             self._came_in(_WEIGHT, name, tensor, place)
         else:
@@ -78,6 +81,8 @@ class Recorder(Watcher):
     def ran(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if not outputs:
             return
+        if op != step.op:  # a loop's own slicing and stacking cannot be run again
+            self.dropped.used(inputs)
         inputs = ops.operands_read(op, inputs)
         rule = self._rule(step, op, outputs[0])
         operands: list[Value] = [tensor.note for tensor in inputs]
@@ -104,6 +109,9 @@ class Recorder(Watcher):
             for value in operands:
                 self.judge.read(value, f"in the result of {step.op}", step.place, _FORWARD)
 
+    def computed(self, step: Step, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> None:
+        self.dropped.computed(step, inputs, outputs, rerun)
+
     def decides(self, step: Step, condition: Tensor) -> None:
         self.deciders.add(step)
         # A graph that asks whether a value is finite does so in order to deal with it.
@@ -113,6 +121,7 @@ class Recorder(Watcher):
                 raise ModelError(f"a NaN decides whether the loop {step.name} goes on, so it might never end")
 
     def returned(self, name: str, item: Item) -> None:
+        self.dropped.used(tensors_in([item]))
         for tensor in tensors_in([item]):
             value: Value = tensor.note
             zeros = value.counts[3]
@@ -129,6 +138,11 @@ class Recorder(Watcher):
     def report(self, program: Program) -> Report:
         self.judge.release_absorbed(all=True)
         return self.judge.ledger.report(_finding(harm, program) for harm in self.judge.harms)
+
+    def _report_dropped(self, drop: DroppedNan) -> None:
+        value = copy.copy(drop.operand)
+        value.strands = (drop.strand,)
+        self.judge.insist(value, "choice", f"turned into a finite number by {drop.step.op}", drop.step.place, _FORWARD)
 
     def _rule(self, step: Step, op: str, output: Tensor) -> Rule:
         if step.bodies and op == step.op:

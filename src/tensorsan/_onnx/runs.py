@@ -45,6 +45,7 @@ def trace(
     try:
         outputs = interpreter.run(feed)
     except ModelError as error:
+        recorder.dropped.stopped()
         recorder.judge.release_absorbed(all=True)
         if not recorder.judge.harms:
             raise feeds.with_expectations(error, model) from None

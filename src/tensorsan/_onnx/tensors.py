@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ from tensorsan._onnx.plan import Step
 
 
 class Tensor:
-    __slots__ = ("array", "note")
+    __slots__ = ("__weakref__", "array", "note")
 
     note: Any
     """What the watcher knows of it."""
@@ -36,6 +36,8 @@ class Tensor:
 
 Item: TypeAlias = "Tensor | list[Tensor] | None"
 """A tensor, a sequence, or an optional that is empty."""
+Rerun: TypeAlias = Callable[[Mapping[Tensor, Any]], list[Any]]
+"""Runs a node again with other arrays for some of its operands, and returns the arrays of its outputs."""
 
 
 class Watcher:
@@ -49,6 +51,9 @@ class Watcher:
 
     def ran(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """`op` is the step's own, but for the slicing and stacking that a loop does."""
+
+    def computed(self, step: Step, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> None:
+        """Follows `ran` for a node that a kernel has run."""
 
     def named(self, name: str, tensor: Tensor) -> None:
         """A node's output, which is no sequence, has got its name."""

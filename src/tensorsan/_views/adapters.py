@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorsan._views import cuda_arrays, dlpack, numpy_arrays
+from tensorsan._views import bitsandbytes, cuda_arrays, dlpack, numpy_arrays
 from tensorsan._views.held import HeldStorage
 from tensorsan._views.piece import Array, HasKernel, pieces_of
 from tensorsan._views.readable import require_readable
@@ -80,7 +80,8 @@ def _adapter_for_type(kind: type) -> Adapter | None:
         from tensorsan._views import torch_tensors
 
         SHORTCUTS.update(dict.fromkeys(torch_tensors.PLAIN, torch_tensors.plain_on_gpu))
-        return torch_tensors.adapt
+        quantized = any(_extends(kind, "bitsandbytes.nn.modules", name) for name in ("Params4bit", "Int8Params"))
+        return bitsandbytes.adapt if quantized else torch_tensors.adapt
     if _extends(kind, "jax", "Array") or _extends(kind, "jax.core", "Tracer"):
         from tensorsan._views import jax_arrays
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorsan._views import bitsandbytes
 from tensorsan._views.adapters import adapter_for, not_an_array
 from tensorsan._views.numpy_arrays import adapt_other, holds_no_numbers, is_number
 from tensorsan._views.piece import Array, HasKernel, NoDataError
@@ -68,8 +69,12 @@ class Walk:
         """Return the steps into a container, or None for anything else."""
         if is_module(x):
             return steps_into_module(x)
+        if isinstance(x, Mapping) and (steps := bitsandbytes.steps_into_state_dict(x)) is not None:
+            return steps
         if (steps := steps_into(x)) is not None:
             return steps
+        if bitsandbytes.is_quant_state(x):
+            return bitsandbytes.steps_into_state(x)
         if x is not None and (tree_util := sys.modules.get("jax.tree_util")):
             leaves, _ = tree_util.tree_flatten_with_path(x)
             if len(leaves) != 1 or leaves[0][1] is not x:
@@ -135,6 +140,8 @@ def steps_into_module(module: Any) -> list[tuple[str, Any]]:
     named = dict([*module.named_parameters(), *module.named_buffers()])
     for prefix, inner in module.named_modules():
         named.update(_packed_weights(inner, f"{prefix}." if prefix else ""))
+    if "bitsandbytes" in sys.modules:
+        named = bitsandbytes.with_scales(module, named)
     return [(f".{name}", value) for name, value in named.items()]
 
 

@@ -51,6 +51,9 @@ class EmulatedDevice:
         for library, variant, blocks, argument in launches:
             library.launch(variant, blocks, argument)
 
+    def follow_capture(self, stream):
+        assert self.graph is not None
+
     def synchronize(self):
         while self._waiting:
             self.run([self._waiting.popleft()])

@@ -1,12 +1,14 @@
 """The CUDA kernel compiles, which needs NVRTC but no GPU, and its cache survives crowds and damage."""
 
+import ctypes
+import importlib.metadata
 import subprocess
 import sys
 
 import pytest
 
 from tensorsan import formats
-from tensorsan._census import codes, kernel_code, nvrtc
+from tensorsan._census import codes, driver, kernel_code, nvrtc
 
 FLOAT32 = kernel_code(formats.get("float32"))
 # Between them these take every branch that depends on the format.
@@ -30,6 +32,35 @@ def test_compiles(name, flags, variant, architecture):
 
 def test_compiles_for_gpus_without_warp_reductions():
     assert nvrtc.KERNEL_NAME in nvrtc.compile_kernel(FLOAT32, 0, 75)
+
+
+def test_the_oldest_nvrtc_compiles_for_the_oldest_gpu():
+    """The bindings load only their own major version of NVRTC, so this one is called directly."""
+    files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")
+    paths = {file.name: str(file.locate()) for file in files}
+    ctypes.CDLL(paths["libnvrtc-builtins.so.12.1"])
+    old, program = ctypes.CDLL(paths["libnvrtc.so.12"]), ctypes.c_void_p()
+
+    def strings(items):
+        return (ctypes.c_char_p * len(items))(*items)
+
+    (main, *headers), (name, *names) = nvrtc._sources(), [name.encode() for name in nvrtc._FILES]
+    assert old.nvrtcCreateProgram(ctypes.byref(program), main, name, len(names), strings(headers), strings(names)) == 0
+    options = nvrtc._options(kernel_code(formats.get("bfloat16")), 0, nvrtc._OLDEST_ARCHITECTURE)
+    assert old.nvrtcCompileProgram(program, len(options), strings(options)) == 0
+
+
+@pytest.mark.parametrize(("gpus", "usable"), [([70, 90], True), ([60], False), ([90, 61], False)])
+def test_gpus_before_volta_get_the_portable_backend(monkeypatch, gpus, usable):
+    # As NVRTC 12.6 answers, which comes with the builds of PyTorch that serve those GPUs.
+    supported = [50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90]
+    monkeypatch.setattr(nvrtc.nvrtc, "nvrtcGetSupportedArchs", lambda: (0, supported))
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 6))
+    monkeypatch.setattr(driver, "call", lambda *arguments: 12060)
+    monkeypatch.setattr(driver, "device_count", lambda: len(gpus))
+    monkeypatch.setattr(driver, "architecture", gpus.__getitem__)
+    reason = driver.why_unusable()
+    assert reason is None if usable else reason.endswith(f"cannot compile the kernel for sm_{gpus[-1]}")
 
 
 def test_processes_share_the_cache_and_a_damaged_entry_is_replaced(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from tensorsan._views import Array, Foreign, Piece, StridedView, adapt, pieces_o
 from tensorsan._views.dynamo import uncompiled
 
 Lane = tuple[int, int]
-"""A GPU's number and a stream."""
+"""A GPU's number, or another context's, and a stream."""
 
 KERNELS = {"cpu", "cuda"}
 """Arrays on other devices are counted by the portable backend."""
@@ -81,17 +81,26 @@ def by_lane(pieces: Sequence[Piece]) -> dict[Lane | None, list[int]]:
 
 def lane_of(view: StridedView) -> Lane:
     gpu = view.gpu or 0
-    if not view.raw:
+    if not (view.raw or view.any_context):
         return gpu, view.stream
-    if all(view.shape):
-        # One read outside a GPU's memory would kill the context, and the caller's program with it.
-        low, high = (0, 64 * view.shape[0]) if view.indirect else view.reach()
-        for address in (view.address + low // 8, view.address + (high - 1) // 8):
-            owner = cuda.device_of(address)
-            if owner is None:
-                raise ValueError(f"{view!r} reaches {address:#x}, which is not memory that a GPU can read")
-            gpu = owner if gpu < 0 else gpu
-    return max(gpu, 0), view.stream
+    if not all(view.shape):
+        return max(gpu, 0), view.stream
+    address, owner = _require_on_gpu(view) if view.raw else (view.address, cuda.device_of(view.address))
+    if owner is not None and owner != gpu:
+        gpu = cuda.reader_of(address, owner, gpu, view.stream)
+    return gpu, view.stream
+
+
+def _require_on_gpu(view: StridedView) -> tuple[int, int | None]:
+    """Return the view's lowest address and its owner.
+
+    One read outside a GPU's memory would kill the context, and the caller's program with it.
+    """
+    low, high = (0, 64 * view.shape[0]) if view.indirect else view.reach()
+    for address in (view.address + (high - 1) // 8, view.address + low // 8):
+        if (owner := cuda.device_of(address)) is None:
+            raise ValueError(f"{view!r} reaches {address:#x}, which is not memory that a GPU can read")
+    return address, owner
 
 
 def _count_on_gpu(views: list[StridedView], lane: Lane) -> list[Counts]:

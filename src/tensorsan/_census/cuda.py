@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tensorsan._census.driver import Device
 
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.05
+# The null stream, the legacy one and the thread's own: every context has these.
+_DEFAULT_STREAMS = (0, 1, 2)
 
 _devices: dict[int, Device] = {}
 # Freeing GPU memory waits for the device, so that of a dropped queue is kept for the next.
@@ -53,11 +55,35 @@ def device(index: int) -> Device:
 
 
 def device_of(address: int) -> int | None:
-    """Return the GPU that can read an address, or None."""
+    """Return the GPU that owns an address, or None. A context other than a GPU's primary one has its own number."""
     _require_kernel()
-    from tensorsan._census import driver
+    from tensorsan._census import contexts
 
-    return driver.device_of(address)
+    return contexts.device_of(address)
+
+
+def reader_of(address: int, owner: int, named: int, stream: int) -> int:
+    """Choose where to count memory whose owner is not the GPU that its view names; -1 if that names none."""
+    if unavailable():  # the launch will say why
+        return owner
+    from tensorsan._census import contexts
+
+    gpu = contexts.gpu_of(owner)
+    if named == -1 and gpu == owner:
+        return owner
+    if stream in _DEFAULT_STREAMS:
+        if named not in (-1, gpu) and contexts.is_shared(address):
+            return named
+        # Where the primary context is current and can read another's memory, its default stream is the one meant.
+        return gpu if gpu == owner or (contexts.current() == gpu and contexts.can_read(gpu, address)) else owner
+    # Any other stream takes kernels only from its own context.
+    reader = contexts.device_of_stream(stream)
+    if reader != owner and not contexts.can_read(reader, address):
+        raise ValueError(
+            f"the memory at {address:#x} belongs to a context on cuda:{gpu}, and the stream "
+            f"{stream:#x} to one on cuda:{contexts.gpu_of(reader)} that cannot read it; pass the stream that writes it"
+        )
+    return reader
 
 
 def _require_kernel() -> None:
@@ -127,11 +153,12 @@ class Watches:
         while not self._blocks or (first := self._blocks[-1].put_many(requests, stream, subnormal_too)) is None:
             memory = self._device.allocate(_native.Watches.DEVICE_BYTES, _native.Watches.HOST_BYTES)
             self._blocks.append(_native.Watches(self._device.gpu, *memory))
+        self._device.follow_capture(stream)
         return (len(self._blocks) - 1) * _native.Watches.CAPACITY + first
 
     def news(self) -> dict[int, tuple[int, int, Counts]]:
-        """Wait for the GPU. For each census that ran since the last call, return how often it did, how often it
-        found a fault, and the counts of the first fault, or else of the latest replay."""
+        """Wait for the GPU, except during a capture. For each census that ran since the last call, return how often it
+        did, how often it found a fault, and the counts of the first fault, or else of the latest replay."""
         # A graph may be replayed on any stream.
         self._device.synchronize()
         return {

@@ -2,13 +2,13 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
-from typing import Any, NoReturn
 
 from cuda.bindings import driver
 
 from tensorsan._census import _native, nvrtc
-from tensorsan._errors import TensorsanError
+from tensorsan._census.captures import Captures
+from tensorsan._census.contexts import gpu_and_context, primary_context
+from tensorsan._census.driver_calls import call, fail, made_current
 
 # In the order of `Driver` in native/queue.h.
 _HOT_FUNCTIONS = (
@@ -34,7 +34,7 @@ def why_unusable() -> str | None:
         return f"{versions}, whose code that driver cannot load"
     for index in range(device_count()):
         if architecture(index) not in nvrtc.architectures():
-            return f"{versions}, which cannot compile for sm_{architecture(index)}"
+            return f"{versions}, which cannot compile the kernel for sm_{architecture(index)}"
     return None
 
 
@@ -52,21 +52,14 @@ def architecture(index: int) -> int:
     return int(10 * major + minor)
 
 
-def device_of(address: int) -> int | None:
-    """Return the device that owns the memory, or None if CUDA does not know the address."""
-    status, index = driver.cuPointerGetAttribute(
-        driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
-    )
-    return None if status else int(index)
-
-
 class Device:
-    """Works in the primary context, which every framework shares."""
+    """Works in one context: a GPU's primary one, which every framework shares, or one that the program has made."""
 
-    def __init__(self, index: int) -> None:
-        call(driver.cuInit, 0)
+    def __init__(self, number: int) -> None:
+        index, self._context = gpu_and_context(number)
+        self._primary = primary_context(index)
+        self._captures = Captures(index)
         self._architecture = architecture(index)
-        self._context = call(driver.cuDevicePrimaryCtxRetain, index)
         with self._current():
             self._stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
             self._probe = call(driver.cuMemAlloc, 1)
@@ -77,7 +70,7 @@ class Device:
             call(driver.cuDeviceGetAttribute, _Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, index),
             self._architecture >= 90,
             self._load_kernel,
-            _fail,
+            fail,
         )
 
     def allocate(self, device_bytes: int, host_bytes: int) -> tuple[int, int]:
@@ -86,6 +79,8 @@ class Device:
             on_device = call(driver.cuMemAlloc, device_bytes)
             call(driver.cuMemsetD8Async, on_device, 0, device_bytes, self._stream)
             call(driver.cuStreamSynchronize, self._stream)
+        # The host goes on reading this, so it must not be freed with a context that the program destroys.
+        with made_current(self._primary):
             flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
             return int(on_device), int(call(driver.cuMemHostAlloc, host_bytes, flags))
 
@@ -95,11 +90,17 @@ class Device:
             call(driver.cuMemsetD8Async, self._probe, 0, 1, self._stream)
             (status,) = driver.cuStreamQuery(self._stream)
         if status not in (driver.CUresult.CUDA_SUCCESS, driver.CUresult.CUDA_ERROR_NOT_READY):
-            _fail("waiting for a census", status)
+            fail("waiting for a census", status)
+
+    def follow_capture(self, stream: int) -> None:
+        with self._current():
+            self._captures.follow(stream)
 
     def synchronize(self) -> None:
+        """Wait for all streams. While one is being captured that is not allowed, and nothing is waited for."""
         with self._current():
-            call(driver.cuCtxSynchronize)
+            if not self._captures.any_under_way():
+                call(driver.cuCtxSynchronize)
 
     def read(self, address: int, size: int, stream: int) -> bytearray:
         copy = bytearray(size)
@@ -113,30 +114,5 @@ class Device:
         with self._current():
             return int(call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, cubin), nvrtc.KERNEL_NAME))
 
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
-        call(driver.cuCtxPushCurrent, self._context)
-        # Otherwise a graph capture, on any thread, would be spoiled by calls that never touch its stream.
-        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        status, mode = driver.cuThreadExchangeStreamCaptureMode(relaxed)
-        try:
-            yield
-        finally:
-            if not status:
-                driver.cuThreadExchangeStreamCaptureMode(mode)
-            driver.cuCtxPopCurrent()
-
-
-def call(function: Any, *arguments: object) -> Any:
-    status, *results = function(*arguments)
-    if status:
-        _fail(function.__name__, status)
-    return results[0] if results else None
-
-
-def _fail(what: str, status: int) -> NoReturn:
-    # The tables are read only at a failure.
-    from tensorsan.status._libraries import heading
-    from tensorsan.status._table import status_of
-
-    raise TensorsanError(f"{what} failed with {heading(status_of('cuda_driver', int(status)))}")
+    def _current(self) -> contextlib.AbstractContextManager[None]:
+        return made_current(self._context)

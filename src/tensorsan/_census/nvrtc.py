@@ -15,6 +15,8 @@ from tensorsan._log import log
 KERNEL_NAME = b"tensorsan_census"
 
 _FILES = ("cuda_kernel.cu", "cuda_tally.h", "launch.h", "layout.h", "encoding.h")
+# Before Volta a kernel can take neither __grid_constant__ arguments nor more than 4 KB of them.
+_OLDEST_ARCHITECTURE = 70
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -24,7 +26,8 @@ def version() -> tuple[int, int]:
 
 
 def architectures() -> list[int]:
-    return list(_call(nvrtc.nvrtcGetSupportedArchs)[0])
+    """Those for which the kernel compiles."""
+    return [each for each in _call(nvrtc.nvrtcGetSupportedArchs)[0] if each >= _OLDEST_ARCHITECTURE]
 
 
 def cache_directory() -> Path:

@@ -21,7 +21,9 @@ def adapt_cupy(array: Any, has_kernel: HasKernel) -> Array:
     if cupy.cuda.runtime.is_hip or not has_kernel("cuda"):
         return Foreign(array, Library(cupy), stored.format, array.shape, "cuda")
     stream = cupy.cuda.get_current_stream(gpu).ptr
-    return StridedView(array.data.ptr, stored, array.shape, array.strides, array, gpu, stream)
+    view = StridedView(array.data.ptr, stored, array.shape, array.strides, array, gpu, stream)
+    view.any_context = True
+    return view
 
 
 def adapt_interface(x: Any) -> Array:

@@ -56,13 +56,8 @@ def adapt(x: Any) -> Array:
             "through PyTorch, CuPy or JAX; convert it with their from_dlpack()"
         )
     gpu = device_id if device_type in ON_CUDA else None
-    # The producer makes this stream wait for its own.
-    stream = {} if gpu is None else {"stream": _LEGACY_DEFAULT_STREAM}
     try:
-        try:
-            capsule = x.__dlpack__(max_version=(1, 1), **stream)
-        except TypeError:  # a producer from before version 1
-            capsule = x.__dlpack__(**stream)
+        capsule = _export(x) if gpu is None else _export_from_gpu(x)
     except BufferError as error:
         raise ValueError(f"this {type(x).__name__} refuses to export its values through DLPack: {error}") from None
     tensor, flags = _open(capsule)
@@ -81,7 +76,23 @@ def adapt(x: Any) -> Array:
     )
     # The capsule stays unconsumed, so it frees the tensor when the view is gone.
     view = StridedView(tensor.data + tensor.byte_offset, stored, shape, strides, capsule, gpu, lent=True)
+    view.any_context = True
     return view if tensor.lanes == 1 else with_lanes(view, tensor.lanes)
+
+
+def _export(x: Any, **options: int) -> object:
+    try:
+        return x.__dlpack__(max_version=(1, 1), **options)
+    except TypeError:  # a producer from before version 1
+        return x.__dlpack__(**options)
+
+
+def _export_from_gpu(x: Any) -> object:
+    try:
+        # The producer makes this stream wait for its own.
+        return _export(x, stream=_LEGACY_DEFAULT_STREAM)
+    except RuntimeError:  # TensorFlow refuses every stream, and waits for its device instead
+        return _export(x)
 
 
 def _open(capsule: object) -> tuple[_Tensor, int | None]:

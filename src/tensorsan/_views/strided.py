@@ -23,6 +23,8 @@ class StridedView(Piece):
     """The address is a table of pointers, one for each index of axis 0, and `offset` counts from each."""
     raw = False
     """No library vouches for the address."""
+    any_context = False
+    """Its library allocates in whichever CUDA context is current, so the address has to tell which."""
 
     def __init__(
         self,

@@ -51,8 +51,18 @@ inline Flags top_bits(Word word) { return Flags(kWordLanes == 1 ? word >> (kWord
 // A dot product counts flags at four times the rate of a population count, in units of 128.
 constexpr bool kCountsByDot = kLaneWidth == 8 || kLaneWidth == 16;
 
+inline u32 add_bytes(u32 sum, u32 bytes) {
+#ifdef __CUDACC_RTC__
+    // NVRTC 12.1 and 12.2 declare __dp4a, but cannot link it.
+    asm volatile("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(sum) : "r"(bytes), "r"(0x01010101u), "r"(sum));
+    return sum;
+#else
+    return __dp4a(bytes, 0x01010101u, sum);
+#endif
+}
+
 inline void count(u32& counter, Flags flags) {
-    if constexpr (kCountsByDot) counter = __dp4a(flags, 0x01010101u, counter);
+    if constexpr (kCountsByDot) counter = add_bytes(counter, flags);
     else counter += kWordLanes == 1 ? flags : __popc(flags);
 }
 

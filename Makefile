@@ -1,8 +1,13 @@
 # Each target sets up what it needs in .venv. The machine needs Python 3.11 or later and a C++ compiler.
 PYTHON ?= python3
-# `make test TORCH=2.14.1` tests another PyTorch than the pinned one, in an environment of its own.
-VENV ?= .venv$(if $(TORCH),-torch-$(TORCH))
-DEV := $(VENV)/$(if $(TORCH),.torch-$(TORCH),.group-dev)
+# `make test TORCH=2.8.0 JAX=0.12.2 PYTHON=python3.12` tests other releases, in an environment of their own.
+# Give either switch or both. The newest JAX needs Python 3.12.
+RELEASES := $(if $(TORCH),-torch-$(TORCH))$(if $(JAX),-jax-$(JAX))
+PYTHON_TAG := $(if $(RELEASES),$(shell $(PYTHON) -c 'import sys; print("-py%d.%d" % sys.version_info[:2])'))
+VENV ?= .venv$(PYTHON_TAG)$(RELEASES)
+# With VENV_FLAGS=--system-site-packages, a PyTorch that PYTHON already has is used, such as a CPU build from conda.
+VENV_FLAGS ?=
+DEV := $(VENV)/$(if $(RELEASES),.with$(RELEASES),.group-dev)
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
@@ -28,7 +33,7 @@ lint: $(VENV)/.built $(DEV)
 	$(BIN)/lint-imports
 
 $(VENV)/.created:
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
 	$(PIP) 'pip>=25.1'
 	@touch $@
 
@@ -40,6 +45,6 @@ $(VENV)/.group-%: pyproject.toml | $(VENV)/.created
 	$(PIP) --group $*
 	@touch $@
 
-$(VENV)/.torch-%: pyproject.toml | $(VENV)/.created
-	$(PIP) --group beside-torch torch==$*
+$(VENV)/.with-%: pyproject.toml | $(VENV)/.created
+	$(PIP) $(if $(TORCH),--group beside-torch torch==$(TORCH),--group dev) $(if $(JAX),jax==$(JAX))
 	@touch $@

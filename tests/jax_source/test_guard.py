@@ -211,8 +211,10 @@ def test_another_fault_in_the_replay_is_not_passed_off_as_the_origin():
 
 
 def test_a_step_that_fails_only_when_compiled():
-    # XLA multiplies the two constants first.
-    assert "Only the compiled step fails" in without_origin(jax.jit(lambda x: x * 1e30 * 1e20), scale=1e-30)
+    # XLA fuses the product and the difference, so the product is not rounded and the difference is not 0.
+    squares = np.square(1.1 * table())
+    step = jax.jit(lambda x: jnp.sqrt(-jnp.abs(x * x - squares)))
+    assert "Only the compiled step fails" in without_origin(step, scale=1.1)
 
 
 def test_state_outside_the_arguments_is_not_blamed_as_input():

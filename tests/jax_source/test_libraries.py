@@ -1,15 +1,28 @@
-"""Optax and Flax, where they are installed."""
+"""Optax and Flax."""
+
+import importlib
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
+from flax import linen
+from jax._src import tree_util
 
 import tensorsan as ts
 from jax_source.programs import table
 
-optax = pytest.importorskip("optax")
-linen = pytest.importorskip("flax.linen")
-nnx = pytest.importorskip("flax.nnx")
+
+class PytreeTypes:
+    def __contains__(self, kind):
+        return jax.tree_util.is_tree_node(kind)
+
+
+# Flax 0.12.12 imports a private table that JAX 0.12.2 no longer has. It only asks the table which types are pytrees.
+with pytest.MonkeyPatch.context() as patch:
+    if not hasattr(tree_util, "_registry"):
+        patch.setattr(tree_util, "_registry", PytreeTypes(), raising=False)
+    nnx = importlib.import_module("flax.nnx")
 
 
 class Head(linen.Module):

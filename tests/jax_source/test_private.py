@@ -1,10 +1,14 @@
 """Fails when JAX moves what `_jax/private.py` relies on. The other tests here show that it still works."""
 
+import contextlib
 import inspect
+import sys
 
 import jax
 import jax.numpy as jnp
+import pytest
 
+import tensorsan as ts
 from tensorsan._jax import ops, private
 from tensorsan._origin.ops import listed_names
 
@@ -15,6 +19,44 @@ def test_what_is_patched_is_there():
     assert private.ad.custom_lin_p in {*private.ad.primitive_transposes, *private.ad.fancy_transposes}
     assert callable(private.lax._convert_element_type)
     assert jax.extend.core.get_opaque_trace_state()._trace_ref is private.core.eval_trace._weakref
+
+
+def registries():
+    """Every table of rules by primitive in JAX's modules."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax._src.")]
+    return {
+        (module.__name__, name): dict(table)
+        for module in modules
+        for name, table in list(vars(module).items())
+        if type(table) is dict and isinstance(next(iter(table), None), jax.extend.core.Primitive)
+    }
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_locate_leaves_jax_s_rules_as_it_found_them_and_keeps_those_registered_meanwhile(raises):
+    tables = private.ad.primitive_transposes, private.ad.fancy_transposes, private.partial_eval.const_fold_rules
+    late = jax.extend.core.Primitive("registered_on_first_use")
+    root = jax.custom_vjp(jnp.sqrt)
+    root.defvjp(lambda x: (jnp.sqrt(x), x), lambda x, gradient: (gradient / (2 * jnp.sqrt(x)),))
+
+    def gradient(x):
+        return jax.grad(lambda x: jax.jit(lambda y: (root(y) + jnp.sqrt(y)).sum())(x))(x)
+
+    def program(x):
+        for table in tables:
+            table[late] = program
+        gradient(x)
+        if raises:
+            raise KeyError
+
+    before = registries()
+    with pytest.raises(KeyError) if raises else contextlib.nullcontext():
+        ts.locate(program, (jnp.ones(2),))
+    assert [table.pop(late, None) for table in tables] == [program] * 3
+    after = registries()
+    assert ("jax._src.interpreters.partial_eval", "const_fold_rules") in before
+    assert {name: {key: after[name].get(key) for key in rules} for name, rules in before.items()} == before
+    assert gradient(jnp.ones(2)).tolist() == [1, 1]
 
 
 def test_every_way_into_plain_evaluation_is_intercepted():

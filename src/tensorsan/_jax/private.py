@@ -95,10 +95,10 @@ def intercepting(interceptor: Interceptor, on_read: Callable[[Any], None]) -> It
         # Flax refuses to update a variable under another trace than the one that made it.
         stack.enter_context(mock.patch.object(trace_state, "__init__", opaque_state))
         # Folding would hide that 1e-8 or 1e5 was written, and leave a float16 0 or Inf.
-        stack.enter_context(mock.patch.dict(partial_eval.const_fold_rules, _without_casts(), clear=True))
+        stack.enter_context(_replacing(partial_eval.const_fold_rules, lax.convert_element_type_p, None))
         for rules in (ad.primitive_transposes, ad.fancy_transposes):
             if rule := rules.get(ad.custom_lin_p):
-                stack.enter_context(mock.patch.dict(rules, {ad.custom_lin_p: _with_own_lines(rule)}))
+                stack.enter_context(_replacing(rules, ad.custom_lin_p, _with_own_lines(rule)))
         # Metadata is part of every cache's key, so functions are traced anew, with the changes above, and apart.
         stack.enter_context(metadata.set_xla_metadata(tensorsan=True))
         stack.enter_context(core.set_current_trace(interceptor))
@@ -114,8 +114,20 @@ def wrapping_casts(wrapper: Callable[..., Any]) -> Iterator[None]:
             yield
 
 
-def _without_casts() -> dict[Any, Any]:
-    return {key: rule for key, rule in partial_eval.const_fold_rules.items() if key.name != "convert_element_type"}
+@contextlib.contextmanager
+def _replacing(rules: dict[Any, Any], primitive: Any, rule: Callable[..., Any] | None) -> Iterator[None]:
+    """Replace one primitive's rule, or with None remove it.
+
+    JAX and its libraries register rules on import or on first use, which may be inside the block. Those must stay.
+    """
+    before = rules.pop(primitive, None)
+    if rule is not None:
+        rules[primitive] = rule
+    try:
+        yield
+    finally:
+        if before is not None and rules.get(primitive) is rule:
+            rules[primitive] = before
 
 
 def _with_own_lines(transpose: Callable[..., Any]) -> Callable[..., Any]:

@@ -96,7 +96,9 @@ class _Checks:
         rest = args[len(self._positional) :]
         inputs: dict[str, Any] = {}
         outputs: dict[str, Any] = {}
-        for name, value in [*zip(self._positional, args, strict=False), *([(self._rest, rest)] if rest else [])]:
+        # Dynamo 2.8 takes any `strict=` for True, so the lengths are made equal.
+        named = zip(self._positional[: len(args)], args[: len(self._positional)], strict=True)
+        for name, value in [*named, *([(self._rest, rest)] if rest else [])]:
             (outputs if name in self._write_only else inputs)[name] = value
         for name, value in kwargs.items():
             # `**options` may take a keyword that is also the name of a positional argument.

@@ -22,6 +22,7 @@ from tensorsan._checks.verdict import Call
 from tensorsan._views import View
 from tensorsan._views.adapters import PROTOCOLS
 from tensorsan._views.containers import WALKS, is_inert, leaves_of, steps_into, steps_into_module
+from tensorsan._views.torch_effects import keep_in_any_order, keep_in_order
 from tensorsan._views.torch_private import in_compiled_control_flow, traced_local_may_be
 
 # Before Python 3.12 a class does not show that it has a buffer.
@@ -53,10 +54,9 @@ def _define(name: str) -> Any:
 
 # An op with no result and no effect would be optimised away.
 _check_in_order = _define("check")
-_check_in_order.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[attr-defined]
-# PyTorch drops an ordered effect from a branch or a loop, but keeps one that may run in any order.
+keep_in_order(_check_in_order)
 _check_in_control_flow = _define("check_in_control_flow")
-torch.fx.node.has_side_effect(torch.ops.tensorsan.check_in_control_flow.default)
+keep_in_any_order(_check_in_control_flow)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -98,7 +98,7 @@ def check(x: object, path: str, mode: Setting, function: str = "compiled code", 
     if bits := _bits(ENVIRONMENT.get(KEY) if mode is None else mode):
         check_inside = _check_in_control_flow if _in_control_flow() else _check_in_order
         for step, found in _arrays(x, path, role, nested=bool(role)):
-            if isinstance(found, torch.Tensor) and not _has_own_ops(type(found)):
+            if isinstance(found, torch.Tensor) and found.layout == torch.strided and not _has_own_ops(type(found)):
                 check_inside(found.detach(), step, bits, function, role)
             else:
                 _check_outside(found, step, bits, function, role)

@@ -1,5 +1,7 @@
 """The private parts of PyTorch that the views use. tests/checks/test_torch.py fails if they move."""
 
+from typing import Any
+
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
@@ -29,7 +31,16 @@ def traced_local_may_be(name: str, kind: type) -> bool:
         return True
     # Realizing it installs its guards. What the traced code has made has no source.
     source = root.output.current_tx.symbolic_locals[name].realize().source
-    return source is not None and isinstance(source.get_value({"G": root.f_globals, "L": root.f_locals}, {}, {}), kind)
+    return source is not None and isinstance(_value_of(source, {"G": root.f_globals, "L": root.f_locals}), kind)
+
+
+def _value_of(source: Any, scope: dict[str, Any]) -> object:
+    if hasattr(source, "get_value"):
+        return source.get_value(scope, {}, {})
+    from torch._dynamo.guards import _get_closure_vars
+
+    # In PyTorch 2.8 a source is a Python expression, which Dynamo's own guards evaluate in this way.
+    return eval(source.name(), scope, _get_closure_vars())  # type: ignore[no-untyped-call,unused-ignore]
 
 
 def inner_tensors(wrapper: torch.Tensor) -> dict[str, torch.Tensor]:

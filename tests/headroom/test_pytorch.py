@@ -12,6 +12,7 @@ from torch import nn
 
 import tensorsan as ts
 from onnx_source.sentences import GIVEN
+from tensorsan._headroom.torch_random import same_draws
 from tensorsan._render import plain_text
 
 X = torch.randn(4, 16, generator=torch.Generator().manual_seed(0))
@@ -156,11 +157,30 @@ def test_a_result_that_cannot_be_compared_is_named():
     assert "the Normal in the result was not compared" in plain_text(report)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="its CPU draws other numbers in float16 than in float32")
-def test_a_model_that_samples_draws_the_same_numbers_in_every_run():
-    model, state = between_layers(lambda x: x + torch.randn_like(x)), torch.get_rng_state()
+@pytest.mark.parametrize(
+    "sample",
+    [
+        torch.randn_like,
+        lambda x: torch.randn_like(x[:, :5]).sum(1, keepdim=True),  # the CPU's kernels draw in blocks of 16
+        lambda x: torch.randn(x.shape, dtype=x.dtype),
+        lambda x: torch.normal(x, 2.0),
+        lambda x: torch.empty_like(x).normal_(1, 2),
+        torch.rand_like,
+        lambda x: torch.rand(x.shape, dtype=x.dtype),
+        lambda x: torch.empty_like(x).uniform_(-2),
+    ],
+)
+def test_a_model_that_samples_draws_the_same_numbers_in_every_run(sample):
+    model, state = between_layers(lambda x: x + sample(x)), torch.get_rng_state()
     assert right(ts.headroom(model, [(X,)])).verdict == "clean"
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_uniform_draw_that_is_rounded_stays_below_its_upper_bound():
+    torch.manual_seed(0)
+    with same_draws({torch.device("cpu")}):
+        assert torch.rand(10_000, dtype=torch.bfloat16).max() < 1
+        assert torch.empty(10_000, dtype=torch.bfloat16).uniform_(2, 3).max() < 3
 
 
 @pytest.mark.parametrize(

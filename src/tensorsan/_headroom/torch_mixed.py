@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorsan._headroom.subject import Keep
+from tensorsan._headroom.torch_random import same_draws
 from tensorsan._pytorch.private import COMPILER
 from tensorsan.formats import Format
 
@@ -82,7 +83,7 @@ class Mixed:
         batch = _each_tensor(batch, torch.clone)
         if self._way == "cast" and self._keep == frozenset():
             batch = _each_tensor(batch, functools.partial(_cast, self.dtype))
-        with torch.no_grad(), _op_by_op(), _same_draws(self._devices), self._autocast(enabled=self._keep is not None):
+        with torch.no_grad(), _op_by_op(), same_draws(self._devices), self._autocast(enabled=self._keep is not None):
             return self._model(**batch) if isinstance(batch, Mapping) else self._model(*batch)
 
     def _forward(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -129,14 +130,6 @@ def _op_by_op() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)
         if COMPILER in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
-
-
-@contextlib.contextmanager
-def _same_draws(devices: set[torch.device]) -> Iterator[None]:
-    """Every run starts from the caller's random state and leaves it so, or a model that samples would seem wrong."""
-    accelerators = [device for device in devices if device.type != "cpu"]
-    with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cpu"):
         yield
 
 

@@ -1,7 +1,9 @@
 """What the tests of stored tensors share: values with known faults, and their census by plain NumPy."""
 
+import io
 import json
 import struct
+import tarfile
 
 import numpy as np
 
@@ -53,6 +55,23 @@ def refusal(*paths):
 
 def cut(path, missing):
     path.write_bytes(path.read_bytes()[:-missing])
+    return path
+
+
+def saved(save, *values, **options):
+    """The bytes that `save(file, *values)` writes."""
+    save(file := io.BytesIO(), *values, **options)
+    return file.getvalue()
+
+
+def write_tar(path, members, mode="w", **options):
+    """A value is a file's bytes, or the attributes of a member with no data."""
+    with tarfile.open(path, mode, **options) as archive:
+        for name, content in members.items():
+            info, is_file = tarfile.TarInfo(name), isinstance(content, bytes)
+            for key, value in ({"size": len(content)} if is_file else content).items():
+                setattr(info, key, value)
+            archive.addfile(info, io.BytesIO(content) if is_file else None)
     return path
 
 

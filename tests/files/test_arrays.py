@@ -134,6 +134,18 @@ def test_keras(tmp_path, monkeypatch):
     model.save(path := tmp_path / "m.keras")
     assert zipfile.is_zipfile(path)
     assert_holds(path, {"layers/dense/vars/0": ARRAYS["brain"]})
+    model.save_weights(path := tmp_path / "m.weights.h5")
+    assert_holds(path, {"layers/dense/vars/0": ARRAYS["brain"]})
+
+    for values in (healthy(), faulty()):
+        layers = [keras.Input((6,)), keras.layers.Dense(8, use_bias=False, name="d"), keras.layers.ReLU()]
+        model = keras.Sequential(layers, name="s")
+        model.set_weights([values])
+        model.save(path := tmp_path / "m.h5")
+        assert_holds(path, {"model_weights/d/s/d/kernel": values})
+    assert "cut short" in refusal(cut(path, 1))
+    h5py.File(path, "w").close()
+    assert refusal(path, tmp_path / "m.keras").endswith("it holds no tensors")
 
 
 def test_a_pickled_jax_array(tmp_path):

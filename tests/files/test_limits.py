@@ -1,15 +1,19 @@
 """Files past a limit are refused under a memory cap, and no mutation of a good file breaks a parser."""
 
+import gzip
 import io
 import json
+import lzma
 import pickle
 import random
 import struct
 import sys
+import tarfile
 import zipfile
 
 import gguf
 import h5py
+import joblib
 import numpy as np
 import onnx
 import pytest
@@ -19,8 +23,8 @@ import torch.distributed.checkpoint as dcp
 
 import tensorsan as ts
 from commands import call
-from files.stored import faulty, healthy, raw_safetensors, write_gguf, write_onnx
-from tensorsan._files import counting
+from files.stored import faulty, healthy, raw_safetensors, refusal, saved, write_gguf, write_onnx, write_tar
+from tensorsan._files import counting, limits
 
 CAPPED = """
 import resource, sys, h5py, tensorsan
@@ -48,8 +52,19 @@ def zipped(content, name="inner", claimed=None):
     return buffer.getvalue()
 
 
+def tar_header(size, kind=tarfile.REGTYPE):
+    info = tarfile.TarInfo("w.npy")
+    info.size, info.type = size, kind
+    return info.tobuf(tarfile.GNU_FORMAT)
+
+
+def gzipped(content, times):
+    return gzipped(gzip.compress(content), times - 1) if times else content
+
+
 @pytest.mark.filterwarnings("ignore:TypedStorage")
 def test_limits(tmp_path):
+    array = saved(np.save, healthy())
     doubling = b"\x80\x02]q\0" + b"h\0h\0\x86q\0" * 100
     contents = {
         "header": (struct.pack("<Q", 2**62) + b'{"a": {', "limit of 100,000,000 bytes in a header"),
@@ -66,6 +81,17 @@ def test_limits(tmp_path):
         "pickle_doubling": (doubling + b"}h\0Ns.", None),
         "zip_size": (zipped(bytes(1000), "w.npy", 2**40), "bytes once unpacked"),
         "zip_deep": (zipped(zipped(zipped(zipped(zipped(zipped(b"")))))), "archives inside each other"),
+        "gzip_deep": (gzipped(array, 6), "archives inside each other"),
+        "lzma_window": (b"\x5d\0\0\0\x80" + lzma.compress(array, lzma.FORMAT_ALONE)[5:], "memory for a decoder"),
+        "tar_name": (tar_header(2**40, tarfile.GNUTYPE_LONGNAME), "32,768 bytes in a tar header"),
+        "tar_pax": (tar_header(2**40, tarfile.XHDTYPE), "32,768 bytes in a tar header"),
+        "tar_chain": (tar_header(0, tarfile.XHDTYPE) * 5000, "32,768 bytes in a tar header"),
+        "tar_size": (tar_header(2**60), "cut short"),
+        "tar_negative": (tar_header(0) + tar_header(-512) + bytes(1024), "negative"),
+        "msgpack_deep": (b"\x81\xa1a" * 100_000, "limit of 200 levels"),
+        "msgpack_wide": (b"\x81\xa1a\xdd\xff\xff\xff\xff", "values in a msgpack file"),
+        "msgpack_size": (b"\x81\xa1a\xc9\xff\xff\xff\xff\x01", "cut short"),
+        "equinox_line": (b'{"a": "' + b"a" * (1 << 20) + b'"}\n' + array, "not in a format that tensorsan reads"),
     }
     for name, (content, _) in contents.items():
         (tmp_path / name).write_bytes(content)
@@ -87,6 +113,26 @@ def test_limits(tmp_path):
     refused = {part["what"].partition(",")[0]: part["why"] for part in json.loads(done.stdout)["unchecked"]}
     assert refused.keys() == causes.keys()
     assert {name: why for name, why in refused.items() if causes[name] not in why} == {}
+
+
+@pytest.mark.parametrize(
+    ("limit", "kind", "why"),
+    [
+        ("TAR_MEMBERS", "tar", "members in a tar"),
+        ("HEADER_BYTES", "tar", "bytes in a header"),
+        ("NAME_LENGTH", "tar", "characters in a name"),
+        ("MSGPACK_VALUES", "msgpack", "values in a msgpack file"),
+        ("MSGPACK_CHUNKS", "msgpack", "chunks in an array"),
+        ("UNPACKED_BYTES", "tar.gz", "bytes once unpacked"),
+        ("UNPACKED_BYTES", "joblib.z", "bytes once unpacked"),
+        ("TENSORS", "equinox", "tensors in a file"),
+    ],
+)
+def test_limits_that_only_a_large_file_reaches(tmp_path, monkeypatch, limit, kind, why):
+    WRITERS[kind](path := tmp_path / "m")
+    monkeypatch.setattr(limits, limit, 1)
+    monkeypatch.setattr(limits, "UNPACKED_RATIO", 0)
+    assert f"past the limit of 1 {why}" in refusal(path)
 
 
 def tensors():
@@ -125,6 +171,42 @@ def with_file(save):
     return write
 
 
+def write_archive(path, mode):
+    members = {"run/" + "long" * 30: saved(np.save, faulty()), "run/link": {"type": tarfile.SYMTYPE, "linkname": "."}}
+    write_tar(path, {**members, "run/config.yaml": b"rate: 0.1"}, mode)
+    if mode == "w":  # Without the padding, in which most mutations would land.
+        blocks = -(-len(path.read_bytes().rstrip(b"\0")) // 512)
+        path.write_bytes(path.read_bytes()[: 512 * (blocks + 2)])
+
+
+def write_flax(path):
+    from flax import serialization
+
+    tree = {"a": faulty((2, 3)), "big": faulty((3, 4)), "rest": [np.float16(1), 1.5, 2j, "text", None]}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(serialization, "MAX_CHUNK_SIZE", 28)
+        path.write_bytes(serialization.msgpack_serialize(tree))
+
+
+def write_joblib(path, compress):
+    joblib.dump({"a": np.asfortranarray(faulty((2, 3))), "b": np.array([healthy((2,)), None], object)}, path, compress)
+
+
+def write_equinox(path):
+    import equinox
+
+    with path.open("wb") as file:
+        file.write(b'{"width": 2}\n')
+        equinox.tree_serialise_leaves(file, [faulty((2, 3)), 1.5])
+
+
+def write_exported(path):
+    model = torch.nn.Linear(8, 6)
+    model.weight.data = torch.from_numpy(faulty())
+    with path.open("wb") as file:
+        torch.export.save(torch.export.export(model, (torch.ones(8),)), file)
+
+
 WRITERS = {
     "safetensors": lambda path: safetensors.numpy.save_file({"a": faulty(), "b": np.arange(3)}, path),
     "index": write_index,
@@ -136,6 +218,14 @@ WRITERS = {
     "npy": with_file(lambda file: np.save(file, np.asfortranarray(faulty()))),
     "npz": with_file(lambda file: np.savez_compressed(file, a=faulty(), b=np.zeros(2, "f4,i2"))),
     "onnx": write_model,
+    "tar": lambda path: write_archive(path, "w"),
+    "tar.gz": lambda path: write_archive(path, "w:gz"),
+    "msgpack": write_flax,
+    "joblib": lambda path: write_joblib(path, 0),
+    "joblib.z": lambda path: write_joblib(path, 3),
+    "joblib.xz": lambda path: write_joblib(path, ("xz", 1)),
+    "equinox": write_equinox,
+    "exported": write_exported,
 }
 
 
@@ -178,4 +268,6 @@ def test_mutations(tmp_path, monkeypatch, kind):
     assert "incomplete" in verdicts
     for length in rng.sample(range(len(good)), min(len(good), 40)):
         path.write_bytes(good[:length])
-        assert ts.scan(path).unchecked, f"cut to {length} bytes"
+        # Nothing marks the last of Equinox's arrays, so a cut just before one cannot be seen.
+        unseen = kind == "equinox" and good[length:].startswith(b"\x93NUMPY") and b"NUMPY" in good[:length]
+        assert unseen or ts.scan(path).unchecked, f"cut to {length} bytes"

@@ -1,19 +1,31 @@
 """A small file of each kind, with one NaN, as its own library writes it."""
 
 import shutil
+import tarfile
 
 import numpy as np
 
 from install.environments import ROOT
 
 VALUES = np.array([[1, 2], [np.nan, 4]], np.float32)
-NEED_NO_EXTRA = "w.npz", "w.safetensors", "w.pt", "w.gguf", "w.onnx", "distributed"
+NEED_NO_EXTRA = (
+    "w.npz",
+    "w.safetensors",
+    "w.pt",
+    "w.gguf",
+    "w.onnx",
+    "distributed",
+    "w.pt2",
+    "w.nemo",
+    "w.msgpack",
+    "w.joblib",
+)
 
 
 def write(folder):
     shutil.copy(ROOT / "examples/train.py", folder)
     np.savez(folder / "w.npz", w=VALUES)
-    for writer in (_pytorch, _gguf, _onnx, _hdf5, _orbax):
+    for writer in (_pytorch, _flax, _joblib, _gguf, _onnx, _hdf5, _orbax):
         writer(folder)
 
 
@@ -26,8 +38,25 @@ def _pytorch(folder):
     state = {"w": torch.tensor(VALUES)}
     torch.save(state, folder / "w.pt")
     save_file(state, folder / "w.safetensors")
+    with tarfile.open(folder / "w.nemo", "w:gz") as archive:
+        archive.add(folder / "w.pt", "model_weights.ckpt")
+    model = torch.nn.Identity()
+    model.register_buffer("w", state["w"])
+    torch.export.save(torch.export.export(model, (torch.ones(1),)), folder / "w.pt2")
     for name, extensions in {"distributed": None, "compressed": [ZStandard()]}.items():
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder / name, _extensions=extensions), no_dist=True)
+
+
+def _flax(folder):
+    from flax.serialization import to_bytes
+
+    (folder / "w.msgpack").write_bytes(to_bytes({"w": VALUES}))
+
+
+def _joblib(folder):
+    import joblib
+
+    joblib.dump({"w": VALUES}, folder / "w.joblib", compress=3)
 
 
 def _gguf(folder):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 
@@ -14,11 +13,6 @@ from tensorsan._files.series import step_in
 from tensorsan._report import Note
 
 _HUB = "hf://"
-# A folder that holds a file of such a name is one checkpoint, and is read as a whole.
-_FOLDER_READERS = {
-    "orbax": re.compile(r"manifest\.ocdbt|_METADATA|\.zarray|zarr\.json|ocdbt\.process_\d+"),
-    "distributed": re.compile(r".*\.distcp|\.metadata"),
-}
 _NO_CHECKPOINT = "no checkpoint is in this folder"
 
 
@@ -28,7 +22,6 @@ class Survey:
         self.roots: list[str] = []
         """The files and folders that were named, or that a pattern matched."""
         self._passed_over: dict[str, str] = {}
-        self._doubts: dict[str, str | None] = {}
         self._aliases: dict[str, str] = {}
         for path in paths:
             self._add(path)
@@ -45,7 +38,7 @@ class Survey:
 
     @property
     def warnings(self) -> list[Note]:
-        return [Note(doubt, self.shown(path)) for path in self._passed_over if (doubt := self._doubts.get(path))]
+        return []
 
     def shown(self, path: str) -> str:
         for folder, alias in self._aliases.items():
@@ -58,18 +51,31 @@ class Survey:
 
     def _add(self, path: str) -> None:
         if path.startswith(_HUB):
-            from tensorsan._files.hub import download
-
-            with self._listing(path).reading():
-                folder, self._aliases[folder], matches = download(path)
-                del self.listings[_key(path)]
-                self._add_roots(matches)
+            self._add_from_hub(path)
         elif os.path.lexists(path) or not glob.has_magic(path):
             self._add_roots([path])
         elif matches := glob.glob(os.path.expanduser(path), recursive=True):
             self._add_roots(sorted(matches))
         else:
             self._listing(path).fail("no file matches this pattern")
+
+    def _add_from_hub(self, address: str) -> None:
+        from tensorsan._files.hub import download
+
+        try:
+            snapshot = download(address)
+        except Exception as error:
+            self._listing(address).fail(errors.cause_of(error))
+            return
+        self._aliases[snapshot.folder] = snapshot.address
+        earlier = set(self.listings)
+        self._add_roots(snapshot.paths)
+        if snapshot.gap:
+            # Any folder may lack a file, so none is a checkpoint to resume from.
+            added = [listing.path for key, listing in self.listings.items() if key not in earlier]
+            folders = {path if os.path.isdir(path) else os.path.dirname(path) for path in added}
+            for folder in sorted(folders) or [snapshot.folder]:
+                self._listing(folder).fail(snapshot.gap)
 
     def _add_roots(self, paths: Sequence[str]) -> None:
         for path in paths:
@@ -92,19 +98,20 @@ class Survey:
             self._listing(folder).fail(errors.cause_of(error))
             return True
         found = False
-        if reader := next((name for name, sign in _FOLDER_READERS.items() if any(map(sign.fullmatch, entries))), None):
+        signs = kinds.FOLDER_READERS.items()
+        if reader := next((name for name, sign in signs if any(map(sign.fullmatch, entries))), None):
             module = import_module(f"tensorsan._files.readers.{reader}")
             if _key(folder) not in self.listings:
                 with (listing := self._listing(folder)).reading():
                     module.read(listing)
             found, entries = True, module.others_among(folder, entries)
         for entry in entries:
-            # A hub's cache holds each file twice, and only its snapshots have the names.
-            if entry.startswith(".") or entry == "__pycache__" or (entry == "blobs" and "snapshots" in entries):
-                continue
             path = entry if folder == "." else os.path.join(folder, entry)
             if not os.path.isdir(path):
                 found |= self._add_file(path)
+                continue
+            if names.is_tools_folder(entry) or names.is_blob_store(path):
+                self._passed_over[path] = _NO_CHECKPOINT
                 continue
             real = os.path.realpath(path)
             if os.path.islink(path) and _is_visited_anyway(real, around):
@@ -127,9 +134,8 @@ class Survey:
             if isinstance(error, FileNotFoundError) and os.path.islink(path):
                 why = f"a link to {os.readlink(path)}, which does not exist"
             if not required and _is_harmless(path, error, named):
-                self._passed_over[path] = why
-                if isinstance(error, kinds.NotACheckpointError):
-                    self._doubts[path] = error.doubt(path, listing.files[path].size)
+                if named or not os.path.basename(path).startswith("."):
+                    self._passed_over[path] = why
                 return False
             listing.fail(why)
         if not named and (siblings := names.sibling_shards(path)) and _key(siblings[0]) not in self.listings:
@@ -162,18 +168,19 @@ class Survey:
 
 
 def _is_visited_anyway(real: str, around: tuple[str, ...]) -> bool:
-    """Of the folder that a link leads to. One that is hidden, such as a cache, is reached only through its links."""
-    in_sight = names.is_below(real, around[0]) and f"{os.sep}." not in real[len(around[0]) :]
+    """Of the folder that a link leads to. One in a tool's folder, such as a cache, is reached only by its links."""
+    steps = real[len(around[0]) :].split(os.sep)
+    in_sight = names.is_below(real, around[0]) and not any(map(names.is_tools_folder, steps))
     return in_sight or any(names.is_below(outer, real) for outer in around)
 
 
 def _is_harmless(path: str, error: Exception, named: bool) -> bool:
     """A shell's `*` names the README too."""
     if isinstance(error, kinds.NotACheckpointError):
-        # Such as checkpoint_500. With an ending, it may be a sample or a log of that step.
+        # Such as an empty checkpoint_500. With an ending, it may be a sample or a log of that step.
         name = os.path.basename(path)
-        numbered = name[-1:].isdigit() and step_in(name, bare=False) is not None and error.may_hold_numbers(path)
-        return names.is_companion(path) if named else not (error.matters(path) or numbered)
+        numbered = name[-1:].isdigit() and step_in(name, bare=False) is not None and error.is_stub
+        return not error.matters(path) and (names.is_companion(path) or not (named or numbered))
     if named:
         return False
     # A link that leads nowhere may stand for a whole folder, such as one on a disk that is not mounted.

@@ -16,8 +16,19 @@ CHUNK_BYTES = 4 << 30
 # A view whose values overlap may have this many, or this many for each one that is stored.
 OVERLAPPING_VALUES = 1 << 24
 OVERLAP_RATIO = 1024
-# This many bytes of no known format are not passed over without a warning.
-UNKNOWN_FILE_BYTES = 1 << 20
+TAR_MEMBERS = 500_000
+# All that describes one member. Older releases of tarfile take quadratic time over a pax header.
+TAR_HEADER_BYTES = 32 << 10
+# No tar pads its end with more, but a download that reserved its space and never finished does.
+TAR_PADDING_BYTES = 2 << 20
+MSGPACK_VALUES = 4_000_000
+MSGPACK_CHUNKS = 10_000
+# The line of JSON before Equinox's arrays.
+FIRST_LINE_BYTES = 1 << 20
+# What an xz or lzma decoder may allocate. `xz -9` needs 65 MiB.
+DECODER_BYTES = 256 << 20
+# Unpacking leaves this much free in the temporary folder, for other programs.
+FREE_BYTES = 256 << 20
 
 
 def within(limit: int, amount: int, what: str) -> int:

@@ -24,6 +24,8 @@ _RAGGED = "its rows vary in length, which tensorsan does not read"
 
 def read(region: Region, listing: Listing, name: str) -> None:
     with _opened(region) as file:
+        if not len(file) and not len(file.attrs):
+            raise errors.UnreadableError("it holds no tensors")
         waiting, seen = [("", file, 0)], {file.id}
         while waiting:
             folder, group, depth = waiting.pop()
@@ -117,7 +119,8 @@ def _add_attributes(owner: Any, listing: Listing, owner_name: str) -> None:
     for key in owner.attrs:
         with listing.reading(name := f"{owner_name}@{key}"):
             attribute = owner.attrs.get_id(key)
-            if attribute.shape is None or not _holds_floats(attribute.dtype):
+            # Keras writes an empty list of names as floats, and HDF5 takes a size of 0 for an error.
+            if attribute.shape is None or 0 in attribute.shape or not _holds_floats(attribute.dtype):
                 continue
             if attribute.dtype.hasobject:
                 raise errors.UnreadableError(_RAGGED)

@@ -1,8 +1,12 @@
-"""NumPy's .npy. Its own loader cannot read back float8_e5m2, nor an object array without running the pickle."""
+"""NumPy's .npy, and Equinox's files, which are .npy files end to end after an optional line of JSON.
+
+NumPy's own loader cannot read back float8_e5m2, nor an object array without running the pickle.
+"""
 
 from __future__ import annotations
 
 import ast
+import json
 import math
 
 import numpy as np
@@ -12,29 +16,42 @@ from tensorsan._files import errors, limits
 from tensorsan._files.extents import as_index
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers import arrays
-from tensorsan._files.regions import Region
+from tensorsan._files.regions import Cursor, Region
 
+_MAGIC = b"\x93NUMPY"
 _HEADER_BYTES = 1 << 18
 
 
 def read(region: Region, listing: Listing, name: str) -> None:
-    # np.save may be called several times on one open file.
-    for number in range(limits.TENSORS):
-        region = _read_array(region, listing, joined(name, number) if number else name)
-        if not region.size:
-            return
-        if region.head(6) != b"\x93NUMPY":
-            raise errors.damaged(f"{region.size:,} bytes follow its array")
+    start = 0 if region.head(6) == _MAGIC else _after_json(region)
+    with region.open() as cursor:
+        cursor.seek(start)
+        for number in range(limits.TENSORS):
+            rest = region.size - cursor.tell()
+            if cursor.read(6) != _MAGIC:
+                raise errors.damaged(f"{rest:,} bytes follow its array")
+            _read_array(cursor, listing, name, number)
+            if cursor.tell() == region.size:
+                return
     listing.expect(limits.TENSORS + 1)
 
 
-def _read_array(region: Region, listing: Listing, name: str) -> Region:
-    """Return what follows it."""
-    with region.open() as cursor:
-        (version,) = cursor.unpack("6xBx")
-        (length,) = cursor.unpack("<H" if version == 1 else "<I")
-        text = cursor.take(limits.within(_HEADER_BYTES, length, "bytes in a header"))
-        data = region.after(cursor.tell())
+def _after_json(region: Region) -> int:
+    """Equinox's manual puts the model's hyperparameters before its arrays."""
+    text = region.head(limits.FIRST_LINE_BYTES + 7).partition(b"\n" + _MAGIC)[0]
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        raise errors.damaged("the line before its arrays is not JSON") from None
+    return len(text) + 1
+
+
+def _read_array(cursor: Cursor, listing: Listing, name: str, number: int) -> None:
+    """Several arrays in one file have no names, and go by their numbers."""
+    (version,) = cursor.unpack("Bx")
+    (length,) = cursor.unpack("<H" if version == 1 else "<I")
+    text = cursor.take(limits.within(_HEADER_BYTES, length, "bytes in a header"))
+    data = cursor.region.after(cursor.tell())
     try:
         header = ast.literal_eval(
             text.decode("utf-8" if version > 2 else "latin-1").replace("L,", ",").replace("L)", ")")
@@ -46,10 +63,10 @@ def _read_array(region: Region, listing: Listing, name: str) -> Region:
     if isinstance(dtype, np.dtype) and dtype.hasobject:
         from tensorsan._files.readers import pickled
 
-        pickled.read(data, listing, name)
-        return data.after(data.size)
+        pickled.read(cursor.skip(data.size), listing, joined(name, number) if number else name)
+        return
     size = math.prod(shape) * arrays.item_bytes(dtype)
     if size > data.size:
         raise errors.cut_short(size - data.size, exact=True)
-    arrays.add_array(listing, name, data.part(0, size), dtype, shape, fortran)
-    return data.after(size)
+    label = joined(name, number) if number or size < data.size else name
+    arrays.add_array(listing, label, cursor.skip(size), dtype, shape, fortran)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from tensorsan._files.extents import as_index
 from tensorsan._files.readers import arrays
 from tensorsan._files.readers.objects import Walk, bytes_in
 from tensorsan._files.readers.unpickling import Global, Object
-from tensorsan._files.regions import Region, in_memory
+from tensorsan._files.regions import Cursor, Region, in_memory
 from tensorsan._views.stored import decode
 
 _MOST_FIELDS = 10_000
@@ -36,6 +38,20 @@ def add(walk: Walk, made: Object, name: str) -> None:
         walk.visit(data, name)
     else:
         arrays.add_array(walk.listing, name, _data(data), _dtype(dtype, [0]), as_index(shape), fortran is True)
+
+
+def from_joblib(wrapper: dict[str, Any], cursor: Cursor, load_pickle: Callable[[], Any]) -> Any:
+    """Pass the data that follows a NumpyArrayWrapper, and return the array as a plain pickle would have it."""
+    described, shape = wrapper["dtype"], as_index(wrapper["shape"])
+    # NumPy's strings of varying length have another maker, and are stored as objects are.
+    dtype = _dtype(described, [0]) if described.name == "dtype" else np.dtype(object)
+    if isinstance(dtype, np.dtype) and dtype.hasobject:
+        return load_pickle()
+    # joblib 1.2 began to align the data.
+    if wrapper.get("numpy_array_alignment_bytes") is not None:
+        cursor.skip(cursor.take(1)[0])
+    data = cursor.skip(math.prod(shape) * arrays.item_bytes(dtype))
+    return Object(Global("numpy", "_frombuffer"), (data, described, shape, wrapper["order"]))
 
 
 def _add_scalar(walk: Walk, name: str, described: Any, data: Any) -> None:

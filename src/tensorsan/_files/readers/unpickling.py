@@ -60,15 +60,8 @@ class Object:
 
 def load(cursor: Cursor, persistent: Callable[[Any], Any], most: int = limits.PICKLE_INSTRUCTIONS) -> Any:
     """Read up to the pickle's end. `persistent` turns a persistent id into what stands for it."""
-    machine = _Machine(cursor, persistent)
     try:
-        for done in range(0, most + _BATCH, _BATCH):
-            limits.within(most, done + machine.records * tensor_record.INSTRUCTIONS + 1, "instructions in a pickle")
-            limits.within(_MOST_PENDING, len(machine.stack), "values on a pickle's stack")
-            limits.within(10 * limits.NESTING, len(machine.marks), "open containers in a pickle")
-            if machine.run(_BATCH):
-                break
-        return _with_effects(machine.stack.pop(), machine.effects)
+        return _Machine(cursor, persistent, most).load()
     except (IndexError, KeyError, ValueError, SyntaxError, TypeError, AttributeError):
         if cursor.tell() >= cursor.region.size:
             raise errors.cut_short(1) from None
@@ -76,19 +69,32 @@ def load(cursor: Cursor, persistent: Callable[[Any], Any], most: int = limits.PI
 
 
 class _Machine:
-    def __init__(self, cursor: Cursor, persistent: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, cursor: Cursor, persistent: Callable[[Any], Any], most: int, outer: _Machine | None = None
+    ) -> None:
         self.cursor = cursor
         self.persistent = persistent
+        self.most = most
+        self.is_inner = outer is not None
+        self.done: int = outer.done if outer else 0
+        """The instructions so far, with those of the pickle around this one."""
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
         self.effects: list[Object] = []
-        self.records = 0
+
+    def load(self) -> Any:
+        while True:
+            limits.within(self.most, self.done + 1, "instructions in a pickle")
+            limits.within(_MOST_PENDING, len(self.stack), "values on a pickle's stack")
+            limits.within(10 * limits.NESTING, len(self.marks), "open containers in a pickle")
+            if self.run(_BATCH):
+                return _with_effects(self.stack.pop(), self.effects)
 
     def run(self, instructions: int) -> bool:
         """Return whether the pickle has ended. The commonest instructions are here, to spare each a call."""
         stack, memo, read, push, number = self.stack, self.memo, self.cursor.read, self.stack.append, int.from_bytes
-        for _ in range(instructions):
+        for done in range(instructions):
             code = read(1)
             if code == b"r":
                 memo[number(read(4), "little")] = stack[-1]
@@ -112,9 +118,11 @@ class _Machine:
             elif code in _VALUES:
                 push(_VALUES[code](self))
             elif code == b".":
+                self.done += done
                 return True
             else:
                 _ACTIONS[code](self)
+        self.done += instructions
         return False
 
     def tensor(self, size: int, key: str, common: tensor_record.Common, places: tuple[int, ...]) -> None:
@@ -125,7 +133,7 @@ class _Machine:
         arguments = (self.persistent(identity), *layout, hooks)
         self.stack[-1] = made = Object(self.stack[-1], arguments)
         memo.update(zip(places, (key, identity, layout[1], layout[2], hooks, arguments, made), strict=True))
-        self.records += 1
+        self.done += tensor_record.INSTRUCTIONS
 
     def number(self, size: int, signed: bool = False) -> int:
         return int.from_bytes(
@@ -174,7 +182,19 @@ class _Machine:
 
     def build(self) -> None:
         state = self.stack.pop()
-        self.stack[-1].state = state
+        made = self.stack[-1]
+        made.state = state
+        # joblib writes an array's data into the pickle's stream, after the object that describes it.
+        if made.name == "NumpyArrayWrapper" and made.maker.module.endswith("numpy_pickle") and not self.is_inner:
+            from tensorsan._files.readers.pickled_arrays import from_joblib
+
+            self.stack[-1] = from_joblib(made.fields(), self.cursor, self.inner_pickle)
+
+    def inner_pickle(self) -> Any:
+        inner = _Machine(self.cursor, self.persistent, self.most, self)
+        content = inner.load()
+        self.done = inner.done
+        return content
 
     def remember(self, index: int) -> None:
         self.memo[index] = self.stack[-1]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorsan._census.codes import NULL_POINTER, Counts
+from tensorsan._census.replicas import worst_replicas
 from tensorsan._views import Array, Index, Whole, parts_of
 
 
@@ -36,6 +37,7 @@ def combine(array: Array, counts: Sequence[Counts]) -> Census:
     """`counts` has one item for each piece of the array."""
     if any(each[7] == NULL_POINTER for each in counts):
         raise ValueError("the batch's array of pointers holds a null one")
+    array, counts = worst_replicas(array, counts)
     if not isinstance(array, Whole):
         (found,) = counts
         return Census(array.size, *found[:7], unravel(found[7], array.shape), found[7] < 0)

@@ -385,7 +385,7 @@ def test_the_command_on_several_logs(tmp_path):
         (["old.log.gz"], "old.log.gz is compressed; pipe it in: zcat"),
         (["."], "cannot read .: Is a directory"),
         (["--library", "metal", "1"], "unknown library 'metal'"),
-        (["clean.json", "--json", "clean.json"], "which is the log to explain"),
+        (["clean.json", "--json", "clean.json"], "which the command also uses"),
     ],
 )
 def test_the_command_says_why_it_explained_nothing(tmp_path, words, complaint):

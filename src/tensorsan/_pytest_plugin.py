@@ -28,7 +28,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     options = dict(marker.kwargs) if marker else {}
     if not (options.pop("on", all(marker.args)) if marker else item.config.getoption("--tensorsan")):
         return (yield)
-    from tensorsan._api.trace import trace
+    from tensorsan._api.trace import NOTHING_TRACED, trace
     from tensorsan._render import plain_text
 
     watch = trace(on_fault="record", **options)
@@ -42,6 +42,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     report = watch.report
     if report.findings:
         pytest.fail(plain_text(report, verbose=item.config.get_verbosity() > 1), pytrace=False)
-    for part in report.unchecked if watch._tracer.traced else ():
-        item.warn(pytest.PytestWarning(f"tensorsan did not check {part.what}: {part.why}"))
+    for part in report.unchecked:
+        if part != NOTHING_TRACED:
+            item.warn(pytest.PytestWarning(f"tensorsan did not check {part.what}: {part.why}"))
     return None

@@ -34,6 +34,12 @@ def test_ranks_that_say_the_same_are_folded():
     assert [birth.count for birth in report.ignored] == [24, 2]
 
 
+def test_steps_before_tracing_began_are_unchecked():
+    part = Part(1, "train.py", Report(), traced=True, steps=4, finished=True)
+    (skipped,) = merge(Evidence([part], status=0, from_step=2)).unchecked
+    assert skipped.what == "the first 2 optimizer steps"
+
+
 def test_finding_that_could_not_be_saved_is_not_clean():
     part = Part(1, "train.py", Report(), traced=True)
     assert merge(Evidence([part], status=3, stopped=True)).verdict == "incomplete"

@@ -51,6 +51,13 @@ def test_flag_traces_every_test(tmp_path):
     assert "did not check" not in done.stdout
 
 
+def test_a_test_that_computes_only_with_another_library_gets_a_warning(tmp_path):
+    source = "import jax\ndef test_jax(): jax.numpy.log(-1.0)\ndef test_idle(): pass\n"
+    _, done = pytest_on(source, tmp_path, "--tensorsan")
+    assert "2 passed, 1 warning" in done.stdout
+    assert "did not check what JAX computed" in done.stdout
+
+
 def test_marker_traces_one(tmp_path):
     assert pytest_on(TESTS, tmp_path)[0] == {"failing_by_itself", "marked"}
 

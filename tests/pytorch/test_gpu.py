@@ -182,3 +182,18 @@ def test_a_compiled_model_trains_as_it_does_unwatched(mode):
         traced = list(losses())
     assert traced == list(losses())
     assert {item.what.split(" at ")[0] for item in trace.report.unchecked} == {"compiled code"}
+
+
+@pytest.mark.parametrize("into_buffer", [False, True])
+def test_a_copy_to_the_host_that_does_not_wait_is_counted_once_it_has_landed(into_buffer):
+    weight = torch.rand(4096, 4096, device="cuda")
+    host = torch.zeros(4096, dtype=torch.float16, device="cpu").pin_memory()
+    with ts.trace(on_fault="record") as trace:
+        for gain in (1e-6, 1e-6, 1e4):
+            energy = (weight @ weight @ weight).mean(0) * gain
+            copy = host.copy_(energy, True) if into_buffer else energy.to("cpu", torch.float16, non_blocking=True)
+            torch.cuda.synchronize()
+            (1 / copy.float()).sum().item()
+    assert [finding.origin.op for finding in trace.report.findings] == [
+        "aten.copy_" if into_buffer else "aten._to_copy"
+    ]

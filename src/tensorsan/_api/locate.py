@@ -86,7 +86,7 @@ class _Call:
         reports = [self._jax.report()] if self._jax else []
         ran = bool(self._jax and self._jax.traced)
         if self._pytorch:
-            reports.append(self._pytorch._tracer.settled_report())
+            reports.append(self._pytorch._seen())
             ran |= bool(self._pytorch._tracer.traced)
         findings = sorted((f for report in reports for f in report.findings), key=lambda finding: finding.time or 0)
         unchecked = [part for report in reports for part in report.unchecked]

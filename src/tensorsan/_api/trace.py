@@ -2,64 +2,105 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable
+import functools
+import sys
+from collections.abc import Iterable
 from types import TracebackType
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from tensorsan import _unwatched
 from tensorsan._errors import TensorsanError
-from tensorsan._imports import require
+from tensorsan._imports import require, when_imported
 from tensorsan._origin import patterns
+from tensorsan._origin.merging import merge_reports
 from tensorsan._origin.options import TraceOptions
 from tensorsan._render import plain_text
 from tensorsan._report import NumericsError, Report, Unchecked
+from tensorsan._saves import SaveWatch
 
-if TYPE_CHECKING:
-    from tensorsan._pytorch import Tracer
-
-_NOTHING_TRACED = Unchecked("the traced code", "it ran no PyTorch op")
+NOTHING_TRACED = Unchecked("the traced code", "it ran no PyTorch op")
 
 
 class Trace:
-    """What `trace` returns. It is entered once."""
+    """What `trace` returns. It is entered once. A spawned child's is given the `folder` that it reports to."""
 
-    def __init__(self, options: TraceOptions, *, raises: bool) -> None:
+    def __init__(self, options: TraceOptions, raises: bool, folder: str | None = None) -> None:
+        require("torch", "torch", "tracing")
+        from tensorsan._api.children import Children
+        from tensorsan._pytorch import Tracer
+
         self._raises = raises
         self._raised = 0
         self._entered = False
-        self._tracer = _pytorch_tracer(options, self._raise if raises else None)
+        self._tracer = Tracer(options, self._on_finding)
+        self._children = Children(self._tracer, functools.partial(Trace, options, raises), folder)
+        self._is_spawned = folder is not None
+        self._saves: list[SaveWatch] = []
+        self._undo = contextlib.ExitStack()
 
     @property
     def report(self) -> Report:
         """All that is known so far; whole once the block has ended."""
-        report = self._tracer.settled_report()
+        report = self._seen()
         if self._tracer.traced or report.findings:
             return report
-        return dataclasses.replace(report, unchecked=(*report.unchecked, _NOTHING_TRACED))
+        return dataclasses.replace(report, unchecked=(*report.unchecked, NOTHING_TRACED))
 
     def __enter__(self) -> Trace:
         if self._entered:
             raise TensorsanError("this trace has been entered before; call ts.trace() again for a new one")
         self._entered = True
         self._tracer.start()
+        self._children.follow()
+        self._undo.callback(self._children.close)
+        self._undo.callback(_unwatched.watch(self._on_unwatched, when_imported))
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        report = self._tracer.stop()
-        if not self._raises or isinstance(error, NumericsError):
+        while self._saves:
+            self._saves.pop().cancel()
+        with self._undo:
+            self._tracer.stop()
+        if not self._raises or self._is_spawned or isinstance(error, NumericsError):
             return
+        report = self._seen()
         if error is not None:
             if report.findings:
                 error.add_note(plain_text(report))
-        # An error raised in another thread ends only that thread.
+        # An error raised in another thread or process ends only that one.
         elif len(report.findings) > self._raised:
             raise NumericsError(plain_text(report), report)
 
-    def _raise(self, report: Report) -> None:
+    def _seen(self) -> Report:
+        own, children = self._tracer.settled_report(), self._children.reports()
+        return merge_reports([own, *children]) if children else own
+
+    def _on_unwatched(self, library: str) -> None:
+        self._tracer.recorder.judge.ledger.leave_unchecked(*_unwatched.describe(library))
+
+    def _on_finding(self, report: Report) -> None:
+        from tensorsan._pytorch.saved_files import is_computing
+
+        self._children.send()
+        if self._raises:
+            self._saves[:] = [saves := SaveWatch()]
+            stop = functools.partial(self._raise, saves)
+            saves.stop_after_save(sys._getframe(), stop, computing=is_computing(report.findings[-1]))
+
+    def _raise(self, saves: SaveWatch) -> None:
+        # The report can now name the file that was saved.
+        self._children.send()
+        report = self._tracer.report()
         if self._tracer.in_own_thread():
             self._raised = len(report.findings)
+            saves.wait_for_daemon_threads()
+        elif saves.in_process():
+            # Another thread's save may depend on this one. The error comes at the end of the block.
+            return
         raise NumericsError(plain_text(dataclasses.replace(report, findings=report.findings[-1:])), report)
 
 
@@ -81,10 +122,3 @@ def trace(
         raise ValueError(f'on_fault is "raise" or "record", not {on_fault!r}')
     options = TraceOptions(patterns.checked(ignore), sync=sync, poison=poison, keep_going=True)
     return Trace(options, raises=on_fault == "raise")
-
-
-def _pytorch_tracer(options: TraceOptions, on_finding: Callable[[Report], None] | None) -> Tracer:
-    require("torch", "torch", "tracing")
-    from tensorsan._pytorch import Tracer
-
-    return Tracer(options, on_finding)

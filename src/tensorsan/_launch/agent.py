@@ -15,12 +15,16 @@ from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
+from tensorsan._api.children import call_before_exit
 from tensorsan._launch.mailbox import STOP_STATUS, Mailbox
 from tensorsan._launch.parts import Part, read_settings, write_part
 from tensorsan._log import log
 from tensorsan._pytorch import Tracer, failures
+from tensorsan._pytorch.saved_files import is_computing
 from tensorsan._render import plain_text
 from tensorsan._report import Report
+from tensorsan._saves import SaveWatch
+from tensorsan._streams import print_to_stderr
 from tensorsan.status import Explanation
 
 
@@ -37,11 +41,11 @@ class Agent:
         # Handlers run last in, first out, so the program's own are still traced.
         atexit.register(self._finish)
         os.register_at_fork(after_in_child=self._after_fork)
-        # These three leave without running exit handlers; every forked worker ends by the first.
-        os._exit = self._finishing(os._exit)  # type: ignore[assignment]
+        call_before_exit(self._finish)
+        # These two leave without running exit handlers as well.
         os.execv = self._handing_over(os.execv)
         os.execve = self._handing_over(os.execve)
-        for wrapper in (os._exit, os.execv, os.execve):
+        for wrapper in (os.execv, os.execve):
             # Pickle finds a function by its module and name, and `posix` still has the original.
             wrapper.__module__ = "os"
         ForkingPickler.dumps = self._saving_after(ForkingPickler.dumps)  # type: ignore[method-assign]
@@ -71,7 +75,9 @@ class Agent:
 
             go_on &= debug(report.findings[-1], self._mailbox)
         if not go_on:
-            self._stop_program()
+            saves = SaveWatch()
+            stop = functools.partial(self._stop_program, saves)
+            saves.stop_after_save(sys._getframe(), stop, computing=is_computing(report.findings[-1]))
 
     def _on_gpu_error(self, statuses: tuple[Explanation, ...]) -> None:
         # At once, since a destructor that meets the same error aborts the process.
@@ -80,14 +86,24 @@ class Agent:
                 self._part = replace(self._part, statuses=statuses)
                 self._write()
 
-    def _stop_program(self) -> NoReturn:
+    def _stop_program(self, saves: SaveWatch) -> None:
+        # The report can now name the file that was saved.
+        self._save(self._tracer.report())
+        saving = saves.in_process()
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main:
+            self._mailbox.answer(saving=saving)
         self._mailbox.request_stop()
+        if saving and not is_main:
+            # Another thread's save may be waiting for this one. The launcher will stop the main thread.
+            return
         parent = multiprocessing.parent_process()
-        if parent and parent.pid and multiprocessing.current_process().daemon:
+        is_worker = multiprocessing.current_process().daemon
+        if parent and parent.pid and is_worker:
             # A DataLoader answers a failed worker with an error of its own, even in the midst of a `finally`.
             os.kill(parent.pid, signal.SIGURG)
-            raise SystemExit(0)
-        raise SystemExit(STOP_STATUS)
+        self._mailbox.wait_until_all_have_saved()
+        raise SystemExit(0 if is_worker else STOP_STATUS)
 
     def _finish(self) -> None:
         # A fork made in C runs no fork handler, and its child must not close its parent's part.
@@ -101,6 +117,7 @@ class Agent:
                 report = self._part.report
             tracer = self._tracer
             part = replace(self._part, report=report, traced=tracer.traced, steps=tracer.steps, finished=finished)
+            part = replace(part, ran_model=tracer.ran_model)
             if part != self._part:
                 self._part = part
                 self._write()
@@ -110,18 +127,8 @@ class Agent:
             write_part(self._mailbox, self._name, self._part)
         except OSError as error:
             if self._part.report.findings:
-                print(plain_text(self._part.report), file=sys.stderr)
-                print(f"tensorsan: the above could not be handed to the launcher: {error}", file=sys.stderr)
-
-    def _finishing(self, leave: Callable[[int], NoReturn]) -> Callable[[int], NoReturn]:
-        @functools.wraps(leave)
-        def finish_and_leave(status: int) -> NoReturn:
-            try:
-                self._finish()
-            finally:
-                leave(status)
-
-        return finish_and_leave
+                print_to_stderr(plain_text(self._part.report))
+                print_to_stderr(f"tensorsan: the above could not be handed to the launcher: {error}")
 
     def _handing_over(self, execute: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
         @functools.wraps(execute)

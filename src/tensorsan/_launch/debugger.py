@@ -12,6 +12,7 @@ from tensorsan._launch.mailbox import Mailbox
 from tensorsan._origin.frames import OWN_CODE
 from tensorsan._render import plain_text
 from tensorsan._report import Finding, Report, Symptom
+from tensorsan._streams import print_to_stderr
 
 _thread = threading.local()
 
@@ -32,7 +33,7 @@ def debug(finding: Finding, mailbox: Mailbox) -> bool:
 
 
 def _interact(finding: Finding) -> bool:
-    print(plain_text(Report(findings=(finding,))), end="\n\n", file=sys.stderr, flush=True)
+    print_to_stderr(plain_text(Report(findings=(finding,))) + "\n")
     # multiprocessing points a worker's sys.stdin at /dev/null, but leaves the descriptor open.
     with open(0, closefd=False) as keyboard:
         # Only with its default streams does pdb have line editing, and they are safe only on a terminal.

@@ -1,6 +1,7 @@
 """The program's processes, as the launcher sees them from outside."""
 
 import contextlib
+import re
 import shlex
 import time
 from pathlib import Path
@@ -10,6 +11,10 @@ import psutil
 from tensorsan._launch.mailbox import BOOTED, Mailbox
 
 _PYTORCH_LIBRARY = b"libtorch_python"
+# Inductor starts these with a PYTHONPATH of its own. They build and time kernels, and run no op of the program's.
+_INDUCTOR_WORKER = re.compile(
+    r"torch/_inductor/(compile_worker/__main__|__autotune_main__)\.py|\nfrom ctypes import cdll\ncdll\.LoadLibrary\("
+)
 _LEAST_PAUSE_SECONDS = 0.15
 _PAUSE_PER_SECOND_OF_WORK = 20
 
@@ -29,11 +34,14 @@ class Family:
         started = time.monotonic()
         if started < self._next_look:
             return
-        suspects = {member for member in self._refresh() if self._has_pytorch_unbooted(member)}
+        suspects = {member for member in self.refresh() if self._has_pytorch_unbooted(member)}
         # A child has its parent's libraries between fork and exec, so one sighting proves nothing.
         for member in suspects & self._suspects:
             with contextlib.suppress(psutil.Error):
-                self.untraced[member.pid] = shlex.join(member.cmdline()) or member.name()
+                command = shlex.join(member.cmdline())
+                # A process that is ending has no command line any more.
+                if command and not _INDUCTOR_WORKER.search(command):
+                    self.untraced[member.pid] = command
         self._suspects = suspects
         pause = _PAUSE_PER_SECOND_OF_WORK * (time.monotonic() - started)
         self._next_look = started + max(pause, _LEAST_PAUSE_SECONDS)
@@ -50,11 +58,11 @@ class Family:
         return {member.pid for member in self._members if _is_alive(member)}
 
     def send(self, number: int) -> None:
-        for member in self._refresh():
+        for member in self.refresh():
             with contextlib.suppress(psutil.Error):
                 member.send_signal(number)
 
-    def _refresh(self) -> set[psutil.Process]:
+    def refresh(self) -> set[psutil.Process]:
         # Members are remembered, since an orphan is no longer anyone's child here.
         with contextlib.suppress(psutil.Error):
             self._members.update(self._root.children(recursive=True))

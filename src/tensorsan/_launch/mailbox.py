@@ -18,6 +18,11 @@ DISMISSED = "dismissed"
 """The process was a daemonic worker, and its parent terminated it in the normal course."""
 DIED = "died"
 """The process ended with an uncaught exception. The mark's text is that exception's."""
+UNWATCHED = "unwatched"
+"""The process computed with libraries that are not traced. The mark's text has a line for each."""
+_ANSWERED = "answered"
+"""The process was asked to stop. The mark's text has a letter for each answer."""
+SAVING, _IDLE = "s", "i"
 
 STOP_STATUS = 3
 
@@ -28,11 +33,13 @@ class Mailbox:
         self.parts = os.path.join(folder, "parts")
         self.settings = os.path.join(folder, "settings.json")
         self.debugger_lock = os.path.join(folder, "debugger")
+        self.exit_lock = os.path.join(folder, "exit")
+        """The launcher holds it until no process is saving."""
         self._news = os.path.join(folder, "news")
         self._stop = os.path.join(folder, "stop")
 
     def create(self) -> None:
-        for name in (self.parts, BOOTED, UNARMED, DISMISSED, DIED):
+        for name in (self.parts, BOOTED, UNARMED, DISMISSED, DIED, UNWATCHED, _ANSWERED):
             os.mkdir(os.path.join(self.folder, name))
 
     def mark(self, kind: str, pid: int, text: str = "") -> None:
@@ -42,11 +49,11 @@ class Mailbox:
         return os.path.exists(os.path.join(self.folder, kind, str(pid)))
 
     def texts(self, kind: str) -> list[str]:
-        texts = []
-        for name in sorted(os.listdir(os.path.join(self.folder, kind))):
-            with open(os.path.join(self.folder, kind, name), "rb") as mark:
-                texts.append(os.fsdecode(mark.read()))
-        return texts
+        return [self._text(kind, name) for name in sorted(os.listdir(os.path.join(self.folder, kind)))]
+
+    def _text(self, kind: str, name: str) -> str:
+        with open(os.path.join(self.folder, kind, name), "rb") as mark:
+            return os.fsdecode(mark.read())
 
     def announce_finding(self) -> None:
         _append(self._news, "!")
@@ -59,6 +66,22 @@ class Mailbox:
 
     def stop_requested(self) -> bool:
         return os.path.exists(self._stop)
+
+    def answer(self, *, saving: bool) -> None:
+        self.mark(_ANSWERED, os.getpid(), SAVING if saving else _IDLE)
+
+    def answers(self, pid: int) -> str:
+        return self._text(_ANSWERED, str(pid)) if self.is_marked(_ANSWERED, pid) else ""
+
+    def wait_until_all_have_saved(self) -> None:
+        """A lock, since the system frees it if the launcher dies."""
+        import fcntl
+
+        try:
+            with open(self.exit_lock, "rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH)
+        except OSError:  # the launcher has ended
+            return
 
 
 def _append(path: str, text: str) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from tensorsan._imports import is_installed, needs_extra
 from tensorsan._launch.parts import Part
-from tensorsan._origin.collectives import is_from_another_rank
-from tensorsan._report import Finding, Ignored, Magnitudes, Report, Unchecked
+from tensorsan._origin.merging import merge_reports
+from tensorsan._report import Report, Unchecked
+from tensorsan._unwatched import describe
 from tensorsan.status import Explanation
 
 _EARLIER_THREAD = "it was running before PyTorch was imported; import torch before starting any thread"
@@ -36,56 +36,41 @@ class Evidence:
     living: Set[int] = frozenset()
     unarmed: Sequence[str] = ()
     untraced: Mapping[int, str] = field(default_factory=dict)
+    unwatched: Sequence[str] = ()
+    """The libraries that computed and are not traced."""
     statuses: tuple[Explanation, ...] = ()
     """The GPU errors that the program died of."""
 
     @property
     def traced(self) -> bool:
+        """Whether the program's work was traced. A JAX program that only loads its data with PyTorch was not."""
+        if self.unwatched and not any(part.ran_model for part in self.parts):
+            return False
+        return self.saw_ops
+
+    @property
+    def saw_ops(self) -> bool:
         return any(part.traced and part.steps >= self.from_step for part in self.parts)
 
 
 def merge(evidence: Evidence) -> Report:
-    reports = [part.report for part in evidence.parts]
-    findings = _merge_findings(finding for report in reports for finding in report.findings)
-    gaps = list(_gaps(evidence, bool(findings)))
-    if not gaps and not findings and not evidence.traced:
+    report = merge_reports([part.report for part in evidence.parts])
+    unchecked = list(_gaps(evidence, bool(report.findings)))
+    if not unchecked and not report.findings and not evidence.saw_ops:
         # Whatever the tracers listed as unchecked is within this.
-        unchecked = [Unchecked("the whole program", _why_nothing_was_traced(evidence))]
+        unchecked.append(Unchecked("the whole program", _why_nothing_was_traced(evidence)))
     else:
-        unchecked = [*gaps, *(entry for report in reports for entry in report.unchecked)]
-    return Report(
-        program_status=evidence.status,
-        findings=findings,
-        warnings=tuple(dict.fromkeys(note for report in reports for note in report.warnings)),
-        ignored=_merge_ignored(birth for report in reports for birth in report.ignored),
-        unchecked=tuple(dict.fromkeys(unchecked)),
-        statuses=evidence.statuses,
-        magnitudes=_magnitudes(reports, findings),
+        unchecked += [*report.unchecked, *_skipped_steps(evidence.from_step)]
+    unchecked += [Unchecked(*describe(library)) for library in evidence.unwatched]
+    return replace(
+        report, program_status=evidence.status, unchecked=tuple(dict.fromkeys(unchecked)), statuses=evidence.statuses
     )
 
 
-def _merge_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    ordered = sorted(findings, key=lambda finding: math.inf if finding.time is None else finding.time)
-    # The other rank's own finding says more.
-    real = [finding for finding in ordered if not is_from_another_rank(finding)]
-    firsts: dict[object, Finding] = {}
-    for finding in real or ordered:
-        firsts.setdefault(replace(finding.origin, step=None, rank=None), finding)
-    return tuple(firsts.values())
-
-
-def _magnitudes(reports: Sequence[Report], findings: Sequence[Finding]) -> tuple[Magnitudes, ...]:
-    """Those of the process that has the first finding, or else of the first that has any."""
-    ranked = sorted(reports, key=lambda report: not (findings and findings[0] in report.findings))
-    return next((report.magnitudes for report in ranked if report.magnitudes), ())
-
-
-def _merge_ignored(births: Iterable[Ignored]) -> tuple[Ignored, ...]:
-    counts: dict[Ignored, int] = {}
-    for birth in births:
-        key = replace(birth, count=0)
-        counts[key] = counts.get(key, 0) + birth.count
-    return tuple(replace(birth, count=count) for birth, count in counts.items())
+def _skipped_steps(steps: int) -> Iterator[Unchecked]:
+    if steps:
+        what = "the first optimizer step" if steps == 1 else f"the first {steps:,} optimizer steps"
+        yield Unchecked(what, f"tracing began at --from-step {steps}")
 
 
 def _gaps(evidence: Evidence, has_findings: bool) -> Iterator[Unchecked]:

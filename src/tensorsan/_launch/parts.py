@@ -26,6 +26,8 @@ class Part:
     program: str
     report: Report
     traced: bool = False
+    ran_model: bool = False
+    """Whether it called a module or ran a backward pass, and did not only load data with PyTorch."""
     steps: int = 0
     finished: bool = False
     earlier_threads: tuple[str, ...] = ()

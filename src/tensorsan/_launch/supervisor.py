@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import os
 import shlex
 import signal
@@ -16,20 +17,17 @@ from pathlib import Path
 from tensorsan._launch.command import LaunchError
 from tensorsan._launch.deaths import gpu_errors, with_one_gap
 from tensorsan._launch.family import Family
-from tensorsan._launch.mailbox import DISMISSED, UNARMED, VARIABLE, Mailbox
+from tensorsan._launch.mailbox import DISMISSED, UNARMED, UNWATCHED, VARIABLE, Mailbox
 from tensorsan._launch.merge import Evidence
 from tensorsan._launch.parts import Settings, read_parts, write_settings
 from tensorsan._launch.relay import SignalRelay
+from tensorsan._launch.stopping import stop_program
 from tensorsan._log import log
 
 _BOOT_FOLDER = Path(__file__).with_name("boot")
 _TICK_SECONDS = 0.05
 _STRAGGLER_SECONDS = 3
 """How long a helper process, such as a fork server, may take to notice that the program has ended."""
-_ASK_EVERY_SECONDS = 1
-"""Also the time that other ranks have to reach their own symptom, which may lead to the real origin."""
-_TERMINATE_AFTER_SECONDS = 10
-_KILL_AFTER_SECONDS = 15
 _PR_SET_PDEATHSIG = 1
 
 
@@ -44,8 +42,10 @@ def supervise(
         mailbox = Mailbox(os.path.abspath(folder))
         mailbox.create()
         write_settings(mailbox, settings)
-        run = _Run(_start(command, mailbox), mailbox, relay, settings)
-        run.follow(on_news)
+        with open(mailbox.exit_lock, "wb") as exit_lock:
+            fcntl.flock(exit_lock, fcntl.LOCK_EX)
+            run = _Run(_start(command, mailbox), mailbox, relay, settings)
+            run.follow(on_news, release=exit_lock.close)
         return on_end(run.evidence())
 
 
@@ -80,7 +80,7 @@ class _Run:
         self._settings = settings
         self._family = Family(program.pid, mailbox)
 
-    def follow(self, on_news: Callable[[Evidence], None]) -> None:
+    def follow(self, on_news: Callable[[Evidence], None], release: Callable[[], None]) -> None:
         told = None
         while self._program.poll() is None:
             stopping = self._mailbox.stop_requested()
@@ -94,7 +94,9 @@ class _Run:
         while not self._mailbox.stop_requested() and self._unfinished() and time.monotonic() < deadline:
             self._tick()
         if self._mailbox.stop_requested():
-            self._stop_everything()
+            self._unfinished()
+            stop_program(self._family, self._mailbox, release, self._tick)
+            self._program.wait()
 
     def evidence(self) -> Evidence:
         if not os.path.isdir(self._mailbox.parts):
@@ -114,6 +116,7 @@ class _Run:
             living=self._family.living(),
             unarmed=self._mailbox.texts(UNARMED),
             untraced=self._family.untraced,
+            unwatched=[line for text in self._mailbox.texts(UNWATCHED) for line in text.splitlines()],
             statuses=statuses,
         )
 
@@ -127,18 +130,3 @@ class _Run:
         for pid in pids:
             self._family.adopt(pid)
         return pids & self._family.living()
-
-    def _stop_everything(self) -> None:
-        """Ask every process to end in good order, then insist."""
-        self._unfinished()
-        asks = range(_ASK_EVERY_SECONDS, _TERMINATE_AFTER_SECONDS, _ASK_EVERY_SECONDS)
-        schedule = [(delay, signal.SIGURG) for delay in asks]
-        schedule += [(_TERMINATE_AFTER_SECONDS, signal.SIGTERM), (_KILL_AFTER_SECONDS, signal.SIGKILL)]
-        started = time.monotonic()
-        for delay, number in schedule:
-            while time.monotonic() < started + delay:
-                if self._program.poll() is not None and not self._family.living():
-                    return
-                self._tick()
-            self._family.send(number)
-        self._program.wait()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tensorsan._origin import patterns
 from tensorsan._origin.causes import OVERFLOWS
@@ -47,6 +47,8 @@ class Ledger:
         self.losses = History("the loss", 1000.0)
         self.weights = History("the largest weight", 100.0)
         self.accidents = 0
+        self.on_note: Callable[[], None] = lambda: None
+        """Called after each new warning or unchecked part."""
         self.scaling = False
         """Whether gradients are being multiplied by a loss scale."""
 
@@ -86,11 +88,14 @@ class Ledger:
     def warn(self, what: str, place: Place | None = None) -> None:
         if len(self.warnings) < _MOST_ENTRIES:
             what += f" in {place.node}" if place and place.node else ""
-            self.warnings[Note(what, *(line_of(place) if place else ()))] = None
+            if (note := Note(what, *(line_of(place) if place else ()))) not in self.warnings:
+                self.warnings[note] = None
+                self.on_note()
 
     def leave_unchecked(self, what: str, why: str) -> None:
-        if len(self.unchecked) < _MOST_ENTRIES:
-            self.unchecked[Unchecked(what, why)] = None
+        if len(self.unchecked) < _MOST_ENTRIES and (part := Unchecked(what, why)) not in self.unchecked:
+            self.unchecked[part] = None
+            self.on_note()
 
     def forget(self) -> None:
         for account in (self._entries, self.warnings, self.unchecked):

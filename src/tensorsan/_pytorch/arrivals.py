@@ -18,7 +18,7 @@ from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Plan
-from tensorsan._pytorch.recorder import Recorder
+from tensorsan._pytorch.recorder import AroundOp, Recorder
 from tensorsan.formats import Format
 
 _NAMES_NON_FINITE = re.compile(r"(?<![a-z])(inf|infinity|nan)(?![a-z])", re.IGNORECASE)
@@ -29,41 +29,39 @@ _MOST_INPUTS = 4096
 _FROM_ANOTHER_RANK = "it arrived from another rank; that rank's report has the origin"
 
 
-def adopt(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+def adopt(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
     tensor = args[0]
     resizes = "resize" in plan.name and tensor.layout is torch.strided
     size_before = tensor.untyped_storage().nbytes() if resizes else 0
-    result = plan.call(*args, **kwargs)
+    yield
     elements = recorder.elements.pop(threading.get_ident(), [])
     if tensor.dtype not in FORMATS or not tensor.numel():
-        return result
-    with recorder.owning_up(plan.name), recorder.lock:
+        return
+    with recorder.lock:
         storages = recorder.storages
         for part in storages.parts(tensor):
             if resizes and part.untyped_storage().nbytes() > size_before:
                 storages.expose(part, Writer(plan.name, *recorder.whereabouts.of(frame), "unwritten_memory"))
             elif storages.record_of(part) is None:
                 _enter(recorder, plan, part, elements, *recorder.whereabouts.of(frame))
-    return result
 
 
-def expand(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+def expand(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
     """A tensor is matched to its record by its size, so a part that is blown up to the whole needs a closer look."""
-    result = plan.call(*args, **kwargs)
+    result = yield
     if args[0].numel() != result.numel() and result.layout is torch.strided and result.dtype in FORMATS:
         with recorder.lock:
             record = recorder.storages.record_of(result)
             if isinstance(record, Value) and record.size == result.numel():
                 recorder.storages.keep(result, recorder.storages.as_buffer(record))
-    return result
 
 
-def collective(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+def collective(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
     """A collective ends some time after its call, so its tensors are counted when they are next read."""
-    result = plan.call(*args, **kwargs)
+    result = yield
     if "wait" in plan.name or "_wrap_" in plan.name:
-        return result
-    with recorder.owning_up(plan.name), recorder.lock:
+        return
+    with recorder.lock:
         storages = recorder.storages
         tensors = [item for item in flatten((args, result)) if isinstance(item, Tensor) and item.dtype in FORMATS]
         parts = [part for tensor in tensors for part in storages.parts(tensor)]
@@ -76,7 +74,6 @@ def collective(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: Fr
         writer = Writer(op, *recorder.whereabouts.of(frame), "bad_input", own, _FROM_ANOTHER_RANK, remote=True)
         for part in parts:
             storages.expose(part, writer)
-    return result
 
 
 def own_rank() -> int | None:
@@ -84,15 +81,14 @@ def own_rank() -> int | None:
     return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
 
 
-def copy_into(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+def ends_collective(recorder: Recorder, target: Any, source: Any) -> bool:
     """Gloo ends some collectives by copying from a buffer of its own, which must not hide whose result that is."""
-    target, source = args[:2]
-    if all(isinstance(each, Tensor) and each.layout is torch.strided for each in (target, source)):
-        record = recorder.storages.record_of(target)
-        awaited = isinstance(record, Buffer) and record.stale and record.writer and record.writer.remote
-        if awaited and recorder.storages.record_of(source) is None:
-            return plan.call(*args, **kwargs)
-    return recorder.run(plan, args, kwargs, frame)
+    with recorder.owning_up("aten.copy_"):
+        if all(isinstance(each, Tensor) and each.layout is torch.strided for each in (target, source)):
+            record = recorder.storages.record_of(target)
+            awaited = isinstance(record, Buffer) and record.stale and record.writer and record.writer.remote
+            return bool(awaited) and recorder.storages.record_of(source) is None
+    return False
 
 
 def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, elements: list[Value], site: Site, when: When) -> None:

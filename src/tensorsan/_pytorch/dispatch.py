@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tensorsan._origin.frames import OWN_CODE
+from tensorsan._origin.ops import OPAQUE
 from tensorsan._pytorch import arrivals, express, failures, lanes, opaque, private
 from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.plans import PLANS, Plan, Way, plan_for
@@ -20,10 +21,9 @@ if TYPE_CHECKING:
 # Looking up a member of an enum is slow.
 _PASS, _RECORD = Way.PASS, Way.RECORD
 _OP_ERRORS = RuntimeError, torch.linalg.LinAlgError  # type: ignore[attr-defined]
-_RUNNERS = {
-    Way.LANES: lanes.run,
+_AROUND = {
+    Way.LANES: lanes.record,
     Way.ADOPT: arrivals.adopt,
-    Way.COPY_INTO: arrivals.copy_into,
     Way.EXPAND: arrivals.expand,
     Way.COLLECTIVE: arrivals.collective,
     Way.HIGHER_ORDER: opaque.higher_order,
@@ -37,8 +37,8 @@ class TracingMode(private.Mode):
 
     @private.uncompiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        plan = PLANS.get(id(func)) or plan_for(func)
         tracer = self.tracer
+        plan = PLANS.get(id(func)) or self._plan_for(func)
         try:
             if plan.way is _PASS and args and type(args[0]) is Tensor:
                 return plan.call(*args, **kwargs)
@@ -66,7 +66,8 @@ class TracingMode(private.Mode):
             if tracer.undelivered:
                 tracer.deliver()
         except BaseException as error:
-            failures.op_raised(tracer.recorder.whereabouts, plan.name, sys._getframe().f_back, error)
+            with tracer.recorder.owning_up(plan.name):
+                failures.op_raised(tracer.recorder.whereabouts, plan.name, sys._getframe().f_back, error)
             if type(error) in _OP_ERRORS and plan.way is _RECORD and tracer.records() and not modes_beneath():
                 tracer.recorder.op_raised(plan, args, kwargs, sys._getframe().f_back, cast(Exception, error))
                 tracer.deliver()
@@ -74,17 +75,24 @@ class TracingMode(private.Mode):
             raise
         return result
 
+    def _plan_for(self, func: Any) -> Plan:
+        with self.tracer.recorder.owning_up(str(func)):
+            return plan_for(func)
+        return Plan(func, str(func), OPAQUE, _PASS, func)
+
     def _run(self, plan: Plan, args: Any, kwargs: Any, frame: Any) -> Any:
-        tracer = self.tracer
-        if plan.way is _RECORD and tracer.graphs.capture is None:
-            return tracer.recorder.run(plan, args, kwargs, frame)
+        recorder, capture = self.tracer.recorder, self.tracer.graphs.capture
+        if plan.way is _RECORD and capture is None:
+            return recorder.run(plan, args, kwargs, frame)
         if plan.way is Way.UNFOLD and all(map(private.unfolds_for, flatten((args, kwargs)))):
             return private.unfold(plan.func, self, args, kwargs)
-        if tracer.graphs.capture is not None:
-            return tracer.graphs.capture.run(plan, args, kwargs, frame)
-        if plan.way is Way.UNFOLD:
-            return tracer.recorder.run(plan, args, kwargs, frame)
-        return _RUNNERS[plan.way](tracer.recorder, plan, args, kwargs, frame)
+        if capture is not None:
+            return capture.run(plan, args, kwargs, frame)
+        if plan.way is Way.COPY_INTO and arrivals.ends_collective(recorder, *args[:2]):
+            return plan.call(*args, **kwargs)
+        if around := _AROUND.get(plan.way):
+            return recorder.run_around(around(recorder, plan, args, kwargs, frame), plan, args, kwargs)
+        return recorder.run(plan, args, kwargs, frame)
 
 
 def hide_own_frames(error: BaseException) -> None:

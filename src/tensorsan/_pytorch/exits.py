@@ -18,6 +18,7 @@ from tensorsan._pytorch.dispatch import current_tracer
 from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.private import hides_ops, no_torch_function, unobserved
 from tensorsan._pytorch.recorder import Recorder
+from tensorsan._pytorch.saved_files import SAVED
 from tensorsan._pytorch.whereabouts import At
 
 if TYPE_CHECKING:
@@ -131,7 +132,7 @@ def _read(tracer: Tracer, frame: FrameType, tensor: Tensor, how: str) -> None:
 
 
 def _save(tracer: Tracer, frame: FrameType, items: Iterable[object]) -> None:
-    _export(tracer, frame, [item for item in items if isinstance(item, Tensor)], "in a tensor that is saved")
+    _export(tracer, frame, [item for item in items if isinstance(item, Tensor)], SAVED)
 
 
 def _export(tracer: Tracer, frame: FrameType, tensors: list[Tensor], how: str) -> None:

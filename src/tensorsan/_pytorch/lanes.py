@@ -6,32 +6,29 @@ from types import FrameType
 from typing import Any
 
 from tensorsan._pytorch.plans import Argument, Plan
-from tensorsan._pytorch.recorder import Recorder
+from tensorsan._pytorch.recorder import AroundOp, Recorder
 
 
-def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+def record(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
     counter = recorder.counter
-    lanes = range(len(args[0]))
-    events = []
-    with recorder.owning_up(plan.name), recorder.lock:
+    # The first argument may be a number, as in `_foreach_pow(0.9, steps)`.
+    lanes = range(len(next(each for each in args if type(each) is list)))
+    with recorder.lock:
         at = recorder.whereabouts.of(frame, plan.name)
         operands = _by_lane(plan.operands, args, kwargs, lanes)
         with counter.batch():
             events = [recorder.begin(plan, lane, at) for lane in operands]
-    assert plan.caller is not None
-    result = plan.caller(plan.call, args, kwargs)
-    if events:
-        with recorder.owning_up(plan.name), recorder.lock:
-            written = _by_lane(_written_lists(plan.writes, args, kwargs), args, kwargs, lanes)
-            returned = (
-                [result] if isinstance(result, list) else [each for each in result or () if type(each) is list and each]
-            )
-            fresh = list(zip(*returned, strict=True)) or [()] * len(lanes)
-            with counter.batch(wanted=not recorder.options.sync):
-                for lane, event in enumerate(events):
-                    recorder.finish(plan, event, operands[lane], fresh[lane], written[lane])
-            recorder.tape.poll()
-    return result
+    result = yield
+    with recorder.lock:
+        written = _by_lane(_written_lists(plan.writes, args, kwargs), args, kwargs, lanes)
+        returned = [
+            each for each in ([result] if type(result) is list else result or ()) if type(each) is list and each
+        ]
+        fresh = list(zip(*returned, strict=True)) or [()] * len(lanes)
+        with counter.batch(wanted=not recorder.options.sync):
+            for lane, event in enumerate(events):
+                recorder.finish(plan, event, operands[lane], fresh[lane], written[lane])
+        recorder.tape.poll()
 
 
 def _written_lists(arguments: tuple[Argument, ...], args: Any, kwargs: Any) -> tuple[Argument, ...]:

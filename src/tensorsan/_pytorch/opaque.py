@@ -15,7 +15,7 @@ from tensorsan._pytorch import private
 from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.plans import Plan, Way
-from tensorsan._pytorch.recorder import Recorder
+from tensorsan._pytorch.recorder import AroundOp, Recorder
 
 if TYPE_CHECKING:
     from tensorsan._pytorch.patches import Watch
@@ -24,11 +24,10 @@ if TYPE_CHECKING:
 _COMPILED = Plan(None, "compiled code", OPAQUE, Way.HIGHER_ORDER, print, basis=DATA)
 
 
-def higher_order(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+def higher_order(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
     event = _begin(recorder, plan, (args, kwargs), frame)
-    result = plan.call(*args, **kwargs)
+    result = yield
     _finish(recorder, plan, event, result, (), "its results were counted, but not the ops inside")
-    return result
 
 
 def compiled_graph(tracer: Tracer, frame: FrameType, graph: Any, inputs: list[Any]) -> Watch:

@@ -94,6 +94,8 @@ def _wrap(original: Callable[..., Any], patch: Patch) -> Any:
             raise
         return result
 
+    # A save is recognised by the names on the stack, and this frame is there before the original's is.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=patch.path.rpartition(".")[2])  # type: ignore[attr-defined]
     # A method of a C type has no module, and pickle must find the wrapper by its name.
     if not hasattr(original, "__module__"):
         wrapper.__module__, wrapper.__qualname__ = patch.module, patch.path

@@ -137,6 +137,7 @@ class Scope:
 class Places:
     def __init__(self) -> None:
         self.bottom = Scope()
+        self.saw_module = False
         self._made = 0
         self._key_in_frame = f"<tensorsan scope {next(_traces)}>"
         self._modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
@@ -174,7 +175,7 @@ class Places:
         scope = caller.scopes.get(id(module))
         if scope is None:
             scope = Scope.of(caller, module)
-            self._modules[id(module)] = module
+            self._modules[id(module)], self.saw_module = module, True
         names[self._key_in_frame] = scope
         return scope
 

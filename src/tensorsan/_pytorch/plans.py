@@ -116,11 +116,11 @@ def _work_out(func: Any) -> Plan:
         plan.call = functools.partial(private.call_with_function_modes, plan.call)
     _read_schema(plan, schema, writes_statistics=stem in _BATCH_NORMS)
     if namespace in _COLLECTIVES:
-        plan.way = Way.COLLECTIVE
+        plan.way, plan.caller = Way.COLLECTIVE, None
     elif private.is_composite(func) and stem not in _KEPT_WHOLE:
         plan.way = Way.UNFOLD
     elif namespace == "aten" and stem in _ADOPTERS:
-        plan.way = Way.ADOPT
+        plan.way, plan.caller = Way.ADOPT, None
     elif plan.name == "aten.copy_":
         plan.way = Way.COPY_INTO
     elif plan.name == "aten.expand":

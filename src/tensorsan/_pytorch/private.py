@@ -34,6 +34,12 @@ OPTIMIZER_STEP: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None)
 # Where to intercept what no public hook shows: (module, attribute path).
 BACKWARD = "torch.autograd", "_engine_run_backward"
 COMPILED_GRAPH = "torch._inductor.output_code", "CompiledFxGraph.__call__"
+WORKER_POOLS = (
+    ("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._next_data", "_workers"),
+    ("multiprocessing.pool", "Pool._check_running", "_pool"),
+    ("concurrent.futures.process", "ProcessPoolExecutor.submit", "_processes"),
+)
+"""What is called for each job, and the attribute that holds the processes."""
 COMPILER = "torch._dynamo"
 COMPILED_CHILD = "_orig_mod"
 """The name under which a compiled module holds the module that it was made from."""

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from types import FrameType
 from typing import Any, cast
 
@@ -26,10 +26,14 @@ from tensorsan._pytorch.plans import Argument, Plan
 from tensorsan._pytorch.storages import DATA_SET, NO_DATA, Storages
 from tensorsan._pytorch.tape import Tape
 from tensorsan._pytorch.whereabouts import At, Whereabouts
+from tensorsan._report.model import TRACER_FAILED
 from tensorsan.formats import Format
 
 _NOT_ABOUT_VALUES = re.compile(r"size|shape|dimension|type|device|memory|index|implement|CUDA error", re.IGNORECASE)
 _NARROWING = Rule("_to_copy", Role.MOVE, elementwise=True, keeps_sign=True, casts=True)
+
+AroundOp = Generator[None, Any, None]
+"""Runs up to its one `yield` before an op, is sent the op's result, and runs on."""
 
 
 class Recorder:
@@ -75,6 +79,21 @@ class Recorder:
             self.give_up(plan.name, error)
         return result
 
+    def run_around(self, steps: AroundOp, plan: Plan, args: Any, kwargs: Any) -> Any:
+        """Run an op that has its own way of being recorded. A fault in that never reaches the program either."""
+        try:
+            next(steps)
+        except Exception as error:
+            self.give_up(plan.name, error)
+        result = plan.caller(plan.call, args, kwargs) if plan.caller else plan.call(*args, **kwargs)
+        try:
+            steps.send(result)
+        except StopIteration:
+            pass
+        except Exception as error:
+            self.give_up(plan.name, error)
+        return result
+
     def begin(self, plan: Plan, operands: Sequence[Any], at: At) -> Event:
         """An event with its operands' values, and no outputs yet."""
         inputs: list[Value] = []
@@ -115,6 +134,8 @@ class Recorder:
     ) -> None:
         """Count what an op returned and wrote, and submit its event."""
         outputs: list[Value] = []
+        if plan.copies and operands:
+            _wait_if_copied_to_host(operands[0], (fresh or written)[0])
         for tensor in fresh:
             if isinstance(tensor, Tensor):
                 self._produce(plan, event, tensor, outputs, True)
@@ -161,7 +182,7 @@ class Recorder:
             self.give_up(what, error)
 
     def give_up(self, op: str, error: Exception) -> None:
-        self.judge.ledger.leave_unchecked(op, f"the tracer failed on it: {type(error).__name__}: {error}")
+        self.judge.ledger.leave_unchecked(op, f"{TRACER_FAILED}: {type(error).__name__}: {error}")
 
     def _outputs(self, plan: Plan, event: Event, args: Any, kwargs: Any, result: Any) -> tuple[Any, Any]:
         """The tensors that an op has made, and those that it has written to."""
@@ -255,6 +276,12 @@ class Recorder:
 
     def _unreadable(self, tensor: Tensor) -> None:
         self.judge.ledger.leave_unchecked(f"tensors of type {type(tensor).__name__}", "they do not expose their data")
+
+
+def _wait_if_copied_to_host(source: Any, target: Any) -> None:
+    """A `non_blocking` copy has not landed when its op returns, and the census would read what was there before."""
+    if target.is_cpu and isinstance(source, Tensor) and not source.is_cpu and target.dtype in FORMATS:
+        torch.accelerator.current_stream(source.device).synchronize()
 
 
 def values_of(arguments: Sequence[Argument], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

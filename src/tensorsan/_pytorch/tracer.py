@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tensorsan._checks import on_failure
 from tensorsan._imports import when_imported
-from tensorsan._origin.findings import finding_of
+from tensorsan._origin.findings import Program, finding_of
 from tensorsan._origin.options import TraceOptions
 from tensorsan._pytorch import exits, graphs, opaque, private, training, workers
 from tensorsan._pytorch.counter import Counter
@@ -25,6 +25,7 @@ from tensorsan._pytorch.dispatch import TracingMode, current_tracer
 from tensorsan._pytorch.nests import results_in
 from tensorsan._pytorch.patches import Patch, Patches, Watch
 from tensorsan._pytorch.recorder import Recorder
+from tensorsan._pytorch.saved_files import SavedFile, saved_file
 from tensorsan._pytorch.storages import FIRST_USE
 from tensorsan._report import Finding, Report
 
@@ -53,12 +54,17 @@ class Tracer:
         self.graphs = graphs.Graphs()
         self.undelivered = self.recorder.judge.harms
         self._findings: list[Finding] = []
+        self._saved_files: list[SavedFile] = []
         self._numbered: bool | None = None
         """Whether there are optimizer steps to number, if a guard has said so."""
 
     @property
     def steps(self) -> int:
         return self.training.steps
+
+    @property
+    def ran_model(self) -> bool:
+        return bool(self.training.backward_passes or self.recorder.whereabouts.places.saw_module)
 
     def start(self) -> None:
         _PATCHES.acquire()
@@ -82,7 +88,10 @@ class Tracer:
     def report(self) -> Report:
         with self.recorder.lock:
             report = self.recorder.judge.ledger.report(self._findings)
-            return dataclasses.replace(report, magnitudes=self.training.magnitudes.peaks.magnitudes())
+            warnings = (*(note for file in self._saved_files for note in file.notes()), *report.warnings)
+            return dataclasses.replace(
+                report, warnings=warnings, magnitudes=self.training.magnitudes.peaks.magnitudes()
+            )
 
     def settled_report(self) -> Report:
         """The report, once the devices have caught up."""
@@ -104,7 +113,11 @@ class Tracer:
 
     def deliver(self) -> None:
         """Hand new findings to whoever asked, who may raise."""
-        if self.undelivered and self._write_findings() and self._on_finding:
+        if not (self.undelivered and self._write_findings()):
+            return
+        with self.recorder.owning_up("the file that was being saved"):
+            self._saved_files.append(saved_file(self._findings[-1], sys._getframe()))
+        if self._on_finding:
             with self.paused():
                 self._on_finding(self.report())
 
@@ -184,12 +197,15 @@ class Tracer:
         with self.recorder.lock, private.no_torch_function():
             harms = self.undelivered[: None if self.options.keep_going else 1 - len(self._findings)]
             self.undelivered.clear()
-            if harms:
-                program = self.training.program()
-                if self._numbered is not None:
-                    program = dataclasses.replace(program, has_optimizer=self._numbered)
-                self._findings += [self._mind_late_start(finding_of(harm, program)) for harm in harms]
-            return bool(harms)
+            known = len(self._findings)
+            for harm in harms:
+                with self.recorder.owning_up(f"the origin of {harm.what}"):
+                    self._findings.append(self._mind_late_start(finding_of(harm, self._program())))
+            return len(self._findings) > known
+
+    def _program(self) -> Program:
+        program = self.training.program()
+        return program if self._numbered is None else dataclasses.replace(program, has_optimizer=self._numbered)
 
     def _mind_late_start(self, finding: Finding) -> Finding:
         if self.options.from_step <= 0 or finding.origin.op != FIRST_USE:
@@ -200,7 +216,7 @@ class Tracer:
     def _go_on_in_fork(self) -> None:
         """A child keeps what is known of the tensors that it inherits, and starts its own report."""
         self.recorder.forked()
-        self._findings = []
+        self._findings, self._saved_files = [], []
         self.traced = self.express = False
 
 

@@ -194,12 +194,13 @@ def hook_optimizers(find_tracer: Callable[[], Tracer | None]) -> Callable[[], No
         if torch.compiler.is_compiling() or (tracer := find_tracer()) is None:
             return
         recorder = tracer.recorder
-        at = recorder.whereabouts.of(sys._getframe(1))
-        if at[0].optimizer_steps > 1 or tracer.graphs.capture is not None:
-            return
-        if tracer.watching:
-            with recorder.owning_up("an optimizer step"), recorder.lock, private.no_torch_function():
-                tracer.training.end_step(optimizer, at)
+        with recorder.owning_up("an optimizer step"):
+            at = recorder.whereabouts.of(sys._getframe(1))
+            if at[0].optimizer_steps > 1 or tracer.graphs.capture is not None:
+                return
+            if tracer.watching:
+                with recorder.lock, private.no_torch_function():
+                    tracer.training.end_step(optimizer, at)
         tracer.count_step()
         try:
             tracer.deliver()

@@ -92,9 +92,9 @@ def _rebuild(
     tracer = current_tracer()
     if tracer is not None:
         recorder = tracer.recorder
-        value = Value(recorder.storages.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), DATA)
-        value.settle(counts).strands = strands
-        with recorder.lock:
+        with recorder.owning_up("a tensor from another process"), recorder.lock:
+            value = Value(recorder.storages.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), DATA)
+            value.settle(counts).strands = strands
             for strand in strands:
                 if loaded:
                     strand.birth.act = strand.birth.act._replace(when=When("input", tracer.steps))

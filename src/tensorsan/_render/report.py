@@ -9,6 +9,7 @@ from tensorsan._render.caveats import caveat_rows
 from tensorsan._render.findings import findings_rows
 from tensorsan._render.row import Row
 from tensorsan._report import Report
+from tensorsan._report.model import TRACER_FAILED
 
 
 def report_rows(report: Report, verbose: bool) -> Iterator[Row]:
@@ -39,9 +40,13 @@ def _trace_rows(report: Report, verbose: bool) -> Iterator[Row]:
 
 def _no_finding(report: Report, verbose: bool) -> Row:
     text = "tensorsan: no finding"
+    tracer_failed = any(part.why.startswith(TRACER_FAILED) for part in report.unchecked)
     if report.program_status:
-        text += f" before the program ended with its own status {report.program_status}"
+        own = "" if tracer_failed else "its own "
+        text += f" before the program ended with {own}status {report.program_status}"
     text += ", but not everything was checked." if report.unchecked else "."
+    if tracer_failed and report.program_status:
+        text += " The tracer failed too, which may be the cause: run the program without it."
     if report.ignored and not verbose:
         text += " " + _ignored_count(report)
     return Row(text, tone="doubt" if report.unchecked or report.program_status else "good")

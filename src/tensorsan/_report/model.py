@@ -151,6 +151,10 @@ class Ignored:
     node: str | None = None
 
 
+TRACER_FAILED = "the tracer failed on it"
+"""How the reason starts for a part that went unchecked by tensorsan's own fault."""
+
+
 @dataclass(frozen=True)
 class Unchecked:
     """Something that was not checked, and so is not known to be clean."""

@@ -23,7 +23,8 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 def _load(*path: str) -> Any:
     module = type(sys)("tensorsan_boot")
-    SourceFileLoader(module.__name__, os.path.normpath(os.path.join(_HERE, *path))).exec_module(module)
+    module.__file__ = os.path.normpath(os.path.join(_HERE, *path))
+    SourceFileLoader(module.__name__, module.__file__).exec_module(module)
     return module
 
 
@@ -78,13 +79,33 @@ def _watch_dismissals(popen_fork: Any) -> None:
     popen_fork.Popen.terminate = dismiss
 
 
-def _stop_if_asked(_number: int, frame: FrameType | None) -> None:
-    """End the main thread in good order, because another thread or process has a finding."""
-    stack = []
-    while frame is not None:
-        stack.append(frame)
-        frame = frame.f_back
-    if stack and _mailbox.stop_requested() and not _is_cleaning_up(stack) and not _ends_with_its_parent(stack):
+def _mark_unwatched(library: str) -> None:
+    _mailbox.mark(_protocol.UNWATCHED, os.getpid(), f"{library}\n")
+
+
+class _Stop:
+    """Ends the main thread in good order, because another thread or process has a finding."""
+
+    def __init__(self) -> None:
+        self._saves: Any = None
+        self._waiting = False
+
+    def on_signal(self, _number: int, frame: FrameType | None) -> None:
+        if frame is None or not _mailbox.stop_requested():
+            return
+        saves = self._saves = self._saves or _saves.SaveWatch()
+        _mailbox.answer(saving=saves.in_process() or (not self._waiting and saves.in_thread(frame)))
+        stack = _saves.stack_of(frame)
+        if not (self._waiting or _is_cleaning_up(stack) or _ends_with_its_parent(stack)):
+            saves.stop_after_save(frame, self._leave)
+
+    def _leave(self) -> None:
+        self._waiting = True
+        try:
+            _mailbox.answer(saving=self._saves.in_process())
+            _mailbox.wait_until_all_have_saved()
+        finally:
+            self._waiting = False
         raise SystemExit(_protocol.STOP_STATUS)
 
 
@@ -114,12 +135,14 @@ if _mailbox.folder:
     _mark_booted()
     os.register_at_fork(after_in_child=_mark_booted)
     atexit.register(_mark_if_died)
+    _saves = _load("..", "..", "_saves.py")
     # SIGURG is ignored by default and all but unused, so the launcher can send it to any process.
-    _signal.signal(_signal.SIGURG, _stop_if_asked)
+    _signal.signal(_signal.SIGURG, _Stop().on_signal)
     _when_imported = _load("..", "..", "_imports.py").when_imported
     _when_imported("multiprocessing.popen_fork", _watch_dismissals)
     _when_imported("tensorsan._pytorch", _start_agent)
     _when_imported("torch", _load_tracer)
+    _load("..", "..", "_unwatched.py").watch(_mark_unwatched, _when_imported)
 
 # If there is no other sitecustomize, `site` takes the ImportError to mean just that, as in a plain run.
 del sys.modules["sitecustomize"]

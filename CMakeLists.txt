@@ -11,7 +11,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(native src/tensorsan/_census/native)
-nanobind_add_module(_native STABLE_ABI NOMINSIZE ${native}/module.cpp ${native}/cpu.cpp ${native}/plan.cpp ${native}/queue.cpp)
+nanobind_add_module(_native STABLE_ABI NOMINSIZE
+  ${native}/module.cpp ${native}/cpu.cpp ${native}/crc.cpp ${native}/plan.cpp ${native}/queue.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
@@ -23,10 +24,19 @@ function(add_cpu_kernel name)
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
+function(add_crc_fold bits)
+  add_library(fold_${bits} OBJECT ${native}/crc_fold.cpp)
+  target_compile_definitions(fold_${bits} PRIVATE FOLD=fold_${bits} FOLD_BITS=${bits})
+  target_compile_options(fold_${bits} PRIVATE -Wall -Wextra -mpclmul ${ARGN})
+  target_link_libraries(_native PRIVATE fold_${bits})
+endfunction()
+
 add_cpu_kernel(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_cpu_kernel(avx2 -mavx2)
   add_cpu_kernel(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_crc_fold(128)
+  add_crc_fold(256 -mavx2 -mvpclmulqdq)
   target_compile_definitions(_native PRIVATE TENSORSAN_X86)
 endif()
 

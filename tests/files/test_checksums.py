@@ -3,6 +3,7 @@
 import io
 import random
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 import tensorsan as ts
 from files.stored import healthy, refusal
+from tensorsan._census import cpu
 from tensorsan._files import counting
 from tensorsan._files.scanning import Plan
 
@@ -33,6 +35,22 @@ def flip(path, at):
         (byte,) = file.read(1)
         file.seek(at)
         file.write(bytes([byte ^ 1]))
+
+
+@pytest.mark.parametrize("widest", [0, 128, 256])
+def test_the_native_crc_is_zlibs(widest):
+    generator = random.Random(widest)
+    data = np.frombuffer(generator.randbytes(400_000), np.uint8)
+    for size in (*range(700), 300_001):
+        start, before = generator.randrange(64), generator.getrandbits(32)
+        piece = data[start : start + size].tobytes()
+        assert cpu.crc32(data.ctypes.data + start, size, before, widest) == zlib.crc32(piece, before)
+        assert cpu.crc32_combine(before, zlib.crc32(piece), size) == zlib.crc32(piece, before)
+
+
+def test_a_crc_combines_across_more_than_four_gibibytes():
+    half = 3 << 30
+    assert cpu.crc32_combine(7, 0, 2 * half) == cpu.crc32_combine(cpu.crc32_combine(7, 0, half), 0, half) != 7
 
 
 def views(path):

@@ -2,9 +2,25 @@
 
 import os
 
-from tensorsan._census._native import count, instruction_sets, limit_threads, thread_limit, use_instruction_set
+from tensorsan._census._native import (
+    count,
+    crc32,
+    crc32_combine,
+    instruction_sets,
+    limit_threads,
+    thread_limit,
+    use_instruction_set,
+)
 
-__all__ = ["count", "instruction_sets", "limit_threads", "thread_limit", "use_instruction_set"]
+__all__ = [
+    "count",
+    "crc32",
+    "crc32_combine",
+    "instruction_sets",
+    "limit_threads",
+    "thread_limit",
+    "use_instruction_set",
+]
 
 if _threads := os.environ.get("TENSORSAN_THREADS", "").strip():
     if not (_threads.isdecimal() and 0 < int(_threads) <= 4096):

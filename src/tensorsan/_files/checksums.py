@@ -6,12 +6,8 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-# Its CRC uses the processor's carry-less multiplication, and is four times as fast as the standard library's.
-from zlib_ng.zlib_ng import crc32, crc32_combine
-
+from tensorsan._census import cpu
 from tensorsan._files.regions import Region
-
-__all__ = ["MISMATCH", "Checksum", "Stretch", "cover", "crc32", "holds"]
 
 Stretch = tuple[int, int, int]
 """Where some bytes begin and end in their source, and their CRC-32."""
@@ -51,5 +47,5 @@ def holds(checksum: Checksum, stretches: Sequence[Stretch]) -> bool:
     """`stretches` cover the checksum's region, in order."""
     crc = 0
     for begin, end, part in stretches:
-        crc = crc32_combine(crc, part, end - begin) if crc else part
+        crc = cpu.crc32_combine(crc, part, end - begin) if crc else part
     return checksum.crc in (None, crc)

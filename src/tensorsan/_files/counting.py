@@ -21,6 +21,7 @@ from tensorsan._files.regions import File, Region, Source
 from tensorsan._views.piece import Index
 
 _PIECE_BYTES = 1 << 20
+_PAGE_BYTES = 4096
 # Small tensors share a read.
 _READ_AHEAD_BYTES = 1 << 17
 _JOB_BYTES = 32 << 20
@@ -248,8 +249,10 @@ class _Buffer:
     """The only memory that a kernel is ever pointed at."""
 
     def __init__(self) -> None:
-        self._memory = memoryview(bytearray(_PIECE_BYTES + 1))
-        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        # The system copies faster into memory that starts at a page, and no vector straddles two cache lines.
+        memory = memoryview(bytearray(_PIECE_BYTES + 1 + _PAGE_BYTES))
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._memory, self._address = memory[-address % _PAGE_BYTES :], address + -address % _PAGE_BYTES
         self._source: Source | None = None
         self._reader = io.RawIOBase()
         self._begin = self._end = 0
@@ -298,7 +301,7 @@ class _Buffer:
         return crc
 
     def _crc_of_memory(self, begin: int, end: int, crc: int) -> int:
-        return checksums.crc32(self._memory[begin - self._begin : end - self._begin], crc)
+        return cpu.crc32(self._address + begin - self._begin, end - begin, crc)
 
     def _fill(self, source: Source, begin: int, end: int) -> None:
         if source is not self._source:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import cmath
 import math
 from collections.abc import Iterator
 
@@ -56,7 +55,7 @@ class Judge:
         self.warnings.append(Note(what, row.file, tensor=row.name))
 
     def setting(self, file: str, name: str, number: complex, step: int | None) -> None:
-        kind = "NaN" if cmath.isnan(number) else "-Inf" if number.real < 0 else "Inf"
+        kind = "NaN" if math.isnan(abs(number)) else "-Inf" if number.real < 0 else "Inf"
         if self._allow.match(name):
             self.ignored.append(Ignored(file, None, None, f"{kind}, allowed by name", module=name))
             return

@@ -7,13 +7,14 @@ import re
 
 from tensorsan._report import StoredTensor
 
-_WEIGHT = re.compile(r"(weight(_(orig|v|[ih]h(_l\d+\w*)?))?|kernel|embeddings?)([./]value|:0)?$")
+# None is compiled here, since most scans need few of them and start-up is much of a scan's time.
+_WEIGHT = r"(weight(_(orig|v|[ih]h(_l\d+\w*)?))?|kernel|embeddings?)([./]value|:0)?$"
 # Haiku's and Keras 3's names, which a file of other data may well have too.
-_MAYBE_WEIGHT = re.compile(r"(^|[./])(w|vars[./]\d+)$")
-_OF_AN_OPTIMIZER = re.compile(r"(?<![a-z])(optim(izer)?s?|opt_state)(?![a-z])")
+_MAYBE_WEIGHT = r"(^|[./])(w|vars[./]\d+)$"
+_OF_AN_OPTIMIZER = r"(?<![a-z])(optim(izer)?s?|opt_state)(?![a-z])"
 # These go by the names of their weights, and may be zero or huge in a healthy run.
-_STATISTIC = re.compile(r"(^|[./])(opt|exp_avg(_sq)?|mu|nu|momentum(_buffer)?|fisher|(\w+_)?grad(ient)?s?)[./]")
-_STARTS_AT_ZERO = re.compile(r"lora\w*[._](b|up)(?![a-z])|adapter_up|oft_r|zero_conv|controlnet_\w*block", re.I)
+_STATISTIC = r"(^|[./])(opt|exp_avg(_sq)?|mu|nu|momentum(_buffer)?|fisher|(\w+_)?grad(ient)?s?)[./]"
+_STARTS_AT_ZERO = r"(?i)lora\w*[._](b|up)(?![a-z])|adapter_up|oft_r|zero_conv|controlnet_\w*block"
 _MODEL_OR_OPTIMIZER = r"(model|module|state_dict|params|ema|optim[a-z]*)(_states?|_state_dict|_dict)?[./]"
 _BOOKKEEPING = (
     r"(?<![a-z])(best|kth|early_?stop\w*|hyper_parameters|hparams|lowest|highest"
@@ -37,17 +38,17 @@ _TRACED_CONSTANT = r"(^|\.)(constants\.\d+|lifted_tensor_\d+|_tensor_constant\d+
 
 
 def is_of_the_model(name: str) -> bool:
-    return not (_OF_AN_OPTIMIZER.search(name) or _STATISTIC.search(name))
+    return not (re.search(_OF_AN_OPTIMIZER, name) or re.search(_STATISTIC, name))
 
 
 def is_weight(name: str, *, surely: bool = False) -> bool:
-    named = _WEIGHT.search(name) or (not surely and _MAYBE_WEIGHT.search(name))
+    named = re.search(_WEIGHT, name) or (not surely and re.search(_MAYBE_WEIGHT, name))
     return bool(named) and is_of_the_model(name)
 
 
 def starts_at_zero(name: str) -> bool:
     """Such as LoRA's B, which is zero so that a new adapter changes nothing."""
-    return bool(_STARTS_AT_ZERO.search(name))
+    return bool(re.search(_STARTS_AT_ZERO, name))
 
 
 def is_bookkeeping(name: str) -> bool:

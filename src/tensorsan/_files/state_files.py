@@ -14,15 +14,16 @@ from tensorsan._files.listing import joined
 from tensorsan._files.regions import File
 
 # Any other may be a log, which has a JSON value on each line, or is still being written.
-_STATE = re.compile(
-    r"(config|(adapter|generation|tokenizer|preprocessor|scheduler)_config|params|meta(data)?|(\w+_)?state|model_index)\.json"
+_STATE = (
+    r"(config|(adapter|generation|tokenizer|preprocessor|scheduler)_config"
+    r"|params|meta(data)?|(\w+_)?state|model_index)\.json"
 )
 # Parsed, a byte of JSON may take thirty. Of a larger file, only the end is looked at.
 _MOST_PARSED_BYTES = limits.HEADER_BYTES // 4
 
 
 def is_state(name: str) -> bool:
-    return bool(_STATE.fullmatch(name))
+    return bool(re.fullmatch(_STATE, name))
 
 
 def among(folder: str) -> list[str]:

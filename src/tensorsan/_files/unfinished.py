@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tensorsan._files import errors, series
-from tensorsan._files.lacking import lacking
 from tensorsan._files.listing import Listing
 from tensorsan._files.state_files import read_json
 
@@ -16,14 +15,14 @@ Sign = tuple[str, str]
 """A path, and what is wrong with it."""
 _UNFINISHED = "the save did not finish"
 # The names under which Orbax, Hugging Face's Trainer and Flax write until they are done.
-_LIBRARYS_TEMPORARY = re.compile(r".*\.(orbax-checkpoint-tmp.*|partial_save)|tmp-checkpoint-\d+.*|checkpoint_tmp")
-_TEMPORARY = re.compile(r".+\.(tmp|temp|part|partial|incomplete|crdownload)")
+_LIBRARYS_TEMPORARY = r".*\.(orbax-checkpoint-tmp.*|partial_save)|tmp-checkpoint-\d+.*|checkpoint_tmp"
+_TEMPORARY = r".+\.(tmp|temp|part|partial|incomplete|crdownload)"
 # Once every rank is done, Megatron and verl write the step into the first, and DeepSpeed the tag into the other.
 _TRACKERS = "latest_checkpointed_iteration.txt", "latest"
-_RANK = re.compile(r"(?:(?<![a-z])rank[-_]?|^rng_state_|^random_states_|^consolidated\.)(\d{1,6})(?!\d)")
+_RANK = r"(?:(?<![a-z])rank[-_]?|^rng_state_|^random_states_|^consolidated\.)(\d{1,6})(?!\d)"
 # Elsewhere a rank may be that of a LoRA, so only a rank 0 shows that processes are meant.
-_SURELY_A_RANK = re.compile(r"[dmpt]p_rank_|^rng_state_|^random_states_|^consolidated\.|world_size_")
-_WORLD_SIZE = re.compile(r"world_size[-_]?(\d{1,6})(?!\d)|rank[-_]?\d+[-_]of[-_](\d{1,6})(?!\d)")
+_SURELY_A_RANK = r"[dmpt]p_rank_|^rng_state_|^random_states_|^consolidated\.|world_size_"
+_WORLD_SIZE = r"world_size[-_]?(\d{1,6})(?!\d)|rank[-_]?\d+[-_]of[-_](\d{1,6})(?!\d)"
 
 
 def signs(
@@ -40,12 +39,18 @@ def signs(
     failed = {listing.path for listing in listings if listing.unchecked}
     found = {path: why for path, why in broken.items() if path not in failed}
     known = {outer for path in (*failed, *found) for outer in series.way_up(path)}
-    inferred = ((member.path, f"it may be unfinished: {why}") for run in runs for member, why in lacking(run))
-    for path, why in (*_own_signs(paths, listings, roots), *inferred):
+    for path, why in (*_own_signs(paths, listings, roots), *_inferred_signs(runs)):
         if path not in known:
             found[path] = why
             known.update(series.way_up(path))
     return found
+
+
+def _inferred_signs(runs: list[list[series.Member]]) -> Iterator[Sign]:
+    for run in runs:
+        from tensorsan._files.lacking import lacking
+
+        yield from ((member.path, f"it may be unfinished: {why}") for member, why in lacking(run))
 
 
 def _own_signs(paths: Sequence[str], listings: Sequence[Listing], roots: Sequence[str]) -> Iterator[Sign]:
@@ -77,7 +82,7 @@ def paths_around(listings: Sequence[Listing], roots: Sequence[str]) -> list[str]
 def _temporary(path: str, *, named: bool) -> str | None:
     """A program may well scan its own temporary file, to decide whether to rename it."""
     name = os.path.basename(os.path.abspath(path))
-    if _LIBRARYS_TEMPORARY.fullmatch(name) or (not named and _TEMPORARY.fullmatch(name)):
+    if re.fullmatch(_LIBRARYS_TEMPORARY, name) or (not named and re.fullmatch(_TEMPORARY, name)):
         return f"it still has a temporary name: {_UNFINISHED}"
     return None
 
@@ -143,9 +148,9 @@ def _missing_ranks(folder: str, paths: list[str], declared: dict[str, int]) -> I
     sets: dict[tuple[str, str], tuple[str, int]] = {}
     for path in paths:
         name = os.path.basename(path)
-        stated = _WORLD_SIZE.search(name)
+        stated = re.search(_WORLD_SIZE, name)
         size = int(stated[1] or stated[2]) if stated else declared.get(path, 0) if "zero_pp_rank" in name else 0
-        for number, match in enumerate(_RANK.finditer(name)):
+        for number, match in enumerate(re.finditer(_RANK, name)):
             sets.setdefault((name[: match.start(1)], name[match.end(1) :]), (path, 0 if number else size))
     try:
         entries = os.listdir(folder or ".") if sets else []
@@ -153,11 +158,11 @@ def _missing_ranks(folder: str, paths: list[str], declared: dict[str, int]) -> I
         return
     found: dict[tuple[str, str], dict[int, str]] = {}
     for entry in entries:
-        for match in _RANK.finditer(entry):
+        for match in re.finditer(_RANK, entry):
             found.setdefault((entry[: match.start(1)], entry[match.end(1) :]), {})[int(match[1])] = match[1]
     for (before, after), (path, size) in sets.items():
         ranks = found.get((before, after), {})
-        if 0 in ranks or (ranks and _SURELY_A_RANK.search(before)):
+        if 0 in ranks or (ranks and re.search(_SURELY_A_RANK, before)):
             width, end = min(map(len, ranks.values())), max(size, max(ranks) + 1)
             if absent := end - len(ranks):
                 first = next(rank for rank in range(end) if rank not in ranks)

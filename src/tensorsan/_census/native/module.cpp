@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "cpu.h"
+#include "crc.h"
 #include "queue.h"
 
 namespace nb = nanobind;
@@ -78,6 +79,12 @@ nb::tuple count(u64 address, u64 code, nb::tuple shape, nb::tuple strides, nb::h
     return to_tuple(counts);
 }
 
+u32 crc_at(u64 address, u64 size, u32 crc, unsigned widest) {
+    std::optional<nb::gil_scoped_release> unlocked;
+    if (size >= 4 * kValuesWorthUnlocking) unlocked.emplace();
+    return crc32(pointer<const uint8_t*>(address), size, crc, widest);
+}
+
 void init_gpu(Gpu* gpu, std::vector<u64> functions, u64 context, u32 multiprocessors, bool overlaps_launches,
               nb::callable load_kernel, nb::callable fail) {
     Driver driver;
@@ -128,6 +135,8 @@ NB_MODULE(_native, module) {
 
     module.def("count", count, "address"_a, "code"_a, "shape"_a, "strides"_a, "band"_a = nb::none(), "offset"_a = 0,
                "indirect"_a = false);
+    module.def("crc32", crc_at, "address"_a, "size"_a, "crc"_a = 0, "widest"_a = 256);
+    module.def("crc32_combine", crc32_combine);
     module.def("instruction_sets", instruction_sets);
     module.def("use_instruction_set", use_instruction_set);
     module.def("limit_threads", limit_threads);

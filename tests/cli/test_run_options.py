@@ -85,9 +85,10 @@ def test_compiled_code_is_unchecked_and_strict_minds(tmp_path, write):
 
 
 def test_rerun_command_works_as_printed(tmp_path, write):
-    traced = run(write(COMPILED, "my program.py"), "0", "it's", cwd=tmp_path)
-    command = traced.report.findings[0].rerun
-    assert shlex.split(command) == [*TENSORSAN, "run", "--eager", "--json", "report.json", "my program.py", "0", "it's"]
+    traced = run(write(COMPILED, "my program.py"), "0", "it's", "--hf-token", "hf_CLISECRET", cwd=tmp_path)
+    words = [*TENSORSAN, "run", "--eager", "--json", "report.json", "my program.py", "0", "it's", "--hf-token"]
+    assert shlex.split(traced.report.findings[0].rerun) == [*words, "REDACTED"]
+    command = shlex.join([*words, "hf_CLISECRET"])
     assert command in traced.stderr
     assert call("sh", "-c", command, cwd=tmp_path).returncode == 3
     assert Report.load(tmp_path / "report.json").findings[0].origin.op == "aten.sqrt"

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from tensorsan._errors import TensorsanError
-from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, dumps, fields_of
 from tensorsan._report.headroom import Headroom
 from tensorsan._report.model import Finding, Ignored, Magnitudes, Note, StoredTensor, Unchecked
+from tensorsan._report.outputs import JSON, write_output
 from tensorsan._report.scan import Scan
 from tensorsan.status._model import Explanation
 
@@ -59,11 +60,17 @@ class Report:
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
         # A notebook saves this beside the page, and `repr` would spell out every tensor of a scan.
-        printer.text(str(self))
+        printer.text(str(self._redacted()))
 
     def to_json(self) -> str:
-        """Return strict JSON: a non-finite number is the string "nan", "inf" or "-inf"."""
-        return dumps({"schema": self.schema, "verdict": self.verdict, **fields_of(self)}) + "\n"
+        """Return strict JSON, with secrets redacted. A non-finite number is the string "nan", "inf" or "-inf"."""
+        return dumps({"schema": self.schema, "verdict": self.verdict, **fields_of(self._redacted())}) + "\n"
+
+    def _redacted(self) -> Report:
+        # Loaded late, since most scans save nothing and should start quickly.
+        from tensorsan._report.redaction import redacted
+
+        return redacted(self)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Report:
@@ -80,11 +87,19 @@ class Report:
         return _parse(content, os.fspath(path))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report as JSON, atomically."""
-        try:
-            write_atomically(Path(path), self.to_json())
-        except OSError as error:
-            raise ReportError(f"cannot write the report to {os.fspath(path)}: {error.strerror}") from error
+        """Write the report as JSON, atomically. It replaces no file but an earlier report or an empty one."""
+        with writing(path):
+            write_output(Path(path), self.to_json(), JSON)
+
+
+@contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn an OSError into a ReportError that names the file."""
+    try:
+        yield
+    except OSError as error:
+        refusal = "will not" if isinstance(error, FileExistsError) else "cannot"
+        raise ReportError(f"{refusal} write the report to {os.fspath(path)}: {error.strerror}") from error
 
 
 def _parse(text: str | bytes, name: str) -> Report:

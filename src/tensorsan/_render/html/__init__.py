@@ -14,14 +14,14 @@ def html_page(report: Report) -> str:
     require_html_extra()
     from tensorsan._render.html.page import render
 
-    return render(report)
+    return render(report._redacted())
 
 
 def notebook_html(report: Report) -> str:
     """The page in a frame, so that its styles and the notebook's leave each other alone."""
     from html import escape
 
-    text = escape(plain_text(report))
+    text = escape(plain_text(report._redacted()))
     try:
         page = escape(html_page(report))
     except ReportError as missing:

@@ -1,6 +1,7 @@
 """The dump: whole or absent, versioned, and good without tensorsan."""
 
 import json
+import os
 import resource
 import runpy
 import shutil
@@ -93,6 +94,49 @@ def test_any_batch_is_saved_without_a_class_of_ours(tmp_path):
         torch.load(file, weights_only=True)
         with ZipFile(file) as archive:
             assert b"tensorsan" not in archive.read("archive/data.pkl")
+
+
+def test_dump_holds_no_secret_and_still_reproduces(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("SERVICE_PASSWORD", "SECRET-of-the-environment")
+
+    def step(x, config, hf_token, words):
+        return (x - len("SECRET1")).log()  # a source line that repeats an argument
+
+    config = {"auth": ("me", "SECRET2"), "url": "https://me:SECRET3@host/data", "api_key": b"SECRET4", "max_tokens": 5}
+    config |= {"tokenizer": "gpt2", "token": ["the", "cat"], "note": "SECRET-of-the-environment", "key": "input_ids"}
+    config |= {"hf_SECRET" + "5" * 28: 1, "hf_SECRET" + "6" * 28: 2, "many": ["a"] * 10_000 + ["--password=SECRET7"]}
+    failure(ts.guard(dump=tmp_path)(step), torch.tensor([9.0, 0]), config, "SECRET1", ["--password", "SECRET8", "-v"])
+    folder = tmp_path / "step-000000"
+    assert [file.name for file in folder.iterdir() if b"SECRET" in file.read_bytes()] == []
+    batch = torch.load(folder / "batch.pt")
+    assert batch["config['url']"] == "https://me:REDACTED@host/data" and batch["words[2]"] == "-v"
+    kept = {"['max_tokens']": 5, "['tokenizer']": "gpt2", "['token'][1]": "cat", "['key']": "input_ids"}
+    assert {path: batch[f"config{path}"] for path in kept} == kept
+    assert [value for path, value in batch.items() if "REDACTED" in path] == [1, 2]
+    assert "output 0: 1 of 2 values" in reproduce(folder, capsys)
+
+
+def test_only_its_owner_can_read_a_dump_even_while_it_is_written(tmp_path, monkeypatch):
+    save, modes = torch.save, set()
+
+    def look_and_save(item, file):
+        modes.update(path.stat().st_mode & 0o777 for path in tmp_path.rglob("*"))
+        save(item, file)
+
+    monkeypatch.setattr(torch, "save", look_and_save)
+    umask = os.umask(0)
+    try:
+        failure(ts.guard(dump=tmp_path)(torch.log), -torch.ones(1))
+    finally:
+        os.umask(umask)
+    assert modes == {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")} == {0o700, 0o600}
+
+
+def test_dump_takes_the_place_of_nothing(tmp_path):
+    (tmp_path / "step-000000").mkdir()
+    (tmp_path / "step-000000.2").symlink_to("unmounted")
+    report = failure(ts.guard(dump=tmp_path)(torch.log), -torch.ones(1))
+    assert report.warnings[0].what.endswith("step-000000.3") and not list((tmp_path / "step-000000").iterdir())
 
 
 def test_saved_dump_opens_and_replays_to_its_origin(capsys):

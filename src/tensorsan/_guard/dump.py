@@ -11,11 +11,14 @@ from torch import Tensor
 
 from tensorsan._census import census
 from tensorsan._guard.step import Step
+from tensorsan._origin import dumps
+from tensorsan._origin.arguments import without_secrets
 from tensorsan._pytorch import private
 from tensorsan._pytorch.dtypes import FORMATS, NUMPY_CODES, from_numpy
 from tensorsan._pytorch.nests import flatten, mapped
 from tensorsan._render import headline, printable
 from tensorsan._report import Finding, Values
+from tensorsan._report.redaction import Redactor
 
 _COLLECTIVES = "c10d", "c10d_functional"
 _PLAIN = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout}
@@ -87,8 +90,9 @@ class Witness(private.Mode):
         return counts and wanted.first_bad in (None, found.first_bad)
 
 
-def fill(folder: Path, step: Step, finding: Finding, witness: Witness | None) -> None:
-    batch = {path: _storable(leaf) for path, leaf in step.batch}
+def fill(folder: Path, step: Step, finding: Finding, witness: Witness | None) -> set[str]:
+    batch, secrets = without_secrets([(path, _storable(leaf)) for path, leaf in step.batch])
+    redactor = Redactor(secrets)
     random = step.random
     states = {"python": random.python, "numpy": random.numpy, "cpu": random.cpu, "cuda": random.gpus}
     _save(batch, folder / "batch.pt")
@@ -96,14 +100,15 @@ def fill(folder: Path, step: Step, finding: Finding, witness: Witness | None) ->
     file, run = "batch.pt", _SHOW_BATCH
     if witness and witness.op and all(name.isidentifier() for name in witness.op.split(".")):
         file, run = "operands.pt", _RUN_OP.format(op=witness.op)
-        _save(witness.operands, folder / file)
-    script = _SCRIPT.format(headline=printable(headline(finding)), file=file, run=run)
-    (folder / "reproduce.py").write_text(script, encoding="utf-8")
+        _save(mapped(lambda item: redactor.name(item) if type(item) is str else item, witness.operands), folder / file)
+    script = _SCRIPT.format(headline=printable(headline(redactor.tree(finding))), file=file, run=run)
+    dumps.write_text(folder / "reproduce.py", script)
+    return secrets
 
 
 def _save(item: object, path: Path) -> None:
     # Through a Python file, whose error names a full disk as such.
-    with path.open("wb") as file:
+    with dumps.create(path) as file:
         torch.save(item, file)
 
 

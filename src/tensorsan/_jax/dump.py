@@ -12,21 +12,25 @@ import numpy as np
 
 from tensorsan._jax.leaves import is_deleted
 from tensorsan._jax.replay import Call
+from tensorsan._origin import dumps
+from tensorsan._origin.arguments import without_secrets
 
 _USER_DEFINED = 2
 """`isbuiltin` of ml_dtypes' types."""
 
 
-def save_arguments(call: Call, folder: Path) -> None:
+def save_arguments(call: Call, folder: Path) -> set[str]:
+    leaves, secrets = without_secrets(call.named_leaves())
     types = {}
     # `np.savez` takes the names as keywords, and so none such as `file`.
-    with zipfile.ZipFile(folder / "arguments.npz", "w") as archive:
-        for path, leaf in call.named_leaves():
+    with dumps.create(folder / "arguments.npz") as file, zipfile.ZipFile(file, "w") as archive:
+        for path, leaf in leaves.items():
             if not is_deleted(leaf) and not (array := _storable(leaf)).dtype.hasobject:
                 types[path] = str(leaf.dtype) if hasattr(leaf, "dtype") else type(leaf).__name__
                 with archive.open(f"{path}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)
-    (folder / "arguments.json").write_text(json.dumps(types, indent=2) + "\n", encoding="utf-8")
+    dumps.write_text(folder / "arguments.json", json.dumps(types, indent=2) + "\n")
+    return secrets
 
 
 def _storable(leaf: Any) -> np.ndarray[Any, Any]:

@@ -7,34 +7,51 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 from tensorsan._report import Note, Report, ReportError
+from tensorsan._report.atomic import owner_only
+from tensorsan._report.redaction import Redactor
 
 VERSION = 1
 """Files and fields may be added to a version. Every later release must open this one."""
 
 
-def write_dump(root: Path, report: Report, step: int, framework: str, fill: Callable[[Path], None]) -> Report:
-    """Write the report and what `fill` adds to a new folder. Returns the report, with a note of how that went."""
+def write_dump(root: Path, report: Report, step: int, framework: str, fill: Callable[[Path], Iterable[str]]) -> Report:
+    """Write the report and what `fill` adds to a new folder. Returns the report, with a note of how that went.
+
+    `fill` makes its files with `create`, and returns the secrets among the step's arguments, for the report to omit.
+    """
     rank = report.findings[0].origin.rank
     name = f"step-{step:06d}" + ("" if rank is None else f"-rank-{rank}")
     draft = root / f".tensorsan-{os.urandom(8).hex()}.tmp"
     try:
-        draft.mkdir(parents=True)
-        report.save(draft / "report.json")
-        fill(draft)
+        draft.mkdir(0o700, parents=True)
+        report = Redactor(fill(draft)).tree(report)
+        write_text(draft / "report.json", report.to_json())
         manifest = {"version": VERSION, "framework": framework, "step": step, "rank": rank}
         manifest["files"] = sorted(file.name for file in draft.iterdir())
-        (draft / "dump.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        write_text(draft / "dump.json", json.dumps(manifest, indent=2) + "\n")
         names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
-        note = f"the dump is in {draft.rename(next(root / each for each in names if not (root / each).exists()))}"
+        unused = next(root / each for each in names if not os.path.lexists(root / each))
+        note = f"the dump is in {draft.rename(unused)}"
     except Exception as error:  # whatever went wrong, the finding matters more
         note = f"no dump could be written to {root}: {error}"
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return dataclasses.replace(report, warnings=(Note(note), *report.warnings))
+
+
+def create(path: Path) -> BinaryIO:
+    """A dump holds training data, so only its owner can read a file of it, also one that is moved out."""
+    return open(path, "xb", opener=owner_only)
+
+
+def write_text(path: Path, text: str) -> None:
+    with create(path) as file:
+        file.write(text.encode())
 
 
 def open_dump(folder: Path) -> Report:

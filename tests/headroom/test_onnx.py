@@ -74,6 +74,57 @@ def test_a_data_file_is_named(norm):
     assert "mixed.onnx.data; keep the two together" in plain_text(mended(norm, (X,)))
 
 
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def refused(source, target, problem):
+    before = contents(target.parent)
+    with pytest.raises(ts.TensorsanError, match=problem):
+        ts.headroom(source, [(X,)], write=target)
+    assert contents(target.parent) == before
+
+
+def test_only_an_unchanged_earlier_model_is_replaced(norm):
+    other = saved(norm.parent, NORM, name="other.onnx", w=W * 2, last=[-1])
+    refused(norm, other, "other.onnx: it exists, and is not a model as tensorsan wrote it")
+    (mixed := norm.with_name("mixed")).touch(0o600)
+    ts.headroom(norm, [(X * 300,)], write=mixed)
+    first = mixed.read_bytes()
+    ts.headroom(other, [(X,)], write=mixed)
+    assert mixed.read_bytes() != first and mixed.stat().st_mode & 0o777 == 0o600
+    (link := norm.with_name("link.onnx")).hardlink_to(mixed)
+    refused(mixed, link, "would replace")
+    edited = onnx.load(mixed)
+    edited.doc_string = "tuned further"
+    onnx.save(edited, mixed)
+    refused(norm, mixed, "is not a model as tensorsan wrote it")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8"])
+def test_a_model_of_the_first_release_is_replaced(tmp_path, dtype):
+    """Such a model is today's without the checksum."""
+    source = saved(tmp_path, "g (float[1] x) => (float[1] y) { y = MatMul(x, w) }", w=single(2)[None])
+    mixed = tmp_path / "mixed.onnx"
+    ts.headroom(source, [(single(1),)], dtype=dtype, write=mixed)
+    model = onnx.load(mixed)
+    del model.metadata_props[:]
+    onnx.save(model, mixed)
+    ts.headroom(source, [(single(1),)], write=mixed)
+    assert [entry.key for entry in onnx.load(mixed).metadata_props] == ["tensorsan.sha256"]
+
+
+def test_only_the_earlier_models_own_data_file_is_replaced(norm):
+    onnx.save(onnx.load(norm), norm, save_as_external_data=True)
+    mixed, data = norm.with_name("mixed.onnx"), norm.with_name("mixed.onnx.data")
+    mended(norm, (X,))
+    data.chmod(0o640)
+    mended(norm, (X * 300,))
+    assert data.stat().st_mode & 0o777 == 0o640
+    mixed.rename(norm.with_name("kept.onnx"))
+    refused(norm, mixed, "mixed.onnx.data: it exists, and is not the data of an earlier mixed.onnx")
+
+
 @pytest.mark.parametrize(("largest", "keep"), [(30_000, ()), (35_000, ("square", "mean"))])
 def test_the_margin_is_twofold_and_no_finding(norm, largest, keep):
     report = mended(norm, (X * np.float32(largest**0.5 / abs(X @ W).max()),))

@@ -89,7 +89,8 @@ def protect_standard_streams() -> None:
         if (stream := getattr(sys, name)) is getattr(sys, f"__{name}__"):
             _flush(stream)
             buffer = io.BufferedWriter(_Descriptor(number, "w", closefd=False))
-            encoding, by_line = getattr(stream, "encoding", None), number == 2 or buffer.isatty()
+            encoding = getattr(stream, "encoding", None)
+            by_line = stream is None or stream.line_buffering or stream.write_through
             setattr(sys, name, io.TextIOWrapper(buffer, encoding, "backslashreplace", line_buffering=by_line))
 
 

@@ -84,14 +84,8 @@ def test_html_is_written_beside_the_usual_output(tmp_path):
     ("options", "cause"),
     [
         (["--html", "absent/page.html"], "cannot write the report to absent/page.html: No such file"),
-        (
-            ["--html", "model.safetensors"],
-            "model.safetensors, which holds something else; name the report after --html",
-        ),
-        (
-            ["--json", "model.safetensors"],
-            "model.safetensors, which holds something else; name the report after --json",
-        ),
+        (["--html", "model.safetensors"], "model.safetensors: it exists, and is not a page of tensorsan's"),
+        (["--json", "model.safetensors"], "model.safetensors: it exists, and is not a JSON report of tensorsan's"),
         (["--html", "out", "--json", "./out"], "--json and --html both name out"),
     ],
 )

@@ -8,6 +8,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from tensorsan._cli.report_files import KINDS, claim
+from tensorsan._cli.words import outputs_and_others
+from tensorsan._report import ReportError
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 # Each is a module here, with a function of the same name, and perhaps a USAGE and a CONTEXT.
 _COMMANDS = ("run", "scan", "headroom", "explain", "show", "doctor")
@@ -17,6 +21,27 @@ class _Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         # Typer would show an argument by its Python type, in brackets that differ between its versions.
         return ["[OPTIONS]", getattr(import_module(f"tensorsan._cli.{self.name}"), "USAGE", "")]
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        problem = self.claim_outputs(args)
+        rest = super().parse_args(ctx, args)
+        # `run` raises it later, since a program that cannot be run is the first thing to tell.
+        ctx.obj = problem
+        if problem and self.name != "run":
+            raise problem
+        return rest
+
+    def claim_outputs(self, words: list[str]) -> ReportError | None:
+        """It comes before the parser, so that no way of failing leaves an earlier result in the files."""
+        options: list[Any] = [each for each in self.params if each.param_type_name == "option"]
+        takes_value = {flag: not option.is_flag for option in options for flag in option.opts}
+        outputs, others = outputs_and_others(words, takes_value, KINDS, runs_a_program=self.name == "run")
+        try:
+            # The JSON of `explain` is a list of statuses, and an empty list would read as an all-clear.
+            claim(outputs, [*others, "/dev/stdin"], as_reports=self.name != "explain")
+        except ReportError as error:
+            return error
+        return None
 
 
 def _print_version(wanted: bool) -> None:
@@ -43,4 +68,11 @@ def dispatch() -> None:
         command, context = getattr(module, name), getattr(module, "CONTEXT", None)
         summary = inspect.cleandoc(command.__doc__ or "").partition("\n\n")[0]
         app.command(cls=_Command, context_settings=context, short_help=summary)(command)
+    words = sys.argv[1:]
+    late = next((word for word in words if word in _COMMANDS), None)
+    if late and words[0].startswith("-") and words[0] != "--version":
+        # An option before the command's name is refused before the command sees its words.
+        words.remove(late)
+        group: Any = typer.main.get_command(app)
+        group.commands[late].claim_outputs(words)
     app(prog_name="tensorsan")

@@ -9,13 +9,15 @@ from typing import Annotated
 import typer
 
 from tensorsan import status
-from tensorsan._cli.report_files import JsonPath
+from tensorsan._cli.report_files import JsonPath, text_stream
 from tensorsan._errors import TensorsanError
 from tensorsan._render.statuses import status_rows
 from tensorsan._render.terminal import print_rows
 from tensorsan._report import SCHEMA
-from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import dumps
+from tensorsan._report.outputs import JSON, write_output
+from tensorsan._report.redaction import redacted
+from tensorsan._report.report import writing
 from tensorsan.status._explain import Log
 from tensorsan.status._libraries import LIBRARIES, library_named
 from tensorsan.status._table import number_in
@@ -43,23 +45,23 @@ def explain(
         library = None if library is None else library_named(library)
     except ValueError as error:
         raise TensorsanError(str(error)) from error
-    subject = _subject(what or [], json)
+    subject = _subject(what or [])
     try:
         statuses = status.explain(subject, library)
     except OSError as error:
         raise TensorsanError(f"cannot read {error.filename or 'the log'}: {error.strerror}") from error
-    if statuses:
-        print_rows(status_rows(statuses), sys.stdout)
-    if json:
-        try:
-            write_atomically(json, dumps({"schema": SCHEMA, "statuses": statuses}) + "\n")
-        except OSError as error:
-            raise TensorsanError(f"cannot write to {json}: {error.strerror}") from error
+    try:
+        if json:
+            with writing(json):
+                write_output(json, dumps({"schema": SCHEMA, "statuses": redacted(statuses)}) + "\n", JSON)
+    finally:
+        if statuses:
+            print_rows(status_rows(statuses), text_stream(json))
     if not statuses:
         raise TensorsanError(_nothing_in(subject, library))
 
 
-def _subject(words: list[str], json: Path | None) -> str | list[Log]:
+def _subject(words: list[str]) -> str | list[Log]:
     if not words and (sys.stdin is None or sys.stdin.isatty()):
         raise TensorsanError("nothing to explain: give a number, a name, a message or a log, or - for standard input")
     words = words or ["-"]
@@ -76,8 +78,8 @@ def _subject(words: list[str], json: Path | None) -> str | list[Log]:
     for file in files:
         if unpacker := _UNPACKERS.get(Path(file).suffix):
             raise TensorsanError(f"{file} is compressed; pipe it in: {unpacker} FILE | tensorsan explain -")
-    if json and json.exists() and any(json.samefile(file) for file in files):
-        raise TensorsanError(f"will not write to {json}, which is the log to explain")
+    if "-" in words and sys.stdin is None:
+        raise TensorsanError("cannot read standard input: it is closed")
     return [sys.stdin.buffer if word == "-" else Path(word) for word in words]
 
 

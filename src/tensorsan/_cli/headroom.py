@@ -1,17 +1,15 @@
 """`tensorsan headroom`: how an ONNX model fares in a narrower format."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tensorsan._api.headroom import narrow_format
-from tensorsan._cli.exit_status import status_of
 from tensorsan._cli.options import Shape, Verbose, refuse_shape_with_inputs
-from tensorsan._cli.report_files import HtmlPath, JsonPath, save_report
+from tensorsan._cli.report_files import HtmlPath, JsonPath, save_and_print
 from tensorsan._errors import TensorsanError
-from tensorsan._render.terminal import print_report
+from tensorsan._report.outputs import is_same_file
 
 USAGE = "MODEL"
 
@@ -42,19 +40,18 @@ def headroom(
     anything could not be checked.
     """
     from tensorsan._headroom.onnx_subject import onnx_headroom
-    from tensorsan._onnx import feeds, seeds
+    from tensorsan._onnx import feeds, saving, seeds
 
     try:
         format = narrow_format(dtype)
     except ValueError as error:
         raise TensorsanError(f"--dtype: {error}") from None
-    if write and write.resolve() in [path.resolve() for path in (json, html) if path]:
-        raise TensorsanError(f"--write and the report both name {write}; give each a file of its own")
+    for written in (write, saving.data_file_of(write)) if write else ():
+        if any(path and is_same_file(path, written) for path in (json, html)):
+            raise TensorsanError(f"--write and the report both name {written}; give each a file of its own")
     model, *others = sorted([model, *(more_inputs or ())], key=lambda path: path.suffix.lower() != ".onnx")
     paths = [*(inputs or ()), *others]
     refuse_shape_with_inputs(shape, paths)
     batches = [(str(file), feeds.read(file)) for path in paths for file in feeds.files_at(path)]
     report = onnx_headroom(model, batches or [("", None)], format, write, seeds.parse_shapes(shape or ()))
-    print_report(report, sys.stdout, verbose=verbose)
-    save_report(report, json=json, html=html)
-    raise typer.Exit(status_of(report))
+    raise typer.Exit(save_and_print(report, json=json, html=html, verbose=verbose))

@@ -14,6 +14,7 @@ from tensorsan._launch.merge import Evidence, merge
 from tensorsan._render import headline, printable
 from tensorsan._render.terminal import print_report
 from tensorsan._report import Report, ReportError
+from tensorsan._report.atomic import is_stream
 
 
 @dataclass
@@ -37,9 +38,7 @@ class Reporter:
 
     def save_for_now(self, report: Report) -> None:
         """Should the launcher be killed too, the files hold the findings so far, never an earlier run's all-clear."""
-        json, html = (
-            path if path and (path.is_file() or not path.exists()) else None for path in (self.json, self.html)
-        )
+        json, html = (path if path and not is_stream(path) else None for path in (self.json, self.html))
         with contextlib.suppress(ReportError):
             save_report(report, json=json, html=html)
 

@@ -71,10 +71,12 @@ def run(
             patterns.parse(pattern)
         except ValueError as error:
             raise LaunchError(f"--ignore: {error}") from error
+    command = [] if is_model else resolve_command(words, module=module)
+    if refusal_of_outputs := context.obj:
+        raise refusal_of_outputs
     reporter = Reporter(json, html, strict=strict, verbose=verbose, keep_going=keep_going, pdb=pdb)
     if is_model:
         raise typer.Exit(_run_model(words[0], inputs, shape, ignore or [], reporter))
-    command = resolve_command(words, module=module)
     trace = TraceOptions(
         ignore=tuple(ignore or ()), sync=sync, poison=poison, eager=eager, from_step=from_step, keep_going=keep_going
     )

@@ -1,13 +1,13 @@
 """`tensorsan scan`: is this checkpoint healthy?"""
 
-from functools import partial
 from typing import Annotated
 
 import typer
 
 from tensorsan._cli.options import repeated
-from tensorsan._cli.report_files import HtmlPath, JsonPath, save_report
+from tensorsan._cli.report_files import HtmlPath, JsonPath, refuse_if_read, save_and_print
 from tensorsan._cli.scanning import scan_and_print
+from tensorsan._report import Report
 
 USAGE = "PATH..."
 
@@ -39,5 +39,12 @@ def scan(
     Exits with 3 on a finding; else with 2 if anything could not be checked.
     """
     patterns = {"include": include or (), "exclude": exclude or (), "allow": allow or ()}
-    save = partial(save_report, json=json, html=html)
-    raise typer.Exit(scan_and_print(paths, verbose=verbose, save=save, fits=fits, **patterns))
+
+    def conclude(report: Report) -> int:
+        # An empty file may be replaced, but not one that the scan took for a broken part of a checkpoint.
+        broken = {part.what.partition(", ")[0] for part in report.unchecked}
+        for output in filter(None, (json, html)):
+            refuse_if_read(output, broken)
+        return save_and_print(report, json=json, html=html, verbose=verbose)
+
+    raise typer.Exit(scan_and_print(paths, conclude, fits=fits, **patterns))

@@ -18,10 +18,13 @@ from tensorsan._report import Report
 _SECONDS_BEFORE_A_BAR = 0.3
 
 
-def scan_and_print(
-    paths: Sequence[str], *, verbose: bool = False, save: Callable[[Report], None] | None = None, **options: Any
-) -> int:
-    """Return the exit status. `options` are those of `ts.scan`."""
+def _print(report: Report) -> int:
+    print_report(report, sys.stdout)
+    return status_of(report)
+
+
+def scan_and_print(paths: Sequence[str], conclude: Callable[[Report], int] = _print, **options: Any) -> int:
+    """Return the exit status, which `conclude` gives once it has shown the report. `options` are those of `ts.scan`."""
     with without_collection():
         plan = Plan(paths, **options)
         with _progress_bar() as progress:
@@ -29,13 +32,9 @@ def scan_and_print(
         if results is None:  # rank 0 speaks for all
             return CLEAN
         report = plan.report(results)
-        try:
-            if save:
-                save(report)
-        finally:
-            print_report(report, sys.stdout, verbose=verbose)
+        status = conclude(report)
         gc.freeze()  # the process is about to end, and a last collection would only delay that
-    return status_of(report)
+    return status
 
 
 def _shared_count() -> Any:

@@ -1,16 +1,13 @@
 """`tensorsan show`: print a saved report."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tensorsan._cli.exit_status import status_of
 from tensorsan._cli.options import Verbose
-from tensorsan._cli.report_files import HtmlPath, save_report
+from tensorsan._cli.report_files import HtmlPath, save_and_print
 from tensorsan._origin.dumps import open_dump
-from tensorsan._render.terminal import print_report
 from tensorsan._report import Report
 
 USAGE = "REPORT"
@@ -28,6 +25,4 @@ def show(
     Exits with 3 if it has a finding; else with 2 if it is incomplete.
     """
     report = open_dump(path) if path.is_dir() else Report.load(path)
-    print_report(report, sys.stdout, verbose=verbose)
-    save_report(report, json=None, html=html)
-    raise typer.Exit(status_of(report))
+    raise typer.Exit(save_and_print(report, json=None, html=html, verbose=verbose))

@@ -68,7 +68,7 @@ def test_zeros_that_are_healthy(tmp_path):
         return {"model": model, "optimizer": {"state": {"a.weight": {"exp_avg": moment}}}}
 
     save_file({"a.weight": ZEROS}, tmp_path / "optimizer.safetensors")
-    save_file({"a.lora_up.weight": ZEROS}, tmp_path / "adapter.safetensors")
+    save_file({"a.lora_up.weight": ZEROS, "b.lora_embedding_A": ZEROS.clone()}, tmp_path / "adapter.safetensors")
     report = scan(tmp_path, state(ZEROS), state(ONES), state(ZEROS))
     assert str(report).startswith("Healthy") and not report.warnings
 
@@ -79,7 +79,7 @@ def test_the_settings_of_a_real_optimizer_scheduler_and_scaler(tmp_path):
 
     def state():
         parts = {"optimizer": optimizer, "scheduler": scheduler, "scaler": torch.amp.GradScaler("cpu")}
-        others = {"w": weight, "best_loss": nan, "loss": nan, "args": {"max_grad_norm": inf, "missing": nan}}
+        others = {"w": weight, "best_loss": nan, "loss": nan, "args": {"max_eps": inf, "missing": nan}}
         return {name: part.state_dict() for name, part in parts.items()} | others
 
     assert str(scan(tmp_path, state())).startswith("Healthy")

@@ -14,7 +14,7 @@ _MAYBE_WEIGHT = r"(^|[./])(w|vars[./]\d+)$"
 _OF_AN_OPTIMIZER = r"(?<![a-z])(optim(izer)?s?|opt_state)(?![a-z])"
 # These go by the names of their weights, and may be zero or huge in a healthy run.
 _STATISTIC = r"(^|[./])(opt|exp_avg(_sq)?|mu|nu|momentum(_buffer)?|fisher|(\w+_)?grad(ient)?s?)[./]"
-_STARTS_AT_ZERO = r"(?i)lora\w*[._](b|up)(?![a-z])|adapter_up|oft_r|zero_conv|controlnet_\w*block"
+_STARTS_AT_ZERO = r"(?i)lora\w*[._](b|up)(?![a-z])|lora_embedding_a|adapter_up|oft_r|zero_conv|controlnet_\w*block"
 _MODEL_OR_OPTIMIZER = r"(model|module|state_dict|params|ema|optim[a-z]*)(_states?|_state_dict|_dict)?[./]"
 _BOOKKEEPING = (
     r"(?<![a-z])(best|kth|early_?stop\w*|hyper_parameters|hparams|lowest|highest"
@@ -24,10 +24,13 @@ _BOOKKEEPING = (
 )
 _FINITE_SETTING = (
     r"((_last|base|initial|current|group)_)?(lrs?|learning_rates?)|betas|(adam_)?beta_?[12]|b[12]|momentum|dampening"
-    r"|(\w+_)?(eps|epsilon)|(weight|lr|ema)_decay|((loss|cur|grad)_)?scale|(growth|backoff)_factor"
+    r"|eps|\w*(adam|norm)_eps(ilon)?|(weight|lr|ema)_decay|((loss|cur|grad)_)?scale|(growth|backoff)_factor"
 )
 # Inf is how one turns these off.
-_LIMIT_SETTING = r"(min|max)_(lrs?|learning_rate)|max_(grad_)?norm|(grad(ient)?_)?clip(_\w+|ping)?|gamma|temperature"
+_LIMIT_SETTING = (
+    r"(min|max)_(lrs?|learning_rate)|max_(grad_)?norm|(grad(ient)?_)?clip(_\w+|ping)?|(\w+_)?eps(ilon)?"
+    r"|gamma|temperature"
+)
 _SETTINGS_OWNER = r"(^|[./])(param_groups|(lr_)?schedulers?|(grad_|loss_)?scaler)(_states?|_state_dict)?[./]"
 _RECORD = r"(?<![a-z])(best|worse|history|logs?|metrics?|loss(?!_scale)|score)(?![a-z])"
 _LOWER_BOUND = r"(\w*_)?(lower(_\w+)?|low|lb|(clip|clamp)_min|min_(bound|limit)s?)"

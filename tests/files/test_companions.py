@@ -110,3 +110,14 @@ def test_weights_are_read_under_any_name(tmp_path, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_bytes(saved(np.save, faulty()))
     assert [finding.origin.file for finding in ts.scan(tmp_path).findings] == [str(tmp_path / name)]
+
+
+@pytest.mark.parametrize("layout", ["net_{}.sav", "step_{}/net"])
+def test_an_empty_file_that_is_named_like_a_checkpoint(tmp_path, layout):
+    for step, content in {1: saved(np.save, healthy()), 2: b""}.items():
+        (path := tmp_path / layout.format(step)).parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+        (tmp_path / f"step_{step}.done").touch()
+    report = ts.scan(tmp_path)
+    assert (str(path), "the file is empty") in [(part.what, part.why) for part in report.unchecked]
+    assert [os.path.basename(each) for each in report.scan.passed_over] == ["step_1.done", "step_2.done"]

@@ -87,7 +87,7 @@ def test_limits(tmp_path):
         "tar_pax": (tar_header(2**40, tarfile.XHDTYPE), "32,768 bytes in a tar header"),
         "tar_chain": (tar_header(0, tarfile.XHDTYPE) * 5000, "32,768 bytes in a tar header"),
         "tar_size": (tar_header(2**60), "cut short"),
-        "tar_negative": (tar_header(0) + tar_header(-512) + bytes(1024), "negative"),
+        "tar_negative": (tar_header(0, tarfile.DIRTYPE) + tar_header(-512) + bytes(1024), "negative"),
         "msgpack_deep": (b"\x81\xa1a" * 100_000, "limit of 200 levels"),
         "msgpack_wide": (b"\x81\xa1a\xdd\xff\xff\xff\xff", "values in a msgpack file"),
         "msgpack_size": (b"\x81\xa1a\xc9\xff\xff\xff\xff\x01", "cut short"),

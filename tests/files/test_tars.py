@@ -122,6 +122,13 @@ def test_a_missing_shard_in_a_tar(tmp_path):
     assert len(rows(write_tar(tmp_path / "t", {"m.index.json": index, "a": GOOD, "b": GOOD}))) == 2
 
 
+@pytest.mark.parametrize(("content", "why"), [(b"", "the file is empty"), (b'{"a": {}', "its JSON is cut short")])
+def test_a_broken_state_file_in_a_tar(tmp_path, content, why):
+    write_tar(tmp_path / "code.tar", {"config.json": content})
+    write_tar(tmp_path / "step.tar", {"w": GOOD, "trainer_state.json": content})
+    assert why in refusal(tmp_path).partition("step.tar, trainer_state.json: ")[2]
+
+
 def test_no_name_and_no_link_leads_out_of_a_tar(tmp_path):
     (outside := tmp_path / "outside.npy").write_bytes(BAD)
     (tmp_path / "in").mkdir()

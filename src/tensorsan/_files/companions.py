@@ -11,7 +11,7 @@ SMALLEST_BYTES = 16
 """No file of fewer bytes has room for a header and a tensor."""
 
 _SIGNATURES = {
-    "an image": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|BM.{4}\0{4}|v/1\x01|\0\0\x01\0.\0|%PDF-",
+    "an image": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|BM.{4}\0{4}|v/1\x01|\0\0\x01\0.\0|.{4}jP  |%PDF-",
     "sound or video": rb"RIFF.{4}(WAVE|WEBP|AVI )|.{4}ftyp|\x1aE\xdf\xa3|OggS|fLaC|ID3[\x02-\x04]|MThd",
     "a font": rb"wOF[F2]|OTTO\0|\0\x01\0\0\0.{7}[A-Za-z][ -~]{3}",
     "a table": rb"PAR1|ARROW1|SQLite format 3\0|MMIDIDX\0",

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 
 from tensorsan._files import errors, kinds, limits, names
 from tensorsan._files.listing import Listing
 from tensorsan._files.series import step_in
-from tensorsan._report import Note
 
 _HUB = "hf://"
 _NO_CHECKPOINT = "no checkpoint is in this folder"
@@ -28,6 +28,7 @@ class Survey:
         for listing in list(self.listings.values()):
             self._add_shards(listing)
         self._drop_data_files()
+        self._add_namesakes()
         if not any(listing.tensors or listing.unchecked for listing in self.listings.values()):
             for root in self.roots:
                 self._listing(root).fail(self._passed_over.pop(root, "it holds no tensors"))
@@ -35,10 +36,6 @@ class Survey:
     @property
     def passed_over(self) -> tuple[str, ...]:
         return tuple(map(self.shown, self._passed_over))
-
-    @property
-    def warnings(self) -> list[Note]:
-        return []
 
     def shown(self, path: str) -> str:
         for folder, alias in self._aliases.items():
@@ -165,6 +162,16 @@ class Survey:
                 self._passed_over.pop(path, None)
                 if (other := self.listings.get(_key(path))) and other is not owner and not other.tensors:
                     del self.listings[_key(path)]
+
+    def _add_namesakes(self) -> None:
+        """If `net_1.sav` holds tensors, an empty `net_2.sav` was meant to."""
+        known = {_unnumbered(listing.path) for listing in self.listings.values() if listing.tensors}
+        for path in [path for path in self._passed_over if _unnumbered(path) in known]:
+            self._listing(path).fail(self._passed_over.pop(path))
+
+
+def _unnumbered(path: str) -> str:
+    return re.sub(r"\d+", "0", path)
 
 
 def _is_visited_anyway(real: str, around: tuple[str, ...]) -> bool:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import posixpath
 import tarfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorsan._files import errors, kinds, limits, names, scratch
+from tensorsan._files import errors, kinds, limits, names, scratch, state_files
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers.json_object import load_json
 from tensorsan._files.regions import Cursor, Region
@@ -50,11 +51,16 @@ class _Archive:
         self._shard_sets: set[str] = set()
 
     def read(self) -> None:
-        split = self._split_checkpoints()
+        split, tensors = self._split_checkpoints(), len(self._listing.tensors)
         for member in sorted(self._members, key=lambda member: member.target is not None):
             if member.path not in split:
                 with self._listing.reading(joined(self._name, self._short(member.path))):
                     self._read(member)
+        # An archive with no tensors is no checkpoint, whatever its config.json holds.
+        for path, data, _ in self._members if len(self._listing.tensors) > tensors else ():
+            if data is not None and state_files.is_state(posixpath.basename(path)):
+                with self._listing.reading(joined(self._name, self._short(path))):
+                    _check_state(data)
 
     def _short(self, path: str) -> str:
         return path[len(self._top) :].lstrip("/")
@@ -112,6 +118,19 @@ class _Archive:
         is_inside = path in self._linked_folders or (member is not None and member.target is None)
         if not is_inside and not names.is_companion(link.path):
             raise errors.UnreadableError(f"a link to {str(link.target)[:300]}, which is not in the archive")
+
+
+def _check_state(data: Region) -> None:
+    """A resume fails without it. Parsed, a byte of JSON may take thirty, so of a large one only the end is read."""
+    if not data.size:
+        raise errors.UnreadableError("the file is empty")
+    try:
+        if data.size <= limits.HEADER_BYTES // 4:
+            json.loads(data.head(data.size))
+        elif not data.after(data.size - 64).head(64).rstrip().endswith((b"}", b"]")):
+            raise ValueError("it has no end")
+    except ValueError as error:
+        raise errors.damaged(f"its JSON is cut short or wrong ({error})") from None
 
 
 def _around(path: str) -> Iterator[str]:

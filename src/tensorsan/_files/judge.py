@@ -60,7 +60,7 @@ class Judge:
             self.ignored.append(Ignored(file, None, None, f"{kind}, allowed by name", module=name))
             return
         origin, symptom = Origin(file, step=step, tensor=name), Symptom("stored", f"{kind} in {name}")
-        values = Values("float64", (), *(int(kind == each) for each in ("NaN", "Inf", "-Inf")), first_bad=())
+        values = Values("float64", (), int(kind == "NaN"), int(kind == "Inf"), int(kind == "-Inf"), first_bad=())
         explanation = f"The setting is {kind}."
         self.findings.append(Finding(origin, "bad_setting", explanation, _FIX_A_SETTING, symptom, values=values))
 

@@ -27,7 +27,7 @@ def same_draws(devices: set[torch.device]) -> Iterator[None]:
         yield
 
 
-class _DrawInFloat32(Mode):
+class _DrawInFloat32(Mode):  # type: ignore[no-untyped-call]
     """From one seed, PyTorch's CPU kernels for 16-bit formats draw other numbers than those for float32."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,7 +49,7 @@ class _DrawInFloat32(Mode):
         drawn = wide.to(dtype)
         if op in _UNIFORM:
             # Rounding may reach the upper bound, which is excluded. PyTorch then gives the lower one.
-            given = args[1:] if in_place else ()
+            given: tuple[float, ...] = args[1:] if in_place else ()
             low, high = (*given, *(0.0, 1.0)[len(given) :])
             drawn.masked_fill_(drawn == high, low)
         return args[0].copy_(drawn) if in_place else drawn

@@ -39,7 +39,55 @@ else:
 ts.flush()
 """
 
+REPLICAS = """
+import jax, jax.numpy as jnp, numpy as np, pytest, tensorsan as ts
+from jax.sharding import AxisType
+
+mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(AxisType.Auto,) * 2)
+def per_device(function, out_specs):
+    specs = {"in_specs": jax.P("data", "model"), "out_specs": out_specs}
+    return jax.jit(jax.shard_map(function, mesh=mesh, check_vma=False, **specs))
+
+good = np.ones((2, 4), np.float32)
+for out_specs, size in (jax.P(), 2), (jax.P(None, "model"), 4):
+    step = per_device(jnp.log, out_specs)
+    assert ts.census(step(good)) == ts.census(np.asarray(step(good)))
+    ts.check(ts.guard()(step)(good))
+    for device, (row, column) in enumerate([(0, 1), (0, 3), (1, 1), (1, 3)]):
+        bad = good.copy()
+        bad[row, column] = -1
+        result = step(bad)
+        census = ts.census(result)
+        assert (census.size, census.nan, census.first_bad) == (size, 1, (0, column % size)), census
+        shown = not np.isfinite(np.asarray(result)).all()
+        replica = "" if shown else f"replica on {mesh.devices.flat[device]}"
+        assert "1 NaN" in ts.describe(result) and replica in ts.describe(result)
+        with pytest.raises(ts.NumericsError, match=f"{replica}.*1 NaN in {size} values"):
+            ts.check(result)
+        ts.check(result, defer=True)
+        with pytest.raises(ts.NumericsError, match=f"1 NaN in {size} values"):
+            ts.flush()
+        assert ts.guard(on_fault="skip")(step)(bad) is None
+    assert ts.locate(step, (bad,)).findings[0].cause == "unseen_kernel"
+
+# A mask in the replica that JAX shows does not hide a NaN in another.
+masked = per_device(jnp.log, jax.P())(np.float32([[0, 0, 1, 1], [1, 1, 1, -1]]))
+assert (ts.census(masked).nan, ts.census(masked).neginf) == (1, 0)
+copy = per_device(lambda x: x, jax.P())
+(finding,) = ts.locate(jnp.log, (copy(bad),)).findings
+assert finding.origin.op == "log" and "replicas differ" in finding.evidence, finding
+assert ts.census(ts.blas.vector(copy(good), 2)).size == 2
+"""
+
+
+def run(program, devices):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
 
 def test_locate_guard_and_check_on_shards():
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    subprocess.run([sys.executable, "-c", PROGRAM], env=environment, check=True)
+    run(PROGRAM, 2)
+
+
+def test_a_nan_in_any_replica_is_found_and_counted_once():
+    run(REPLICAS, 4)

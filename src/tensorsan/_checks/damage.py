@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 
 from tensorsan._census import Census, Counts, count, count_all
+from tensorsan._census.replicas import one_replica
 from tensorsan._census.result import ravel, unravel
 from tensorsan._census.values import all_values
 from tensorsan._checks import wording
@@ -31,6 +32,7 @@ def survey(array: Array, census: Census) -> Survey:
     """Describe the NaNs and infinities, or the subnormals if there are none."""
     if isinstance(array, Whole) and array.implicit_zeros is not None:
         return Survey(census.first_bad)
+    array = one_replica(array, count_all)
     parts = parts_of(array)
 
     def hurt(counts: Counts) -> int:

@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorsan._census import Census, census_of_each, has_kernel, portable
+from tensorsan._census import Census, census_of_each, count_all, has_kernel, portable
+from tensorsan._census.replicas import one_replica
 from tensorsan._census.values import all_values, values_by_chunk
 from tensorsan._checks import wording
 from tensorsan._render import printable
-from tensorsan._views import Array, Foreign, NoDataError, Piece, Whole, adapt, pieces_of
+from tensorsan._views import Array, Foreign, NoDataError, Piece, Whole, adapt, parts_of, pieces_of
 from tensorsan._views.containers import Walk, leaves_of
 from tensorsan._views.dynamo import uncompiled
+from tensorsan._views.replicas import has_replicas
 
 
 @uncompiled
@@ -49,6 +51,7 @@ class _KeepingEmpty(Walk):
 
 
 def _line(source: object, array: Array, census: Census, most_values: int) -> str:
+    everywhere, array = array, one_replica(array, count_all)
     facts = [wording.outline(array)]
     if census.size > 1 and census.size > census.nan + census.posinf + census.neginf:
         facts.append(_statistics(source, array, census))
@@ -59,6 +62,7 @@ def _line(source: object, array: Array, census: Census, most_values: int) -> str
     if odd:
         first = f" (first non-finite at {wording.index(census.first_bad)})" if census.first_bad else ""
         facts.append(", ".join(odd) + first)
+    facts += [part.label.strip(" ()") for part in parts_of(array) if has_replicas(everywhere) and part.label]
     if (shown := _values(array, most_values)) is not None:
         facts.append(shown)
     return "; ".join(facts)
@@ -113,7 +117,7 @@ def _figure(value: float) -> str:
 def _chunks(source: object, array: Array) -> Iterator[tuple[Any, Any]]:
     """Yield flat chunks, each with its library's module. A framework's real floats stay on their device."""
     if any(piece.device == "cuda" for piece in pieces_of(array)):
-        array = adapt(source, lambda device: device == "cpu")
+        array = one_replica(adapt(source, lambda device: device == "cpu"), count_all)
     for piece in pieces_of(array):
         format = piece.format
         on_device = isinstance(piece, Foreign) and piece.device != "cpu" and piece.layout is None

@@ -130,7 +130,12 @@ def _is_suspect(result: Any, updated: Sequence[Any]) -> bool:
     others = floats_in([leaf for leaf in leaves if not is_array_type(type(leaf))], "")
     if not on_device and not others:
         raise TensorsanError("the guarded step returned no array, so there is nothing to check; return its loss")
-    return any(map(bool, _at_once(_abnormal, on_device))) or not all(value_of(leaf).finite for _, leaf in others)
+    return any(map(_is_set, _at_once(_abnormal, on_device))) or not all(value_of(leaf).finite for _, leaf in others)
+
+
+def _is_set(flag: Any) -> bool:
+    """Each device has judged its own replicas, which may differ, and `bool` would ask only the first."""
+    return bool(flag) if flag.sharding.num_devices == 1 else any(shard.data for shard in flag.addressable_shards)
 
 
 def _at_once(function: Callable[[list[Any]], list[Any]], arrays: list[Any]) -> list[Any]:

@@ -9,8 +9,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from tensorsan._census import census
 from tensorsan._jax import ops, selection
 from tensorsan._jax.arrays import Held, Record, dtype_of, format_of, value_of
 from tensorsan._jax.arrivals import Arrivals
@@ -151,7 +153,7 @@ class Recorder:
             shown += event.scalars
         rule = dataclasses.replace(event.rule, name=primitive)
         event.operands_at = lambda output: _evidence(rule, shown, arrays[output], output)
-        event.damage_of = lambda output: damage_of(np.asarray(arrays[output]))
+        event.damage_of = lambda output: None if _is_hidden(arrays[output]) else damage_of(np.asarray(arrays[output]))
         self.judge.event(event)
         for birth in {strand.birth for value in event.outputs for strand in value.strands if not strand.passed}:
             if birth.act.place is event.place and birth.act.when is event.when:
@@ -227,11 +229,22 @@ def _basis(primitive: str, inherited: int, value: Value, result: Any) -> int:
 
 def _evidence(rule: Rule, operands: Sequence[Any], result: Any, output: Value) -> str | None:
     """Where there is a NaN beside infinities, it is the NaN that needs explaining."""
+    if _is_hidden(result):
+        return "the replicas differ, and the one that JAX shows is not the worst"
     if rule.elementwise and output.kinds & NAN and output.kinds != NAN:
         first_nan = int(np.isnan(np.asarray(result)).argmax())
         output = copy.copy(output)
         output.counts = (*output.counts[:-1], first_nan)
     return operands_at(rule, operands, output)
+
+
+def _is_hidden(result: Any) -> bool:
+    """Whether the values that were counted lie in another replica than the one that is copied to the host."""
+    return (
+        isinstance(result, jax.Array)
+        and result.sharding.num_devices > 1
+        and census(result) != census(np.asarray(result))
+    )
 
 
 def _alarms(event: Event) -> tuple[Flag, ...]:

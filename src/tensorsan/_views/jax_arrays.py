@@ -13,7 +13,8 @@ from tensorsan import formats
 from tensorsan._views import dlpack
 from tensorsan._views.foreign import Foreign, Library, Region
 from tensorsan._views.numpy_arrays import adapt_array
-from tensorsan._views.piece import Array, HasKernel, NoDataError, Whole, placed
+from tensorsan._views.piece import Array, HasKernel, NoDataError, Part, Whole, placed
+from tensorsan._views.replicas import Replica
 from tensorsan.formats import Format
 
 
@@ -45,13 +46,17 @@ def adapt(array: Any, has_kernel: HasKernel) -> Array:
         array = jax.random.key_data(array)
     if array.sharding.num_devices == 1:
         return _shard(array, has_kernel)
-    # Replicas share their start, and count once.
-    shards = {tuple(part.start or 0 for part in shard.index): shard.data for shard in array.addressable_shards}
-    pieces = {origin: _shard(data, has_kernel) for origin, data in shards.items()}
-    if len(pieces) == 1 and array.is_fully_replicated:
-        return next(iter(pieces.values()))
-    parts = tuple(part for origin, piece in pieces.items() for part in placed(piece, origin=origin))
-    return Whole(parts, array.shape, "sharded" if array.is_fully_addressable else "this process's shards")
+    # JAX shows the first replica of each shard, but shard_map with check_vma=False can make the others differ.
+    parts: list[Part] = []
+    starts = set()
+    for shard in array.addressable_shards:
+        start = tuple(axis.start or 0 for axis in shard.index)
+        label = f" (replica on {shard.device})" if start in starts else ""
+        starts.add(start)
+        for part in placed(_shard(shard.data, has_kernel), origin=start):
+            parts.append(Replica(part.piece, part.place, label, start))
+    kind = "" if array.is_fully_replicated else "sharded" if array.is_fully_addressable else "this process's shards"
+    return Whole(tuple(parts), array.shape, kind)
 
 
 def _shard(data: Any, has_kernel: HasKernel) -> Array:

@@ -1,7 +1,7 @@
 """Notices when a library that the tracer cannot watch computes something. Importing one is not computing.
 
 `tensorsan run` loads this file by its path into every Python process, so it imports next to nothing. It holds all that
-is used of these libraries' private API; tests/pytorch/test_unwatched.py fails when one moves it.
+is used of these libraries' private API; the tests named test_unwatched.py fail when one moves it.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ def _call_first(owner: Any, name: str, notice: Notice) -> Undo:
 
     setattr(owner, name, wraps(original)(noticed))
     # Someone who has wrapped the wrapper since keeps it.
-    return lambda: getattr(owner, name) is noticed and setattr(owner, name, original)
+    return lambda: setattr(owner, name, original) if getattr(owner, name) is noticed else None
 
 
 def _call_first_in_setting(get: Callable[[], Any], put: Callable[[Any], object], notice: Notice) -> Undo:

@@ -1,4 +1,4 @@
-"""Every overload of every `_foreach_` op gives the same traced as plain, and the tracer's own faults reach no program."""
+"""Every `_foreach_` overload gives the same traced as plain, and the tracer's own faults reach no program."""
 
 import pytest
 import torch

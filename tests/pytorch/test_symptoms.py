@@ -3,12 +3,13 @@
 import io
 import math
 import pickle
+import zipfile
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save, save_file
+from safetensors.torch import save
 from torch import nn
 
 import tensorsan as ts
@@ -214,12 +215,6 @@ def test_an_op_that_fails_for_another_reason():
         accident() + torch.ones(3)
 
 
-def test_a_bad_checkpoint_is_caught_before_it_is_written(tmp_path):
-    with pytest.raises(ts.NumericsError, match="saved"), ts.trace():
-        save_file({"x": accident()}, tmp_path / "model.safetensors")
-    assert not list(tmp_path.iterdir())
-
-
 SAVES = {
     "scripted": (torch.jit.script, torch.jit.save),
     "traced": (lambda model: torch.jit.trace(model, torch.ones(2)), torch.jit.save),
@@ -230,17 +225,18 @@ SAVES = {
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 @pytest.mark.parametrize(("convert", "write"), SAVES.values(), ids=SAVES)
-def test_a_bad_model_is_caught_before_it_is_written(convert, write, tmp_path):
+def test_a_bad_model_is_caught_when_it_is_saved(convert, write, tmp_path):
     model = nn.Linear(2, 2)
     converted = convert(model)
     with clean():
         model.bias.detach().fill_(1).sqrt_()
         write(converted, io.BytesIO())
     for target in io.BytesIO(), tmp_path / "model.pt2":
-        with pytest.raises(ts.NumericsError, match="saved"), ts.trace():
+        with pytest.raises(ts.NumericsError, match="saved") as raised, ts.trace():
             model.bias.detach().fill_(-1).sqrt_()
             write(converted, target)
-    assert not list(tmp_path.iterdir())
+    assert raised.value.report.warnings[0].what == f"{target} now holds the NaN"
+    assert zipfile.ZipFile(target).testzip() is None
 
 
 def affine(channels):

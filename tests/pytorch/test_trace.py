@@ -230,3 +230,12 @@ def test_a_nan_in_a_norms_saved_statistics_is_no_second_origin(device, norm):
         model(batch).square().mean().backward()
         optimizer.step()
     assert [finding.cause for finding in trace.report.findings] == ["bad_input"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("function", [lambda x: x * 3.0 + 1, lambda x: (x * 2).exp() / 2 - 2])
+def test_torchscript_optimizes_a_function_with_python_numbers(function):
+    x = torch.ones(2)
+    with clean():
+        traced = torch.jit.trace(function, x, check_trace=False)
+        assert [traced(x).tolist() for _ in range(3)] == [function(x).tolist()] * 3

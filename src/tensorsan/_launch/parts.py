@@ -9,6 +9,7 @@ from tensorsan._origin.options import TraceOptions
 from tensorsan._report import Report
 from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, encode
+from tensorsan._report.redaction import redacted
 from tensorsan.status import Explanation
 
 
@@ -45,7 +46,8 @@ def read_settings(mailbox: Mailbox) -> Settings:
 
 
 def write_part(mailbox: Mailbox, name: str, part: Part) -> None:
-    write_atomically(Path(mailbox.parts, f"{name}.json"), json.dumps(encode(part)))
+    # Only this process knows the secrets of its own environment and command line.
+    write_atomically(Path(mailbox.parts, f"{name}.json"), json.dumps(encode(redacted(part))))
 
 
 def read_parts(mailbox: Mailbox) -> list[Part]:

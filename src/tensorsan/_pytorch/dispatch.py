@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 # Looking up a member of an enum is slow.
 _PASS, _RECORD = Way.PASS, Way.RECORD
 _OP_ERRORS = RuntimeError, torch.linalg.LinAlgError  # type: ignore[attr-defined]
+# TorchScript's optimizer asks these of its constants, which reach a mode as Python numbers that the ops refuse.
+_ASKED_OF_CONSTANTS = "aten._local_scalar_dense", "aten.equal"
 _AROUND = {
     Way.LANES: lanes.record,
     Way.ADOPT: arrivals.adopt,
@@ -49,6 +52,8 @@ class TracingMode(private.Mode):
                         tracer.deliver()
                     return result
             with no_torch_function():
+                if plan.name in _ASKED_OF_CONSTANTS and not all(isinstance(each, Tensor) for each in args):
+                    return plan.call(*map(_as_tensor, args))
                 # Only PyTorch's own modes lie beneath this one, and under those the tensors are fake.
                 if plan.way is _PASS or tracer.stopped or modes_beneath():
                     return plan.call(*args, **kwargs)
@@ -93,6 +98,10 @@ class TracingMode(private.Mode):
         if around := _AROUND.get(plan.way):
             return recorder.run_around(around(recorder, plan, args, kwargs, frame), plan, args, kwargs)
         return recorder.run(plan, args, kwargs, frame)
+
+
+def _as_tensor(constant: Any) -> Any:
+    return constant if isinstance(constant, Tensor) else torch.from_numpy(np.array(constant))
 
 
 def hide_own_frames(error: BaseException) -> None:

@@ -4,6 +4,8 @@ import os
 import sys
 from types import FrameType
 
+from tensorsan._streams import print_to_stderr
+
 _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -18,7 +20,7 @@ def users_frame() -> FrameType:
 def break_if_asked(failure: object) -> None:
     if os.environ.get("TENSORSAN_BREAK", "").strip().lower() in ("", "0", "false", "no", "off"):
         return
-    print(failure, file=sys.stderr, flush=True)
+    print_to_stderr(str(failure))
     if sys.breakpointhook is not sys.__breakpointhook__ or os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook()
         return

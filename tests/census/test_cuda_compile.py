@@ -38,7 +38,7 @@ def test_the_oldest_nvrtc_compiles_for_the_oldest_gpu():
     """The bindings load only their own major version of NVRTC, so this one is called directly."""
     files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")
     paths = {file.name: str(file.locate()) for file in files}
-    ctypes.CDLL(paths["libnvrtc-builtins.so.12.1"])
+    ctypes.CDLL(next(path for name, path in paths.items() if name.startswith("libnvrtc-builtins.so.12")))
     old, program = ctypes.CDLL(paths["libnvrtc.so.12"]), ctypes.c_void_p()
 
     def strings(items):

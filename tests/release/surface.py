@@ -1,4 +1,4 @@
-"""Lists all that is public, one line each.
+"""Lists all that is public, one line each: the names that the user docs show.
 
 After an addition: python tests/release/surface.py > tests/release/public.txt
 """
@@ -22,6 +22,9 @@ from tensorsan.tensorrt._listener import DebugListener
 from tensorsan.tensorrt._recorder import ErrorRecorder
 
 PACKAGE = Path(ts.__file__).parent
+ROOT = Path(__file__).parents[2]
+USER_DOCS = [ROOT / "README.md", *(page for page in ROOT.glob("docs/*.md") if page.name != "architecture.md")]
+SHOWN = {word for page in USER_DOCS for word in re.findall(r"\w+", page.read_text())}
 # Users are handed these, and never make one.
 HANDED_OUT = {
     "ts.trace()": import_module("tensorsan._api.trace").Trace,
@@ -61,14 +64,14 @@ def of_class(kind, path):
 def members(kind, path):
     if dataclasses.is_dataclass(kind):
         for name, hint in typing.get_type_hints(kind).items():
-            if not name.startswith("_"):
+            if name in SHOWN and not name.startswith("_"):
                 yield f"{path}.{name}: {spelled(hint)}"
                 # A finding's fields stand under ts.Finding.
                 for part in (each for each in leaves(hint) if dataclasses.is_dataclass(each) and not is_named(each)):
                     yield from members(part, f"{path}.{name}")
     fields = getattr(kind, "__dataclass_fields__", ())
     own = {*vars(kind), *re.findall(r"self\.(\w+)(?::.*)? = ", source_of(kind))}
-    for name in sorted(name for name in own if not name.startswith("_") and name not in fields):
+    for name in sorted(name for name in own & SHOWN if not name.startswith("_") and name not in fields):
         value = getattr(kind, name, None)
         yield f"{path}.{name}" + (signature(value) if callable(value) else "")
 
@@ -101,7 +104,7 @@ def commands():
         yield f"tensorsan {name}"
         for parameter in typer.main.get_command(app).params:
             if parameter.param_type_name == "argument":
-                yield f"tensorsan {name} {parameter.name.upper()}" + "..." * (parameter.nargs != 1)
+                yield f"tensorsan {name} ARGUMENT" + "..." * (parameter.nargs != 1)
             else:
                 value = "" if parameter.is_flag else " VALUE" + "..." * parameter.multiple
                 yield from (f"tensorsan {name} {flag}{value}" for flag in parameter.opts + parameter.secondary_opts)

@@ -1,4 +1,4 @@
-"""A program written against a release keeps working: public.txt gains lines and optional arguments, and loses none."""
+"""A program that follows the user docs keeps working. A line leaves public.txt only with a step in CHANGELOG.md."""
 
 import inspect
 import pickle

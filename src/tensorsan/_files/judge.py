@@ -11,6 +11,7 @@ from tensorsan._files.errors import WrongCallError
 from tensorsan._files.listing import Tensor
 from tensorsan._files.patterns import Patterns
 from tensorsan._files.series import Member, model_files
+from tensorsan._origin.advice import CAUSES
 from tensorsan._report import Finding, Ignored, Note, Origin, StoredTensor, Symptom, Values
 from tensorsan.formats import Format
 
@@ -19,11 +20,7 @@ _FIX = (
     "Use an earlier checkpoint, or mend how this one was saved or converted. "
     "If the values are meant, as in a mask, name the tensor with --allow."
 )
-_FIX_A_SETTING = "Use an earlier checkpoint, or set the value anew after loading this one."
-_FIX_ZEROS = (
-    "Use an earlier checkpoint, and see that the weights are gathered and loaded when they are saved. "
-    "If the zeros are meant, name the tensor with --allow."
-)
+_SETTING, _ZEROS = CAUSES["bad_setting"], CAUSES["zero_weight"]
 _FIX_A_DIVERGENCE = (
     "Resume from before the growth began, with a lower learning rate or with clipping. "
     "If the weight is meant to be so large, name it with --allow."
@@ -61,8 +58,8 @@ class Judge:
             return
         origin, symptom = Origin(file, step=step, tensor=name), Symptom("stored", f"{kind} in {name}")
         values = Values("float64", (), int(kind == "NaN"), int(kind == "Inf"), int(kind == "-Inf"), first_bad=())
-        explanation = f"The setting is {kind}."
-        self.findings.append(Finding(origin, "bad_setting", explanation, _FIX_A_SETTING, symptom, values=values))
+        explanation = _SETTING.explanation.format(value=kind)
+        self.findings.append(Finding(origin, "bad_setting", explanation, _SETTING.fix, symptom, values=values))
 
     def zeros(self, runs: list[list[Member]], rows: list[StoredTensor], steps: dict[str, int], filtered: bool) -> int:
         """Return how many weights are zero with nothing to show whether they are meant to be."""
@@ -77,8 +74,8 @@ class Judge:
             signs = {id(row): sign for row, sign in found}
             for row in held:
                 if id(row) in signs:
-                    why = f"All {row.size:,} values are zero{signs[id(row)]}."
-                    self._add(row, steps.get(row.file), "zero_weight", why, _FIX_ZEROS, f"Only zeros in {row.name}")
+                    why = _ZEROS.explanation.format(size=row.size, sign=signs[id(row)])
+                    self._add(row, steps.get(row.file), "zero_weight", why, _ZEROS.fix, f"Only zeros in {row.name}")
                 elif row.file in models and zeros.is_odd(row):
                     self._warn(f"a {row.dtype} matrix of shape {list(row.shape)} is all zero", row)
                     doubtful += roles.is_weight(row.name)

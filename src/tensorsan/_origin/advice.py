@@ -10,7 +10,7 @@ class Advice(NamedTuple):
     fix: str
 
 
-# The fields are {op}, {value} (NaN or Inf), {format} and {limit}.
+# The fields are {op}, {value} (NaN or Inf), {format} and {limit}. A scan fills in those of its own causes.
 CAUSES = {
     "overflow": Advice(
         "The result of {op} is too large for {format}, which ends at {limit}.",
@@ -65,6 +65,15 @@ CAUSES = {
     "bad_input": Advice(
         "A tensor or a Python number already held {value} when it came in.",
         "Clean or drop those samples where they are loaded, or mask them before the model computes with them.",
+    ),
+    "bad_setting": Advice(
+        "The setting is {value}.",
+        "Use an earlier checkpoint, or set the value anew after loading this one.",
+    ),
+    "zero_weight": Advice(
+        "All {size:,} values are zero{sign}.",
+        "Use an earlier checkpoint, and see that the weights are gathered and loaded when they are saved. "
+        "If the zeros are meant, name the tensor with --allow.",
     ),
     "bad_weight": Advice(
         "A weight already held {value} before the traced code used it.",

@@ -8,6 +8,8 @@ VENV ?= .venv$(PYTHON_TAG)$(RELEASES)
 # With VENV_FLAGS=--system-site-packages, a PyTorch that PYTHON already has is used, such as a CPU build from conda.
 VENV_FLAGS ?=
 DEV := $(VENV)/$(if $(RELEASES),.with$(RELEASES),.group-dev)
+# Newer releases of torchao fail to import with these, and take transformers with them.
+TORCHAO := $(if $(filter 2.8% 2.9%,$(TORCH)),'torchao<0.18')
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
@@ -46,5 +48,5 @@ $(VENV)/.group-%: pyproject.toml | $(VENV)/.created
 	@touch $@
 
 $(VENV)/.with-%: pyproject.toml | $(VENV)/.created
-	$(PIP) $(if $(TORCH),--group beside-torch torch==$(TORCH),--group dev) $(if $(JAX),jax==$(JAX))
+	$(PIP) $(if $(TORCH),--group beside-torch torch==$(TORCH) $(TORCHAO),--group dev) $(if $(JAX),jax==$(JAX))
 	@touch $@

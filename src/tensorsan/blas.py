@@ -8,7 +8,8 @@ import operator
 from typing import Any
 
 from tensorsan import formats
-from tensorsan._census import has_kernel
+from tensorsan._census import count_all, has_kernel
+from tensorsan._census.replicas import one_replica
 from tensorsan._views import Foreign, Index, Part, Piece, StridedView, View, Whole, adapt, as_view, placed, storage
 from tensorsan._views.dynamo import uncompiled
 from tensorsan._views.held import lasting
@@ -120,7 +121,7 @@ def _buffer(x: object) -> StridedView | Foreign:
     """Return a piece of our own whose values lie side by side."""
     if isinstance(x, float | int | complex):
         raise TypeError(f"a BLAS operand is an array, a View or a list of them, not the number {x}")
-    piece = adapt(x, has_kernel)
+    piece = one_replica(adapt(x, has_kernel), count_all)
     if isinstance(piece, StridedView) and _is_dense(piece):
         piece = copy.copy(piece)
         piece.owner = lasting(piece.owner)

@@ -46,6 +46,8 @@ def test_protocols(wrap):
 def test_dlpack_carries_every_format_that_torch_has():
     for name in NAMES:
         if hasattr(torch, name) and ts.formats.get(name).bits >= 8 and name != "bcomplex32":
+            if name.startswith("float8") and torch.__version__ < "2.10":  # its DLPack has no float8
+                continue
             values = sample(name, 60).reshape(6, 10)
             assert_census(OnlyDlpack(to_torch(values).T), values.T)
 

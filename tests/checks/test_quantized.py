@@ -1,5 +1,6 @@
 """The weights of bitsandbytes and torchao, as those libraries make them."""
 
+import importlib
 import json
 
 import bitsandbytes as bnb
@@ -136,12 +137,14 @@ def test_torchao(kind, first):
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 
+    # PyTorch 2.8 needs a torchao before 0.18, which has it elsewhere.
+    nf4 = quantization if hasattr(quantization, "to_nf4") else importlib.import_module("torchao.dtypes")
     quantize = {
         "mxfp4": lambda w: MXTensor.to_mx(w, torch.float4_e2m1fn_x2, 32),
         "nvfp4": lambda w: NVFP4Tensor.to_nvfp4(w, is_swizzled_scales=True),
         "float8": quantization.Float8Tensor.from_hp,
         "int8": lambda w: quantization.Int8Tensor.from_hp(w, quantization.PerRow()),
-        "nf4": lambda w: quantization.to_nf4(w, 64, 16),
+        "nf4": lambda w: nf4.to_nf4(w, 64, 16),
     }[kind]
     layer = torch.nn.Linear(128, 128)
     layer.weight = torch.nn.Parameter(quantize(weights(first).bfloat16()), requires_grad=False)

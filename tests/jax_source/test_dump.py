@@ -74,7 +74,7 @@ def test_any_arguments_are_saved_without_a_pickle(tmp_path):
 def test_a_dump_is_private_and_holds_no_secret(tmp_path):
     rest = {"password": np.array("SECRET1"), "urls": np.array(["https://me:SECRET2@host/a", "b"]), "token": np.ones(2)}
     rest["https://host/?sig=SECRET3"] = 1
-    arrays, _ = dump_of(lambda x, rest: jnp.log(x), (table(), rest), tmp_path)
+    arrays, _ = dump_of(lambda x, rest: jnp.log(x), (jnp.asarray(table()), rest), tmp_path)
     kept = {"password": "REDACTED", "urls": ["https://me:REDACTED@host/a", "b"], "token": [1, 1]}
     kept["https://host/?sig=REDACTED"] = 1
     np.testing.assert_equal(arrays, {"x": table(), **{f"rest[{key!r}]": value for key, value in kept.items()}})

@@ -56,7 +56,7 @@ def op_db():
         yield [op for op in op_db if op.name not in UNWRITTEN]
     if not flags:
         # Importing PyTorch's test helpers forbids every later change of a backend's flags.
-        torch.backends.__dict__["m"].__dict__["__allow_nonbracketed_mutation_flag"] = True
+        torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
 
 
 def samples(op, dtype, requires_grad=False):

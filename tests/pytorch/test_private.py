@@ -78,9 +78,9 @@ def test_each_binding_stands_for_an_op_that_exists():
 
 
 def test_every_op_of_the_table_exists():
-    assert not [
-        name for name in listed_names() if not hasattr(torch.ops.aten, name) and not hasattr(torch.ops.aten, f"{name}_")
-    ]
+    newer = {"_cudnn_attention_backward"} if torch.__version__ < "2.9" else set()
+    names = set(listed_names()) - newer
+    assert not [name for name in names if not (hasattr(torch.ops.aten, name) or hasattr(torch.ops.aten, f"{name}_"))]
 
 
 def test_modules_show_their_parts():

@@ -58,7 +58,7 @@ class Call:
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any, models: Sequence[Module]) -> None:
         outer, _running.call = _running.call, self
         watchable = [model for model in models if not isinstance(model, torch.jit.ScriptModule)]
-        handles = [model.register_forward_pre_hook(_note_inputs, prepend=True, with_kwargs=True) for model in watchable]
+        handles = [private.prepend_forward_hook(model, _note_inputs) for model in watchable]
         try:
             self.result = function(*args, **kwargs)
             self.finished = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -9,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from tensorsan._pytorch.private import uncompiled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _TAKE_FOUND_INF = torch.optim.Adam, torch.optim.AdamW
@@ -21,6 +25,20 @@ copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreac
 def never_traced(function: _F) -> _F:
     """`torch.compiler.disable`, but it imports the compiler only when the function is first called."""
     return cast(_F, torch._compile._disable_dynamo(function))
+
+
+@uncompiled
+def prepend_forward_hook(module: Module, hook: Callable[..., None]) -> RemovableHandle:
+    """`register_forward_pre_hook(hook, prepend=True, with_kwargs=True)`, but under the same key at every step.
+
+    Before PyTorch 2.11, Dynamo guards on that key, and would compile the step anew each time.
+    """
+    hooks, with_kwargs = module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+    handle = RemovableHandle(hooks, extra_dict=with_kwargs)
+    handle.id = next(key for key in itertools.count(-1, -1) if key not in hooks)
+    with_kwargs[handle.id], hooks[handle.id] = True, hook
+    hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+    return handle
 
 
 def buffer_table(module: Module) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -66,6 +67,28 @@ def uncompiled(function: _F, *, callees_too: bool = True) -> _F:
     callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
     return function
+
+
+def _show_higher_order_ops_to_modes() -> None:
+    """PyTorch 2.8 raises unless the op has a rule for the mode's class. Such ops are made as their modules load."""
+    kind: Any = torch._ops.HigherOrderOperator
+    original = kind.dispatch
+
+    def handle(op: Any, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return mode.__torch_dispatch__(op, (), args, kwargs)
+
+    def dispatch(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for mode in modes():
+            if isinstance(mode, Mode) and type(mode) not in op.python_key_table:
+                op.python_key_table[type(mode)] = functools.partial(handle, op)
+        return original(op, *args, **kwargs)
+
+    uncompiled(handle, callees_too=False)
+    kind.dispatch = uncompiled(dispatch, callees_too=False)
+
+
+if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+    _show_higher_order_ops_to_modes()
 
 
 def hides_ops() -> bool:

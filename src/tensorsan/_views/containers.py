@@ -125,7 +125,8 @@ def steps_into(x: Any) -> list[tuple[str, Any]] | None:
     if isinstance(x, Mapping):
         return [(f"[{key!r}]", value) for key, value in x.items()]
     if isinstance(x, tuple) and hasattr(x, "_fields"):
-        return [(f".{name}", value) for name, value in zip(x._fields, x, strict=True)]
+        # Dynamo 2.8 finds the fields only on the class.
+        return [(f".{name}", value) for name, value in zip(type(x)._fields, x, strict=True)]
     if isinstance(x, (list, tuple, deque, Set, ValuesView)):
         return [(f"[{index}]", value) for index, value in enumerate(x)]
     # `is_dataclass` asks the class, which Dynamo 2.11 cannot do for None or a dtype.

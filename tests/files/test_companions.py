@@ -121,3 +121,16 @@ def test_an_empty_file_that_is_named_like_a_checkpoint(tmp_path, layout):
     report = ts.scan(tmp_path)
     assert (str(path), "the file is empty") in [(part.what, part.why) for part in report.unchecked]
     assert [os.path.basename(each) for each in report.scan.passed_over] == ["step_1.done", "step_2.done"]
+
+
+def test_what_else_a_project_holds(tmp_path):
+    np.save(tmp_path / "w.npy", np.ones(2))
+    (tmp_path / "GGUF.md").write_text("GGUF files are made by the converter.")
+    with zipfile.ZipFile(tmp_path / "scores.xlsx", "w") as sheet:
+        sheet.writestr("xl/printerSettings/printerSettings1.bin", bytes(range(130, 250)))
+    for name in ("env/pyvenv.cfg", "env/lib/python3/site-packages/a.pth", "node_modules/a/a.bin"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("import os")
+    assert ts.scan(tmp_path).verdict == "clean"
+    np.save(tmp_path / "env" / "w.npy", [np.nan])
+    assert ts.scan(tmp_path).verdict == "findings"

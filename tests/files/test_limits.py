@@ -271,3 +271,21 @@ def test_mutations(tmp_path, monkeypatch, kind):
         # Nothing marks the last of Equinox's arrays, so a cut just before one cannot be seen.
         unseen = kind == "equinox" and good[length:].startswith(b"\x93NUMPY") and b"NUMPY" in good[:length]
         assert unseen or ts.scan(path).unchecked, f"cut to {length} bytes"
+
+
+def test_mutations_of_hdf5(tmp_path):
+    """Its parser is a C library, so the scan runs in a process of its own, under the memory cap."""
+    with h5py.File(buffer := io.BytesIO(), "w") as file:
+        file["a"] = faulty()
+        file.create_dataset("group/b", data=healthy((4, 4)), chunks=(2, 2), compression="gzip")
+        file.attrs.update(name="text", scales=[1.0, 2.0])
+    good, rng = buffer.getvalue(), random.Random("hdf5")
+    cuts = {f"cut{length}.h5": good[:length] for length in rng.sample(range(len(good)), 20)}
+    for name, content in ({f"{number}x.h5": mutate(good, rng) for number in range(150)} | cuts).items():
+        (tmp_path / name).write_bytes(content)
+    done = call(sys.executable, "-c", CAPPED, ".", cwd=tmp_path, OPENBLAS_NUM_THREADS="1")
+    report = ts.Report.from_json(done.stdout)
+    refused = {part.what.partition(",")[0] for part in report.unchecked}
+    assert refused > cuts.keys()
+    # None is passed over: each is refused, or its tensors are counted.
+    assert refused | {row.file for row in report.tensors} == {path.name for path in tmp_path.iterdir()}

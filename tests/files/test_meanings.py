@@ -201,3 +201,16 @@ def test_bitsandbytes_own_files(tmp_path, storage):
     layer.weight.quant_state.offset.fill_(nan)
     save_file(layer.state_dict(), tmp_path / "m.safetensors")
     assert found(ts.scan(tmp_path)) == [("bad_weight", "weight.nested_offset")]
+
+
+def test_trees_that_split_off_missing_values(tmp_path):
+    import joblib
+    from sklearn.ensemble import HistGradientBoostingClassifier
+    from sklearn.tree import DecisionTreeClassifier
+
+    features, labels = [[np.nan], [np.nan], [1], [2]], [0, 0, 1, 1]
+    trees = DecisionTreeClassifier(), HistGradientBoostingClassifier(max_iter=1, min_samples_leaf=1)
+    joblib.dump([tree.fit(features, labels) for tree in trees], tmp_path / "trees.joblib")
+    report = ts.scan(tmp_path)
+    assert report.verdict == "clean"
+    assert str(report).count("a bound holds 1 Inf") == 2

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 
-from tensorsan._files import errors, kinds, limits, names
+from tensorsan._files import errors, kinds, limits, names, state_files
 from tensorsan._files.listing import Listing
-from tensorsan._files.series import step_in
+from tensorsan._files.series import step_in, unnumbered
 
 _HUB = "hf://"
 _NO_CHECKPOINT = "no checkpoint is in this folder"
@@ -102,23 +101,28 @@ class Survey:
                 with (listing := self._listing(folder)).reading():
                     module.read(listing)
             found, entries = True, module.others_among(folder, entries)
+        filled, hollow = set(), []
         for entry in entries:
             path = entry if folder == "." else os.path.join(folder, entry)
             if not os.path.isdir(path):
                 found |= self._add_file(path)
                 continue
-            if names.is_tools_folder(entry) or names.is_blob_store(path):
+            if names.is_tools_folder(entry) or names.is_blob_store(path) or names.is_installed(path):
                 self._passed_over[path] = _NO_CHECKPOINT
                 continue
             real = os.path.realpath(path)
             if os.path.islink(path) and _is_visited_anyway(real, around):
                 continue
             if self._add_folder(path, (*around, real)):
-                found = True
+                filled.add(unnumbered(path))
             elif step_in(entry, bare=False) is not None:
+                hollow.append(path)
+        # Others hold the samples or the scores of a step, or are steps of something else than training.
+        for path in hollow:
+            if unnumbered(path) in filled or _is_a_save_that_began(path):
                 self._listing(path).fail(_NO_CHECKPOINT)
                 found = True
-        return found
+        return found or bool(filled)
 
     def _add_file(self, path: str, *, named: bool = False, required: bool = False) -> bool:
         if _key(path) in self.listings:
@@ -165,13 +169,14 @@ class Survey:
 
     def _add_namesakes(self) -> None:
         """If `net_1.sav` holds tensors, an empty `net_2.sav` was meant to."""
-        known = {_unnumbered(listing.path) for listing in self.listings.values() if listing.tensors}
-        for path in [path for path in self._passed_over if _unnumbered(path) in known]:
+        known = {unnumbered(listing.path) for listing in self.listings.values() if listing.tensors}
+        for path in [path for path in self._passed_over if unnumbered(path) in known]:
             self._listing(path).fail(self._passed_over.pop(path))
 
 
-def _unnumbered(path: str) -> str:
-    return re.sub(r"\d+", "0", path)
+def _is_a_save_that_began(folder: str) -> bool:
+    """A save makes its folders first, and often writes a config before the weights."""
+    return bool(state_files.among(folder)) or not any(files for _, _, files in os.walk(folder))
 
 
 def _is_visited_anyway(real: str, around: tuple[str, ...]) -> bool:

@@ -23,7 +23,7 @@ _READERS = (
     (rb".{257}ustar(\x0000|  \0)", "tars"),
     (rb".{4}\0{4}\s*\{", "safetensors"),
     (rb"PK(\x03\x04|\x05\x06)", "zips"),
-    (rb"GGUF", "gguf"),
+    (rb"GGUF(?![ -~\s]{4})", "gguf"),
     (rb"\x93NUMPY", "npy"),
     (rb"(.{512}|.{1024}|.{2048})?\x89HDF\r\n\x1a\n", "hdf5"),
     (rb"\x80[\x02-\x05]", "pickled"),

@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from tensorsan._files import counting, errors, series, state_files
+from tensorsan._files import counting, errors, roles, series, state_files
 from tensorsan._files.listing import Listing
-from tensorsan._files.series import Member, unnumbered
+from tensorsan._files.series import STATE, Member, unnumbered
 
-_TEMPORARY = re.compile(r"(?<![a-z])(tmp|temp|partial|incomplete|unfinished)(?![a-z])|\.part$")
+# rsync copies to a hidden name.
+_TEMPORARY = re.compile(r"(?<![a-z])(tmp|temp|partial|incomplete|unfinished)(?![a-z])|\.part$|^\.")
 # These hold no tensors, and some are written last. A resume fails without them, or passes the checkpoint over.
 _NEEDED = re.compile(
     r"((adapter_)?config|meta(data)?|(\w+_)?state)\.json|latest|\.snapshot_metadata"
     r"|[._]?(commit_success|success|done|commit(ted)?|completed?|finished)(\.txt|\.marker)?",
     re.I,
 )
-_STATE = re.compile(r"optim|sched|state|scaler|rank|ema")
 _MAY_BE_EMPTY = re.compile(r"\.(log|out|err|lock)$")
 _OF_A_STEP = re.compile(r"(model|optim\w*?)[-_]\D*\d+\.|.*(?<![a-z])rank[-_]?\d")
 
@@ -36,32 +36,49 @@ class _Step(NamedTuple):
     def names(self) -> set[str]:
         return self.kinds.keys() | set(filter(_NEEDED.fullmatch, self.sizes))
 
+    @property
+    def is_a_folder(self) -> bool:
+        return any(os.path.isdir(member.path) for member in self.members)
+
     def __str__(self) -> str:
         return f"step {self.members[0].step:,}"
 
 
 def lacking(run: list[Member]) -> Iterator[tuple[Member, str]]:
     """Yield each checkpoint that looks unfinished, with the sign."""
-    steps = [_step(list(members)) for _, members in groupby(run, key=lambda member: member.step)]
-    holders = Counter(name for step in steps for name in step.names)
-    # What one step alone has among several, such as an exported model, is no part of a save.
-    extras = {name for name, count in holders.items() if count == 1 and len(steps) > 2 and not _STATE.search(name)}
     marked = [member for member in run if _TEMPORARY.search(os.path.basename(member.path).lower())]
     # A word that is in every name of the run is only how its checkpoints are called.
-    temporary = {member.path for member in marked} if len(marked) < len(run) else set()
-    earlier: _Step | None = None
+    temporary = marked if len(marked) < len(run) else []
+    yield from ((member, "it still has a temporary name") for member in temporary)
+    # A merged or converted copy is compared only with others of its kind.
+    copies, skipped = series.copies(run), {member.path for member in temporary}
+    alike: dict[str, list[Member]] = {}
+    for member in (member for member in run if member.path not in skipped):
+        alike.setdefault(unnumbered(member.path) if member.path in copies else "", []).append(member)
+    for members in alike.values():
+        yield from _compared([_step(list(step)) for _, step in groupby(members, key=lambda member: member.step)])
+
+
+def _compared(steps: list[_Step]) -> Iterator[tuple[Member, str]]:
+    holders = Counter(name for step in steps for name in step.names)
+    # What one step alone has, such as an exported model, may be no part of a save.
+    rare = {name for name, count in holders.items() if count == 1 and not STATE.search(name)}
+    # A step that was packed into one file is not compared with the folders.
+    last_whole: dict[bool, _Step] = {}
     filled: dict[str, Member] = {}
     for at, step in enumerate(steps):
-        signs = [(member, "it still has a temporary name") for member in step.members if member.path in temporary]
-        signs += _emptied(step, filled)
-        why = earlier and (_absent(step, earlier, extras) or _broken(step, earlier))
-        why = why or (earlier and _fewer(step, earlier, steps[at + 1 : at + 2]))
+        earlier, following = last_whole.get(step.is_a_folder), steps[at + 1 : at + 2]
+        # Of two steps, the later may just as well be the odd one, unless it has the file that the Trainer writes last.
+        extras = rare if len(steps) > 2 or "trainer_state.json" in step.sizes else set()
+        signs = list(_emptied(step, filled))
+        why = earlier and (_absent(step, earlier, extras) or _broken(step, earlier) or _fewer(step, earlier, following))
         # A step may have fewer kinds of file than a later one, but not fewer of the ranks' shares.
         why = why or next(filter(None, (_fewer(step, later, None) for later in steps[at + 1 : at + 3])), None)
+        why = why or (earlier and _lost_weights(step, earlier, following))
         signs += [(member, why) for member in step.members] if why else []
         yield from signs
         if not signs and not any(listing.unchecked for member in step.members for listing in member.listings):
-            earlier = step
+            last_whole[step.is_a_folder] = step
 
 
 def _step(members: list[Member]) -> _Step:
@@ -82,9 +99,31 @@ def _step(members: list[Member]) -> _Step:
 
 
 def _absent(step: _Step, earlier: _Step, extras: set[str]) -> str | None:
-    has_a_model = not all(map(_STATE.search, step.kinds))
+    has_a_model = not all(map(STATE.search, step.kinds.keys() - {"training_args.bin"}))
+    extras = extras | {kind for kind in earlier.kinds if kind.endswith((".gguf", ".onnx"))}
     absent = earlier.names - step.names - (extras & earlier.kinds.keys() if has_a_model else set())
     return f"it has no {min(absent)}, as {earlier} does" if absent else None
+
+
+def _lost_weights(step: _Step, earlier: _Step, following: list[_Step]) -> str | None:
+    """A model that was changed on purpose has new names too, or stays without those weights in the `following` step."""
+    held, before = _names_by_model(step), _names_by_model(earlier)
+    for kind, names in held.items():
+        lost = set(filter(roles.is_weight, before[kind] - names)) if names < before.get(kind, set()) else None
+        if lost and not any(_names_by_model(each).get(kind) == names for each in following):
+            more = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
+            return f"it lacks the weight {min(lost)}{more}, which {earlier} has"
+    return None
+
+
+def _names_by_model(step: _Step) -> dict[str, set[str]]:
+    """The tensors' names in each kind of file, with its shards and ranks taken together."""
+    held: dict[str, set[str]] = {}
+    for member in step.members:
+        for listing in (listing for listing in member.listings if listing.tensors):
+            names = held.setdefault(unnumbered(series.place_in(member, listing)), set())
+            names.update(tensor.name for tensor in listing.tensors)
+    return held
 
 
 def _broken(step: _Step, earlier: _Step) -> str | None:

@@ -24,12 +24,13 @@ _TEXT = re.compile(
 # These have no signature that tells them from raw numbers.
 _BINARY = re.compile(
     r"(^|/)(events\.out\.[^/]*|[^/]*(tokenizer|spiece|sentencepiece|vocab|merges)[^/]*\.(model(\.v\d+)?|bin|pb|pkl)"
-    r"|(fingerprint|keras_metadata)\.pb)$"
+    r"|(fingerprint|keras_metadata)\.pb|(printersettings|vbaproject|oleobject)\d*\.bin)$"
     r"|\.(arrow|tfrecords?(-\d+-of-\d+)?|spm|mp3|tga|ppm|pgm|xplane\.pb|prof|pstats|nsys-rep|ncu-rep|db-wal|db-shm)$"
 )
 _OTHERS = re.compile(r"(^|/)\.[^/]*$|\.(pyc|parquet|png|jpe?g|gif|webp|bmp|tiff?|pdf|wav|flac|ogg|mp4|webm|wandb)$")
 _TOOLS_FOLDER = re.compile(
-    r"__pycache__|\.(git|hg|svn|dvc|cache|\w+_cache|locks|no_exist|ipynb_checkpoints|v?env|conda|pixi|tox|nox|idea"
+    r"__pycache__|node_modules"
+    r"|\.(git|hg|svn|dvc|cache|\w+_cache|locks|no_exist|ipynb_checkpoints|v?env|conda|pixi|tox|nox|idea"
     r"|vscode[\w-]*|aim|neptune|snapshots?|zfs|Trash[\w-]*)"
 )
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
@@ -53,6 +54,12 @@ def is_binary_companion(path: str) -> bool:
 def is_tools_folder(name: str) -> bool:
     """Where git, a cache or a file system keeps its own data, and copies of the user's."""
     return bool(_TOOLS_FOLDER.fullmatch(name))
+
+
+def is_installed(folder: str) -> bool:
+    """Whether it is what Python put into a virtual environment, which may have any name and the user's files too."""
+    parent, name = os.path.split(folder)
+    return name in ("bin", "lib", "lib64", "include", "share") and os.path.isfile(os.path.join(parent, "pyvenv.cfg"))
 
 
 def is_blob_store(folder: str) -> bool:

@@ -84,6 +84,9 @@ def meant_infinity(row: StoredTensor) -> str | None:
         return "a bound"
     if re.fullmatch(r"(\w*_)?(bounds|limits)", leaf):
         return "a bound"
+    # scikit-learn's trees split the missing values from all others so.
+    if upper and re.search(r"nodes\.(num_)?threshold$", name):
+        return "a bound"
     # An observer's minimum starts at Inf and its maximum at -Inf. The other signs mean that it saw an overflow.
     if {"min_val": row.posinf, "max_val": row.neginf}.get(leaf) == row.size:
         return "the range of an observer that has seen no data"

@@ -144,13 +144,18 @@ class Plan:
         """Those in the checkpoints, and those in the state files among `paths`. Return why each broken one is."""
         settings = [(each.shown, pair, steps.get(each.shown)) for each in self._listings for pair in each.bad_settings]
         folders = {member.path: member.step for run in runs for member in run}
+        with_tensors = {path for each in self._listings for path in (each.path, os.path.dirname(each.path) or ".")}
         broken = {}
-        for path in (path for folder in paths for path in state_files.among(folder)):
+        for folder, path in ((each, path) for each in paths for path in state_files.among(each)):
             try:
                 step = next((folders[outer] for outer in series.way_up(path) if outer in folders), None)
-                settings += [(self._survey.shown(path), pair, step) for pair in state_files.bad_settings(path)]
+                found = state_files.bad_settings(state_files.read_json(path))
+                settings += [(self._survey.shown(path), pair, step) for pair in found]
             except (OSError, UnreadableError) as error:
-                broken[path] = cause_of(error)
+                # A project's own config.json, further out, may have comments or a value on each line.
+                is_numbered = series.step_in(os.path.basename(os.path.abspath(folder))) is not None
+                if folder in with_tensors or is_numbered or path.endswith(("state.json", "model_index.json")):
+                    broken[path] = cause_of(error)
         for file, (name, number), step in settings:
             if self._wants(name):
                 self._judge.setting(file, name, number, step)

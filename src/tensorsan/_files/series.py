@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from tensorsan._files import roles
@@ -13,8 +14,14 @@ from tensorsan._files.names import is_below
 
 _STEP = re.compile(r"(?<![a-z])(?:globalstep|steps?|iter(?:ation)?s?|updates?|ba)[-_=. ]?(\d+)(k?)(?![a-z\d])")
 _EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep|checkpoint|ckpt|chkpt|snapshot)[-_=. ]?(\d+)(k?)(?![a-z\d])")
-# With no word for it, as Orbax names its folders.
-_BARE = re.compile(r"^(?:(?:model|weights|state|optim(?:izer)?|ema)[-_])?(\d+)(k?)(?:\.[a-z].*)?$")
+# With no word for it, as Orbax names its folders. Keras' manual has cp-0001.weights.h5 and model.01-0.57.keras.
+_BARE = re.compile(
+    r"^(?:(?:model|weights|state|optim(?:izer)?|ema|cp)[-_]|(?:model|weights)\.(?=\d+-))?"
+    r"(\d+)(k?)(?:-\d+\.\d+)?(?:\.[a-z].*)?$"
+)
+_OF_A_MODEL = r"model|weight|param|state|optim|ckpt|checkpoint|\.(eqx|flax|keras|onnx|gguf)$"
+STATE = re.compile(r"optim|sched|state|scaler|rank|ema")
+"""In the name of what a save holds besides the model."""
 
 
 class Member(NamedTuple):
@@ -41,7 +48,7 @@ def runs_among(listings: Sequence[Listing], roots: Sequence[str]) -> list[list[M
         for path in _way_to(listing.path, top):
             entries.setdefault(os.path.dirname(path), {}).setdefault(path, []).append(listing)
     runs = [_run(entries[folder]) for folder in sorted(entries)]
-    runs = [run for run in runs if len({member.step for member in run}) > 1]
+    runs = [run for run in runs if len({member.step for member in run}) > 1 and not _is_data(run)]
     # Numbered folders around runs are seeds or trials. Bare numbers inside a checkpoint are ranks or layers.
     named = [run for run in runs if not _is_bare(run)]
     runs = [run for run in runs if not (_is_bare(run) and any(_holds(other, run) for other in named))]
@@ -71,7 +78,35 @@ def _run(entries: dict[str, list[Listing]]) -> list[Member]:
     epochs = {member.path: _EPOCH.search(os.path.basename(member.path).lower()) for member in members}
     first = {path: int(epoch[1]) for path, epoch in epochs.items() if epoch and epoch[0].startswith("ep")}
     first = first if counts_steps and len(first) == len(members) else {}
-    return sorted(members, key=lambda member: (first.get(member.path, 0), member.step, member.path))
+    members.sort(key=lambda member: (first.get(member.path, 0), member.step, member.path))
+    copied = copies(members)
+    return sorted(members, key=lambda member: (first.get(member.path, 0), member.step, member.path in copied))
+
+
+def copies(run: list[Member]) -> set[str]:
+    """The folders that were made from another of the same step, such as checkpoint-500-merged."""
+    found: set[str] = set()
+    for _, members in groupby(run, key=lambda member: member.step):
+        names = {member.path: os.path.basename(member.path).removesuffix(".ckpt").lower() for member in members}
+        original = min(names.values(), key=len)
+        added = {path: name.replace(original, "") for path, name in names.items() if original in name}
+        found |= {path for path, words in added.items() if words and not STATE.search(words) and os.path.isdir(path)}
+    return found
+
+
+def _is_data(run: list[Member]) -> bool:
+    """Samples, classes and shards of a data set are numbered too. A checkpoint shows some sign of a model."""
+    if not _is_bare(run):
+        return False
+    around = os.path.dirname(os.path.dirname(os.path.abspath(run[0].path)))
+    return not any(
+        each.step is not None
+        or re.search(_OF_A_MODEL, os.path.relpath(each.path, around).lower())
+        or os.path.isdir(each.path)
+        or any(roles.is_weight(tensor.name) or re.search(_OF_A_MODEL, tensor.name) for tensor in each.tensors)
+        for member in run
+        for each in member.listings
+    )
 
 
 def _is_bare(run: list[Member]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorsan._files import errors, limits, roles
 from tensorsan._files.listing import joined
-from tensorsan._files.regions import File
+from tensorsan._files.regions import File, Region
 
 # Any other may be a log, which has a JSON value on each line, or is still being written.
 _STATE = (
@@ -34,7 +34,10 @@ def among(folder: str) -> list[str]:
 
 
 def read_json(path: str) -> Any:
-    region = File(path).whole()
+    return parse(File(path).whole())
+
+
+def parse(region: Region) -> Any:
     if not region.size:
         raise errors.UnreadableError("the file is empty")
     if region.size > _MOST_PARSED_BYTES:
@@ -50,9 +53,9 @@ def read_json(path: str) -> Any:
         raise errors.damaged(f"its JSON is cut short or wrong ({error})") from None
 
 
-def bad_settings(path: str) -> Iterator[tuple[str, complex]]:
+def bad_settings(state: Any) -> Iterator[tuple[str, complex]]:
     """Each with its name. A log of past steps holds no setting, and is the bulk of a trainer's state."""
-    pending = [("", read_json(path))]
+    pending = [("", state)]
     while pending:
         name, value = pending.pop()
         if type(value) is float and not math.isfinite(value) and roles.is_bad_setting(name, value):

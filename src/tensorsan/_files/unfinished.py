@@ -19,9 +19,14 @@ _LIBRARYS_TEMPORARY = r".*\.(orbax-checkpoint-tmp.*|partial_save)|tmp-checkpoint
 _TEMPORARY = r".+\.(tmp|temp|part|partial|incomplete|crdownload)"
 # Once every rank is done, Megatron and verl write the step into the first, and DeepSpeed the tag into the other.
 _TRACKERS = "latest_checkpointed_iteration.txt", "latest"
-_RANK = r"(?:(?<![a-z])rank[-_]?|^rng_state_|^random_states_|^consolidated\.)(\d{1,6})(?!\d)"
+# In Megatron's mp_rank_00_001, the second number is a rank too.
+_RANK = (
+    r"(?:(?<![a-z])rank[-_]?|(?<=^mp_rank_\d\d)_(?=\d{3}$)|fsdp_shard_|^rng_state_|^random_states_|^consolidated\.)"
+    r"(\d{1,6})(?!\d)"
+)
 # Elsewhere a rank may be that of a LoRA, so only a rank 0 shows that processes are meant.
 _SURELY_A_RANK = r"[dmpt]p_rank_|^rng_state_|^random_states_|^consolidated\.|world_size_"
+_TRAINERS_STATE = r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)\w*\.\w+"
 _WORLD_SIZE = r"world_size[-_]?(\d{1,6})(?!\d)|rank[-_]?\d+[-_]of[-_](\d{1,6})(?!\d)"
 
 
@@ -57,6 +62,7 @@ def _own_signs(paths: Sequence[str], listings: Sequence[Listing], roots: Sequenc
     for path in paths:
         if why := _temporary(path, named=[path] == list(roots)) or _uncommitted(path):
             yield path, why
+    yield from _without_weights(paths, listings)
     folders: dict[str, list[str]] = {}
     for path in paths:
         folders.setdefault(os.path.dirname(path), []).append(path)
@@ -89,19 +95,64 @@ def _temporary(path: str, *, named: bool) -> str | None:
 
 def _uncommitted(path: str) -> str | None:
     whole = os.path.abspath(path)
-    marker = re.sub(r"(-EMA)?(\.ckpt)?(\.nemo)?$", "", whole, count=1) + "-unfinished"
-    if os.path.isfile(marker):
-        return f"NeMo has not removed {os.path.basename(marker)}: {_UNFINISHED}"
+    # NeMo's marker stands for all ranks, and lies beside their folders.
+    folder, name = os.path.split(whole)
+    if re.search(r"[mt]p_rank|fsdp_shard", os.path.basename(folder)):
+        folder = os.path.dirname(folder)
+    marker = re.sub(r"(-EMA)?(\.ckpt)?(\.nemo)?$", "", name, count=1) + "-unfinished"
+    if os.path.isfile(os.path.join(folder, marker)):
+        return f"NeMo has not removed {marker}: {_UNFINISHED}"
     if not os.path.isdir(path):
         return None
     # A step's items are committed one by one, and then the step.
     if _orbax_is_writing(whole) or (os.path.exists(f"{whole}/_METADATA") and _orbax_is_writing(os.path.dirname(whole))):
         return f"Orbax has not committed it with a commit_success.txt: {_UNFINISHED}"
-    is_trainers = re.fullmatch(r"checkpoint-\d+", os.path.basename(whole)) and os.path.exists(
-        f"{path}/training_args.bin"
-    )
-    if is_trainers and not os.path.lexists(f"{path}/trainer_state.json"):
+    if _is_trainers(whole) and not os.path.lexists(f"{path}/trainer_state.json"):
         return f"it has no trainer_state.json, which the Trainer writes last: {_UNFINISHED}"
+    return _broken_orbax_item(whole)
+
+
+def _is_trainers(path: str) -> bool:
+    is_named_so = re.fullmatch(r"checkpoint-\d+", os.path.basename(os.path.abspath(path)))
+    return bool(is_named_so) and os.path.exists(f"{path}/training_args.bin")
+
+
+def _without_weights(paths: Sequence[str], listings: Sequence[Listing]) -> Iterator[Sign]:
+    with_a_model = set()
+    for listing in listings:
+        name = os.path.basename(listing.path)
+        if listing.tensors and not re.fullmatch(_TRAINERS_STATE, name):
+            with_a_model.update(series.way_up(listing.path))
+        # ZeRO-3 and FSDP leave these in the model, and keep the values in the ranks' files.
+        hollow = (each.name for each in listing.tensors if each.shape == (0,) and each.name.endswith(".weight"))
+        if (first := next(hollow, None)) and not re.search(_RANK, name):
+            yield listing.path, f"{first} has the shape [0]: a sharded model was saved without gathering its weights"
+    for path in paths:
+        if path not in with_a_model and _is_trainers(path):
+            yield path, "it has the Trainer's state, but no weights"
+
+
+def _broken_orbax_item(folder: str) -> str | None:
+    """_CHECKPOINT_METADATA names the items of a step, each with the class that saved it."""
+    try:
+        handlers = dict(read_json(f"{folder}/_CHECKPOINT_METADATA")["item_handlers"])
+    except (OSError, errors.UnreadableError, LookupError, TypeError, ValueError):
+        return None
+    for item, handler in handlers.items():
+        place, kind = f"{folder}/{os.path.basename(str(item))}", str(handler).rpartition(".")[2]
+        held = set(os.listdir(place)) - {"commit_success.txt"} if os.access(f"{place}/", os.R_OK) else set()
+        # People delete a whole item of arrays, such as the optimizer's, to share the rest.
+        if kind in ("StandardCheckpointHandler", "PyTreeCheckpointHandler") and held:
+            needed = {"_METADATA"} | (held & {"_sharding"})
+        elif kind == "JsonCheckpointHandler":
+            needed = held or {"metadata"}
+        else:
+            continue
+        for name in sorted(needed):
+            try:
+                read_json(f"{place}/{name}")
+            except (OSError, errors.UnreadableError) as error:
+                return f"Orbax cannot restore its {item}/{name}: {errors.cause_of(error)}"
     return None
 
 

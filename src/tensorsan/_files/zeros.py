@@ -52,9 +52,14 @@ def wiped(run: list[Member], rows: Sequence[StoredTensor]) -> Iterator[tuple[Sto
             if row.zero < row.size:
                 filled[place, row.name] = member.step
             elif (step := filled.get((place, row.name), member.step)) != member.step and (
-                is_blank or _is_master(row) or (_is_matrix(row) and roles.is_weight(row.name))
+                is_blank or _is_master(row) or _is_trained(row)
             ):
                 yield row, f", and were not at step {step:,}"
+
+
+def _is_trained(row: StoredTensor) -> bool:
+    """A norm's `weight` is a vector. So is a `loss_weight`, which may well be set to zero."""
+    return roles.is_weight(row.name) and (_is_matrix(row) or row.name.endswith(".weight"))
 
 
 def _is_master(row: StoredTensor) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import posixpath
 import tarfile
 from collections.abc import Iterator
@@ -59,8 +58,9 @@ class _Archive:
         # An archive with no tensors is no checkpoint, whatever its config.json holds.
         for path, data, _ in self._members if len(self._listing.tensors) > tensors else ():
             if data is not None and state_files.is_state(posixpath.basename(path)):
-                with self._listing.reading(joined(self._name, self._short(path))):
-                    _check_state(data)
+                with self._listing.reading(name := joined(self._name, self._short(path))):
+                    for setting, number in state_files.bad_settings(state_files.parse(data)):
+                        self._listing.add_number(joined(name, setting), number)
 
     def _short(self, path: str) -> str:
         return path[len(self._top) :].lstrip("/")
@@ -118,19 +118,6 @@ class _Archive:
         is_inside = path in self._linked_folders or (member is not None and member.target is None)
         if not is_inside and not names.is_companion(link.path):
             raise errors.UnreadableError(f"a link to {str(link.target)[:300]}, which is not in the archive")
-
-
-def _check_state(data: Region) -> None:
-    """A resume fails without it. Parsed, a byte of JSON may take thirty, so of a large one only the end is read."""
-    if not data.size:
-        raise errors.UnreadableError("the file is empty")
-    try:
-        if data.size <= limits.HEADER_BYTES // 4:
-            json.loads(data.head(data.size))
-        elif not data.after(data.size - 64).head(64).rstrip().endswith((b"}", b"]")):
-            raise ValueError("it has no end")
-    except ValueError as error:
-        raise errors.damaged(f"its JSON is cut short or wrong ({error})") from None
 
 
 def _around(path: str) -> Iterator[str]:

@@ -85,6 +85,9 @@ def _may_hold_jaxs_partial(variable: str) -> bool:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_own_ops(kind: type[torch.Tensor]) -> bool:
     """Such a subclass does not know ours. A collective's result passes every op on, once it has waited."""
+    # bitsandbytes may type its packed codes as bfloat16, and only the check outside the graph knows that.
+    if kind.__module__.startswith("bitsandbytes."):
+        return True
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not hasattr(kind, "trigger_wait")
 
 

@@ -3,10 +3,12 @@
 import copy
 import math
 
+import accelerate
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from safetensors.torch import save_file
 
@@ -169,6 +171,50 @@ def test_own_save_after_a_harmful_update_is_refused(tmp_path, device, way):
     with pytest.raises((ts.NumericsError, dcp.CheckpointException), match="NaN in the weight weight"):
         SAVES[way](model, tmp_path / "last")
     assert contents(tmp_path) == before != {}
+
+
+def test_a_refused_save_pretrained_keeps_the_old_shards(tmp_path):
+    sizes = {"n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 16, "n_positions": 4}
+    model = transformers.GPT2Model(transformers.GPT2Config(**sizes))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e30)
+    model.save_pretrained(tmp_path, max_shard_size=2000)
+    before = contents(tmp_path)
+
+    @ts.guard(model, optimizer)
+    def step():
+        (model(torch.tensor([[1]]))[0].sum() * 1e10).backward()
+        optimizer.step()
+
+    step()
+    assert bad_tensors(lambda: model.save_pretrained(tmp_path, max_shard_size=2000))
+    assert contents(tmp_path) == before and len(list(tmp_path.glob("*.safetensors"))) > 1
+
+
+@pytest.mark.parametrize("spoilt", ["weight", "bias.exp_avg_sq"])
+def test_a_refused_save_state_keeps_the_checkpoint_that_it_would_push_out(tmp_path, spoilt):
+    model, optimizer, step = guarded_loop(spoilt)
+    project = accelerate.utils.ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True, total_limit=1)
+    accelerator = accelerate.Accelerator(cpu=True, project_config=project)
+    accelerator.prepare(model, optimizer)
+    accelerator.save_state()
+    before = contents(tmp_path)
+    step()
+    assert bad_tensors(accelerator.save_state) == [spoilt]
+    assert contents(tmp_path) == before != {}
+
+
+def test_an_object_that_cannot_be_searched_is_saved_with_a_warning(tmp_path, caplog):
+    class Lazy(dict):
+        def items(self):
+            raise RuntimeError("not loaded")
+
+        def __reduce__(self):
+            return int, ()
+
+    _model, _optimizer, _step = guarded_loop(None)
+    torch.save([Lazy(a=1)], tmp_path / "last")
+    assert torch.load(tmp_path / "last", weights_only=False) == [0]
+    assert "a save was not checked" in caplog.text
 
 
 def test_only_what_is_harmed_is_refused(tmp_path):

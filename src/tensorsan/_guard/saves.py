@@ -17,6 +17,7 @@ from tensorsan._guard import private
 from tensorsan._guard.look import Look
 from tensorsan._guard.probe import Probe, is_plain
 from tensorsan._imports import when_imported
+from tensorsan._log import log
 from tensorsan._pytorch.nests import results_in
 from tensorsan._pytorch.private import uncompiled
 
@@ -54,6 +55,8 @@ def _install() -> None:
     torch.save = torch.serialization.save = _checked_save(torch.save)
     when_imported("safetensors.torch", _patch_safetensors)
     when_imported("torch.distributed.checkpoint.default_planner", _patch_planner)
+    when_imported("huggingface_hub.serialization._torch", _patch_sharding)
+    when_imported("accelerate.accelerator", _patch_accelerator)
 
 
 def _checked_save(original: Callable[..., None]) -> Callable[..., None]:
@@ -73,31 +76,52 @@ def _checked_save(original: Callable[..., None]) -> Callable[..., None]:
 
 def _patch_safetensors(module: Any) -> None:
     """Programs import `save_file` by name, so this wraps the function that it first hands the tensors to."""
+    for name in private.SAFETENSORS_FLATTEN:
+        _check_first(module, name, lambda tensors, *_, **__: tensors)
 
-    def checked(original: Callable[..., Any], tensors: object, *args: Any, **kwargs: Any) -> Any:
-        _check(tensors)
-        return original(tensors, *args, **kwargs)
 
-    for name in vars(module).keys() & private.SAFETENSORS_FLATTEN:
-        setattr(module, name, functools.partial(checked, getattr(module, name)))
+def _patch_sharding(module: Any) -> None:
+    """`save_pretrained` and its like split the state into shards, delete the old shards, and only then write."""
+    _check_first(module, "split_state_dict_into_shards_factory", lambda state_dict, *_, **__: state_dict)
+
+
+def _patch_accelerator(module: Any) -> None:
+    """`save_state` begins by deleting the checkpoints that are over its limit."""
+
+    def state_of(accelerator: Any, *_: object, **__: object) -> object:
+        weights = [[*model.parameters(), *model.buffers()] for model in getattr(accelerator, "_models", ())]
+        return weights, [getattr(each, "state", None) for each in getattr(accelerator, "_optimizers", ())]
+
+    _check_first(module.Accelerator, "save_state", state_of)
 
 
 def _patch_planner(module: Any) -> None:
     """A distributed checkpoint is planned before any file is touched, and an error there is raised on every rank."""
-    original = module.DefaultSavePlanner.set_up_planner
+    _check_first(module.DefaultSavePlanner, "set_up_planner", lambda _self, state_dict, *_, **__: state_dict)
+
+
+def _check_first(owner: Any, name: str, saved_by: Callable[..., object]) -> None:
+    """Wrap a function, if this release of its library has it. `saved_by` picks what is saved from its arguments."""
+    if (original := getattr(owner, name, None)) is None:
+        return
 
     @functools.wraps(original)
-    def set_up_planner(planner: object, state_dict: object, *args: Any, **kwargs: Any) -> Any:
-        _check(state_dict)
-        return original(planner, state_dict, *args, **kwargs)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        _check(saved_by(*args, **kwargs))
+        return original(*args, **kwargs)
 
-    module.DefaultSavePlanner.set_up_planner = set_up_planner
+    setattr(owner, name, checked)
 
 
 def _check(saved: object, *, refused: bool = True) -> None:
     if _saving.unchecked or not _listeners:
         return
-    tensors = [leaf for _, leaf in results_in(saved) if isinstance(leaf, Tensor) and is_plain(leaf)]
-    if found := Look(Probe(), {"result": ([""] * len(tensors), tensors)}).finish().bad:
+    try:
+        tensors = [leaf for _, leaf in results_in(saved) if isinstance(leaf, Tensor) and is_plain(leaf)]
+        found = Look(Probe(), {"result": ([""] * len(tensors), tensors)}).finish().bad
+    except Exception as error:  # any object of the program's may be in there, and its save must not fail for that
+        log.warning("tensorsan: a save was not checked for harmed weights (%s: %s)", type(error).__name__, error)
+        return
+    if found:
         for listener in list(_listeners):
             listener.check_saved([bad.tensor for bad in found], refused=refused)

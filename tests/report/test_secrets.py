@@ -35,6 +35,9 @@ PROSE = [
     "postgres://me:«p@ss»@db:5432/runs and redis://:«a/b»@cache and https://«abc»@github.com/me/x.git",
     "403 for url: https://host/w.pt?X-Amz-Credential=«a%2Fb»&X-Amz-Expires=60&X-Amz-Signature=«0f3a».",
     "https:/me:«abc»@host/w.pt?sv=1&sig=«a%3D»: no such file",
+    "smtp://me@corp.com:«abc»@mail/x --proxy me:«abc»@proxy:8080 --dsn me:«abc»@tcp(db)/runs; mysql -u me -p«abc»",
+    """train.py --db 'postgres://me:«a'"'"'b»@db/runs' https://api.telegram.org/«bot1:abc/send»""",
+    "train.py --pw «abc» --jwt «abc» --api-keys «abc» --opts WANDB.API_KEY «0a1b2c3d» db_password «hunter22» LR 1",
     "posted to https://hooks.slack.com/services/«T0/B0/xyz»",
     "ValueError: bad password: «hunter» for Config(user='me', api_key='«a b»', seed=1)",
     "«-----BEGIN RSA PRIVATE KEY-----\nMIIE\n-----END RSA PRIVATE KEY-----» was refused",
@@ -55,6 +58,7 @@ HARMLESS_PROSE = [
     f"/home/me/.cache/hub/models--t5/snapshots/{COMMIT}/model.safetensors /tmp/tmpa8Xk2_9Q/secret/token.pt",
     "hf://google-t5/t5-small@refs/pr/1 ssh://git@host/x https://host:8080/a@b?page=2&tokens=5 abfss://data@account",
     "batch['token'] holds NaN; unexpected token: expected a name; KeyError: 'key'; Basic indexing",
+    "ssh://git@host:org/repo.git@v1 image:tag@sha256:12ab34 mysql -p db; HF_TOKEN is unset; my_secret.py run_0001.yaml",
     "hf_hub_download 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 sk-learn-baseline-experiment-two",
     "Wav2Vec2ForPreTrainingOutput Qwen2VLForConditionalGeneration T5LayerSelfAttentionBackward0",
     "_ZN2at6native29vectorized_elementwise_kernelILi4ENS0_11FillFunctorIfEE StatefulPartitionedCall/Conv2D/BiasAdd",
@@ -132,6 +136,13 @@ def test_a_secret_of_the_environment_or_the_command_line_is_known_without_its_na
     finding = dataclasses.replace(FINDING, cause="overflow")
     saved = Report.from_json(Report(findings=(finding,), warnings=(Note(filled(marked)),)).to_json())
     assert (saved.warnings[0].what, saved.findings[0].cause) == (blanked(marked), "overflow")
+
+
+def test_the_working_folder_is_no_password(tmp_path, monkeypatch):
+    (folder := tmp_path / "My Drive").mkdir()
+    monkeypatch.setenv("PWD", str(folder))
+    frame = Frame(f"{folder}/train.py", 1)
+    assert redacted(frame) == frame
 
 
 def test_a_scan_keeps_its_names_and_loses_its_signature():

@@ -98,7 +98,8 @@ def _fields_with_text(kind: type) -> list[str]:
 def _secrets_of_this_process() -> Iterator[str]:
     """Those of the environment and of the command line, which a program may repeat with no name beside them."""
     for name, value in list(os.environ.items()):
-        if secrets.is_secret(name, value):
+        # PWD, and many a variable with CREDENTIALS in its name, holds a path.
+        if secrets.is_secret(name, value) and not (os.path.isabs(value) and os.path.exists(value)):
             yield value
         else:
             yield from (value[start:end] for start, end in secrets.marked_by_look(value))

@@ -39,10 +39,11 @@ _ISSUED = {
 }
 # A path that was normalised has one slash after the scheme. Digits and then a slash are a port.
 _URL_LOGIN = (
-    r":(?<=\w:)//?(?P<user>[^\s/:@'\"`]{0,256}+)(?::(?!\d+/)(?P<password>(?:(?!:/)[^\s'\"`])+?))?@(?![^\s/'\"@]*@)"
+    r":(?<=\w:)//?(?P<user>[^\s/:@'\"`]{0,256}+(?:@[\w.-]{1,100}+(?=:[^\s/@]{1,256}+@))?)"  # it may be an email address
+    r"(?::(?!\d+/)(?P<password>(?:'\"'\"'|(?!:/)[^\s'\"`])+?))?@(?![^\s/'\"@]*@)"  # '"'"' is a quote, for a shell
 )
 _URL_PARAMETER = r"[?&;](?P<name>[\w.-]{1,64}+)=(?P<value>[^\s&;#'\"`]+?)(?=[:,.)]?(?:[\s&;#'\"`]|\Z))"
-_WEBHOOK = r"(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks)/([\w/-]+)"
+_WEBHOOK = r"(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks|api\.telegram\.org)/([\w:/-]+)"
 # A value without quotes. It ends before punctuation that closes it, and before the next NAME= of a list.
 _BARE = r"(?:(?![,;&|](?:\s|\Z)|[;&][\w.-]{1,64}=)[^\s'\"`])++"
 _ENCODED = r"(?=[\w.~+/-]{0,64}?(?:\d|[a-z][A-Z]|_[A-Z]))([\w.~+/-]{8,}=*)"
@@ -54,16 +55,18 @@ _CREDENTIALS = (
     ("authorization", r"(?i:authorization)[\"']?\s?[:=]\s?[\"']?[A-Za-z]+ +([^\s'\"`{$]+)"),
     ("-u", rf"(?<![\w-])(?:-u|--user|--proxy-user)[ =]['\"]?[\w.@-]{{1,64}}:(?!\d+\b)({_BARE})"),
     ("auth", r"(?i:auth) ?=? ?\((?:\"[^\"]*\"|'[^']*'|[\w.]+), ?[\"']([^\"']+)"),
+    ("mysql", rf"\bmysql\w*(?: [^\s|;&]+){{0,8}}? -p({_BARE})"),
+    ("@", r"(?<![^\s='\"])[\w.-]{1,64}+:([^\s/@'\"`]{1,256}+)@(?:tcp\(|[\w.-]{1,256}+:\d{2,5}\b)"),
     (" -p ", rf"(?:\blogin(?: [^\s|;&]+){{0,6}}?|\bsshpass) -p ['\"]?({_BARE})"),
 )
 
 # An option, or any name that a value may follow.
-_NAME = re.compile(r"(?<![\w.-])(?:-[\w.-]{1,100}+|login(?= )|[\w.-]{1,100}+(?= *+[=:(\\\"']))")
+_NAME = re.compile(r"(?<![\w.-])(?:-[\w.-]{1,100}+|login(?= )|[\w.-]{1,100}+(?= *+[=:(\\\"'])|[a-zA-Z]{1,50}+[._][\w.]{1,50}+(?= \w))")
 _WORD = r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+"
 _PASSWORDS = ("password", "passwd", "passphrase", "secret", "credential", "cookie", "authorization", "webhook")
 _SECRET_KEYS = (
     r"(?:api|access|secret|private|licen[cs]e|auth|account|app|client|encryption|signing|subscription|service|session"
-    r"|master|wandb|openai|comet|hf|aws)key$"
+    r"|master|wandb|openai|comet|hf|aws)keys?$"
 )
 _OF_THE_VOCABULARY = (
     r"pad|padding|eos|eot|eod|bos|sos|unk|sep|cls|mask|special|start|end|stop|next|last|first|new|max|min|num|per|image"
@@ -75,6 +78,7 @@ _LITERAL = r"""[bru]?(?P<quote>\\?["'])(?P<value>(?:(?!(?P=quote))(?:\\.|[^\\\n]
 _SHELL_WORD = rf"""(?P<value>(?:'[^']*+'|"[^"]*+"|{_BARE})++)"""
 _ASSIGNED_LITERAL = rf"""(?:\\?["']\]?)?(?:: ?[\w| \[\]]{{1,20}}?(?= ?=))? *(?:=|:|\(|:=) *{_LITERAL}"""
 _LISTED_LITERAL = rf"""["'], *(?:default ?= ?)?{_LITERAL}"""
+_UNLIKE_A_WORD = r"(?=\S{8})(?=\S{0,64}?(?:\d|[a-z_][A-Z]))"
 _SHORTEST_RANDOM = 24
 _LONGEST_KEY = 300
 _RANDOM_WORD = re.compile(rf"(?<![^\s='\"`])[A-Za-z0-9+/]{{{_SHORTEST_RANDOM},128}}+=*(?![^\s'\"`,;)])")
@@ -143,8 +147,10 @@ def _ways_to_give_a_value(name: re.Match[str], is_python: bool) -> Iterator[str]
     yield _ASSIGNED_LITERAL
     yield rf"=(?!=)(?P<value>{_BARE})"
     # In a sentence, a plain word or a number after a colon is seldom the value.
-    unlike_a_word = "" if meaning_of(name[0]) == "password" else r"(?=\S{8})(?=\S{0,64}?(?:\d|[a-z_][A-Z]))"
-    yield rf"(?:: +| += +){unlike_a_word}(?P<value>{_BARE})"
+    yield rf"(?:: +| += +){'' if meaning_of(name[0]) == 'password' else _UNLIKE_A_WORD}(?P<value>{_BARE})"
+    # A setting and its value as two words, as in `--opts WANDB.API_KEY X`. A file's name is no setting.
+    if not is_option and "_" in name[0] and not _is_no_value(name[0]):
+        yield rf" {_UNLIKE_A_WORD}(?P<value>{_BARE})"
 
 
 def _is_in_string_or_comment(line: str, place: int) -> bool:
@@ -170,13 +176,13 @@ def meaning_of(name: str) -> Meaning | None:
     *before, last = words
     if re.fullmatch(_ABOUT_IT, last):
         return "key" if "key" in before else None  # as in AWS_ACCESS_KEY_ID
-    if any(word.removesuffix("s").endswith(_PASSWORDS) for word in words) or last == "pwd":
+    if any(word.removesuffix("s").endswith(_PASSWORDS) for word in words) or last in ("pwd", "pw", "passcode"):
         return "password"
     if last == "pass":
         return "password" if not before or re.fullmatch("db|user|admin|proxy|smtp|ssh|redis", before[-1]) else "key"
     if last.endswith("token") and not (before and re.fullmatch(_OF_THE_VOCABULARY, before[-1])):
         return "token"
-    if last in ("auth", "pat", "creds") or re.search(_SECRET_KEYS, "".join(words[-2:])):
+    if last in ("auth", "pat", "creds", "jwt", "bearer", "otp") or re.search(_SECRET_KEYS, "".join(words[-2:])):
         return "token"
     return "key" if {"token", "tokens", "key", "keys", "auth", "login"} & {*words} else None
 

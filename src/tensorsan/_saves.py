@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 QUIET_SECONDS = 10
 """A file that has not changed for this long is only being kept open, as a lock or a database is."""
+STALLED_SECONDS = 60
+"""A save that has waited this long for another rank, or for work from a queue, is waiting for one that has stopped."""
 LONGEST_SAVE_SECONDS = 1800
 """What still looks like a save after this long is a recording or a loop, which would never end."""
 
@@ -30,6 +32,11 @@ _PICKLE_HOOKS = "__reduce__", "__reduce_ex__", "__getstate__", "persistent_id", 
 _MODEL_CALLS = "_call_impl", "forward", "backward"
 _CLEAN_UP_CALLS = "__exit__", "close", "release"
 _PATH_ARGUMENTS = "f", "file", "filename", "filepath", "path"
+_WAITING_MODULES = "distributed_c10d.py", "queue.py", "queues.py"
+# These files are written for as long as a program runs, and stay readable whenever it stops.
+_LOG_ENDINGS = ".log", ".out", ".err", ".wandb"
+_DATABASE_ENDINGS = ".db", ".sqlite", ".sqlite3", ".mdb", "-wal", "-shm", "-journal"
+_TEXT_ENDINGS = ".txt", ".csv", ".tsv", ".jsonl"
 
 
 class SaveWatch:
@@ -40,9 +47,10 @@ class SaveWatch:
         self._logs: set[str] | None = None
         self._frames: set[FrameType] = set()
         self._stop: Callable[[], object] | None = None
+        self._waiting_since: dict[FrameType, float] = {}
 
     def in_process(self) -> bool:
-        return self._is_writing() or any(map(is_in_library_save, sys._current_frames().values()))
+        return self._is_writing() or bool(self._saving_threads())
 
     def in_thread(self, frame: FrameType | None, *, computing: bool = False) -> bool:
         """While a model is `computing`, the files that are open are its logs."""
@@ -61,18 +69,32 @@ class SaveWatch:
             self.cancel()
             stop()
             return
-        self._frames, self._stop = set(stack_of(frame)), stop
+        self._frames = set(stack_of(frame))
+        self.stop_at_next_op(stop)
+
+    def stop_at_next_op(self, stop: Callable[[], object]) -> None:
+        """Call `stop` when this thread next calls a model or an op, outside a save."""
+        self._stop = stop
         # Only a profile function sees the end of a call into C, such as `pickle.dump`.
         sys.setprofile(self._on_event)
 
     def wait_for_daemon_threads(self) -> None:
-        """Python waits for the other threads at exit, but would end these in the middle of their saves."""
+        """Python waits for other threads and processes at exit, but ends daemonic ones in the middle of their saves."""
+        import multiprocessing
         import threading
 
-        daemons = {thread.ident for thread in threading.enumerate() if thread.daemon} - {threading.get_ident()}
-        while time.monotonic() - self._began < LONGEST_SAVE_SECONDS and any(
-            is_in_library_save(frame) for thread, frame in sys._current_frames().items() if thread in daemons
-        ):
+        threads = {thread.ident for thread in threading.enumerate() if thread.daemon} - {threading.get_ident()}
+        children = [child.pid for child in multiprocessing.active_children() if child.daemon and child.pid]
+
+        def files_of_children() -> set[str]:
+            return {path for pid in children for path in written_files(pid) if not path.endswith(_TEXT_ENDINGS)}
+
+        # A fork has its parent's files open too.
+        files = files_of_children().difference(written_files(os.getpid()))
+        self.wait_while(lambda: threads & self._saving_threads() or files & files_of_children())
+
+    def wait_while(self, saving: Callable[[], object]) -> None:
+        while time.monotonic() - self._began < LONGEST_SAVE_SECONDS and saving():
             time.sleep(0.05)
 
     def cancel(self) -> None:
@@ -104,6 +126,18 @@ class SaveWatch:
             self._logs = _started_text_files()
         return [path for path in files if path not in (self._logs or ())]
 
+    def _saving_threads(self) -> set[int]:
+        now = time.monotonic()
+        saving = {thread: frame for thread, frame in sys._current_frames().items() if is_in_library_save(frame)}
+        # Each new wait has a frame of its own.
+        self._waiting_since = {
+            frame: self._waiting_since.get(frame, now)
+            for frame in saving.values()
+            if any(os.path.basename(each.f_code.co_filename) in _WAITING_MODULES for each in stack_of(frame)[:2])
+        }
+        stalled = {frame for frame, since in self._waiting_since.items() if now - since >= STALLED_SECONDS}
+        return {thread for thread, frame in saving.items() if frame not in stalled}
+
     def _is_writing(self) -> bool:
         return time.monotonic() - self._began < LONGEST_SAVE_SECONDS and bool(self.files())
 
@@ -125,10 +159,18 @@ def written_files(pid: int, within: float = QUIET_SECONDS) -> list[str]:
                 flags = int(info.read().partition(b"flags:")[2].split()[0], 8)
         except OSError:  # it was closed meanwhile
             continue
-        # Appending destroys nothing. The kernel's own files always look new.
-        if flags & os.O_ACCMODE and not flags & os.O_APPEND and not path.startswith(("/proc/", "/sys/")):
+        if _may_be_a_save(path, flags):
             changed[path] = status.st_mtime_ns
     return sorted(changed, key=changed.__getitem__, reverse=True)
+
+
+def _may_be_a_save(path: str, flags: int) -> bool:
+    # Appending destroys nothing. The kernel's own files always look new.
+    if not flags & os.O_ACCMODE or flags & os.O_APPEND or path.startswith(("/proc/", "/sys/")):
+        return False
+    is_log = path.endswith(_LOG_ENDINGS) or ".tfevents." in os.path.basename(path)
+    # A copy of a database is opened only to be written.
+    return not is_log and not (flags & os.O_RDWR and path.endswith(_DATABASE_ENDINGS))
 
 
 def named_paths(frame: FrameType | None) -> list[str]:

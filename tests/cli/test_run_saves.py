@@ -111,6 +111,89 @@ else:
     assert [torch.load(tmp_path / name, weights_only=False) for name in ("main.pt", "thread.pt")] == [[0], [0]]
 
 
+def test_saves_that_begin_during_the_clean_up_are_finished(tmp_path, write):
+    """The pool terminates its worker, and Python ends a daemon thread, as soon as the main thread is done."""
+    program = write(
+        SLOW
+        + """
+import multiprocessing, threading
+
+def later(name, seconds):
+    while not os.path.exists(f"{name}.go"):
+        time.sleep(0.05)
+    torch.save([Slow(seconds)], name)
+
+def begin(name):
+    open(f"{name}.go", "w").close()
+    until_saving()
+    os.remove("saving")
+
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    pool.apply_async(later, ("worker.pt", 1))
+    threading.Thread(target=later, args=("thread.pt", 3), daemon=True).start()
+    try:
+        fault()
+    finally:
+        begin("worker.pt")
+        begin("thread.pt")
+"""
+    )
+    assert run(program, cwd=tmp_path).status == 3
+    assert [torch.load(tmp_path / name, weights_only=False) for name in ("worker.pt", "thread.pt")] == [[0], [0]]
+
+
+def test_the_stop_waits_for_no_endless_writer_and_holds_no_lock_that_a_save_needs(tmp_path, write):
+    program = write("""
+        import itertools, multiprocessing, sqlite3, threading
+
+        def again_and_again():
+            while True:
+                torch.save(torch.ones(100_000), "again.pt")
+
+        def monitor():
+            database = sqlite3.connect("runs.db")
+            with open("monitor.log", "wb", buffering=0) as log:
+                for count in itertools.count():
+                    database.execute(f"create table t{count} (x)")
+                    log.write(b".")
+                    time.sleep(0.2)
+
+        class NeedsLock:
+            def __reduce__(self):
+                time.sleep(0.1)
+                with lock:
+                    return int, ()
+
+        fork, lock = multiprocessing.get_context("fork"), threading.Lock()
+        fork.Process(target=again_and_again, daemon=True).start()
+        fork.Process(target=lambda: (time.sleep(0.3), fault())).start()
+        threading.Thread(target=monitor, daemon=True).start()
+        threading.Thread(target=torch.save, args=([NeedsLock() for _ in range(20)], "thread.pt")).start()
+        while True:
+            with lock:
+                time.sleep(0.02)
+            healthy()
+            time.sleep(0.001)
+        """)
+    assert run(program, cwd=tmp_path).status == 3
+    assert torch.load(tmp_path / "thread.pt", weights_only=False) == [0] * 20
+    assert torch.load(tmp_path / "again.pt").sum() == 100_000
+
+
+def test_finding_in_a_thread_that_ends_during_another_threads_save(tmp_path, write):
+    program = write("""
+        import threading
+        with open("last", "wb") as file:
+            (thread := threading.Thread(target=fault)).start()
+            thread.join()
+            file.write(b"whole")
+        time.sleep(20)
+        print("went on")
+        """)
+    traced = run(program, cwd=tmp_path)
+    assert (traced.status, traced.stdout, (tmp_path / "last").read_bytes()) == (3, "", b"whole")
+
+
 def test_copy_by_another_program_is_finished(tmp_path, write):
     program = write("""
         import subprocess, threading

@@ -1,11 +1,15 @@
 """`ts.trace` raises only once a save is done, and says which file holds the value."""
 
 import json
+import multiprocessing
 import os
 import pickle
+import queue
+import sqlite3
 import sys
 import threading
 import time
+from contextlib import closing
 
 import h5py
 import joblib
@@ -16,6 +20,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import tensorsan as ts
+from tensorsan import _saves
 
 
 def state():
@@ -147,3 +152,50 @@ def test_the_error_waits_for_a_save_in_a_daemon_thread(tmp_path):
         saving.wait()
         (torch.zeros(1, requires_grad=True) / 0).sum().backward()
     assert torch.load(tmp_path / "last.pt", weights_only=False) == [0]
+
+
+def test_the_error_waits_for_a_save_in_a_daemonic_process(tmp_path):
+    fork = multiprocessing.get_context("fork")
+    saving = fork.Event()
+
+    def write():
+        with open(tmp_path / "last", "wb") as file:
+            saving.set()
+            time.sleep(1)
+            file.write(b"whole")
+
+    with pytest.raises(ts.NumericsError), ts.trace():
+        (writer := fork.Process(target=write, daemon=True)).start()
+        saving.wait()
+        (torch.zeros(1, requires_grad=True) / 0).sum().backward()
+    writer.terminate()
+    writer.join()
+    assert (tmp_path / "last").read_bytes() == b"whole"
+
+
+def test_an_open_database_does_not_put_off_the_error(tmp_path):
+    reached = []
+    with closing(sqlite3.connect(tmp_path / "runs.db")) as database, pytest.raises(ts.NumericsError), ts.trace():
+        database.execute("pragma journal_mode=wal")
+        database.execute("create table metrics (loss)")
+        state()["bad"].tolist()
+        reached.append("after the read")
+    assert not reached
+
+
+def test_a_save_that_only_waits_is_given_up(monkeypatch):
+    jobs = queue.Queue()
+
+    class Waiting:
+        def __reduce__(self):
+            return int, (jobs.get(),)
+
+    monkeypatch.setattr(_saves, "STALLED_SECONDS", 0.2)
+    (thread := threading.Thread(target=pickle.dumps, args=(Waiting(),), daemon=True)).start()
+    watch = _saves.SaveWatch()
+    while not watch.in_process():
+        time.sleep(0.01)
+    watch.wait_for_daemon_threads()
+    assert thread.is_alive()
+    jobs.put(0)
+    thread.join()

@@ -78,6 +78,9 @@ class Agent:
             saves = SaveWatch()
             stop = functools.partial(self._stop_program, saves)
             saves.stop_after_save(sys._getframe(), stop, computing=is_computing(report.findings[-1]))
+            if threading.current_thread() is not threading.main_thread():
+                # The stop was put off. This thread may end or go idle before the save does, if the save is another's.
+                self._mailbox.request_stop()
 
     def _on_gpu_error(self, statuses: tuple[Explanation, ...]) -> None:
         # At once, since a destructor that meets the same error aborts the process.

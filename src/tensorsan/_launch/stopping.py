@@ -18,8 +18,6 @@ from tensorsan._log import log
 _ASK_EVERY_SECONDS = 1
 """Also the time that other ranks have to reach their own symptom, which may lead to the real origin."""
 _ANSWER_SECONDS = 0.3
-_SILENT_SAVE_SECONDS = 60
-"""A save that neither answers nor writes for this long is waiting for a rank that has stopped."""
 _TELL_AFTER_SECONDS = 3
 _TERMINATE_AFTER_SECONDS = 10
 _KILL_AFTER_SECONDS = 15
@@ -64,7 +62,7 @@ class _Saves:
         if pid not in self._heard or self._heard[pid][0] != answers:
             self._heard[pid] = answers, now
         silence = now - self._heard[pid][1]
-        if answers.endswith(SAVING) and silence < _SILENT_SAVE_SECONDS:
+        if answers.endswith(SAVING) and silence < _saves.STALLED_SECONDS:
             return True
         if answers and silence < 2 * _ASK_EVERY_SECONDS:
             return False

@@ -61,7 +61,9 @@ _CREDENTIALS = (
 )
 
 # An option, or any name that a value may follow.
-_NAME = re.compile(r"(?<![\w.-])(?:-[\w.-]{1,100}+|login(?= )|[\w.-]{1,100}+(?= *+[=:(\\\"'])|[a-zA-Z]{1,50}+[._][\w.]{1,50}+(?= \w))")
+_NAME = re.compile(
+    r"(?<![\w.-])(?:-[\w.-]{1,100}+|login(?= )|[\w.-]{1,100}+(?= *+[=:(\\\"'])|[a-zA-Z]{1,50}+[._][\w.]{1,50}+(?= \w))"
+)
 _WORD = r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+"
 _PASSWORDS = ("password", "passwd", "passphrase", "secret", "credential", "cookie", "authorization", "webhook")
 _SECRET_KEYS = (

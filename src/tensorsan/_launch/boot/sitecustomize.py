@@ -88,25 +88,62 @@ class _Stop:
 
     def __init__(self) -> None:
         self._saves: Any = None
-        self._waiting = False
+        self._has_been_idle = self._is_terminated = False
 
     def on_signal(self, _number: int, frame: FrameType | None) -> None:
         if frame is None or not _mailbox.stop_requested():
             return
-        saves = self._saves = self._saves or _saves.SaveWatch()
-        _mailbox.answer(saving=saves.in_process() or (not self._waiting and saves.in_thread(frame)))
-        stack = _saves.stack_of(frame)
-        if not (self._waiting or _is_cleaning_up(stack) or _ends_with_its_parent(stack)):
-            saves.stop_after_save(frame, self._leave)
+        if self._saves is None:
+            self._saves = _saves.SaveWatch()
+            if _signal.getsignal(_signal.SIGTERM) == _signal.SIG_DFL:
+                _signal.signal(_signal.SIGTERM, self._on_terminate)
+        saves, stack = self._saves, _saves.stack_of(frame)
+        if any(each.f_code.co_name == _mailbox.wait_until_all_have_saved.__name__ for each in stack):
+            _mailbox.answer(saving=saves.in_process())
+            return
+        in_thread = saves.in_thread(frame)
+        saving = in_thread or saves.in_process()
+        if self._is_terminated:
+            _mailbox.answer(saving=saving)
+        elif _ends_with_its_parent(stack):
+            # A worker goes on to its next job, so the program waits only for the save that it is in now.
+            _mailbox.answer(saving=saving and not self._has_been_idle)
+            saves.stop_after_save(frame, self._note_idle)
+        else:
+            _mailbox.answer(saving=saving)
+            if _is_cleaning_up(stack):
+                return
+            if saving and not in_thread:
+                # The signal may have come while this thread holds a lock that the other thread's save needs.
+                saves.stop_at_next_op(self._leave)
+            else:
+                saves.stop_after_save(frame, self._leave)
+
+    def on_exit(self) -> None:
+        """A daemon thread may have begun a save during the clean-up, and Python would end it there."""
+        if _mailbox.stop_requested() and len(sys._current_frames()) > 1:
+            saves = _saves.SaveWatch()
+            saves.wait_while(saves.in_process)
+
+    def _note_idle(self) -> None:
+        self._has_been_idle = not self._saves.in_process()
 
     def _leave(self) -> None:
-        self._waiting = True
-        try:
-            _mailbox.answer(saving=self._saves.in_process())
-            _mailbox.wait_until_all_have_saved()
-        finally:
-            self._waiting = False
+        _mailbox.answer(saving=self._saves.in_process())
+        _mailbox.wait_until_all_have_saved()
         raise SystemExit(_protocol.STOP_STATUS)
+
+    def _on_terminate(self, _number: int, frame: FrameType | None) -> None:
+        self._is_terminated = True
+        self._saves.stop_after_save(frame, self._terminate)
+
+    def _terminate(self) -> None:
+        self._saves.wait_while(self._saves.in_process)
+        if _is_daemonic():
+            # A DataLoader raises an error if its worker dies of a signal.
+            os._exit(0)
+        _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
+        _signal.raise_signal(_signal.SIGTERM)
 
 
 def _is_cleaning_up(stack: list[FrameType]) -> bool:
@@ -117,14 +154,17 @@ def _is_cleaning_up(stack: list[FrameType]) -> bool:
 def _ends_with_its_parent(stack: list[FrameType]) -> bool:
     """Daemonic workers and the servers of multiprocessing: their parent's own clean-up counts on them."""
     process = sys.modules.get("multiprocessing.process")
-    if process is None:
-        return False
-    if process.parent_process() is not None:
-        return bool(process.current_process().daemon)
+    if process is None or process.parent_process() is not None:
+        return _is_daemonic()
     return any(
         frame.f_code.co_name == "main" and frame.f_code.co_filename.endswith(("resource_tracker.py", "forkserver.py"))
         for frame in stack
     )
+
+
+def _is_daemonic() -> bool:
+    process = sys.modules.get("multiprocessing.process")
+    return bool(process and process.current_process().daemon)
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
@@ -136,8 +176,10 @@ if _mailbox.folder:
     os.register_at_fork(after_in_child=_mark_booted)
     atexit.register(_mark_if_died)
     _saves = _load("..", "..", "_saves.py")
+    _stop = _Stop()
     # SIGURG is ignored by default and all but unused, so the launcher can send it to any process.
-    _signal.signal(_signal.SIGURG, _Stop().on_signal)
+    _signal.signal(_signal.SIGURG, _stop.on_signal)
+    atexit.register(_stop.on_exit)
     _when_imported = _load("..", "..", "_imports.py").when_imported
     _when_imported("multiprocessing.popen_fork", _watch_dismissals)
     _when_imported("tensorsan._pytorch", _start_agent)

@@ -110,6 +110,8 @@ def test_earlier_outputs_are_replaced_and_keep_their_permissions(tensorsan):
         "run --bogus 5 {} train.py",
         "run --from-step x {} train.py",
         "--strict run {} train.py",
+        "{} train.py",
+        "scna ckpt {}",
         "run absent.onnx {}",
         "scan {}",
         "scan ckpt --fits nothing {}",

@@ -76,7 +76,11 @@ class Children:
 
     def _go_on_in_fork(self) -> None:
         self._is_child, self._reports = True, []
-        call_before_exit(lambda: (self._tracer.stop(), self.send()))
+        call_before_exit(self._finish_fork)
+
+    def _finish_fork(self) -> None:
+        self._tracer.stop()
+        self.send()
 
 
 def call_before_exit(finish: Callable[[], object]) -> None:

@@ -1,5 +1,6 @@
 """The commands, as Typer parses them."""
 
+import difflib
 import inspect
 import sys
 from importlib import import_module
@@ -69,10 +70,19 @@ def dispatch() -> None:
         summary = inspect.cleandoc(command.__doc__ or "").partition("\n\n")[0]
         app.command(cls=_Command, context_settings=context, short_help=summary)(command)
     words = sys.argv[1:]
-    late = next((word for word in words if word in _COMMANDS), None)
-    if late and words[0].startswith("-") and words[0] != "--version":
-        # An option before the command's name is refused before the command sees its words.
-        words.remove(late)
+    if words and words[0] not in (*_COMMANDS, "--version"):
+        # A command that is misspelt, missing or after an option is refused before it sees its words.
+        name, rest = _command_meant(words)
         group: Any = typer.main.get_command(app)
-        group.commands[late].claim_outputs(words)
+        group.commands[name].claim_outputs(rest)
     app(prog_name="tensorsan")
+
+
+def _command_meant(words: list[str]) -> tuple[str, list[str]]:
+    """Its name, and the other words."""
+    if words[0].isalpha() and (close := difflib.get_close_matches(words[0], _COMMANDS, n=1)):
+        return close[0], words[1:]
+    for place, word in enumerate(words):
+        if word in _COMMANDS:
+            return word, words[:place] + words[place + 1 :]
+    return "run", words

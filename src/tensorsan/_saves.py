@@ -6,6 +6,7 @@ written. `tensorsan run` loads this file by its path into every Python process, 
 
 from __future__ import annotations
 
+import _thread
 import gc
 import io
 import os
@@ -112,7 +113,11 @@ class SaveWatch:
             return
         elif event == "return":
             self._frames.remove(frame)
-            if frame.f_back is None or not _is_returning(frame):
+            if frame.f_back is None:
+                # The program or the thread has ended by itself.
+                self.cancel()
+                return
+            if not _is_returning(frame):
                 return
         # The error of a save that failed must not be replaced.
         if event != "c_exception" and sys.exc_info()[0] is None and not self.in_thread(frame) and (stop := self._stop):
@@ -120,11 +125,14 @@ class SaveWatch:
             stop()
 
     def files(self) -> list[str]:
-        """Those that are being written, newest first. Lines of text stay readable when cut short, and are left out."""
-        files = written_files(os.getpid())
-        if files and self._logs is None:
+        """Those that this thread may be writing, newest first. Text stays readable when cut short, and is left out."""
+        if not (files := written_files(os.getpid())):
+            return []
+        if self._logs is None:
             self._logs = _started_text_files()
-        return [path for path in files if path not in (self._logs or ())]
+        others = [frame for thread, frame in sys._current_frames().items() if thread != _thread.get_ident()]
+        theirs = {os.path.realpath(path) for frame in others for path in named_paths(frame)}
+        return [path for path in files if path not in self._logs and path not in theirs]
 
     def _saving_threads(self) -> set[int]:
         now = time.monotonic()
@@ -179,7 +187,8 @@ def named_paths(frame: FrameType | None) -> list[str]:
     given = [names.get(name) for names in saves for name in _PATH_ARGUMENTS]
     given += [each for names in saves if type(names.get("args")) is tuple for each in names["args"]]
     paths = [getattr(each, "name", None) if isinstance(each, io.IOBase) else each for each in given]
-    return [os.path.abspath(path) for path in paths if isinstance(path, str | os.PathLike)]
+    texts = [os.fsdecode(path) for path in paths if isinstance(path, str | os.PathLike)]
+    return [os.path.abspath(text) for text in texts if "\0" not in text]
 
 
 def is_in_library_save(frame: FrameType | None) -> bool:

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
-from commands import run
+from commands import PATIENCE, TENSORSAN, Terminal, run
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 SLOW = """
@@ -192,6 +192,28 @@ def test_finding_in_a_thread_that_ends_during_another_threads_save(tmp_path, wri
         """)
     traced = run(program, cwd=tmp_path)
     assert (traced.status, traced.stdout, (tmp_path / "last").read_bytes()) == (3, "", b"whole")
+
+
+def test_ctrl_c_ends_the_wait_for_a_save(tmp_path, write):
+    program = write(
+        SLOW
+        + """
+import threading
+threading.Thread(target=torch.save, args=([Slow(600)], "last.pt"), daemon=True).start()
+until_saving()
+fault()
+"""
+    )
+    with Terminal(*TENSORSAN, "run", program, cwd=tmp_path) as terminal:
+        terminal.read("has finished its save")
+        terminal.type("\x03")
+        assert "last.pt" not in terminal.read().partition("born")[2]
+        assert terminal.process.wait(PATIENCE) == 3
+
+
+def test_program_that_ends_with_a_file_still_open(tmp_path, write):
+    traced = run(write("file = open('last', 'wb')\nfault()"), cwd=tmp_path)
+    assert traced.status == 3 and "Traceback" not in traced.stderr
 
 
 def test_copy_by_another_program_is_finished(tmp_path, write):

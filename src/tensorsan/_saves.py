@@ -79,7 +79,7 @@ class SaveWatch:
         # Only a profile function sees the end of a call into C, such as `pickle.dump`.
         sys.setprofile(self._on_event)
 
-    def wait_for_daemon_threads(self) -> None:
+    def wait_for_daemons(self) -> None:
         """Python waits for other threads and processes at exit, but ends daemonic ones in the middle of their saves."""
         import multiprocessing
         import threading

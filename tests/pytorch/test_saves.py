@@ -195,7 +195,7 @@ def test_a_save_that_only_waits_is_given_up(monkeypatch):
     watch = _saves.SaveWatch()
     while not watch.in_process():
         time.sleep(0.01)
-    watch.wait_for_daemon_threads()
+    watch.wait_for_daemons()
     assert thread.is_alive()
     jobs.put(0)
     thread.join()

@@ -118,3 +118,10 @@ def test_workers_from_outside_the_trace_are_listed_when_they_are_used():
         assert unchecked_in(lambda: executor.submit(int).result()) == []
         assert unchecked_in(lambda: executor.submit(int).result()) == ["the worker processes of a ProcessPoolExecutor"]
         assert unchecked_in(lambda: pool.apply(int)) == ["the worker processes of a Pool"]
+
+
+def test_a_worker_that_outlives_the_trace_raises_no_more():
+    with ts.trace():
+        pool = multiprocessing.get_context("fork").Pool(1)
+    with pool:
+        assert np.isnan(pool.apply(fault))

@@ -60,6 +60,10 @@ class Children:
             self._reports = [decode(Report, json.loads(file.read_bytes()), "report") for file in files]
         return self._reports
 
+    def outlived_trace(self) -> bool:
+        """Whether this is a worker whose parent has left the block."""
+        return self._is_child and not (self._folder and os.path.isdir(self._folder))
+
     def send(self) -> None:
         """A child sends each piece of news at once, since a worker is terminated without notice."""
         if self._is_child and self._folder:

@@ -86,7 +86,7 @@ class Trace:
         from tensorsan._pytorch.saved_files import is_computing
 
         self._children.send()
-        if self._raises:
+        if self._raises and not self._children.outlived_trace():
             self._saves[:] = [saves := SaveWatch()]
             stop = functools.partial(self._raise, saves)
             saves.stop_after_save(sys._getframe(), stop, computing=is_computing(report.findings[-1]))
@@ -97,7 +97,7 @@ class Trace:
         report = self._tracer.report()
         if self._tracer.in_own_thread():
             self._raised = len(report.findings)
-            saves.wait_for_daemon_threads()
+            saves.wait_for_daemons()
         elif saves.in_process():
             # Another thread's save may depend on this one. The error comes at the end of the block.
             return

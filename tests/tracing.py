@@ -1,6 +1,7 @@
 """Helpers for tests that trace in their own process. A line that ends in `# origin` is the one to blame."""
 
 import contextlib
+import linecache
 
 import tensorsan as ts
 
@@ -28,3 +29,13 @@ def clean(**options):
     with ts.trace(on_fault="record", **options) as trace:
         yield trace
     assert trace.report.verdict == "clean", trace.report
+
+
+@contextlib.contextmanager
+def handled(words, **options):
+    """The block has no finding, and one warning with these words, on a line that is marked as the origin."""
+    with clean(**options) as trace:
+        yield trace
+    (note,) = trace.report.warnings
+    assert words in note.what
+    assert linecache.getline(note.file, note.line).endswith("# origin\n")

@@ -29,7 +29,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     if not (options.pop("on", all(marker.args)) if marker else item.config.getoption("--tensorsan")):
         return (yield)
     from tensorsan._api.trace import NOTHING_TRACED, trace
-    from tensorsan._render import plain_text
+    from tensorsan._origin.ledger import NO_SYMPTOM
+    from tensorsan._render import phrases, plain_text
 
     watch = trace(on_fault="record", **options)
     try:
@@ -42,6 +43,13 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     report = watch.report
     if report.findings:
         pytest.fail(plain_text(report, verbose=item.config.get_verbosity() > 1), pytrace=False)
+    for note in report.warnings:
+        item.warn(pytest.PytestWarning(f"tensorsan: {phrases.join(note.what, phrases.place(note.file, note.line))}"))
+    # The test's own variables are gone by now, so a value that nothing used is not known to be dead or alive.
+    for birth in report.ignored:
+        if birth.reason.endswith(NO_SYMPTOM):
+            where = phrases.join(birth.op, phrases.place(birth.file, birth.line))
+            item.warn(pytest.PytestWarning(f"tensorsan: a NaN or Inf from {where}: {birth.reason}"))
     for part in report.unchecked:
         if part != NOTHING_TRACED:
             item.warn(pytest.PytestWarning(f"tensorsan did not check {part.what}: {part.why}"))

@@ -113,12 +113,17 @@ def test_a_birth_from_the_clean_part_of_a_bad_tensor():
         table[:, :2].neg_().log().tolist()  # origin
 
 
-def test_a_pick_from_two_births_is_uncertain():
+def test_a_pick_from_two_births_is_exact_or_lists_both(device):
     with ts.trace(on_fault="record") as trace:
         first = (zeros() - 1).sqrt()
         second = zeros() / zeros()
         torch.cat([first, second])[3:].tolist()
-    assert "in the same tensor" in trace.report.findings[0].uncertain
+    (finding,) = trace.report.findings
+    if device == "cpu":
+        assert (finding.origin.op, finding.uncertain) == ("aten.div", None)
+    else:
+        assert f":{finding.origin.line + 1} may have been in the same tensor" in finding.uncertain
+        assert finding.rerun == "--sync"
 
 
 def test_the_clean_part_of_a_bad_tensor_stays_clean():

@@ -20,8 +20,7 @@ from tensorsan._origin.options import TraceOptions
 from tensorsan._pytorch import Tracer
 from tensorsan._pytorch.dtypes import FORMATS, keeps_values
 from tensorsan._pytorch.nests import flatten
-from tensorsan._pytorch.plans import Way, plan_for
-from tensorsan._pytorch.recorder import values_of
+from tensorsan._pytorch.plans import Way, plan_for, values_of
 
 SAMPLES = None if os.environ.get("TENSORSAN_TEST_ALL_SAMPLES") else 5
 SHARDS = 8

@@ -13,7 +13,7 @@ from safetensors.torch import save
 from torch import nn
 
 import tensorsan as ts
-from tracing import blamed, clean
+from tracing import blamed, clean, handled
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -76,9 +76,119 @@ def test_a_best_score_from_a_checkpoint_may_be_infinite():
         lambda x: repr(x.isnan().any()),
     ],
 )
-def test_the_programs_own_test_is_a_symptom(test):
-    with blamed("domain_error", symptom="test"):
+def test_the_programs_own_test_is_harm_only_if_it_ends_the_program(test):
+    with handled("caught by the program's own test"):
         assert test(accident())
+    with pytest.raises(AssertionError, match="not finite"), ts.trace(on_fault="record") as trace:
+        if test(accident()):
+            raise AssertionError("not finite")
+    assert [(finding.cause, finding.symptom.kind) for finding in trace.report.findings] == [("domain_error", "test")]
+    assert not trace.report.warnings
+
+
+@pytest.mark.parametrize("what", ["loss", "gradient"])
+@pytest.mark.parametrize("last", [False, True])
+def test_a_test_that_costs_a_training_step_is_harm(what, last):
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with blamed("domain_error" if what == "loss" else "singular_derivative", symptom=None if last else "test"):
+        for step in range(3):
+            optimizer.zero_grad()
+            bad = step == 1 + last
+            loss = (weight * 0 + (1 if not bad else -1 if what == "loss" else 0)).sqrt().sum()  # origin
+            if what == "loss" and not loss.isfinite():
+                continue
+            loss.backward()
+            if weight.grad.isfinite().all():
+                optimizer.step()
+
+
+def test_a_term_that_is_tested_and_left_out_costs_no_step():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with handled("caught by the program's own test"):
+        for _ in range(3):
+            extra = weight[:0].mean()  # origin
+            (weight.sum() + (0 if extra.isnan() else extra)).backward()
+            optimizer.step()
+
+
+def test_a_comparison_may_turn_some_nans_away_but_not_a_models_output():
+    with handled("turned away by a comparison"):
+        depth = torch.tensor([4.0, -1.0]).mul(torch.rand(2) + 1).sqrt()  # origin
+        assert torch.where(depth > 0, 1.0, 0.0).tolist() == [1, 0]
+    with handled("caught by the program's own test"):
+        assert not accident()[0] < 1
+    with blamed("domain_error", symptom="choice"):
+        rows = torch.tensor([[4.0], [-1.0]]).mul(torch.rand(1) + 1).sqrt()  # origin
+        (nn.Linear(1, 1)(rows) > 0).tolist()
+
+
+def test_a_mean_of_values_that_are_all_missing_may_be_read_but_not_trained_on():
+    with handled("all missing"):
+        torch.full((3,), math.nan).nanmean().item()  # origin
+    with blamed("division_by_zero", symptom="loss"):
+        mean = torch.full((3,), math.nan).nanmean()  # origin
+        (mean * torch.ones((), requires_grad=True)).backward()
+
+
+def test_a_value_that_comes_back_from_numpy_is_followed():
+    def round_trip():
+        roots = (torch.arange(3) + torch.rand(3) - 1).sqrt()  # origin
+        return torch.from_numpy(roots.cpu().numpy() * 2)
+
+    with handled("handed to NumPy"):
+        round_trip()[1:].tolist()
+    with blamed("domain_error", symptom="read"):
+        round_trip().tolist()
+    with blamed("domain_error", symptom="read"):
+        (torch.arange(3) + torch.rand(3) - 1).sqrt().cpu().numpy()  # origin
+
+
+def test_a_nan_that_outlives_the_block_unused():
+    with blamed("domain_error", symptom="unused"):
+        result = accident() * 2
+    with clean():
+        result = accident()
+        assert torch.cat([result, torch.ones(1)]).nansum().item() == 1
+
+
+@pytest.mark.parametrize("scrub", [torch.nan_to_num, lambda x: torch.where(x.isnan(), 0, x)])
+def test_scrubbing_is_harm_if_it_wipes_out_the_whole_tensor(scrub):
+    with clean():
+        scrub(torch.cat([accident(), torch.ones(1)])).tolist()
+    with blamed("domain_error", symptom="scrubbed"):
+        scrub(accident()).tolist()
+
+
+def test_an_overflow_that_an_exponential_levels_into_a_wrong_number():
+    with blamed("absorbed_overflow", symptom="absorbed", sync=True):
+        squares = (torch.rand(4) + 300).half().square()  # origin
+        (-squares / 300 / 300).exp().tolist()
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: torch._weight_norm(x, torch.ones(1, 1), 0),  # origin
+        lambda x: torch.renorm(x, 2, 0, 1.0),  # origin
+    ],
+)
+def test_a_norm_that_overflows_inside_one_op(norm):
+    with blamed("absorbed_overflow", sync=True):
+        norm(torch.rand(1, 8) + 1e19).tolist()
+
+
+def test_a_learning_rate_that_is_nan_is_blamed_on_its_schedule():
+    weight = nn.Parameter(torch.ones(2))
+    with blamed("bad_input", symptom="weight") as trace:
+        optimizer = torch.optim.AdamW([weight])
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: [1, math.nan, 1][step])  # origin
+        for _ in range(2):
+            weight.sum().backward()
+            optimizer.step()
+            schedule.step()
+    assert trace.report.findings[0].explanation.startswith("The optimizer's learning rate")
 
 
 def test_a_test_that_passes_or_only_selects_is_none():
@@ -108,7 +218,6 @@ def test_a_test_that_passes_or_only_selects_is_none():
         lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127),
         lambda x: F.grid_sample(torch.rand(1, 1, 2, 2), x.view(1, 1, 2, 2), align_corners=True).tolist(),
         lambda x: F.scaled_dot_product_attention(x.view(1, 1, 1, 4), *torch.rand(2, 1, 1, 3, 4)).tolist(),
-        lambda x: bool(x[0] < 1),
     ],
 )
 def test_a_nan_may_not_decide(choose):
@@ -156,7 +265,7 @@ def test_an_absorbed_overflow_that_does_not(formula):
     with clean() as trace:
         x = torch.tensor([-400.0, -12.0, 0.5, 400.0]) + torch.rand(4)
         assert torch.allclose(formula(x.half()).double(), formula(x.double()), rtol=1e-2, atol=2e-3)
-    assert trace.report.ignored
+    assert trace.report.ignored or trace.report.warnings
 
 
 def test_an_overflow_in_a_fused_optimizers_state(device):
@@ -175,7 +284,7 @@ def test_a_gradient_that_nobody_reads():
 
 
 def test_a_gradient_that_is_mended_before_the_step():
-    x = nn.Parameter(torch.zeros(3))
+    x = nn.Parameter(torch.arange(3.0))
     optimizer = torch.optim.SGD([x], lr=0.1)
     with clean():
         x.sqrt().sum().backward()

@@ -200,6 +200,7 @@ def test_memory_is_flat(training):
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
+        del log
     assert sizes[1] - sizes[0] < 100_000
 
 

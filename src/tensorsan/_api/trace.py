@@ -64,7 +64,7 @@ class Trace:
         while self._saves:
             self._saves.pop().cancel()
         with self._undo:
-            self._tracer.stop()
+            self._tracer.stop(failed=error is not None)
         if not self._raises or self._is_spawned or isinstance(error, NumericsError):
             return
         report = self._seen()
@@ -120,5 +120,5 @@ def trace(
     """
     if on_fault not in ("raise", "record"):
         raise ValueError(f'on_fault is "raise" or "record", not {on_fault!r}')
-    options = TraceOptions(patterns.checked(ignore), sync=sync, poison=poison, keep_going=True)
+    options = TraceOptions(patterns.checked(ignore), sync=sync, poison=poison, keep_going=True, is_block=True)
     return Trace(options, raises=on_fault == "raise")

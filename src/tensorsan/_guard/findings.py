@@ -19,7 +19,7 @@ from tensorsan._origin.growth import Growth
 from tensorsan._origin.tape import Place
 from tensorsan._pytorch.arrivals import own_rank
 from tensorsan._pytorch.dtypes import FORMATS
-from tensorsan._pytorch.evidence import damage_of_tensor
+from tensorsan._pytorch.inspector import damage_of_tensor
 from tensorsan._pytorch.nests import Leaves
 from tensorsan._pytorch.places import TORCH_CODE
 from tensorsan._pytorch.storages import FIRST_USE

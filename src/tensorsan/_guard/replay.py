@@ -69,7 +69,7 @@ class Replay:
             tracer.resume(self._number, self._peaks.largest("loss"), self._peaks.largest("weight"))
             yield
         finally:
-            tracer.stop()
+            tracer.stop(failed=True)
 
     def _judge(self, tracer: Tracer, bad: Sequence[Bad]) -> None:
         # Under a loss scaler, gradients that overflow beside another fault are still harmless.

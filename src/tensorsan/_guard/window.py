@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch.optim import Optimizer
 
 from tensorsan._guard.snapshot import BufferCopy
-from tensorsan._origin.judge import SKIPS_OF_A_COLLAPSE
+from tensorsan._origin.thresholds import SKIPS_OF_A_COLLAPSE
 
 # Where a collapse takes the usual loss scale.
 _LEAST_SCALE = 2.0 ** (16 - SKIPS_OF_A_COLLAPSE)

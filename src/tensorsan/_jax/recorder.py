@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import cmath
-import copy
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,13 +18,13 @@ from tensorsan._jax.arrivals import Arrivals
 from tensorsan._jax.derivatives import Derivatives
 from tensorsan._jax.places import OVERFLOWED, Site
 from tensorsan._origin.causes import OVERFLOWS
-from tensorsan._origin.damage import damage_of
-from tensorsan._origin.evidence import operands_at
+from tensorsan._origin.evidence import ArrayInspector
 from tensorsan._origin.judge import Judge
 from tensorsan._origin.ledger import spot_of
 from tensorsan._origin.ops import CAST_TO_INTEGER, OPAQUE, Role, Rule
 from tensorsan._origin.strands import Act, Birth, Flag, Intent, Strand
 from tensorsan._origin.tape import DATA, MASKS, NAN, NARROW, NEGINF, NUMBERS, Event, Value, When
+from tensorsan._report import Damage
 
 
 class Recorder:
@@ -147,13 +146,11 @@ class Recorder:
     def _judge_with_evidence(
         self, event: Event, primitive: str, operands: Sequence[Held], results: Sequence[Any]
     ) -> None:
-        arrays = dict(zip(event.outputs, results, strict=True))
         shown = [held.array for held in operands]
         if event.rule.power and len(operands) == 1:
             shown += event.scalars
         rule = dataclasses.replace(event.rule, name=primitive)
-        event.operands_at = lambda output: _evidence(rule, shown, arrays[output], output)
-        event.damage_of = lambda output: None if _is_hidden(arrays[output]) else damage_of(np.asarray(arrays[output]))
+        event.inspector = _Inspector(rule, shown, results)
         self.judge.event(event)
         for birth in {strand.birth for value in event.outputs for strand in value.strands if not strand.passed}:
             if birth.act.place is event.place and birth.act.when is event.when:
@@ -227,15 +224,14 @@ def _basis(primitive: str, inherited: int, value: Value, result: Any) -> int:
     return MASKS if dtype == np.bool_ else inherited if str(dtype).startswith("uint") else NUMBERS
 
 
-def _evidence(rule: Rule, operands: Sequence[Any], result: Any, output: Value) -> str | None:
-    """Where there is a NaN beside infinities, it is the NaN that needs explaining."""
-    if _is_hidden(result):
-        return "the replicas differ, and the one that JAX shows is not the worst"
-    if rule.elementwise and output.kinds & NAN and output.kinds != NAN:
-        first_nan = int(np.isnan(np.asarray(result)).argmax())
-        output = copy.copy(output)
-        output.counts = (*output.counts[:-1], first_nan)
-    return operands_at(rule, operands, output)
+class _Inspector(ArrayInspector):
+    def evidence(self, position: int, index: tuple[int, ...]) -> str | None:
+        if _is_hidden(self._results[position]):
+            return "the replicas differ, and the one that JAX shows is not the worst"
+        return super().evidence(position, index)
+
+    def damage(self, position: int) -> Damage | None:
+        return None if _is_hidden(self._results[position]) else super().damage(position)
 
 
 def _is_hidden(result: Any) -> bool:

@@ -22,8 +22,8 @@ from tensorsan._jax.leaves import floats_in, leaves_in, named_arguments, own_wei
 from tensorsan._jax.places import IGNORED, Site
 from tensorsan._jax.recorder import Recorder
 from tensorsan._origin.findings import Program, finding_of
-from tensorsan._origin.judge import Harm
 from tensorsan._origin.patterns import ignore_blocks
+from tensorsan._origin.strands import Harm
 from tensorsan._origin.tape import NAN, Value, Writer, kind_names
 from tensorsan._report import Finding, Report
 

@@ -120,7 +120,8 @@ class Agent:
                 report = self._part.report
             tracer = self._tracer
             part = replace(self._part, report=report, traced=tracer.traced, steps=tracer.steps, finished=finished)
-            part = replace(part, ran_model=tracer.ran_model)
+            caught = tracer.findings_if_failed() if finished else ()
+            part = replace(part, ran_model=tracer.ran_model, findings_if_failed=caught)
             if part != self._part:
                 self._part = part
                 self._write()

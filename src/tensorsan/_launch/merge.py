@@ -54,7 +54,9 @@ class Evidence:
 
 
 def merge(evidence: Evidence) -> Report:
-    report = merge_reports([part.report for part in evidence.parts])
+    failed = evidence.status and not evidence.stopped
+    caught = [Report(findings=part.findings_if_failed) for part in evidence.parts if failed]
+    report = merge_reports([*(part.report for part in evidence.parts), *caught])
     unchecked = list(_gaps(evidence, bool(report.findings)))
     if not unchecked and not report.findings and not evidence.saw_ops:
         # Whatever the tracers listed as unchecked is within this.

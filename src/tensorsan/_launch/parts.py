@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tensorsan._launch.mailbox import Mailbox
 from tensorsan._origin.options import TraceOptions
-from tensorsan._report import Report
+from tensorsan._report import Finding, Report
 from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, encode
 from tensorsan._report.redaction import redacted
@@ -31,6 +31,8 @@ class Part:
     """Whether it called a module or ran a backward pass, and did not only load data with PyTorch."""
     steps: int = 0
     finished: bool = False
+    findings_if_failed: tuple[Finding, ...] = ()
+    """What the process caught with a test of its own, just before it ended."""
     earlier_threads: tuple[str, ...] = ()
     """Threads that were running before the tracer was, which it cannot enter."""
     statuses: tuple[Explanation, ...] = ()

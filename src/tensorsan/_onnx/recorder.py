@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -17,11 +16,11 @@ from tensorsan._onnx.errors import ModelError
 from tensorsan._onnx.plan import Step
 from tensorsan._onnx.tensors import Item, Rerun, Tensor, Watcher, tensors_in
 from tensorsan._origin.damage import damage_of
-from tensorsan._origin.evidence import operands_at
+from tensorsan._origin.evidence import ArrayInspector
 from tensorsan._origin.findings import Program, finding_of
-from tensorsan._origin.judge import Harm, Judge
+from tensorsan._origin.judge import Judge
 from tensorsan._origin.ops import OPAQUE, RECOUNT, Role, Rule, rule_for
-from tensorsan._origin.strands import Birth, Intent
+from tensorsan._origin.strands import Birth, Harm, Intent
 from tensorsan._origin.tape import (
     DATA,
     MASKS,
@@ -101,8 +100,7 @@ class Recorder(Watcher):
                 # Integers have no census, and the blame wants to know how large they were.
                 max_abs = float(np.abs(inputs[0].array, dtype=float).max())
                 operands[0].settle((*UNCOUNTED[:6], max_abs, UNKNOWN))
-            event.operands_at = functools.partial(operands_at, rule, [tensor.array for tensor in inputs])
-            event.damage_of = lambda value: damage_of(outputs[results.index(value)].array)
+            event.inspector = ArrayInspector(rule, [each.array for each in inputs], [each.array for each in outputs])
         self.judge.event(event)
         # A dict, such as ZipMap's, has no census, so its values leave the tape here.
         if not isinstance(outputs[0].array, np.ndarray):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tensorsan._origin import wider
 from tensorsan._origin.causes import OVERFLOWS, divides_by_tensor
 from tensorsan._origin.strands import Strand
 from tensorsan._origin.tape import INF, Event, Value
@@ -10,32 +11,63 @@ from tensorsan._origin.tape import INF, Event, Value
 def harmful(event: Event) -> Strand | None:
     """The overflow that this op absorbs with a wrong result, if any.
 
-    Ops that level off, such as tanh, give the right answer for Inf, and so does every op for a pole, whose true value
-    is infinite. That leaves dividing by an overflow, and clamping one.
+    The result is compared with the one in float64. Without the operands, only dividing and clamping can be judged.
     """
-    rule = event.rule
     if not event.outputs or not event.inputs or event.outputs[0].format is None:
         return None
+    if lost := _clamped(event):
+        return lost
+    suspect = _divided_by(event)
+    # A norm is judged row by row, so its error counts even if it is small beside another row's result.
+    if suspect and _is_rooted(event, suspect):
+        return suspect
+    followed = [strand for value in event.inputs if value.wide is not None for strand in true_value_matters(value)]
+    if followed and not event.rule.scrubs:
+        wrong = wider.differs(event, 0, followed[0].birth.act.sample.format or event.outputs[0].format)
+        if wrong is not None:
+            return followed[0] if wrong else None
+    return suspect
+
+
+def undecided(event: Event) -> Strand | None:
+    """An overflow that this op levels off, as `exp(-x)` does, where its true value is not known."""
+    if event.rule.saturates and event.outputs and event.outputs[0].finite and event.inputs[0].wide is None:
+        return next(iter(true_value_matters(event.inputs[0])), None)
+    return None
+
+
+def true_value_matters(value: Value) -> list[Strand]:
+    """Not for an exponential, which is far beyond any scale, nor for a mask or a step that the loss scaler skips."""
+    return [s for s in _overflows(value) if not (s.birth.rule.steep or s.birth.masklike or s.birth.scaled)]
+
+
+def _clamped(event: Event) -> Strand | None:
     output = event.outputs[0]
     assert output.format is not None
-    if rule.clamps and output.max_abs > output.format.max / 2:
-        lost = (s for value in event.inputs for s in _overflows(value) if s.kinds & INF & ~output.kinds)
-        return next((strand for strand in lost if not strand.birth.masklike), None)
-    inverts = rule.power and any(exponent < 0 for exponent in event.scalars)
-    if not inverts and not divides_by_tensor(event):
+    if not event.rule.clamps or output.max_abs <= output.format.max / 2:
         return None
-    divisor = event.inputs[-1]
-    for strand in _overflows(divisor):
-        if strand.birth.rule.steep:
-            continue
-        if strand.rooted or strand.birth.rule.root or rule.root or any(-1 < s < 0 for s in event.scalars if inverts):
-            return strand
+    lost = (s for value in event.inputs for s in _overflows(value) if s.kinds & INF & ~output.kinds)
+    return next((strand for strand in lost if not strand.birth.masklike), None)
+
+
+def _divided_by(event: Event) -> Strand | None:
+    output = event.outputs[0]
+    assert output.format is not None
+    if not (divides_by_tensor(event) or (event.rule.power and any(exponent < 0 for exponent in event.scalars))):
+        return None
+    for strand in _overflows(event.inputs[-1]):
         # The quotient came out as 0. Dividing by the largest finite value shows how much it could have been.
         numerator = event.inputs[-2].max_abs if len(event.inputs) > 1 and event.inputs[-2].format else 1.0
         limit = (strand.birth.act.sample.format or output.format).max
-        if numerator / limit > output.format.eps * output.max_abs:
+        matters = _is_rooted(event, strand) or numerator / limit > output.format.eps * output.max_abs
+        if matters and not strand.birth.rule.steep:
             return strand
     return None
+
+
+def _is_rooted(event: Event, strand: Strand) -> bool:
+    takes_root = event.rule.root or (event.rule.power and any(-1 < exponent < 0 for exponent in event.scalars))
+    return strand.rooted or strand.birth.rule.root or takes_root
 
 
 def _overflows(value: Value) -> list[Strand]:

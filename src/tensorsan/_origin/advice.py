@@ -104,6 +104,7 @@ Fixes = tuple[tuple[tuple[str, ...], str, str, str], ...]
 """Rows of (causes, ops or "" for any, circumstance or "", fix). The first that fits replaces the cause's own fix."""
 
 FIXES: Fixes = (
+    (("bad_input",), "", "number", "Mend the Python code that computes this number, such as a schedule past its end."),
     (
         ("overflow", "cast_overflow"),
         "",

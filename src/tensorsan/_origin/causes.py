@@ -1,4 +1,4 @@
-"""Why a value was born, judged from the censuses of an op's operands."""
+"""Why a value was born, from the op's result in float64 and from the censuses of its operands."""
 
 from __future__ import annotations
 
@@ -11,15 +11,32 @@ from tensorsan._origin.tape import NAN, Event, Value
 OVERFLOWS = frozenset({"overflow", "cast_overflow"})
 
 
-def cause_of(event: Event, output: Value, kinds: int) -> str:
-    """The cause of non-finite values that no operand passed on."""
+def cause_of(event: Event, output: Value, kinds: int, wide: int | None) -> str:
+    """The cause of non-finite values that no operand passed on. `wide` is the first one's kind in float64."""
     rule = event.rule
     if rule.role is Role.OPAQUE:
         return "unseen_kernel"
     assert output.format is not None
     largest = max(_magnitudes(event), default=0.0)
     if rule.casts or (rule.role is Role.MOVE and largest > output.format.max):
-        return "cast_overflow" if largest > output.format.max else "unknown"
+        return "cast_overflow" if largest > output.format.max or wide == 0 else "unknown"
+    guess = _cause_by_counts(event, output, kinds, largest)
+    if wide == 0:
+        # A mask that stands in for -Inf closes a row only in the narrow format.
+        return guess if guess == "masked_row" else "overflow"
+    # Even float64 is too narrow for an exponential, and for operands that are float64 already.
+    too_narrow = rule.steep or rule.power or output.format.max > 1e300
+    if wide is None or guess not in ("overflow", "unknown") or too_narrow:
+        return guess
+    if event.when.derivative:
+        return "singular_derivative"
+    return "domain_error" if wide == NAN and not rule.divides else "division_by_zero"
+
+
+def _cause_by_counts(event: Event, output: Value, kinds: int, largest: float) -> str:
+    """Tells the ways of being undefined apart. Where the operands are gone, it also has to tell an overflow."""
+    rule = event.rule
+    assert output.format is not None
     if kinds & NAN and _has_no_terms(event, output):
         return "empty_reduction"
     if rule.normalises and kinds & NAN:

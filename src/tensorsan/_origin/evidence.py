@@ -7,20 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from tensorsan._origin.damage import damage_of
+from tensorsan._origin.inspector import Inspector
 from tensorsan._origin.ops import Rule
-from tensorsan._origin.tape import Value
+from tensorsan._report import Damage
 
 
-def operands_at(rule: Rule, operands: Sequence[Any], output: Value) -> str | None:
-    """For operands that NumPy can read, and that broadcast to the output."""
-    index = output.sample().first_bad
-    if not rule.elementwise or index is None or not operands:
-        return None
-    try:
-        numbers = [np.broadcast_to(operand, tuple(output.shape))[index].item() for operand in operands]
-    except ValueError:
-        return None
-    return phrase(rule, [number_text(number) for number in numbers], index)
+class ArrayInspector(Inspector):
+    """For operands that NumPy can read."""
+
+    def __init__(self, rule: Rule, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        self._rule, self._operands, self._results = rule, operands, results
+
+    def evidence(self, position: int, index: tuple[int, ...]) -> str | None:
+        if not self._rule.elementwise or not self._operands:
+            return None
+        try:
+            numbers = [np.broadcast_to(each, self._results[position].shape)[index].item() for each in self._operands]
+        except ValueError:
+            return None
+        return phrase(self._rule, [number_text(number) for number in numbers], index)
+
+    def damage(self, position: int) -> Damage | None:
+        return damage_of(np.asarray(self._results[position]))
 
 
 def phrase(rule: Rule, numbers: Sequence[str], index: tuple[int, ...]) -> str:

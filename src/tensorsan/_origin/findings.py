@@ -6,10 +6,9 @@ import dataclasses
 import math
 
 from tensorsan._origin import advice
-from tensorsan._origin.judge import Harm
 from tensorsan._origin.ledger import line_of, spot_of
 from tensorsan._origin.ops import VARIANCE
-from tensorsan._origin.strands import Act, Birth, Intent
+from tensorsan._origin.strands import Act, Birth, Harm, Intent
 from tensorsan._origin.tape import NAN, NARROW, Place, kind_names
 from tensorsan._report import Finding, Link, Origin, Symptom
 
@@ -39,16 +38,17 @@ def finding_of(harm: Harm, program: Program) -> Finding:
     known = [sample.values().max_abs for sample in birth.operands]
     if cause == "overflow" and not birth.evidence and known and None not in known:
         explanation += f" Its operands reach {_number(max(filter(None, known), default=0.0))}."
+    if birth.number:
+        explanation = f"{birth.number} was {words['value']}."
     if birth.growth:
         (first, low), (last, high) = birth.growth.curve[0], birth.growth.curve[-1]
         explanation += f" From step {first} to step {last}, {birth.growth.what} grew from {low:.3g} to {high:.3g}."
     uncertain, rerun = birth.uncertain, birth.rerun
     if strand.unseen and birth.intent is not Intent.ACCIDENT:
         uncertain = f"the value went through {strand.unseen}, which may have dropped it and made another"
-    elif strand.rival and spot_of(strand.rival.place) != spot_of(act.place):
-        file, line, node = spot_of(strand.rival.place)
-        where = node or f"{file}:{line}"
-        uncertain = f"values born at {where} were in the same tensor, and only some of the two were used"
+    elif strand.picked and (rivals := _other_spots(strand.rivals, act)):
+        uncertain = f"values born at {' or '.join(rivals)} may have been in the same tensor, and only some were used"
+        rerun = "--sync"
     module = strand.weight.rpartition(".")[0] if strand.weight else act.place.module()
     return Finding(
         origin=Origin(
@@ -85,6 +85,11 @@ def finding_of(harm: Harm, program: Program) -> Finding:
         rerun=rerun,
         time=harm.time,
     )
+
+
+def _other_spots(rivals: tuple[Act, ...], act: Act) -> list[str]:
+    spots = dict.fromkeys(spot_of(rival.place) for rival in rivals)
+    return [node or f"{file}:{line}" for file, line, node in spots if (file, line, node) != spot_of(act.place)]
 
 
 def _final_cause(harm: Harm) -> str:
@@ -144,6 +149,7 @@ def _circumstances(birth: Birth, program: Program) -> set[str]:
     format = birth.act.sample.format
     holding = {
         "mask": birth.masklike,
+        "number": birth.number is not None,
         "mean of nothing": birth.kinds == NAN and math.prod(birth.act.sample.shape) == 1,
         "scaled": birth.scaled,
         "narrow": format is not None and format.name in NARROW,

@@ -45,10 +45,10 @@ def _raised(event: Event) -> list[Flag]:
     else:
         return []
     return [
-        Flag(strand, Act(event.op, event.place, event.when, value.sample()), alarm)
+        Flag(strand, Act(event.op, event.place, event.when, value.sample()), alarm, rule.compares)
         for value in operands
-        for strand in value.strands[:1]
-        if strand.armed and strand.kinds & kinds
+        # A test of marked values raises no alarm. It is followed to recognise a count of what is not missing.
+        for strand in [each for each in value.strands if each.kinds & kinds and (each.armed or alarm is not None)][:1]
     ]
 
 

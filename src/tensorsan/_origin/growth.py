@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 from typing import NamedTuple
 
+from tensorsan._origin.thresholds import LEAST_GROWTH_RATE
+
 _STEPS_KEPT = 512
-_LEAST_RATE = 1.1
 _POINTS_REPORTED = 64
 
 
@@ -43,12 +44,12 @@ class History:
         starts = [
             index
             for index, (_, early) in enumerate(points[:-2])
-            if last >= early * max(self._factor, _LEAST_RATE ** (len(points) - 1 - index))
+            if last >= early * max(self._factor, LEAST_GROWTH_RATE ** (len(points) - 1 - index))
             and rising >= early * self._factor**0.25
         ]
         if not starts or last < max(magnitude for _, magnitude in points) / self._factor**0.25:
             return None
         start = starts[-1]
-        while start and points[start - 1][1] * _LEAST_RATE <= points[start][1]:
+        while start and points[start - 1][1] * LEAST_GROWTH_RATE <= points[start][1]:
             start -= 1
         return Growth(self._what, tuple(points[start:]))

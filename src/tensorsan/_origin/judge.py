@@ -6,13 +6,13 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-from tensorsan._origin import absorption, causes, flags
+from tensorsan._origin import absorption, causes, flags, wider
 from tensorsan._origin.blame import Blame
-from tensorsan._origin.ledger import Ledger, spot_of
+from tensorsan._origin.handling import HandedToNumpy, Tests
+from tensorsan._origin.ledger import Ledger
 from tensorsan._origin.ops import RECOUNT, VARIANCE, Role, rule_for
-from tensorsan._origin.strands import Act, Birth, Intent, Strand, most_suspect
+from tensorsan._origin.strands import Act, Birth, Flag, Harm, Intent, Strand, most_suspect, origin_key
 from tensorsan._origin.tape import (
     DATA,
     NAN,
@@ -27,23 +27,14 @@ from tensorsan._origin.tape import (
     derive_counts,
     kind_names,
 )
+from tensorsan._origin.thresholds import (
+    LEAST_LOSS_SCALE,
+    LEAST_POWER_OF_TWO_LOSS_SCALE,
+    SKIPS_OF_A_COLLAPSE,
+    VARIANCE_OVERFLOW,
+)
 
-# A scale that was halved this often has fallen by nine orders of magnitude.
-SKIPS_OF_A_COLLAPSE = 30
 _MOST_HELD = 100
-ROOT_OF_THE_LIMIT = 2.0**64
-"""Of float32's, in which fused norms sum their squares."""
-
-
-class Harm(NamedTuple):
-    """A symptom, with the strand that leads back from it."""
-
-    kind: str
-    what: str
-    place: Place
-    when: When
-    strand: Strand
-    time: float
 
 
 class Judge:
@@ -52,7 +43,8 @@ class Judge:
     def __init__(self, ignore: Iterable[str] = ()) -> None:
         self.ledger = Ledger(ignore)
         self.harms: list[Harm] = []
-        self._blame = Blame(self.ledger)
+        self.tests, self._handed = Tests(self._convict), HandedToNumpy(self._convict)
+        self._blame = Blame(self.ledger, self._handed)
         self._origins: set[object] = set()
         self._absorbed: dict[object, Harm] = {}
         self._scaled: dict[object, Harm] = {}
@@ -80,45 +72,93 @@ class Judge:
                 self._note_rounding(event, value)
             if (rule.symbol == "*" or rule is RECOUNT) and value.size == 1 and event.inputs:
                 value.factor = _factor(event)
-        if rule.takes_variance and event.inputs[0].max_abs > ROOT_OF_THE_LIMIT:
-            self._note_variance(event)
-        if not plain and rule.role is not Role.RECOUNT:
+        if rule.takes_variance and may_overflow_variance(event.inputs[0]):
+            self._check_variance(event)
+        if plain:
+            return
+        if rule.role is Role.RECOUNT and event.inputs and event.inputs[0].size == event.outputs[0].size:
+            event.outputs[0].used = event.inputs[0].used
+            return
+        for value in event.inputs:
+            value.used = True
+        if rule.role is not Role.RECOUNT:
             self._look_for_harm(event)
 
     def norm_divided(self, event: Event, reciprocals: Value) -> None:
         """A fused norm has multiplied its rows by these. A zero among them stands for a variance that overflowed."""
         if reciprocals.finite and (zeros := reciprocals.counts[3]):
-            variance = Value(None, reciprocals.format, reciprocals.shape, reciprocals.size, DATA)
-            variance.settle((0, zeros, 0, *UNCOUNTED[3:]))
-            self.event(Event(event.op, VARIANCE, event.place, event.when, event.inputs[:1], [variance]))
-            self.event(Event(event.op, rule_for("rsqrt"), event.place, event.when, [variance], [reciprocals]))
+            self._variance_overflowed(event, reciprocals, zeros)
+
+    def _variance_overflowed(self, event: Event, result: Value, count: int) -> None:
+        variance = Value(None, result.format, result.shape, result.size, DATA)
+        variance.settle((0, count, 0, *UNCOUNTED[3:]))
+        self.event(Event(event.op, VARIANCE, event.place, event.when, event.inputs[:1], [variance]))
+        self.event(Event(event.op, rule_for("rsqrt"), event.place, event.when, [variance], [result]))
 
     def read(self, value: Value, how: str, place: Place, when: When, answer: bool | None = None) -> None:
         """A value leaves the framework. `answer` is what a single boolean says."""
-        for strand in value.strands:
-            if strand.armed:
-                self._harm("read", f"{kind_names(strand.kinds)} {how}", place, when, strand)
-                break
-        else:
-            if any(map(_is_summed, value.strands)):
-                self.ledger.warn(f"a sum over deliberate values gives {kind_names(value.kinds)} {how}", place)
-        for strand, act, alarm in value.flags:
-            name = kind_names(strand.kinds)
-            if alarm is None:
-                self._harm("choice", f"{name} decides {act.op}", act.place, act.when, strand)
-            elif alarm is answer:
-                strand.birth.seen_by_scaler = True
-                self._harm("test", f"{name} caught by the program's own test", place, when, strand)
-            elif answer is None and not strand.birth.scaled:
-                self.ledger.warn(f"the program counted or listed accidental {name} values", place)
+        value.used = True
+        if self.tests.open:
+            self.tests.reached(place)
+        if self._handed.open:
+            self._handed.count_read()
+        if strand := self._accident_in(value, how, place):
+            self._harm("read", f"{kind_names(strand.kinds)} {how}", place, when, strand)
+        for flag in value.flags:
+            if not flag.strand.armed:
+                continue
+            if answer is not None and (flag.alarm is answer or (flag.alarm is None and flag.compared)):
+                self._tested(flag, place, when)
+            elif flag.alarm is None:
+                self._decided(flag)
+            elif answer is None:
+                self._handled(flag.strand, "was counted or listed by the program")
         self.release_absorbed()
 
-    def export(self, value: Value, how: str, place: Place, when: When) -> None:
-        """A tensor is saved or shared. A buffer that is still to be filled may be."""
+    def _accident_in(self, value: Value, how: str, place: Place) -> Strand | None:
+        """The strand that may not leave the framework. Those that may, but are worth a look, get a warning."""
+        for strand in value.strands:
+            birth = strand.birth
+            if strand.armed and birth.missing:
+                self._handled(
+                    strand,
+                    f"is a statistic of values that are all missing, and is {how.removeprefix('in a tensor that is ')}",
+                )
+            elif strand.armed and birth.masklike and birth.log_of_zero and strand.kinds == NEGINF:
+                self._handled(strand, "is a sum below the format's least number, as for a probability of 0")
+            elif strand.armed:
+                return strand
+        if any(map(_is_summed, value.strands)):
+            self.ledger.warn(f"a sum over deliberate values gives {kind_names(value.kinds)} {how}", place)
+        elif any(strand.looked_up and strand.birth.intent is Intent.SENTINEL for strand in value.strands):
+            self.ledger.warn(f"an index picks a masked element, which gives {kind_names(value.kinds)} {how}", place)
+        return None
+
+    def export(self, value: Value, how: str, place: Place, when: When, *, may_return: bool = False) -> None:
+        """A tensor is saved or shared. With `may_return` it goes to NumPy, which can hand it back."""
         if value.strands and all(s.birth.cause == "unwritten_memory" and not s.computed for s in value.strands):
             self.ledger.warn(f"memory that was not yet written gives {kind_names(value.kinds)} {how}", place)
-        else:
+        elif not may_return or not value.strands or value.bad == value.size > 1:
             self.read(value, how, place, when)
+        elif strand := self._accident_in(value, how, place):
+            value.used = True
+            harm = Harm("read", f"{kind_names(strand.kinds)} {how}", place, when, strand, time.time())
+            if strand.birth.scaled or (strand.learned and strand.spread):
+                self._harm(*harm[:5])
+                return
+            self._handled(strand, "was handed to NumPy")
+            # Missing data that has stayed in its place is still only missing.
+            if strand.birth.intent is not Intent.INPUT or strand.spread:
+                self._handed.add(harm)
+
+    def left_unused(self, value: Value, where: str, place: Place, when: When) -> None:
+        """A tensor outlives the trace, and nothing has read it."""
+        for strand in () if value.used else value.strands:
+            birth = strand.birth
+            unwritten = birth.cause == "unwritten_memory" and not strand.computed
+            if strand.armed and strand.kinds & NAN and not (birth.handled or birth.missing or unwritten):
+                self._harm("unused", f"NaN {where}", place, when, strand)
+                return
 
     def insist(self, value: Value, kind: str, where: str, place: Place, when: When) -> None:
         """A value must be finite here, deliberate or not."""
@@ -129,7 +169,11 @@ class Judge:
         """A value stays in the model: a weight, a buffer or a gradient. It may hold a mask."""
         for strand in value.strands:
             birth = strand.birth
-            dormant = birth.masklike or (birth.cause == "unwritten_memory" and not strand.computed)
+            dormant = (
+                birth.masklike
+                or (birth.log_of_zero and strand.kinds == NEGINF and kind == "buffer")
+                or (birth.cause == "unwritten_memory" and not strand.computed)
+            )
             if (kind == "weight" and (strand.armed or strand.kinds & NAN)) or (strand.armed and not dormant):
                 self._harm(kind, f"{kind_names(strand.kinds)} {where}", place, when, strand)
                 return
@@ -137,17 +181,19 @@ class Judge:
     def refused(self, op: str, inputs: Sequence[Value], place: Place, when: When) -> None:
         """An op that takes no NaN is about to run, or has just raised an error."""
         for value in inputs:
-            for flag in value.flags:
+            for flag in (flag for flag in value.flags if flag.strand.armed):
                 self._harm("test", f"{kind_names(flag.strand.kinds)} fails {op}", place, when, flag.strand)
         for strand in most_suspect(strand for value in inputs for strand in value.strands):
             if strand.kinds & NAN or (strand.armed and strand.kinds & POSINF):
                 self._harm("refusal", f"{kind_names(strand.kinds)} reaches {op}", place, when, strand)
                 return
 
-    def backward(self, root: Value, place: Place, when: When, *, scaled: bool, clock: int) -> None:
+    def backward(self, root: Value, place: Place, when: When, *, scaled: bool, clock: int, trains: bool = True) -> None:
         """A backward pass starts from this value. `clock` counts steps, or passes where there are no steps."""
         # A loss scale written by hand is a large power of two; a term's weight is seldom one.
-        scaled |= root.factor >= 1000 or (root.factor >= 8 and math.frexp(root.factor)[0] == 0.5)
+        is_power_of_two = math.frexp(root.factor)[0] == 0.5
+        scaled |= root.factor >= (LEAST_POWER_OF_TWO_LOSS_SCALE if is_power_of_two else LEAST_LOSS_SCALE)
+        self._handed.close()
         self.ledger.scaling = scaled
         self._skipped |= self._scaled
         self._scaled.clear()
@@ -156,7 +202,9 @@ class Judge:
                 self.ledger.losses.add(clock, root.max_abs)
         elif scaled and (birth := root.strands[0].birth).cause == "overflow" and birth.rule.symbol == "*":
             birth.scaled |= not root.strands[0].passed
-        if root.size == 1:
+        if not trains and root.strands and root.strands[0].armed:
+            self._handled(root.strands[0], "was differentiated")
+        elif root.size == 1:
             self.insist(root, "loss", "in the loss", place, when)
         elif root.kinds & ~NEGINF:
             self.state(root, "loss", "in the output that backward starts from", place, when)
@@ -166,6 +214,8 @@ class Judge:
         self.ledger.weights.add(when.step, largest_weight)
         self._convict_unchecked(self._scaled)
         self._skipped.clear()
+        self._handed.close()
+        self.tests.stepped()
         self.release_absorbed()
 
     def scaler_stepped(self, optimizer: object, place: Place, when: When) -> None:
@@ -183,6 +233,8 @@ class Judge:
         """Start a new report."""
         for held in (self.harms, self._origins, self._absorbed, self._scaled, self._skipped):
             held.clear()
+        self.tests.open.clear()
+        self._handed.take_back()
         self.ledger.forget()
 
     def release_absorbed(self, *, all: bool = False) -> None:
@@ -192,7 +244,10 @@ class Judge:
                 del self._absorbed[key]
                 self._convict(harm)
 
-    def close(self, steps: int) -> None:
+    def close(self, steps: int, *, failed: bool = False, has_optimizer: bool = False) -> None:
+        """The program has ended, with an error if it has `failed`."""
+        self._handed.close()
+        self.tests.close(failed=failed, has_optimizer=has_optimizer)
         if not steps:
             self._convict_unchecked(self._skipped | self._scaled)
         if steps in self._skips.values() and not self._origins:
@@ -209,8 +264,7 @@ class Judge:
         rule, place, when = event.rule, event.place, event.when
         sources = [strand for value in event.inputs for strand in value.strands]
         for flag in flags.pass_on(event):
-            what = f"{kind_names(flag.strand.kinds)} decides {flag.act.op}"
-            self._harm("choice", what, flag.act.place, flag.act.when, flag.strand)
+            self._decided(flag)
         if rule.role is Role.CHOOSE:
             self._choice(event, sources)
         elif rule.swallows is not None and not when.derivative and not event.outputs[0].counts[0]:
@@ -227,10 +281,59 @@ class Judge:
             absorbed = absorbed.onward(absorbed.kinds)
             absorbed.turn(_dropping(event)._replace(role="absorbed", what="makes a wrong finite number of it"))
             self._hold(self._absorbed, "absorbed", f"An overflow is absorbed by {event.op}", place, when, absorbed)
+        elif rule.role is Role.MOVE and not when.derivative:
+            self._check_scrubbing(event)
+        elif (levelled := absorption.undecided(event)) is not None:
+            self.ledger.handle(
+                levelled.birth, f"is levelled off by {event.op}; --sync tells whether the result is right"
+            )
         if event.outputs and all(value.finite for value in event.outputs) and event.outputs[0].format:
             for strand in sources:
                 if strand.birth.dropped is None and strand.birth.act.when.phase == when.phase:
                     strand.birth.dropped = _dropping(event)
+
+    def _decided(self, flag: Flag) -> None:
+        """A NaN has decided a comparison or a ranking, and the result is used.
+
+        A comparison is also how a program turns a few NaNs away. It is harm if nothing but NaN was compared, or a
+        model's output.
+        """
+        strand, act = flag.strand, flag.act
+        wiped_out = act.sample.counts[0] == math.prod(act.sample.shape) > 1
+        if flag.compared and not wiped_out and not (strand.learned and strand.spread):
+            self._handled(strand, f"was turned away by a comparison ({act.op})")
+        else:
+            self._harm("choice", f"{kind_names(strand.kinds)} decides {act.op}", act.place, act.when, strand)
+
+    def _tested(self, flag: Flag, place: Place, when: When) -> None:
+        """The program has read one boolean that a bad value decided, and will branch on it."""
+        strand, birth = flag.strand, flag.strand.birth
+        what = f"{kind_names(strand.kinds)} caught by the program's own test"
+        birth.seen_by_scaler |= flag.alarm is not None
+        if birth.scaled:
+            self._harm("test", what, place, when, strand)
+            return
+        self._handled(strand, "was caught by the program's own test")
+        in_training = strand.differentiated or strand.last.when.phase in ("backward", "optimizer")
+        harm = Harm("test", what, place, when, strand, time.time())
+        self.tests.add(harm, guards_step=in_training and flag.alarm is not None and not birth.missing)
+
+    def _handled(self, strand: Strand, how: str) -> None:
+        if not strand.birth.scaled:
+            self.ledger.handle(strand.birth, how)
+
+    def _check_scrubbing(self, event: Event) -> None:
+        """Replacing some bad values is how a program deals with them. Replacing all leaves nothing of the tensor."""
+        tested = any(flag.alarm is not None for value in event.inputs for flag in value.flags)
+        if not (event.rule.scrubs or tested) or not event.outputs or not event.outputs[0].finite:
+            return
+        for value in event.inputs:
+            for strand in value.strands[:1] if value.bad == value.size == event.outputs[0].size else ():
+                birth = strand.birth
+                matters = value.size > 1 or strand.last.when.phase in ("backward", "optimizer")
+                if matters and strand.armed and not (birth.masklike or birth.missing or birth.log_of_zero):
+                    what = f"{kind_names(value.kinds)} throughout a tensor that {event.op} then wipes out"
+                    self._harm("scrubbed", what, event.place, event.when, strand)
 
     def _choice(self, event: Event, sources: list[Strand]) -> None:
         rule = event.rule
@@ -262,14 +365,18 @@ class Judge:
             if (source.format and source.max_abs > output.format.max * (1 + output.format.eps)) or source.bad:
                 self.ledger.warn(f"a cast to {output.format.name} saturates at {output.format.max:g}", event.place)
 
-    def _note_variance(self, event: Event) -> None:
-        operand = event.inputs[0]
-        if operand.exact and operand.format and operand.format.name != "float64":
+    def _check_variance(self, event: Event) -> None:
+        operand, output = event.inputs[0], event.outputs[0]
+        assert operand.format is not None
+        wrong = wider.differs(event, 0, operand.format) if output.finite else False
+        if wrong:
+            self._variance_overflowed(event, output, 1)
+        elif wrong is None and operand.exact and operand.max_abs > VARIANCE_OVERFLOW:
             self.ledger.warn(f"the operand of {event.op} is so large that its variance overflows", event.place)
 
     def _hold(self, held: dict[object, Harm], kind: str, what: str, place: Place, when: When, strand: Strand) -> None:
         if len(held) < _MOST_HELD and not (strand.birth.scaled and held is self._absorbed):
-            held.setdefault(_origin_key(strand.birth), Harm(kind, what, place, when, strand, time.time()))
+            held.setdefault(origin_key(strand.birth), Harm(kind, what, place, when, strand, time.time()))
 
     def _harm(self, kind: str, what: str, place: Place, when: When, strand: Strand) -> None:
         if strand.birth.scaled and kind not in ("weight", "collapse"):
@@ -282,7 +389,7 @@ class Judge:
             strand = misuse
         harm = Harm(kind, what, place, when, strand, time.time())
         # Findings go in the order of their symptoms, and an absorbed overflow came first.
-        self._absorbed.pop(_origin_key(strand.birth), None)
+        self._absorbed.pop(origin_key(strand.birth), None)
         self.release_absorbed()
         self._convict(harm)
 
@@ -305,9 +412,15 @@ class Judge:
     def _convict(self, harm: Harm) -> None:
         birth = harm.strand.birth
         self.ledger.blame(birth)
-        if (key := _origin_key(birth)) not in self._origins:
+        if (key := origin_key(birth)) not in self._origins:
             self._origins.add(key)
             self.harms.append(harm)
+
+
+def may_overflow_variance(operand: Value) -> bool:
+    """A kernel that merges partial variances may multiply a square by two counts."""
+    narrow = operand.format is not None and operand.format.max < 1e300
+    return narrow and operand.finite and operand.max_abs * operand.size > VARIANCE_OVERFLOW
 
 
 def _is_summed(strand: Strand) -> bool:
@@ -320,11 +433,6 @@ def _factor(event: Event) -> float:
     if event.rule is RECOUNT:
         return event.inputs[0].factor
     return max([1.0, *event.scalars, *(v.max_abs for v in event.inputs if v.basis != DATA and v.format)])
-
-
-def _origin_key(birth: Birth) -> object:
-    place = birth.act.place
-    return spot_of(place), place.frames[-1:], birth.act.called
 
 
 def _dropping(event: Event) -> Act:

@@ -10,12 +10,14 @@ from tensorsan._origin import patterns
 from tensorsan._origin.causes import OVERFLOWS
 from tensorsan._origin.growth import History
 from tensorsan._origin.strands import Birth, Intent
-from tensorsan._origin.tape import Place
+from tensorsan._origin.tape import Place, kind_names
+from tensorsan._origin.thresholds import LOSS_GROWTH, WEIGHT_GROWTH
 from tensorsan._report import Finding, Ignored, Note, Report, Unchecked
 
 _MOST_ENTRIES = 1000
 # A loss scale cannot cause a pole or an invalid operation, but it can cause whatever a fused kernel hides.
 _SCALING_CAUSES = OVERFLOWS | {"unknown", "unseen_kernel"}
+NO_SYMPTOM = "it reached no symptom"
 
 Line = tuple[str | None, int | None]
 Spot = tuple[str | None, int | None, str | None]
@@ -35,6 +37,7 @@ class _Entry:
     last: Birth
     count: int = 0
     reported: bool = False
+    handled: Note | None = None
 
 
 class Ledger:
@@ -44,8 +47,8 @@ class Ledger:
         self._entries: dict[tuple[Spot, str], _Entry] = {}
         self.warnings: dict[Note, None] = {}
         self.unchecked: dict[Unchecked, None] = {}
-        self.losses = History("the loss", 1000.0)
-        self.weights = History("the largest weight", 100.0)
+        self.losses = History("the loss", LOSS_GROWTH)
+        self.weights = History("the largest weight", WEIGHT_GROWTH)
         self.accidents = 0
         self.on_note: Callable[[], None] = lambda: None
         """Called after each new warning or unchecked part."""
@@ -85,6 +88,20 @@ class Ledger:
         if entry := self._entries.get((spot_of(birth.act.place), birth.act.when.phase)):
             entry.reported = True
 
+    def handle(self, birth: Birth, how: str) -> None:
+        """The program has dealt with this value. That is a warning, unless the origin also gets a finding."""
+        birth.handled = how
+        act = birth.act
+        entry = self._entries.get((spot_of(act.place), act.when.phase))
+        if entry is None or entry.handled is None:
+            where = f" in {act.place.node}" if act.place.node else ""
+            note = Note(f"{kind_names(birth.kinds)} from {act.called}{where} {how}", *line_of(act.place))
+            if entry is None:
+                self.warnings[note] = None
+            else:
+                entry.handled = note
+            self.on_note()
+
     def warn(self, what: str, place: Place | None = None) -> None:
         if len(self.warnings) < _MOST_ENTRIES:
             what += f" in {place.node}" if place and place.node else ""
@@ -104,18 +121,21 @@ class Ledger:
     def report(self, findings: Iterable[Finding]) -> Report:
         return Report(
             findings=tuple(findings),
-            warnings=tuple(self.warnings),
+            warnings=(*(entry.handled for _, entry in self._not_blamed() if entry.handled), *self.warnings),
             ignored=self.ignored(),
             unchecked=tuple(self.unchecked),
         )
 
     def ignored(self) -> tuple[Ignored, ...]:
-        blamed = {spot for (spot, _), entry in self._entries.items() if entry.reported}
         return tuple(
             Ignored(*spot[:2], entry.last.act.op, _reason(entry.last), entry.count, node=spot[2])
-            for (spot, _), entry in self._entries.items()
-            if spot not in blamed
+            for spot, entry in self._not_blamed()
+            if not entry.handled
         )
+
+    def _not_blamed(self) -> list[tuple[Spot, _Entry]]:
+        blamed = {spot for (spot, _), entry in self._entries.items() if entry.reported}
+        return [(spot, entry) for (spot, _), entry in self._entries.items() if spot not in blamed]
 
 
 def _reason(birth: Birth) -> str:
@@ -128,4 +148,4 @@ def _reason(birth: Birth) -> str:
     what = "came in with the data" if birth.intent is Intent.INPUT else birth.cause.replace("_", " ")
     if birth.dropped is not None:
         return f"{what}, but {birth.dropped.op} gave a finite result"
-    return f"{what}, but it reached no symptom"
+    return f"{what}, but {NO_SYMPTOM}"

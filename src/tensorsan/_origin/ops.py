@@ -69,7 +69,7 @@ class Rule:
     overwrites: bool = False
     """Does not read the tensor that it writes or takes its shape from."""
     takes_variance: bool = False
-    """Sums squares inside, where an overflow ends in a finite result. The last of up to three outputs is 1 / root."""
+    """Sums squares inside, where an overflow ends in a finite result."""
     remote: bool = False
     undefined: bool = False
     """Writes the NaN with which a composite op answers an operand outside its domain."""
@@ -78,6 +78,13 @@ class Rule:
     normalises: bool = False
     """Divides by a norm, with no epsilon."""
     negates: bool = False
+    compares: bool = False
+    scrubs: bool = False
+    """Is there to replace non-finite values."""
+    saturates: bool = False
+    """Gives a finite result for an infinite operand."""
+    looks_up: bool = False
+    """Takes the element that an index names, as the score of a label is taken."""
     validates: bool = False
     """Refuses a NaN, on a GPU with an assertion that ends the process's use of the device."""
     results: int | None = None
@@ -183,6 +190,11 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
     ({"normalises": True}, "_weight_norm_interface _weight_norm_interface_backward"),
     ({"takes_variance": True}, "native_layer_norm native_group_norm _fused_rms_norm"),
     ({"takes_variance": True}, "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm"),
+    ({"takes_variance": True}, "_weight_norm_interface renorm"),
+    ({"compares": True}, "lt le gt ge eq ne"),
+    ({"scrubs": True}, "nan_to_num"),
+    ({"saturates": True}, "exp exp2 expm1 tanh sigmoid erf erfc atan"),
+    ({"looks_up": True}, "gather take"),
     ({"negates": True}, "logical_not bitwise_not"),
     (
         {"validates": True},
@@ -216,8 +228,8 @@ def listed_names() -> set[str]:
 NORMALISE_ROWS = ("logsumexp", "logaddexp", "logcumsumexp")
 """Their derivative is a softmax, made of plainer ops."""
 
-UNDEFINED_BY_CONSTANT = ("logdet",)
-"""Composites whose NaN is a constant of their recipe, and so would pass for the program's own."""
+UNDEFINED_LOGDET = Rule("logdet", Role.MOVE, undefined=True)
+"""The constant NaN with which `logdet` answers a negative determinant. It would pass for the program's own."""
 
 OPAQUE = Rule("", Role.OPAQUE)
 RECOUNT = Rule("", Role.RECOUNT)

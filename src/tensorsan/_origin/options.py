@@ -12,3 +12,5 @@ class TraceOptions:
     eager: bool = False
     from_step: int = 0
     keep_going: bool = False
+    is_block: bool = False
+    """Whether the program goes on after the trace, and may then use the tensors that it leaves."""

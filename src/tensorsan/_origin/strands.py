@@ -11,9 +11,9 @@ from typing import NamedTuple
 from tensorsan._origin.growth import Growth
 from tensorsan._origin.ops import Rule
 from tensorsan._origin.tape import Place, Sample, When
+from tensorsan._origin.thresholds import MOST_ORIGINS
 from tensorsan._report import Damage
 
-_MOST_STRANDS = 3
 _MOST_TURNS = 5
 _order = itertools.count()
 
@@ -65,7 +65,15 @@ class Birth:
     """The name of a model file's input or weight that brought it in."""
     growth: Growth | None = None
     masklike: bool = False
-    """A very negative constant that became -Inf, and still serves as a mask."""
+    """An Inf that may serve as a mask or a bound, such as a very negative constant that overflowed."""
+    log_of_zero: bool = False
+    """A -Inf that is the right answer in log space."""
+    missing: bool = False
+    """A statistic of values that were all marked as missing, such as their `nanmean`."""
+    number: str | None = None
+    """If it was a Python or NumPy number and no tensor: what that number is."""
+    handled: str | None = None
+    """How the program dealt with it."""
     scaled: bool = False
     """An overflow in gradients that a loss scale had multiplied."""
     seen_by_scaler: bool = False
@@ -95,8 +103,14 @@ class Strand:
     """The parameter that brought an input value in."""
     unseen: str | None = None
     """Opaque code that it went through, where another birth could hide behind it."""
-    rival: Act | None = None
-    """Another birth in the same tensor, of which only a part was then taken."""
+    rivals: tuple[Act, ...] = ()
+    """Where elements were not followed: the other ops that may have produced some of the same tensor's values."""
+    picked: bool = False
+    """Whether some of those values were then left out, so that it matters whose they were."""
+    learned: bool = False
+    """Whether it was computed with trainable weights."""
+    differentiated: bool = False
+    looked_up: bool = False
     use: Act | None = None
     """For a sentinel: the first op that summed over it."""
     turns: tuple[tuple[Act, int], ...] = ()
@@ -106,7 +120,8 @@ class Strand:
     def onward(self, kinds: int) -> Strand:
         return Strand(
             self.birth, kinds, self.armed, self.computed, self.spread, self.rooted, self.weight, self.unseen,
-            self.rival, self.use, self.turns, self.passed + 1,
+            self.rivals, self.picked, self.learned, self.differentiated, self.looked_up, self.use, self.turns,
+            self.passed + 1,
         )  # fmt: skip
 
     def turn(self, act: Act) -> None:
@@ -121,26 +136,50 @@ class Strand:
 
 
 class Flag(NamedTuple):
-    """Booleans or indices that were worked out from an accidental value."""
+    """Booleans or indices that were worked out from a non-finite value."""
 
     strand: Strand
     act: Act
     alarm: bool | None
-    """For a test of finiteness: the answer that means "bad". None for a comparison that a NaN decided."""
+    """For a test of finiteness: the answer that means "bad". None for a comparison or a ranking that a NaN decided."""
+    compared: bool = False
+    """Whether a comparison made it, which may be the program's way of turning a NaN away."""
+
+
+class Harm(NamedTuple):
+    """A symptom, with the strand that leads back from it."""
+
+    kind: str
+    what: str
+    place: Place
+    when: When
+    strand: Strand
+    time: float
+
+
+def origin_key(birth: Birth) -> object:
+    """Equal for the births that are reported as one origin."""
+    place = birth.act.place
+    return (place.line.file, place.line.line) if place.line else None, place.node, place.frames[-1:], birth.act.called
+
+
+def merge_key(strand: Strand) -> tuple[Place, str, bool]:
+    """Equal for the strands that a tensor keeps as one."""
+    return strand.birth.act.place, strand.birth.act.op, strand.armed
 
 
 def most_suspect(strands: Iterable[Strand]) -> tuple[Strand, ...]:
     """One strand for each place of birth, the most suspect first."""
     merged: dict[tuple[Place, str, bool], Strand] = {}
     for strand in sorted(strands, key=_suspicion):
-        key = strand.birth.act.place, strand.birth.act.op, strand.armed
+        key = merge_key(strand)
         first = merged.setdefault(key, strand)
         if strand.kinds & ~first.kinds:
             merged[key] = dataclasses.replace(first, kinds=first.kinds | strand.kinds)
     kept: list[Strand] = []
     covered = 0
     for strand in merged.values():
-        if len(kept) < _MOST_STRANDS or strand.kinds & ~covered:
+        if len(kept) < MOST_ORIGINS or strand.kinds & ~covered:
             kept.append(strand)
             covered |= strand.kinds
     return tuple(kept)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from tensorsan._origin.inspector import Array, Inspector, Layout
 from tensorsan._origin.ops import Rule
-from tensorsan._report import Damage, Frame, Values
+from tensorsan._report import Frame, Values
 from tensorsan.formats import FORMATS, Format
 
 if TYPE_CHECKING:
@@ -90,8 +91,9 @@ class Value:
 
     # fmt: off
     __slots__ = (
-        "basis", "counted", "counts", "device", "dtype", "factor", "finite", "flags", "format", "lost_epsilon",
-        "owner", "place", "shape", "size", "source", "strands", "stream", "ticket", "waiting",
+        "basis", "counted", "counts", "device", "dtype", "factor", "finite", "flags", "format", "layout",
+        "lost_epsilon", "owner", "place", "shape", "size", "source", "strands", "stream", "tags", "ticket", "used",
+        "waiting", "wide",
     )
     # fmt: on
 
@@ -118,6 +120,13 @@ class Value:
         """Known to be finite: False until the census has arrived."""
         self.strands: tuple[Strand, ...] = ()
         self.flags: tuple[Flag, ...] = ()
+        self.layout: Layout | None = None
+        self.tags: Array | None = None
+        """With several origins: for each element, its position in `strands`."""
+        self.wide: Array | None = None
+        """With an overflow: the values as they are in float64."""
+        self.used = False
+        """Whether an op or a read has taken its non-finite values."""
         self.source: Value | None = None
         """The value that it is a copy of, until it has that one's census."""
         self.place: Place | None = None
@@ -191,6 +200,8 @@ class Writer(NamedTuple):
     """Whether it is another rank, which reports its own accidents."""
     of_nan: Writer | None = None
     """Who is answerable instead, if what was written is NaN."""
+    python_numbers: bool = False
+    """Whether it wrote Python numbers, among which an Inf is more often a bound than data."""
 
 
 class Event:
@@ -200,10 +211,13 @@ class Event:
     writer: Writer | None = None
     """For a recount: who wrote whatever its inputs, the tape's records of that memory, do not explain."""
     rerun: str | None = None
-    operands_at: Callable[[Value], str | None] | None = None
-    """Describes the operands at an output's first bad index, for as long as they are at hand."""
-    damage_of: Callable[[Value], Damage | None] | None = None
-    """Maps an output's bad values, for as long as it is at hand."""
+    inspector: Inspector | None = None
+    """Given while the op's tensors are alive, if any of them is not finite."""
+    wide_results: Sequence[Array | None] | None = None
+    differentiated = False
+    """Whether a gradient will be taken through it."""
+    setting: tuple[str, Place] | None = None
+    """For an optimizer's op: a setting that is not finite, and where it comes from."""
 
     def __init__(
         self,

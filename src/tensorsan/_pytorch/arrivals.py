@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import re
+import math
+import sys
 import threading
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,13 +19,11 @@ from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Plan
+from tensorsan._pytorch.private import to_numpy, unobserved
 from tensorsan._pytorch.recorder import AroundOp, Recorder
-from tensorsan.formats import Format
+from tensorsan._pytorch.storages import DATA_SET
 
-_NAMES_NON_FINITE = re.compile(r"(?<![a-z])(inf|infinity|nan)(?![a-z])", re.IGNORECASE)
-_LITERAL = re.compile(r"[tT]ensor\(\s*[\[(\s]*[-+]?[\d.](?!.*\bfor\b)", re.DOTALL)
-_CONSTRUCTOR = re.compile(r"(?:tensor|asarray)\(")
-_NUMBER = re.compile(r"(?<![\w.])\d+(?:_\d+)*\.?\d*(?:[eE][-+]?\d+)?")
+_MOST_CONSTANTS = 256
 _MOST_INPUTS = 4096
 _FROM_ANOTHER_RANK = "it arrived from another rank; that rank's report has the origin"
 
@@ -101,24 +100,33 @@ def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, elements: list[Value]
         writer = Writer("torch.tensor", site, when, "bad_input", tuple(elements[:_MOST_INPUTS]))
         recorder.storages.expose(tensor, writer)
     else:
-        cause, cause_of_nan, basis = _read_literal(site.statement, FORMATS[tensor.dtype], scalar=tensor.dim() == 0)
-        as_input = as_input._replace(op="torch.tensor")
-        writer = as_input if cause == "bad_input" else Writer("a constant", site, when, cause)
-        recorder.storages.expose(tensor, writer if cause_of_nan == cause else writer._replace(of_nan=as_input), basis)
+        recorder.storages.expose(tensor, *_python_numbers(tensor, site, when))
+    # What comes back from NumPy may be cut down before any op reads it.
+    if recorder.gave_to_numpy and plan.name == "aten.lift_fresh" and tensor.numel() <= DATA_SET:
+        recorder.storages.recount(tensor, (site, when))
 
 
-@functools.lru_cache(maxsize=1024)
-def _read_literal(source: str, format: Format, *, scalar: bool) -> tuple[str, str, int]:
-    """Python numbers reach the tracer as a finished tensor. Only the source tells a constant from loaded data.
+def _python_numbers(tensor: Tensor, site: Site, when: When) -> tuple[Writer, int]:
+    """Who answers for a tensor that was made of Python numbers, and its basis. No op shows where they came from."""
+    as_input = Writer("torch.tensor", site, When("input", when.step), "bad_input", python_numbers=True)
+    format = FORMATS[tensor.dtype]
+    literal = tensor.dim() == 0 or _holds_only_constants(tensor, site)
+    basis = NUMBERS if literal else DATA
+    if literal and format.name in NARROW and any(format.max < number < math.inf for number in site.constants):
+        return Writer("a constant", site, when, "cast_overflow", of_nan=as_input), basis
+    # A lone Inf is a bound. A lone NaN is a marker in `x[mask] = fill`, and data in `torch.tensor(label)`.
+    if tensor.dim() == 0:
+        of_nan = None if site.is_item_assignment else as_input
+        return Writer("a constant", site, when, "misused_sentinel", of_nan=of_nan), basis
+    return as_input, basis
 
-    Returns the cause of an Inf in it, that of a NaN, and its basis.
-    """
-    literal = scalar or bool(_LITERAL.search(source))
-    if _NAMES_NON_FINITE.search(source):
-        return "misused_sentinel", "misused_sentinel", NUMBERS if literal else DATA
-    if literal and format.name in NARROW and any(float(text) > format.max for text in _NUMBER.findall(source)):
-        return "cast_overflow", "cast_overflow", NUMBERS
-    if not scalar:
-        return "bad_input", "bad_input", NUMBERS if literal else DATA
-    # An Inf in a variable is a bound. A NaN there is a marker in `x[mask] = fill`, and data in `torch.tensor(label)`.
-    return "misused_sentinel", "bad_input" if _CONSTRUCTOR.search(source) else "misused_sentinel", NUMBERS
+
+def _holds_only_constants(tensor: Tensor, site: Site) -> bool:
+    """Whether each finite number in it is a constant of the calling function, as far as its format keeps it."""
+    if tensor.numel() > _MOST_CONSTANTS or not tensor.is_cpu or not site.constants:
+        return False
+    with unobserved():
+        numbers = np.abs(to_numpy(tensor.to(torch.complex128))).reshape(-1, 1)
+    written = np.fromiter((each for each in site.constants if each < sys.float_info.max), float)
+    matches = np.abs(numbers - written) <= FORMATS[tensor.dtype].eps * written
+    return bool((matches.any(1) | ~np.isfinite(numbers[:, 0])).all())

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from tensorsan import _saves
 from tensorsan._origin.memory import Buffer
 from tensorsan._origin.tape import Value, Writer
 from tensorsan._pytorch.dispatch import current_tracer
@@ -97,7 +98,7 @@ def shared_with(library: str) -> Any:
         records = [storages.record_of(part) for part in parts]
         # A new buffer is handed over to be filled.
         if not any(map(storages.never_written, parts)):
-            _export(tracer, frame, [tensor], f"in a tensor handed to {library}")
+            _export(tracer, frame, [tensor], f"in a tensor handed to {library}", to_numpy=library == "NumPy")
         yield
         with recorder.lock:
             at = recorder.whereabouts.of(frame)
@@ -135,13 +136,29 @@ def _save(tracer: Tracer, frame: FrameType, items: Iterable[object]) -> None:
     _export(tracer, frame, [item for item in items if isinstance(item, Tensor)], SAVED)
 
 
-def _export(tracer: Tracer, frame: FrameType, tensors: list[Tensor], how: str) -> None:
+def _export(tracer: Tracer, frame: FrameType, tensors: list[Tensor], how: str, *, to_numpy: bool = False) -> None:
     recorder = tracer.recorder
     if tracer.graphs.capture is None:
         with recorder.lock:
             at = recorder.whereabouts.of(frame)
-            for value in fresh_values(recorder, tensors, at):
-                recorder.judge.export(value, how, *at)
+            for value in fresh_values(recorder, [_as_floats(recorder, tensor) for tensor in tensors], at):
+                may_return = to_numpy and not value.finite and not _saves.SaveWatch().in_thread(frame)
+                recorder.gave_to_numpy |= may_return
+                recorder.judge.export(value, how, *at, may_return=may_return)
+
+
+def _as_floats(recorder: Recorder, tensor: Tensor) -> Tensor:
+    """NumPy has no bfloat16 or float8, so programs hand those over as integers of the same width."""
+    parts = [] if tensor.dtype in FORMATS else recorder.storages.parts(tensor)
+    record = recorder.storages.record_of(parts[0]) if parts else None
+    if (
+        isinstance(record, Value)
+        and isinstance(dtype := record.dtype, torch.dtype)
+        and dtype.itemsize == tensor.itemsize
+    ):
+        with unobserved():
+            return parts[0].view(dtype)
+    return tensor
 
 
 def _answer(tensor: Tensor) -> bool | None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
 from tensorsan._origin.tape import DATA, Event, Value
@@ -57,6 +57,10 @@ def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType
     result = plan.call(*args, **kwargs)
 
     event = Event(plan.name, plan.rule, site, when, inputs, (), scalars, basis, learned)
+    if learned:
+        event.differentiated = is_grad_enabled()
+    if recorder.setting and when.phase == "optimizer":
+        event.setting = recorder.setting
     recorder.lock.acquire()
     try:
         address, device, real = 0, None, None

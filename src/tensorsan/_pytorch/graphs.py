@@ -18,8 +18,8 @@ from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.opaque import describe
 from tensorsan._pytorch.places import Site
-from tensorsan._pytorch.plans import Plan, Way
-from tensorsan._pytorch.recorder import Recorder, values_of
+from tensorsan._pytorch.plans import Plan, Way, values_of
+from tensorsan._pytorch.recorder import Recorder
 from tensorsan._pytorch.storages import values_in
 
 if TYPE_CHECKING:

@@ -18,6 +18,8 @@ def record(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameT
         operands = _by_lane(plan.operands, args, kwargs, lanes)
         with counter.batch():
             events = [recorder.begin(plan, lane, at) for lane in operands]
+        befores = (recorder.before(plan, event, args, kwargs) for event in events if plan.writes)
+        before = next((copies for copies in befores if copies is not None), None)
     result = yield
     with recorder.lock:
         written = _by_lane(_written_lists(plan.writes, args, kwargs), args, kwargs, lanes)
@@ -27,7 +29,7 @@ def record(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameT
         fresh = list(zip(*returned, strict=True)) or [()] * len(lanes)
         with counter.batch(wanted=not recorder.options.sync):
             for lane, event in enumerate(events):
-                recorder.finish(plan, event, operands[lane], fresh[lane], written[lane])
+                recorder.finish(plan, event, operands[lane], fresh[lane], written[lane], before)
         recorder.tape.poll()
 
 

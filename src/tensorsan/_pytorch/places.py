@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import itertools
-import linecache
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ _traces = itertools.count()
 _MOST_PLACES = 100_000
 TORCH_CODE = os.path.join(os.path.dirname(torch.__file__), "")
 _CHECKPOINTING = os.path.join("torch", "utils", "checkpoint.py")
+# `assert_close` divides by the expected values, zeros too, only to word its message.
+_ASSERTIONS = os.path.join(TORCH_CODE, "testing", "_comparison.py")
 
 
 class _Name(NamedTuple):
@@ -51,7 +53,9 @@ class Site(Place):
             caller and caller.recomputed
         )
         self.by_user: bool = any(_is_users(c.co_filename) for c, _ in code) or bool(caller and caller.by_user)
-        self.deliberate = bool(scope.caller and scope.caller.deliberate)
+        self.deliberate = bool(scope.caller and scope.caller.deliberate) or any(
+            c.co_filename == _ASSERTIONS for c, _ in code
+        )
 
     @functools.cached_property
     def ignored(self) -> Site:
@@ -83,14 +87,19 @@ class Site(Place):
         return None
 
     @functools.cached_property
-    def statement(self) -> str:
-        """The whole source of the innermost running expression."""
-        for code, offset in self.code:
-            if not code.co_filename.startswith((OWN_CODE, TORCH_CODE)):
-                first, last, _, _ = list(code.co_positions())[offset // 2]
-                lines = range(first or 0, (last or 0) + 1)
-                return "".join(linecache.getline(code.co_filename, line) for line in lines)
-        return ""
+    def constants(self) -> frozenset[float]:
+        """The magnitudes of the numbers that are written in the innermost function."""
+        return frozenset(_magnitudes(self._own_code[0].co_consts) if self._own_code else ())
+
+    @functools.cached_property
+    def is_item_assignment(self) -> bool:
+        """Whether the running instruction is the one of `x[index] = value`."""
+        code, offset = self._own_code or (None, 0)
+        return code is not None and dis.opname[code.co_code[offset]] in ("STORE_SUBSCR", "STORE_SLICE")
+
+    @property
+    def _own_code(self) -> tuple[CodeType, int] | None:
+        return next((each for each in self.code if not each[0].co_filename.startswith((OWN_CODE, TORCH_CODE))), None)
 
 
 class Scope:
@@ -189,6 +198,14 @@ class Places:
             code.append((frame.f_code, frame.f_lasti))
             frame = frame.f_back
         return scope.sites.setdefault(key, Site(scope, tuple(code)))
+
+
+def _magnitudes(constants: tuple[Any, ...]) -> Iterator[float]:
+    for constant in constants:
+        if isinstance(constant, tuple):
+            yield from _magnitudes(constant)
+        elif isinstance(constant, int | float | complex):
+            yield abs(constant)
 
 
 def _retire(caller: Site, key: int, _: object) -> None:

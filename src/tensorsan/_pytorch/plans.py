@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -85,9 +85,30 @@ class Plan:
     concludes: bool = False
     """Whether `roles.prepare` runs before it, and `roles.conclude` after it."""
 
+    def outputs(self, args: Any, kwargs: Any, result: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The tensors that a call has made, and those that it has written to."""
+        if self.results is None:
+            fresh = result if type(result) is list else (result,)
+        else:
+            fresh = values_of(self.results, result, {}) if self.results else ()
+        return fresh, values_of(self.writes, args, kwargs) if self.writes else ()
+
 
 PLANS: dict[int, Plan] = {}
 """By the id of the op, whose own hash is slow. A plan keeps its op alive."""
+
+
+def values_of(arguments: Sequence[Argument], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """These arguments of a call, with lists laid flat."""
+    found = []
+    given = len(args)
+    for position, name in arguments:
+        value = args[position] if position < given else kwargs.get(name)
+        if type(value) is list:
+            found += value
+        elif value is not None:
+            found.append(value)
+    return found
 
 
 def plan_for(func: Any) -> Plan:
@@ -107,8 +128,12 @@ def _work_out(func: Any) -> Plan:
     rule = OPAQUE
     if namespace == "aten":
         each = stem.removeprefix("_foreach_")
+        # `pow.Scalar` raises a number to a tensor's power, but `pow_.Scalar` and the list's do the reverse.
+        reverse = each == "pow" and schema.overload_name == "Scalar" and name != "pow"
         rule = rule_for(
-            _RULE_NAMES.get(f"{each}.{schema.overload_name}", "linalg_vector_norm" if each == "norm" else each)
+            each
+            if reverse
+            else _RULE_NAMES.get(f"{each}.{schema.overload_name}", "linalg_vector_norm" if each == "norm" else each)
         )
     plan = Plan(func, f"{namespace}.{name}", rule, Way.LANES if lanes else Way.RECORD, bindings.caller_of(func))
     plan.caller = private.call_with_versions if lanes else private.call_with_autocast if rule is OPAQUE else None
@@ -131,7 +156,9 @@ def _work_out(func: Any) -> Plan:
     plan.bounded = not plan.writes and rule.name in BOUNDS
     plan.copies = rule.role is Role.COPY
     plan.picks = (rule.role is Role.MOVE and not rule.ranks and not rule.clamps) or rule.name in ("neg", "cat")
-    plan.prepares = rule.role in (Role.CHOOSE, Role.TEST) or rule.validates or stem == "scalar_tensor"
+    plan.prepares = (
+        rule.role in (Role.CHOOSE, Role.TEST) or rule.validates or stem in ("scalar_tensor", "_linalg_slogdet")
+    )
     plan.concludes = rule.role in (Role.READ, Role.EMPTY, Role.ZEROS, Role.COPY) or rule.takes_variance
     plan.single = plan.results is None and not plan.writes and "List" not in str(schema.returns[0].type)
     if plan.way is not Way.RECORD or plan.prepares or rule.role not in (Role.COMPUTE, Role.MOVE, Role.COPY):

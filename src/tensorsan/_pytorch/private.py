@@ -203,6 +203,11 @@ def call_with_autocast(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
 
+def to_numpy(tensor: torch.Tensor) -> Any:
+    """Past the wrapper that a trace puts on `Tensor.numpy`."""
+    return _C.TensorBase.numpy(tensor, force=True)
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import functools
 import re
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -13,16 +13,17 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from tensorsan._origin.judge import Judge
+from tensorsan._origin.judge import Judge, may_overflow_variance
 from tensorsan._origin.memory import Buffer
 from tensorsan._origin.ops import Role, Rule
 from tensorsan._origin.options import TraceOptions
-from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, Event, Value, Writer
-from tensorsan._pytorch import evidence, private, roles
+from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, Event, Place, Value, Writer
+from tensorsan._pytorch import private, roles
 from tensorsan._pytorch.counter import Counter
 from tensorsan._pytorch.dtypes import FORMATS, REALS, keeps_values
+from tensorsan._pytorch.inspector import Call, TensorInspector, copies_before
 from tensorsan._pytorch.places import Site
-from tensorsan._pytorch.plans import Argument, Plan
+from tensorsan._pytorch.plans import Plan, values_of
 from tensorsan._pytorch.storages import DATA_SET, NO_DATA, Storages
 from tensorsan._pytorch.tape import Tape
 from tensorsan._pytorch.whereabouts import At, Whereabouts
@@ -43,10 +44,17 @@ class Recorder:
         self.judge = Judge(options.ignore)
         self.counter = counter
         self.tape = Tape(self.judge, counter)
-        self.storages = Storages(counter, self.tape.submit, self._unreadable)
+        self.storages = Storages(counter, self._recounted, self._unreadable)
         self.whereabouts = Whereabouts()
         self.elements: dict[int, list[Value]] = {}
         """By thread: the non-finite tensors in the list of which a new tensor is being made."""
+        self.setting: tuple[str, Place] | None = None
+        """A setting of the running optimizer that is not finite, and where it comes from."""
+        self.last_slogdet: Place | None = None
+        self.gave_to_numpy = False
+        """Whether NumPy has been handed a non-finite value, which may come back."""
+        self.in_numpy: collections.deque[Value] = collections.deque(maxlen=64)
+        """The last non-finite values that ops wrote to memory which NumPy shares."""
         self.lock = threading.RLock()
         self.owner, self.devices = self.storages.owner, counter.devices
 
@@ -62,6 +70,7 @@ class Recorder:
             if plan.prepares:
                 with self.lock:
                     roles.prepare(self, plan, event, operands)
+            before = self.before(plan, event, args, kwargs) if plan.writes else None
             if event.complex and caller is None:
                 caller = private.call_with_lazy_values
         except Exception as error:
@@ -74,7 +83,7 @@ class Recorder:
             return result
         try:
             with self.lock:
-                self.conclude(plan, event, operands, args, kwargs, result)
+                self.conclude(plan, event, operands, args, kwargs, result, before)
         except Exception as error:
             self.give_up(plan.name, error)
         return result
@@ -120,17 +129,44 @@ class Recorder:
             elif value.basis < basis:
                 basis = value.basis
         event.basis = basis
+        if event.learned:
+            event.differentiated = torch.is_grad_enabled()
+        if self.setting and at[1].phase == "optimizer":
+            event.setting = self.setting
         return event
 
-    def conclude(self, plan: Plan, event: Event, operands: Sequence[Any], args: Any, kwargs: Any, result: Any) -> None:
+    def before(self, plan: Plan, event: Event, args: Any, kwargs: Any) -> dict[int, Tensor] | None:
+        """Copies of what an op will overwrite, if its elements may have to be followed."""
+        for value in event.inputs:
+            if value.counted and not value.finite and (self.options.sync or not self.devices):
+                return copies_before(plan, args, kwargs)
+        return None
+
+    def conclude(
+        self,
+        plan: Plan,
+        event: Event,
+        operands: Sequence[Any],
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        before: dict[int, Tensor] | None = None,
+    ) -> None:
         """Record an op that has run."""
         fresh, written = self._outputs(plan, event, args, kwargs, result)
         if not (plan.concludes and roles.conclude(self, plan, event, operands, fresh, written, result)):
-            self.finish(plan, event, operands, fresh, written)
+            self.finish(plan, event, operands, fresh, written, before, (args, kwargs))
         self.tape.poll()
 
     def finish(
-        self, plan: Plan, event: Event, operands: Sequence[Any], fresh: Sequence[Any], written: Sequence[Any]
+        self,
+        plan: Plan,
+        event: Event,
+        operands: Sequence[Any],
+        fresh: Sequence[Any],
+        written: Sequence[Any],
+        before: dict[int, Tensor] | None = None,
+        call: tuple[Any, Any] | None = None,
     ) -> None:
         """Count what an op returned and wrote, and submit its event."""
         outputs: list[Value] = []
@@ -153,9 +189,22 @@ class Recorder:
             return
         for value in outputs:
             if value.counted and not value.finite:
-                self._gather_evidence(event, operands, fresh, written)
+                self._recount_operands(event, operands, fresh, written)
                 break
+        else:
+            for value in event.inputs:
+                if not value.finite:
+                    break
+            else:
+                if not (event.rule.takes_variance and may_overflow_variance(event.inputs[0])):
+                    self.judge.event(event)
+                    return
+        overwritten = {id(tensor): (before or {}).get(id(tensor)) for tensor in written}
+        results = self._tensors_of(outputs, (*fresh, *written))
+        if len(event.inputs) == sum(isinstance(operand, Tensor) for operand in operands):
+            event.inspector = TensorInspector(event.rule, operands, results, overwritten, call and Call(plan, *call))
         self.judge.event(event)
+        event.inspector = None
 
     def op_raised(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None, error: Exception) -> None:
         """An op that fails on an accidental value is a symptom, unless its error is about something else."""
@@ -186,13 +235,9 @@ class Recorder:
 
     def _outputs(self, plan: Plan, event: Event, args: Any, kwargs: Any, result: Any) -> tuple[Any, Any]:
         """The tensors that an op has made, and those that it has written to."""
-        if plan.results is None:
-            fresh = result if type(result) is list else (result,)
-        else:
-            fresh = values_of(plan.results, result, {}) if plan.results else []
-            for index in plan.scratch:
-                self._vouch_for(result[index])
-        written = values_of(plan.writes, args, kwargs) if plan.writes else ()
+        fresh, written = plan.outputs(args, kwargs, result)
+        for index in plan.scratch:
+            self._vouch_for(result[index])
         if written and event.learned and torch.is_grad_enabled() and private.is_view(written[0]):
             self.whereabouts.claim_next_node(cast(Site, event.place), plan.name)
         return fresh, written
@@ -219,6 +264,8 @@ class Recorder:
                 value = self._value_of(plan, event, part, FORMATS[part.dtype], part.dtype)
                 self.storages.write(part, value)
                 outputs.append(value)
+                if part.is_cpu and not value.finite and getattr(self.storages.record_of(part), "shared", False):
+                    self.in_numpy.append(value)
 
     def _value_of(self, plan: Plan, event: Event, tensor: Tensor, format: Format, dtype: torch.dtype) -> Value:
         value = Value(self.owner, format, tensor.shape, tensor.numel(), event.basis, dtype if dtype in REALS else None)
@@ -249,10 +296,25 @@ class Recorder:
             value = Value(self.storages.owner, FORMATS[scratch.dtype], scratch.shape, scratch.numel(), DATA)
             self.storages.keep(scratch, value.settle(UNCOUNTED))
 
-    def _gather_evidence(
+    def _tensors_of(self, outputs: Sequence[Value], tensors: Sequence[Any]) -> list[Tensor | None]:
+        """The tensor of each output that holds floats."""
+        floats = [each for each in tensors if isinstance(each, Tensor) and each.dtype in FORMATS]
+        parts = [part for each in floats for part in self.storages.parts(each) if part.dtype in FORMATS]
+        if len(parts) != sum(value.format is not None for value in outputs):
+            return [None] * len(outputs)
+        return [parts.pop(0) if value.format else None for value in outputs]
+
+    def _recounted(self, event: Event, tensor: Tensor) -> None:
+        if self.options.sync and not self.counter.batching:
+            self.tape.settle()
+        if self.tape.idle and not event.outputs[0].finite:
+            event.inspector = TensorInspector(event.rule, (), [tensor], {})
+        self.tape.submit(event)
+
+    def _recount_operands(
         self, event: Event, operands: Sequence[Any], fresh: Sequence[Any], written: Sequence[Any]
     ) -> None:
-        """The operands are still at hand: make sure that nothing changed them behind the tape's back, and show them."""
+        """The operands are still at hand: make sure that nothing has changed them unseen."""
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
         # A new sparse tensor shares its operand's memory, so even a fresh result may have replaced a record.
         outputs = [tensor for tensor in (*fresh, *written) if isinstance(tensor, Tensor)]
@@ -271,8 +333,6 @@ class Recorder:
                 fresher.lost_epsilon, fresher.place = value.lost_epsilon, value.place
         self.tape.settle()
         event.inputs = inputs
-        event.operands_at = functools.partial(evidence.operands_at, event.rule, operands, written)
-        event.damage_of = functools.partial(evidence.damage_in, outputs)
 
     def _unreadable(self, tensor: Tensor) -> None:
         self.judge.ledger.leave_unchecked(f"tensors of type {type(tensor).__name__}", "they do not expose their data")
@@ -282,19 +342,6 @@ def _wait_if_copied_to_host(source: Any, target: Any) -> None:
     """A `non_blocking` copy has not landed when its op returns, and the census would read what was there before."""
     if target.is_cpu and isinstance(source, Tensor) and not source.is_cpu and target.dtype in FORMATS:
         torch.accelerator.current_stream(source.device).synchronize()
-
-
-def values_of(arguments: Sequence[Argument], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """These arguments of a call, with lists laid flat."""
-    found = []
-    given = len(args)
-    for position, name in arguments:
-        value = args[position] if position < given else kwargs.get(name)
-        if type(value) is list:
-            found += value
-        elif value is not None:
-            found.append(value)
-    return found
 
 
 def is_copy(event: Event, output: Value) -> bool:

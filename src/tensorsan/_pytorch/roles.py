@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from tensorsan._origin.judge import ROOT_OF_THE_LIMIT
+from tensorsan._origin.judge import may_overflow_variance
 from tensorsan._origin.memory import Buffer
-from tensorsan._origin.ops import CAST_TO_INTEGER, UNDEFINED_BY_CONSTANT, Role, Rule
+from tensorsan._origin.ops import CAST_TO_INTEGER, UNDEFINED_LOGDET, Role
 from tensorsan._origin.tape import MASKS, Event, Value, Writer
 from tensorsan._pytorch.dtypes import FORMATS
-from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Plan
 from tensorsan._pytorch.storages import NO_DATA, Storages
 
@@ -31,10 +29,11 @@ def prepare(recorder: Recorder, plan: Plan, event: Event, operands: Sequence[Any
     rule = plan.rule
     if rule.role is Role.CHOOSE or rule.name == "isnan" or (rule.role is Role.TEST and operands[0] is operands[-1]):
         _recount(recorder.storages, event, operands)
-    if rule.name == "scalar_tensor" and math.isnan(operands[0].real) and isinstance(event.place, Site):
-        for name in UNDEFINED_BY_CONSTANT:
-            if re.search(rf"\b{name}\(", event.place.statement):
-                event.op, event.rule = f"aten.{name}", Rule(name, Role.MOVE, undefined=True)
+    if rule.name == "_linalg_slogdet":
+        recorder.last_slogdet = event.place
+    # `logdet` is made of `slogdet` and a constant NaN, all within one call.
+    elif rule.name == "scalar_tensor" and event.place is recorder.last_slogdet and math.isnan(operands[0].real):
+        event.op, event.rule = "aten.logdet", UNDEFINED_LOGDET
     if rule.validates and not all(value.finite for value in event.inputs):
         recorder.tape.settle()
         recorder.judge.refused(plan.name, event.inputs, event.place, event.when)
@@ -54,7 +53,8 @@ def conclude(
     if plan.copies and outputs[0].dtype in FORMATS:
         return False
     if plan.rule.takes_variance:
-        _normalised(recorder, event, result[:3][-1], keeps_variance=bool(written))
+        if plan.scratch:
+            _normalised(recorder, event, result[:3][-1], keeps_variance=bool(written))
         return False
     role = plan.rule.role
     if role is Role.READ:
@@ -99,9 +99,7 @@ def _normalised(recorder: Recorder, event: Event, reciprocals: Any, *, keeps_var
     """Look at a norm's scratch if its operand is known to be huge. A GPU has seldom counted that yet."""
     if recorder.options.sync:
         recorder.tape.settle()
-    operand = event.inputs[0]
-    # A kernel that merges partial variances may multiply a square by two counts.
-    if operand.finite and operand.max_abs * operand.size > ROOT_OF_THE_LIMIT:
+    if may_overflow_variance(event.inputs[0]):
         # A running variance shows its overflow itself.
         for part in () if keeps_variance else recorder.storages.parts(reciprocals):
             value = Value(recorder.owner, FORMATS[part.dtype], part.shape, part.numel(), event.basis)

@@ -29,7 +29,7 @@ class SavedFile(NamedTuple):
 
 def saved_file(finding: Finding, frame: FrameType) -> SavedFile:
     """Call it at the symptom, while the save is still running."""
-    paths = [] if is_computing(finding) else [*_saves.named_paths(frame), *_saves.SaveWatch().files()]
+    paths = [] if finding.symptom.kind != "read" else [*_saves.named_paths(frame), *_saves.SaveWatch().files()]
     return SavedFile(paths, finding)
 
 

@@ -33,7 +33,9 @@ NO_DATA = _stand_in(DATA, 0.0)
 
 
 class Storages:
-    def __init__(self, counter: Counter, submit: Callable[[Event], None], unreadable: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self, counter: Counter, submit: Callable[[Event, Tensor], None], unreadable: Callable[[Tensor], None]
+    ) -> None:
         self.owner = object()
         """Marks this trace's records: a storage outlives a trace, and what it holds then is not known."""
         self.saw_kernels = False
@@ -116,7 +118,7 @@ class Storages:
             event.writer = record.writer or _entry(at)
         if _is_whole(tensor):
             self.write(tensor, value)
-        self._submit(event)
+        self._submit(event, tensor)
         return value
 
     def write(self, tensor: Tensor, value: Value) -> None:

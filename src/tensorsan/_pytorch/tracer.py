@@ -73,13 +73,14 @@ class Tracer:
         if self.options.from_step <= 0:
             self._watch()
 
-    def stop(self) -> Report:
+    def stop(self, *, failed: bool = False) -> Report:
+        """`failed` says that the traced code ended with an error."""
         if not self.stopped:
             self.stopped, self.express = True, False
             if self.watching:
                 private.swap_mode(self.mode, self._outer.mode if self._outer else None)
                 with self.recorder.owning_up("the last ops"), self.recorder.lock, private.no_torch_function():
-                    self._close()
+                    self._close(failed)
             _open.discard(self)
             self._undo.close()
             self._write_findings()
@@ -100,6 +101,12 @@ class Tracer:
                 self.recorder.tape.settle()
             self._write_findings()
         return self.report()
+
+    def findings_if_failed(self) -> tuple[Finding, ...]:
+        """What the program caught last with a test of its own. Only its exit status tells what came of that."""
+        with self.recorder.owning_up("the program's last tests"), self.recorder.lock, private.no_torch_function():
+            return tuple(finding_of(harm, self._program()) for harm in self.recorder.judge.tests.last())
+        return ()
 
     def records(self) -> bool:
         return not self.stopped and self.graphs.capture is None
@@ -142,7 +149,7 @@ class Tracer:
         """What follows is one step of a run that a guard has watched so far. It may be an optimizer's closure."""
         recorder = self.recorder
         self._numbered = step is not None
-        self.training.steps = step or 0
+        self.training.steps, self.training.is_replay = step or 0, True
         recorder.whereabouts.set_step(step or 0)
         recorder.whereabouts.threads.own.has_closure = True
         for history, curve in ((recorder.judge.ledger.losses, losses), (recorder.judge.ledger.weights, weights)):
@@ -186,12 +193,13 @@ class Tracer:
     def _stop_compiling(self, _: object) -> None:
         self._undo.push(torch.compiler.set_stance("force_eager"))
 
-    def _close(self) -> None:
+    def _close(self, failed: bool) -> None:
         recorder = self.recorder
         recorder.tape.settle()
         recorder.judge.release_absorbed(all=True)
         self.training.check_leftovers(recorder.whereabouts.of(sys._getframe()))
-        recorder.judge.close(self.steps)
+        has_optimizer = bool(recorder.judge.tests.open) and self._program().has_optimizer
+        recorder.judge.close(self.steps, failed=failed, has_optimizer=has_optimizer)
 
     def _write_findings(self) -> bool:
         with self.recorder.lock, private.no_torch_function():
@@ -279,6 +287,7 @@ _PATCHES = Patches(
             )
         ),
         Patch("torch.optim", "Optimizer.__init__", training.optimizer_made, _counting_tracer),
+        Patch("torch.optim.lr_scheduler", "LRScheduler.__init__", training.schedule_made, _counting_tracer),
         Patch("torch.amp", "GradScaler.scale", training.loss_scaled, _counting_tracer),
         Patch("torch.amp", "GradScaler.step", training.scaler_step, _counting_tracer),
     ],

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import gc
+import math
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import optimizer as optimizers
@@ -21,6 +24,7 @@ from tensorsan._pytorch.exits import fresh_values
 from tensorsan._pytorch.magnitudes import StepPeaks
 from tensorsan._pytorch.names import live_objects
 from tensorsan._pytorch.places import Site
+from tensorsan._pytorch.private import dense_parts
 from tensorsan._pytorch.recorder import Recorder
 from tensorsan._pytorch.whereabouts import At
 
@@ -38,9 +42,16 @@ class Training:
         self.scaling = False
         """Whether a loss scaler has scaled a loss since its last step."""
         self.optimizer_site: Site | None = None
+        self.is_replay = False
+        """Whether the trace is of one step that a guard runs again."""
+        self.schedule_site: Site | None = None
         self._before_step: dict[int, list[object]] = {}
         self._accidents_checked = 0
         self._passes_at_last_step = 0
+
+    @property
+    def is_training(self) -> bool:
+        return bool(self.steps or self.optimizer_site or self.is_replay)
 
     def program(self) -> Program:
         known = self.steps or self.optimizer_site
@@ -52,8 +63,17 @@ class Training:
         self._passes_at_last_step = self.backward_passes
         self._recorder.whereabouts.set_step(self.steps)
 
-    def begin_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def begin_step(self, optimizer: torch.optim.Optimizer, at: At) -> None:
+        self._recorder.setting = self._bad_setting(optimizer, at)
         self._before_step[id(optimizer)] = [self._record(weight) for weight in _weights(optimizer)]
+
+    def _bad_setting(self, optimizer: torch.optim.Optimizer, at: At) -> tuple[str, Place] | None:
+        for group in optimizer.param_groups:
+            for name, number in group.items():
+                if isinstance(number, float | np.floating) and math.isnan(number):
+                    schedule = self.schedule_site if name == "lr" else None
+                    return "learning rate" if name == "lr" else name, schedule or at[0]
+        return None
 
     def end_step(self, optimizer: torch.optim.Optimizer, at: At) -> None:
         recorder = self._recorder
@@ -98,6 +118,24 @@ class Training:
         self._check_state(((leaf, "in a weight") for leaf in leaves), "state", at)
         gradients = ((leaf.grad, "in a gradient") for leaf in leaves if leaf.grad is not None)
         self._check_state(gradients, "gradient", at)
+        for value in self._recorder.in_numpy:
+            self._recorder.judge.left_unused(value, "in memory that NumPy shares", *at)
+        if self._recorder.options.is_block:
+            self._check_unused(at)
+
+    def _check_unused(self, at: At) -> None:
+        recorder, storages = self._recorder, self._recorder.storages
+
+        def unused() -> list[Tensor]:
+            tensors = (each for each in live_objects(Tensor) if type(each) is Tensor and each.dtype in FORMATS)
+            parts = (part for each in tensors for part in dense_parts(each) or ())
+            return [part for part in parts if any(v.strands and not v.used for v in storages.recorded(part))]
+
+        # A tensor in a dead cycle is not alive, but collecting takes too long to do every time.
+        if unused():
+            gc.collect()
+            for value in fresh_values(recorder, unused(), at):
+                recorder.judge.left_unused(value, "in a tensor that outlives the trace", *at)
 
     def _check_buffers(self, modules: Callable[[], Iterable[torch.nn.Module]], at: At) -> None:
         accidents = self._recorder.judge.ledger.accidents
@@ -146,8 +184,10 @@ def backward(tracer: Tracer, frame: FrameType, roots: Any, *args: Any, **kwargs:
             clock = training.steps or training.backward_passes - 1
             values = fresh_values(recorder, [root for root in roots if isinstance(root, Tensor)], at)
             recorder.tape.settle()
+            # A sampler takes `autograd.grad` of a proposal that it may yet reject.
+            trains = kwargs.get("accumulate_grad", True) or training.is_training
             for value in values:
-                recorder.judge.backward(value, *at, scaled=training.scaling, clock=clock)
+                recorder.judge.backward(value, *at, scaled=training.scaling, clock=clock, trains=trains)
     del roots, args, kwargs
     recorder.whereabouts.enter_backward()
     try:
@@ -158,6 +198,11 @@ def backward(tracer: Tracer, frame: FrameType, roots: Any, *args: Any, **kwargs:
 
 def optimizer_made(tracer: Tracer, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
     tracer.training.optimizer_site = tracer.recorder.whereabouts.of(frame)[0]
+    yield
+
+
+def schedule_made(tracer: Tracer, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    tracer.training.schedule_site = tracer.recorder.whereabouts.of(frame)[0]
     yield
 
 
@@ -187,7 +232,7 @@ def hook_optimizers(find_tracer: Callable[[], Tracer | None]) -> Callable[[], No
         recorder = tracer.recorder
         recorder.whereabouts.threads.own.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         with recorder.owning_up("an optimizer step"), private.no_torch_function():
-            tracer.training.begin_step(optimizer)
+            tracer.training.begin_step(optimizer, recorder.whereabouts.of(sys._getframe(1)))
 
     @private.uncompiled
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:

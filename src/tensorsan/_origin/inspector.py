@@ -1,0 +1,58 @@
+"""How an analysis looks at an op while its operands are alive, with no knowledge of the framework."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsan._report import Damage
+
+Array = np.ndarray[Any, Any]
+
+
+class Layout(NamedTuple):
+    """Where a view's elements lie in its storage. The offset and the strides count elements."""
+
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def end(self) -> int:
+        return self.offset + 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+    def view_of(self, storage: Array) -> Array:
+        strides = [stride * storage.itemsize for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(storage[self.offset :], self.shape, strides)
+
+
+class Inspector:
+    """Positions are those of an event's inputs and outputs. Each method gives None for what it cannot do."""
+
+    def operand(self, position: int) -> Array | None:
+        """Its values before the op ran, in a dtype of NumPy's own that holds them all."""
+        return None
+
+    def result(self, position: int) -> Array | None:
+        return None
+
+    def operand_layout(self, position: int) -> Layout | None:
+        """Only a framework whose views share memory has layouts."""
+        return None
+
+    def result_layout(self, position: int) -> Layout | None:
+        return None
+
+    def rerun(self, replaced: Mapping[int, Array], *, wide: bool = False) -> Sequence[Array | None] | None:
+        """The op's results with some operands replaced, and if `wide`, in float64. The program sees nothing of it."""
+        return None
+
+    def evidence(self, position: int, index: tuple[int, ...]) -> str | None:
+        """The operands of one element of a result, as in "0 / 0 at [3, 3]"."""
+        return None
+
+    def damage(self, position: int) -> Damage | None:
+        """Where a result's non-finite values lie."""
+        return None

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 import pytest
+
+if TYPE_CHECKING:
+    from tensorsan._origin.project import Project
 
 _MARKER = (
     "tensorsan(on=True, *, ignore=(), sync=False, poison=False): trace this test, and fail it with the origin of a "
     "NaN or Inf that does harm; tensorsan(False) leaves it out of --tensorsan"
 )
+_PROJECT = pytest.StashKey["Project | None"]()
+_SUPPRESSED = pytest.StashKey[list[dict[str, Any]]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,6 +27,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER)
+    if config.getoption("--tensorsan"):
+        _project(config)
+
+
+def _project(config: pytest.Config) -> Project | None:
+    """It is read once, from the folder where pytest was started, since a fixture may change the working folder."""
+    if _PROJECT not in config.stash:
+        from tensorsan._origin import patterns, project
+
+        try:
+            config.stash[_PROJECT] = patterns.checked((), project.find(config.invocation_params.dir)).project
+        except project.SettingsError as error:
+            raise pytest.UsageError(f"tensorsan: {error}") from None
+    return config.stash[_PROJECT]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -29,9 +50,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     if not (options.pop("on", all(marker.args)) if marker else item.config.getoption("--tensorsan")):
         return (yield)
     from tensorsan._api.trace import NOTHING_TRACED, trace
+    from tensorsan._origin import patterns
     from tensorsan._origin.ledger import NO_SYMPTOM
     from tensorsan._render import phrases, plain_text
 
+    options["ignore"] = patterns.checked(options.get("ignore", ()), _project(item.config))
     watch = trace(on_fault="record", **options)
     try:
         with watch:
@@ -40,7 +63,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         if watch.report.findings:
             item.add_report_section("call", "tensorsan", plain_text(watch.report))
         raise
-    report = watch.report
+    finally:
+        report = watch.report
+        item.stash[_SUPPRESSED] = [asdict(birth) for birth in report.ignored if birth.entry is not None]
     if report.findings:
         pytest.fail(plain_text(report, verbose=item.config.get_verbosity() > 1), pytrace=False)
     for note in report.warnings:
@@ -54,3 +79,24 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         if part != NOTHING_TRACED:
             item.warn(pytest.PytestWarning(f"tensorsan did not check {part.what}: {part.why}"))
     return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.when == "call" and (suppressed := item.stash.get(_SUPPRESSED, None)):
+        # Plain data on a test's report reaches the main process under xdist too.
+        vars(report)["tensorsan_suppressed"] = suppressed
+    return report
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    reports = (report for group in terminalreporter.stats.values() for report in group)
+    if rows := [row for report in reports for row in getattr(report, "tensorsan_suppressed", ())]:
+        from tensorsan._render import printable
+        from tensorsan._render.caveats import suppressed_lines
+        from tensorsan._report import Ignored
+
+        terminalreporter.section("suppressed by tensorsan")
+        for line in suppressed_lines((Ignored(**row) for row in rows), config.get_verbosity() > 1):
+            terminalreporter.line(printable(line))

@@ -66,10 +66,10 @@ def test_from_step_that_is_never_reached_is_not_clean(tmp_path, write):
     assert "--from-step 50 was never reached: the optimizer steps numbered 4" in traced.stderr
 
 
-def test_ignore_makes_a_birth_deliberate_and_verbose_lists_it(tmp_path, write):
+def test_ignore_suppresses_a_birth_and_the_report_lists_it(tmp_path, write):
     traced = run("--ignore", "encoder.*", "--ignore", "program.py:5", "--verbose", write("fault()"), cwd=tmp_path)
     assert traced.status == 0
-    assert "ignored  program.py:5, aten.log" in traced.stderr
+    assert 'suppressed  1 time by "program.py:5": program.py:5, aten.log' in traced.stderr
 
 
 def test_poison_shows_a_read_of_unwritten_memory(tmp_path, write):

@@ -70,3 +70,41 @@ def test_modules():
 """
     _, done = pytest_on(source, tmp_path)
     assert done.returncode == 0, done.stdout
+
+
+WARNED = """
+import pytest, torch
+
+def embed(x):
+    return x / x.norm(dim=-1, keepdim=True)
+
+def test_shape():
+    assert embed(torch.zeros(2, 4)).shape == (2, 4)
+
+def test_caught():
+    assert (-torch.ones(2)).sqrt().isnan().any()
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    monkeypatch.chdir("/")
+
+@pytest.mark.parametrize("again", range(2))
+def test_suppressed(elsewhere, again):
+    (-torch.ones(2)).log().tolist()
+"""
+
+
+def test_warnings_and_what_the_project_suppresses_are_shown(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.tensorsan]\nignore = ["test_them.py:19"]')
+    _, done = pytest_on(WARNED, tmp_path, "--tensorsan", "-n", "1")
+    assert "4 passed, 2 warnings" in done.stdout
+    assert "a NaN or Inf from aten.div, test_them.py:5: division by zero, but it reached no symptom" in done.stdout
+    assert "NaN from aten.sqrt was caught by the program's own test, test_them.py:11" in done.stdout
+    assert '2 times by "test_them.py:19": test_them.py:19, aten.log' in done.stdout
+
+
+def test_a_malformed_table_is_a_usage_error(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[tool.tensorsan]\nignores = []")
+    _, done = pytest_on("", tmp_path, "--tensorsan")
+    assert done.returncode == 4
+    assert f"{tmp_path}/pyproject.toml: [tool.tensorsan] has the unknown key 'ignores'" in done.stderr

@@ -20,7 +20,7 @@ from tensorsan._render.html.layers import keep_table
 from tensorsan._render.html.plots import Bar, profile
 from tensorsan._render.html.scale import number, percent
 from tensorsan._render.html.tensors import over_checkpoints
-from tensorsan._report import Damage, Magnitudes, Report
+from tensorsan._report import Damage, Ignored, Magnitudes, Report
 
 
 def badges(report):
@@ -141,3 +141,13 @@ def test_nodes_to_keep_share_a_row_with_those_of_their_module():
     names, nodes = keep_table(["/block.0/norm/Pow", "node_7", "/block.0/norm/Sqrt"]).columns
     rows = [(names.texts[name], nodes.texts[node]) for name, node in zip(names.codes, nodes.codes, strict=True)]
     assert rows == [("/block.0/norm", "Pow, Sqrt"), ("node_7", "")]
+
+
+def test_the_page_gives_the_entry_of_a_finding_and_lists_what_was_suppressed():
+    suppressed = Ignored("train.py", 6, "aten.log", "declared deliberate", 1200, entry="<i>.py")
+    page = html_page(Report(findings=(replace(FINDING, entry='<b>".py:9'),), ignored=(suppressed,)))
+    assert "ignore = [&#34;&lt;b&gt;\\&#34;.py:9&#34;]" in page
+    listing = page.partition('id="suppressed"')[2].partition("</section>")[0]
+    assert "&lt;i&gt;" in listing
+    assert "1,200" in listing
+    assert "Ignored as harmless" not in page

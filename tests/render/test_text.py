@@ -155,3 +155,15 @@ print("rich" in sys.modules)
 """
     assert call(sys.executable, "-c", probe, cwd=tmp_path).stdout == "False\n"
     assert call(sys.executable, "-c", probe, cwd=tmp_path, FORCE_COLOR="1").stdout == "True\n"
+
+
+def test_each_entry_that_matched_has_a_line_and_verbose_lists_its_places():
+    births = tuple(replace(birth, entry="*.py") for birth in REPORT.ignored)
+    assert plain_text(Report(ignored=births)).splitlines() == [
+        "tensorsan: no finding.",
+        '  suppressed  13 times by "*.py": train.py:4, aten.full, and 1 more place',
+    ]
+    assert plain_text(Report(ignored=births), verbose=True).splitlines()[1:] == [
+        '  suppressed  12 times by "*.py": train.py:4, aten.full',
+        '  suppressed  1 time by "*.py": train.py:6, aten.log',
+    ]

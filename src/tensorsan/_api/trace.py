@@ -114,9 +114,9 @@ def trace(
     """Watch the PyTorch ops of a `with` block, and name the origin of any non-finite value that does harm.
 
     With `on_fault="raise"` a finding raises `NumericsError` at its symptom; with `"record"` the block goes on. Either
-    way `.report` has the findings. `ignore` names modules (`encoder.block.*`) or lines (`train.py:21`) whose births
-    are deliberate. `sync` waits for the GPU after each op, and so can show operands. `poison` fills `empty` buffers
-    with NaN, so that reading one always shows.
+    way `.report` has the findings. `ignore` names modules (`encoder.block.*`) or lines (`train.py:21`) whose NaNs
+    and Infs are suppressed, beside those of `[tool.tensorsan]` in pyproject.toml. `sync` waits for the GPU after each
+    op, and so can show operands. `poison` fills `empty` buffers with NaN, so that reading one always shows.
     """
     if on_fault not in ("raise", "record"):
         raise ValueError(f'on_fault is "raise" or "record", not {on_fault!r}')

@@ -5,15 +5,18 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tensorsan._cli.exit_status import CLEAN, FINDING, UNCHECKED
 from tensorsan._cli.report_files import save_report
 from tensorsan._launch.merge import Evidence, merge
+from tensorsan._origin.patterns import Suppressions
 from tensorsan._render import headline, printable
+from tensorsan._render.phrases import toml_string
 from tensorsan._render.terminal import print_report
-from tensorsan._report import Report, ReportError
+from tensorsan._report import Note, Report, ReportError
 from tensorsan._report.atomic import is_stream
 
 
@@ -21,6 +24,7 @@ from tensorsan._report.atomic import is_stream
 class Reporter:
     json: Path | None
     html: Path | None
+    suppressions: Suppressions
     strict: bool
     verbose: bool
     keep_going: bool
@@ -48,6 +52,8 @@ class Reporter:
         return self.conclude(_with_rerun_commands(merge(evidence)), last_word, traced=evidence.traced)
 
     def conclude(self, report: Report, last_word: str | None, *, traced: bool = True) -> int:
+        if traced:
+            report = replace(report, warnings=(*_unmatched(self.suppressions, report), *report.warnings))
         problem = None
         try:
             save_report(report, json=self.json, html=self.html)
@@ -65,6 +71,17 @@ class Reporter:
         if report.program_status:
             return report.program_status
         return UNCHECKED if problem or not traced or (self.strict and report.unchecked) else CLEAN
+
+
+def _unmatched(suppressions: Suppressions, report: Report) -> Iterator[Note]:
+    """A warning of the patterns that suppressed nothing, since their lines may have moved."""
+    matched = {birth.entry for birth in report.ignored}
+    sources: list[tuple[str, tuple[str, ...], str | None]] = [("--ignore", suppressions.given, None)]
+    if project := suppressions.project:
+        sources.append(("ignore", project.ignore, project.file))
+    for name, entries, file in sources:
+        if idle := [toml_string(entry) for entry in dict.fromkeys(entries) if entry not in matched]:
+            yield Note(f"{name} {', '.join(idle)} matched no NaN or Inf in this run", file)
 
 
 def _with_rerun_commands(report: Report) -> Report:

@@ -41,7 +41,7 @@ def run(
     sync: Annotated[bool, typer.Option("--sync", help="Wait for each GPU op, to show its operands.")] = False,
     ignore: Annotated[
         list[str] | None,
-        repeated("--ignore", "PATTERN", "A module, node, file or file:line whose births are deliberate."),
+        repeated("--ignore", "PATTERN", "A module, node, file or file:line whose NaNs and Infs are suppressed."),
     ] = None,
     poison: Annotated[bool, typer.Option("--poison", help="Fill `empty` buffers with NaN.")] = False,
     pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger at the symptom.")] = False,
@@ -66,19 +66,18 @@ def run(
         if context.params[name]:
             kind = "a program, not to an ONNX model" if is_model else "an ONNX model; a program's options go after it"
             raise LaunchError(f"--{name.replace('_', '-')} applies to {kind}")
-    for pattern in ignore or ():
-        try:
-            patterns.parse(pattern)
-        except ValueError as error:
-            raise LaunchError(f"--ignore: {error}") from error
+    try:
+        suppressions = patterns.checked(ignore or ())
+    except ValueError as error:
+        raise LaunchError(f"--ignore: {error}") from error
     command = [] if is_model else resolve_command(words, module=module)
     if refusal_of_outputs := context.obj:
         raise refusal_of_outputs
-    reporter = Reporter(json, html, strict=strict, verbose=verbose, keep_going=keep_going, pdb=pdb)
+    reporter = Reporter(json, html, suppressions, strict=strict, verbose=verbose, keep_going=keep_going, pdb=pdb)
     if is_model:
-        raise typer.Exit(_run_model(words[0], inputs, shape, ignore or [], reporter))
+        raise typer.Exit(_run_model(words[0], inputs, shape, reporter))
     trace = TraceOptions(
-        ignore=tuple(ignore or ()), sync=sync, poison=poison, eager=eager, from_step=from_step, keep_going=keep_going
+        ignore=suppressions, sync=sync, poison=poison, eager=eager, from_step=from_step, keep_going=keep_going
     )
     raise typer.Exit(supervise(command, Settings(trace, pdb), reporter.on_news, reporter.on_end))
 
@@ -93,9 +92,7 @@ def _run_with_options_anywhere(context: typer.Context, words: list[str]) -> None
         context.command.invoke(again)
 
 
-def _run_model(
-    path: str, batches: list[Path] | None, shape: list[str] | None, ignore: list[str], reporter: Reporter
-) -> int:
+def _run_model(path: str, batches: list[Path] | None, shape: list[str] | None, reporter: Reporter) -> int:
     from tensorsan._onnx import feeds, locate, seeds
 
     refuse_shape_with_inputs(shape, batches)
@@ -106,7 +103,7 @@ def _run_model(
         raise LaunchError(f"{inputs} is a folder; {_ONE_BATCH}")
     feed, shapes = feeds.read(inputs) if inputs else None, seeds.parse_shapes(shape or ())
     reporter.save_for_now(Report(unchecked=(Unchecked(path, "its run did not end"),)))
-    report = locate(path, feed, ignore=ignore, shapes=shapes)
+    report = locate(path, feed, ignore=reporter.suppressions, shapes=shapes)
     more = 0 if reporter.keep_going else max(0, len(report.findings) - 1)
     last_word = f"And {count(more, 'more finding')} (--keep-going lists them)." if more else None
     return reporter.conclude(replace(report, findings=report.findings[: len(report.findings) - more]), last_word)

@@ -19,6 +19,7 @@ from tensorsan._api.children import call_before_exit
 from tensorsan._launch.mailbox import STOP_STATUS, Mailbox
 from tensorsan._launch.parts import Part, read_settings, write_part
 from tensorsan._log import log
+from tensorsan._origin.entries import with_entry
 from tensorsan._pytorch import Tracer, failures
 from tensorsan._pytorch.saved_files import is_computing
 from tensorsan._render import plain_text
@@ -120,7 +121,8 @@ class Agent:
                 report = self._part.report
             tracer = self._tracer
             part = replace(self._part, report=report, traced=tracer.traced, steps=tracer.steps, finished=finished)
-            caught = tracer.findings_if_failed() if finished else ()
+            project = self._settings.trace.ignore.project
+            caught = tuple(with_entry(each, project) for each in tracer.findings_if_failed()) if finished else ()
             part = replace(part, ran_model=tracer.ran_model, findings_if_failed=caught)
             if part != self._part:
                 self._part = part

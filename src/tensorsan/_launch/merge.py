@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from tensorsan._imports import is_installed, needs_extra
 from tensorsan._launch.parts import Part
 from tensorsan._origin.merging import merge_reports
-from tensorsan._report import Report, Unchecked
+from tensorsan._report import Note, Origin, Report, Unchecked
 from tensorsan._unwatched import describe
 from tensorsan.status import Explanation
 
@@ -57,6 +57,10 @@ def merge(evidence: Evidence) -> Report:
     failed = evidence.status and not evidence.stopped
     caught = [Report(findings=part.findings_if_failed) for part in evidence.parts if failed]
     report = merge_reports([*(part.report for part in evidence.parts), *caught])
+    # Each process took the value as handled, since it could not know how the program would end.
+    blamed = [finding.origin for each in caught for finding in each.findings]
+    warnings = tuple(note for note in report.warnings if not any(_is_about(note, origin) for origin in blamed))
+    report = replace(report, warnings=warnings)
     unchecked = list(_gaps(evidence, bool(report.findings)))
     if not unchecked and not report.findings and not evidence.saw_ops:
         # Whatever the tracers listed as unchecked is within this.
@@ -67,6 +71,10 @@ def merge(evidence: Evidence) -> Report:
     return replace(
         report, program_status=evidence.status, unchecked=tuple(dict.fromkeys(unchecked)), statuses=evidence.statuses
     )
+
+
+def _is_about(note: Note, origin: Origin) -> bool:
+    return (note.file, note.line) == (origin.file, origin.line) and f" from {origin.op} " in note.what
 
 
 def _skipped_steps(steps: int) -> Iterator[Unchecked]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import weakref
 from collections.abc import Callable, Iterable
 
-from tensorsan._origin import patterns
 from tensorsan._origin.causes import OVERFLOWS
+from tensorsan._origin.entries import with_entry
 from tensorsan._origin.growth import History
 from tensorsan._origin.strands import Birth, Intent
+from tensorsan._origin.suppressor import DELIBERATE, Suppressor
 from tensorsan._origin.tape import Place, kind_names
 from tensorsan._origin.thresholds import LOSS_GROWTH, WEIGHT_GROWTH
 from tensorsan._report import Finding, Ignored, Note, Report, Unchecked
@@ -42,8 +42,7 @@ class _Entry:
 
 class Ledger:
     def __init__(self, ignore: Iterable[str] = ()) -> None:
-        self._patterns = [patterns.parse(pattern) for pattern in ignore]
-        self._verdicts: weakref.WeakKeyDictionary[Place, bool] = weakref.WeakKeyDictionary()
+        self._suppressor = Suppressor(ignore, lambda: self.on_note())
         self._entries: dict[tuple[Spot, str], _Entry] = {}
         self.warnings: dict[Note, None] = {}
         self.unchecked: dict[Unchecked, None] = {}
@@ -51,14 +50,17 @@ class Ledger:
         self.weights = History("the largest weight", WEIGHT_GROWTH)
         self.accidents = 0
         self.on_note: Callable[[], None] = lambda: None
-        """Called after each new warning or unchecked part."""
+        """Called after each new warning, unchecked part or suppressed place."""
         self.scaling = False
         """Whether gradients are being multiplied by a loss scale."""
 
     def enter(self, birth: Birth) -> None:
         """Count a birth, and add what only the run as a whole can tell about it."""
+        if self._suppressor.take(birth):
+            self.accidents += 1
+            return
         act = birth.act
-        if self.ignores(act.place):
+        if act.place.deliberate:
             birth.intent = Intent.IGNORED
         if self.scaling and (birth.rule.remote or (act.when.phase == "backward" and birth.cause in _SCALING_CAUSES)):
             birth.scaled = True
@@ -77,11 +79,12 @@ class Ledger:
             entry.count += 1
 
     def ignores(self, place: Place) -> bool:
-        if place.deliberate or not self._patterns:
-            return place.deliberate
-        if place not in self._verdicts:
-            self._verdicts[place] = any(pattern.matches(place) for pattern in self._patterns)
-        return self._verdicts[place]
+        """Whether a misuse at this place is let pass. If a pattern says so, it is counted as suppressed."""
+        return self._suppressor.count(place) or place.deliberate
+
+    def suppresses(self, birth: Birth) -> bool:
+        """Whether no symptom may be blamed on this birth."""
+        return birth.intent is Intent.IGNORED and self._suppressor.covers(birth.act)
 
     def blame(self, birth: Birth) -> None:
         birth.reported = True
@@ -115,23 +118,24 @@ class Ledger:
             self.on_note()
 
     def forget(self) -> None:
-        for account in (self._entries, self.warnings, self.unchecked):
+        for account in (self._entries, self.warnings, self.unchecked, self._suppressor.counts):
             account.clear()
 
     def report(self, findings: Iterable[Finding]) -> Report:
         return Report(
-            findings=tuple(findings),
+            findings=tuple(with_entry(finding, self._suppressor.project) for finding in findings),
             warnings=(*(entry.handled for _, entry in self._not_blamed() if entry.handled), *self.warnings),
             ignored=self.ignored(),
             unchecked=tuple(self.unchecked),
         )
 
     def ignored(self) -> tuple[Ignored, ...]:
-        return tuple(
+        harmless = (
             Ignored(*spot[:2], entry.last.act.op, _reason(entry.last), entry.count, node=spot[2])
             for spot, entry in self._not_blamed()
             if not entry.handled
         )
+        return (*harmless, *self._suppressor.rows())
 
     def _not_blamed(self) -> list[tuple[Spot, _Entry]]:
         blamed = {spot for (spot, _), entry in self._entries.items() if entry.reported}
@@ -140,7 +144,7 @@ class Ledger:
 
 def _reason(birth: Birth) -> str:
     if birth.intent is Intent.IGNORED:
-        return "declared deliberate"
+        return DELIBERATE
     if birth.intent is Intent.SENTINEL:
         return "written on purpose, as a mask or a sentinel"
     if birth.scaled:

@@ -1,12 +1,13 @@
 """What a user can ask of a trace."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from tensorsan._origin.patterns import Suppressions
 
 
 @dataclass(frozen=True)
 class TraceOptions:
-    ignore: tuple[str, ...] = ()
-    """Module paths or file:line patterns whose births are deliberate."""
+    ignore: Suppressions = field(default_factory=Suppressions)
     sync: bool = False
     poison: bool = False
     eager: bool = False

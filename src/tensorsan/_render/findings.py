@@ -40,6 +40,9 @@ def finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:
     yield Row(finding.fix, "fix", "good", prose=True)
     if rerun := rerun_command(finding):
         yield Row(rerun, "rerun")
+    if finding.entry:
+        setting = phrases.ignore_setting(finding.entry)
+        yield Row(f"{setting}  # under [tool.tensorsan] in pyproject.toml", "allow", "aside")
     if verbose:
         yield from section("operands", (Row(phrases.operand(values)) for values in finding.operands))
         yield from section("stack", (_frame_row(frame, frame.function) for frame in finding.stack))

@@ -1,5 +1,6 @@
 """The parts of a report, each put in a few words."""
 
+import json
 import math
 import os
 import re
@@ -31,7 +32,7 @@ def birth(finding: Finding) -> tuple[str, str]:
         return f"{text} in", name
     # Under a trainer, all happens on one line of the user's.
     at_symptom = (origin.file, origin.line) == (finding.symptom.file, finding.symptom.line)
-    if at_symptom and (library := library_frame(finding)) and not _is_frameworks(library):
+    if at_symptom and (library := library_frame(finding)) and not is_frameworks(library):
         return f"{text} at", place(library.file, library.line)
     return f"{text} at", place(origin.file, origin.line) or "an unknown place"
 
@@ -42,11 +43,11 @@ def library_frame(finding: Finding) -> Frame | None:
     inner = finding.stack[last_of_user + 1 :]
     if not inner:
         return None
-    frame = next((frame for frame in reversed(inner) if not _is_frameworks(frame)), inner[-1])
+    frame = next((frame for frame in reversed(inner) if not is_frameworks(frame)), inner[-1])
     return None if (frame.file, frame.line) == (finding.origin.file, finding.origin.line) else frame
 
 
-def _is_frameworks(frame: Frame) -> bool:
+def is_frameworks(frame: Frame) -> bool:
     return short_path(frame.file).startswith(_FRAMEWORKS)
 
 
@@ -65,10 +66,16 @@ def module_beside_name(layer: Layer) -> str | None:
     return None if "/" in layer.name else module(layer.module)
 
 
+def installed_path(file: str) -> str | None:
+    """The path of an installed file, from its package's folder on."""
+    folder = _INSTALL_FOLDER.match(file)
+    return file[folder.end() :] if folder else None
+
+
 def short_path(file: str) -> str:
     """An installed file from its package on, and a file below the working folder from there on."""
-    if installed := _INSTALL_FOLDER.match(file):
-        return file[installed.end() :]
+    if installed := installed_path(file):
+        return installed
     try:
         return file.removeprefix(os.path.join(os.getcwd(), ""))
     except FileNotFoundError:
@@ -79,6 +86,16 @@ def place(file: str | None, line: int | None) -> str:
     if not file:
         return ""
     return short_path(file) if line is None else f"{short_path(file)}:{line}"
+
+
+def toml_string(text: str) -> str:
+    quoted = json.dumps(text, ensure_ascii=False)
+    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in quoted)
+
+
+def ignore_setting(entry: str) -> str:
+    """A line to paste into pyproject.toml."""
+    return f"ignore = [{toml_string(entry)}]"
 
 
 def damage(values: Values) -> str:

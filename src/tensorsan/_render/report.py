@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tensorsan._render import phrases
-from tensorsan._render.caveats import caveat_rows
+from tensorsan._render.caveats import caveat_rows, harmless
 from tensorsan._render.findings import findings_rows
 from tensorsan._render.row import Row
 from tensorsan._report import Report
@@ -29,7 +29,7 @@ def _trace_rows(report: Report, verbose: bool) -> Iterator[Row]:
     if not report.findings:
         yield _no_finding(report, verbose)
     yield from caveat_rows(report, verbose)
-    if report.findings and report.ignored and not verbose:
+    if report.findings and harmless(report) and not verbose:
         yield Row("  " + _ignored_count(report), tone="aside")
     if report.statuses:
         from tensorsan._render.statuses import status_rows
@@ -47,11 +47,11 @@ def _no_finding(report: Report, verbose: bool) -> Row:
     text += ", but not everything was checked." if report.unchecked else "."
     if tracer_failed and report.program_status:
         text += " The tracer failed too, which may be the cause: run the program without it."
-    if report.ignored and not verbose:
+    if harmless(report) and not verbose:
         text += " " + _ignored_count(report)
     return Row(text, tone="doubt" if report.unchecked or report.program_status else "good")
 
 
 def _ignored_count(report: Report) -> str:
-    places = len({(birth.file, birth.line, birth.node) for birth in report.ignored})
+    places = len({(birth.file, birth.line, birth.node) for birth in harmless(report)})
     return f"Ignored as harmless: {phrases.count(places, 'place')} (--verbose lists {'them' if places > 1 else 'it'})."

@@ -126,6 +126,8 @@ class Finding:
     """The flag of `tensorsan run` that would tell more; `run` turns it into the whole command."""
     time: float | None = None
     """When the symptom was seen, in seconds since the epoch. It orders the findings of several processes."""
+    entry: str | None = None
+    """The entry of `[tool.tensorsan] ignore` that would suppress it."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ class Note:
 
 @dataclass(frozen=True)
 class Ignored:
-    """The births on one line that did no harm."""
+    """The births on one line that did no harm, or that were suppressed."""
 
     file: str | None
     line: int | None
@@ -149,6 +151,8 @@ class Ignored:
     count: int = 1
     module: str | None = None
     node: str | None = None
+    entry: str | None = None
+    """The ignore pattern that suppressed them, as it was written."""
 
 
 TRACER_FAILED = "the tracer failed on it"

@@ -21,6 +21,7 @@ T = TypeVar("T")
 # Fields that hold one name or path. A field that is not listed is searched as prose, which is the safe side.
 _NAMES = {"file", "name", "tensor", "module", "node", "op", "function", "layers", "keep", "path", "passed_over"}
 _NAMES |= {"resume_from", "written", "log", "dtype", "cause", "role", "kind", "phase", "verdict", "unit", "library"}
+_NAMES |= {"entry"}
 _SHORTEST_KNOWN = 6
 """A shorter value would turn up in other texts by chance."""
 

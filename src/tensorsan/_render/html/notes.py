@@ -1,8 +1,9 @@
-"""The tables that any report may have: its findings, what was not checked, its warnings and its ignored births."""
+"""The tables that any report may have: findings, unchecked parts, warnings, and suppressed and ignored births."""
 
 from __future__ import annotations
 
 from tensorsan._render import phrases
+from tensorsan._render.caveats import harmless
 from tensorsan._render.html.table import Table, counts, table, words
 from tensorsan._report import Report
 
@@ -39,8 +40,20 @@ def warnings_table(report: Report) -> Table | None:
     return table("warning", columns, [""] * len(rows))
 
 
+def suppressed_table(report: Report) -> Table | None:
+    rows = [row for row in report.ignored if row.entry is not None]
+    columns = [
+        words("Entry", [row.entry for row in rows], "name"),
+        words("Place", [phrases.place(row.file, row.line) for row in rows], "name"),
+        words("Op", [row.op for row in rows]),
+        words("In", [phrases.owner(row) for row in rows], "name"),
+        counts("Times", [row.count for row in rows]),
+    ]
+    return table("place", columns, [""] * len(rows))
+
+
 def ignored_table(report: Report) -> Table | None:
-    rows = report.ignored
+    rows = harmless(report)
     columns = [
         words("Place", [phrases.place(row.file, row.line) for row in rows], "name"),
         words("Op", [row.op for row in rows]),

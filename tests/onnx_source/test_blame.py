@@ -49,7 +49,6 @@ FAULTS = [
     ),
     ("n = ReduceL2(x)  y = Div(x, n)", half(6e4, 6e4), "n", "absorbed_overflow", "absorbed"),
     ("r = Sqrt(x)  i = ArgMax(r)  y = Gather(x, i)", half(-1, 1), "r", "domain_error", "choice"),
-    ("r = Sqrt(x)  big = Greater(r, x)  y = Where(big, x, x)", half(-1, 1), "r", "domain_error", "choice"),
     ("w = Cast<to=1>(x)  p = Mul(w, w)  y = Cast<to=10>(p)", half(300, 1), "y", "cast_overflow", "read"),
     (
         "c = Constant<value_float=1e-12>()  e = Cast<to=10>(c)  d = Add(x, e)  y = Div(x, d)",

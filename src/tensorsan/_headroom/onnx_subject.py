@@ -25,7 +25,7 @@ from tensorsan._onnx.plan import Step
 from tensorsan._onnx.runs import trace
 from tensorsan._onnx.saving import refuse_as_target, save
 from tensorsan._onnx.seeds import Shapes
-from tensorsan._onnx.tensors import Tensor, Watcher, tensors_in, unwrap
+from tensorsan._onnx.tensors import Rerun, Tensor, Watcher, tensors_in, unwrap
 from tensorsan._origin.findings import Program
 from tensorsan._origin.ledger import line_of
 from tensorsan._report import Note, Origin, Report
@@ -160,7 +160,7 @@ class _Surveyor(Watcher):
         kind = "constant" if literal or tensor.array.size == 1 else "weight"
         tensor.note = self._survey.constant(name, tensor.array, kind, user and user.name) if tensor.format else Mark()
 
-    def ran(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def ran(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> None:
         operands = [Operand(tensor.array, tensor.note) for tensor in ops.operands_read(op, inputs)]
         floats = [tensor for tensor in outputs if tensor.format]
         if floats and (fill := step.fill) is not None:

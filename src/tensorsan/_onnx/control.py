@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
 from tensorsan._onnx.plan import Step
-from tensorsan._onnx.tensors import Tensor
+from tensorsan._onnx.reruns import NumpyRerun
+from tensorsan._onnx.tensors import Rerun, Tensor
 
 if TYPE_CHECKING:
     from tensorsan._onnx.interpreter import Scope
@@ -25,6 +28,8 @@ def _loop(scope: Scope, step: Step, inputs: Items) -> Items:
     body = step.bodies["body"]
     most, condition, *carried = inputs + [None] * (2 - len(inputs))
     going = condition or _made(scope, step, np.array(True))
+    if most is not None:
+        scope.watcher.decides(step, most)
     turns: list[Items] = []
     while (most is None or len(turns) < most.array.item()) and _holds(scope, step, going):
         turn = np.full([1] * len(body.graph.input[0].type.tensor_type.shape.dim), len(turns), np.int64)
@@ -47,15 +52,16 @@ def _scan_once(
     body, given = step.bodies["body"], step.attributes
     split = len(inputs) - given["num_scan_inputs"]
     state, scanned = inputs[:split], inputs[split:]
-    views = []
-    for index, tensor in enumerate(scanned):
-        view = np.moveaxis(tensor.array, _at(given.get("scan_input_axes"), index), 0)[:most]
-        views.append(view[::-1] if _at(backwards, index) else view)
-    if len({len(view) for view in views}) > 1:
-        raise ValueError(f"the operands that it scans differ in length: {[len(view) for view in views]}")
+    axes = [_at(given.get("scan_input_axes"), index) for index in range(len(scanned))]
+    orders = [
+        range(whole.array.shape[axis])[:most][:: -1 if _at(backwards, index) else 1]
+        for index, (whole, axis) in enumerate(zip(scanned, axes, strict=True))
+    ]
+    if len(set(map(len, orders))) > 1:
+        raise ValueError(f"the operands that it scans differ in length: {list(map(len, orders))}")
     turns: list[Items] = []
-    for turn in range(len(views[0])):
-        rows = [_made(scope, step, view[turn, ...], whole) for view, whole in zip(views, scanned, strict=True)]
+    for turn in zip(*orders, strict=True):
+        rows = [_row(scope, step, *each) for each in zip(scanned, axes, turn, strict=True)]
         results = scope.call(body, [*state, *rows])
         state = results[:split]
         turns.append(results[split:])
@@ -70,11 +76,11 @@ def _scan_of_batches(scope: Scope, step: Step, inputs: Items) -> Items:
     lengths, *batched = inputs
     split, rows = len(batched) - step.attributes["num_scan_inputs"], []
     for row in range(len(batched[-1].array)):
-        operands = [_made(scope, step, whole.array[row, ...], whole) for whole in batched]
+        operands = [_row(scope, step, whole, 0, row) for whole in batched]
         results = _scan_once(scope, step, operands, step.attributes.get("directions"), lengths and lengths.array[row])
         for index, short in enumerate(results[split:], split):
             padding = [(0, batched[-1].array.shape[1] - len(short.array))] + [(0, 0)] * (short.array.ndim - 1)
-            results[index] = _made(scope, step, np.pad(short.array, padding), short)
+            results[index] = _moved(scope, step, "Pad", partial(np.pad, pad_width=padding), [short])
         rows.append(results)
     declared = enumerate(step.bodies["body"].graph.output)
     return [_stacked(scope, step, [row[index] for row in rows], each) for index, each in declared]
@@ -113,15 +119,26 @@ def _holds(scope: Scope, step: Step, condition: Tensor) -> bool:
     return bool(condition.array.item())
 
 
-def _made(scope: Scope, step: Step, array: Any, *sources: Tensor, op: str = "Slice") -> Tensor:
+def _made(scope: Scope, step: Step, array: Any) -> Tensor:
     tensor = Tensor(array)
-    scope.watcher.ran(step, op, sources, [tensor])
+    scope.watcher.ran(step, "Slice", (), [tensor], Rerun())
     return tensor
+
+
+def _moved(scope: Scope, step: Step, op: str, function: Callable[..., Any], sources: Sequence[Tensor]) -> Tensor:
+    tensor = Tensor(function(*(source.array for source in sources)))
+    scope.watcher.ran(step, op, sources, [tensor], NumpyRerun(function, sources))
+    return tensor
+
+
+def _row(scope: Scope, step: Step, whole: Tensor, axis: int, index: int) -> Tensor:
+    before = [slice(None)] * (axis % whole.array.ndim)
+    return _moved(scope, step, "Slice", itemgetter((*before, index, ...)), [whole])
 
 
 def _stacked(scope: Scope, step: Step, parts: list[Tensor], declared: ValueInfoProto, axis: int = 0) -> Tensor:
     if parts:
-        return _made(scope, step, np.stack([part.array for part in parts], axis), *parts, op="Concat")
+        return _moved(scope, step, "Concat", lambda *arrays: np.stack(arrays, axis), parts)
     element = declared.type.tensor_type
     dtype = helper.tensor_dtype_to_np_dtype(element.elem_type or TensorProto.FLOAT)
     return _made(scope, step, np.moveaxis(np.empty([0, *(dim.dim_value for dim in element.shape.dim)], dtype), 0, axis))

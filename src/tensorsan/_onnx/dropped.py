@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tensorsan._onnx import ops
-from tensorsan._onnx.errors import ModelError
 from tensorsan._onnx.plan import Step
 from tensorsan._onnx.tensors import Rerun, Tensor
 from tensorsan._origin.strands import Intent, Strand
@@ -31,7 +30,6 @@ _MOST_FOLLOWED = 4
 
 class DroppedNan(NamedTuple):
     step: Step
-    operand: Value
     strand: Strand
 
     @property
@@ -55,11 +53,10 @@ class DroppedNans:
             self._follow(step, inputs, outputs, rerun)
         for operand in dict.fromkeys(inputs):
             if operand.note.counts[0] and (finite := _without_nan(outputs)):
-                drops = [DroppedNan(step, operand.note, strand) for strand in _suspects(step.op, operand.note)]
-                if drops := [drop for drop in drops if drop.origin not in self._reported]:
-                    changed = _changed(step, inputs, {operand: np.isnan(operand.array)}, outputs, finite, rerun)
-                    for drop in drops:
-                        self._pass_on(drop, changed)
+                for strand in _suspects(step.op, operand.note):
+                    if (drop := DroppedNan(step, strand)).origin not in self._reported:
+                        masks = {operand: _nans_of(operand, strand)}
+                        self._pass_on(drop, _changed(step, inputs, masks, outputs, finite, rerun))
 
     def used(self, tensors: Sequence[Tensor]) -> None:
         """These are results, or go where they cannot be followed."""
@@ -105,6 +102,12 @@ def _without_nan(outputs: Sequence[Tensor]) -> list[Tensor]:
     return [tensor for tensor in arrays if not tensor.note.flags]
 
 
+def _nans_of(operand: Tensor, strand: Strand) -> Mask:
+    value: Value = operand.note
+    nans: Mask = np.isnan(operand.array)
+    return nans if value.tags is None else nans & (value.tags == value.strands.index(strand))
+
+
 def _suspects(op: str, operand: Value) -> list[Strand]:
     if op in ops.REPLACE_NAN:
         return []
@@ -123,15 +126,13 @@ def _changed(
     rerun: Rerun,
 ) -> dict[Tensor, Mask] | None:
     """Return the elements of the wanted outputs that depend on the masked ones, or None if any of them may."""
-    if ops.is_random(step.op, len(step.inputs)) or not all(isinstance(each.array, np.ndarray) for each in wanted):
+    if not all(isinstance(each.array, np.ndarray) for each in wanted):
         return None
     changed: dict[Tensor, Mask] = {}
     for substitutes in _substitutes(masks, _largest(step, inputs)):
-        try:
-            results = rerun(substitutes)
-        except ModelError:  # it has refused a substitute, so it reads those elements
-            return None
-        if len(results) != len(outputs):
+        results = rerun.run(substitutes)
+        # A node that refuses a substitute reads those elements.
+        if results is None or len(results) != len(outputs):
             return None
         for tensor, result in zip(outputs, results, strict=True):
             if tensor not in wanted:

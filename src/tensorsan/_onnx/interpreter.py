@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from tensorsan._onnx.control import CONTROL
 from tensorsan._onnx.errors import ModelError
 from tensorsan._onnx.model import Model
 from tensorsan._onnx.plan import Plan, Step
+from tensorsan._onnx.reruns import NodeRerun
 from tensorsan._onnx.tensors import Item, Tensor, Watcher, tensors_in, unwrap, wrap
 
 
@@ -72,24 +72,14 @@ class Scope:
         else:
             inputs += [self.get(name, step) for name in step.captures]
             outputs = list(map(wrap, self._run.model.kernels.run(step, list(map(unwrap, inputs)))))
-            operands, results = tensors_in(inputs), tensors_in(outputs)
-            self.watcher.ran(step, step.op, operands, results)
-            self.watcher.computed(step, operands, results, functools.partial(self._rerun, step, inputs))
+            rerun = NodeRerun(self._run.model, step, inputs)
+            self.watcher.ran(step, step.op, tensors_in(inputs), tensors_in(outputs), rerun)
         for name, item in zip(step.outputs, outputs, strict=False):
             self.values[name] = item
             if isinstance(item, Tensor):
                 self.watcher.named(name, item)
         for name in step.frees:
             self.values.pop(name, None)
-
-    def _rerun(self, step: Step, inputs: Sequence[Item], substitutes: Mapping[Tensor, Any]) -> list[Any]:
-        def operand(item: Item) -> Any:
-            if isinstance(item, list):
-                return list(map(operand, item))
-            return None if item is None else substitutes.get(item, item.array)
-
-        results = self._run.model.kernels.run(step, list(map(operand, inputs)))
-        return [tensor.array for tensor in tensors_in(map(wrap, results))]
 
     def call(self, body: Plan, arguments: Sequence[Item]) -> list[Item]:
         self._run.entered.add(body)

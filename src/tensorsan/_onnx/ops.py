@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from tensorsan._origin.ops import CAST_TO_INTEGER, Role, Rule, rule_for
@@ -28,6 +28,19 @@ TAKE_MISSING_VALUES = frozenset(
     for op in ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor", "LabelEncoder", "OneHotEncoder")
 )
 """To them a NaN in the data is a missing value, or a category."""
+HOLD_WEIGHTS = frozenset(
+    f"ai.onnx.ml.{op}" for op in ("LinearClassifier", "LinearRegressor", "SVMClassifier", "SVMRegressor")
+)
+"""Their weights are attributes."""
+
+_PLAIN_NORMS = """LayerNormalization RMSNormalization GroupNormalization InstanceNormalization LpNormalization
+    MeanVarianceNormalization SimplifiedLayerNormalization ai.onnx.ml.Normalizer com.microsoft.GatedRMSNorm
+    com.microsoft.BranchwiseRMSNorm"""
+_NORMS: dict[str, tuple[int, ...]] = dict.fromkeys(_PLAIN_NORMS.split(), (0,)) | {
+    "com.microsoft.SkipLayerNormalization": (0, 1, 4),
+    "com.microsoft.SkipSimplifiedLayerNormalization": (0, 1, 3),
+    "com.microsoft.EmbedLayerNormalization": (2, 3, 4),
+}
 
 # An op that is not listed computes, and may bear anything.
 _RULES = {
@@ -35,7 +48,7 @@ _RULES = {
     "cat": "Concat ConcatFromSequence",
     "_to_copy": "Cast CastLike",
     "index": """Gather GatherElements GatherND Slice Split SplitToSequence Compress Expand Tile Trilu Pad OneHot Unique
-        CenterCropPad MaxUnpool TensorScatter ai.onnx.ml.ArrayFeatureExtractor""",
+        CenterCropPad MaxUnpool TensorScatter ai.onnx.ml.ArrayFeatureExtractor ai.onnx.ml.Imputer""",
     "scatter": "Scatter ScatterElements ScatterND",
     "where": "Where",
     "full": "ConstantOfShape",
@@ -78,8 +91,7 @@ _RULES = {
     "_softmax": """Softmax LogSoftmax Attention com.microsoft.Attention com.microsoft.MultiHeadAttention
         com.microsoft.GroupQueryAttention""",
     "nll_loss_forward": "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss",
-    "native_layer_norm": """LayerNormalization RMSNormalization GroupNormalization InstanceNormalization
-        SimplifiedLayerNormalization com.microsoft.SkipLayerNormalization""",
+    "native_layer_norm": " ".join(_NORMS),
     "grid_sampler_2d": "GridSample",
 }
 _SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Mish Neg Reciprocal Round Sin Sinh
@@ -88,7 +100,7 @@ RULE_NAMES = {op: name for name, ops in _RULES.items() for op in ops.split()}
 RULE_NAMES |= {op: op.lower() for op in _SAME_NAME.split()}
 
 # Where an op differs from the one whose rule it follows.
-_TRAITS: dict[str, dict[str, Any]] = {"ReduceLogSum": {"elementwise": False}}
+_TRAITS: dict[str, dict[str, Any]] = {"ReduceLogSum": {"elementwise": False}, "ai.onnx.ml.Imputer": {"scrubs": True}}
 
 _TO_FLOATS = dataclasses.replace(rule_for("_to_copy"), role=Role.MOVE)
 
@@ -96,6 +108,11 @@ _TO_FLOATS = dataclasses.replace(rule_for("_to_copy"), role=Role.MOVE)
 def is_random(op: str, inputs: int) -> bool:
     """Dropout's third input turns training on."""
     return op in RANDOM or (op == "Dropout" and inputs > 2)
+
+
+def normalised_inputs(op: str, attributes: Mapping[str, Any]) -> tuple[int, ...]:
+    """For a fused norm: the positions of the inputs whose sum it normalises."""
+    return (0,) if op == "BatchNormalization" and attributes.get("training_mode") else _NORMS.get(op, ())
 
 
 def operands_read(op: str, inputs: Sequence[_T]) -> Sequence[_T]:

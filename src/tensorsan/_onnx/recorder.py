@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
@@ -11,16 +10,16 @@ import numpy as np
 
 from tensorsan._census import count
 from tensorsan._onnx import ops
+from tensorsan._onnx.branches import Branches
 from tensorsan._onnx.dropped import DroppedNan, DroppedNans
-from tensorsan._onnx.errors import ModelError
+from tensorsan._onnx.inspector import NodeInspector
 from tensorsan._onnx.plan import Step
 from tensorsan._onnx.tensors import Item, Rerun, Tensor, Watcher, tensors_in
 from tensorsan._origin.damage import damage_of
-from tensorsan._origin.evidence import ArrayInspector
 from tensorsan._origin.findings import Program, finding_of
-from tensorsan._origin.judge import Judge
+from tensorsan._origin.judge import Judge, may_overflow_variance
 from tensorsan._origin.ops import OPAQUE, RECOUNT, Role, Rule, rule_for
-from tensorsan._origin.strands import Birth, Harm, Intent
+from tensorsan._origin.strands import Birth, Harm, Intent, Strand
 from tensorsan._origin.tape import (
     DATA,
     MASKS,
@@ -53,8 +52,7 @@ class Recorder(Watcher):
     def __init__(self, ignore: Iterable[str]) -> None:
         self.judge = Judge(ignore)
         self.dropped = DroppedNans(self._report_dropped)
-        self.deciders: set[Step] = set()
-        """The branches and loops that have read a condition."""
+        self.branches = Branches(self.judge, _FORWARD, self._report_choice)
         self._numbers: dict[Value, float] = {}
         """Lone constants as they were written, before any cast."""
 
@@ -64,6 +62,7 @@ class Recorder(Watcher):
 
     def loaded(self, name: str, tensor: Tensor, user: Step | None, *, literal: bool) -> None:
         value = _noted(tensor, NUMBERS if literal or tensor.array.size == 1 else DATA)
+        tensor.learned = _is_weight(tensor, user, literal=literal)
         if value.size == 1 and tensor.array.dtype.kind not in "Oc":
             self._numbers[value] = float(tensor.array.item())
         if value.finite:
@@ -77,53 +76,45 @@ class Recorder(Watcher):
             written = [number for kind, number in _NUMBERS.items() if value.kinds & kind]
             self.judge.event(Event("Constant", rule_for("full"), place, _FORWARD, (), [value], written))
 
-    def ran(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def ran(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> None:
         if not outputs:
             return
-        if op != step.op:  # a loop's own slicing and stacking cannot be run again
-            self.dropped.used(inputs)
-        inputs = ops.operands_read(op, inputs)
-        rule = self._rule(step, op, outputs[0])
-        operands: list[Value] = [tensor.note for tensor in inputs]
-        basis = min((value.basis for value in operands), default=NUMBERS)
-        basis = DATA if op in ops.FROM_INTEGERS or op in ops.RANDOM else basis
-        results = [_noted(tensor, basis) for tensor in outputs]
-        event = Event(
-            step.op, rule, step.place, _FORWARD, operands, results, self._scalars(step, rule, operands), basis
-        )
-        if rule.power and event.scalars:
-            event.inputs = operands[:1]
-        if rule.casts and operands[0] in self._numbers:
-            self._numbers[results[0]] = self._numbers[operands[0]]
-        if not all(value.finite for value in results):
-            if rule.casts and inputs[0].array.dtype.kind in "iu":
+        read = ops.operands_read(op, inputs)
+        event = self._event(step, op, read, outputs)
+        suspect = not all(value.finite for value in (*event.inputs, *event.outputs))
+        if event.rule.takes_variance and any(map(may_overflow_variance, event.inputs)):
+            # The judge takes the first operand for the one that is normalised, but some norms add up several.
+            read = sorted(read, key=lambda tensor: -tensor.note.max_abs)
+            event.inputs, suspect = [tensor.note for tensor in read], True
+        if suspect:
+            if event.rule.casts and read[0].array.dtype.kind in "iu":
                 # Integers have no census, and the blame wants to know how large they were.
-                max_abs = float(np.abs(inputs[0].array, dtype=float).max())
-                operands[0].settle((*UNCOUNTED[:6], max_abs, UNKNOWN))
-            event.inspector = ArrayInspector(rule, [each.array for each in inputs], [each.array for each in outputs])
+                max_abs = float(np.abs(read[0].array, dtype=float).max())
+                event.inputs[0].settle((*UNCOUNTED[:6], max_abs, UNKNOWN))
+            event.inspector = NodeInspector(event.rule, read, outputs, rerun)
         self.judge.event(event)
         # A dict, such as ZipMap's, has no census, so its values leave the tape here.
         if not isinstance(outputs[0].array, np.ndarray):
-            for value in operands:
+            for value in event.inputs:
                 self.judge.read(value, f"in the result of {step.op}", step.place, _FORWARD)
-
-    def computed(self, step: Step, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> None:
-        self.dropped.computed(step, inputs, outputs, rerun)
+        if suspect or self.branches.following:
+            self.branches.computed(read, outputs)
+        if op == step.op:
+            self.dropped.computed(step, inputs, outputs, rerun)
+        else:  # following a loop's own slicing would copy the whole operand in each turn
+            self.dropped.used(inputs)
 
     def decides(self, step: Step, condition: Tensor) -> None:
-        self.deciders.add(step)
-        # A graph that asks whether a value is finite does so in order to deal with it.
-        if any(flag.alarm is None for flag in condition.note.flags):
-            self.judge.read(condition.note, f"decides {step.op}", step.place, _FORWARD)
-            if step.op == "Loop":
-                raise ModelError(f"a NaN decides whether the loop {step.name} goes on, so it might never end")
+        self.branches.decides(step, condition)
 
     def returned(self, name: str, item: Item) -> None:
         self.dropped.used(tensors_in([item]))
         for tensor in tensors_in([item]):
             value: Value = tensor.note
             zeros = value.counts[3]
-            answer = bool(tensor.array.item()) if value.basis == MASKS and value.size == 1 else None
+            # No program goes on to branch on a comparison in an output, so only a test of finiteness has an answer.
+            is_test = value.basis == MASKS and value.size == 1 and all(flag.alarm is not None for flag in value.flags)
+            answer = bool(tensor.array.item()) if is_test else None
             self.judge.read(value, f"in the output {name}", _OUTSIDE, _FORWARD, answer)
             if value.strands and _is_bad_weight(value.strands[0].birth):
                 self.judge.insist(value, "read", f"in the output {name}", _OUTSIDE, _FORWARD)
@@ -137,10 +128,29 @@ class Recorder(Watcher):
         self.judge.release_absorbed(all=True)
         return self.judge.ledger.report(_finding(harm, program) for harm in self.judge.harms)
 
+    def _event(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Event:
+        rule = self._rule(step, op, outputs[0])
+        operands: list[Value] = [tensor.note for tensor in inputs]
+        basis, learned = NUMBERS if not inputs else MASKS, op in ops.HOLD_WEIGHTS
+        for tensor in inputs:
+            basis, learned = min(basis, tensor.note.basis), learned or tensor.learned
+        basis = DATA if op in ops.FROM_INTEGERS or op in ops.RANDOM else basis
+        results = [_noted(tensor, basis) for tensor in outputs]
+        for tensor in outputs if learned else ():
+            tensor.learned = tensor.note.basis != MASKS
+        scalars = self._scalars(step, rule, operands)
+        if rule.casts and operands[0] in self._numbers:
+            self._numbers[results[0]] = self._numbers[operands[0]]
+        operands = operands[:1] if rule.power and scalars else operands
+        return Event(step.op, rule, step.place, _FORWARD, operands, results, scalars, basis, learned)
+
     def _report_dropped(self, drop: DroppedNan) -> None:
-        value = copy.copy(drop.operand)
-        value.strands = (drop.strand,)
-        self.judge.insist(value, "choice", f"turned into a finite number by {drop.step.op}", drop.step.place, _FORWARD)
+        self._report_choice(drop.strand, f"turned into a finite number by {drop.step.op}", drop.step)
+
+    def _report_choice(self, strand: Strand, how: str, step: Step) -> None:
+        nan = Value(None, strand.birth.act.sample.format, (), 1, DATA).settle((1, *UNCOUNTED[1:]))
+        nan.strands = (strand,)
+        self.judge.insist(nan, "choice", how, step.place, _FORWARD)
 
     def _rule(self, step: Step, op: str, output: Tensor) -> Rule:
         if step.bodies and op == step.op:
@@ -148,6 +158,8 @@ class Recorder(Watcher):
             return OPAQUE
         if op == "TopK" and not step.attributes.get("largest", 1):
             return rule_for("min")
+        if op == "BatchNormalization" and ops.normalised_inputs(op, step.attributes):
+            return rule_for("native_batch_norm")
         if output.format:
             return ops.rule_of(op)
         return ops.rule_of(op, gives="booleans" if _is_boolean(output) else "integers")
@@ -185,6 +197,13 @@ def _noted(tensor: Tensor, basis: int) -> Value:
     return value
 
 
+def _is_weight(constant: Tensor, user: Step | None, *, literal: bool) -> bool:
+    """Quantized weights are bytes. Some exporters write weights as Constant nodes."""
+    array = constant.array
+    numbers = constant.format is not None or (array.itemsize == 1 and not _is_boolean(constant))
+    return numbers and ((user is not None and user.op in ops.PRODUCTS) or (array.size > 1 and not literal))
+
+
 def _is_bad_weight(birth: Birth) -> bool:
     """Unlike an input's, a weight's NaN marks nothing as missing. Its -Inf may be a mask."""
     return birth.cause == "bad_weight" and birth.kinds != NEGINF and birth.intent is not Intent.IGNORED
@@ -196,4 +215,6 @@ def _is_boolean(tensor: Tensor) -> bool:
 
 def _finding(harm: Harm, program: Program) -> Finding:
     finding = finding_of(harm, program)
-    return dataclasses.replace(finding, origin=dataclasses.replace(finding.origin, tensor=harm.strand.birth.tensor))
+    origin = dataclasses.replace(finding.origin, tensor=harm.strand.birth.tensor)
+    # No option makes the run of a model more exact.
+    return dataclasses.replace(finding, origin=origin, rerun=None)

@@ -55,6 +55,6 @@ def trace(
         recorder.returned(name, item)
     for step in model.plan.all_steps():
         idle = [name for name, body in step.bodies.items() if body not in interpreter.entered]
-        for name in idle if step in recorder.deciders else ():
+        for name in idle if step in recorder.branches.deciders else ():
             recorder.judge.ledger.warn(f"these inputs did not reach the {name}", step.place)
     return recorder.report(program), {name: unwrap(item) for name, item in outputs.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ from tensorsan._onnx.plan import Step
 
 
 class Tensor:
-    __slots__ = ("__weakref__", "array", "note")
+    __slots__ = ("__weakref__", "array", "learned", "note")
 
     note: Any
     """What the watcher knows of it."""
@@ -22,6 +22,8 @@ class Tensor:
     def __init__(self, array: Any) -> None:
         self.array = array
         """For the classical models' ops it may also be a dict."""
+        self.learned = False
+        """Whether it is a weight, or was computed from one."""
 
     @property
     def format(self) -> formats.Format | None:
@@ -36,8 +38,20 @@ class Tensor:
 
 Item: TypeAlias = "Tensor | list[Tensor] | None"
 """A tensor, a sequence, or an optional that is empty."""
-Rerun: TypeAlias = Callable[[Mapping[Tensor, Any]], list[Any]]
-"""Runs a node again with other arrays for some of its operands, and returns the arrays of its outputs."""
+
+
+class Rerun:
+    """Runs an op again with other arrays for some of its float operands, and returns the arrays of its outputs.
+
+    It returns None if it cannot, as this one always does.
+    """
+
+    def run(self, substitutes: Mapping[Tensor, Any]) -> list[Any] | None:
+        return None
+
+    def wider(self, substitutes: Mapping[Tensor, Any]) -> list[Any] | None:
+        """With more range than the op's own format has. An output that cannot be had so is None."""
+        return None
 
 
 class Watcher:
@@ -49,17 +63,14 @@ class Watcher:
     def loaded(self, name: str, tensor: Tensor, user: Step | None, *, literal: bool) -> None:
         """A constant, just before its first use."""
 
-    def ran(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def ran(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> None:
         """`op` is the step's own, but for the slicing and stacking that a loop does."""
-
-    def computed(self, step: Step, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> None:
-        """Follows `ran` for a node that a kernel has run."""
 
     def named(self, name: str, tensor: Tensor) -> None:
         """A node's output, which is no sequence, has got its name."""
 
     def decides(self, step: Step, condition: Tensor) -> None:
-        """A branch or a loop is about to follow this condition."""
+        """A branch or a loop is about to follow this condition, or a loop this number of turns."""
 
 
 def wrap(value: Any) -> Item:

@@ -420,3 +420,21 @@ def test_overflowed_scores_that_lose_are_harmless(device):
     with clean():
         distances = torch.tensor([1.0, 2.0, 400.0, 500.0]).half().square()
         assert distances.topk(2, largest=False).indices.tolist() == distances.argsort()[:2].tolist() == [0, 1]
+
+
+def test_a_table_with_one_bad_slot_may_go_through_numpy_element_by_element():
+    with handled("NumPy", sync=True):
+        table = (torch.arange(3) + torch.rand(3) - 1).sqrt().cpu()  # origin
+        torch.from_numpy(np.array(list(table)))[1:].tolist()
+
+
+def test_a_proposal_may_be_differentiated_and_then_rejected():
+    position = torch.full((2,), 200.0, requires_grad=True)
+    with handled("differentiated"):
+        energy = position.exp().sum()  # origin
+        torch.autograd.grad(energy, position)
+
+
+def test_a_mean_of_accidents_that_skips_them_all_is_blamed_on_them():
+    with blamed("domain_error"):
+        accident().nanmean().item()

@@ -178,17 +178,22 @@ class Blame:
             return self._register(event, output, kinds, cause, Intent.ACCIDENT)
         # A NaN is a way to mark values, but not a factor or a rate that anyone means.
         if event.setting or (kinds & NAN and event.rule.role is Role.COMPUTE and event.basis == DATA):
-            strand = self._register(event, output, kinds, "bad_input", Intent.ACCIDENT)
+            name, place = event.setting or (None, event.place)
+            source = Event(event.op, event.rule, place, event.when, event.inputs, event.outputs)
+            strand = self._register(source if name else event, output, kinds, "bad_input", Intent.ACCIDENT)
             strand.birth.number = f"A Python or NumPy number that was given to {event.op}"
-            if event.setting:
-                name, place = event.setting
+            if name:
                 strand.birth.number = f"The optimizer's {name}, a Python or NumPy number,"
-                strand.birth.act = strand.birth.act._replace(place=place)
             return strand
         return self._register(event, output, kinds, "misused_sentinel", Intent.SENTINEL)
 
     def _born(self, event: Event, output: Value, kinds: int) -> Strand:
         assert output.format is not None
+        # A divisor may count the values that are not NaN, as in `nanmean`. With none left, those NaNs are to blame.
+        counted = [flag.strand for value in event.inputs for flag in value.flags if flag.alarm is not None]
+        counted = counted if event.rule.divides else []
+        if accidents := [strand for strand in counted if strand.armed and not strand.birth.missing]:
+            return accidents[0].onward(kinds)
         wide = wider.kind_at(event, self._position, output.counts[7]) if self._exact else None
         cause = causes.cause_of(event, output, kinds, wide)
         intent = Intent.ACCIDENT
@@ -203,8 +208,7 @@ class Blame:
         at_limit = event.rule.symbol in ("+", "-") and any(v.max_abs == output.format.max for v in event.inputs)
         birth.masklike = cause in causes.OVERFLOWS and kinds == NEGINF and (at_limit or output.basis != DATA)
         birth.log_of_zero = kinds == NEGINF and ((birth.masklike and at_limit) or event.rule.logarithm)
-        counts = [flag.strand for value in event.inputs for flag in value.flags if flag.alarm is not None]
-        birth.missing = event.rule.divides and bool(counts) and all(s.birth.missing or not s.armed for s in counts)
+        birth.missing = bool(counted)
         return strand
 
     def _register(

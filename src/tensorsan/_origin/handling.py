@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
-from tensorsan._origin.strands import Harm, origin_key
+from tensorsan._origin.strands import Birth, Harm, Strand, origin_key
 from tensorsan._origin.tape import Place
 from tensorsan._origin.thresholds import READS_BEFORE_NUMPY_KEEPS_IT
+from tensorsan._report import Frame
 
 _MOST_KEPT = 100
 
@@ -63,12 +64,18 @@ class HandedToNumpy:
         self._convict = convict
         self.open: dict[object, Harm] = {}
         self._reads = 0
+        self._last: tuple[Birth, Frame | None] | None = None
 
     def add(self, harm: Harm) -> None:
+        self._last = harm.strand.birth, harm.place.line
         first = self.open.setdefault(origin_key(harm.strand.birth), harm)
         # The loop has come round and made the value anew, and the first one never came back.
         if first.strand.birth is not harm.strand.birth or len(self.open) > _MOST_KEPT:
             self.close()
+
+    def holds(self, strand: Strand, place: Place) -> bool:
+        """Whether this very line has just handed the value over."""
+        return bool(self.open) and self._last == (strand.birth, place.line)
 
     def count_read(self) -> None:
         self._reads += 1

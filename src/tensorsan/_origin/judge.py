@@ -102,7 +102,9 @@ class Judge:
             self.tests.reached(place)
         if self._handed.open:
             self._handed.count_read()
-        if strand := self._accident_in(value, how, place):
+        strand = self._accident_in(value, how, place)
+        # To fill an array, NumPy asks each tensor of one element for its array, and then for its number.
+        if strand and not (value.size == 1 and self._handed.holds(strand, place)):
             self._harm("read", f"{kind_names(strand.kinds)} {how}", place, when, strand)
         for flag in value.flags:
             if not flag.strand.armed:
@@ -128,7 +130,7 @@ class Judge:
                 self._handled(strand, "is a sum below the format's least number, as for a probability of 0")
             elif strand.armed:
                 return strand
-        if any(map(_is_summed, value.strands)):
+        if any(_is_summed(each) and not (each.use and self.ledger.ignores(each.use.place)) for each in value.strands):
             self.ledger.warn(f"a sum over deliberate values gives {kind_names(value.kinds)} {how}", place)
         elif any(strand.looked_up and strand.birth.intent is Intent.SENTINEL for strand in value.strands):
             self.ledger.warn(f"an index picks a masked element, which gives {kind_names(value.kinds)} {how}", place)
@@ -202,8 +204,9 @@ class Judge:
                 self.ledger.losses.add(clock, root.max_abs)
         elif scaled and (birth := root.strands[0].birth).cause == "overflow" and birth.rule.symbol == "*":
             birth.scaled |= not root.strands[0].passed
-        if not trains and root.strands and root.strands[0].armed:
-            self._handled(root.strands[0], "was differentiated")
+        if not trains:
+            for strand in (strand for strand in root.strands[:1] if strand.armed):
+                self._handled(strand, "was differentiated")
         elif root.size == 1:
             self.insist(root, "loss", "in the loss", place, when)
         elif root.kinds & ~NEGINF:
@@ -299,7 +302,10 @@ class Judge:
         model's output.
         """
         strand, act = flag.strand, flag.act
-        wiped_out = act.sample.counts[0] == math.prod(act.sample.shape) > 1
+        born = strand.birth.act.sample
+        # One bad element of a table may be broadcast over a whole tensor, and be only that element still.
+        one_of_many = not strand.spread and sum(born.counts[:3]) < math.prod(born.shape)
+        wiped_out = act.sample.counts[0] == math.prod(act.sample.shape) > 1 and not one_of_many
         if flag.compared and not wiped_out and not (strand.learned and strand.spread):
             self._handled(strand, f"was turned away by a comparison ({act.op})")
         else:
@@ -379,6 +385,8 @@ class Judge:
             held.setdefault(origin_key(strand.birth), Harm(kind, what, place, when, strand, time.time()))
 
     def _harm(self, kind: str, what: str, place: Place, when: When, strand: Strand) -> None:
+        if self.ledger.suppresses(strand.birth):
+            return
         if strand.birth.scaled and kind not in ("weight", "collapse"):
             self._hold(self._scaled, kind, what, place, when, strand)
             return

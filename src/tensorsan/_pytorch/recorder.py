@@ -255,7 +255,7 @@ class Recorder:
             alone = (record is None and fresh) or (type(record) is Value and tensor.nbytes == storage.nbytes())
         except RuntimeError:
             alone = False
-        if alone and address:
+        if alone and address and not tensor.is_nested:
             storage._tensorsan = value = self._value_of(plan, event, tensor, format, dtype)  # type: ignore[attr-defined]
             outputs.append(value)
             return

@@ -248,6 +248,39 @@ def test_static_arguments_and_python_numbers_in_the_result():
         step(jnp.asarray(table()), op="log")
 
 
+def test_a_step_that_is_given_only_numpy_arrays_is_checked_beside_pytorch():
+    import torch
+
+    class Trainer:
+        def step(self, x):
+            self.y = jnp.log(x)
+            return torch.ones(1)
+
+    with pytest.raises(ts.NumericsError, match="domain_error"):
+        ts.guard()(lambda x: jnp.log(x))(-np.ones(2))
+    with pytest.raises(ts.NumericsError, match=r"NaN in self\.y"):
+        ts.guard()(Trainer.step)(Trainer(), -np.ones(2))
+    for wrap in (lambda y: y, lambda y: types.SimpleNamespace(y=y), np.asarray, lambda y: float(y[0])):
+        step = ts.guard(on_fault="skip")(lambda x, wrap=wrap: wrap(jnp.log(x)))
+        assert step(np.ones(2)) is not None
+        assert step(-np.ones(2)) is None
+    with pytest.raises(ts.NumericsError, match=r"aten\.log"):
+        ts.guard()(lambda x: torch.from_numpy(x).log())(-np.ones(2))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: jnp.where(jnp.log(x) > 0, x, -jnp.inf),
+        lambda x: jax.lax.cond(jnp.log(x).sum() < 9, lambda: 1.0, lambda: jnp.inf),
+        lambda x: (jnp.isfinite(jnp.log(x)).all(), jnp.full((), jnp.inf)),
+    ],
+)
+def test_a_handled_accident_stops_a_step_whose_result_is_not_finite(step):
+    with pytest.raises(ts.NumericsError, match="domain_error"):
+        ts.guard()(jax.jit(step))(table())
+
+
 def test_a_guard_that_could_see_nothing_says_so():
     with pytest.raises(ts.TensorsanError, match="nothing to check"):
         ts.guard()(lambda x: None)(jnp.ones(1))

@@ -59,10 +59,7 @@ def test_python_may_branch_on_values_and_runs_once():
     [
         (lambda y: print(y), "read"),
         (lambda y: jax.debug.print("{}", y), "read"),
-        (lambda y: bool(jnp.isnan(y).any()), "test"),
-        (lambda y: jnp.isfinite(y).all(), "test"),
         (lambda y: y.argmax(), "choice"),
-        (lambda y: jax.lax.cond(y.sum() > 0, lambda: 1, lambda: 2), "choice"),
         (lambda y: y.astype(int), "cast"),
         (ts.check, "check"),
         (jax.jit(lambda y: ts.check(y).shape), "check"),
@@ -198,29 +195,32 @@ def test_what_the_call_leaves_behind():
     assert finding_of(lambda: elsewhere.append(jax.grad(jnp.sqrt)(-1.0))).symptom.kind == "state"
 
 
-def test_a_bad_weight_is_named():
+def test_a_bad_argument_is_named():
     params = {"first": jnp.asarray(table()), "second": jnp.full((4, 4), jnp.nan), "third": jnp.full((4, 4), jnp.nan)}
     finding = finding_of(jax.jit(lambda params, x: x @ params["third"]), (params, table()))
-    assert (finding.cause, finding.origin.tensor) == ("bad_weight", "params['third']")
+    assert (finding.cause, finding.origin.tensor) == ("bad_input", "params['third']")
+    finding = finding_of(jax.jit(lambda x: x @ params["third"]), (table(),))
+    assert (finding.cause, finding.origin.tensor) == ("bad_input", "params['third']")
 
 
-def test_weights_that_are_no_arguments_are_named_too():
-    params = {"w": jnp.full((4, 4), jnp.nan)}
-
+def test_a_weight_is_what_a_model_holds_or_a_gradient_updates_whatever_its_name():
     class Layer(Plain):
-        def forward(self, x):
+        def __call__(self, x):
             return x @ self.y
 
-    for target, name in [(jax.jit(lambda x: x @ params["w"]), "params['w']"), (Layer(params["w"]).forward, "model.y")]:
-        finding = finding_of(target, (table(),))
-        assert (finding.cause, finding.origin.tensor) == ("bad_weight", name)
+    def step(batch, weights):
+        return batch - 0.1 * jax.grad(lambda batch: jnp.square(weights @ batch).sum())(batch)
 
-
-@pytest.mark.parametrize(
-    "program", [lambda batch: jnp.exp(batch["weights"]), lambda model_inputs: jnp.exp(model_inputs["weights"])]
-)
-def test_data_is_not_taken_for_weights(program):
-    assert finding_of(program, ({"weights": table() * np.nan},)).cause == "bad_input"
+    good, bad = jnp.asarray(table()), jnp.full((4, 4), jnp.nan)
+    for target, args, cause, name in [
+        (Layer(bad).__call__, (good,), "bad_weight", "model.y"),
+        (lambda a, b: a(b), (Layer(bad), good), "bad_weight", "a.y"),
+        (lambda a, b: b @ a["params"], ({"params": bad}, good), "bad_weight", "a['params']"),
+        (step, (bad, good), "bad_weight", "batch"),
+        (step, (good, bad), "bad_input", "weights"),
+    ]:
+        finding = finding_of(target, args)
+        assert (finding.cause, finding.origin.tensor) == (cause, name)
 
 
 def test_a_gradient_is_blamed_on_a_forward_pass_that_failed_too():

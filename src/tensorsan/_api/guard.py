@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
+from tensorsan import _unwatched
 from tensorsan._errors import TensorsanError
-from tensorsan._imports import is_installed, needs_extra
+from tensorsan._imports import is_installed, needs_extra, when_imported
 
 if TYPE_CHECKING:
     from tensorsan._guard import Guard
@@ -48,13 +50,27 @@ def guard(
     def decorate(step: Callable[_P, _R]) -> Callable[_P, _R | None]:
         _check_step(step)
         for_jax = functools.cache(lambda: _jax().guarded(step, **options))
+        uses_jax: bool | None = None
 
         # A module's attributes are not the wrapper's, and a compiled function's would let the compiler unwrap it.
         @functools.wraps(step, updated=())
         def guarded(*args: _P.args, **kwargs: _P.kwargs) -> Any:
-            if not given and _is_for_jax(step, args, kwargs):
+            nonlocal uses_jax
+            if given:
+                return for_pytorch().call(step, args, kwargs)
+            if _is_for_jax(step, args, kwargs):
                 return for_jax()(*args, **kwargs)
-            return for_pytorch().call(step, args, kwargs)
+            # A step that is given only NumPy arrays may compute with either, so both guards check its result.
+            check = for_jax().beside(args, kwargs) if "jax" in sys.modules else None
+            if uses_jax is None:
+                with _libraries_used() as used:
+                    result = for_pytorch().call(step, args, kwargs)
+                uses_jax = "JAX" in used
+            else:
+                result = for_pytorch().call(step, args, kwargs)
+            if "jax" not in sys.modules:
+                return result
+            return (check or for_jax().beside(args, kwargs))(result, uses_jax)
 
         if "torch" in sys.modules:
             from tensorsan._pytorch.private import uncompiled
@@ -117,6 +133,17 @@ def _check_step(step: object) -> None:
 
 def _is_for_jax(step: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return "jax" in sys.modules and ("torch" not in sys.modules or _jax().claims((step, *args), kwargs))
+
+
+@contextlib.contextmanager
+def _libraries_used() -> Iterator[list[str]]:
+    """The libraries besides PyTorch that compute in a block."""
+    used: list[str] = []
+    end = _unwatched.watch(used.append, when_imported)
+    try:
+        yield used
+    finally:
+        end()
 
 
 def _jax() -> Any:

@@ -86,5 +86,12 @@ FIXES: Fixes = (
         "",
         "There are no more elements than ddof. Pass ddof=0, or skip such batches.",
     ),
+    (
+        ("bad_input",),
+        "",
+        "",
+        "If it is data, mend or drop those examples, or replace the values with jnp.where before they are used. If it "
+        "is a weight, find the step that wrote it with ts.guard, or scan the checkpoint that it came from.",
+    ),
     (("unseen_kernel",), "", "", "Call the function inside it by itself under ts.locate, or check it with ts.check."),
 )

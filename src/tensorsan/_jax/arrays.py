@@ -31,6 +31,12 @@ class Record:
     written_at: Site | None = None
     layers: list[Record] | None = None
     """For what a scan stacked, if it is not finite: the record of each iteration's part."""
+    learned: bool = False
+    """Whether it comes from a model: from a layer, or from a function that is differentiated."""
+    gradient: bool = False
+    """Whether it comes from a backward pass."""
+    single: bool = False
+    """Whether it is one number, which may have been broadcast."""
 
 
 class Held(NamedTuple):
@@ -72,6 +78,10 @@ def dtype_of(array: Any) -> Any:
 def format_of(dtype: Any) -> Format | None:
     """None for integers, booleans, keys and tokens."""
     return formats.get(dtype) if dtype is not None and jax.numpy.issubdtype(dtype, np.inexact) else None
+
+
+def widened(dtype: Any) -> Any:
+    return np.dtype(np.complex128 if np.dtype(dtype).kind == "c" else np.float64) if format_of(dtype) else dtype
 
 
 def value_of(array: Any, basis: int = DATA) -> Value:

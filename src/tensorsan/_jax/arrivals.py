@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import cmath
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from tensorsan._jax import ops
 from tensorsan._jax.arrays import Held, Likeness, basis_of, likeness, value_of
-from tensorsan._jax.leaves import floats_in, is_weight
+from tensorsan._jax.leaves import floats_in
 from tensorsan._jax.places import Site
 from tensorsan._origin.judge import Judge
 from tensorsan._origin.ops import RECOUNT, Role, Rule
@@ -19,13 +19,24 @@ from tensorsan._origin.strands import Birth
 from tensorsan._origin.tape import MASKS, NUMBERS, Event, Value, When, Writer
 
 _MOST_ALIKE = 3
+_FLAX_WEIGHTS = "['params']"
+"""The collection in which Flax keeps what is trained."""
+
+
+class _Named(NamedTuple):
+    path: str
+    array: Any
+    is_weight: bool
 
 
 class Arrivals:
     def __init__(self, judge: Judge, step: int) -> None:
         self._judge = judge
         self._when = When("input", step)
-        self._arguments: dict[Likeness, list[tuple[str, Any]]] = {}
+        self._arguments: dict[Likeness, list[_Named]] = {}
+        self._closure: Mapping[str, Any] = {}
+        self.weights: set[Birth] = set()
+        """The births of the bad arrays that a model holds."""
         self.numbers: set[complex] = set()
         """The Python numbers among the arguments. They are data, and not constants."""
         self.names: dict[Birth, str] = {}
@@ -34,12 +45,12 @@ class Arrivals:
         self.unseen: Writer | None = None
         """Code that ran out of sight, and may have made any array that is new to the tape."""
 
-    def expect(self, arguments: Mapping[str, Any]) -> None:
-        """Note the arguments that hold bad values, so that a finding can name them."""
+    def expect(self, arguments: Mapping[str, Any], model: object, closure: Mapping[str, Any]) -> None:
+        """Note the arguments that hold bad values, so that a finding can name them. `model` may be among them."""
+        self._closure = closure
         for name, argument in arguments.items():
             for path, leaf in floats_in(argument, name):
-                if not (value := value_of(leaf)).finite:
-                    self._arguments.setdefault(likeness(value), []).append((path, leaf))
+                self._note(path, leaf, argument is model or callable(argument))
                 if not isinstance(leaf, jax.Array | jax.Ref) and not np.ndim(leaf):
                     self.numbers.add(complex(leaf))
 
@@ -54,13 +65,15 @@ class Arrivals:
         """The value of an array that no recorded op made. `site` is where it is first used."""
         value = value_of(held.array, basis_of(held.array))
         if not value.finite:
-            alike = self._arguments.get(likeness(value), [])
-            paths = [path for path, leaf in alike if leaf is held.array] or [path for path, _ in alike]
-            name = " or ".join(paths[:_MOST_ALIKE]) or None
+            alike = self._named(value)
+            alike = ([each for each in alike if each.array is held.array] or alike)[:_MOST_ALIKE]
+            name = " or ".join(each.path for each in alike) or None
             if name is None and (earlier := self.handed_out.get(likeness(value))):
                 value.strands = earlier.strands
             else:
                 self._enter(value, name, site.twin(), None if name else writer or self.unseen)
+                if alike and all(each.is_weight for each in alike):
+                    self.weights.update(strand.birth for strand in value.strands)
         held.record.value = value
         return value
 
@@ -84,9 +97,22 @@ class Arrivals:
         self._judge.event(event)
         return value
 
+    def _note(self, path: str, leaf: Any, in_model: bool) -> None:
+        if not (value := value_of(leaf)).finite:
+            named = _Named(path, leaf, in_model or _FLAX_WEIGHTS in path)
+            self._arguments.setdefault(likeness(value), []).append(named)
+
+    def _named(self, value: Value) -> list[_Named]:
+        """A closure may hold a data set, so it is searched only for a bad array that is no argument."""
+        if likeness(value) not in self._arguments and likeness(value) not in self.handed_out:
+            closure, self._closure = self._closure, {}
+            for name, variable in closure.items():
+                for path, leaf in floats_in(variable, name):
+                    if np.ndim(leaf) and not isinstance(leaf, jax.core.Tracer):
+                        self._note(path, leaf, callable(variable))
+        return self._arguments.get(likeness(value), [])
+
     def _enter(self, value: Value, name: str | None, site: Site, writer: Writer | None) -> None:
-        if name and is_weight(name):
-            site.tensor = name
         event = Event("an input", RECOUNT, site, self._when, (), [value])
         event.writer = writer or Writer(
             "an argument" if name else "an array from outside", site, self._when, "bad_input"

@@ -29,6 +29,7 @@ _JITTED = type(jax.jit(abs))
 _COMPILED = _JITTED, jax.stages.Compiled
 _MOST_PATTERNS = 1024
 _PASSES = "Step %d passes, though %s is not finite: the program wrote those values, or was given them"
+_INSIDE_JIT = "a guard needs real arrays: put @ts.guard() above @jax.jit, and not inside it"
 _HARMED = Note("the step updates its arguments in place, so they are harmed, and it cannot be skipped")
 _LOST = Note("the step deleted an argument of which there is no copy, so it cannot be skipped")
 
@@ -43,11 +44,11 @@ def _is_jaxs(leaf: object) -> bool:
     return isinstance(leaf, (jax.Array, jax.Ref, *_COMPILED))
 
 
-def guarded(step: Callable[..., Any], *, on_fault: str, max_skips: int, dump: Path | None) -> Callable[..., Any]:
-    return _Guard(step, Skips(on_fault, max_skips), dump)
+def guarded(step: Callable[..., Any], *, on_fault: str, max_skips: int, dump: Path | None) -> Guard:
+    return Guard(step, Skips(on_fault, max_skips), dump)
 
 
-class _Guard:
+class Guard:
     def __init__(self, step: Callable[..., Any], skips: Skips, dump: Path | None) -> None:
         self._step, self._skips, self._dump = step, skips, dump
         self._pure = isinstance(step, _COMPILED)
@@ -58,7 +59,7 @@ class _Guard:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if private.is_tracing():
-            raise TensorsanError("a guard needs real arrays: put @ts.guard() above @jax.jit, and not inside it")
+            raise TensorsanError(_INSIDE_JIT)
         number, self._calls = self._calls, self._calls + 1
         leaves, structure = jax.tree.flatten((args, kwargs))
         # A counter that starts as a Python 0, as in Flax's TrainState, is donated only once it is an array.
@@ -68,18 +69,49 @@ class _Guard:
         result = self._step(*args, **kwargs)
         if kind not in self._donated:
             self._donated[kind] = [index for index in spares if leaves[index].is_deleted()]
-        assignments = attributes.assignments()
-        # Flax's NNX puts new arrays into the pytrees that it was given.
-        updated = [] if self._pure else new_arrays(leaves, jax.tree.leaves((args, kwargs)))
-        updated += [array for assignment in assignments for array in assignment.arrays]
-        updated += [leaf[...] for leaf in leaves if type(leaf) is jax.Ref]
-        if _is_suspect(result, updated):
+
+        def refill() -> None:
             for index, spare in spares.items():
                 if leaves[index].is_deleted():
                     private.refill(leaves[index], spare)
             # What the step deletes only now and then is kept from now on.
             self._donated[kind] += [index for index, leaf in enumerate(leaves) if is_deleted(leaf)]
-            call = replay.Call(self._step, leaves, structure, number, self._pure, bool(updated), assignments)
+
+        call = replay.Call(self._step, leaves, structure, number, self._pure, False, attributes.assignments())
+        return self._checked(call, result, args, kwargs, refill)
+
+    def beside(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[Any, bool], Any]:
+        """For a call that is given no JAX array, and runs under PyTorch's guard: a check to apply to its result.
+
+        The check is also told whether the step is known to compute with JAX, so that its NumPy results may be JAX's.
+        """
+        number, self._calls = self._calls, self._calls + 1
+        leaves, structure, _ = searched((args, kwargs))
+        attributes = Attributes(leaves)
+
+        def check(result: Any, uses_jax: bool) -> Any:
+            assignments = attributes.assignments()
+            if not assignments and not any(uses_jax or _is_jaxs(leaf) for _, leaf in floats_in(result, "")):
+                return result
+            if private.is_tracing():
+                raise TensorsanError(_INSIDE_JIT)
+            call = replay.Call(self._step, leaves, structure, number, self._pure, False, assignments)
+            return self._checked(call, result, args, kwargs, lambda: None)
+
+        return check
+
+    def _checked(
+        self, call: replay.Call, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any], refill: Callable[[], None]
+    ) -> Any:
+        """The result, or None for a step that is skipped. `refill` gives donated arguments their values back."""
+        leaves, assignments = call.leaves, call.assignments
+        # Flax's NNX puts new arrays into the pytrees that it was given.
+        updated = [] if self._pure else new_arrays(leaves, flattened((args, kwargs)).leaves)
+        updated += [array for assignment in assignments for array in assignment.arrays]
+        updated += [leaf[...] for leaf in leaves if type(leaf) is jax.Ref]
+        if _is_suspect(result, updated):
+            refill()
+            call = call._replace(in_place=bool(updated))
             try:
                 if self._is_fault(call, call.bad_leaves(result, args, kwargs)):
                     return None

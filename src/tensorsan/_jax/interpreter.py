@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,7 +16,7 @@ from jax.extend import core
 
 from tensorsan._checks.jitted import CHECK
 from tensorsan._jax import kernels, ops, private
-from tensorsan._jax.arrays import Held, Record, literal
+from tensorsan._jax.arrays import Held, Record, literal, value_of
 from tensorsan._jax.places import Site
 from tensorsan._jax.recorder import Recorder
 from tensorsan._origin.tape import NAN
@@ -47,7 +49,11 @@ class Interpreter:
                 recorder.judge.read(recorder.value(held, site), "printed", site, recorder.when(site))
         if opaque := holds_code or name in ops.KERNELS:
             self.leave_unchecked(name, site)
-        outputs = recorder.record(name, params, operands, results, site, opaque)
+        if name == "select_n":
+            operands = [self._predicate(operands, results[0], site), *operands[1:]]
+        repeatable = not opaque and name != "bitcast_convert_type" and not _has_effects(params)
+        rerun = functools.partial(kernels.rerun, primitive, params) if repeatable else None
+        outputs = recorder.record(name, params, operands, results, site, rerun, opaque)
         if name in ops.WITH_USERS_CODE and _holds_nan(operands) and not _holds_nan(outputs):
             self.leave_unchecked(name, site, "a NaN went in and none came out, so its result may be wrong")
         if name in ops.WRITES:
@@ -95,11 +101,20 @@ class Interpreter:
         array = _layer_of(stack.array, index)
         if stack.record.layers:
             return Held(array, stack.record.layers[index])
+        whole = self._recorder.value(stack, site)
+        if whole.tags is not None or whole.wide is not None:
+            # Following the elements of the whole stack in each iteration would take quadratic time.
+            part = value_of(array, whole.basis)
+            if not part.finite:
+                part.strands = whole.strands
+                part.tags, part.wide = (each if each is None else each[index, ...] for each in (whole.tags, whole.wide))
+            stack = Held(array, dataclasses.replace(stack.record, value=part))
+            return self._recorder.record("slice", {}, [stack], [array], site, lambda arrays, _: arrays)[0]
         return self._recorder.record("slice", {}, [stack], [array], site)[0]
 
     def _stack(self, layers: Sequence[Held], site: Site) -> Held:
         array = jax.numpy.stack([held.array for held in layers])
-        (stack,) = self._recorder.record("stack", {}, layers, [array], site)
+        (stack,) = self._recorder.record("stack", {}, layers, [array], site, lambda arrays, _: [np.stack(arrays)])
         if stack.record.value and not stack.record.value.finite:
             stack.record.layers = [held.record for held in layers]
         return stack
@@ -120,19 +135,43 @@ class Interpreter:
             index += 1
 
     def _pick(self, going: Held, old: Held, new: Held, site: Site) -> Held:
-        which = Held(jax.lax.broadcast_in_dim(going.array, old.array.shape, range(going.array.ndim)), going.record)
+        array = jax.lax.broadcast_in_dim(going.array, old.array.shape, range(going.array.ndim))
+        which = Held(array, Record(going.record.value))
         return self.apply(core.primitives.select_n_p, {}, [which, old, new], site)[0]
 
     def _cond(self, params: Params, operands: Sequence[Held], site: Site) -> list[Held]:
         branch = int(self._decide(operands[0], site))
         return self._call(params["branches"][min(max(branch, 0), len(params["branches"]) - 1)], operands[1:], site)
 
+    def _predicate(self, operands: Sequence[Held], result: Any, site: Site) -> Held:
+        """The first operand of a selection. It loses the flags of a test if the selection scrubs nothing."""
+        which, *cases = operands
+        is_branch = which.record.single and np.size(result) > 1
+        if is_branch and site.is_own_choice:
+            self._branch(which, site)
+        if not (which.record.value and which.record.value.flags):
+            return which
+        falls_back = is_branch and cases[int(np.asarray(which.array).flat[0])].record.constant is None
+        # Logsumexp replaces only the maximum that it shifts by, and passes the bad values on.
+        if not falls_back and site.composite != "logsumexp":
+            return which
+        value = copy.copy(which.record.value)
+        value.flags = tuple(flag for flag in value.flags if flag.alarm is None)
+        return Held(which.array, Record(value))
+
     def _decide(self, condition: Held, site: Site) -> Any:
-        """A comparison with a NaN must not steer the program. A test for one may: that is how it is dealt with."""
+        answers = np.asarray(condition.array)
+        self._branch(condition, site, bool(answers) if answers.size == 1 else None)
+        return answers
+
+    def _branch(self, condition: Held, site: Site, answer: bool | None = None) -> None:
+        """The program takes one way or another, as Python's `if` does when it reads a boolean."""
         recorder = self._recorder
-        if any(flag.alarm is None for flag in recorder.value(condition, site).flags):
-            recorder.judge.read(recorder.value(condition, site), "in a condition", site, recorder.when(site))
-        return np.asarray(condition.array)
+        value = recorder.value(condition, site)
+        if value.flags or recorder.judge.tests.open:
+            if answer is None and condition.record.single:
+                answer = bool(np.any(np.asarray(condition.array)))
+            recorder.judge.read(value, "in a condition", site, recorder.when(site), answer)
 
     def _check(self, params: Params, operands: Sequence[Held], site: Site) -> list[Held]:
         recorder = self._recorder
@@ -156,6 +195,10 @@ class Interpreter:
             yield
         finally:
             self._recorder.iterations.pop()
+
+
+def _has_effects(params: Params) -> bool:
+    return any(jaxpr.effects for jaxpr in core.jaxprs_in_params(params))
 
 
 def _holds_nan(arrays: Sequence[Held]) -> bool:

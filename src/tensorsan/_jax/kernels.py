@@ -8,8 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.extend import core
 
 from tensorsan._jax import ops
+from tensorsan._jax.arrays import widened
 
 _SMALL = 2**16
 _HASTE = {
@@ -27,6 +30,31 @@ def run(primitive: Any, params: Mapping[str, Any], arrays: Sequence[Any], holds_
     if small and primitive.name in ops.EXACT and jax.default_backend() == "cpu":
         return _hasty(primitive, **params)(*arrays)
     return _binding(primitive, params)(*arrays)
+
+
+def rerun(primitive: Any, params: Mapping[str, Any], arrays: Sequence[Any], wide: bool) -> list[Any] | None:
+    """With `wide` the operands are in float64, and so must be each format that the parameters name."""
+    if wide and primitive.name == "reduce_precision":
+        return list(arrays)
+    # A solver holds functions that were traced for its own format.
+    if wide and primitive.name == "custom_linear_solve":
+        return None
+    return run(primitive, {name: _widened(each) for name, each in params.items()} if wide else params, arrays, False)
+
+
+def _widened(param: Any) -> Any:
+    if isinstance(param, core.Jaxpr):
+        return _widened_combiner(param)
+    if isinstance(param, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        return None
+    return widened(param) if isinstance(param, np.dtype) else param
+
+
+@functools.lru_cache(256)
+def _widened_combiner(jaxpr: Any) -> Any:
+    """The function with which a scatter or a reduction joins two numbers."""
+    operands = (np.zeros(each.aval.shape, widened(each.aval.dtype)) for each in jaxpr.invars)
+    return jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, jaxpr, ()))(*operands).jaxpr
 
 
 def _binding(primitive: Any, params: Mapping[str, Any]) -> Callable[..., list[Any]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,11 +16,6 @@ from tensorsan._views.containers import Walk, is_inert
 Leaf = tuple[str, Any]
 
 _DEEPEST = 32
-# The first word of a path that matches tells data from weights.
-_WORDS = re.compile(
-    r"(?P<data>\bbatch\b|model_input|(sample|loss|class|label)_weight)|param|weights?\b|variables|model|kernel|\bbias",
-    re.IGNORECASE,
-)
 
 
 class _Leaves(Walk):
@@ -81,20 +75,20 @@ def is_deleted(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 
-def is_weight(path: str) -> bool:
-    return bool((word := _WORDS.search(path)) and not word["data"])
-
-
 def own_weights(target: Any) -> dict[str, Any]:
-    """The weights that a callable has without being given them: a module's own, or those that a function names."""
+    """The object that is called, or whose method is."""
     function = inspect.unwrap(target)
-    if not inspect.isfunction(function):
-        return {"model": getattr(function, "__self__", function)}
+    return {} if inspect.isfunction(function) else {"model": getattr(function, "__self__", function)}
+
+
+def closure_of(target: Any) -> dict[str, Any]:
+    """What a function takes from the scopes around it."""
+    function = inspect.unwrap(target)
     try:
         named = inspect.getclosurevars(function)
-    except ValueError:  # one of its variables is not bound yet
+    except (TypeError, ValueError):  # it is no function, or one of its variables is not bound yet
         return {}
-    return {name: value for name, value in {**named.globals, **named.nonlocals}.items() if is_weight(name)}
+    return {**named.globals, **named.nonlocals}
 
 
 def named_arguments(target: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -39,7 +39,7 @@ _NAMES = {primitive: name for name, primitives in _LIKE.items() for primitive in
 _COMPOSITES: tuple[tuple[dict[str, Any], str], ...] = (
     ({"softmax": True}, "softmax log_softmax logsumexp logaddexp"),
     ({"averages": True, "counts_terms": True}, "mean average var std nanmean nanvar nanstd"),
-    ({"clamps": True}, "nan_to_num"),
+    ({"clamps": True, "scrubs": True}, "nan_to_num"),
     ({}, "where norm clip take take_along_axis solve inv det slogdet standardize"),
 )
 COMPOSITES = {name: traits for traits, names in _COMPOSITES for name in names.split()}
@@ -64,6 +64,9 @@ COMBINERS = ("scatter", "reduce", "select_and_scatter", "custom_linear_solve")
 
 WITH_USERS_CODE = frozenset({"custom_linear_solve", "reduce", "reduce_window"})
 """Those of them whose jaxpr may do anything. An iterative solver ends its loop at a NaN, with a finite result."""
+
+LAYERS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+"""One of their operands is taken for a model's weights."""
 
 PRINTS = frozenset({"debug_print", "debug_callback"})
 

@@ -12,7 +12,6 @@ import jax
 from tensorsan._jax import ops, private
 from tensorsan._jax.private import Stack
 from tensorsan._origin.frames import OWN_CODE, frame_at
-from tensorsan._origin.strands import Strand
 from tensorsan._origin.tape import Place
 from tensorsan._report import Frame
 
@@ -24,14 +23,11 @@ OVERFLOWED = "tensorsan.overflowed"
 JAX = os.path.join(os.path.dirname(jax.__file__), "")
 _RECOMPUTED = "rematted_computation"
 _JAXS_OWN_SCOPES = re.compile(f"checkpoint|{_RECOMPUTED}|{IGNORED}|{OVERFLOWED}|.*->.*")
-_OPTIMIZERS = re.compile(r"[/\\](optax[/\\](?!losses|assignment|projections)|optimizers?\.py)")
+_OPTIMIZERS = re.compile(r"[/\\](optax[/\\](?!losses|assignment|projections)|example_libraries[/\\]optimizers\.py)")
 
 
 class Site(Place):
     """One equation in one chain of calls, or one op that was bound outside of any jaxpr."""
-
-    tensor: str | None = None
-    """For the place where weights came in: their path among the arguments."""
 
     def __init__(self, source: Any, caller: Site | None = None) -> None:
         self._source, self._caller = source, caller
@@ -85,6 +81,11 @@ class Site(Place):
         return next((code.co_name for code, _ in self.call[1:] if code.co_name in ops.COMPOSITES), None)
 
     @functools.cached_property
+    def is_own_choice(self) -> bool:
+        """For a selection: whether the program asked for it, and not for a library function that makes one."""
+        return len(self.call) < 2 or self.call[1][0].co_name == "where"
+
+    @functools.cached_property
     def phase(self) -> str:
         if self.transposed:
             return "backward"
@@ -97,7 +98,3 @@ class Site(Place):
 
     def module(self) -> str | None:
         return ".".join(scope for scope in self.scopes if not _JAXS_OWN_SCOPES.fullmatch(scope)) or None
-
-    def parameter_with(self, strand: Strand) -> str | None:
-        entry = strand.birth.act.place
-        return entry.tensor if isinstance(entry, Site) else None

@@ -18,13 +18,13 @@ from tensorsan._errors import TensorsanError
 from tensorsan._jax import advice, casts, private
 from tensorsan._jax.arrays import HOST_TYPES, Held, Record, Registry, likeness, literal, value_of
 from tensorsan._jax.interpreter import Interpreter
-from tensorsan._jax.leaves import floats_in, leaves_in, named_arguments, own_weights
+from tensorsan._jax.leaves import closure_of, floats_in, leaves_in, named_arguments, own_weights
 from tensorsan._jax.places import IGNORED, Site
 from tensorsan._jax.recorder import Recorder
 from tensorsan._origin.findings import Program, finding_of
 from tensorsan._origin.patterns import ignore_blocks
-from tensorsan._origin.strands import Harm
-from tensorsan._origin.tape import NAN, Value, Writer, kind_names
+from tensorsan._origin.strands import Harm, Strand, origin_key
+from tensorsan._origin.tape import DATA, NAN, NEGINF, POSINF, UNCOUNTED, Place, Value, Writer, kind_names
 from tensorsan._report import Finding, Report
 
 RESULT = "result"
@@ -42,7 +42,11 @@ class Watcher:
         self._sites: dict[object, Site] = {}
         self._thread = threading.get_ident()
         self._arguments: Mapping[str, Any] = {}
-        self._noted = False
+        self._model: object = None
+        self._closure: Mapping[str, Any] = {}
+        self._noted = self._failed = False
+        self._released: dict[object, tuple[Strand, Place]] = {}
+        """For each origin, an accident that left the step, or whose test's answer did."""
         self._unused: dict[Value | None, Site] = {}
         """Accidents that the program's Python code got on the CPU, where NumPy can read them unseen."""
         self.traced = False
@@ -58,7 +62,9 @@ class Watcher:
         self._arguments = named_arguments(target, args, kwargs)
         # In a replay they may hold what the failed step wrote.
         if not self._is_replay:
-            self._arguments = {**own_weights(target), **self._arguments}
+            own = own_weights(target)
+            self._arguments, self._model = {**own, **self._arguments}, own.get("model")
+            self._closure = closure_of(target)
         scope = functools.partial(jax.named_scope, IGNORED)
         with contextlib.ExitStack() as stack:
             stack.callback(hooks.on_failure(self._check_failed))
@@ -66,7 +72,11 @@ class Watcher:
             stack.callback(ignore_blocks.scopes.remove, scope)
             stack.enter_context(casts.marking_overflows())
             stack.enter_context(private.intercepting(private.Interceptor(self._run, self._unseen), self._read))
-            yield
+            try:
+                yield
+            except BaseException:
+                self._failed = True
+                raise
 
     def judge_result(self, result: object) -> None:
         """The call has returned this."""
@@ -82,10 +92,11 @@ class Watcher:
                         self._note_arguments()
                         writer = Writer("code that ran out of sight", site, when, "unseen_kernel")
                         recorder.arrivals.array(held, site, writer)
-                    recorder.judge.read(recorder.value(held, site), f"in {path}", site, when)
+                    self._release(recorder.value(held, site), f"in {path}", site)
             for path, leaf in leaves_in(result, RESULT):
                 if (record := self._registry.get(leaf)) and record.value and record.value.flags:
-                    recorder.judge.read(record.value, f"in {path}", site, when, _answer(leaf))
+                    # Returning an answer is no branch on it.
+                    self._release(record.value, f"in {path}", site)
             if self.traced:
                 self._judge_state(site)
         if not (recorder.judge.harms or self._is_replay):
@@ -93,6 +104,9 @@ class Watcher:
 
     def report(self) -> Report:
         judge = self._recorder.judge
+        judge.close(0, failed=self._failed, has_optimizer=self._recorder.training.is_step)
+        if self._is_replay:
+            self._convict_handled()
         judge.release_absorbed(all=True)
         return judge.ledger.report(map(self._finding, judge.harms))
 
@@ -125,7 +139,7 @@ class Watcher:
         if not self._noted:
             self._noted = True
             with private.unobserved():
-                self._recorder.arrivals.expect(self._arguments)
+                self._recorder.arrivals.expect(self._arguments, self._model, self._closure)
 
     def _here(self) -> Site:
         source = private.here()
@@ -145,9 +159,28 @@ class Watcher:
 
     def _read(self, array: Any) -> None:
         record = self._registry.get(array)
-        if record and record.value and (record.value.strands or record.value.flags):
-            site = self._here()
-            self._recorder.judge.read(record.value, "read by Python", site, self._recorder.when(site), _answer(array))
+        value = record and record.value
+        if value and (value.strands or value.flags or self._recorder.judge.tests.open):
+            self._release(value, "read by Python", self._here(), _answer(array))
+
+    def _release(self, value: Value, how: str, site: Site, answer: bool | None = None) -> None:
+        """A value leaves JAX."""
+        self._recorder.judge.read(value, how, site, self._recorder.when(site), answer)
+        for strand in (*value.strands, *(flag.strand for flag in value.flags)):
+            if strand.armed:
+                self._released.setdefault(origin_key(strand.birth), (strand, site))
+
+    def _convict_handled(self) -> None:
+        """A step is replayed because its result is not finite. An accident that it handled may have decided that."""
+        recorder = self._recorder
+        compared = ((flag.strand, flag.act.place) for flag in recorder.compared.values())
+        for strand, place in (*self._released.values(), *compared):
+            if strand.birth.handled and not strand.birth.reported:
+                value = Value(None, strand.birth.act.sample.format, (), 1, DATA)
+                counts = (int(bool(strand.kinds & kind)) for kind in (NAN, POSINF, NEGINF))
+                value.settle((*counts, *UNCOUNTED[3:])).strands = (strand,)  # type: ignore[arg-type]
+                when = recorder.when(self._here())
+                recorder.judge.insist(value, "test", "in a step whose result is not finite", place, when)
 
     def _check_failed(self, array: object, path: str) -> None:
         if isinstance(array, jax.Array) and threading.get_ident() == self._thread:
@@ -188,7 +221,7 @@ class Watcher:
         if not self.traced or (value := value_of(leaf)).finite:
             return
         if source := recorder.arrivals.handed_out.get(likeness(value)):
-            recorder.judge.read(source, f"in {path}", site, recorder.when(site))
+            self._release(source, f"in {path}", site)
         elif not recorder.judge.harms:
             why = f"it holds {kind_names(value.kinds)} that came from NumPy or Python, whose ops are not seen"
             recorder.judge.ledger.leave_unchecked(path, why)
@@ -198,6 +231,8 @@ class Watcher:
         if (birth := recorder.origin_of(strand.birth)) is not strand.birth:
             turns = tuple(turn for turn in strand.turns if turn[0].role == "passed" or not birth.kinds & NAN)
             harm = harm._replace(strand=dataclasses.replace(strand, birth=birth, turns=turns))
+        if birth in recorder.arrivals.weights or birth in recorder.training.weights:
+            harm = harm._replace(strand=dataclasses.replace(harm.strand, weight=recorder.arrivals.names.get(birth)))
         finding = finding_of(harm, self._program)
         origin = dataclasses.replace(
             finding.origin, module=birth.act.place.module(), tensor=recorder.arrivals.names.get(birth)

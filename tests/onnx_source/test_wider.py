@@ -1,11 +1,15 @@
 """Causes and absorbed overflows, which a rerun in a wider format shows."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import tensorsan as ts
 from onnx_source.graphs import half, saved, single, strictly
+from tensorsan._onnx.model import load
+from tensorsan._onnx.runs import trace
 
 CONSTANTS = {
     "ones": np.ones(4, np.float32),
@@ -99,3 +103,13 @@ def test_the_true_value_is_followed_through_an_op_that_only_the_reference_has_in
 def test_the_cause_is_what_the_first_bad_element_is_in_float64(tmp_path, element, body, x, cause):
     path = saved(tmp_path, f"g ({element}[n] x) => ({element}[n] y) {{ {body} }}")
     assert origins(ts.locate(path, (x,))) == [("y", cause)]
+
+
+@pytest.mark.parametrize("mask", ["m = Where(keep, zero, least)", "k = Where(keep, zero, least)  m = Add(k, k)"])
+def test_a_mask_that_overflows_in_a_healthy_model_costs_no_wider_run(tmp_path, mask):
+    nodes = f"{mask}  masked = Add(x, m)  wide = Cast<to=1>(masked)  y = Softmax(wide)"
+    text = f"g (float16[2] x, bool[2] keep) => (float[2] y) {{ {nodes} }}"
+    model = load(saved(tmp_path, text, zero=np.float16(0), least=np.float16(-65504)))
+    with mock.patch.object(model.kernels, "run", wraps=model.kernels.run) as runs:
+        report, _ = trace(model, {"x": half(1, -100), "keep": np.array([True, False])})
+    assert (report.verdict, len(report.ignored), runs.call_count) == ("clean", 1, len(model.plan.steps))

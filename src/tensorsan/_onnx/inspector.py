@@ -9,13 +9,20 @@ import numpy as np
 
 from tensorsan._onnx.tensors import Rerun, Tensor
 from tensorsan._origin.evidence import ArrayInspector
-from tensorsan._origin.inspector import Array
+from tensorsan._origin.inspector import Array, Inspector
 from tensorsan._origin.ops import Role, Rule
+from tensorsan._origin.tape import DATA, NEGINF, Event
+
+
+def inspector_for(event: Event, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> Inspector:
+    """`inputs` starts with the event's inputs, in their order."""
+    if _is_only_masking(event):
+        return ArrayInspector(event.rule, [each.array for each in inputs], [each.array for each in outputs])
+    return NodeInspector(event.rule, inputs, outputs, rerun)
 
 
 class NodeInspector(ArrayInspector):
     def __init__(self, rule: Rule, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> None:
-        """`inputs` starts with the event's inputs, in their order."""
         super().__init__(rule, [each.array for each in inputs], [each.array for each in outputs])
         self._inputs, self._outputs = inputs, outputs
         self._rerun = Rerun() if rule.role is Role.OPAQUE else rerun
@@ -32,6 +39,22 @@ class NodeInspector(ArrayInspector):
         if results is None or len(results) != len(self._outputs):
             return None
         return [_usable(result, output, wide) for result, output in zip(results, self._outputs, strict=True)]
+
+
+def _is_only_masking(event: Event) -> bool:
+    """Whether an Add or a Cast only makes or passes on a mask that overflows to -Inf.
+
+    Healthy float16 models do so in each layer. The counts explain it, so they pay for no copy and no rerun.
+    """
+    output, adds = event.outputs[0], event.rule.symbol == "+"
+    if output.format is None or output.kinds != NEGINF or not (adds or event.rule.casts):
+        return False
+    masks = [value for value in event.inputs if value.strands]
+    if not all(strand.birth.masklike for value in masks for strand in value.strands):
+        return False
+    at_limit = adds and any(value.max_abs == output.format.max for value in event.inputs)
+    no_new = any(output.bad * value.size == value.bad * output.size for value in masks)
+    return at_limit or no_new or output.basis != DATA
 
 
 def _usable(result: Any, output: Tensor, wide: bool) -> Array | None:

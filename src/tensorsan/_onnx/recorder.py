@@ -12,7 +12,7 @@ from tensorsan._census import count
 from tensorsan._onnx import ops
 from tensorsan._onnx.branches import Branches
 from tensorsan._onnx.dropped import DroppedNan, DroppedNans
-from tensorsan._onnx.inspector import NodeInspector
+from tensorsan._onnx.inspector import inspector_for
 from tensorsan._onnx.plan import Step
 from tensorsan._onnx.tensors import Item, Rerun, Tensor, Watcher, tensors_in
 from tensorsan._origin.damage import damage_of
@@ -91,7 +91,7 @@ class Recorder(Watcher):
                 # Integers have no census, and the blame wants to know how large they were.
                 max_abs = float(np.abs(read[0].array, dtype=float).max())
                 event.inputs[0].settle((*UNCOUNTED[:6], max_abs, UNKNOWN))
-            event.inspector = NodeInspector(event.rule, read, outputs, rerun)
+            event.inspector = inspector_for(event, read, outputs, rerun)
         self.judge.event(event)
         # A dict, such as ZipMap's, has no census, so its values leave the tape here.
         if not isinstance(outputs[0].array, np.ndarray):

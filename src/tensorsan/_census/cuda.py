@@ -7,7 +7,8 @@ import sys
 from functools import cache
 from typing import TYPE_CHECKING
 
-from tensorsan._census import _native
+from tensorsan._census._native import Queue as NativeQueue
+from tensorsan._census._native import Watches as NativeWatches
 from tensorsan._errors import TensorsanError
 from tensorsan._imports import needs_extra
 
@@ -21,7 +22,7 @@ _DEFAULT_STREAMS = (0, 1, 2)
 
 _devices: dict[int, Device] = {}
 # Freeing GPU memory waits for the device, so that of a dropped queue is kept for the next.
-_spare: dict[int, list[_native.Queue]] = {}
+_spare: dict[int, list[NativeQueue]] = {}
 
 
 @cache
@@ -103,14 +104,14 @@ class Queue:
     Later kernels on the stream can act on that, with no wait.
     """
 
-    capacity = _native.Queue.CAPACITY
+    capacity = NativeQueue.CAPACITY
     """The most tickets that can be outstanding."""
 
     def __init__(self, device_index: int) -> None:
         self._device = device(device_index)
         self._spare = _spare.setdefault(device_index, [])
-        self._native = self._reuse() or _native.Queue(
-            self._device.gpu, *self._device.allocate(_native.Queue.DEVICE_BYTES, _native.Queue.HOST_BYTES)
+        self._native = self._reuse() or NativeQueue(
+            self._device.gpu, *self._device.allocate(NativeQueue.DEVICE_BYTES, NativeQueue.HOST_BYTES)
         )
         # The extension's own methods: a wrapper would cost a tenth of the launch.
         self.put = self._native.put
@@ -124,7 +125,7 @@ class Queue:
             self._device.ensure_alive()
         return self._native.take()
 
-    def _reuse(self) -> _native.Queue | None:
+    def _reuse(self) -> NativeQueue | None:
         try:
             spare = self._spare.pop(0)
         except IndexError:
@@ -146,15 +147,15 @@ class Watches:
 
     def __init__(self, device_index: int) -> None:
         self._device = device(device_index)
-        self._blocks: list[_native.Watches] = []
+        self._blocks: list[NativeWatches] = []
 
     def put_many(self, requests: list[Request], stream: int, subnormal_too: bool) -> int:
         """Capture at most `Queue.capacity` censuses, and return the number of the first."""
         while not self._blocks or (first := self._blocks[-1].put_many(requests, stream, subnormal_too)) is None:
-            memory = self._device.allocate(_native.Watches.DEVICE_BYTES, _native.Watches.HOST_BYTES)
-            self._blocks.append(_native.Watches(self._device.gpu, *memory))
+            memory = self._device.allocate(NativeWatches.DEVICE_BYTES, NativeWatches.HOST_BYTES)
+            self._blocks.append(NativeWatches(self._device.gpu, *memory))
         self._device.follow_capture(stream)
-        return (len(self._blocks) - 1) * _native.Watches.CAPACITY + first
+        return (len(self._blocks) - 1) * NativeWatches.CAPACITY + first
 
     def news(self) -> dict[int, tuple[int, int, Counts]]:
         """Wait for the GPU, except during a capture. For each census that ran since the last call, return how often it
@@ -162,7 +163,7 @@ class Watches:
         # A graph may be replayed on any stream.
         self._device.synchronize()
         return {
-            number * _native.Watches.CAPACITY + watch: (replays, faults, counts)
+            number * NativeWatches.CAPACITY + watch: (replays, faults, counts)
             for number, block in enumerate(self._blocks)
             for watch, replays, faults, counts in block.news()
         }

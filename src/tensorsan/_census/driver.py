@@ -5,7 +5,8 @@ import ctypes
 
 from cuda.bindings import driver
 
-from tensorsan._census import _native, nvrtc
+from tensorsan._census import nvrtc
+from tensorsan._census._native import Gpu
 from tensorsan._census.captures import Captures
 from tensorsan._census.contexts import gpu_and_context, primary_context
 from tensorsan._census.driver_calls import call, fail, made_current
@@ -64,7 +65,7 @@ class Device:
             self._stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
             self._probe = call(driver.cuMemAlloc, 1)
         library = ctypes.CDLL("libcuda.so.1")
-        self.gpu = _native.Gpu(
+        self.gpu = Gpu(
             [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _HOT_FUNCTIONS],
             int(self._context),
             call(driver.cuDeviceGetAttribute, _Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, index),

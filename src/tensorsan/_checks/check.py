@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TypeVar
 
-from tensorsan._census import CapturingError, combine, count_all, has_kernel, is_finite
+from tensorsan._census import CapturingError, has_kernel, is_finite
 from tensorsan._checks import deferred
+from tensorsan._checks.counting import run
 from tensorsan._checks.mode import ENVIRONMENT, EVERY_COUNT, FAIL, KEY, OFF, Setting, bits_of
-from tensorsan._checks.verdict import Call, Outcome, judge
-from tensorsan._views import NoDataError, StridedView, pieces_of
+from tensorsan._checks.verdict import Call
+from tensorsan._views import NoDataError, StridedView
 from tensorsan._views.adapters import SHORTCUTS
 from tensorsan._views.containers import Leaf, Walk, leaves_of
 from tensorsan._views.dynamo import is_compiling
@@ -64,24 +65,3 @@ def beside_tracers(values: Mapping[str, object], kind: type[Walk], call: Call, e
     from tensorsan._checks import jitted
 
     return jitted.check_tracers(values, kind, call)
-
-
-def run(leaves: Sequence[Leaf], call: Call, defer: bool) -> None:
-    everything = call.bits & EVERY_COUNT
-    if not everything:
-        leaves = [leaf for leaf in leaves if not isinstance(leaf[2], StridedView) or leaf[2].format.has_nan]
-    if defer:
-        return deferred.defer(leaves, call)
-    groups = [pieces_of(array) for _, _, array in leaves]
-    try:
-        counts = count_all([piece for group in groups for piece in group])
-    except CapturingError:
-        return deferred.defer(leaves, call)
-    if not everything and all(found[7] == -1 for found in counts):
-        return None
-    each = iter(counts)
-    outcomes = [
-        Outcome(call, path, array, combine(array, [next(each) for _ in group]), source)
-        for (path, source, array), group in zip(leaves, groups, strict=True)
-    ]
-    return judge(outcomes)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from tensorsan._census import has_kernel
-from tensorsan._checks.check import run
+from tensorsan._checks.counting import run
 from tensorsan._checks.mode import ENVIRONMENT, KEY, Setting, parse
 from tensorsan._checks.verdict import Call
 from tensorsan._views import View

@@ -12,7 +12,7 @@ from jax.interpreters import batching, mlir
 
 from tensorsan._census import has_kernel
 from tensorsan._checks import deferred
-from tensorsan._checks.check import run
+from tensorsan._checks.counting import run
 from tensorsan._checks.mode import EVERY_COUNT, FAIL
 from tensorsan._checks.verdict import Call
 from tensorsan._views.containers import Leaf, Walk, leaves_of

@@ -15,7 +15,8 @@ from tensorsan._files.checksums import Checksum
 from tensorsan._files.extents import Deferred, Extent, as_index
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers import compression
-from tensorsan._files.readers.unpickling import Object, load
+from tensorsan._files.readers.pickled_values import Object
+from tensorsan._files.readers.unpickling import load
 from tensorsan._files.regions import Region, decoded
 from tensorsan._views.piece import Index
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import math
 import re
 import struct
@@ -14,8 +13,8 @@ from tensorsan import formats
 from tensorsan._files import errors, kinds, limits
 from tensorsan._files.extents import as_index, dense, stored_as, strided
 from tensorsan._files.listing import Listing, joined
-from tensorsan._files.readers.unpickling import Global, Object, Text
-from tensorsan._files.regions import Region, decoded, in_memory
+from tensorsan._files.readers.pickled_values import Global, Object, Text, bytes_in
+from tensorsan._files.regions import Region, in_memory
 from tensorsan._views.piece import Index
 from tensorsan._views.stored import Storage
 from tensorsan.formats import Format
@@ -197,7 +196,7 @@ class Walk:
     def _numpy(self, made: Object, name: str) -> None:
         from tensorsan._files.readers import pickled_arrays
 
-        pickled_arrays.add(self, made, name)
+        pickled_arrays.add(self.listing, made, name, self.visit)
 
 
 _MAKERS: dict[str, Callable[[Walk, Object, str], None]] = {
@@ -259,23 +258,3 @@ def _numbered(values: Any, name: str) -> Iterator[tuple[Any, str]]:
     for number, value in enumerate(values):
         if type(value) not in _INERT and not (type(value) is float and math.isfinite(value)):
             yield value, joined(name, number)
-
-
-def bytes_in(value: Any) -> Region | None:
-    """Before protocol 3, bytes are pickled as a call that encodes a string as Latin-1."""
-    if type(value) is Region:
-        return value
-    if type(value) is bytes:
-        return in_memory(value)
-    if type(value) is not Object or value.name not in ("encode", "bytes") or type(value.arguments) is not tuple:
-        return None
-    text = value.arguments[0] if value.arguments else ""
-    if type(text) is str:
-        return in_memory(text.encode("latin-1", "replace"))
-    if type(text) is not Text:
-        return None
-
-    def blocks() -> Iterator[bytes]:
-        return (piece.encode("latin-1") for piece in codecs.iterdecode(text.region.blocks(), "utf-8"))
-
-    return decoded(blocks, sum(map(len, blocks())))

@@ -10,7 +10,8 @@ from tensorsan import formats
 from tensorsan._files import errors, limits
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers.objects import StorageRef, Walk
-from tensorsan._files.readers.unpickling import Global, Object, load
+from tensorsan._files.readers.pickled_values import Global, Object
+from tensorsan._files.readers.unpickling import load
 from tensorsan._files.regions import Cursor, Region
 from tensorsan.formats import Format
 

@@ -11,21 +11,22 @@ import numpy as np
 from tensorsan import formats
 from tensorsan._files import errors, limits
 from tensorsan._files.extents import as_index
+from tensorsan._files.listing import Listing
 from tensorsan._files.readers import arrays
-from tensorsan._files.readers.objects import Walk, bytes_in
-from tensorsan._files.readers.unpickling import Global, Object
+from tensorsan._files.readers.pickled_values import Global, Object, bytes_in
 from tensorsan._files.regions import Cursor, Region, in_memory
 from tensorsan._views.stored import decode
 
 _MOST_FIELDS = 10_000
 
 
-def add(walk: Walk, made: Object, name: str) -> None:
+def add(listing: Listing, made: Object, name: str, visit: Callable[[Any, str], None]) -> None:
+    """List an array or a scalar. `visit` is given whatever else it holds, such as the items of an array of objects."""
     if not made.maker.module.startswith(("numpy", "jax")):
-        walk.visit((made.arguments, made.state, made.items, made.pairs), name)
+        visit((made.arguments, made.state, made.items, made.pairs), name)
         return
     if made.name == "scalar":
-        _add_scalar(walk, name, *made.arguments)
+        _add_scalar(listing, name, *made.arguments)
         return
     if made.name == "_frombuffer":
         data, dtype, shape, order, *axes = made.arguments
@@ -35,9 +36,9 @@ def add(walk: Walk, made: Object, name: str) -> None:
     else:
         _, shape, dtype, fortran, data, *_ = made.arguments[2] if made.name == "_reconstruct_array" else made.state
     if type(data) is list:
-        walk.visit(data, name)
+        visit(data, name)
     else:
-        arrays.add_array(walk.listing, name, _data(data), _dtype(dtype, [0]), as_index(shape), fortran is True)
+        arrays.add_array(listing, name, _data(data), _dtype(dtype, [0]), as_index(shape), fortran is True)
 
 
 def from_joblib(wrapper: dict[str, Any], cursor: Cursor, load_pickle: Callable[[], Any]) -> Any:
@@ -54,13 +55,13 @@ def from_joblib(wrapper: dict[str, Any], cursor: Cursor, load_pickle: Callable[[
     return Object(Global("numpy", "_frombuffer"), (data, described, shape, wrapper["order"]))
 
 
-def _add_scalar(walk: Walk, name: str, described: Any, data: Any) -> None:
+def _add_scalar(listing: Listing, name: str, described: Any, data: Any) -> None:
     dtype = _dtype(described, [0])
     raw = _data(data).head(arrays.item_bytes(dtype))
     if isinstance(dtype, formats.Format):
-        walk.listing.add_number(name, decode(dtype, [np.array(int.from_bytes(raw, "little"))]).item())
+        listing.add_number(name, decode(dtype, [np.array(int.from_bytes(raw, "little"))]).item())
     elif dtype.kind in "fc":
-        walk.listing.add_number(name, np.frombuffer(raw, dtype)[0].item())
+        listing.add_number(name, np.frombuffer(raw, dtype)[0].item())
 
 
 def _data(data: Any) -> Region:

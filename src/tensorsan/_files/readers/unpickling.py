@@ -9,53 +9,17 @@ from __future__ import annotations
 import ast
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorsan._files import errors, limits
 from tensorsan._files.readers import tensor_record
+from tensorsan._files.readers.pickled_values import Global, Object, Text
 from tensorsan._files.regions import Cursor, Region
 
 # Longer bytes and strings stay in the file.
 _INLINE_BYTES = 4096
 _MOST_PENDING = 1_000_000
 _BATCH = 50_000
-
-
-class Global(NamedTuple):
-    module: str
-    name: str
-
-
-class Text(NamedTuple):
-    """A long string, as UTF-8."""
-
-    region: Region
-
-
-class Object:
-    """What would have been built by calling `maker`, or a dict if there is none."""
-
-    __slots__ = ("arguments", "items", "maker", "pairs", "state")
-
-    def __init__(self, maker: Any = None, arguments: Any = ()) -> None:
-        self.maker = maker
-        self.arguments = arguments
-        self.state: Any = None
-        self.items: list[Any] | None = None
-        self.pairs: list[Any] | None = None
-        """Keys and values in turn."""
-
-    @property
-    def name(self) -> str:
-        return self.maker.name if type(self.maker) is Global else ""
-
-    def entries(self) -> list[tuple[Any, Any]]:
-        return list(zip(self.pairs[::2], self.pairs[1::2], strict=True)) if self.pairs else []
-
-    def fields(self) -> dict[str, Any]:
-        """The attributes of an instance, or the entries of a dict that have strings as keys."""
-        holder = self.state if type(self.state) is Object else self
-        return {key: value for key, value in holder.entries() if type(key) is str}
 
 
 def load(cursor: Cursor, persistent: Callable[[Any], Any], most: int = limits.PICKLE_INSTRUCTIONS) -> Any:

@@ -260,6 +260,9 @@ def test_a_step_that_is_given_only_numpy_arrays_is_checked_beside_pytorch():
         ts.guard()(lambda x: jnp.log(x))(-np.ones(2))
     with pytest.raises(ts.NumericsError, match=r"NaN in self\.y"):
         ts.guard()(Trainer.step)(Trainer(), -np.ones(2))
+    # This turns off the hook through which a compiled call is noticed.
+    with jax.debug_nans(False):
+        jnp.log(np.ones(2))
     for wrap in (lambda y: y, lambda y: types.SimpleNamespace(y=y), np.asarray, lambda y: float(y[0])):
         step = ts.guard(on_fault="skip")(lambda x, wrap=wrap: wrap(jnp.log(x)))
         assert step(np.ones(2)) is not None

@@ -141,7 +141,8 @@ def _libraries_used() -> Iterator[list[str]]:
     used: list[str] = []
     end = _unwatched.watch(used.append, when_imported)
     try:
-        yield used
+        with _jax().global_call_hook() if "jax" in sys.modules else contextlib.nullcontext():
+            yield used
     finally:
         end()
 

@@ -64,7 +64,7 @@ class _Call:
     """Arguments need not tell which framework a callable uses, so each that is loaded watches, or does once it is."""
 
     def __init__(
-        self, target: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any], ignore: tuple[str, ...]
+        self, target: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any], ignore: Iterable[str]
     ) -> None:
         self._target, self._args, self._kwargs, self._ignore = target, args, kwargs, ignore
         self._thread = threading.get_ident()

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
-from unittest import mock
 
 import jax
+from jax._src import api as _api
 from jax._src import array as _array
 from jax._src import core as _core
 from jax._src import source_info_util as _source_info
@@ -20,7 +20,10 @@ from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lax import lax as _lax
 from jax.experimental import xla_metadata as _metadata
 
+from tensorsan._patching import replace, wrap
+
 # These modules are typed for JAX's own use, and differently in each release.
+api: Any = _api
 array: Any = _array
 core: Any = _core
 source_info: Any = _source_info
@@ -38,7 +41,7 @@ LIBRARY = tuple(
 )
 """How the paths start of the functions that are written in primitives, unlike the machinery that transforms them."""
 
-_patching = threading.RLock()
+_lock = threading.RLock()
 
 
 class Interceptor(core.EvalTrace):  # type: ignore[misc]
@@ -79,21 +82,23 @@ def is_tracing() -> bool:
 @contextlib.contextmanager
 def intercepting(interceptor: Interceptor, on_read: Callable[[Any], None]) -> Iterator[None]:
     """Send this thread's primitives to the interceptor, and each array whose values it reads to `on_read`."""
-    value, trace_state = array.ArrayImpl._value, core.OpaqueTraceState
 
-    def read(self: Any) -> Any:
-        if core.trace_ctx.trace is interceptor:
-            with unobserved():
-                on_read(self)
-        return value.fget(self)
+    def reporting_reads(value_of: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def read(self: Any) -> Any:
+            if core.trace_ctx.trace is interceptor:
+                with unobserved():
+                    on_read(self)
+            return value_of(self)
+
+        return read
 
     def opaque_state(self: Any, trace: Any) -> None:
         self._trace_ref = core.eval_trace._weakref if isinstance(trace(), Interceptor) else trace
 
-    with _patching, contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(array.ArrayImpl, "_value", property(read)))
+    with _lock, contextlib.ExitStack() as stack:
+        stack.callback(wrap(array.ArrayImpl, "_value", reporting_reads))
         # Flax refuses to update a variable under another trace than the one that made it.
-        stack.enter_context(mock.patch.object(trace_state, "__init__", opaque_state))
+        stack.callback(replace(core.OpaqueTraceState, "__init__", opaque_state))
         # Folding would hide that 1e-8 or 1e5 was written, and leave a float16 0 or Inf.
         stack.enter_context(_replacing(partial_eval.const_fold_rules, lax.convert_element_type_p, None))
         for rules in (ad.primitive_transposes, ad.fancy_transposes):
@@ -108,10 +113,9 @@ def intercepting(interceptor: Interceptor, on_read: Callable[[Any], None]) -> It
 @contextlib.contextmanager
 def wrapping_casts(wrapper: Callable[..., Any]) -> Iterator[None]:
     """`wrapper` gets the function through which JAX makes an array of a given format, and then its arguments."""
-    with _patching:
-        wrapped = functools.partial(wrapper, lax._convert_element_type)
-        with mock.patch.object(lax, "_convert_element_type", wrapped):
-            yield
+    with _lock, contextlib.ExitStack() as stack:
+        stack.callback(wrap(lax, "_convert_element_type", lambda convert: functools.partial(wrapper, convert)))
+        yield
 
 
 @contextlib.contextmanager
@@ -143,6 +147,20 @@ def _with_own_lines(transpose: Callable[..., Any]) -> Callable[..., Any]:
             state.context = before
 
     return wrapper
+
+
+@contextlib.contextmanager
+def global_call_hook() -> Iterator[None]:
+    """Let the process's hook on compiled calls run. A `debug_nans` block, as in `jnp.var`, leaves it off for good."""
+    hook = api._post_hook_state
+    before = hook.get_local()
+    if before is None:
+        hook.set_local(hook.get_global())
+    try:
+        yield
+    finally:
+        if before is None:
+            hook.set_local(None)
 
 
 def here() -> Any:

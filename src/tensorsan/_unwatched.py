@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    Undo = Callable[[], object]
+    from tensorsan._patching import MakeWrapper, Undo
+
     Notice = Callable[..., None]
+    Wrap = Callable[[Any, str, MakeWrapper], Undo]
 
 _REMEDIES = {
     "JAX": "call the function under ts.locate, or decorate it with ts.guard",
@@ -31,12 +33,20 @@ def describe(library: str) -> tuple[str, str]:
     return f"what {library} computed", f"{library} was not watched; {remedy}"
 
 
-def watch(on_use: Callable[[str], object], when_imported: Callable[[str, Callable[[Any], None]], Undo]) -> Undo:
-    """Call `on_use` with a library's name the first time that it computes. Returns a function that ends the watch."""
+def watch(
+    on_use: Callable[[str], object],
+    when_imported: Callable[[str, Callable[[Any], None]], Undo],
+    wrap: Wrap | None = None,
+) -> Undo:
+    """Call `on_use` with a library's name the first time that it computes. Returns a function that ends the watch.
+
+    A caller that has loaded this file by its path gives the `wrap` of _patching.py, so that the package is not loaded.
+    """
+    wrap = wrap or _wrap_of_package()
     unused = {library for library, _, _ in _HOOKS}
     undos: list[Undo] = []
 
-    def await_library(library: str, module_name: str, hook: Callable[[Any, Notice], list[Undo]]) -> None:
+    def await_library(library: str, module_name: str, hook: Callable[[Any, Wrap, Notice], list[Undo]]) -> None:
         def notice(*_: object) -> None:
             if library in unused and _is_called_by_program():
                 unused.discard(library)
@@ -44,7 +54,7 @@ def watch(on_use: Callable[[str], object], when_imported: Callable[[str, Callabl
 
         def install(module: Any) -> None:
             try:
-                undos.extend(hook(module, notice))
+                undos.extend(hook(module, wrap, notice))
             except (AttributeError, KeyError):
                 # A release that has moved its internals must not break the import, nor be taken as idle.
                 on_use(library)
@@ -62,6 +72,12 @@ def watch(on_use: Callable[[str], object], when_imported: Callable[[str, Callabl
     return end
 
 
+def _wrap_of_package() -> Wrap:
+    from tensorsan._patching import wrap
+
+    return wrap
+
+
 def _is_called_by_program() -> bool:
     """Not by tensorsan, and not by a library that sets up a constant while it is being imported."""
     frame, in_library = sys._getframe(2), True
@@ -76,18 +92,18 @@ def _is_called_by_program() -> bool:
     return True
 
 
-def _call_first(owner: Any, name: str, notice: Notice) -> Undo:
-    original = getattr(owner, name)
-
-    def noticed(*args: Any, **kwargs: Any) -> Any:
-        notice()
-        return original(*args, **kwargs)
-
+def _call_first(wrap: Wrap, owner: Any, name: str, notice: Notice) -> Undo:
     from functools import wraps
 
-    setattr(owner, name, wraps(original)(noticed))
-    # Someone who has wrapped the wrapper since keeps it.
-    return lambda: setattr(owner, name, original) if getattr(owner, name) is noticed else None
+    def noticing(original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def noticed(*args: Any, **kwargs: Any) -> Any:
+            notice()
+            return original(*args, **kwargs)
+
+        return noticed
+
+    return wrap(owner, name, noticing)
 
 
 def _call_first_in_setting(get: Callable[[], Any], put: Callable[[Any], object], notice: Notice) -> Undo:
@@ -102,36 +118,36 @@ def _call_first_in_setting(get: Callable[[], Any], put: Callable[[Any], object],
     return lambda: get() is noticed and put(original)
 
 
-def _hook_jax(_: Any, notice: Notice) -> list[Undo]:
+def _hook_jax(_: Any, wrap: Wrap, notice: Notice) -> list[Undo]:
     """A compiled function's first call goes through Python. Later ones stay in C++, which calls a hook after each."""
     hook = sys.modules["jax._src.api"]._post_hook_state
     first_call = sys.modules["jax._src.interpreters.pxla"].ExecuteReplicated
     return [
-        _call_first(first_call, "__call__", notice),
+        _call_first(wrap, first_call, "__call__", notice),
         _call_first_in_setting(hook.get_global, hook.set_global, notice),
     ]
 
 
-def _hook_cupy(cupy: Any, notice: Notice) -> list[Undo]:
+def _hook_cupy(cupy: Any, wrap: Wrap, notice: Notice) -> list[Undo]:
     """Its launches cannot be wrapped, but a kernel is loaded before its first, and a result is allocated."""
     return [
-        _call_first(cupy.cuda.compiler, "_compile_module_with_cache", notice),
+        _call_first(wrap, cupy.cuda.compiler, "_compile_module_with_cache", notice),
         _call_first_in_setting(cupy.cuda.get_allocator, cupy.cuda.set_allocator, notice),
     ]
 
 
-def _hook_tensorflow(_: Any, notice: Notice) -> list[Undo]:
+def _hook_tensorflow(_: Any, wrap: Wrap, notice: Notice) -> list[Undo]:
     eager = sys.modules["tensorflow.python.pywrap_tfe"]
     return [
-        _call_first(eager, "TFE_Py_Execute", notice),
-        _call_first(eager, "TFE_Py_FastPathExecute", notice),
-        _call_first(sys.modules["tensorflow.python.client.session"].BaseSession, "_do_call", notice),
+        _call_first(wrap, eager, "TFE_Py_Execute", notice),
+        _call_first(wrap, eager, "TFE_Py_FastPathExecute", notice),
+        _call_first(wrap, sys.modules["tensorflow.python.client.session"].BaseSession, "_do_call", notice),
     ]
 
 
-def _hook_onnx_runtime(runtime: Any, notice: Notice) -> list[Undo]:
+def _hook_onnx_runtime(runtime: Any, wrap: Wrap, notice: Notice) -> list[Undo]:
     session = runtime.capi.onnxruntime_inference_collection.Session
-    return [_call_first(session, name, notice) for name in list(vars(session)) if name.startswith("run")]
+    return [_call_first(wrap, session, name, notice) for name in list(vars(session)) if name.startswith("run")]
 
 
 _HOOKS = (

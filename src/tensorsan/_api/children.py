@@ -15,6 +15,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
+from tensorsan._patching import replace, wrap
 from tensorsan._pytorch import Tracer, private
 from tensorsan._pytorch.dispatch import current_tracer
 from tensorsan._pytorch.patches import Patch, Patches, Watch
@@ -89,8 +90,10 @@ class Children:
 
 def call_before_exit(finish: Callable[[], object]) -> None:
     """Every forked worker ends by `os._exit`, which runs no exit handler."""
-    leave = os._exit
+    wrap(os, "_exit", functools.partial(_finishing_first, finish))
 
+
+def _finishing_first(finish: Callable[[], object], leave: Callable[[int], NoReturn]) -> Callable[[int], NoReturn]:
     @functools.wraps(leave)
     def finish_and_leave(status: int) -> NoReturn:
         try:
@@ -100,7 +103,7 @@ def call_before_exit(finish: Callable[[], object]) -> None:
 
     # Pickle finds a function by its module and name, and `posix` still has the original.
     finish_and_leave.__module__ = "os"
-    os._exit = finish_and_leave
+    return finish_and_leave
 
 
 def _process_started(tracer: Tracer, frame: FrameType, process: BaseProcess) -> Watch:
@@ -109,11 +112,11 @@ def _process_started(tracer: Tracer, frame: FrameType, process: BaseProcess) -> 
         yield
         return
     children._started.add(process)
-    process.run = functools.partial(_run, process, children._trace_in_child, folder)  # type: ignore[method-assign]
+    undo = replace(process, "run", functools.partial(_run, process, children._trace_in_child, folder))
     try:
         yield
     finally:
-        del process.run
+        undo()
 
 
 def _run(process: BaseProcess, trace_in_child: TraceInChild, folder: str) -> None:

@@ -7,7 +7,7 @@ import importlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,8 +16,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorsan._guard import private
 from tensorsan._guard.call import Call, Held, Listener, current_call
+from tensorsan._patching import SharedPatches, wrap
 from tensorsan._pytorch.nests import leaves
 from tensorsan._pytorch.private import BACKWARD, dense_parts, running_node, uncompiled
+
+if TYPE_CHECKING:
+    from tensorsan._patching import Undo
 
 _listeners: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Listener]] = weakref.WeakKeyDictionary()
 _held_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -37,7 +41,9 @@ def innermost(optimizer: Any) -> Any:
 
 
 def listen(listener: Listener, optimizers: list[Optimizer], scaler: Any) -> None:
-    _install()
+    _PATCHES.acquire()
+    weakref.finalize(listener, _PATCHES.release).atexit = False
+    _install_for_good()
     for kind in type(scaler).__mro__[:-1] if scaler is not None else ():
         _patch_scaler(kind)
     for optimizer in optimizers:
@@ -51,22 +57,33 @@ def listen(listener: Listener, optimizers: list[Optimizer], scaler: Any) -> None
 
 
 @functools.cache
-def _install() -> None:
-    """For good, since threads may guard side by side. Outside a guarded call these only pass calls on."""
-    module = importlib.import_module(BACKWARD[0])
-    setattr(module, BACKWARD[1], _noting_roots(getattr(module, BACKWARD[1])))
+def _install_for_good() -> None:
+    """These outlive the last guard, and then only pass calls on.
+
+    The garbage collector may free a guard at any moment. `Optimizer.step` raises if a hook is removed while it loops
+    over them, and a scaler whose step was held back raises in the `update` that follows, unless that is wrapped.
+    """
     register_optimizer_step_pre_hook(_before_any_step)
     _patch_scaler(torch.amp.GradScaler)
 
 
-def _noting_roots(backward: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(backward)
-    def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and (call := current_call()) is not None and running_node() is None:
-            _note_pass(call, roots, kwargs.get("accumulate_grad", True))
-        return backward(roots, *args, **kwargs)
+def _patch_backward(undos: list[Undo]) -> None:
+    # A trace may keep this wrapper beneath its own, and the next guard's wrapper must not see each pass noted twice.
+    active = [True]
 
-    return uncompiled(run_backward, callees_too=False)
+    def noting_roots(backward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(backward)
+        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if active and not torch.compiler.is_compiling() and (call := current_call()) and running_node() is None:
+                _note_pass(call, roots, kwargs.get("accumulate_grad", True))
+            return backward(roots, *args, **kwargs)
+
+        return uncompiled(run_backward, callees_too=False)
+
+    undos += wrap(importlib.import_module(BACKWARD[0]), BACKWARD[1], noting_roots), active.clear
+
+
+_PATCHES = SharedPatches(_patch_backward)
 
 
 @uncompiled
@@ -147,7 +164,7 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _patch_scaler(kind: type) -> None:
     for name, watcher in (("scale", _scale), ("step", _scaler_step), ("update", _scaler_update)):
         if name in vars(kind):
-            setattr(kind, name, _watching(vars(kind)[name], watcher))
+            wrap(kind, name, functools.partial(_watching, watcher=watcher))
 
 
 def _watching(original: Callable[..., Any], watcher: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -18,8 +18,12 @@ from tensorsan._guard.look import Look
 from tensorsan._guard.probe import Probe, is_plain
 from tensorsan._imports import when_imported
 from tensorsan._log import log
+from tensorsan._patching import SharedPatches, replace, wrap
 from tensorsan._pytorch.nests import results_in
 from tensorsan._pytorch.private import uncompiled
+
+if TYPE_CHECKING:
+    from tensorsan._patching import Undo
 
 
 class Listener(Protocol):
@@ -36,7 +40,8 @@ _saving = _Saving()
 
 
 def listen(listener: Listener) -> None:
-    _install()
+    _PATCHES.acquire()
+    weakref.finalize(listener, _PATCHES.release).atexit = False
     _listeners.add(listener)
 
 
@@ -50,13 +55,19 @@ def unchecked() -> Iterator[None]:
         _saving.unchecked = before
 
 
-@functools.cache
-def _install() -> None:
-    torch.save = torch.serialization.save = _checked_save(torch.save)
-    when_imported("safetensors.torch", _patch_safetensors)
-    when_imported("torch.distributed.checkpoint.default_planner", _patch_planner)
-    when_imported("huggingface_hub.serialization._torch", _patch_sharding)
-    when_imported("accelerate.accelerator", _patch_accelerator)
+def _install(undos: list[Undo]) -> None:
+    undos.append(wrap(torch, "save", _checked_save))
+    undos.append(replace(torch.serialization, "save", torch.save))
+    for module, patch in (
+        ("safetensors.torch", _patch_safetensors),
+        ("torch.distributed.checkpoint.default_planner", _patch_planner),
+        ("huggingface_hub.serialization._torch", _patch_sharding),
+        ("accelerate.accelerator", _patch_accelerator),
+    ):
+        undos.append(when_imported(module, functools.partial(patch, undos)))
+
+
+_PATCHES = SharedPatches(_install)
 
 
 def _checked_save(original: Callable[..., None]) -> Callable[..., None]:
@@ -74,43 +85,45 @@ def _checked_save(original: Callable[..., None]) -> Callable[..., None]:
     return uncompiled(save)
 
 
-def _patch_safetensors(module: Any) -> None:
+def _patch_safetensors(undos: list[Undo], module: Any) -> None:
     """Programs import `save_file` by name, so this wraps the function that it first hands the tensors to."""
     for name in private.SAFETENSORS_FLATTEN:
-        _check_first(module, name, lambda tensors, *_, **__: tensors)
+        _check_first(undos, module, name, lambda tensors, *_, **__: tensors)
 
 
-def _patch_sharding(module: Any) -> None:
+def _patch_sharding(undos: list[Undo], module: Any) -> None:
     """`save_pretrained` and its like split the state into shards, delete the old shards, and only then write."""
-    _check_first(module, "split_state_dict_into_shards_factory", lambda state_dict, *_, **__: state_dict)
+    _check_first(undos, module, "split_state_dict_into_shards_factory", lambda state_dict, *_, **__: state_dict)
 
 
-def _patch_accelerator(module: Any) -> None:
+def _patch_accelerator(undos: list[Undo], module: Any) -> None:
     """`save_state` begins by deleting the checkpoints that are over its limit."""
 
     def state_of(accelerator: Any, *_: object, **__: object) -> object:
         weights = [[*model.parameters(), *model.buffers()] for model in getattr(accelerator, "_models", ())]
         return weights, [getattr(each, "state", None) for each in getattr(accelerator, "_optimizers", ())]
 
-    _check_first(module.Accelerator, "save_state", state_of)
+    _check_first(undos, module.Accelerator, "save_state", state_of)
 
 
-def _patch_planner(module: Any) -> None:
+def _patch_planner(undos: list[Undo], module: Any) -> None:
     """A distributed checkpoint is planned before any file is touched, and an error there is raised on every rank."""
-    _check_first(module.DefaultSavePlanner, "set_up_planner", lambda _self, state_dict, *_, **__: state_dict)
+    _check_first(undos, module.DefaultSavePlanner, "set_up_planner", lambda _self, state_dict, *_, **__: state_dict)
 
 
-def _check_first(owner: Any, name: str, saved_by: Callable[..., object]) -> None:
+def _check_first(undos: list[Undo], owner: Any, name: str, saved_by: Callable[..., object]) -> None:
     """Wrap a function, if this release of its library has it. `saved_by` picks what is saved from its arguments."""
-    if (original := getattr(owner, name, None)) is None:
-        return
 
-    @functools.wraps(original)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        _check(saved_by(*args, **kwargs))
-        return original(*args, **kwargs)
+    def checking(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            _check(saved_by(*args, **kwargs))
+            return original(*args, **kwargs)
 
-    setattr(owner, name, checked)
+        return checked
+
+    if hasattr(owner, name):
+        undos.append(wrap(owner, name, checking))
 
 
 def _check(saved: object, *, refused: bool = True) -> None:

@@ -20,6 +20,7 @@ from tensorsan._launch.mailbox import STOP_STATUS, Mailbox
 from tensorsan._launch.parts import Part, read_settings, write_part
 from tensorsan._log import log
 from tensorsan._origin.entries import with_entry
+from tensorsan._patching import wrap
 from tensorsan._pytorch import Tracer, failures
 from tensorsan._pytorch.saved_files import is_computing
 from tensorsan._render import plain_text
@@ -44,12 +45,9 @@ class Agent:
         os.register_at_fork(after_in_child=self._after_fork)
         call_before_exit(self._finish)
         # These two leave without running exit handlers as well.
-        os.execv = self._handing_over(os.execv)
-        os.execve = self._handing_over(os.execve)
-        for wrapper in (os.execv, os.execve):
-            # Pickle finds a function by its module and name, and `posix` still has the original.
-            wrapper.__module__ = "os"
-        ForkingPickler.dumps = self._saving_after(ForkingPickler.dumps)  # type: ignore[method-assign]
+        wrap(os, "execv", self._handing_over)
+        wrap(os, "execve", self._handing_over)
+        wrap(ForkingPickler, "dumps", self._saving_after)
 
     def _open_part(self) -> None:
         """Write a part at once, so that the process is missed if it is killed."""
@@ -146,17 +144,18 @@ class Agent:
             finally:
                 self._save(self._tracer.report())
 
+        # Pickle finds a function by its module and name, and `posix` still has the original.
+        save_and_execute.__module__ = "os"
         return save_and_execute
 
-    def _saving_after(self, dumps: Callable[..., Any]) -> Any:
+    def _saving_after(self, dumps: Callable[..., Any]) -> Callable[..., Any]:
         """A daemonic worker is terminated without notice, so it saves its part before each result that it sends."""
-        unbound = dumps.__func__  # type: ignore[attr-defined]
 
-        @functools.wraps(unbound)
+        @functools.wraps(dumps)
         def dump_and_save(*args: Any, **kwargs: Any) -> Any:
-            message = unbound(*args, **kwargs)
+            message = dumps(*args, **kwargs)
             if multiprocessing.current_process().daemon and not self._part.finished:
                 self._save(self._tracer.report())
             return message
 
-        return classmethod(dump_and_save)
+        return dump_and_save

@@ -27,3 +27,11 @@ def frame_at(code: CodeType, offset: int, framework: str) -> Frame:
     line = next((line for start, stop, line in code.co_lines() if start <= offset < stop), None) or code.co_firstlineno
     file = code.co_filename
     return Frame(file, line, code.co_name, linecache.getline(file, line).strip(), is_users(file, framework))
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """Leave the traceback as it would be without the tracer. A bare `raise` must follow, which adds no frame."""
+    traceback = error.__traceback__
+    while traceback is not None and traceback.tb_frame.f_code.co_filename.startswith(OWN_CODE):
+        traceback = traceback.tb_next
+    error.__traceback__ = traceback

@@ -5,21 +5,36 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Generator, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
 from tensorsan._imports import when_imported
-from tensorsan._pytorch.dispatch import hide_own_frames
+from tensorsan._origin.frames import hide_own_frames
+from tensorsan._patching import SharedPatches, wrap
 from tensorsan._pytorch.private import no_torch_function, uncompiled
 
 if TYPE_CHECKING:
-    from tensorsan._pytorch.tracer import Tracer
+    from tensorsan._patching import Undo
 
 Watch = Generator[Any, Any, None]
 """Runs up to its one `yield`, which may give other arguments for the call, is sent the result, and runs on."""
+
+
+class _Recorder(Protocol):
+    def give_up(self, what: str, error: Exception, /) -> None: ...
+
+    def owning_up(self, what: str, /) -> contextlib.AbstractContextManager[None]: ...
+
+
+class _Tracer(Protocol):
+    """What a wrapper needs of a tracer: to record a watcher's errors, and to hand on new findings."""
+
+    @property
+    def recorder(self) -> _Recorder: ...
+
+    def deliver(self) -> None: ...
 
 
 class Patch(NamedTuple):
@@ -27,55 +42,24 @@ class Patch(NamedTuple):
     path: str
     watcher: Callable[..., Watch]
     """Takes the tracer, the caller's frame and the call's arguments."""
-    find_tracer: Callable[[], Tracer | None]
+    find_tracer: Callable[[], _Tracer | None]
 
 
-class Patches:
-    """Counts its users, since traces nest and run side by side in threads."""
+class Patches(SharedPatches):
+    """Shared by all traces, which nest and run side by side in threads."""
 
-    def __init__(self, patches: Iterable[Patch], *installers: Callable[[], Callable[[], object]]) -> None:
-        self._patches = tuple(patches)
-        self._installers = installers
-        self._undo = contextlib.ExitStack()
-        self._users = 0
-        self._lock = threading.Lock()
+    def __init__(self, patches: Iterable[Patch], *installers: Callable[[], Undo]) -> None:
+        super().__init__(functools.partial(_install, tuple(patches), installers))
 
-    def acquire(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                for patch in self._patches:
-                    self._undo.callback(when_imported(patch.module, functools.partial(self._apply, patch)))
-                for install in self._installers:
-                    self._undo.callback(install())
 
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._undo.close()
-
-    def _apply(self, patch: Patch, module: Any) -> None:
+def _install(patches: Iterable[Patch], installers: Iterable[Callable[[], Undo]], undos: list[Undo]) -> None:
+    def apply(patch: Patch, module: Any) -> None:
         *outer, name = patch.path.split(".")
-        owner = functools.reduce(getattr, outer, module)
-        own, original = vars(owner).get(name), getattr(owner, name)
-        wrapper = _wrap(getattr(original, "fget", original), patch)
-        if isinstance(original, property):
-            wrapper = property(wrapper)
-        elif name == "__new__":
-            wrapper = staticmethod(wrapper)
-        setattr(owner, name, wrapper)
-        self._undo.callback(_restore, owner, name, wrapper, own)
+        undos.append(wrap(functools.reduce(getattr, outer, module), name, functools.partial(_wrap, patch=patch)))
 
-
-def _restore(owner: Any, name: str, wrapper: Any, own: Any) -> None:
-    # Someone who has wrapped the wrapper since keeps it; without a tracer it only passes calls on.
-    if vars(owner).get(name) is not wrapper:
-        return
-    if own is None:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, own)
+    for patch in patches:
+        undos.append(when_imported(patch.module, functools.partial(apply, patch)))
+    undos.extend(install() for install in installers)
 
 
 def _wrap(original: Callable[..., Any], patch: Patch) -> Any:
@@ -103,7 +87,7 @@ def _wrap(original: Callable[..., Any], patch: Patch) -> Any:
 
 
 @uncompiled
-def _before(patch: Patch, args: Any, kwargs: Any) -> tuple[tuple[Tracer, Watch] | None, Any]:
+def _before(patch: Patch, args: Any, kwargs: Any) -> tuple[tuple[_Tracer, Watch] | None, Any]:
     tracer = patch.find_tracer()
     if tracer is None:
         return None, args
@@ -123,7 +107,7 @@ def _before(patch: Patch, args: Any, kwargs: Any) -> tuple[tuple[Tracer, Watch] 
 
 
 @uncompiled
-def _after(patch: Patch, watch: tuple[Tracer, Watch], result: Any) -> None:
+def _after(patch: Patch, watch: tuple[_Tracer, Watch], result: Any) -> None:
     tracer, steps = watch
     with tracer.recorder.owning_up(patch.path), no_torch_function(), contextlib.suppress(StopIteration):
         steps.send(result)
@@ -131,7 +115,7 @@ def _after(patch: Patch, watch: tuple[Tracer, Watch], result: Any) -> None:
 
 
 @uncompiled
-def _abandon(watch: tuple[Tracer, Watch] | None, error: BaseException) -> None:
+def _abandon(watch: tuple[_Tracer, Watch] | None, error: BaseException) -> None:
     if watch is not None:
         watch[1].close()
     hide_own_frames(error)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorsan._log import log
+from tensorsan._patching import replace
 from tensorsan._report import NumericsError
 from tensorsan.integrations._late import LateGuard
 
@@ -25,8 +26,8 @@ def uses_deepspeed(trainer: Any) -> bool:
 def attach(trainer: Any, late: LateGuard) -> None:
     loop = trainer.fit_loop.epoch_loop
     automatic, manual = loop.automatic_optimization, loop.manual_optimization
-    automatic._make_closure = functools.partial(_make_closure, late, automatic)
-    manual.advance = functools.partial(_advance, late, manual)
+    replace(automatic, "_make_closure", functools.partial(_make_closure, late, automatic))
+    replace(manual, "advance", functools.partial(_advance, late, manual))
     trainer._tensorsan_guard = late
     _wrap(trainer, "save_checkpoint", _save_checkpoint)
     _wrap(trainer.fit_loop, "on_run_start", _on_run_start)
@@ -38,7 +39,7 @@ def _make_closure(late: LateGuard, loop: Any, arguments: Any, *args: Any, **kwar
     closure = type(loop)._make_closure(loop, arguments, *args, **kwargs)
     run = closure.closure
     # A result without a loss is how a `training_step` that returns None skips its batch.
-    closure.closure = lambda: _guarded(late, loop.trainer, run, arguments) or loop.output_result_cls(None)
+    replace(closure, "closure", lambda: _guarded(late, loop.trainer, run, arguments) or loop.output_result_cls(None))
     return closure
 
 
@@ -106,7 +107,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     own = vars(owner).get(name)
     if getattr(own, "func", None) is not wrapper:
         original = own or functools.partial(_call_method, owner, name)
-        setattr(owner, name, functools.partial(wrapper, owner, original))
+        replace(owner, name, functools.partial(wrapper, owner, original))
 
 
 def _call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:

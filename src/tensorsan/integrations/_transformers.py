@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from tensorsan._patching import replace, wrap
 from tensorsan.integrations._late import LateGuard
 
 
@@ -31,7 +32,7 @@ def attach(trainer: Any, late: LateGuard) -> None:
         # In its logs the trainer puts the mean so far in place of a NaN, unless that is turned off.
         return torch.tensor(math.nan if trainer.args.logging_nan_inf_filter else 0.0, device=trainer.args.device)
 
-    trainer.training_step = guarded
+    replace(trainer, "training_step", guarded)
     _guard_saves(trainer, late)
 
 
@@ -53,11 +54,12 @@ def _guard_saves(trainer: Any, late: LateGuard) -> None:
 
 
 def _before(owner: Any, name: str, check: Callable[[], None]) -> None:
-    original = getattr(owner, name)
+    def checking(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            check()
+            return original(*args, **kwargs)
 
-    @functools.wraps(original)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        check()
-        return original(*args, **kwargs)
+        return checked
 
-    setattr(owner, name, checked)
+    wrap(owner, name, checking)

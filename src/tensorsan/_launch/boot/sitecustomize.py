@@ -15,6 +15,7 @@ from importlib.machinery import SourceFileLoader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import FrameType
     from typing import Any
 
@@ -69,14 +70,16 @@ def _mark_if_died() -> None:
 
 def _watch_dismissals(popen_fork: Any) -> None:
     """Pools and DataLoaders end their workers with a signal. Every start method's Popen derives from this one."""
-    terminate = popen_fork.Popen.terminate
+    _wrap(popen_fork.Popen, "terminate", _marking_dismissal)
 
+
+def _marking_dismissal(terminate: Callable[[Any], None]) -> Callable[[Any], None]:
     def dismiss(self: Any) -> None:
         if any(child.pid == self.pid and child.daemon for child in sys.modules["multiprocessing"].active_children()):
             _mailbox.mark(_protocol.DISMISSED, self.pid)
         terminate(self)
 
-    popen_fork.Popen.terminate = dismiss
+    return dismiss
 
 
 def _mark_unwatched(library: str) -> None:
@@ -181,11 +184,12 @@ if _mailbox.folder:
     # SIGURG is ignored by default and all but unused, so the launcher can send it to any process.
     _signal.signal(_signal.SIGURG, _stop.on_signal)
     atexit.register(_stop.on_exit)
+    _wrap = _load("..", "..", "_patching.py").wrap
     _when_imported = _load("..", "..", "_imports.py").when_imported
     _when_imported("multiprocessing.popen_fork", _watch_dismissals)
     _when_imported("tensorsan._pytorch", _start_agent)
     _when_imported("torch", _load_tracer)
-    _load("..", "..", "_unwatched.py").watch(_mark_unwatched, _when_imported)
+    _load("..", "..", "_unwatched.py").watch(_mark_unwatched, _when_imported, _wrap)
 
 # If there is no other sitecustomize, `site` takes the ImportError to mean just that, as in a plain run.
 del sys.modules["sitecustomize"]

@@ -38,7 +38,8 @@ class Assignment(NamedTuple):
         self._set(self.new)
 
     def _set(self, value: Any) -> None:
-        if self.name in slots_of(type(self.owner)):
+        kind: type = type(self.owner)
+        if self.name in slots_of(kind):
             object.__setattr__(self.owner, self.name, value)
         else:
             vars(self.owner)[self.name] = value

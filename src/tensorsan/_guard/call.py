@@ -16,7 +16,7 @@ from tensorsan._guard import private
 from tensorsan._guard.look import Group
 from tensorsan._guard.watched import Watched
 from tensorsan._pytorch.dtypes import FORMATS, NUMPY_CODES, from_numpy
-from tensorsan._pytorch.nests import leaves, results_in
+from tensorsan._pytorch.leaves import leaves, results_in
 from tensorsan._pytorch.private import uncompiled
 
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tensorsan._guard.references import contents_of, own_function, reachable
-from tensorsan._pytorch.nests import Leaves
+from tensorsan._views.pytrees import Leaves
 
 _Undo = Callable[[], object]
 

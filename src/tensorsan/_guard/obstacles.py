@@ -17,7 +17,8 @@ from torch.nn import Module
 
 from tensorsan._guard import private
 from tensorsan._guard.references import reachable
-from tensorsan._pytorch.nests import Leaves, leaves
+from tensorsan._pytorch.leaves import leaves
+from tensorsan._views.pytrees import Leaves, attributes
 
 _MOST_LAYERS = 256
 OTHER_DATA = "it gave the model other data when it was run again, so it draws on something that the guard cannot rewind"
@@ -39,7 +40,7 @@ def marks_of(batch: Leaves) -> list[tuple[str, object]]:
     return [
         (path, (id(leaf), private.version(leaf)) if isinstance(leaf, Tensor) else _marks_of_layers(leaf))
         for path, leaf in batch
-        if isinstance(leaf, Tensor) or (path != "self" and hasattr(leaf, "__dict__"))
+        if isinstance(leaf, Tensor) or (path != "self" and attributes(leaf))
     ]
 
 
@@ -47,8 +48,8 @@ def _marks_of_layers(holder: object) -> tuple[object, ...]:
     """A cache of keys and values keeps its tensors in a list of layers. A replay would add its tokens again."""
     if isinstance(holder, Module):
         return ()
-    lists = (field[:_MOST_LAYERS] for field in vars(holder).values() if isinstance(field, list))
-    parts = (part for layers in lists for layer in layers for part in getattr(layer, "__dict__", {}).values())
+    lists = (field[:_MOST_LAYERS] for field in attributes(holder).values() if isinstance(field, list))
+    parts = (part for layers in lists for layer in layers for part in attributes(layer).values())
     return tuple((part.numel(), private.version(part)) for part in parts if isinstance(part, Tensor))
 
 

@@ -19,8 +19,8 @@ from tensorsan._guard import private
 from tensorsan._guard.look import Bad, Group, Look
 from tensorsan._guard.probe import Probe, is_plain
 from tensorsan._pytorch.dtypes import FORMATS
+from tensorsan._pytorch.leaves import leaves
 from tensorsan._pytorch.names import dotted, weight_names
-from tensorsan._pytorch.nests import leaves
 from tensorsan._views.torch_memory import is_freed
 
 # Walking a model costs as much as several looks, so modules that are added later are met with this delay.

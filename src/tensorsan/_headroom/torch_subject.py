@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from tensorsan._headroom.torch_mixed import INPUTS, Mixed
 from tensorsan._headroom.torch_surveyor import NoMargin, Surveyor
 from tensorsan._origin.advice import CAUSES
 from tensorsan._report import Finding, Note, Origin, Report, Symptom
-from tensorsan._views.containers import is_inert, steps_into
+from tensorsan._views.containers import is_inert
+from tensorsan._views.pytrees import TreeWalker
 from tensorsan.formats import Format
 
 _NUMBERS = np.ndarray | np.generic | int | float | complex
@@ -48,7 +49,7 @@ class TorchSubject:
     def measure(self, batch: int) -> Outputs:
         with Surveyor(self.survey, self._mixed) as surveyor:
             result = self._mixed(self.batches[batch])
-        for leaf in _leaves(result):
+        for _, leaf in TreeWalker().visit(result):
             if isinstance(leaf, Tensor):
                 self.survey.returned(surveyor.mark_of(leaf))
             elif not (isinstance(leaf, _NUMBERS) or is_inert(leaf)):
@@ -139,15 +140,8 @@ def _is_narrow(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype is not torch.float32
 
 
-def _leaves(item: Any) -> Iterator[Any]:
-    if (steps := steps_into(item)) is None:
-        yield item
-    for _, each in steps or ():
-        yield from _leaves(each)
-
-
 def _arrays(result: Any) -> Outputs:
-    return [_array(leaf) for leaf in _leaves(result) if isinstance(leaf, Tensor | _NUMBERS)]
+    return [_array(leaf) for _, leaf in TreeWalker().visit(result) if isinstance(leaf, Tensor | _NUMBERS)]
 
 
 def _array(leaf: Any) -> np.ndarray[Any, Any]:

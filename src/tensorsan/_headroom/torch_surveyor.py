@@ -13,8 +13,8 @@ from tensorsan._headroom.subject import Keep
 from tensorsan._headroom.survey import Mark, Operand, Survey
 from tensorsan._headroom.torch_mixed import Mixed
 from tensorsan._origin.ops import Role, rule_for
-from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.private import Mode
+from tensorsan._views.pytrees import flatten
 
 
 class Large(NamedTuple):

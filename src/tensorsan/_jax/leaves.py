@@ -9,56 +9,36 @@ from typing import Any
 
 import jax
 
-from tensorsan._census import has_kernel
 from tensorsan._jax.arrays import HOST_TYPES, dtype_of, format_of
-from tensorsan._views.containers import Walk, is_inert
+from tensorsan._views.containers import children_of_any, is_inert
+from tensorsan._views.pytrees import Children, TreeWalker, attributes
+from tensorsan._views.pytrees import slots_of as slots_of
 
 Leaf = tuple[str, Any]
 
 _DEEPEST = 32
 
+stored_in = attributes
 
-class _Leaves(Walk):
-    """It also enters the attributes of objects that are no pytrees."""
 
-    def __init__(self) -> None:
-        super().__init__(has_kernel)
-        self.found: list[Leaf] = []
-        self._seen: dict[int, object] = {}
+class _Leaves(TreeWalker):
+    """It also opens objects that are no pytrees. Any other object may be reached through them, so they are limited."""
 
-    def visit(self, x: Any, path: str, depth: int = 0) -> None:
-        """`depth` counts only such objects, through which any other may be reached."""
+    def expand(self, x: Any, path: str) -> Children:
         if isinstance(x, (jax.Array, jax.Ref, *HOST_TYPES)):
-            self.found.append((path, x))
-        elif depth < _DEEPEST and id(x) not in self._seen and not is_inert(x):
-            self._seen[id(x)] = x
-            if (children := self.children(x)) is None:
-                children, depth = ((f".{name}", value) for name, value in _attributes_of(x).items()), depth + 1
-            for step, child in children:
-                self.visit(child, path + step, depth)
-
-
-def _attributes_of(x: object) -> dict[str, Any]:
-    """Those of a jitted function or a Python module are none of the program's data."""
-    if inspect.isroutine(x) or inspect.ismodule(x):
-        return {}
-    return stored_in(x)
-
-
-def stored_in(x: object) -> dict[str, Any]:
-    return {**getattr(x, "__dict__", {}), **{name: getattr(x, name, None) for name in slots_of(type(x))}}
-
-
-def slots_of(kind: type) -> list[str]:
-    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
-    return [member.__name__ for member in members if inspect.ismemberdescriptor(member)]
+            self.leaves.append((path, x))
+        elif self.object_depth < _DEEPEST and not is_inert(x) and self.is_new(x):
+            if (found := children_of_any(x)) is not None:
+                return found
+            # The attributes of a jitted function or a Python module are none of the program's data.
+            if not (inspect.isroutine(x) or inspect.ismodule(x)):
+                return attributes(x)
+        return None
 
 
 def leaves_in(tree: Any, name: str) -> list[Leaf]:
     """The arrays and numbers in any container."""
-    walk = _Leaves()
-    walk.visit(tree, name)
-    return walk.found
+    return _Leaves().visit(tree, name)
 
 
 def floats_in(tree: Any, name: str) -> list[Leaf]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
 import enum
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping, Set, ValuesView
-from types import GeneratorType, SimpleNamespace
+from collections.abc import Mapping, Set
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -18,39 +17,47 @@ from tensorsan._views import bitsandbytes
 from tensorsan._views.adapters import adapter_for, not_an_array
 from tensorsan._views.numpy_arrays import adapt_other, holds_no_numbers, is_number
 from tensorsan._views.piece import Array, HasKernel, NoDataError
+from tensorsan._views.pytrees import Children, Leaves, TreeWalker, children
 
 Leaf = tuple[str, Any, Array]
 """A path, the object there, and what a census of it runs over."""
 
-_MAX_DEPTH = 100
 # Values that sit beside arrays in a state dict or a batch, and cannot hide one.
 _INERT = (str, bytes, type(None), enum.Enum, os.PathLike, np.dtype, range, slice, type)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta)
 
 
-class Walk:
-    """Collects leaves. A container's unknown objects are refused, or they would pass for checked."""
+class Walk(TreeWalker):
+    """Collects arrays and numbers. A container's unknown objects are refused, or they would pass for checked."""
+
+    leaves: list[Leaf]
+    max_depth = 100
 
     def __init__(self, has_kernel: HasKernel) -> None:
-        self.leaves: list[Leaf] = []
+        super().__init__()
         self._has_kernel = has_kernel
-        self._open: dict[int, str] = {}
 
-    def visit(self, x: Any, path: str) -> None:
+    def expand(self, x: Any, path: str) -> Children:
         adapter = adapter_for(x)
         if adapter is not None:
-            if self._open and holds_no_numbers(x):
-                return
+            if self.ancestors and holds_no_numbers(x):
+                return None
             try:
                 self.leaves.append((path, x, adapter(x, self._has_kernel)))
             except (TypeError, ValueError) as error:
                 self.refuse(x, path, error)
         elif is_number(x) or (isinstance(x, list | tuple) and x and all(map(is_number, x))):
             self.visit_numbers(x, path)
-        elif (children := self.children(x)) is not None:
-            self._enter(x, path, children)
-        elif not (self._open and is_inert(x)):
+        elif (found := self.children(x)) is not None:
+            return found
+        elif not (self.ancestors and is_inert(x)):
             self.visit_unknown(x, path)
+        return None
+
+    def stop_at(self, x: Any, path: str) -> None:
+        if id(x) in self.ancestors:
+            raise ValueError(f"cannot check a cyclic container: {path} is {path[: self.ancestors[id(x)]]} itself")
+        raise ValueError(f"cannot check containers nested more than {self.max_depth} deep, as at {path[:60]}...")
 
     def visit_numbers(self, x: Any, path: str) -> None:
         try:
@@ -65,31 +72,8 @@ class Walk:
         kind = next(kind for kind in (NoDataError, ValueError, TypeError) if isinstance(error, kind))
         raise kind(f"cannot check {path}: {error}") from None
 
-    def children(self, x: Any) -> Iterable[tuple[str, Any]] | None:
-        """Return the steps into a container, or None for anything else."""
-        if is_module(x):
-            return steps_into_module(x)
-        if isinstance(x, Mapping) and (steps := bitsandbytes.steps_into_state_dict(x)) is not None:
-            return steps
-        if (steps := steps_into(x)) is not None:
-            return steps
-        if bitsandbytes.is_quant_state(x):
-            return bitsandbytes.steps_into_state(x)
-        if x is not None and (tree_util := sys.modules.get("jax.tree_util")):
-            leaves, _ = tree_util.tree_flatten_with_path(x)
-            if len(leaves) != 1 or leaves[0][1] is not x:
-                return ((tree_util.keystr(keys), value) for keys, value in leaves)
-        return None
-
-    def _enter(self, x: object, path: str, children: Iterable[tuple[str, Any]]) -> None:
-        if id(x) in self._open:
-            raise ValueError(f"cannot check a cyclic container: {path} is {self._open[id(x)]} itself")
-        if len(self._open) >= _MAX_DEPTH:
-            raise ValueError(f"cannot check containers nested more than {_MAX_DEPTH} deep, as at {path[:60]}...")
-        self._open[id(x)] = path
-        for step, child in children:
-            self.visit(child, path + step)
-        del self._open[id(x)]
+    def children(self, x: Any) -> Children:
+        return children_of_any(x)
 
 
 class Arguments(Walk):
@@ -101,13 +85,12 @@ class Arguments(Walk):
     def visit_unknown(self, x: object, path: str) -> None:
         pass
 
-    def children(self, x: Any) -> Iterable[tuple[str, Any]] | None:
-        return None if is_module(x) or id(x) in self._open else super().children(x)
+    def children(self, x: Any) -> Children:
+        return None if is_module(x) or id(x) in self.ancestors else children_of_any(x)
 
-    def visit(self, x: Any, path: str) -> None:
+    def expand(self, x: Any, path: str) -> Children:
         # An array of labels is no more a fault than a string is.
-        if not holds_no_numbers(x):
-            super().visit(x, path)
+        return None if holds_no_numbers(x) else super().expand(x, path)
 
 
 class Results(Arguments):
@@ -120,24 +103,28 @@ WALKS: dict[str, type[Walk]] = {"": Walk, "input": Arguments, "output": Results}
 """By the role of the values in a function's call; those that a caller names outright have none."""
 
 
-def steps_into(x: Any) -> list[tuple[str, Any]] | None:
-    """Return what a plain container holds, each with its piece of the path. Dynamo traces this too."""
-    if isinstance(x, Mapping):
-        return [(f"[{key!r}]", value) for key, value in x.items()]
-    if isinstance(x, tuple) and hasattr(x, "_fields"):
-        # Dynamo 2.8 finds the fields only on the class.
-        return [(f".{name}", value) for name, value in zip(type(x)._fields, x, strict=True)]
-    if isinstance(x, (list, tuple, deque, Set, ValuesView)):
-        return [(f"[{index}]", value) for index, value in enumerate(x)]
-    # `is_dataclass` asks the class, which Dynamo 2.11 cannot do for None or a dtype.
-    if hasattr(x, "__dataclass_fields__") and not isinstance(x, type):
-        return [(f".{field.name}", getattr(x, field.name, None)) for field in dataclasses.fields(x)]
-    if isinstance(x, SimpleNamespace):
-        return [(f".{name}", value) for name, value in x.__dict__.items()]
+def children_of_any(x: Any) -> Children:
+    """Return the children of a plain container, a PyTorch module, bitsandbytes' state or a JAX pytree."""
+    if is_module(x):
+        return steps_into_module(x)
+    if isinstance(x, Mapping) and (steps := bitsandbytes.steps_into_state_dict(x)) is not None:
+        return steps
+    if (steps := children(x)) is not None:
+        return steps
+    if bitsandbytes.is_quant_state(x):
+        return bitsandbytes.steps_into_state(x)
+    if x is not None and (tree_util := sys.modules.get("jax.tree_util")):
+        leaves, _ = tree_util.tree_flatten_with_path(x)
+        if len(leaves) != 1 or leaves[0][1] is not x:
+            return ((tree_util.keystr(keys), value) for keys, value in leaves)
     return None
 
 
-def steps_into_module(module: Any) -> list[tuple[str, Any]]:
+def steps_into(x: Any) -> Leaves | None:
+    return children(x, in_dynamo=True)
+
+
+def steps_into_module(module: Any) -> Leaves:
     named = dict([*module.named_parameters(), *module.named_buffers()])
     for prefix, inner in module.named_modules():
         named.update(_packed_weights(inner, f"{prefix}." if prefix else ""))

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar, overload
 
 from tensorsan._census import has_kernel
-from tensorsan._checks.check import beside_tracers, run
+from tensorsan._checks.check import beside_tracers
+from tensorsan._checks.counting import run
 from tensorsan._checks.mode import Setting, bits_of, is_off
 from tensorsan._checks.verdict import Call
 from tensorsan._views import NoDataError

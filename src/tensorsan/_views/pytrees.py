@@ -131,7 +131,7 @@ def _dotted(named: dict[str, Any]) -> Leaves:
 
 
 def _stored(x: object, name: str) -> Any:
-    kind: type[Any] = type(x)
+    kind: Any = type(x)
     if not _has_getattr(kind):
         return getattr(x, name, None)
     try:

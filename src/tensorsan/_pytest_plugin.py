@@ -51,7 +51,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         return (yield)
     from tensorsan._api.trace import NOTHING_TRACED, trace
     from tensorsan._origin import patterns
-    from tensorsan._origin.ledger import NO_SYMPTOM
+    from tensorsan._origin.ledger import CAME_IN, NO_SYMPTOM
     from tensorsan._render import phrases, plain_text
 
     options["ignore"] = patterns.checked(options.get("ignore", ()), _project(item.config))
@@ -72,7 +72,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         item.warn(pytest.PytestWarning(f"tensorsan: {phrases.join(note.what, phrases.place(note.file, note.line))}"))
     # The test's own variables are gone by now, so a value that nothing used is not known to be dead or alive.
     for birth in report.ignored:
-        if birth.reason.endswith(NO_SYMPTOM):
+        if birth.reason.endswith(NO_SYMPTOM) and not birth.reason.startswith(CAME_IN):
             where = phrases.join(birth.op, phrases.place(birth.file, birth.line))
             item.warn(pytest.PytestWarning(f"tensorsan: a NaN or Inf from {where}: {birth.reason}"))
     for part in report.unchecked:

@@ -122,10 +122,14 @@ def _hook_jax(_: Any, wrap: Wrap, notice: Notice) -> list[Undo]:
     """A compiled function's first call goes through Python. Later ones stay in C++, which calls a hook after each."""
     hook = sys.modules["jax._src.api"]._post_hook_state
     first_call = sys.modules["jax._src.interpreters.pxla"].ExecuteReplicated
-    return [
+    undos = [
         _call_first(wrap, first_call, "__call__", notice),
         _call_first_in_setting(hook.get_global, hook.set_global, notice),
     ]
+    # A `debug_nans` block, as in `jnp.var`, leaves this thread with a hook of None that hides the process's.
+    if hook.get_local() is None:
+        undos.append(_call_first_in_setting(hook.get_local, hook.set_local, notice))
+    return undos
 
 
 def _hook_cupy(cupy: Any, wrap: Wrap, notice: Notice) -> list[Undo]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from samples import FINDING, REPORT
 from tensorsan._launch.merge import Evidence, merge
-from tensorsan._launch.parts import Part
+from tensorsan._launch.process_report import Part
 from tensorsan._report import Report
 
 

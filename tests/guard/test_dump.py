@@ -57,6 +57,12 @@ def test_operand_is_saved_before_the_op_overwrites_it(tmp_path, capsys):
     assert "output 0: 1 of 2 values" in reproduce(tmp_path / "step-000000", capsys)
 
 
+def test_op_is_saved_when_its_output_also_holds_a_mask(tmp_path):
+    step = ts.guard(dump=tmp_path)(lambda x: x.masked_fill(x == 0, -torch.inf) * 1e30)
+    failure(step, torch.tensor([0.0, 1e30, 1.0]))
+    assert torch.load(tmp_path / "step-000000" / "operands.pt")["op"] == "aten.mul.Tensor"
+
+
 def test_names_stay_text_in_the_script(tmp_path, capsys):
     name = "'''\"\"\"\nraise SystemExit\n{x}\x1b[2Jé"
     failure(ts.guard(dump=tmp_path)(lambda batch: {name: batch[name] * 2}), {name: torch.tensor([torch.nan, 1])})

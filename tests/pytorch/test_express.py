@@ -28,8 +28,8 @@ def program():
 
 
 def described(value):
-    strands = [(strand.birth.act.op, strand.kinds, strand.armed) for strand in value.strands]
-    return value.format, tuple(value.shape), value.basis, value.counts[:3], strands
+    taints = [(taint.birth.act.op, taint.kinds, taint.reportable) for taint in value.taints]
+    return value.format, tuple(value.shape), value.basis, value.counts[:3], taints
 
 
 def tape_of(monkeypatch):

@@ -19,8 +19,8 @@ from tensorsan._origin.ops import Role
 from tensorsan._origin.options import TraceOptions
 from tensorsan._pytorch import Tracer
 from tensorsan._pytorch.dtypes import FORMATS, keeps_values
-from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.plans import Way, plan_for, values_of
+from tensorsan._views.pytrees import flatten
 
 SAMPLES = None if os.environ.get("TENSORSAN_TEST_ALL_SAMPLES") else 5
 SHARDS = 8

@@ -135,7 +135,7 @@ def test_what_a_captured_graph_writes_is_counted_after_a_replay(given):
         capture = Capture(recorder)
         capture.note([x] if given else [], results)
         write_nan(results[1])
-        capture.replayed(*recorder.whereabouts.of(sys._getframe()))  # origin
+        capture.replayed(*recorder.op_context.of(sys._getframe()))  # origin
         (results[1] + 1).tolist()
     assert trace.report.findings[0].origin.op == "CUDA graph"
 

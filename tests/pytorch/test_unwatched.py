@@ -32,6 +32,9 @@ def test_jax_is_listed_whenever_it_computes():
     # The first call compiles, and later ones do not leave C++.
     for _ in range(3):
         assert unchecked_in(lambda: double(x)) == ["what JAX computed"]
+    with jax.debug_nans(False):
+        pass
+    assert unchecked_in(lambda: double(x)) == ["what JAX computed"]
     assert unchecked_in(lambda: ts.check(x)) == unchecked_in(lambda: ts.locate(double, (x,))) == []
 
 

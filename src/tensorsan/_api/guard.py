@@ -141,8 +141,7 @@ def _libraries_used() -> Iterator[list[str]]:
     used: list[str] = []
     end = _unwatched.watch(used.append, when_imported)
     try:
-        with _jax().global_call_hook() if "jax" in sys.modules else contextlib.nullcontext():
-            yield used
+        yield used
     finally:
         end()
 

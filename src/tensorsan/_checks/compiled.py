@@ -19,9 +19,9 @@ from tensorsan._census import has_kernel
 from tensorsan._checks.counting import run
 from tensorsan._checks.mode import ENVIRONMENT, KEY, Setting, parse
 from tensorsan._checks.verdict import Call
-from tensorsan._views import View
+from tensorsan._views import View, pytrees
 from tensorsan._views.adapters import PROTOCOLS
-from tensorsan._views.containers import WALKS, is_inert, leaves_of, steps_into, steps_into_module
+from tensorsan._views.containers import WALKS, is_inert, leaves_of, steps_into_module
 from tensorsan._views.torch_effects import keep_in_any_order, keep_in_order
 from tensorsan._views.torch_private import in_compiled_control_flow, traced_local_may_be
 
@@ -127,7 +127,7 @@ def _arrays(x: Any, path: str, role: str, nested: bool) -> list[tuple[str, Any]]
         return []
     if isinstance(x, functools.partial):
         return [(path, x)] if not role or _may_be_jaxs_partial(x) else []
-    children = steps_into_module(x) if isinstance(x, torch.nn.Module) else steps_into(x)
+    children = steps_into_module(x) if isinstance(x, torch.nn.Module) else pytrees.children(x, in_dynamo=True)
     if children is not None:
         return [found for step, child in children for found in _arrays(child, path + step, role, nested=True)]
     if nested and is_inert(x):

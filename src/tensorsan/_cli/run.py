@@ -11,7 +11,7 @@ from tensorsan._cli.options import Shape, Verbose, refuse_shape_with_inputs, rep
 from tensorsan._cli.report_files import HtmlPath, JsonPath
 from tensorsan._cli.reporter import Reporter
 from tensorsan._launch.command import LaunchError, resolve_command
-from tensorsan._launch.parts import Settings
+from tensorsan._launch.process_report import Settings
 from tensorsan._launch.supervisor import supervise
 from tensorsan._origin import patterns
 from tensorsan._origin.options import TraceOptions

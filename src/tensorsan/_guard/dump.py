@@ -15,10 +15,10 @@ from tensorsan._origin import dumps
 from tensorsan._origin.arguments import without_secrets
 from tensorsan._pytorch import private
 from tensorsan._pytorch.dtypes import FORMATS, NUMPY_CODES, from_numpy
-from tensorsan._pytorch.nests import flatten, mapped
 from tensorsan._render import headline, printable
 from tensorsan._report import Finding, Values
 from tensorsan._report.redaction import Redactor
+from tensorsan._views.pytrees import flatten, tree_map
 
 _COLLECTIVES = "c10d", "c10d_functional"
 _PLAIN = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout}
@@ -54,22 +54,28 @@ class Witness(private.Mode):
         self.op: str | None = None
         self.operands: dict[str, Any] = {}
         self._values = values
+        self._is_exact = False
+        """A finding counts only what was born, so an output with more bad values serves until one has just those."""
 
     @private.uncompiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(kind is not Tensor for kind in types):
             return NotImplemented
-        if self.op or not self._values or private.is_higher_order(func) or func.namespace.endswith(_COLLECTIVES):
+        if self._is_exact or not self._values or private.is_higher_order(func) or func.namespace.endswith(_COLLECTIVES):
             return func(*args, **kwargs)
         writes = private.schema_of(func).is_mutable
-        before = mapped(self._copy_if_like_output, (args, kwargs)) if writes else (args, kwargs)
+        before = tree_map(self._copy_if_like_output, (args, kwargs)) if writes else (args, kwargs)
         on_lists = writes and args and isinstance(args[0], list)
         result = (private.call_with_versions if on_lists else private.call_with_lazy_values)(func, args, kwargs)
         outputs = flatten((result, args[0]) if writes and args else result)
-        if any(map(self._is_output, outputs)) and not any(map(self._is_output, flatten(before))):
+        exact = any(map(self._is_output, outputs)) and not any(map(self._is_output, flatten(before)))
+        if exact or (
+            not self.op and any(map(self._holds_more, outputs)) and not any(map(self._holds_more, flatten(before)))
+        ):
+            self._is_exact = exact
             self.op = str(func)
-            saved_args, saved_kwargs = mapped(_storable, before)
+            saved_args, saved_kwargs = tree_map(_storable, before)
             saved_kwargs.pop("memory_format", None)
             self.operands = {"op": self.op, "args": list(saved_args), "kwargs": saved_kwargs}
         return result
@@ -81,6 +87,13 @@ class Witness(private.Mode):
 
     def _copy_if_like_output(self, item: Any) -> Any:
         return item.clone() if self._is_like_output(item) else item
+
+    def _holds_more(self, item: Any) -> bool:
+        if not (self._values and self._values.first_bad is not None and self._is_like_output(item)):
+            return False
+        found, wanted = census(item), self._values
+        enough = found.nan >= wanted.nan and found.posinf >= wanted.posinf and found.neginf >= wanted.neginf
+        return enough and not census(item[wanted.first_bad]).finite
 
     def _is_output(self, item: object) -> bool:
         if not (self._values and self._is_like_output(item)):
@@ -96,11 +109,13 @@ def fill(folder: Path, step: Step, finding: Finding, witness: Witness | None) ->
     random = step.random
     states = {"python": random.python, "numpy": random.numpy, "cpu": random.cpu, "cuda": random.gpus}
     _save(batch, folder / "batch.pt")
-    _save(mapped(_listed, states), folder / "random.pt")
+    _save(tree_map(_listed, states), folder / "random.pt")
     file, run = "batch.pt", _SHOW_BATCH
     if witness and witness.op and all(name.isidentifier() for name in witness.op.split(".")):
         file, run = "operands.pt", _RUN_OP.format(op=witness.op)
-        _save(mapped(lambda item: redactor.name(item) if type(item) is str else item, witness.operands), folder / file)
+        _save(
+            tree_map(lambda item: redactor.name(item) if type(item) is str else item, witness.operands), folder / file
+        )
     script = _SCRIPT.format(headline=printable(headline(redactor.tree(finding))), file=file, run=run)
     dumps.write_text(folder / "reproduce.py", script)
     return secrets

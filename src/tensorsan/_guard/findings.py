@@ -17,13 +17,13 @@ from tensorsan._guard.private import local_part
 from tensorsan._origin import advice
 from tensorsan._origin.growth import Growth
 from tensorsan._origin.tape import Place
-from tensorsan._pytorch.arrivals import own_rank
+from tensorsan._pytorch.call_sites import TORCH_CODE
 from tensorsan._pytorch.dtypes import FORMATS
+from tensorsan._pytorch.external_inputs import own_rank
 from tensorsan._pytorch.inspector import damage_of_tensor
-from tensorsan._pytorch.nests import Leaves
-from tensorsan._pytorch.places import TORCH_CODE
 from tensorsan._pytorch.storages import FIRST_USE
 from tensorsan._report import Finding, Origin, StoredTensor, Symptom, Values
+from tensorsan._views.pytrees import Leaves
 
 _MOST_NAMED = 4
 _WHERE = {

@@ -29,7 +29,7 @@ from tensorsan._guard.step import Step
 from tensorsan._guard.watched import Watched
 from tensorsan._guard.window import Window
 from tensorsan._origin.skips import Skips
-from tensorsan._pytorch.places import Places
+from tensorsan._pytorch.call_sites import Places
 from tensorsan._pytorch.private import uncompiled
 from tensorsan._render import plain_text
 from tensorsan._report import NumericsError

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tensorsan._guard import private
 from tensorsan._guard.call import Call, Held, Listener, current_call
 from tensorsan._patching import SharedPatches, wrap
-from tensorsan._pytorch.nests import leaves
+from tensorsan._pytorch.leaves import leaves
 from tensorsan._pytorch.private import BACKWARD, dense_parts, running_node, uncompiled
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from tensorsan._guard.watched import Watched
 from tensorsan._guard.window import Window
 from tensorsan._log import log
 from tensorsan._origin.peaks import KINDS, Peaks
-from tensorsan._pytorch.arrivals import own_rank
+from tensorsan._pytorch.external_inputs import own_rank
 
 if TYPE_CHECKING:
     from tensorsan._guard.findings import Update

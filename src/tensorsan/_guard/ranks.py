@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from tensorsan._errors import TensorsanError
 from tensorsan._guard.look import Look
-from tensorsan._pytorch.arrivals import own_rank
+from tensorsan._pytorch.external_inputs import own_rank
 
 _T = TypeVar("_T")
 

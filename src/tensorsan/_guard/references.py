@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from tensorsan._origin.frames import is_users
-from tensorsan._pytorch.places import TORCH_CODE
+from tensorsan._pytorch.call_sites import TORCH_CODE
 from tensorsan._views.pytrees import Leaves
 
 _OPAQUE = ModuleType, type, Tensor, str, int, float

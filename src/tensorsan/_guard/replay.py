@@ -17,9 +17,9 @@ from tensorsan._origin.collectives import is_from_another_rank
 from tensorsan._origin.options import TraceOptions
 from tensorsan._origin.peaks import Peaks
 from tensorsan._pytorch import Tracer
-from tensorsan._pytorch.nests import Leaves
 from tensorsan._pytorch.private import COMPILER
 from tensorsan._report import Finding, Report
+from tensorsan._views.pytrees import Leaves
 
 # Of several ranks' births, the one in the earliest phase may have led to the others.
 _PHASES = "optimizer", "backward", "forward", "input"

@@ -19,7 +19,7 @@ from tensorsan._guard.probe import Probe, is_plain
 from tensorsan._imports import when_imported
 from tensorsan._log import log
 from tensorsan._patching import SharedPatches, replace, wrap
-from tensorsan._pytorch.nests import results_in
+from tensorsan._pytorch.leaves import results_in
 from tensorsan._pytorch.private import uncompiled
 
 if TYPE_CHECKING:

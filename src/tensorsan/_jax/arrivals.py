@@ -15,8 +15,8 @@ from tensorsan._jax.leaves import floats_in
 from tensorsan._jax.places import Site
 from tensorsan._origin.judge import Judge
 from tensorsan._origin.ops import RECOUNT, Role, Rule
-from tensorsan._origin.strands import Birth
-from tensorsan._origin.tape import MASKS, NUMBERS, Event, Value, When, Writer
+from tensorsan._origin.taints import Birth
+from tensorsan._origin.tape import MASKS, NUMBERS, Event, ExternalWrite, Value, When
 
 _MOST_ALIKE = 3
 _FLAX_WEIGHTS = "['params']"
@@ -42,7 +42,7 @@ class Arrivals:
         self.names: dict[Birth, str] = {}
         self.handed_out: dict[Likeness, Value] = {}
         """Bad arrays that the program's Python code got, and may give back as NumPy's."""
-        self.unseen: Writer | None = None
+        self.unseen: ExternalWrite | None = None
         """Code that ran out of sight, and may have made any array that is new to the tape."""
 
     def expect(self, arguments: Mapping[str, Any], model: object, closure: Mapping[str, Any]) -> None:
@@ -61,7 +61,7 @@ class Arrivals:
             for given in self.numbers
         )
 
-    def array(self, held: Held, site: Site, writer: Writer | None = None) -> Value:
+    def array(self, held: Held, site: Site, writer: ExternalWrite | None = None) -> Value:
         """The value of an array that no recorded op made. `site` is where it is first used."""
         value = value_of(held.array, basis_of(held.array))
         if not value.finite:
@@ -69,11 +69,11 @@ class Arrivals:
             alike = ([each for each in alike if each.array is held.array] or alike)[:_MOST_ALIKE]
             name = " or ".join(each.path for each in alike) or None
             if name is None and (earlier := self.handed_out.get(likeness(value))):
-                value.strands = earlier.strands
+                value.taints = earlier.taints
             else:
                 self._enter(value, name, site.twin(), None if name else writer or self.unseen)
                 if alike and all(each.is_weight for each in alike):
-                    self.weights.update(strand.birth for strand in value.strands)
+                    self.weights.update(taint.birth for taint in value.taints)
         held.record.value = value
         return value
 
@@ -93,7 +93,7 @@ class Arrivals:
         """The value of a constant that was finite as the program wrote it."""
         value, when = value_of(array, NUMBERS), self._when._replace(phase=site.phase)
         event = Event("a constant", RECOUNT, site, when, (), [value])
-        event.writer = Writer("a constant", site, when, "cast_overflow")
+        event.writer = ExternalWrite("a constant", site, when, "cast_overflow")
         self._judge.event(event)
         return value
 
@@ -112,11 +112,11 @@ class Arrivals:
                         self._note(path, leaf, callable(variable))
         return self._arguments.get(likeness(value), [])
 
-    def _enter(self, value: Value, name: str | None, site: Site, writer: Writer | None) -> None:
+    def _enter(self, value: Value, name: str | None, site: Site, writer: ExternalWrite | None) -> None:
         event = Event("an input", RECOUNT, site, self._when, (), [value])
-        event.writer = writer or Writer(
+        event.writer = writer or ExternalWrite(
             "an argument" if name else "an array from outside", site, self._when, "bad_input"
         )
         self._judge.event(event)
         if name:
-            self.names.update({strand.birth: name for strand in value.strands})
+            self.names.update({taint.birth: name for taint in value.taints})

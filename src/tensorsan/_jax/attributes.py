@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from tensorsan._jax.leaves import is_array_type, slots_of, stored_in
+from tensorsan._jax.leaves import is_array_type
+from tensorsan._views.pytrees import attributes, slots_of
 
 # An attribute is searched twice at every step, and may be a data set or a vocabulary.
 _MOST_ITEMS = 10_000
@@ -51,7 +52,7 @@ class Attributes:
     def __init__(self, leaves: Iterable[Any]) -> None:
         owners = (leaf for leaf in leaves if not is_array_type(type(leaf)) and _has_attributes(leaf))
         self._before = [
-            (owner, {name: (value, searched(value)) for name, value in stored_in(owner).items()}) for owner in owners
+            (owner, {name: (value, searched(value)) for name, value in attributes(owner).items()}) for owner in owners
         ]
 
     def leaves(self) -> list[Any]:
@@ -61,7 +62,7 @@ class Attributes:
         """A container that has only grown, such as a list of the losses so far, is no state of the step."""
         found = []
         for owner, before in self._before:
-            for name, value in stored_in(owner).items():
+            for name, value in attributes(owner).items():
                 (earlier, old), new = before.get(name) or (None, flattened(None)), searched(value)
                 only_grew = value is earlier and {*map(id, old.leaves)} <= {*map(id, new.leaves)}
                 if not only_grew and (arrays := new_arrays(old.leaves, [*new.leaves, *_beyond_the_limit(old, new)])):

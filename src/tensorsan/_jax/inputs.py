@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensorsan._jax.arrays import Held, value_of
 from tensorsan._jax.places import Site
 from tensorsan._origin.ops import Role, Rule
-from tensorsan._origin.strands import Strand
+from tensorsan._origin.taints import Taint
 from tensorsan._origin.tape import NAN, NEGINF, POSINF, Value
 
 
@@ -40,7 +40,7 @@ class Inputs:
             elif _leaves_trace(primitive, rule, held, kinds):
                 restated = _restated(_written_kind(held), list(arrays.values()), site) if rule.name == "where" else ()
                 value = value_of(held.array) if restated else self._value(held, site, rule)
-                value.strands = restated or value.strands
+                value.taints = restated or value.taints
                 inputs.append(Input(value, at))
         return self._with_argument(primitive, inputs, kinds, site)
 
@@ -75,9 +75,9 @@ def _leaves_trace(primitive: str, rule: Rule, constant: Held, kinds: int) -> boo
     return bool(kinds & _written_kind(constant) if rule.role is Role.MOVE else kinds)
 
 
-def _restated(kind: int, others: Sequence[Value], site: Site) -> tuple[Strand, ...]:
-    """The strands of a value that was found and then written anew, as a median does with NaN and slogdet with -Inf."""
-    found = [flag.strand for value in others for flag in value.flags if flag.alarm]
+def _restated(kind: int, others: Sequence[Value], site: Site) -> tuple[Taint, ...]:
+    """The taints of a value that was found and then written anew, as a median does with NaN and slogdet with -Inf."""
+    found = [flag.taint for value in others for flag in value.flags if flag.alarm]
     if site.composite == "slogdet":
-        found += [strand for value in others for strand in value.strands]
-    return tuple(strand for strand in found if strand.kinds & kind)
+        found += [taint for value in others for taint in value.taints]
+    return tuple(taint for taint in found if taint.kinds & kind)

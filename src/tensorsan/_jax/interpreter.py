@@ -106,7 +106,7 @@ class Interpreter:
             # Following the elements of the whole stack in each iteration would take quadratic time.
             part = value_of(array, whole.basis)
             if not part.finite:
-                part.strands = whole.strands
+                part.taints = whole.taints
                 part.tags, part.wide = (each if each is None else each[index, ...] for each in (whole.tags, whole.wide))
             stack = Held(array, dataclasses.replace(stack.record, value=part))
             return self._recorder.record("slice", {}, [stack], [array], site, lambda arrays, _: arrays)[0]
@@ -177,8 +177,8 @@ class Interpreter:
         recorder = self._recorder
         value = recorder.value(operands[0], site)
         if params["check"].fails and not value.finite:
-            recorder.judge.insist(value, "check", f"in {params['check'].path}", site, recorder.when(site))
-        if not (params["check"].fails and any(strand.birth.reported for strand in value.strands)):
+            recorder.judge.require_finite(value, "check", f"in {params['check'].path}", site, recorder.when(site))
+        if not (params["check"].fails and any(taint.birth.reported for taint in value.taints)):
             params["check"].defer(operands[0].array)
         return []
 

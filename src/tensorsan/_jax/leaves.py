@@ -12,13 +12,10 @@ import jax
 from tensorsan._jax.arrays import HOST_TYPES, dtype_of, format_of
 from tensorsan._views.containers import children_of_any, is_inert
 from tensorsan._views.pytrees import Children, TreeWalker, attributes
-from tensorsan._views.pytrees import slots_of as slots_of
 
 Leaf = tuple[str, Any]
 
 _DEEPEST = 32
-
-stored_in = attributes
 
 
 class _Leaves(TreeWalker):

@@ -149,20 +149,6 @@ def _with_own_lines(transpose: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-@contextlib.contextmanager
-def global_call_hook() -> Iterator[None]:
-    """Let the process's hook on compiled calls run. A `debug_nans` block, as in `jnp.var`, leaves it off for good."""
-    hook = api._post_hook_state
-    before = hook.get_local()
-    if before is None:
-        hook.set_local(hook.get_global())
-    try:
-        yield
-    finally:
-        if before is None:
-            hook.set_local(None)
-
-
 def here() -> Any:
     """The source of the op that is being bound, in the form that an equation has."""
     return source_info.current()

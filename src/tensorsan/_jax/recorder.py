@@ -23,7 +23,7 @@ from tensorsan._origin.causes import OVERFLOWS
 from tensorsan._origin.judge import Judge
 from tensorsan._origin.ledger import spot_of
 from tensorsan._origin.ops import CAST_TO_INTEGER, OPAQUE, Role, Rule
-from tensorsan._origin.strands import Act, Birth, Flag, Intent
+from tensorsan._origin.taints import Birth, ChainLink, Flag, Intent
 from tensorsan._origin.tape import DATA, MASKS, NAN, NARROW, NEGINF, NUMBERS, Event, Value, When
 from tensorsan._origin.thresholds import MOST_ELEMENTS
 
@@ -98,7 +98,7 @@ class Recorder:
         elif rule.compares and outputs[0].flags:
             outputs[0].flags = tuple(map(as_branch, outputs[0].flags))
             for flag in (flag for flag in outputs[0].flags if flag.alarm is None):
-                self.compared.setdefault(spot_of(flag.strand.birth.act.place), flag)
+                self.compared.setdefault(spot_of(flag.taint.birth.act.place), flag)
         single = primitive == "broadcast_in_dim" and operands[0].record.single
         return [Held(result, _record(value, marked, single)) for result, value in zip(results, outputs, strict=True)]
 
@@ -117,9 +117,9 @@ class Recorder:
         forward = site.differentiated and event.when.phase == "forward" and not site.recomputed
         if forward and event.rule.role is Role.COMPUTE:
             # An op on a side path may have dropped it, as logsumexp does when it takes the maximum.
-            for strand in (strand for value in event.outputs for strand in value.strands):
-                strand.birth.dropped = None
-        for birth in {strand.birth for value in event.outputs for strand in value.strands if not strand.passed}:
+            for taint in (taint for value in event.outputs for taint in value.taints):
+                taint.birth.dropped = None
+        for birth in {taint.birth for value in event.outputs for taint in value.taints if not taint.passed}:
             if birth.act.place is event.place and birth.act.when is event.when:
                 if event.when.phase == "forward":
                     self._born[spot_of(event.place), event.op] = birth
@@ -194,10 +194,10 @@ def _basis(primitive: str, inherited: int, value: Value, result: Any) -> int:
 def _alarms(event: Event) -> tuple[Flag, ...]:
     """The flags of `is_finite`. A test of float16 gradients that overflowed is a loss scaler's, and is at work."""
     return tuple(
-        Flag(strand, Act(event.op, event.place, event.when, value.sample()), alarm=False)
+        Flag(taint, ChainLink(event.op, event.place, event.when, value.sample()), alarm=False)
         for value in event.inputs
-        for strand in value.strands[:1]
-        if strand.armed and not _is_scaled_overflow(strand.birth)
+        for taint in value.taints[:1]
+        if taint.reportable and not _is_scaled_overflow(taint.birth)
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tensorsan._jax import ops
 from tensorsan._jax.arrays import Held, Record
 from tensorsan._jax.places import Site
-from tensorsan._origin.strands import Birth, Flag, Intent
+from tensorsan._origin.taints import Birth, Flag, Intent
 from tensorsan._origin.tape import NAN, Event
 
 
@@ -33,20 +33,20 @@ class Training:
         elif site.differentiated and not site.recomputed:
             self._in_backward = False
         self._has_optimizer |= site.phase == "optimizer"
-        strands = [strand for value in event.inputs for strand in value.strands]
+        taints = [taint for value in event.inputs for taint in value.taints]
         gradient = site.transposed or any(held.record.gradient for held in operands)
         if gradient and event.rule.symbol in ("+", "-") and not site.differentiated:
             # An input that a gradient is added to is a weight.
-            self.weights.update(s.birth for s in strands if s.birth.intent is Intent.INPUT and not s.computed)
+            self.weights.update(s.birth for s in taints if s.birth.intent is Intent.INPUT and not s.computed)
         learned = primitive in ops.LAYERS or site.differentiated or any(held.record.learned for held in operands)
         # The blame allows no NaN as a mark beside weights, but these operands may be only data.
-        marked = any(strand.birth.intent is Intent.SENTINEL and strand.kinds & NAN for strand in strands)
+        marked = any(taint.birth.intent is Intent.SENTINEL and taint.kinds & NAN for taint in taints)
         event.learned, event.differentiated = learned and not marked, site.differentiated
         return Record(learned=learned, gradient=gradient)
 
 
 def as_branch(flag: Flag) -> Flag:
     """A comparison of one number is an `if`, as in a line search or a sampler, even where a model made that number."""
-    if flag.compared and flag.strand.learned and math.prod(flag.act.sample.shape) == 1:
-        return flag._replace(strand=dataclasses.replace(flag.strand, learned=False))
+    if flag.compared and flag.taint.learned and math.prod(flag.act.sample.shape) == 1:
+        return flag._replace(taint=dataclasses.replace(flag.taint, learned=False))
     return flag

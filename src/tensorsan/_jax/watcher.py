@@ -23,8 +23,8 @@ from tensorsan._jax.places import IGNORED, Site
 from tensorsan._jax.recorder import Recorder
 from tensorsan._origin.findings import Program, finding_of
 from tensorsan._origin.patterns import ignore_blocks
-from tensorsan._origin.strands import Harm, Strand, origin_key
-from tensorsan._origin.tape import DATA, NAN, NEGINF, POSINF, UNCOUNTED, Place, Value, Writer, kind_names
+from tensorsan._origin.taints import Harm, Taint, origin_key
+from tensorsan._origin.tape import DATA, NAN, NEGINF, POSINF, UNCOUNTED, ExternalWrite, Place, Value, kind_names
 from tensorsan._report import Finding, Report
 
 RESULT = "result"
@@ -45,7 +45,7 @@ class Watcher:
         self._model: object = None
         self._closure: Mapping[str, Any] = {}
         self._noted = self._failed = False
-        self._released: dict[object, tuple[Strand, Place]] = {}
+        self._released: dict[object, tuple[Taint, Place]] = {}
         """For each origin, an accident that left the step, or whose test's answer did."""
         self._unused: dict[Value | None, Site] = {}
         """Accidents that the program's Python code got on the CPU, where NumPy can read them unseen."""
@@ -90,7 +90,7 @@ class Watcher:
                     held = self._held(leaf, site)
                     if held.record.value is None and held.record.constant is None:
                         self._note_arguments()
-                        writer = Writer("code that ran out of sight", site, when, "unseen_kernel")
+                        writer = ExternalWrite("code that ran out of sight", site, when, "unseen_kernel")
                         recorder.arrivals.array(held, site, writer)
                     self._release(recorder.value(held, site), f"in {path}", site)
             for path, leaf in leaves_in(result, RESULT):
@@ -160,39 +160,39 @@ class Watcher:
     def _read(self, array: Any) -> None:
         record = self._registry.get(array)
         value = record and record.value
-        if value and (value.strands or value.flags or self._recorder.judge.tests.open):
+        if value and (value.taints or value.flags or self._recorder.judge.tests.open):
             self._release(value, "read by Python", self._here(), _answer(array))
 
     def _release(self, value: Value, how: str, site: Site, answer: bool | None = None) -> None:
         """A value leaves JAX."""
         self._recorder.judge.read(value, how, site, self._recorder.when(site), answer)
-        for strand in (*value.strands, *(flag.strand for flag in value.flags)):
-            if strand.armed:
-                self._released.setdefault(origin_key(strand.birth), (strand, site))
+        for taint in (*value.taints, *(flag.taint for flag in value.flags)):
+            if taint.reportable:
+                self._released.setdefault(origin_key(taint.birth), (taint, site))
 
     def _convict_handled(self) -> None:
         """A step is replayed because its result is not finite. An accident that it handled may have decided that."""
         recorder = self._recorder
-        compared = ((flag.strand, flag.act.place) for flag in recorder.compared.values())
-        for strand, place in (*self._released.values(), *compared):
-            if strand.birth.handled and not strand.birth.reported:
-                value = Value(None, strand.birth.act.sample.format, (), 1, DATA)
-                counts = (int(bool(strand.kinds & kind)) for kind in (NAN, POSINF, NEGINF))
-                value.settle((*counts, *UNCOUNTED[3:])).strands = (strand,)  # type: ignore[arg-type]
+        compared = ((flag.taint, flag.act.place) for flag in recorder.compared.values())
+        for taint, place in (*self._released.values(), *compared):
+            if taint.birth.handled and not taint.birth.reported:
+                value = Value(None, taint.birth.act.sample.format, (), 1, DATA)
+                counts = (int(bool(taint.kinds & kind)) for kind in (NAN, POSINF, NEGINF))
+                value.settle((*counts, *UNCOUNTED[3:])).taints = (taint,)  # type: ignore[arg-type]
                 when = recorder.when(self._here())
-                recorder.judge.insist(value, "test", "in a step whose result is not finite", place, when)
+                recorder.judge.require_finite(value, "test", "in a step whose result is not finite", place, when)
 
     def _check_failed(self, array: object, path: str) -> None:
         if isinstance(array, jax.Array) and threading.get_ident() == self._thread:
             recorder, site = self._recorder, self._here()
             with private.unobserved():
                 value = recorder.value(self._held(array, site), site)
-            recorder.judge.insist(value, "check", f"in {path}", site, recorder.when(site))
+            recorder.judge.require_finite(value, "check", f"in {path}", site, recorder.when(site))
 
     def _unseen(self, name: str) -> None:
         site = self._begin()
         self._interpreter.leave_unchecked(name, site)
-        self._recorder.arrivals.unseen = Writer(name, site, self._recorder.when(site), "unseen_kernel")
+        self._recorder.arrivals.unseen = ExternalWrite(name, site, self._recorder.when(site), "unseen_kernel")
 
     def _judge_state(self, site: Site) -> None:
         """What the call has left behind: in its arguments, or, if it went through a gradient, anywhere."""
@@ -209,7 +209,7 @@ class Watcher:
 
     def _own_up_to_unused(self) -> None:
         for value, site in self._unused.items():
-            if value and site.line and any(strand.armed for strand in value.strands):
+            if value and site.line and any(taint.reportable for taint in value.taints):
                 self._recorder.judge.ledger.leave_unchecked(
                     f"the {kind_names(value.kinds)} in the result of {site.line.file}:{site.line.line}",
                     "no op used it, but NumPy may have, whose reads are not seen; return it to find its origin",
@@ -227,12 +227,12 @@ class Watcher:
             recorder.judge.ledger.leave_unchecked(path, why)
 
     def _finding(self, harm: Harm) -> Finding:
-        recorder, strand = self._recorder, harm.strand
-        if (birth := recorder.origin_of(strand.birth)) is not strand.birth:
-            turns = tuple(turn for turn in strand.turns if turn[0].role == "passed" or not birth.kinds & NAN)
-            harm = harm._replace(strand=dataclasses.replace(strand, birth=birth, turns=turns))
+        recorder, taint = self._recorder, harm.taint
+        if (birth := recorder.origin_of(taint.birth)) is not taint.birth:
+            turns = tuple(turn for turn in taint.turns if turn[0].role == "passed" or not birth.kinds & NAN)
+            harm = harm._replace(taint=dataclasses.replace(taint, birth=birth, turns=turns))
         if birth in recorder.arrivals.weights or birth in recorder.training.weights:
-            harm = harm._replace(strand=dataclasses.replace(harm.strand, weight=recorder.arrivals.names.get(birth)))
+            harm = harm._replace(taint=dataclasses.replace(harm.taint, weight=recorder.arrivals.names.get(birth)))
         finding = finding_of(harm, self._program)
         origin = dataclasses.replace(
             finding.origin, module=birth.act.place.module(), tensor=recorder.arrivals.names.get(birth)
@@ -243,8 +243,8 @@ class Watcher:
 def _is_trained(value: Value | None) -> bool:
     """Whether it holds a new accident that has been through a backward pass."""
     return value is not None and any(
-        strand.armed and not strand.birth.reported and strand.last.when.phase in ("backward", "optimizer")
-        for strand in value.strands
+        taint.reportable and not taint.birth.reported and taint.last.when.phase in ("backward", "optimizer")
+        for taint in value.taints
     )
 
 

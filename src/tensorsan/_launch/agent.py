@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from tensorsan._api.children import call_before_exit
 from tensorsan._launch.mailbox import STOP_STATUS, Mailbox
-from tensorsan._launch.parts import Part, read_settings, write_part
+from tensorsan._launch.process_report import Part, read_settings, write_part
 from tensorsan._log import log
 from tensorsan._origin.entries import with_entry
 from tensorsan._patching import wrap

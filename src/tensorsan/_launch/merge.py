@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from tensorsan._imports import is_installed, needs_extra
-from tensorsan._launch.parts import Part
+from tensorsan._launch.process_report import Part
 from tensorsan._origin.merging import merge_reports
 from tensorsan._report import Note, Origin, Report, Unchecked
 from tensorsan._unwatched import describe

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 
 from tensorsan import _saves
-from tensorsan._launch.family import Family
 from tensorsan._launch.mailbox import BOOTED, SAVING, Mailbox
+from tensorsan._launch.process_tree import ProcessTree
 from tensorsan._log import log
 
 _ASK_EVERY_SECONDS = 1
@@ -23,17 +23,19 @@ _TERMINATE_AFTER_SECONDS = 10
 _KILL_AFTER_SECONDS = 15
 
 
-def stop_program(family: Family, mailbox: Mailbox, release: Callable[[], None], tick: Callable[[], None]) -> None:
+def stop_program(
+    processes: ProcessTree, mailbox: Mailbox, release: Callable[[], None], tick: Callable[[], None]
+) -> None:
     """Returns when every process has ended or been killed. `release` lets the waiting ones leave."""
     saves = _Saves(mailbox)
     started = last_ask = idle_since = time.monotonic()
     told = terminated = False
-    family.refresh()
-    while living := family.living():
+    processes.refresh()
+    while living := processes.living():
         now = time.monotonic()
         if now > last_ask + _ASK_EVERY_SECONDS:
             last_ask = now
-            family.send(signal.SIGURG)
+            processes.send(signal.SIGURG)
         savers = [pid for pid in living if saves.is_saving(pid)]
         if savers and now < started + _saves.LONGEST_SAVE_SECONDS:
             idle_since = now
@@ -43,11 +45,11 @@ def stop_program(family: Family, mailbox: Mailbox, release: Callable[[], None], 
         elif now > started + _ASK_EVERY_SECONDS + _ANSWER_SECONDS or all(map(mailbox.answers, living)):
             release()
         if now > idle_since + _KILL_AFTER_SECONDS:
-            family.send(signal.SIGKILL)
+            processes.send(signal.SIGKILL)
             return
         if now > idle_since + _TERMINATE_AFTER_SECONDS and not terminated:
             terminated = True
-            family.send(signal.SIGTERM)
+            processes.send(signal.SIGTERM)
         tick()
 
 

@@ -15,12 +15,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tensorsan._launch.command import LaunchError
-from tensorsan._launch.deaths import gpu_errors, with_one_gap
-from tensorsan._launch.family import Family
+from tensorsan._launch.crash_errors import gpu_errors, with_one_gap
 from tensorsan._launch.mailbox import DISMISSED, UNARMED, UNWATCHED, VARIABLE, Mailbox
 from tensorsan._launch.merge import Evidence
-from tensorsan._launch.parts import Settings, read_parts, write_settings
-from tensorsan._launch.relay import SignalRelay
+from tensorsan._launch.process_report import Settings, read_parts, write_settings
+from tensorsan._launch.process_tree import ProcessTree
+from tensorsan._launch.signals import SignalRelay
 from tensorsan._launch.stopping import stop_program
 from tensorsan._log import log
 
@@ -78,7 +78,7 @@ class _Run:
         self._mailbox = mailbox
         self._relay = relay
         self._settings = settings
-        self._family = Family(program.pid, mailbox)
+        self._processes = ProcessTree(program.pid, mailbox)
 
     def follow(self, on_news: Callable[[Evidence], None], release: Callable[[], None]) -> None:
         told = None
@@ -95,7 +95,7 @@ class _Run:
             self._tick()
         if self._mailbox.stop_requested():
             self._unfinished()
-            stop_program(self._family, self._mailbox, release, self._tick)
+            stop_program(self._processes, self._mailbox, release, self._tick)
             self._program.wait()
 
     def evidence(self) -> Evidence:
@@ -113,9 +113,9 @@ class _Run:
             from_step=self._settings.trace.from_step,
             stopped=self._mailbox.stop_requested(),
             dismissed={part.pid for part in parts if self._mailbox.is_marked(DISMISSED, part.pid)},
-            living=self._family.living(),
+            living=self._processes.living(),
             unarmed=self._mailbox.texts(UNARMED),
-            untraced=self._family.untraced,
+            untraced=self._processes.untraced,
             unwatched=[line for text in self._mailbox.texts(UNWATCHED) for line in text.splitlines()],
             statuses=statuses,
         )
@@ -123,10 +123,10 @@ class _Run:
     def _tick(self) -> None:
         time.sleep(_TICK_SECONDS)
         self._relay.forward_to(self._program)
-        self._family.look()
+        self._processes.look()
 
     def _unfinished(self) -> set[int]:
         pids = {part.pid for part in read_parts(self._mailbox) if not part.finished}
         for pid in pids:
-            self._family.adopt(pid)
-        return pids & self._family.living()
+            self._processes.adopt(pid)
+        return pids & self._processes.living()

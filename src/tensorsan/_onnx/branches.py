@@ -9,25 +9,22 @@ from tensorsan._onnx.errors import ModelError
 from tensorsan._onnx.plan import Step
 from tensorsan._onnx.tensors import Tensor
 from tensorsan._origin.judge import Judge
-from tensorsan._origin.strands import Act, Birth, Intent, Strand
+from tensorsan._origin.taints import Birth, ChainLink, Intent, Taint
 from tensorsan._origin.tape import DATA, NAN, Value, When
-from tensorsan._origin.thresholds import MOST_ORIGINS
-
-# A search that halves its step until the NaN is gone has come to a step of 0 by then, even in float64.
-_MOST_TURNS_ON_NAN = 1100
+from tensorsan._origin.thresholds import MOST_ORIGINS, MOST_TURNS_ON_NAN
 
 
 class Branches:
     """The judge's flags leave out a NaN that came with the input or was written on purpose, and end at a float."""
 
-    def __init__(self, judge: Judge, when: When, report: Callable[[Strand, str, Step], None]) -> None:
+    def __init__(self, judge: Judge, when: When, report: Callable[[Taint, str, Step], None]) -> None:
         self._judge, self._when, self._report = judge, when, report
         self.deciders: set[Step] = set()
         """The branches and loops that have read a condition."""
         self.following = False
         self._births = weakref.WeakKeyDictionary[Tensor, dict[object, Birth]]()
         """For a live tensor of booleans, or of counts of them: the NaNs that it was worked out from."""
-        self._turns: dict[Step, tuple[int, Act]] = {}
+        self._turns: dict[Step, tuple[int, ChainLink]] = {}
         """For a loop: how often a NaN has kept it going, and the last comparison that did."""
 
     def computed(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -36,7 +33,7 @@ class Branches:
             value: Value = output.note
             own = births if value.basis != DATA else {}
             if value.format is None:
-                nans = [strand.birth for tensor in inputs for strand in tensor.note.strands if strand.kinds & NAN]
+                nans = [taint.birth for tensor in inputs for taint in tensor.note.taints if taint.kinds & NAN]
                 own = own | {(birth.act.place, birth.tensor): birth for birth in nans if birth.intent < Intent.IGNORED}
             if own:
                 self._births[output] = dict(list(own.items())[:MOST_ORIGINS])
@@ -45,8 +42,8 @@ class Branches:
     def decides(self, step: Step, condition: Tensor) -> None:
         self.deciders.add(step)
         value: Value = condition.note
-        flags = [flag for flag in value.flags if flag.strand.armed]
-        for birth in (*(flag.strand.birth for flag in flags), *self._births.get(condition, {}).values()):
+        flags = [flag for flag in value.flags if flag.taint.reportable]
+        for birth in (*(flag.taint.birth for flag in flags), *self._births.get(condition, {}).values()):
             self._judge.ledger.handle(birth, f"decides {step.op} in {step.name}")
         compared = [flag for flag in flags if flag.alarm is None]
         if compared:
@@ -54,9 +51,9 @@ class Branches:
         if step.op != "Loop" or not compared or not condition.array.item():
             self._turns.pop(step, None)
             return
-        strand, act = compared[0].strand, compared[0].act
+        taint, act = compared[0].taint, compared[0].act
         turns, last = self._turns.get(step, (0, None))
         self._turns[step] = turns + (act is not last), act
-        if strand.birth.reported or turns >= _MOST_TURNS_ON_NAN:
-            self._report(strand, "keeps Loop going", step)
+        if taint.birth.reported or turns >= MOST_TURNS_ON_NAN:
+            self._report(taint, "keeps Loop going", step)
             raise ModelError(f"a NaN decides whether the loop {step.name} goes on, so it might never end")

@@ -16,7 +16,7 @@ import numpy as np
 from tensorsan._onnx import ops
 from tensorsan._onnx.plan import Step
 from tensorsan._onnx.tensors import Rerun, Tensor
-from tensorsan._origin.strands import Intent, Strand
+from tensorsan._origin.taints import Intent, Taint
 from tensorsan._origin.tape import NAN, Value
 
 if TYPE_CHECKING:
@@ -30,11 +30,11 @@ _MOST_FOLLOWED = 4
 
 class DroppedNan(NamedTuple):
     step: Step
-    strand: Strand
+    taint: Taint
 
     @property
     def origin(self) -> object:
-        return self.strand.birth.act.place, self.strand.birth.tensor
+        return self.taint.birth.act.place, self.taint.birth.tensor
 
 
 class DroppedNans:
@@ -53,9 +53,9 @@ class DroppedNans:
             self._follow(step, inputs, outputs, rerun)
         for operand in dict.fromkeys(inputs):
             if operand.note.counts[0] and (finite := _without_nan(outputs)):
-                for strand in _suspects(step.op, operand.note):
-                    if (drop := DroppedNan(step, strand)).origin not in self._reported:
-                        masks = {operand: _nans_of(operand, strand)}
+                for taint in _suspects(step.op, operand.note):
+                    if (drop := DroppedNan(step, taint)).origin not in self._reported:
+                        masks = {operand: _nans_of(operand, taint)}
                         self._pass_on(drop, _changed(step, inputs, masks, outputs, finite, rerun))
 
     def used(self, tensors: Sequence[Tensor]) -> None:
@@ -102,19 +102,19 @@ def _without_nan(outputs: Sequence[Tensor]) -> list[Tensor]:
     return [tensor for tensor in arrays if not tensor.note.flags]
 
 
-def _nans_of(operand: Tensor, strand: Strand) -> Mask:
+def _nans_of(operand: Tensor, taint: Taint) -> Mask:
     value: Value = operand.note
     nans: Mask = np.isnan(operand.array)
-    return nans if value.tags is None else nans & (value.tags == value.strands.index(strand))
+    return nans if value.tags is None else nans & (value.tags == value.taints.index(taint))
 
 
-def _suspects(op: str, operand: Value) -> list[Strand]:
+def _suspects(op: str, operand: Value) -> list[Taint]:
     if op in ops.REPLACE_NAN:
         return []
-    strands = [strand for strand in operand.strands if strand.kinds & NAN and strand.birth.intent < Intent.IGNORED]
+    taints = [taint for taint in operand.taints if taint.kinds & NAN and taint.birth.intent < Intent.IGNORED]
     if op in ops.TAKE_MISSING_VALUES:
-        return [s for s in strands if s.birth.intent is Intent.ACCIDENT or s.birth.cause == "bad_weight"]
-    return [strand for strand in strands if strand.armed] or strands[:1]
+        return [s for s in taints if s.birth.intent is Intent.ACCIDENT or s.birth.cause == "bad_weight"]
+    return [taint for taint in taints if taint.reportable] or taints[:1]
 
 
 def _changed(

@@ -49,8 +49,8 @@ def _is_only_masking(event: Event) -> bool:
     output, adds = event.outputs[0], event.rule.symbol == "+"
     if output.format is None or output.kinds != NEGINF or not (adds or event.rule.casts):
         return False
-    masks = [value for value in event.inputs if value.strands]
-    if not all(strand.birth.masklike for value in masks for strand in value.strands):
+    masks = [value for value in event.inputs if value.taints]
+    if not all(taint.birth.masklike for value in masks for taint in value.taints):
         return False
     at_limit = adds and any(value.max_abs == output.format.max for value in event.inputs)
     no_new = any(output.bad * value.size == value.bad * output.size for value in masks)

@@ -129,4 +129,4 @@ def rule_of(op: str, *, gives: str = "floats") -> Rule:
     if op == "QuantizeLinear" and gives == "floats":
         return _TO_FLOATS
     # Whether a node drops a NaN is found by experiment, in dropped.py.
-    return dataclasses.replace(rule_for(name), swallows=None, **_TRAITS.get(op, {}))
+    return dataclasses.replace(rule_for(name), drops_nan=None, **_TRAITS.get(op, {}))

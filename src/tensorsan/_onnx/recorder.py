@@ -19,7 +19,7 @@ from tensorsan._origin.damage import damage_of
 from tensorsan._origin.findings import Program, finding_of
 from tensorsan._origin.judge import Judge, may_overflow_variance
 from tensorsan._origin.ops import OPAQUE, RECOUNT, Role, Rule, rule_for
-from tensorsan._origin.strands import Birth, Harm, Intent, Strand
+from tensorsan._origin.taints import Birth, Harm, Intent, Taint
 from tensorsan._origin.tape import (
     DATA,
     MASKS,
@@ -30,10 +30,10 @@ from tensorsan._origin.tape import (
     UNCOUNTED,
     UNKNOWN,
     Event,
+    ExternalWrite,
     Place,
     Value,
     When,
-    Writer,
     kind_names,
 )
 from tensorsan._report import Finding, Note, Report
@@ -116,9 +116,9 @@ class Recorder(Watcher):
             is_test = value.basis == MASKS and value.size == 1 and all(flag.alarm is not None for flag in value.flags)
             answer = bool(tensor.array.item()) if is_test else None
             self.judge.read(value, f"in the output {name}", _OUTSIDE, _FORWARD, answer)
-            if value.strands and _is_bad_weight(value.strands[0].birth):
-                self.judge.insist(value, "read", f"in the output {name}", _OUTSIDE, _FORWARD)
-            elif value.strands and not any(strand.armed for strand in value.strands):
+            if value.taints and _is_bad_weight(value.taints[0].birth):
+                self.judge.require_finite(value, "read", f"in the output {name}", _OUTSIDE, _FORWARD)
+            elif value.taints and not any(taint.reportable for taint in value.taints):
                 what = f"an output holds {kind_names(value.kinds)}, taken as deliberate or as passed on from the input"
                 self.judge.ledger.warnings[Note(what, tensor=name)] = None
             elif zeros == value.size > 1:
@@ -145,12 +145,12 @@ class Recorder(Watcher):
         return Event(step.op, rule, step.place, _FORWARD, operands, results, scalars, basis, learned)
 
     def _report_dropped(self, drop: DroppedNan) -> None:
-        self._report_choice(drop.strand, f"turned into a finite number by {drop.step.op}", drop.step)
+        self._report_choice(drop.taint, f"turned into a finite number by {drop.step.op}", drop.step)
 
-    def _report_choice(self, strand: Strand, how: str, step: Step) -> None:
-        nan = Value(None, strand.birth.act.sample.format, (), 1, DATA).settle((1, *UNCOUNTED[1:]))
-        nan.strands = (strand,)
-        self.judge.insist(nan, "choice", how, step.place, _FORWARD)
+    def _report_choice(self, taint: Taint, how: str, step: Step) -> None:
+        nan = Value(None, taint.birth.act.sample.format, (), 1, DATA).settle((1, *UNCOUNTED[1:]))
+        nan.taints = (taint,)
+        self.judge.require_finite(nan, "choice", how, step.place, _FORWARD)
 
     def _rule(self, step: Step, op: str, output: Tensor) -> Rule:
         if step.bodies and op == step.op:
@@ -177,9 +177,9 @@ class Recorder(Watcher):
         value: Value = tensor.note
         if not value.finite:
             event = Event(op, RECOUNT, place, _INPUT, (), [value])
-            event.writer = Writer(op, place, _INPUT, "bad_input")
+            event.writer = ExternalWrite(op, place, _INPUT, "bad_input")
             self.judge.event(event)
-            birth = value.strands[0].birth
+            birth = value.taints[0].birth
             birth.tensor, birth.damage = name, damage_of(tensor.array)
             birth.cause = "bad_weight" if op == _WEIGHT else birth.cause
 
@@ -215,6 +215,6 @@ def _is_boolean(tensor: Tensor) -> bool:
 
 def _finding(harm: Harm, program: Program) -> Finding:
     finding = finding_of(harm, program)
-    origin = dataclasses.replace(finding.origin, tensor=harm.strand.birth.tensor)
+    origin = dataclasses.replace(finding.origin, tensor=harm.taint.birth.tensor)
     # No option makes the run of a model more exact.
     return dataclasses.replace(finding, origin=origin, rerun=None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tensorsan._origin.ops import Role
-from tensorsan._origin.strands import Act
+from tensorsan._origin.taints import ChainLink
 from tensorsan._origin.tape import NAN, Event, Value
 
 OVERFLOWS = frozenset({"overflow", "cast_overflow"})
@@ -25,7 +25,7 @@ def cause_of(event: Event, output: Value, kinds: int, wide: int | None) -> str:
         # A mask that stands in for -Inf closes a row only in the narrow format.
         return guess if guess == "masked_row" else "overflow"
     # Even float64 is too narrow for an exponential, and for operands that are float64 already.
-    too_narrow = rule.steep or rule.power or output.format.max > 1e300
+    too_narrow = rule.exponential or rule.power or output.format.max > 1e300
     if wide is None or guess not in ("overflow", "unknown") or too_narrow:
         return guess
     if event.when.derivative:
@@ -52,7 +52,7 @@ def _cause_by_counts(event: Event, output: Value, kinds: int, largest: float) ->
         return "division_by_zero" if at_pole or (rule.elementwise and not kinds & NAN) else "domain_error"
     if rule.softmax and kinds & NAN and any(_is_mask(value) for value in event.inputs):
         return "masked_row"
-    if rule.steep or rule.power or rule.divides or _can_reach(event, largest, output.format.max):
+    if rule.exponential or rule.power or rule.divides or _can_reach(event, largest, output.format.max):
         return "overflow"
     return "unknown"
 
@@ -74,7 +74,7 @@ def pole_operand(event: Event) -> Value | None:
     return operand if operand.may_hold_zero else None
 
 
-def upstream(event: Event, cause: str) -> tuple[Act, ...]:
+def upstream(event: Event, cause: str) -> tuple[ChainLink, ...]:
     """The op that lost the epsilon, or made the zero or the empty operand, if that was on another line."""
     if cause == "empty_reduction":
         operand, what = next((value for value in event.inputs if not value.size), None), "made the empty operand"
@@ -90,7 +90,7 @@ def upstream(event: Event, cause: str) -> tuple[Act, ...]:
         what = f"its epsilon, {epsilon:g}, is 0 in {operand.format.name}"
     elif place is None or (place.line, place.node) == (event.place.line, event.place.node):
         return ()
-    return (Act("", place, event.when, operand.sample(), what, "wrote"),)
+    return (ChainLink("", place, event.when, operand.sample(), what, "wrote"),)
 
 
 def note_epsilon(event: Event, output: Value) -> None:

@@ -1,6 +1,6 @@
 """Which origin each non-finite element of a tensor has.
 
-A tensor with one origin needs no tags. With several, `Value.tags` holds each element's position in `Value.strands`.
+A tensor with one origin needs no tags. With several, `Value.tags` holds each element's position in `Value.taints`.
 An elementwise op broadcasts the tags. Any other op is run again with all origins but one healed.
 """
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorsan._origin.inspector import Array, Inspector, Layout
-from tensorsan._origin.strands import Strand, merge_key, most_suspect
+from tensorsan._origin.taints import Taint, merge_key, most_suspect
 from tensorsan._origin.tape import NAN, NEGINF, POSINF, UNCOUNTED, Event, Value
 from tensorsan._origin.thresholds import MOST_ELEMENTS, MOST_ORIGINS
 
@@ -27,14 +27,14 @@ class Part(NamedTuple):
     mask: Array
     value: Value
     """The result, with a census of only these elements."""
-    sources: list[Strand]
+    sources: list[Taint]
 
 
 @dataclasses.dataclass
 class _Source:
     """One kind of value from one origin, and where each operand holds it."""
 
-    strands: list[Strand]
+    taints: list[Taint]
     masks: dict[int, Array]
 
 
@@ -47,7 +47,7 @@ def split(event: Event, position: int) -> list[Part] | None:
     if any(value.format and value.counts is UNCOUNTED for value in event.inputs):
         return None
     result = inspector.result(position)
-    operands = {at: inspector.operand(at) for at, value in enumerate(event.inputs) if value.strands}
+    operands = {at: inspector.operand(at) for at, value in enumerate(event.inputs) if value.taints}
     known = {at: operand for at, operand in operands.items() if operand is not None}
     if result is None or len(known) < len(operands):
         return None
@@ -62,22 +62,22 @@ def split(event: Event, position: int) -> list[Part] | None:
     return None if reached is None else list(_parts(output, kinds, sources, reached))
 
 
-def tag(output: Value, tagged: Sequence[tuple[Array, Strand]]) -> tuple[Strand, ...]:
-    """Give a result the strand of each of its parts, and tags if there are several."""
-    strands = most_suspect(strand for _, strand in tagged)
-    if len(strands) > 1:
-        positions = {merge_key(strand): at for at, strand in enumerate(strands)}
+def tag(output: Value, tagged: Sequence[tuple[Array, Taint]]) -> tuple[Taint, ...]:
+    """Give a result the taint of each of its parts, and tags if there are several."""
+    taints = most_suspect(taint for _, taint in tagged)
+    if len(taints) > 1:
+        positions = {merge_key(taint): at for at, taint in enumerate(taints)}
         output.tags = np.zeros(tagged[0][0].shape, np.uint8)
-        for mask, strand in tagged:
-            same_kind = next(at for at, kept in enumerate(strands) if kept.kinds & strand.kinds)
-            output.tags[mask] = positions.get(merge_key(strand), same_kind)
-    return strands
+        for mask, taint in tagged:
+            same_kind = next(at for at, kept in enumerate(taints) if kept.kinds & taint.kinds)
+            output.tags[mask] = positions.get(merge_key(taint), same_kind)
+    return taints
 
 
-def recounted(event: Event, candidates: Sequence[Strand]) -> tuple[Strand, ...] | None:
+def recounted(event: Event, candidates: Sequence[Taint]) -> tuple[Taint, ...] | None:
     """Keep those of the candidates that the records of this memory place inside the view that was counted."""
     output, records = event.outputs[0], event.inputs[::-1]
-    bad = [record for record in records if record.strands]
+    bad = [record for record in records if record.taints]
     if event.inspector is None or output.layout is None or any(record.layout is None for record in bad):
         return None
     end = max(value.layout.end for value in (output, *records) if value.layout)
@@ -87,7 +87,7 @@ def recounted(event: Event, candidates: Sequence[Strand]) -> tuple[Strand, ...] 
         return None
     if (result := event.inspector.result(0)) is None:
         return None
-    kinds, numbers = kinds_in(result), {merge_key(strand): at for at, strand in enumerate(candidates, 1)}
+    kinds, numbers = kinds_in(result), {merge_key(taint): at for at, taint in enumerate(candidates, 1)}
     tagged = []
     for kind in _KINDS:
         if not (held := kinds == kind).any():
@@ -95,13 +95,15 @@ def recounted(event: Event, candidates: Sequence[Strand]) -> tuple[Strand, ...] 
         storage = np.zeros(end, np.uint8)
         for record in bad:
             assert record.layout is not None
-            own = [numbers.get(merge_key(strand), 0) if strand.kinds & kind else 0 for strand in record.strands]
-            record.layout.view_of(storage)[...] = max(own) if record.tags is None else np.uint8(own)[record.tags]
+            own = [numbers.get(merge_key(taint), 0) if taint.kinds & kind else 0 for taint in record.taints]
+            record.layout.view_of(storage)[...] = (
+                max(own) if record.tags is None else np.array(own, np.uint8)[record.tags]
+            )
         found = output.layout.view_of(storage)
         for number in np.unique(found[held]):
             # What no record explains was written unseen, and that candidate is the last.
-            strand = candidates[number - 1] if number else [each for each in candidates if each.kinds & kind][-1]
-            tagged.append((held & (found == number), dataclasses.replace(strand, kinds=kind)))
+            taint = candidates[number - 1] if number else [each for each in candidates if each.kinds & kind][-1]
+            tagged.append((held & (found == number), dataclasses.replace(taint, kinds=kind)))
     return tag(output, tagged) if tagged else None
 
 
@@ -110,7 +112,8 @@ def kinds_in(array: Array) -> Array:
     if array.dtype.kind == "c":
         real, imaginary = kinds_in(array.real), kinds_in(array.imag)
         return np.where((imaginary == NAN) | (real == 0), imaginary, real)
-    return np.asarray(np.isnan(array) * np.uint8(NAN) + np.isinf(array) * np.where(array > 0, POSINF, NEGINF), np.uint8)
+    tests = (NAN, np.isnan(array)), (POSINF, array == np.inf), (NEGINF, array == -np.inf)
+    return np.asarray(sum(np.uint8(kind) * found for kind, found in tests), np.uint8)
 
 
 def as_seen_by(data: Array, value: Value, layout: Layout | None, shape: tuple[int, ...]) -> Array | None:
@@ -124,8 +127,8 @@ def as_seen_by(data: Array, value: Value, layout: Layout | None, shape: tuple[in
 
 def _is_ambiguous(value: Value) -> bool:
     """Whether an accident shares a kind of value with another origin, so that only tags can tell them apart."""
-    rivals = ([strand for strand in value.strands if strand.kinds & kind] for kind in _KINDS)
-    return any(len(strands) > 1 and any(strand.armed for strand in strands) for strands in rivals)
+    rivals = ([taint for taint in value.taints if taint.kinds & kind] for kind in _KINDS)
+    return any(len(taints) > 1 and any(taint.reportable for taint in taints) for taints in rivals)
 
 
 def _sources_in(event: Event, inspector: Inspector, operands: dict[int, Array]) -> list[_Source]:
@@ -135,16 +138,16 @@ def _sources_in(event: Event, inspector: Inspector, operands: dict[int, Array]) 
         tags = value.tags
         if tags is not None:
             tags = as_seen_by(tags, value, inspector.operand_layout(at), operand.shape)
-        groups = [value.strands] if tags is None else [(strand,) for strand in value.strands]
+        groups = [value.taints] if tags is None else [(taint,) for taint in value.taints]
         for kind in _KINDS:
             for number, group in enumerate(groups):
                 mask = kinds == kind if tags is None else (kinds == kind) & (tags == number)
                 if mask.any():
                     # A view that negates shows the other sign.
-                    matching = [strand for strand in group if strand.kinds & kind] or group
-                    strands = [dataclasses.replace(strand, kinds=kind) for strand in matching]
-                    source = sources.setdefault((kind, *map(merge_key, strands)), _Source([], {}))
-                    source.strands += strands
+                    matching = [taint for taint in group if taint.kinds & kind] or group
+                    taints = [dataclasses.replace(taint, kinds=kind) for taint in matching]
+                    source = sources.setdefault((kind, *map(merge_key, taints)), _Source([], {}))
+                    source.taints += taints
                     source.masks[at] = mask
     return list(sources.values())
 
@@ -168,7 +171,7 @@ def _reached_when_alone(
     reached = [(run != 0) & (run != healed) for run in alone]
     # Some elements take two sources, as a row does that two masks close together.
     together = (kinds != 0) & (healed == 0) & ~np.any(reached, axis=0)
-    infinite = [not source.strands[0].kinds & NAN for source in sources]
+    infinite = [not source.taints[0].kinds & NAN for source in sources]
     return [
         mask | together if is_inf or not any(infinite) else mask for mask, is_inf in zip(reached, infinite, strict=True)
     ]
@@ -179,7 +182,9 @@ def _healer(
 ) -> Callable[[_Source | None], Array | None]:
     # Unequal numbers, since equal ones would make a variance zero or a matrix singular.
     generator = np.random.default_rng(0)
-    healed = {at: np.where(np.isfinite(x), x, generator.uniform(0.25, 0.75, x.shape)) for at, x in operands.items()}
+    healed = {
+        at: np.where(np.isfinite(x), x, generator.random(x.shape, np.float32) / 2 + 0.25) for at, x in operands.items()
+    }
 
     def rerun(kept: _Source | None) -> Array | None:
         masks = kept.masks if kept else {}
@@ -203,5 +208,5 @@ def _parts(output: Value, kinds: Array, sources: list[_Source], reached: list[Ar
         value, held = copy.copy(output), kinds[mask]
         nan, posinf, neginf = (int(np.count_nonzero(held == kind)) for kind in _KINDS)
         value.counts = (nan, posinf, neginf, *output.counts[3:7], int(own[0]))
-        strands = [strand for number, each in enumerate(sources) if code >> number + 3 & 1 for strand in each.strands]
-        yield Part(mask, value, strands)
+        taints = [taint for number, each in enumerate(sources) if code >> number + 3 & 1 for taint in each.taints]
+        yield Part(mask, value, taints)

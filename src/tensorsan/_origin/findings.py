@@ -8,7 +8,7 @@ import math
 from tensorsan._origin import advice
 from tensorsan._origin.ledger import line_of, spot_of
 from tensorsan._origin.ops import VARIANCE
-from tensorsan._origin.strands import Act, Birth, Harm, Intent
+from tensorsan._origin.taints import Birth, ChainLink, Harm, Intent
 from tensorsan._origin.tape import NAN, NARROW, Place, kind_names
 from tensorsan._report import Finding, Link, Origin, Symptom
 
@@ -25,7 +25,7 @@ class Program:
 
 
 def finding_of(harm: Harm, program: Program) -> Finding:
-    strand, birth = harm.strand, harm.strand.birth
+    taint, birth = harm.taint, harm.taint.birth
     act = birth.act
     cause = _final_cause(harm)
     format = act.sample.format
@@ -44,12 +44,12 @@ def finding_of(harm: Harm, program: Program) -> Finding:
         (first, low), (last, high) = birth.growth.curve[0], birth.growth.curve[-1]
         explanation += f" From step {first} to step {last}, {birth.growth.what} grew from {low:.3g} to {high:.3g}."
     uncertain, rerun = birth.uncertain, birth.rerun
-    if strand.unseen and birth.intent is not Intent.ACCIDENT:
-        uncertain = f"the value went through {strand.unseen}, which may have dropped it and made another"
-    elif strand.picked and (rivals := _other_spots(strand.rivals, act)):
+    if taint.unseen and birth.intent is not Intent.ACCIDENT:
+        uncertain = f"the value went through {taint.unseen}, which may have dropped it and made another"
+    elif taint.picked and (rivals := _other_spots(taint.rivals, act)):
         uncertain = f"values born at {' or '.join(rivals)} may have been in the same tensor, and only some were used"
         rerun = "--sync"
-    module = strand.weight.rpartition(".")[0] if strand.weight else act.place.module()
+    module = taint.weight.rpartition(".")[0] if taint.weight else act.place.module()
     return Finding(
         origin=Origin(
             *line_of(act.place),
@@ -59,7 +59,7 @@ def finding_of(harm: Harm, program: Program) -> Finding:
             step=act.when.step if program.has_optimizer else None,
             rank=program.rank,
             node=act.place.node,
-            tensor=strand.weight,
+            tensor=taint.weight,
         ),
         cause=cause,
         explanation=explanation,
@@ -87,36 +87,36 @@ def finding_of(harm: Harm, program: Program) -> Finding:
     )
 
 
-def _other_spots(rivals: tuple[Act, ...], act: Act) -> list[str]:
+def _other_spots(rivals: tuple[ChainLink, ...], act: ChainLink) -> list[str]:
     spots = dict.fromkeys(spot_of(rival.place) for rival in rivals)
     return [node or f"{file}:{line}" for file, line, node in spots if (file, line, node) != spot_of(act.place)]
 
 
 def _final_cause(harm: Harm) -> str:
     """Some causes show only in what became of the value."""
-    strand, birth = harm.strand, harm.strand.birth
+    taint, birth = harm.taint, harm.taint.birth
     if birth.growth:
         return "divergence"
     if harm.kind == "absorbed":
         return "absorbed_overflow"
-    if birth.cause == "bad_input" and (strand.weight is not None or (harm.kind == "weight" and not strand.computed)):
+    if birth.cause == "bad_input" and (taint.weight is not None or (harm.kind == "weight" and not taint.computed)):
         return "bad_weight"
-    revived = birth.act.when.derivative or any(act.when.phase == "backward" for act, _ in strand.turns[:2])
+    revived = birth.act.when.derivative or any(act.when.phase == "backward" for act, _ in taint.turns[:2])
     poles = ("singular_derivative", "division_by_zero", "domain_error", "overflow")
     if birth.cause in poles and revived and birth.dropped and _discarded_forward(birth.dropped):
         return "discarded_branch"
     return birth.cause
 
 
-def _discarded_forward(act: Act) -> bool:
+def _discarded_forward(act: ChainLink) -> bool:
     return act.role == "discarded" and act.when.phase == "forward"
 
 
 def _chain(harm: Harm, cause: str, program: Program) -> tuple[Link, ...]:
-    strand, birth = harm.strand, harm.strand.birth
+    taint, birth = harm.taint, harm.taint.birth
     born = birth.act._replace(what=f"born as {kind_names(birth.kinds)}")
-    acts = [born, *(act for act, _ in strand.turns)]
-    passed = [*(count for _, count in strand.turns), strand.passed]
+    acts = [born, *(act for act, _ in taint.turns)]
+    passed = [*(count for _, count in taint.turns), taint.passed]
     links = [_link(act, program, count) for act, count in zip(acts, passed, strict=True)]
     if birth.dropped and _discarded_forward(birth.dropped) and any(act.when.phase == "backward" for act in acts):
         links[:1] = _link(born, program), _link(birth.dropped, program, passed[0])
@@ -129,7 +129,7 @@ def _chain(harm: Harm, cause: str, program: Program) -> tuple[Link, ...]:
     return (*before, *links)
 
 
-def _link(act: Act, program: Program, skipped: int = 0) -> Link:
+def _link(act: ChainLink, program: Program, skipped: int = 0) -> Link:
     return Link(
         act.role,
         act.what,

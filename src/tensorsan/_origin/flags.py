@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from tensorsan._origin.ops import Role
-from tensorsan._origin.strands import Act, Flag
+from tensorsan._origin.taints import ChainLink, Flag
 from tensorsan._origin.tape import INF, NAN, NEGINF, POSINF, Event
 
 _MOST_FLAGS = 4
@@ -20,9 +20,9 @@ def pass_on(event: Event) -> list[Flag]:
     """Flag the op's integer and boolean outputs. Returns the decisions of a NaN that its other outputs rest on."""
     carried = [flag for value in event.inputs for flag in value.flags]
     # `~isnan(x) & (x > 0)` has dealt with the NaN, and so has `where(x > 0, x, 0)`.
-    handled = {id(flag.strand.birth) for flag in carried if flag.alarm is not None}
-    handled |= {id(strand.birth) for value in event.inputs for strand in value.strands}
-    carried = [flag for flag in carried if flag.alarm is not None or id(flag.strand.birth) not in handled]
+    handled = {id(flag.taint.birth) for flag in carried if flag.alarm is not None}
+    handled |= {id(taint.birth) for value in event.inputs for taint in value.taints}
+    carried = [flag for flag in carried if flag.alarm is not None or id(flag.taint.birth) not in handled]
     if event.rule.negates:
         carried = [flag if flag.alarm is None else flag._replace(alarm=not flag.alarm) for flag in carried]
     for output in event.outputs:
@@ -45,10 +45,12 @@ def _raised(event: Event) -> list[Flag]:
     else:
         return []
     return [
-        Flag(strand, Act(event.op, event.place, event.when, value.sample()), alarm, rule.compares)
+        Flag(taint, ChainLink(event.op, event.place, event.when, value.sample()), alarm, rule.compares)
         for value in operands
         # A test of marked values raises no alarm. It is followed to recognise a count of what is not missing.
-        for strand in [each for each in value.strands if each.kinds & kinds and (each.armed or alarm is not None)][:1]
+        for taint in [each for each in value.taints if each.kinds & kinds and (each.reportable or alarm is not None)][
+            :1
+        ]
     ]
 
 

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 
-from tensorsan._origin.strands import Birth, Harm, Strand, origin_key
-from tensorsan._origin.tape import Place
-from tensorsan._origin.thresholds import READS_BEFORE_NUMPY_KEEPS_IT
+import numpy as np
+
+from tensorsan._origin.inspector import Array
+from tensorsan._origin.taints import Birth, Harm, Taint, origin_key
+from tensorsan._origin.tape import Place, Value
+from tensorsan._origin.thresholds import READS_BEFORE_A_TEST_IS_PAST, READS_BEFORE_NUMPY_KEEPS_IT
 from tensorsan._report import Frame
 
 _MOST_KEPT = 100
@@ -17,9 +21,31 @@ _MOST_KEPT = 100
 class _Test:
     harm: Harm
     guards_step: bool
-    """Whether it asked if a loss or a gradient is finite."""
+    """Whether it asked about a loss or a gradient."""
+    compares: bool
     went_on: bool = False
     """Whether the program has come to the same test again, with no optimizer step in between."""
+    reads: int = 0
+    """How many values the program has read since."""
+    new_pass: bool = False
+    """Whether a backward pass has begun since. After a line search's trial, none does before the step."""
+    waiting: weakref.WeakSet[object] = dataclasses.field(default_factory=weakref.WeakSet)
+    """The optimizers that have taken no step since."""
+
+    @property
+    def was_last(self) -> bool:
+        """Whether the program did no more work after it, but for testing the other tensors of a list."""
+        if not self.went_on:
+            return True
+        return not (self.compares or self.new_pass) and self.reads < READS_BEFORE_A_TEST_IS_PAST
+
+    @property
+    def cost_the_step(self) -> bool:
+        taint = self.harm.taint
+        if taint.in_gradients:
+            return True
+        # The mean of no terms had nothing to teach.
+        return self.went_on and self.new_pass and taint.birth.cause != "empty_reduction"
 
 
 class Tests:
@@ -28,33 +54,47 @@ class Tests:
     def __init__(self, convict: Callable[[Harm], None]) -> None:
         self._convict = convict
         self.open: dict[object, _Test] = {}
+        self.optimizers: weakref.WeakSet[object] = weakref.WeakSet()
 
-    def add(self, harm: Harm, *, guards_step: bool) -> None:
-        key = origin_key(harm.strand.birth)
+    def add(self, harm: Harm, *, guards_step: bool, compares: bool) -> None:
+        key = origin_key(harm.taint.birth)
         if key in self.open and not self.open[key].guards_step:
             del self.open[key]
         if len(self.open) < _MOST_KEPT:
-            self.open.setdefault(key, _Test(harm, guards_step))
+            self.open.setdefault(key, _Test(harm, guards_step, compares, waiting=self.optimizers.copy()))
 
     def reached(self, place: Place) -> None:
         """The program reads a value here."""
         for test in self.open.values():
             test.went_on |= test.harm.place is place
+            test.reads += 1
 
-    def stepped(self) -> None:
+    def began_backward(self) -> None:
+        for test in self.open.values():
+            test.new_pass = True
+
+    def stepped(self, optimizer: object = None, *, idle: bool = False) -> None:
+        """An `idle` step has changed no weight."""
         tests, self.open = self.open, {}
-        for test in tests.values():
-            if test.guards_step and test.went_on:
+        for key, test in tests.items():
+            if not test.guards_step:
+                continue
+            if idle or test.cost_the_step:
                 self._convict(test.harm)
+            elif optimizer is not None and not test.went_on:
+                test.waiting.discard(optimizer)
+                if test.waiting:
+                    self.open[key] = test
 
     def close(self, *, failed: bool, has_optimizer: bool) -> None:
         for key, test in list(self.open.items()):
-            if (failed and not test.went_on) or (test.guards_step and has_optimizer):
+            lost = test.went_on or len(test.waiting) == len(self.optimizers)
+            if (failed and test.was_last) or (test.guards_step and has_optimizer and lost):
                 self._convict(self.open.pop(key).harm)
 
     def last(self) -> list[Harm]:
         """The tests that are to blame if the program turns out to have failed."""
-        return [test.harm for test in self.open.values() if not test.went_on]
+        return [test.harm for test in self.open.values() if test.was_last]
 
 
 class HandedToNumpy:
@@ -63,29 +103,46 @@ class HandedToNumpy:
     def __init__(self, convict: Callable[[Harm], None]) -> None:
         self._convict = convict
         self.open: dict[object, Harm] = {}
+        self._given: dict[object, tuple[Value, Array | None]] = {}
         self._reads = 0
         self._last: tuple[Birth, Frame | None] | None = None
 
-    def add(self, harm: Harm) -> None:
-        self._last = harm.strand.birth, harm.place.line
-        first = self.open.setdefault(origin_key(harm.strand.birth), harm)
+    def add(self, harm: Harm, value: Value, numbers: Array | None) -> None:
+        self._given[origin_key(harm.taint.birth)] = value, numbers
+        self._last = harm.taint.birth, harm.place.line
+        first = self.open.setdefault(origin_key(harm.taint.birth), harm)
         # The loop has come round and made the value anew, and the first one never came back.
-        if first.strand.birth is not harm.strand.birth or len(self.open) > _MOST_KEPT:
+        if first.taint.birth is not harm.taint.birth or len(self.open) > _MOST_KEPT:
             self.close()
 
-    def holds(self, strand: Strand, place: Place) -> bool:
+    def holds(self, taint: Taint, place: Place) -> bool:
         """Whether this very line has just handed the value over."""
-        return bool(self.open) and self._last == (strand.birth, place.line)
+        return bool(self.open) and self._last == (taint.birth, place.line)
 
     def count_read(self) -> None:
         self._reads += 1
         if self._reads > READS_BEFORE_NUMPY_KEEPS_IT:
             self.close()
 
+    def returned(self, value: Value, numbers: Array | None) -> list[Harm]:
+        """Those that have come back as this tensor: it has their bad values, or some of their finite ones."""
+        keys = [key for key in self.open if _resembles(value, numbers, *self._given[key])]
+        return [self.open.pop(key) for key in keys]
+
     def take_back(self) -> list[Harm]:
+        self._given.clear()
         harms, self.open, self._reads = list(self.open.values()), {}, 0
         return harms
 
     def close(self) -> None:
         for harm in self.take_back():
             self._convict(harm)
+
+
+def _resembles(value: Value, numbers: Array | None, given: Value, given_numbers: Array | None) -> bool:
+    if given.size in (value.size, 1) and value.bad == given.bad:
+        return True
+    if numbers is None or given_numbers is None:
+        return False
+    # Whole numbers are shared by chance.
+    return bool(np.isin(numbers[np.isfinite(numbers) & (numbers != np.round(numbers))], given_numbers).any())

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from tensorsan._origin.causes import OVERFLOWS
 from tensorsan._origin.entries import with_entry
 from tensorsan._origin.growth import History
-from tensorsan._origin.strands import Birth, Intent
 from tensorsan._origin.suppressor import DELIBERATE, Suppressor
+from tensorsan._origin.taints import Birth, Intent
 from tensorsan._origin.tape import Place, kind_names
 from tensorsan._origin.thresholds import LOSS_GROWTH, WEIGHT_GROWTH
 from tensorsan._report import Finding, Ignored, Note, Report, Unchecked
@@ -17,6 +17,7 @@ from tensorsan._report import Finding, Ignored, Note, Report, Unchecked
 _MOST_ENTRIES = 1000
 # A loss scale cannot cause a pole or an invalid operation, but it can cause whatever a fused kernel hides.
 _SCALING_CAUSES = OVERFLOWS | {"unknown", "unseen_kernel"}
+CAME_IN = "came in with the data"
 NO_SYMPTOM = "it reached no symptom"
 
 Line = tuple[str | None, int | None]
@@ -149,7 +150,7 @@ def _reason(birth: Birth) -> str:
         return "written on purpose, as a mask or a sentinel"
     if birth.scaled:
         return "gradient overflow in a step that the loss scaler skipped"
-    what = "came in with the data" if birth.intent is Intent.INPUT else birth.cause.replace("_", " ")
+    what = CAME_IN if birth.intent is Intent.INPUT else birth.cause.replace("_", " ")
     if birth.dropped is not None:
         return f"{what}, but {birth.dropped.op} gave a finite result"
     return f"{what}, but {NO_SYMPTOM}"

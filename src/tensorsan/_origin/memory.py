@@ -6,7 +6,7 @@ import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorsan._origin.tape import MASKS, Value, Writer
+from tensorsan._origin.tape import MASKS, ExternalWrite, Value
 
 _MOST_MARKS = 64
 
@@ -61,7 +61,7 @@ class Buffer:
         self.owner = owner
         self.marks: list[tuple[Region | None, Value]] = []
         """Writes, oldest first. One without a region lies under all that follow."""
-        self.writer: Writer | None = None
+        self.writer: ExternalWrite | None = None
         self.stale = False
         """Whether it may hold something that no mark tells of."""
         self.shared = False
@@ -110,8 +110,8 @@ class Buffer:
             births: set[object] = set()
             kept: list[tuple[Region | None, Value]] = []
             for region, value in self.marks[:-_MOST_MARKS]:
-                key = tuple((strand.birth.act.place, strand.kinds) for strand in value.strands)
-                if not value.strands:
+                key = tuple((taint.birth.act.place, taint.kinds) for taint in value.taints)
+                if not value.taints:
                     kept.append((region, value))
                 elif key not in births and len(births) < _MOST_MARKS:
                     births.add(key)

@@ -39,7 +39,7 @@ class Rule:
     elementwise: bool = False
     keeps_sign: bool = False
     """An Inf that comes out went in with the same sign, or was born here."""
-    steep: bool = False
+    exponential: bool = False
     """Grows exponentially, so its overflow stands for a number far beyond the format's limit."""
     domain: bool = False
     """Undefined for some finite operands."""
@@ -73,7 +73,7 @@ class Rule:
     remote: bool = False
     undefined: bool = False
     """Writes the NaN with which a composite op answers an operand outside its domain."""
-    swallows: int | None = None
+    drops_nan: int | None = None
     """The operand of whose NaN it may make a finite number."""
     normalises: bool = False
     """Divides by a norm, with no epsilon."""
@@ -145,7 +145,7 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
         {"keeps_sign": True},
         f"{_LOGARITHMS} add exp exp2 expm1 sqrt log1p sum nansum mean cumsum logsumexp logaddexp _to_copy copy",
     ),
-    ({"steep": True}, f"{_STEEP} logspace linalg_matrix_exp prod cumprod _linalg_det i0 ldexp"),
+    ({"exponential": True}, f"{_STEEP} logspace linalg_matrix_exp prod cumprod _linalg_det i0 ldexp"),
     (
         {"domain": True},
         f"""{_LOGARITHMS} {_PARTIAL} rsqrt _ctc_loss _cudnn_ctc_loss _ctc_loss_backward _linalg_slogdet polygamma
@@ -185,8 +185,8 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
         f"""{_RANDOM_FILLS} {_RANDOM_LIKES} copy fill zero full_like ones_like zeros_like empty_like new_full new_ones
         new_zeros new_empty new_empty_strided""",
     ),
-    ({"swallows": 0}, f"{_ATTENTION} {_FAKE_QUANTIZERS} sign sgn heaviside"),
-    ({"swallows": 1}, "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler"),
+    ({"drops_nan": 0}, f"{_ATTENTION} {_FAKE_QUANTIZERS} sign sgn heaviside"),
+    ({"drops_nan": 1}, "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler"),
     ({"normalises": True}, "_weight_norm_interface _weight_norm_interface_backward"),
     ({"takes_variance": True}, "native_layer_norm native_group_norm _fused_rms_norm"),
     ({"takes_variance": True}, "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm"),

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable
 
 from tensorsan._origin.patterns import Suppressions
-from tensorsan._origin.strands import Act, Birth, Intent
+from tensorsan._origin.taints import Birth, ChainLink, Intent
 from tensorsan._origin.tape import Place, SavedPlace
 from tensorsan._report import Ignored
 
@@ -44,7 +44,7 @@ class Suppressor:
         birth.intent = Intent.IGNORED
         return True
 
-    def covers(self, act: Act) -> bool:
+    def covers(self, act: ChainLink) -> bool:
         """Whether the values that this op produced are suppressed."""
         return bool(self._patterns and self._entries_for(_named_place(act))) and act.place not in self._mask_writers
 
@@ -70,7 +70,7 @@ class Suppressor:
         return self._matches[place]
 
 
-def _named_place(act: Act) -> Place:
+def _named_place(act: ChainLink) -> Place:
     """What has no line, node or module, such as the input of an ONNX model, goes by the name of its op."""
     place = act.place
     return place if place.node or place.frames or place.module() else SavedPlace((), act.called)

@@ -15,7 +15,7 @@ from tensorsan.formats import FORMATS, Format
 
 if TYPE_CHECKING:
     from tensorsan._census import Counts
-    from tensorsan._origin.strands import Flag, Strand
+    from tensorsan._origin.taints import Flag, Taint
 
 UNKNOWN = -1
 """A count or an index of a census that was derived from other censuses. Its magnitude is then an upper bound."""
@@ -60,8 +60,8 @@ class Place:
         """The dotted path of the innermost module. It may be slow to find."""
         return None
 
-    def parameter_with(self, strand: Strand) -> str | None:
-        """The name of a parameter of that module which holds the strand's value."""
+    def parameter_with(self, taint: Taint) -> str | None:
+        """The name of a parameter of that module which holds the taint's value."""
         return None
 
     def __reduce__(self) -> tuple[type[Place], tuple[object, ...]]:
@@ -91,9 +91,29 @@ class Value:
 
     # fmt: off
     __slots__ = (
-        "basis", "counted", "counts", "device", "dtype", "factor", "finite", "flags", "format", "layout",
-        "lost_epsilon", "owner", "place", "shape", "size", "source", "strands", "stream", "tags", "ticket", "used",
-        "waiting", "wide",
+        "basis",
+        "counted",
+        "counts",
+        "device",
+        "dtype",
+        "factor",
+        "finite",
+        "flags",
+        "format",
+        "layout",
+        "lost_epsilon",
+        "owner",
+        "place",
+        "shape",
+        "size",
+        "source",
+        "stream",
+        "tags",
+        "taints",
+        "ticket",
+        "used",
+        "waiting",
+        "wide",
     )
     # fmt: on
 
@@ -118,11 +138,11 @@ class Value:
         self.counted = self.waiting = False
         self.finite = False
         """Known to be finite: False until the census has arrived."""
-        self.strands: tuple[Strand, ...] = ()
+        self.taints: tuple[Taint, ...] = ()
         self.flags: tuple[Flag, ...] = ()
         self.layout: Layout | None = None
         self.tags: Array | None = None
-        """With several origins: for each element, its position in `strands`."""
+        """With several origins: for each element, its position in `taints`."""
         self.wide: Array | None = None
         """With an overflow: the values as they are in float64."""
         self.used = False
@@ -186,7 +206,7 @@ class Sample(NamedTuple):
         return Values(name, self.shape, nan, posinf, neginf, None if at_max == UNKNOWN else max_abs, self.first_bad)
 
 
-class Writer(NamedTuple):
+class ExternalWrite(NamedTuple):
     """Who is answerable for memory that no recorded op has written."""
 
     op: str
@@ -198,7 +218,7 @@ class Writer(NamedTuple):
     rerun: str | None = None
     remote: bool = False
     """Whether it is another rank, which reports its own accidents."""
-    of_nan: Writer | None = None
+    of_nan: ExternalWrite | None = None
     """Who is answerable instead, if what was written is NaN."""
     python_numbers: bool = False
     """Whether it wrote Python numbers, among which an Inf is more often a bound than data."""
@@ -208,7 +228,7 @@ class Event:
     """One op. It is judged once the censuses of its outputs have arrived, and then forgotten."""
 
     complex = False
-    writer: Writer | None = None
+    writer: ExternalWrite | None = None
     """For a recount: who wrote whatever its inputs, the tape's records of that memory, do not explain."""
     rerun: str | None = None
     inspector: Inspector | None = None

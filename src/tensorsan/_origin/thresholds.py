@@ -19,6 +19,10 @@ ROUNDING_ERRORS = 4
 NEGLIGIBLE_QUOTIENT = 16
 """This divided by a format's limit is about its smallest normal number, so 0 is as good an answer."""
 
+READS_BEFORE_A_TEST_IS_PAST = 4096
+"""A program may test each of a model's tensors before it raises. An error after more reads has another reason."""
+MOST_TURNS_ON_NAN = 1100
+"""A loop that halves its step until a NaN is gone has come to a step of 0 by then, even in float64."""
 READS_BEFORE_NUMPY_KEEPS_IT = 4096
 """A value that has not come back from NumPy after this many other reads has left for good."""
 

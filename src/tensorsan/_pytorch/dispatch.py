@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorsan._origin.frames import OWN_CODE
+from tensorsan._origin.frames import hide_own_frames
 from tensorsan._origin.ops import OPAQUE
-from tensorsan._pytorch import arrivals, express, failures, lanes, opaque, private
-from tensorsan._pytorch.nests import flatten
+from tensorsan._pytorch import compiled_code, express, external_inputs, failures, foreach_ops, private
 from tensorsan._pytorch.plans import PLANS, Plan, Way, plan_for
 from tensorsan._pytorch.private import modes_beneath, no_torch_function
+from tensorsan._views.pytrees import flatten
 
 if TYPE_CHECKING:
     from tensorsan._pytorch.tracer import Tracer
@@ -25,11 +25,11 @@ _OP_ERRORS = RuntimeError, torch.linalg.LinAlgError  # type: ignore[attr-defined
 # TorchScript's optimizer asks these of its constants, which reach a mode as Python numbers that the ops refuse.
 _ASKED_OF_CONSTANTS = "aten._local_scalar_dense", "aten.equal"
 _AROUND = {
-    Way.LANES: lanes.record,
-    Way.ADOPT: arrivals.adopt,
-    Way.EXPAND: arrivals.expand,
-    Way.COLLECTIVE: arrivals.collective,
-    Way.HIGHER_ORDER: opaque.higher_order,
+    Way.LANES: foreach_ops.record,
+    Way.ADOPT: external_inputs.adopt,
+    Way.EXPAND: external_inputs.expand,
+    Way.COLLECTIVE: external_inputs.collective,
+    Way.HIGHER_ORDER: compiled_code.higher_order,
 }
 
 
@@ -64,15 +64,15 @@ class TracingMode(private.Mode):
                 tracer.express = tracer.may_express()
                 frame = sys._getframe().f_back
                 if tracer.options.sync and tracer.graphs.capture is None:
-                    with failures.waited_for(tracer.recorder.whereabouts, plan.name, args, kwargs, frame):
+                    with failures.waited_for(tracer.recorder.op_context, plan.name, args, kwargs, frame):
                         result = self._run(plan, args, kwargs, frame)
                 else:
                     result = self._run(plan, args, kwargs, frame)
             if tracer.undelivered:
                 tracer.deliver()
         except BaseException as error:
-            with tracer.recorder.owning_up(plan.name):
-                failures.op_raised(tracer.recorder.whereabouts, plan.name, sys._getframe().f_back, error)
+            with tracer.recorder.record_tracer_errors(plan.name):
+                failures.op_raised(tracer.recorder.op_context, plan.name, sys._getframe().f_back, error)
             if type(error) in _OP_ERRORS and plan.way is _RECORD and tracer.records() and not modes_beneath():
                 tracer.recorder.op_raised(plan, args, kwargs, sys._getframe().f_back, cast(Exception, error))
                 tracer.deliver()
@@ -81,7 +81,7 @@ class TracingMode(private.Mode):
         return result
 
     def _plan_for(self, func: Any) -> Plan:
-        with self.tracer.recorder.owning_up(str(func)):
+        with self.tracer.recorder.record_tracer_errors(str(func)):
             return plan_for(func)
         return Plan(func, str(func), OPAQUE, _PASS, func)
 
@@ -93,7 +93,7 @@ class TracingMode(private.Mode):
             return private.unfold(plan.func, self, args, kwargs)
         if capture is not None:
             return capture.run(plan, args, kwargs, frame)
-        if plan.way is Way.COPY_INTO and arrivals.ends_collective(recorder, *args[:2]):
+        if plan.way is Way.COPY_INTO and external_inputs.ends_collective(recorder, *args[:2]):
             return plan.call(*args, **kwargs)
         if around := _AROUND.get(plan.way):
             return recorder.run_around(around(recorder, plan, args, kwargs, frame), plan, args, kwargs)
@@ -102,14 +102,6 @@ class TracingMode(private.Mode):
 
 def _as_tensor(constant: Any) -> Any:
     return constant if isinstance(constant, Tensor) else torch.from_numpy(np.array(constant))
-
-
-def hide_own_frames(error: BaseException) -> None:
-    """Leave the traceback as it would be without the tracer. A bare `raise` must follow, which adds no frame."""
-    traceback = error.__traceback__
-    while traceback is not None and traceback.tb_frame.f_code.co_filename.startswith(OWN_CODE):
-        traceback = traceback.tb_next
-    error.__traceback__ = traceback
 
 
 def current_tracer() -> Tracer | None:

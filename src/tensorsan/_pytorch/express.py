@@ -32,7 +32,7 @@ def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType
     basis, learned = plan.basis, False
     operands = args[0] if plan.listed else args[: plan.leading]
     try:
-        site, when = at = recorder.whereabouts.of(frame, plan.name)
+        site, when = at = recorder.op_context.of(frame, plan.name)
         for operand in operands:
             kind = type(operand)
             if kind is Tensor or kind is Parameter:

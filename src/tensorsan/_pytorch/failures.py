@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from tensorsan._pytorch.indices import out_of_range
-from tensorsan._pytorch.nests import flatten
-from tensorsan._pytorch.whereabouts import Whereabouts
+from tensorsan._pytorch.op_context import OpContext
 from tensorsan._render import phrases
+from tensorsan._views.pytrees import flatten
 from tensorsan.status import Explanation, explain
 from tensorsan.status._table import follows
 
@@ -33,8 +33,8 @@ _ADVICE_IF_PINNED = "Check this op's operands. compute-sanitizer gives the kerne
 class waited_for:
     """Waits for the GPU before an op and after it, so that an error between the two is that op's own."""
 
-    def __init__(self, whereabouts: Whereabouts, op: str, args: Any, kwargs: Any, frame: FrameType | None) -> None:
-        self._whereabouts, self._op, self._args, self._frame = whereabouts, op, args, frame
+    def __init__(self, op_context: OpContext, op: str, args: Any, kwargs: Any, frame: FrameType | None) -> None:
+        self._op_context, self._op, self._args, self._frame = op_context, op, args, frame
         self._devices = {getattr(leaf, "device", leaf) for leaf in flatten((args, kwargs)) if _is_on_gpu(leaf)}
         self._remark: str | None = None
 
@@ -61,22 +61,22 @@ class waited_for:
             raise
 
     def _blamed(self, status: Explanation) -> Explanation:
-        status = _pinned(status, self._whereabouts, self._op, self._frame)
+        status = _pinned(status, self._op_context, self._op, self._frame)
         if status.sticky and self._remark:
             return replace(status, notes=(self._remark,), causes="", advice=_ADVICE_IF_OUT_OF_RANGE)
         return replace(status, advice=_ADVICE_IF_PINNED) if "--sync" in status.advice else status
 
     def _unseen(self, status: Explanation) -> Explanation:
-        at = _pinned(status, self._whereabouts, self._op, self._frame)
+        at = _pinned(status, self._op_context, self._op, self._frame)
         note = _UNSEEN.format(f"{at.op} at {phrases.place(at.file, at.line)}" if at.file else at.op)
         return replace(status, notes=(note,), advice=_ADVICE_IF_UNSEEN)
 
 
-def op_raised(whereabouts: Whereabouts, op: str, frame: FrameType | None, error: BaseException) -> None:
+def op_raised(op_context: OpContext, op: str, frame: FrameType | None, error: BaseException) -> None:
     """Without waiting, only a lack of memory is known to be the op's own."""
     if listeners and isinstance(error, RuntimeError):
         own = isinstance(error, torch.OutOfMemoryError)
-        _tell(error, lambda status: _pinned(status, whereabouts, op, frame) if own else status)
+        _tell(error, lambda status: _pinned(status, op_context, op, frame) if own else status)
 
 
 def _is_on_gpu(leaf: object) -> bool:
@@ -108,7 +108,7 @@ def _sticky_error() -> tuple[Explanation, ...]:
     return ()
 
 
-def _pinned(status: Explanation, whereabouts: Whereabouts, op: str, frame: FrameType | None) -> Explanation:
-    site, when = whereabouts.of(frame)
+def _pinned(status: Explanation, op_context: OpContext, op: str, frame: FrameType | None) -> Explanation:
+    site, when = op_context.of(frame)
     status = replace(status, op=op, module=site.module(), phase=when.phase)
     return replace(status, file=at.file, line=at.line, source=at.source) if (at := site.line) else status

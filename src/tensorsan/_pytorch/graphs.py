@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from tensorsan._origin.ops import Role
-from tensorsan._origin.tape import Value, When, Writer
+from tensorsan._origin.tape import ExternalWrite, Value, When
 from tensorsan._pytorch import private
+from tensorsan._pytorch.call_sites import Site
+from tensorsan._pytorch.compiled_code import describe
 from tensorsan._pytorch.dtypes import FORMATS
-from tensorsan._pytorch.nests import flatten
-from tensorsan._pytorch.opaque import describe
-from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Plan, Way, values_of
 from tensorsan._pytorch.recorder import Recorder
 from tensorsan._pytorch.storages import values_in
+from tensorsan._views.pytrees import flatten
 
 if TYPE_CHECKING:
     from tensorsan._pytorch.patches import Watch
@@ -51,11 +51,11 @@ class Capture:
         result = plan.caller(plan.call, args, kwargs) if plan.caller else plan.call(*args, **kwargs)
         if plan.way is Way.EXPAND:
             return result
-        with recorder.owning_up(plan.name):
+        with recorder.record_tracer_errors(plan.name):
             counted = result[: plan.rule.results] if isinstance(result, tuple) else result
             parts = self.note(values_of(plan.operands, args, kwargs), (counted, values_of(plan.writes, args, kwargs)))
             if recorder.options.eager and plan.way in _MAKE_VALUES and plan.rule.role is not Role.EMPTY:
-                site, when = recorder.whereabouts.of(frame, plan.name)
+                site, when = recorder.op_context.of(frame, plan.name)
                 # An alias, since a tensor that autograd made would keep its whole graph.
                 operands = [o.detach() if isinstance(o, Tensor) else o for o in values_of(plan.operands, args, kwargs)]
                 self._ops.append(_Op(plan, site, when, operands, [(part.detach(), part.clone()) for part in parts]))
@@ -80,7 +80,9 @@ class Capture:
         storages = self._recorder.storages
         known = (value for storage in self._read.values() if storages.knows(storage) for value in values_in(storage))
         inputs = tuple(value for value in known if not value.finite)
-        writer = Writer("CUDA graph", site, when, "unseen_kernel", inputs, rerun=None if self._ops else "--eager")
+        writer = ExternalWrite(
+            "CUDA graph", site, when, "unseen_kernel", inputs, rerun=None if self._ops else "--eager"
+        )
         for storage in list(self._written.values()):
             if not (self._ops and storages.knows(storage)):
                 storages.expose_storage(storage, writer)
@@ -125,7 +127,7 @@ def replay(tracer: Tracer, frame: FrameType, graph: Any) -> Watch:
     with tracer.paused():
         yield
     with recorder.lock, private.unobserved():
-        site, when = recorder.whereabouts.of(frame)
+        site, when = recorder.op_context.of(frame)
         capture = tracer.graphs.captured.get(graph)
         if capture is None or not recorder.options.eager:
             why = "its results were counted when read; --eager looks inside"

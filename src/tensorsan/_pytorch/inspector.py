@@ -43,10 +43,10 @@ class TensorInspector(Inspector):
         self._operands = [operand for operand in operands if isinstance(operand, Tensor)]
 
     def operand(self, position: int) -> Array | None:
-        return _to_numpy(self._before(self._operands[position]))
+        return values_in_numpy(self._before(self._operands[position]))
 
     def result(self, position: int) -> Array | None:
-        return _to_numpy(self._results[position])
+        return values_in_numpy(self._results[position])
 
     def operand_layout(self, position: int) -> Layout | None:
         return _layout(self._operands[position])
@@ -69,7 +69,7 @@ class TensorInspector(Inspector):
         except Exception:  # it has no kernel for float64, or refuses these values
             return None
         results = [each for group in call.plan.outputs(args, kwargs, returned) for each in group]
-        found = [_to_numpy(each) for each in results if isinstance(each, Tensor) and each.dtype in FORMATS]
+        found = [values_in_numpy(each) for each in results if isinstance(each, Tensor) and each.dtype in FORMATS]
         floats = [result is not None for result in self._results]
         return [found.pop(0) if is_float else None for is_float in floats] if len(found) == sum(floats) else None
 
@@ -149,14 +149,14 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype not in FORMATS else torch.complex128 if dtype.is_complex else torch.float64
 
 
-def _to_numpy(tensor: Tensor | None) -> Array | None:
+def values_in_numpy(tensor: Tensor | None) -> Array | None:
     if tensor is None or not _is_plain(tensor) or tensor.dtype not in FORMATS:
         return None
     dtype = _widened(tensor.dtype) if tensor.is_complex() or tensor.element_size() == 8 else torch.float32
     # Always a copy: NumPy would keep the program's own storage from ever being resized.
     with unobserved(), torch.no_grad():
         copy = call_with_lazy_values(lambda: tensor.detach().to("cpu", dtype, copy=True), (), {})
-        return to_numpy(copy)
+        return np.asarray(to_numpy(copy))
 
 
 def _layout(tensor: Tensor | None) -> Layout | None:

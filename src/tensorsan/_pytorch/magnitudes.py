@@ -25,7 +25,7 @@ class StepPeaks:
         """The tape must have settled."""
         names = self._names.get(optimizer, [])
         if len(names) != len(weights):
-            models = outermost(self._recorder.whereabouts.places.modules())
+            models = outermost(self._recorder.op_context.places.modules())
             names = self._names[optimizer] = weight_names(weights, models)
         self._add("weight", step, names, weights)
         self._add("gradient", step, names, [weight.grad for weight in weights])

@@ -25,7 +25,7 @@ Watch = Generator[Any, Any, None]
 class _Recorder(Protocol):
     def give_up(self, what: str, error: Exception, /) -> None: ...
 
-    def owning_up(self, what: str, /) -> contextlib.AbstractContextManager[None]: ...
+    def record_tracer_errors(self, what: str, /) -> contextlib.AbstractContextManager[None]: ...
 
 
 class _Tracer(Protocol):
@@ -109,7 +109,7 @@ def _before(patch: Patch, args: Any, kwargs: Any) -> tuple[tuple[_Tracer, Watch]
 @uncompiled
 def _after(patch: Patch, watch: tuple[_Tracer, Watch], result: Any) -> None:
     tracer, steps = watch
-    with tracer.recorder.owning_up(patch.path), no_torch_function(), contextlib.suppress(StopIteration):
+    with tracer.recorder.record_tracer_errors(patch.path), no_torch_function(), contextlib.suppress(StopIteration):
         steps.send(result)
     tracer.deliver()
 

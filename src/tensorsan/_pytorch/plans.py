@@ -23,7 +23,7 @@ class Way(enum.Enum):
     LANES = enum.auto()
     """It does the same to each tensor of some lists."""
     UNFOLD = enum.auto()
-    """It is a recipe of other ops, which are recorded instead."""
+    """It is a decomposition of other ops, which are recorded instead."""
     ADOPT = enum.auto()
     """It gives a tensor memory that no op has written."""
     COPY_INTO = enum.auto()
@@ -87,6 +87,7 @@ class Plan:
 
     def outputs(self, args: Any, kwargs: Any, result: Any) -> tuple[Sequence[Any], Sequence[Any]]:
         """The tensors that a call has made, and those that it has written to."""
+        fresh: Sequence[Any]
         if self.results is None:
             fresh = result if type(result) is list else (result,)
         else:

@@ -138,7 +138,7 @@ def binding_of(name: str) -> Any:
 
 
 def is_composite(func: Any) -> bool:
-    """Whether the op is only a recipe of other ops. Autograd unfolds those, but inference mode hands them over."""
+    """Whether the op decomposes into other ops. Autograd unfolds those, but inference mode hands them over whole."""
 
     def has(key: Any) -> bool:
         return bool(_C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
@@ -157,7 +157,7 @@ def unfolds_for(operand: Any) -> bool:
 
 
 def unfold(func: Any, mode: Mode, args: Any, kwargs: Any) -> Any:
-    """Run a composite's recipe with the mode on again, so that it sees each op."""
+    """Run a composite's decomposition with the mode on again, so that it sees each op."""
     push_mode(mode)
     try:
         with _as_the_caller_had_it(_LAZY_VALUES):

@@ -17,16 +17,16 @@ from tensorsan._origin.judge import Judge, may_overflow_variance
 from tensorsan._origin.memory import Buffer
 from tensorsan._origin.ops import Role, Rule
 from tensorsan._origin.options import TraceOptions
-from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, Event, Place, Value, Writer
-from tensorsan._pytorch import private, roles
+from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, Event, ExternalWrite, Place, Value
+from tensorsan._pytorch import private, special_ops
+from tensorsan._pytorch.call_sites import Site
 from tensorsan._pytorch.counter import Counter
 from tensorsan._pytorch.dtypes import FORMATS, REALS, keeps_values
 from tensorsan._pytorch.inspector import Call, TensorInspector, copies_before
-from tensorsan._pytorch.places import Site
+from tensorsan._pytorch.op_context import At, OpContext
 from tensorsan._pytorch.plans import Plan, values_of
 from tensorsan._pytorch.storages import DATA_SET, NO_DATA, Storages
 from tensorsan._pytorch.tape import Tape
-from tensorsan._pytorch.whereabouts import At, Whereabouts
 from tensorsan._report.model import TRACER_FAILED
 from tensorsan.formats import Format
 
@@ -45,7 +45,7 @@ class Recorder:
         self.counter = counter
         self.tape = Tape(self.judge, counter)
         self.storages = Storages(counter, self._recounted, self._unreadable)
-        self.whereabouts = Whereabouts()
+        self.op_context = OpContext()
         self.elements: dict[int, list[Value]] = {}
         """By thread: the non-finite tensors in the list of which a new tensor is being made."""
         self.setting: tuple[str, Place] | None = None
@@ -62,14 +62,14 @@ class Recorder:
         """Run an op. A fault in the recording is owned up to in the report, and never reaches the program."""
         caller = plan.caller
         try:
-            at = self.whereabouts.of(frame, plan.name)
+            at = self.op_context.of(frame, plan.name)
             operands = values_of(plan.operands, args, kwargs)
             if kwargs and kwargs.get("beta") == 0:
                 del operands[0]
             event = self.begin(plan, operands, at)
             if plan.prepares:
                 with self.lock:
-                    roles.prepare(self, plan, event, operands)
+                    special_ops.prepare(self, plan, event, operands)
             before = self.before(plan, event, args, kwargs) if plan.writes else None
             if event.complex and caller is None:
                 caller = private.call_with_lazy_values
@@ -154,7 +154,7 @@ class Recorder:
     ) -> None:
         """Record an op that has run."""
         fresh, written = self._outputs(plan, event, args, kwargs, result)
-        if not (plan.concludes and roles.conclude(self, plan, event, operands, fresh, written, result)):
+        if not (plan.concludes and special_ops.conclude(self, plan, event, operands, fresh, written, result)):
             self.finish(plan, event, operands, fresh, written, before, (args, kwargs))
         self.tape.poll()
 
@@ -209,10 +209,10 @@ class Recorder:
     def op_raised(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None, error: Exception) -> None:
         """An op that fails on an accidental value is a symptom, unless its error is about something else."""
         if not _NOT_ABOUT_VALUES.search(str(error)):
-            with self.owning_up(plan.name), self.lock, private.no_torch_function():
-                event = self.begin(plan, values_of(plan.operands, args, kwargs), self.whereabouts.of(frame))
+            with self.record_tracer_errors(plan.name), self.lock, private.no_torch_function():
+                event = self.begin(plan, values_of(plan.operands, args, kwargs), self.op_context.of(frame))
                 self.tape.settle()
-                suspects = [value for value in event.inputs if value.flags or any(s.armed for s in value.strands)]
+                suspects = [value for value in event.inputs if value.flags or any(s.reportable for s in value.taints)]
                 self.judge.refused(plan.name, suspects, event.place, event.when)
 
     def forked(self) -> None:
@@ -224,7 +224,7 @@ class Recorder:
         self.judge.forget()
 
     @contextlib.contextmanager
-    def owning_up(self, what: str) -> Iterator[None]:
+    def record_tracer_errors(self, what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -237,9 +237,9 @@ class Recorder:
         """The tensors that an op has made, and those that it has written to."""
         fresh, written = plan.outputs(args, kwargs, result)
         for index in plan.scratch:
-            self._vouch_for(result[index])
+            self._assume_finite(result[index])
         if written and event.learned and torch.is_grad_enabled() and private.is_view(written[0]):
-            self.whereabouts.claim_next_node(cast(Site, event.place), plan.name)
+            self.op_context.claim_next_node(cast(Site, event.place), plan.name)
         return fresh, written
 
     def _produce(self, plan: Plan, event: Event, tensor: Tensor, outputs: list[Value], fresh: bool) -> None:
@@ -281,7 +281,7 @@ class Recorder:
         if not fresh and (parts := self.storages.parts(tensor)):
             record = self.storages.record_of(parts[0])
             if isinstance(record, Buffer) or (record and record.format):
-                self.storages.expose(parts[0], Writer(event.op, event.place, event.when, "bad_input"))
+                self.storages.expose(parts[0], ExternalWrite(event.op, event.place, event.when, "bad_input"))
                 return
             flagged = record is not None
         basis = MASKS if tensor.dtype is torch.bool else NUMBERS
@@ -291,7 +291,7 @@ class Recorder:
         self.storages.keep(tensor, value)
         outputs.append(value)
 
-    def _vouch_for(self, scratch: Any) -> None:
+    def _assume_finite(self, scratch: Any) -> None:
         if isinstance(scratch, Tensor) and scratch.dtype in FORMATS and not scratch.is_nested:
             value = Value(self.storages.owner, FORMATS[scratch.dtype], scratch.shape, scratch.numel(), DATA)
             self.storages.keep(scratch, value.settle(UNCOUNTED))
@@ -327,7 +327,7 @@ class Recorder:
             scratch = (
                 value.finite and value.counts is UNCOUNTED and parts and self.storages.record_of(parts[0]) is value
             )
-            known = scratch or (value.strands and tensor.numel() > DATA_SET)
+            known = scratch or (value.taints and tensor.numel() > DATA_SET)
             if parts and tensor.numel() and not known and id(parts[0].untyped_storage()) not in changed:
                 fresher = inputs[position] = self.storages.recount(parts[0], (event.place, event.when))
                 fresher.lost_epsilon, fresher.place = value.lost_epsilon, value.place

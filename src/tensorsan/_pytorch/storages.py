@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tensorsan._origin.memory import Buffer, Region
 from tensorsan._origin.ops import RECOUNT
-from tensorsan._origin.strands import Strand
-from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, UNKNOWN, Event, Place, Value, When, Writer
+from tensorsan._origin.taints import Taint
+from tensorsan._origin.tape import DATA, MASKS, NUMBERS, UNCOUNTED, UNKNOWN, Event, ExternalWrite, Place, Value, When
 from tensorsan._pytorch.counter import EMPTY, Counter
 from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.private import dense_parts, no_dispatch
@@ -59,7 +59,7 @@ class Storages:
             size = tensor.numel()
             if size == record.size or format is None:
                 return record
-            if size and (record.finite or (picks and not record.strands) or _distinct(tensor) == record.size):
+            if size and (record.finite or (picks and not record.taints) or _distinct(tensor) == record.size):
                 return record
         if format is None:
             return _BOOLEANS if tensor.dtype is torch.bool else _INTEGERS
@@ -97,7 +97,7 @@ class Storages:
         record = self.record_of(tensor)
         if isinstance(record, Buffer) and record.stale and record.writer and record.writer.cause == "unseen_kernel":
             return True
-        return any(strand.armed for value in self.recorded(tensor) for strand in value.strands)
+        return any(taint.reportable for value in self.recorded(tensor) for taint in value.taints)
 
     def recorded(self, tensor: Tensor) -> list[Value]:
         """What the tape has seen written to a plain tensor, newest first."""
@@ -133,11 +133,11 @@ class Storages:
         if whole:
             buffer.stale = False
 
-    def expose(self, tensor: Tensor, writer: Writer, basis: int = DATA) -> Buffer:
+    def expose(self, tensor: Tensor, writer: ExternalWrite, basis: int = DATA) -> Buffer:
         """Note that the writer may have written anywhere in a plain tensor's storage."""
         return self.expose_storage(tensor.untyped_storage(), writer, basis)
 
-    def expose_storage(self, storage: Any, writer: Writer, basis: int = DATA) -> Buffer:
+    def expose_storage(self, storage: Any, writer: ExternalWrite, basis: int = DATA) -> Buffer:
         buffer = storage._tensorsan = self.as_buffer(storage._tensorsan if self.knows(storage) else None)
         self.saw_kernels |= writer.cause == "unseen_kernel" and writer.uncertain is None
         buffer.writer, buffer.stale, buffer.basis = writer, True, basis
@@ -180,10 +180,10 @@ class Storages:
         return finite.settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, largest, UNKNOWN))
 
 
-def strands_in(tensor: Tensor) -> list[Strand]:
+def taints_in(tensor: Tensor) -> list[Taint]:
     """The non-finite values that a tensor's storage was last known to hold."""
     values = (value for part in dense_parts(tensor) or () for value in values_in(part.untyped_storage()))
-    return [strand for value in values for strand in value.strands]
+    return [taint for value in values for taint in value.taints]
 
 
 def values_in(storage: Any) -> list[Value]:
@@ -191,8 +191,8 @@ def values_in(storage: Any) -> list[Value]:
     return record.under(None) if isinstance(record, Buffer) else [record] if record else []
 
 
-def _entry(at: tuple[Place, When]) -> Writer:
-    return Writer(FIRST_USE, at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
+def _entry(at: tuple[Place, When]) -> ExternalWrite:
+    return ExternalWrite(FIRST_USE, at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
 
 
 def _is_whole(tensor: Tensor) -> bool:

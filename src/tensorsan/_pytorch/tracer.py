@@ -19,10 +19,10 @@ from tensorsan._checks import on_failure
 from tensorsan._imports import when_imported
 from tensorsan._origin.findings import Program, finding_of
 from tensorsan._origin.options import TraceOptions
-from tensorsan._pytorch import exits, graphs, opaque, private, training, workers
+from tensorsan._pytorch import compiled_code, graphs, host_reads, private, training, workers
 from tensorsan._pytorch.counter import Counter
 from tensorsan._pytorch.dispatch import TracingMode, current_tracer
-from tensorsan._pytorch.nests import results_in
+from tensorsan._pytorch.leaves import results_in
 from tensorsan._pytorch.patches import Patch, Patches, Watch
 from tensorsan._pytorch.recorder import Recorder
 from tensorsan._pytorch.saved_files import SavedFile, saved_file
@@ -64,7 +64,7 @@ class Tracer:
 
     @property
     def ran_model(self) -> bool:
-        return bool(self.training.backward_passes or self.recorder.whereabouts.places.saw_module)
+        return bool(self.training.backward_passes or self.recorder.op_context.places.saw_module)
 
     def start(self) -> None:
         _PATCHES.acquire()
@@ -79,7 +79,11 @@ class Tracer:
             self.stopped, self.express = True, False
             if self.watching:
                 private.swap_mode(self.mode, self._outer.mode if self._outer else None)
-                with self.recorder.owning_up("the last ops"), self.recorder.lock, private.no_torch_function():
+                with (
+                    self.recorder.record_tracer_errors("the last ops"),
+                    self.recorder.lock,
+                    private.no_torch_function(),
+                ):
                     self._close(failed)
             _open.discard(self)
             self._undo.close()
@@ -104,7 +108,11 @@ class Tracer:
 
     def findings_if_failed(self) -> tuple[Finding, ...]:
         """What the program caught last with a test of its own. Only its exit status tells what came of that."""
-        with self.recorder.owning_up("the program's last tests"), self.recorder.lock, private.no_torch_function():
+        with (
+            self.recorder.record_tracer_errors("the program's last tests"),
+            self.recorder.lock,
+            private.no_torch_function(),
+        ):
             return tuple(finding_of(harm, self._program()) for harm in self.recorder.judge.tests.last())
         return ()
 
@@ -122,7 +130,7 @@ class Tracer:
         """Hand new findings to whoever asked, who may raise."""
         if not (self.undelivered and self._write_findings()):
             return
-        with self.recorder.owning_up("the file that was being saved"):
+        with self.recorder.record_tracer_errors("the file that was being saved"):
             self._saved_files.append(saved_file(self._findings[-1], sys._getframe()))
         if self._on_finding:
             with self.paused():
@@ -141,8 +149,8 @@ class Tracer:
         """The traced call has returned this."""
         tensors = [leaf for _, leaf in results_in(result) if isinstance(leaf, Tensor)]
         with self.recorder.lock, private.no_torch_function():
-            at = self.recorder.whereabouts.of(frame)
-            for value in exits.fresh_values(self.recorder, tensors, at):
+            at = self.recorder.op_context.of(frame)
+            for value in host_reads.fresh_values(self.recorder, tensors, at):
                 self.recorder.judge.read(value, "in the result", *at)
 
     def resume(self, step: int | None, losses: Curve, weights: Curve) -> None:
@@ -150,8 +158,8 @@ class Tracer:
         recorder = self.recorder
         self._numbered = step is not None
         self.training.steps, self.training.is_replay = step or 0, True
-        recorder.whereabouts.set_step(step or 0)
-        recorder.whereabouts.threads.own.has_closure = True
+        recorder.op_context.set_step(step or 0)
+        recorder.op_context.threads.own.has_closure = True
         for history, curve in ((recorder.judge.ledger.losses, losses), (recorder.judge.ledger.weights, weights)):
             for point in curve:
                 history.add(*point)
@@ -160,16 +168,16 @@ class Tracer:
         """A guard has found this gradient, weight, buffer or result not finite."""
         recorder, judge = self.recorder, self.recorder.judge
         with recorder.lock, private.no_torch_function():
-            at = recorder.whereabouts.of(frame)
-            for value in exits.fresh_values(recorder, [tensor], at):
+            at = recorder.op_context.of(frame)
+            for value in host_reads.fresh_values(recorder, [tensor], at):
                 if kind == "result":
                     judge.read(value, where, *at)
                 elif kind == "buffer":
                     judge.state(value, kind, where, *at)
                 else:
                     # No scaler will skip this step, and only a collapse convicts an overflow of scaled gradients.
-                    is_scaled = any(strand.birth.scaled for strand in value.strands[:1])
-                    judge.insist(value, "collapse" if is_scaled else kind, where, *at)
+                    is_scaled = any(taint.birth.scaled for taint in value.taints[:1])
+                    judge.require_finite(value, "collapse" if is_scaled else kind, where, *at)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -186,7 +194,7 @@ class Tracer:
         self.watching, self._thread = True, threading.get_ident()
         self._outer = current_tracer()
         private.swap_mode(self._outer.mode if self._outer else None, self.mode)
-        self.recorder.whereabouts.enter_thread()
+        self.recorder.op_context.enter_thread()
         if self.options.eager:
             self._undo.callback(when_imported(private.COMPILER, self._stop_compiling))
 
@@ -197,7 +205,7 @@ class Tracer:
         recorder = self.recorder
         recorder.tape.settle()
         recorder.judge.release_absorbed(all=True)
-        self.training.check_leftovers(recorder.whereabouts.of(sys._getframe()))
+        self.training.check_leftovers(recorder.op_context.of(sys._getframe()))
         has_optimizer = bool(recorder.judge.tests.open) and self._program().has_optimizer
         recorder.judge.close(self.steps, failed=failed, has_optimizer=has_optimizer)
 
@@ -207,7 +215,7 @@ class Tracer:
             self.undelivered.clear()
             known = len(self._findings)
             for harm in harms:
-                with self.recorder.owning_up(f"the origin of {harm.what}"):
+                with self.recorder.record_tracer_errors(f"the origin of {harm.what}"):
                     self._findings.append(self._mind_late_start(finding_of(harm, self._program())))
             return len(self._findings) > known
 
@@ -261,24 +269,24 @@ _PATCHES = Patches(
         *(
             Patch(*target, watcher, current_tracer)
             for target, watcher in (
-                (("torch", "Tensor.__repr__"), exits.printed),
-                (("torch", "Tensor.tolist"), exits.listed),
-                (("torch", "Tensor.__float__"), exits.made_an_element),
-                (("torch", "Tensor.__complex__"), exits.made_an_element),
-                (("torch", "Tensor.numpy"), exits.shared_with("NumPy")),
-                (("torch", "Tensor.__dlpack__"), exits.shared_with("DLPack")),
-                (("torch", "Tensor.__cuda_array_interface__"), exits.shared_with("the CUDA array interface")),
-                (("torch", "Tensor.__reduce_ex__"), exits.pickled),
-                (("safetensors.torch", "serialize"), exits.serialized),
-                (("safetensors.torch", "serialize_file"), exits.serialized),
-                *((("torch.jit", path), exits.script_saved) for path in _SCRIPT_SAVES),
-                (("torch.export", "save"), exits.program_saved),
+                (("torch", "Tensor.__repr__"), host_reads.printed),
+                (("torch", "Tensor.tolist"), host_reads.listed),
+                (("torch", "Tensor.__float__"), host_reads.made_an_element),
+                (("torch", "Tensor.__complex__"), host_reads.made_an_element),
+                (("torch", "Tensor.numpy"), host_reads.shared_with("NumPy")),
+                (("torch", "Tensor.__dlpack__"), host_reads.shared_with("DLPack")),
+                (("torch", "Tensor.__cuda_array_interface__"), host_reads.shared_with("the CUDA array interface")),
+                (("torch", "Tensor.__reduce_ex__"), host_reads.pickled),
+                (("safetensors.torch", "serialize"), host_reads.serialized),
+                (("safetensors.torch", "serialize_file"), host_reads.serialized),
+                *((("torch.jit", path), host_reads.script_saved) for path in _SCRIPT_SAVES),
+                (("torch.export", "save"), host_reads.program_saved),
                 (("torch", "Tensor.__new__"), _subclass_made),
                 (("torch.jit", "trace"), _unwatched),
                 (("torch.jit", "trace_module"), _unwatched),
                 (private.BACKWARD, training.backward),
-                (private.COMPILED_GRAPH, opaque.compiled_graph),
-                (("triton.runtime.jit", "JITFunction.run"), opaque.triton_kernel),
+                (private.COMPILED_GRAPH, compiled_code.compiled_graph),
+                (("triton.runtime.jit", "JITFunction.run"), compiled_code.triton_kernel),
                 (("torch.cuda", "CUDAGraph.capture_begin"), graphs.capture_begin),
                 (("torch.cuda", "CUDAGraph.capture_end"), graphs.capture_end),
                 (("torch.cuda", "CUDAGraph.replay"), graphs.replay),
@@ -293,7 +301,7 @@ _PATCHES = Patches(
     ],
     lambda: training.hook_optimizers(_counting_tracer),
     workers.send_origins,
-    lambda: on_failure(exits.check_failed),
+    lambda: on_failure(host_reads.check_failed),
 )
 
 if hasattr(os, "register_at_fork"):

@@ -15,18 +15,18 @@ from torch import Tensor
 from torch.optim import optimizer as optimizers
 
 from tensorsan._origin.findings import Program
-from tensorsan._origin.tape import Place, Value, When, Writer
+from tensorsan._origin.frames import hide_own_frames
+from tensorsan._origin.tape import ExternalWrite, Place, Value, When
 from tensorsan._pytorch import private
-from tensorsan._pytorch.arrivals import own_rank
-from tensorsan._pytorch.dispatch import hide_own_frames
+from tensorsan._pytorch.call_sites import Site
 from tensorsan._pytorch.dtypes import FORMATS
-from tensorsan._pytorch.exits import fresh_values
+from tensorsan._pytorch.external_inputs import own_rank
+from tensorsan._pytorch.host_reads import fresh_values
 from tensorsan._pytorch.magnitudes import StepPeaks
 from tensorsan._pytorch.names import live_objects
-from tensorsan._pytorch.places import Site
+from tensorsan._pytorch.op_context import At
 from tensorsan._pytorch.private import dense_parts
 from tensorsan._pytorch.recorder import Recorder
-from tensorsan._pytorch.whereabouts import At
 
 if TYPE_CHECKING:
     from tensorsan._pytorch.patches import Watch
@@ -61,7 +61,7 @@ class Training:
     def count_step(self) -> None:
         self.steps += 1
         self._passes_at_last_step = self.backward_passes
-        self._recorder.whereabouts.set_step(self.steps)
+        self._recorder.op_context.set_step(self.steps)
 
     def begin_step(self, optimizer: torch.optim.Optimizer, at: At) -> None:
         self._recorder.setting = self._bad_setting(optimizer, at)
@@ -87,9 +87,9 @@ class Training:
                     values.append(record)
                 elif weight.grad is not None:
                     values += self._count_unseen_update(optimizer, weight, at)
-        self._judge_weights(values, at)
+        self._judge_weights(values, at, optimizer)
         self.magnitudes.add(self.steps, optimizer, weights)
-        self._check_buffers(recorder.whereabouts.places.modules, at)
+        self._check_buffers(recorder.op_context.places.modules, at)
 
     def end_compiled_step(self, weights: list[Tensor], at: tuple[Place, When]) -> bool:
         """A compiled optimizer runs no hook, and shows only by the weights that it writes, in one graph or several.
@@ -101,12 +101,13 @@ class Training:
             self._judge_weights(values, at)
         return self._passes_at_last_step != self.backward_passes
 
-    def _judge_weights(self, values: list[Value], at: tuple[Place, When]) -> None:
+    def _judge_weights(self, values: list[Value], at: tuple[Place, When], optimizer: object = None) -> None:
         self._recorder.tape.settle()
         for value in values:
-            if value.strands:
+            if value.taints:
                 self._recorder.judge.state(value, "weight", "in the weights after an optimizer step", *at)
-        self._recorder.judge.stepped(max((value.max_abs for value in values), default=0.0), at[1])
+        largest = max((value.max_abs for value in values), default=0.0)
+        self._recorder.judge.stepped(largest, at[1], optimizer, idle=not values)
 
     def check_leftovers(self, at: At) -> None:
         """At the end, look for an accident that sits in a gradient, a weight or a buffer, and was never read."""
@@ -129,7 +130,7 @@ class Training:
         def unused() -> list[Tensor]:
             tensors = (each for each in live_objects(Tensor) if type(each) is Tensor and each.dtype in FORMATS)
             parts = (part for each in tensors for part in dense_parts(each) or ())
-            return [part for part in parts if any(v.strands and not v.used for v in storages.recorded(part))]
+            return [part for part in parts if any(v.taints and not v.used for v in storages.recorded(part))]
 
         # A tensor in a dead cycle is not alive, but collecting takes too long to do every time.
         if unused():
@@ -166,7 +167,9 @@ class Training:
             if record is not None and (isinstance(record, Value) or not record.stale) and weight.grad is not None:
                 gradient = (storages.read(weight.grad, at),)
                 op = f"{type(optimizer).__name__}.step"
-                storages.expose(part, Writer(op, at[0], When("optimizer", at[1].step), "unseen_kernel", gradient))
+                storages.expose(
+                    part, ExternalWrite(op, at[0], When("optimizer", at[1].step), "unseen_kernel", gradient)
+                )
             found.append(storages.recount(part, at))
         return found
 
@@ -179,7 +182,7 @@ def backward(tracer: Tracer, frame: FrameType, roots: Any, *args: Any, **kwargs:
     recorder, training = tracer.recorder, tracer.training
     if private.running_node() is None and tracer.graphs.capture is None:
         with recorder.lock:
-            at = recorder.whereabouts.of(frame)
+            at = recorder.op_context.of(frame)
             training.backward_passes += 1
             clock = training.steps or training.backward_passes - 1
             values = fresh_values(recorder, [root for root in roots if isinstance(root, Tensor)], at)
@@ -189,20 +192,21 @@ def backward(tracer: Tracer, frame: FrameType, roots: Any, *args: Any, **kwargs:
             for value in values:
                 recorder.judge.backward(value, *at, scaled=training.scaling, clock=clock, trains=trains)
     del roots, args, kwargs
-    recorder.whereabouts.enter_backward()
+    recorder.op_context.enter_backward()
     try:
         yield
     finally:
-        recorder.whereabouts.leave_backward()
+        recorder.op_context.leave_backward()
 
 
-def optimizer_made(tracer: Tracer, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
-    tracer.training.optimizer_site = tracer.recorder.whereabouts.of(frame)[0]
+def optimizer_made(tracer: Tracer, frame: FrameType, optimizer: Any, *args: Any, **kwargs: Any) -> Watch:
+    tracer.recorder.judge.tests.optimizers.add(optimizer)
+    tracer.training.optimizer_site = tracer.recorder.op_context.of(frame)[0]
     yield
 
 
 def schedule_made(tracer: Tracer, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
-    tracer.training.schedule_site = tracer.recorder.whereabouts.of(frame)[0]
+    tracer.training.schedule_site = tracer.recorder.op_context.of(frame)[0]
     yield
 
 
@@ -213,7 +217,7 @@ def loss_scaled(tracer: Tracer, frame: FrameType, scaler: Any, *args: Any, **kwa
 
 def scaler_step(tracer: Tracer, frame: FrameType, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Watch:
     recorder, training = tracer.recorder, tracer.training
-    at, steps = recorder.whereabouts.of(frame), training.steps
+    at, steps = recorder.op_context.of(frame), training.steps
     yield
     if tracer.watching and tracer.graphs.capture is None:
         with recorder.lock:
@@ -230,17 +234,17 @@ def hook_optimizers(find_tracer: Callable[[], Tracer | None]) -> Callable[[], No
         if torch.compiler.is_compiling() or (tracer := find_tracer()) is None or not tracer.watching:
             return
         recorder = tracer.recorder
-        recorder.whereabouts.threads.own.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-        with recorder.owning_up("an optimizer step"), private.no_torch_function():
-            tracer.training.begin_step(optimizer, recorder.whereabouts.of(sys._getframe(1)))
+        recorder.op_context.threads.own.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        with recorder.record_tracer_errors("an optimizer step"), private.no_torch_function():
+            tracer.training.begin_step(optimizer, recorder.op_context.of(sys._getframe(1)))
 
     @private.uncompiled
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or (tracer := find_tracer()) is None:
             return
         recorder = tracer.recorder
-        with recorder.owning_up("an optimizer step"):
-            at = recorder.whereabouts.of(sys._getframe(1))
+        with recorder.record_tracer_errors("an optimizer step"):
+            at = recorder.op_context.of(sys._getframe(1))
             if at[0].optimizer_steps > 1 or tracer.graphs.capture is not None:
                 return
             if tracer.watching:

@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from tensorsan._census import Counts
-from tensorsan._origin.strands import Strand
+from tensorsan._origin.frames import hide_own_frames
+from tensorsan._origin.taints import Taint
 from tensorsan._origin.tape import DATA, Value, When
 from tensorsan._pytorch import private
-from tensorsan._pytorch.dispatch import current_tracer, hide_own_frames
+from tensorsan._pytorch.dispatch import current_tracer
 from tensorsan._pytorch.dtypes import FORMATS
-from tensorsan._pytorch.exits import fresh_values
+from tensorsan._pytorch.host_reads import fresh_values
 
 if TYPE_CHECKING:
     from tensorsan._pytorch.patches import Watch
@@ -49,7 +50,7 @@ def _traced(tracer: Tracer, function: Callable[..., Any]) -> Callable[..., Any]:
         if enters:
             # Not `with mode`, which saves and restores flags that all threads share.
             private.swap_mode(None, tracer.mode)
-            tracer.recorder.whereabouts.enter_thread()
+            tracer.recorder.op_context.enter_thread()
         try:
             return function(*args, **kwargs)
         except BaseException as error:
@@ -75,29 +76,29 @@ def _reduce(tensor: Tensor) -> Any:
     recorder = tracer.recorder
     bad = None
     if tensor.dtype in FORMATS and tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested:
-        with recorder.owning_up("a tensor sent to another process"), recorder.lock:
-            at = recorder.whereabouts.of(sys._getframe())
-            bad = next((value for value in fresh_values(recorder, [tensor], at) if value.strands), None)
+        with recorder.record_tracer_errors("a tensor sent to another process"), recorder.lock:
+            at = recorder.op_context.of(sys._getframe())
+            bad = next((value for value in fresh_values(recorder, [tensor], at) if value.taints), None)
     with tracer.paused():
         reduced = reduce_tensor(tensor)  # type: ignore[no-untyped-call]
     if bad is None or bad.size != tensor.numel():
         return reduced
-    return _rebuild, (*reduced, bad.counts, bad.strands, torch.utils.data.get_worker_info() is not None)
+    return _rebuild, (*reduced, bad.counts, bad.taints, torch.utils.data.get_worker_info() is not None)
 
 
 def _rebuild(
-    rebuild: Callable[..., Tensor], args: Any, counts: Counts, strands: tuple[Strand, ...], loaded: bool
+    rebuild: Callable[..., Tensor], args: Any, counts: Counts, taints: tuple[Taint, ...], loaded: bool
 ) -> Tensor:
     tensor = rebuild(*args)
     tracer = current_tracer()
     if tracer is not None:
         recorder = tracer.recorder
-        with recorder.owning_up("a tensor from another process"), recorder.lock:
+        with recorder.record_tracer_errors("a tensor from another process"), recorder.lock:
             value = Value(recorder.storages.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), DATA)
-            value.settle(counts).strands = strands
-            for strand in strands:
+            value.settle(counts).taints = taints
+            for taint in taints:
                 if loaded:
-                    strand.birth.act = strand.birth.act._replace(when=When("input", tracer.steps))
-                recorder.judge.ledger.enter(strand.birth)
+                    taint.birth.act = taint.birth.act._replace(when=When("input", tracer.steps))
+                recorder.judge.ledger.enter(taint.birth)
             recorder.storages.write(tensor, value)
     return tensor

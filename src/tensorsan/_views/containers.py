@@ -120,10 +120,6 @@ def children_of_any(x: Any) -> Children:
     return None
 
 
-def steps_into(x: Any) -> Leaves | None:
-    return children(x, in_dynamo=True)
-
-
 def steps_into_module(module: Any) -> Leaves:
     named = dict([*module.named_parameters(), *module.named_buffers()])
     for prefix, inner in module.named_modules():

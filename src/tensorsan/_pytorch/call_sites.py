@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorsan._origin.frames import OWN_CODE, frame_at, is_users
-from tensorsan._origin.strands import Strand
+from tensorsan._origin.taints import Taint
 from tensorsan._origin.tape import Place
 from tensorsan._pytorch.names import dotted, path_of
 from tensorsan._pytorch.private import MODULE_CALL, MODULE_ENTRY, OPTIMIZER_STEP, RUN_BACKWARD
-from tensorsan._pytorch.storages import strands_in
+from tensorsan._pytorch.storages import taints_in
 from tensorsan._report import Frame
 
 _traces = itertools.count()
@@ -78,11 +78,11 @@ class Site(Place):
         scope = self.scope.innermost_module
         return scope.full_path if scope else None
 
-    def parameter_with(self, strand: Strand) -> str | None:
+    def parameter_with(self, taint: Taint) -> str | None:
         scope = self.scope.innermost_module
         module = scope.module() if scope else None
         for name, parameter in () if module is None else module.named_parameters():
-            if scope and scope.name and any(held.birth is strand.birth for held in strands_in(parameter)):
+            if scope and scope.name and any(held.birth is taint.birth for held in taints_in(parameter)):
                 return dotted(scope.name.path, name)
         return None
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tensorsan._origin.ops import OPAQUE
-from tensorsan._origin.tape import DATA, Event, Place, Writer
+from tensorsan._origin.tape import DATA, Event, ExternalWrite, Place
 from tensorsan._pytorch import private
 from tensorsan._pytorch.dtypes import FORMATS
-from tensorsan._pytorch.nests import flatten
 from tensorsan._pytorch.plans import Plan, Way
 from tensorsan._pytorch.recorder import AroundOp, Recorder
+from tensorsan._views.pytrees import flatten
 
 if TYPE_CHECKING:
     from tensorsan._pytorch.patches import Watch
@@ -61,9 +61,9 @@ def triton_kernel(tracer: Tracer, frame: FrameType, kernel: Any, *args: Any, **k
         tracer.graphs.capture.note(parts, parts)
     elif parts:
         with recorder.lock:
-            at = recorder.whereabouts.of(frame)
+            at = recorder.op_context.of(frame)
             inputs = tuple(storages.read(part, at) for part in parts if not storages.never_written(part))
-            writer = Writer(f"Triton kernel {kernel.fn.__name__}", *at, "unseen_kernel", inputs)
+            writer = ExternalWrite(f"Triton kernel {kernel.fn.__name__}", *at, "unseen_kernel", inputs)
             for part in parts:
                 storages.expose(part, writer)
     del args, kwargs, given, tensors, parts
@@ -75,10 +75,10 @@ def describe(what: str, place: Place) -> str:
 
 
 def _begin(recorder: Recorder, plan: Plan, operands: Any, frame: FrameType | None) -> Event | None:
-    with recorder.owning_up(plan.name), recorder.lock, private.no_torch_function():
+    with recorder.record_tracer_errors(plan.name), recorder.lock, private.no_torch_function():
         tensors = [item for item in flatten(operands) if isinstance(item, Tensor)]
         with recorder.counter.batch():
-            event = recorder.begin(plan, tensors, recorder.whereabouts.of(frame, plan.name))
+            event = recorder.begin(plan, tensors, recorder.op_context.of(frame, plan.name))
         event.basis = DATA
         return event
     return None
@@ -87,7 +87,7 @@ def _begin(recorder: Recorder, plan: Plan, operands: Any, frame: FrameType | Non
 def _finish(recorder: Recorder, plan: Plan, event: Event | None, result: Any, written: Sequence[Any], why: str) -> None:
     if event is None:
         return
-    with recorder.owning_up(plan.name), recorder.lock, private.no_torch_function():
+    with recorder.record_tracer_errors(plan.name), recorder.lock, private.no_torch_function():
         recorder.judge.ledger.leave_unchecked(describe(plan.name, event.place), why)
         with recorder.counter.batch():
             recorder.finish(plan, event, (), flatten(result), written)

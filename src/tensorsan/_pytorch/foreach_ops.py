@@ -14,7 +14,7 @@ def record(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameT
     # The first argument may be a number, as in `_foreach_pow(0.9, steps)`.
     lanes = range(len(next(each for each in args if type(each) is list)))
     with recorder.lock:
-        at = recorder.whereabouts.of(frame, plan.name)
+        at = recorder.op_context.of(frame, plan.name)
         operands = _by_lane(plan.operands, args, kwargs, lanes)
         with counter.batch():
             events = [recorder.begin(plan, lane, at) for lane in operands]

@@ -10,7 +10,7 @@ from torch import is_grad_enabled
 
 from tensorsan._origin.patterns import ignore_blocks
 from tensorsan._origin.tape import When
-from tensorsan._pytorch.places import Places, Site
+from tensorsan._pytorch.call_sites import Places, Site
 from tensorsan._pytorch.private import RUN_BACKWARD, next_node_number, node_number, running_node
 
 At = tuple[Site, When]
@@ -44,7 +44,7 @@ class _Threads(threading.local):
         self.own = _Thread()
 
 
-class Whereabouts:
+class OpContext:
     def __init__(self) -> None:
         self.places = Places()
         self._at, self._bottom = self.places.at, self.places.bottom

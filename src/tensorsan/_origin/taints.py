@@ -1,4 +1,4 @@
-"""A birth, and the strands that tie the non-finite values of later tensors to it."""
+"""A birth, and the taints that tie the non-finite values of later tensors to it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Intent(enum.IntEnum):
     IGNORED = 4
 
 
-class Act(NamedTuple):
+class ChainLink(NamedTuple):
     """One op on a chain."""
 
     op: str
@@ -49,7 +49,7 @@ class Act(NamedTuple):
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Birth:
-    act: Act
+    act: ChainLink
     rule: Rule
     cause: str
     intent: Intent
@@ -57,7 +57,7 @@ class Birth:
     operands: tuple[Sample, ...] = ()
     evidence: str | None = None
     damage: Damage | None = None
-    related: tuple[Act, ...] = ()
+    related: tuple[ChainLink, ...] = ()
     """What came before: the lines that wrote a misused sentinel, or added an epsilon that was lost."""
     uncertain: str | None = None
     rerun: str | None = None
@@ -79,20 +79,20 @@ class Birth:
     seen_by_scaler: bool = False
     """Whether a loss scaler, or the program's own test, has found it."""
     became_nan: bool = False
-    dropped: Act | None = None
+    dropped: ChainLink | None = None
     """The op that left it out of its result."""
     reported: bool = False
     order: int = dataclasses.field(default_factory=lambda: next(_order))
 
 
 @dataclasses.dataclass(slots=True)
-class Strand:
+class Taint:
     """Some of a tensor's non-finite values, and their way from one birth. Only the turns on that way are kept."""
 
     birth: Birth
     kinds: int
-    armed: bool
-    """Whether reading it is a symptom. Deliberate values, and input that was only moved, are not armed."""
+    reportable: bool
+    """Whether reading it is a symptom. Deliberate values, and input that was only moved, are not reportable."""
     computed: bool = False
     """Whether any op did more than move it."""
     spread: bool = False
@@ -103,7 +103,7 @@ class Strand:
     """The parameter that brought an input value in."""
     unseen: str | None = None
     """Opaque code that it went through, where another birth could hide behind it."""
-    rivals: tuple[Act, ...] = ()
+    rivals: tuple[ChainLink, ...] = ()
     """Where elements were not followed: the other ops that may have produced some of the same tensor's values."""
     picked: bool = False
     """Whether some of those values were then left out, so that it matters whose they were."""
@@ -111,35 +111,41 @@ class Strand:
     """Whether it was computed with trainable weights."""
     differentiated: bool = False
     looked_up: bool = False
-    use: Act | None = None
+    use: ChainLink | None = None
     """For a sentinel: the first op that summed over it."""
-    turns: tuple[tuple[Act, int], ...] = ()
+    turns: tuple[tuple[ChainLink, int], ...] = ()
     """Each with the number of ops before it that only passed the value on."""
     passed: int = 0
 
-    def onward(self, kinds: int) -> Strand:
-        return Strand(
-            self.birth, kinds, self.armed, self.computed, self.spread, self.rooted, self.weight, self.unseen,
+    def onward(self, kinds: int) -> Taint:
+        return Taint(
+            self.birth, kinds, self.reportable, self.computed, self.spread, self.rooted, self.weight, self.unseen,
             self.rivals, self.picked, self.learned, self.differentiated, self.looked_up, self.use, self.turns,
             self.passed + 1,
         )  # fmt: skip
 
-    def turn(self, act: Act) -> None:
+    def turn(self, act: ChainLink) -> None:
         """Make the op that `onward` just counted a link of the chain."""
         if len(self.turns) < _MOST_TURNS:
             self.turns += ((act, self.passed - 1),)
             self.passed = 0
 
     @property
-    def last(self) -> Act:
+    def in_gradients(self) -> bool:
+        """Whether it has been through a backward pass or an optimizer, as a gradient's norm has."""
+        acts = self.birth.act, *(act for act, _ in self.turns)
+        return any(act.when.phase in ("backward", "optimizer") for act in acts)
+
+    @property
+    def last(self) -> ChainLink:
         return self.turns[-1][0] if self.turns else self.birth.act
 
 
 class Flag(NamedTuple):
     """Booleans or indices that were worked out from a non-finite value."""
 
-    strand: Strand
-    act: Act
+    taint: Taint
+    act: ChainLink
     alarm: bool | None
     """For a test of finiteness: the answer that means "bad". None for a comparison or a ranking that a NaN decided."""
     compared: bool = False
@@ -147,13 +153,13 @@ class Flag(NamedTuple):
 
 
 class Harm(NamedTuple):
-    """A symptom, with the strand that leads back from it."""
+    """A symptom, with the taint that leads back from it."""
 
     kind: str
     what: str
     place: Place
     when: When
-    strand: Strand
+    taint: Taint
     time: float
 
 
@@ -163,31 +169,31 @@ def origin_key(birth: Birth) -> object:
     return (place.line.file, place.line.line) if place.line else None, place.node, place.frames[-1:], birth.act.called
 
 
-def merge_key(strand: Strand) -> tuple[Place, str, bool]:
-    """Equal for the strands that a tensor keeps as one."""
-    return strand.birth.act.place, strand.birth.act.op, strand.armed
+def merge_key(taint: Taint) -> tuple[Place, str, bool]:
+    """Equal for the taints that a tensor keeps as one."""
+    return taint.birth.act.place, taint.birth.act.op, taint.reportable
 
 
-def most_suspect(strands: Iterable[Strand]) -> tuple[Strand, ...]:
-    """One strand for each place of birth, the most suspect first."""
-    merged: dict[tuple[Place, str, bool], Strand] = {}
-    for strand in sorted(strands, key=_suspicion):
-        key = merge_key(strand)
-        first = merged.setdefault(key, strand)
-        if strand.kinds & ~first.kinds:
-            merged[key] = dataclasses.replace(first, kinds=first.kinds | strand.kinds)
-    kept: list[Strand] = []
+def most_suspect(taints: Iterable[Taint]) -> tuple[Taint, ...]:
+    """One taint for each place of birth, the most suspect first."""
+    merged: dict[tuple[Place, str, bool], Taint] = {}
+    for taint in sorted(taints, key=_suspicion):
+        key = merge_key(taint)
+        first = merged.setdefault(key, taint)
+        if taint.kinds & ~first.kinds:
+            merged[key] = dataclasses.replace(first, kinds=first.kinds | taint.kinds)
+    kept: list[Taint] = []
     covered = 0
-    for strand in merged.values():
-        if len(kept) < MOST_ORIGINS or strand.kinds & ~covered:
-            kept.append(strand)
-            covered |= strand.kinds
+    for taint in merged.values():
+        if len(kept) < MOST_ORIGINS or taint.kinds & ~covered:
+            kept.append(taint)
+            covered |= taint.kinds
     return tuple(kept)
 
 
-def _suspicion(strand: Strand) -> tuple[bool, bool, int, bool, int]:
-    birth = strand.birth
+def _suspicion(taint: Taint) -> tuple[bool, bool, int, bool, int]:
+    birth = taint.birth
     # Input that has gone through a layer outranks missing labels, which only meet the loss. Of two masks, the
     # later one is what closed the row.
-    order = birth.order if strand.armed else -birth.order
-    return not strand.armed, birth.scaled, birth.intent, not strand.spread, order
+    order = birth.order if taint.reportable else -birth.order
+    return not taint.reportable, birth.scaled, birth.intent, not taint.spread, order

@@ -13,7 +13,7 @@ from torch import Tensor
 from tensorsan._origin.judge import may_overflow_variance
 from tensorsan._origin.memory import Buffer
 from tensorsan._origin.ops import CAST_TO_INTEGER, UNDEFINED_LOGDET, Role
-from tensorsan._origin.tape import MASKS, Event, Value, Writer
+from tensorsan._origin.tape import MASKS, Event, ExternalWrite, Value
 from tensorsan._pytorch.dtypes import FORMATS
 from tensorsan._pytorch.plans import Plan
 from tensorsan._pytorch.storages import NO_DATA, Storages
@@ -117,9 +117,9 @@ def _allocated(recorder: Recorder, event: Event, tensor: Tensor) -> None:
     if event.rule.role is Role.EMPTY:
         if recorder.options.poison and tensor.dtype in FORMATS:
             tensor.fill_(math.nan)
-        recorder.storages.expose(tensor, Writer(event.op, event.place, event.when, "unwritten_memory"))
+        recorder.storages.expose(tensor, ExternalWrite(event.op, event.place, event.when, "unwritten_memory"))
     elif tensor.dtype in FORMATS:
-        writer = Writer(event.op, event.place, event.when, "unseen_kernel", (), _MAYBE_UNSEEN)
+        writer = ExternalWrite(event.op, event.place, event.when, "unseen_kernel", (), _MAYBE_UNSEEN)
         recorder.storages.expose(tensor, writer, MASKS).written = True
 
 

@@ -14,13 +14,15 @@ from torch import Tensor
 
 from tensorsan import _saves
 from tensorsan._origin.memory import Buffer
-from tensorsan._origin.tape import Value, Writer
+from tensorsan._origin.tape import ExternalWrite, Value
+from tensorsan._origin.thresholds import MOST_ELEMENTS
 from tensorsan._pytorch.dispatch import current_tracer
 from tensorsan._pytorch.dtypes import FORMATS
+from tensorsan._pytorch.inspector import values_in_numpy
+from tensorsan._pytorch.op_context import At
 from tensorsan._pytorch.private import hides_ops, no_torch_function, unobserved
 from tensorsan._pytorch.recorder import Recorder
 from tensorsan._pytorch.saved_files import SAVED
-from tensorsan._pytorch.whereabouts import At
 
 if TYPE_CHECKING:
     from tensorsan._pytorch.patches import Watch
@@ -60,7 +62,7 @@ def made_an_element(tracer: Tracer, frame: FrameType, tensor: Tensor) -> Watch:
     if not cmath.isfinite(number) and hides_ops() and tracer.graphs.capture is None:
         recorder = tracer.recorder
         with recorder.lock:
-            values = fresh_values(recorder, [tensor], recorder.whereabouts.of(frame))
+            values = fresh_values(recorder, [tensor], recorder.op_context.of(frame))
             recorder.elements.setdefault(threading.get_ident(), []).extend(values)
 
 
@@ -101,10 +103,10 @@ def shared_with(library: str) -> Any:
             _export(tracer, frame, [tensor], f"in a tensor handed to {library}", to_numpy=library == "NumPy")
         yield
         with recorder.lock:
-            at = recorder.whereabouts.of(frame)
+            at = recorder.op_context.of(frame)
             for part, record in zip(parts, records, strict=True):
                 if part.dtype in FORMATS and not (isinstance(record, Buffer) and record.shared):
-                    writer = Writer(f"a write through {library}", *at, "unseen_kernel", (), _SHARED)
+                    writer = ExternalWrite(f"a write through {library}", *at, "unseen_kernel", (), _SHARED)
                     storages.expose(part, writer).shared = True
 
     return shared
@@ -116,10 +118,10 @@ def check_failed(array: object, path: str) -> None:
     if tracer is None or not isinstance(array, Tensor):
         return
     recorder = tracer.recorder
-    with recorder.owning_up("a failed check"), recorder.lock, no_torch_function():
-        at = recorder.whereabouts.of(sys._getframe())
+    with recorder.record_tracer_errors("a failed check"), recorder.lock, no_torch_function():
+        at = recorder.op_context.of(sys._getframe())
         for value in fresh_values(recorder, [array], at):
-            recorder.judge.insist(value, "check", f"fails the check of {path or 'a tensor'}", *at)
+            recorder.judge.require_finite(value, "check", f"fails the check of {path or 'a tensor'}", *at)
     tracer.deliver()
 
 
@@ -127,7 +129,7 @@ def _read(tracer: Tracer, frame: FrameType, tensor: Tensor, how: str) -> None:
     recorder = tracer.recorder
     if tracer.graphs.capture is None:
         with recorder.lock:
-            at = recorder.whereabouts.of(frame)
+            at = recorder.op_context.of(frame)
             for value in fresh_values(recorder, [tensor], at):
                 recorder.judge.read(value, how, *at, _answer(tensor) if value.flags else None)
 
@@ -140,11 +142,13 @@ def _export(tracer: Tracer, frame: FrameType, tensors: list[Tensor], how: str, *
     recorder = tracer.recorder
     if tracer.graphs.capture is None:
         with recorder.lock:
-            at = recorder.whereabouts.of(frame)
+            at = recorder.op_context.of(frame)
             for value in fresh_values(recorder, [_as_floats(recorder, tensor) for tensor in tensors], at):
                 may_return = to_numpy and not value.finite and not _saves.SaveWatch().in_thread(frame)
                 recorder.gave_to_numpy |= may_return
-                recorder.judge.export(value, how, *at, may_return=may_return)
+                followed = may_return and value.size <= MOST_ELEMENTS and any(each.reportable for each in value.taints)
+                numbers = values_in_numpy(tensors[0]) if followed else None
+                recorder.judge.export(value, how, *at, may_return=may_return, numbers=numbers)
 
 
 def _as_floats(recorder: Recorder, tensor: Tensor) -> Tensor:

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from tensorsan._origin.collectives import COLLECTIVE_PREFIX
 from tensorsan._origin.memory import Buffer
-from tensorsan._origin.tape import DATA, NARROW, NUMBERS, Value, When, Writer
+from tensorsan._origin.tape import DATA, NARROW, NUMBERS, ExternalWrite, Value, When
+from tensorsan._pytorch.call_sites import Site
 from tensorsan._pytorch.dtypes import FORMATS
-from tensorsan._pytorch.nests import flatten
-from tensorsan._pytorch.places import Site
 from tensorsan._pytorch.plans import Plan
 from tensorsan._pytorch.private import to_numpy, unobserved
 from tensorsan._pytorch.recorder import AroundOp, Recorder
 from tensorsan._pytorch.storages import DATA_SET
+from tensorsan._views.pytrees import flatten
 
 _MOST_CONSTANTS = 256
 _MOST_INPUTS = 4096
@@ -40,9 +40,9 @@ def adopt(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameTy
         storages = recorder.storages
         for part in storages.parts(tensor):
             if resizes and part.untyped_storage().nbytes() > size_before:
-                storages.expose(part, Writer(plan.name, *recorder.whereabouts.of(frame), "unwritten_memory"))
+                storages.expose(part, ExternalWrite(plan.name, *recorder.op_context.of(frame), "unwritten_memory"))
             elif storages.record_of(part) is None:
-                _enter(recorder, plan, part, elements, *recorder.whereabouts.of(frame))
+                _enter(recorder, plan, part, elements, *recorder.op_context.of(frame))
 
 
 def expand(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
@@ -70,7 +70,7 @@ def collective(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: Fr
         known += [value for record in unread if record.writer for value in record.writer.inputs]
         own = tuple(dict.fromkeys(value for value in known if not value.finite))[:_MOST_INPUTS]
         op = COLLECTIVE_PREFIX + plan.name.partition(".")[2]
-        writer = Writer(op, *recorder.whereabouts.of(frame), "bad_input", own, _FROM_ANOTHER_RANK, remote=True)
+        writer = ExternalWrite(op, *recorder.op_context.of(frame), "bad_input", own, _FROM_ANOTHER_RANK, remote=True)
         for part in parts:
             storages.expose(part, writer)
 
@@ -82,7 +82,7 @@ def own_rank() -> int | None:
 
 def ends_collective(recorder: Recorder, target: Any, source: Any) -> bool:
     """Gloo ends some collectives by copying from a buffer of its own, which must not hide whose result that is."""
-    with recorder.owning_up("aten.copy_"):
+    with recorder.record_tracer_errors("aten.copy_"):
         if all(isinstance(each, Tensor) and each.layout is torch.strided for each in (target, source)):
             record = recorder.storages.record_of(target)
             awaited = isinstance(record, Buffer) and record.stale and record.writer and record.writer.remote
@@ -91,13 +91,13 @@ def ends_collective(recorder: Recorder, target: Any, source: Any) -> bool:
 
 
 def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, elements: list[Value], site: Site, when: When) -> None:
-    as_input = Writer(plan.name, site, When("input", when.step), "bad_input")
+    as_input = ExternalWrite(plan.name, site, When("input", when.step), "bad_input")
     if plan.name != "aten.lift_fresh":
         recorder.storages.expose(tensor, as_input._replace(op="load"))
     elif not tensor.untyped_storage().resizable():
         recorder.storages.expose(tensor, as_input._replace(op="from_numpy")).shared = True
     elif elements:
-        writer = Writer("torch.tensor", site, when, "bad_input", tuple(elements[:_MOST_INPUTS]))
+        writer = ExternalWrite("torch.tensor", site, when, "bad_input", tuple(elements[:_MOST_INPUTS]))
         recorder.storages.expose(tensor, writer)
     else:
         recorder.storages.expose(tensor, *_python_numbers(tensor, site, when))
@@ -106,18 +106,18 @@ def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, elements: list[Value]
         recorder.storages.recount(tensor, (site, when))
 
 
-def _python_numbers(tensor: Tensor, site: Site, when: When) -> tuple[Writer, int]:
+def _python_numbers(tensor: Tensor, site: Site, when: When) -> tuple[ExternalWrite, int]:
     """Who answers for a tensor that was made of Python numbers, and its basis. No op shows where they came from."""
-    as_input = Writer("torch.tensor", site, When("input", when.step), "bad_input", python_numbers=True)
+    as_input = ExternalWrite("torch.tensor", site, When("input", when.step), "bad_input", python_numbers=True)
     format = FORMATS[tensor.dtype]
     literal = tensor.dim() == 0 or _holds_only_constants(tensor, site)
     basis = NUMBERS if literal else DATA
     if literal and format.name in NARROW and any(format.max < number < math.inf for number in site.constants):
-        return Writer("a constant", site, when, "cast_overflow", of_nan=as_input), basis
+        return ExternalWrite("a constant", site, when, "cast_overflow", of_nan=as_input), basis
     # A lone Inf is a bound. A lone NaN is a marker in `x[mask] = fill`, and data in `torch.tensor(label)`.
     if tensor.dim() == 0:
         of_nan = None if site.is_item_assignment else as_input
-        return Writer("a constant", site, when, "misused_sentinel", of_nan=of_nan), basis
+        return ExternalWrite("a constant", site, when, "misused_sentinel", of_nan=of_nan), basis
     return as_input, basis
 
 

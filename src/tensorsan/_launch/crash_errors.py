@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorsan._launch.mailbox import DIED, Mailbox
-from tensorsan._launch.parts import Part
+from tensorsan._launch.process_report import Part
 from tensorsan._report import Unchecked
 from tensorsan.status import Explanation
 from tensorsan.status._explain import explain_log

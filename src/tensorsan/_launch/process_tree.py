@@ -19,7 +19,7 @@ _LEAST_PAUSE_SECONDS = 0.15
 _PAUSE_PER_SECOND_OF_WORK = 20
 
 
-class Family:
+class ProcessTree:
     def __init__(self, root: int, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
         self._root = psutil.Process(root)

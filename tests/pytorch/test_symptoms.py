@@ -74,6 +74,8 @@ def test_a_best_score_from_a_checkpoint_may_be_infinite():
         lambda x: bool((x != x).any()),
         lambda x: not (~x.isnan()).all(),
         lambda x: repr(x.isnan().any()),
+        lambda x: not torch.allclose(x, torch.ones(4)),
+        lambda x: any([bool(each.isnan().any()) for each in (x, torch.ones(1))]),  # noqa: C419
     ],
 )
 def test_the_programs_own_test_is_harm_only_if_it_ends_the_program(test):
@@ -438,3 +440,57 @@ def test_a_proposal_may_be_differentiated_and_then_rejected():
 def test_a_mean_of_accidents_that_skips_them_all_is_blamed_on_them():
     with blamed("domain_error"):
         accident().nanmean().item()
+
+
+@pytest.mark.parametrize("skip", ["by a threshold", "by dropping the gradients", "for one of two optimizers"])
+def test_other_ways_to_lose_a_step(skip):
+    weight, other = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+    with blamed("domain_error" if "two" in skip else "singular_derivative", symptom="test"):
+        optimizer, second = torch.optim.SGD([weight], lr=0.1), torch.optim.SGD([other], lr=0.1)
+        for step in range(3):
+            optimizer.zero_grad()
+            loss = (weight * 0 + (1 if step != 1 else -1 if "two" in skip else 0)).sqrt().sum()  # origin
+            if not loss.isnan():
+                loss.backward()
+                if weight.grad.norm() < 10:
+                    optimizer.step()
+                elif "dropping" in skip:
+                    optimizer.zero_grad()
+                    optimizer.step()
+            if "two" in skip:
+                other.sum().backward()
+                second.step()
+
+
+def test_another_input_does_not_stand_for_a_value_that_went_to_numpy():
+    with blamed("domain_error", symptom="read"):
+        (torch.arange(5) + torch.rand(5) - 1).sqrt().cpu().numpy()  # origin
+        torch.from_numpy(np.float32([1, np.nan, 0])).nansum().item()
+
+
+def test_a_frozen_models_output_may_not_decide_a_comparison():
+    model = nn.Linear(1, 1).requires_grad_(False)
+    with blamed("domain_error", symptom="choice"):
+        (model(torch.tensor([[4.0], [-1.0]]).mul(torch.rand(1) + 1).sqrt()) > 0).tolist()  # origin
+
+
+def test_births_beside_a_deliberate_infinity():
+    with blamed("overflow", sync=True):
+        distances = torch.cat([torch.rand(2) + 300, torch.full((2,), math.inf)]).half()
+        (distances * distances)[:2].tolist()  # origin
+    with blamed("division_by_zero", sync=True):
+        mask = torch.zeros(3).masked_fill(torch.arange(3) == 2, -math.inf)
+        scores = torch.arange(3).float().log()  # origin
+        (scores + mask)[:2].mean().item()
+
+
+def test_an_exponential_that_overflows_and_is_brought_back():
+    with blamed("absorbed_overflow", sync=True):
+        powers = (torch.rand(2) + 12).half().exp()  # origin
+        powers.log().clamp(max=20).tolist()
+
+
+def test_a_bound_that_is_a_nan_number():
+    with blamed("bad_input") as trace:
+        torch.rand(3).clamp(max=math.inf - math.inf).tolist()  # origin
+    assert trace.report.findings[0].explanation.startswith("A Python or NumPy number")

@@ -21,7 +21,9 @@ def counts_suffice(event: Event, output: Value) -> bool:
         return True
     writes = scalar_kinds(event.scalars)
     only_moves = rule.role in MOVERS and not rule.casts
-    if all(taint.birth.intent >= Intent.POLE and not taint.reportable for taint in sources):
+    # It does not matter which of two masks an element has, but a division by zero is blamed where it was born.
+    intents = {taint.birth.intent for taint in sources}
+    if (min(intents) > Intent.POLE or intents == {Intent.POLE}) and not any(taint.reportable for taint in sources):
         return only_moves or _bears_nothing(event, output)
     if all(taint.birth.reported for taint in sources) and output.bad == output.size:
         return True

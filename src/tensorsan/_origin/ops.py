@@ -133,7 +133,7 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
     ({"role": Role.TEST}, "isnan isinf isposinf isneginf eq ne"),
     ({"role": Role.CHOOSE}, "argmax argmin multinomial bucketize searchsorted"),
     ({"role": Role.CHOOSE}, "quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic"),
-    ({"role": Role.READ}, "_local_scalar_dense"),
+    ({"role": Role.READ}, "_local_scalar_dense allclose"),
     (
         {"elementwise": True},
         f"""{_CLAMPS} {_STEEP} {_LOGARITHMS} {_DIVISIONS} {_PARTIAL} add sub rsub mul neg abs addcmul lerp sin cos tan
@@ -191,7 +191,7 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
     ({"takes_variance": True}, "native_layer_norm native_group_norm _fused_rms_norm"),
     ({"takes_variance": True}, "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm"),
     ({"takes_variance": True}, "_weight_norm_interface renorm"),
-    ({"compares": True}, "lt le gt ge eq ne"),
+    ({"compares": True}, "lt le gt ge eq ne allclose"),
     ({"scrubs": True}, "nan_to_num"),
     ({"saturates": True}, "exp exp2 expm1 tanh sigmoid erf erfc atan"),
     ({"looks_up": True}, "gather take"),

@@ -57,6 +57,9 @@ def conclude(
             _normalised(recorder, event, result[:3][-1], keeps_variance=bool(written))
         return False
     role = plan.rule.role
+    if role is Role.READ and plan.rule.compares:
+        _compared(recorder, event, result)
+        return True
     if role is Role.READ:
         _read(recorder, event, operands[0], result)
         return True
@@ -93,6 +96,15 @@ def _read(recorder: Recorder, event: Event, tensor: Tensor, number: Any) -> None
         recorder.tape.settle(wait=not value.finite)
     answer = number if isinstance(number, bool) else None
     recorder.judge.read(value, "read as a Python number", event.place, event.when, answer)
+
+
+def _compared(recorder: Recorder, event: Event, answer: bool) -> None:
+    """`allclose` compares and reads in one op. A NaN makes it say no."""
+    if not answer:
+        event.outputs = [Value(recorder.owner, None, (), 1, MASKS)]
+        recorder.tape.submit(event)
+        recorder.tape.settle()
+        recorder.judge.read(event.outputs[0], "compared", event.place, event.when, answer)
 
 
 def _normalised(recorder: Recorder, event: Event, reciprocals: Any, *, keeps_variance: bool) -> None:

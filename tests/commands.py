@@ -3,6 +3,7 @@
 import os
 import pty
 import select
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -54,7 +55,8 @@ class Terminal:
             [str(word) for word in command],
             cwd=cwd,
             env=environment(TERM="xterm", **variables),
-            preexec_fn=lambda: os.login_tty(screen),
+            # A test run that was started in the background ignores SIGINT, and would pass that on.
+            preexec_fn=lambda: (os.login_tty(screen), signal.signal(signal.SIGINT, signal.SIG_DFL)),
         )
         os.close(screen)
 

@@ -54,7 +54,7 @@ def test_flag_traces_every_test(tmp_path):
 def test_a_test_that_computes_only_with_another_library_gets_a_warning(tmp_path):
     source = "import jax\ndef test_jax(): jax.numpy.log(-1.0)\ndef test_idle(): pass\n"
     _, done = pytest_on(source, tmp_path, "--tensorsan")
-    assert "2 passed, 1 warning" in done.stdout
+    assert "2 passed" in done.stdout and done.stdout.count("PytestWarning: tensorsan") == 1
     assert "did not check what JAX computed" in done.stdout
 
 
@@ -97,7 +97,7 @@ def test_suppressed(elsewhere, again):
 def test_warnings_and_what_the_project_suppresses_are_shown(tmp_path):
     (tmp_path / "pyproject.toml").write_text('[tool.tensorsan]\nignore = ["test_them.py:19"]')
     _, done = pytest_on(WARNED, tmp_path, "--tensorsan", "-n", "1")
-    assert "4 passed, 2 warnings" in done.stdout
+    assert "4 passed" in done.stdout and done.stdout.count("PytestWarning: tensorsan") == 2
     assert "a NaN or Inf from aten.div, test_them.py:5: division by zero, but it reached no symptom" in done.stdout
     assert "NaN from aten.sqrt was caught by the program's own test, test_them.py:11" in done.stdout
     assert '2 times by "test_them.py:19": test_them.py:19, aten.log' in done.stdout

@@ -57,13 +57,17 @@ def test_a_test_that_ends_the_call_is_harm_and_an_error_after_a_retry_is_passed_
     def program(batches):
         for x in batches:
             if not jnp.isfinite(jnp.log(x)).all():
-                continue
-            raise KeyError("later")
-        raise ValueError("diverged")
+                raise ValueError("diverged")
 
     assert ts.locate(program, ([table()],)).findings[0].symptom.kind == "test"
+
+    def search(steps):
+        for step in steps:
+            if jnp.log(jnp.float32(step)) < 1:
+                raise KeyError("later")
+
     with pytest.raises(KeyError):
-        ts.locate(program, ([table(), abs(table())],))
+        ts.locate(search, ([-1.0, 1.0],))
 
 
 def by_optax(transformation):

@@ -126,9 +126,8 @@ def as_seen_by(data: Array, value: Value, layout: Layout | None, shape: tuple[in
 
 
 def _is_ambiguous(value: Value) -> bool:
-    """Whether an accident shares a kind of value with another origin, so that only tags can tell them apart."""
-    rivals = ([taint for taint in value.taints if taint.kinds & kind] for kind in _KINDS)
-    return any(len(taints) > 1 and any(taint.reportable for taint in taints) for taints in rivals)
+    """Whether two origins share a kind of value, so that only tags can tell them apart."""
+    return any(sum(bool(taint.kinds & kind) for taint in value.taints) > 1 for kind in _KINDS)
 
 
 def _sources_in(event: Event, inspector: Inspector, operands: dict[int, Array]) -> list[_Source]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -59,11 +58,14 @@ class TensorInspector(Inspector):
         # Code that the tracer cannot enter may have effects of its own.
         if call is None or self._rule.role is Role.OPAQUE or self._rule.random or self._rule.validates:
             return None
+        # These warn of too few terms, and the program would see the warning twice.
+        if call.plan.name.startswith(("aten.std", "aten.var")):
+            return None
         if not all(_is_plain(self._before(operand)) for operand in self._operands):
             return None
         arrays = {id(self._operands[position]): array for position, array in replaced.items()}
         try:
-            with unobserved(), torch.no_grad(), warnings.catch_warnings(action="ignore"), self._same_randomness(call):
+            with unobserved(), torch.no_grad(), self._same_randomness(call):
                 args, kwargs = self._copied(call.args, arrays, wide), self._copied(call.kwargs, arrays, wide)
                 returned = call_with_lazy_values(call.plan.call, args, kwargs)
         except Exception:  # it has no kernel for float64, or refuses these values

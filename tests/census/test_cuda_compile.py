@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.metadata
+import locale
 import subprocess
 import sys
 
@@ -47,7 +48,10 @@ def test_the_oldest_nvrtc_compiles_for_the_oldest_gpu():
     (main, *headers), (name, *names) = nvrtc._sources(), [name.encode() for name in nvrtc._FILES]
     assert old.nvrtcCreateProgram(ctypes.byref(program), main, name, len(names), strings(headers), strings(names)) == 0
     options = nvrtc._options(kernel_code(formats.get("bfloat16")), 0, nvrtc._OLDEST_ARCHITECTURE)
-    assert old.nvrtcCompileProgram(program, len(options), strings(options)) == 0
+    encoding = locale.getencoding()
+    with nvrtc._keeping_locale():
+        assert old.nvrtcCompileProgram(program, len(options), strings(options)) == 0
+    assert locale.getencoding() == encoding
 
 
 @pytest.mark.parametrize(("gpus", "usable"), [([70, 90], True), ([60], False), ([90, 61], False)])

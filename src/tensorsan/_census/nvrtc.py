@@ -1,8 +1,10 @@
 """Compiles the CUDA kernel for one format, and keeps the result on disk."""
 
 import contextlib
+import ctypes
 import hashlib
 import os
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -58,6 +60,17 @@ def cached_kernel(code: int, variant: int, architecture: int) -> bytes:
     return cubin
 
 
+@contextlib.contextmanager
+def _keeping_locale() -> Iterator[None]:
+    """NVRTC 12.1 leaves its thread in the C locale, where the program would read and write text files as ASCII."""
+    uselocale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
+    before = uselocale(None)
+    try:
+        yield
+    finally:
+        uselocale(before)
+
+
 def compile_kernel(code: int, variant: int, architecture: int) -> bytes:
     """Compile for, say, architecture 90. Needs no GPU."""
     main, *headers = _sources()
@@ -65,7 +78,9 @@ def compile_kernel(code: int, variant: int, architecture: int) -> bytes:
     options = _options(code, variant, architecture)
     (program,) = _call(nvrtc.nvrtcCreateProgram, main, main_name, len(headers), headers, header_names)
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+        with _keeping_locale():
+            failed = nvrtc.nvrtcCompileProgram(program, len(options), options)[0]
+        if failed:
             log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program).rstrip(b"\0")
             raise TensorsanError(f"NVRTC could not compile the census for sm_{architecture}:\n{log.decode()}")
         return _fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)

@@ -375,7 +375,7 @@ def test_ignore_patterns(pattern):
 
 def test_a_saturating_cast_is_a_warning(device):
     with ts.trace(on_fault="record") as trace:
-        saturates = ((torch.rand(3) + 1) * 1000).to(torch.float8_e4m3fn).float().isfinite().all().item()
+        saturates = math.isfinite(((torch.rand(3) + 1) * 1000).to(torch.float8_e4m3fn).float().sum().item())
     if saturates:
         assert trace.report.verdict == "clean"
         assert "saturates at 448" in trace.report.warnings[0].what

@@ -491,6 +491,8 @@ def test_an_exponential_that_overflows_and_is_brought_back():
 
 
 def test_a_bound_that_is_a_nan_number():
-    with blamed("bad_input") as trace:
-        torch.rand(3).clamp(max=math.inf - math.inf).tolist()  # origin
-    assert trace.report.findings[0].explanation.startswith("A Python or NumPy number")
+    with ts.trace(on_fault="record") as trace:
+        spoiled = math.isnan(torch.rand(3).clamp(max=math.inf - math.inf).sum().item())
+    # PyTorch 2.8 ignores such a bound.
+    named = [finding.explanation.startswith("A Python or NumPy number") for finding in trace.report.findings]
+    assert named == [True] * spoiled

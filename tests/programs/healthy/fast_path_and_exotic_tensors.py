@@ -27,7 +27,8 @@ print("quantized", digest(torch.quantize_per_tensor(x, 0.1, 0, torch.qint8).dequ
 print("dynamic", digest(torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)))(x)))
 print("mkldnn", digest(x.to_mkldnn().relu().to_dense()))
 print("float8", digest(x.to(torch.float8_e4m3fn).float()))
-print("float4", torch.zeros(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2).clone().shape)
+packed = torch.zeros(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+print("float4", (packed.clone() if torch.__version__ >= "2.11" else packed).shape)  # older ones cannot copy it
 print("lazy", digest(nn.LazyLinear(3)(x)))
 with FakeTensorMode():
     print("fake", (torch.ones(3) * 2).shape)

@@ -57,4 +57,6 @@ class Sub(torch.Tensor):
 print("types", [type(t).__name__ for t in (x.as_subclass(Sub), Sub([1.0, 2.0]), Sub(x), nn.Parameter(x))])
 print("legacy", digest(torch.FloatTensor([1, 2]), torch.Tensor(x)))
 print("no copy", x[0]._base is x, x.to(torch.float32) is x, torch.from_numpy(x.numpy()).data_ptr() == x.data_ptr())
-print("scalars", digest(x.half() * 1e-5, x.double() + 2**63, torch.tensor([1]) * 2.5))
+# PyTorch 2.8 cannot show a dispatch mode an integer beyond int64.
+huge = 2**63 if torch.__version__ >= "2.11" else 2**62
+print("scalars", digest(x.half() * 1e-5, x.double() + huge, torch.tensor([1]) * 2.5))

@@ -288,7 +288,6 @@ class Blame:
             return [taint.onward(taint.kinds & kinds) for taint in sources if taint.kinds & kinds]
         may_be_mask = rule is OPAQUE and kinds == NEGINF
         intent = _WRITERS_INTENT.get(writer.cause, Intent.POLE if may_be_mask else Intent.ACCIDENT)
-        self._position = 0
         taint = self._register(event, output, kinds, writer.cause, intent)
         taint.birth.uncertain = writer.uncertain
         is_bound = writer.python_numbers and not kinds & NAN

@@ -34,7 +34,7 @@ class _Test:
 
     @property
     def was_last(self) -> bool:
-        """Whether the program did no more work after it, but for testing the other tensors of a list."""
+        """Whether the program ended right after this test. Testing more tensors in the same loop does not count."""
         if not self.went_on:
             return True
         return not (self.compares or self.new_pass) and self.reads < READS_BEFORE_A_TEST_IS_PAST
@@ -44,7 +44,7 @@ class _Test:
         taint = self.harm.taint
         if taint.in_gradients:
             return True
-        # The mean of no terms had nothing to teach.
+        # Skipping a batch with no terms in its mean loses no update.
         return self.went_on and self.new_pass and taint.birth.cause != "empty_reduction"
 
 
@@ -129,14 +129,14 @@ class HandedToNumpy:
         keys = [key for key in self.open if _resembles(value, numbers, *self._given[key])]
         return [self.open.pop(key) for key in keys]
 
-    def take_back(self) -> list[Harm]:
-        self._given.clear()
-        harms, self.open, self._reads = list(self.open.values()), {}, 0
-        return harms
-
     def close(self) -> None:
-        for harm in self.take_back():
+        """None of the values has come back, so each is harm."""
+        for harm in self.open.values():
             self._convict(harm)
+        self.forget()
+
+    def forget(self) -> None:
+        self.open, self._given, self._reads = {}, {}, 0
 
 
 def _resembles(value: Value, numbers: Array | None, given: Value, given_numbers: Array | None) -> bool:

@@ -245,7 +245,7 @@ class Judge:
         for held in (self.harms, self._origins, self._absorbed, self._scaled, self._skipped):
             held.clear()
         self.tests.open.clear()
-        self._handed.take_back()
+        self._handed.forget()
         self.ledger.forget()
 
     def release_absorbed(self, *, all: bool = False) -> None:

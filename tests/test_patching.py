@@ -101,7 +101,7 @@ PROGRAM = """
 import functools, gc, json, sys
 import jax.numpy as jnp, safetensors.torch, torch
 import tensorsan as ts
-from tensorsan._guard.call import current_call
+from tensorsan._guard.torch.call import current_call
 
 def attributes():
     found = {}
@@ -141,7 +141,7 @@ def located(x):
     seen["in locate"] = patched()
     return x + 1
 
-import tensorsan._pytorch, tensorsan._jax
+import tensorsan._tracers.torch, tensorsan._tracers.jax
 before, seen = attributes(), {}
 with ts.trace():
     seen["in trace"] = patched()

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from tensorsan._checks.describe import describe as describe
     from tensorsan._checks.mode import Mode as Mode
     from tensorsan._errors import TensorsanError as TensorsanError
-    from tensorsan._origin.patterns import ignore as ignore
     from tensorsan._report import Finding as Finding
     from tensorsan._report import NumericsError as NumericsError
     from tensorsan._report import Report as Report
+    from tensorsan._trace.patterns import ignore as ignore
     from tensorsan._views import View as View
 
 # Each public name, and the module that defines it. Nothing is loaded until it is used.
@@ -47,7 +47,7 @@ _HOMES = {
     "formats": "formats",
     "guard": "_api.guard",
     "headroom": "_api.headroom",
-    "ignore": "_origin.patterns",
+    "ignore": "_trace.patterns",
     "integrations": "integrations",
     "layout": "layout",
     "locate": "_api.locate",

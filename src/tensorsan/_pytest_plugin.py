@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from tensorsan._origin.project import Project
+    from tensorsan._trace.project import Project
 
 _MARKER = (
     "tensorsan(on=True, *, ignore=(), sync=False, poison=False): trace this test, and fail it with the origin of a "
@@ -34,7 +34,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def _project(config: pytest.Config) -> Project | None:
     """It is read once, from the folder where pytest was started, since a fixture may change the working folder."""
     if _PROJECT not in config.stash:
-        from tensorsan._origin import patterns, project
+        from tensorsan._trace import patterns, project
 
         try:
             config.stash[_PROJECT] = patterns.checked((), project.find(config.invocation_params.dir)).project
@@ -49,10 +49,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     options = dict(marker.kwargs) if marker else {}
     if not (options.pop("on", all(marker.args)) if marker else item.config.getoption("--tensorsan")):
         return (yield)
+    from tensorsan._analyses.blame.ledger import CAME_IN, NO_SYMPTOM
     from tensorsan._api.trace import NOTHING_TRACED, trace
-    from tensorsan._origin import patterns
-    from tensorsan._origin.ledger import CAME_IN, NO_SYMPTOM
     from tensorsan._render import phrases, plain_text
+    from tensorsan._trace import patterns
 
     options["ignore"] = patterns.checked(options.get("ignore", ()), _project(item.config))
     watch = trace(on_fault="record", **options)

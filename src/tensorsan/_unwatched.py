@@ -24,7 +24,10 @@ _REMEDIES = {
     "ONNX Runtime": "give the model's file to `tensorsan run`",
 }
 # These call the libraries for tensorsan's own purposes, or watch them.
-_OWN_USERS = tuple(os.path.join(os.path.dirname(__file__), name, "") for name in ("_jax", "_onnx", "_census", "_views"))
+_OWN_USERS = tuple(
+    os.path.join(os.path.dirname(__file__), name)
+    for name in ("_frontends/jax", "_frontends/onnx", "_guard/jax", "_tracers/jax", "_census", "_views")
+)
 
 
 def describe(library: str) -> tuple[str, str]:

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import tensorsan as ts
-from tensorsan._jax.leaves import leaves_in
-from tensorsan._pytorch.leaves import leaves, results_in
+from tensorsan._frontends.jax.leaves import leaves_in
+from tensorsan._frontends.torch.leaves import leaves, results_in
 from tensorsan._views.pytrees import TreeWalker
 
 X, Y = torch.zeros(1), torch.ones(1)

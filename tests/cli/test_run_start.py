@@ -88,5 +88,5 @@ def test_report_that_cannot_be_saved_at_the_end_is_still_printed(tmp_path, write
 
 def test_program_may_load_the_tracer_before_pytorch(tmp_path, write):
     write("fault()", "rest.py")
-    traced = run(write("import tensorsan._pytorch, rest", prelude=""), cwd=tmp_path)
+    traced = run(write("import tensorsan._tracers.torch, rest", prelude=""), cwd=tmp_path)
     assert (traced.status, traced.report.unchecked) == (3, ())

@@ -12,7 +12,7 @@ import typer
 
 import tensorsan as ts
 from docs.pages import PAGES, ROOT, each_page
-from tensorsan._origin.advice import CAUSES
+from tensorsan._analyses.blame.advice import CAUSES
 
 COMMAND_PAGES = {
     "run": ("run.md", "onnx.md"),

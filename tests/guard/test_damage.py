@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensorsan._origin import damage
+from tensorsan._trace import damage
 
 
 @pytest.mark.parametrize("shape", [(2,), (1000,), (5, 3), (7, 11, 130), (100, 1)])

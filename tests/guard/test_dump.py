@@ -15,7 +15,7 @@ import torch
 
 import tensorsan as ts
 from guard.training import Run, batches, failure
-from tensorsan._origin.dumps import open_dump
+from tensorsan._guard.dumps import open_dump
 
 SAVED = Path(__file__).with_name("dumps") / "version-1"
 """Written by the first release. Never write it again: a new version gets a folder of its own."""

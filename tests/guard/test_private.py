@@ -1,10 +1,10 @@
-"""Fails when PyTorch moves what _guard/private.py uses."""
+"""Fails when PyTorch moves what _guard/torch/private.py uses."""
 
 import safetensors.torch
 import torch
 
 from guard.training import Run, batches
-from tensorsan._guard import private
+from tensorsan._guard.torch import private
 
 
 def test_tensors_and_modules():

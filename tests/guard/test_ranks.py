@@ -13,7 +13,7 @@ import tensorsan as ts
 from commands import call
 from guard.training import mark_of
 from pytorch.test_ranks import torchrun
-from tensorsan._guard.ranks import ManyRanks
+from tensorsan._guard.torch.ranks import ManyRanks
 
 WORLDS = {"2 ranks": (2, "cpu", "trainers", "kill"), "4 ranks": (4, "cpu"), "nccl": (1, "cuda")}
 each_way = pytest.mark.parametrize("way", ["ddp", "fsdp"])

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 import tensorsan as ts
 from guard.harming import HARMFUL, Adam, Model, Module, hugging_face, lightning_trainer, rows
 from guard.training import failure
-from tensorsan._guard import Guard
+from tensorsan._guard.torch import Guard
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 each_harm = pytest.mark.parametrize("spoilt", ["weight", "teacher", "mean", "bias.exp_avg_sq"])

@@ -10,7 +10,7 @@ import pytest
 
 import tensorsan as ts
 from jax_source.programs import table
-from tensorsan._origin.dumps import open_dump
+from tensorsan._guard.dumps import open_dump
 
 SAVED = Path(__file__).with_name("saved_dump")
 

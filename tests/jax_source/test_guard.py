@@ -11,8 +11,8 @@ import pytest
 
 import tensorsan as ts
 from jax_source.programs import FAULTS, table
-from tensorsan._jax import claims
-from tensorsan._jax.attributes import Attributes
+from tensorsan._guard.jax import claims
+from tensorsan._guard.jax.attributes import Attributes
 
 
 def loss_of(params, x):

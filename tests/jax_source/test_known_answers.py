@@ -8,7 +8,7 @@ import pytest
 import tensorsan as ts
 from jax_source import programs
 from jax_source.programs import FAULTS
-from tensorsan._origin import advice
+from tensorsan._analyses.blame import advice
 from tensorsan._render import plain_text
 
 
@@ -53,6 +53,6 @@ def test_the_operands_shown_for_a_nan_are_those_of_a_nan():
 
 
 def test_every_fix_for_jax_belongs_to_a_cause():
-    from tensorsan._jax.advice import FIXES
+    from tensorsan._analyses.blame.jax_advice import FIXES
 
     assert {cause for causes, *_ in FIXES for cause in causes} <= advice.CAUSES.keys()

@@ -1,4 +1,4 @@
-"""Fails when JAX moves what `_jax/private.py` relies on. The other tests here show that it still works."""
+"""Fails when JAX moves what `_frontends/jax/private.py` relies on. The other tests here show that it still works."""
 
 import contextlib
 import inspect
@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import pytest
 
 import tensorsan as ts
-from tensorsan._jax import ops, private
-from tensorsan._origin.ops import listed_names
+from tensorsan._frontends.jax import ops, private
+from tensorsan._trace.ops import listed_names
 
 
 def test_what_is_patched_is_there():

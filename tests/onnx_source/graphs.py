@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from tensorsan._onnx import feeds
-from tensorsan._onnx.model import load
-from tensorsan._onnx.runs import trace
+from tensorsan._frontends.onnx import feeds
+from tensorsan._frontends.onnx.model import load
+from tensorsan._tracers.onnx import trace
 
 
 def saved(folder, text, *, opset=21, name="model.onnx", **weights):

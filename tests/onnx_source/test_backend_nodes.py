@@ -14,10 +14,10 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 
-from tensorsan._onnx import feeds
-from tensorsan._onnx.control import CONTROL
-from tensorsan._onnx.model import load
-from tensorsan._onnx.runs import trace
+from tensorsan._frontends.onnx import feeds
+from tensorsan._frontends.onnx.control import CONTROL
+from tensorsan._frontends.onnx.model import load
+from tensorsan._tracers.onnx import trace
 
 EVERY = 1 if os.environ.get("TENSORSAN_TEST_ALL_SAMPLES") else 3
 # These graphs of float16 nodes expect what only float32 intermediates give. ONNX's own evaluator rounds as we do.

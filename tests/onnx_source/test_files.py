@@ -11,7 +11,8 @@ from onnx import TensorProto, helper
 import tensorsan as ts
 from commands import call
 from onnx_source.graphs import saved, single, strictly
-from tensorsan._onnx import feeds, locate, model, saving, seeds
+from tensorsan._frontends.onnx import feeds, model, saving, seeds
+from tensorsan._tracers.onnx import locate
 
 PAIR = "g (float[batch, 3] x, int64[batch] ids) => (float[batch, 3] y) { row = Gather(table, ids)  y = Add(x, row) }"
 TABLE = np.arange(300, dtype=np.float32).reshape(100, 3)

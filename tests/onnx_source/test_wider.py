@@ -8,8 +8,8 @@ import pytest
 
 import tensorsan as ts
 from onnx_source.graphs import half, saved, single, strictly
-from tensorsan._onnx.model import load
-from tensorsan._onnx.runs import trace
+from tensorsan._frontends.onnx.model import load
+from tensorsan._tracers.onnx import trace
 
 CONSTANTS = {
     "ones": np.ones(4, np.float32),

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import tensorsan as ts
-from tensorsan._origin import advice
-from tensorsan._origin.findings import Program, finding_of
-from tensorsan._origin.growth import History
-from tensorsan._origin.judge import Judge
-from tensorsan._origin.ops import rule_for
-from tensorsan._origin.patterns import parse
-from tensorsan._origin.tape import DATA, Event, SavedPlace, Value, When
+from tensorsan._analyses.blame import advice
+from tensorsan._analyses.blame.findings import Program, finding_of
+from tensorsan._analyses.blame.judge import Judge
+from tensorsan._analyses.growth import History
 from tensorsan._report import Frame
+from tensorsan._trace.ops import rule_for
+from tensorsan._trace.patterns import parse
+from tensorsan._trace.values import DATA, Event, SavedPlace, Value, When
 
 FORWARD = When("forward", 0)
 
@@ -134,5 +134,5 @@ def test_every_fix_belongs_to_a_cause():
 
 
 def test_blame_loads_no_framework():
-    code = "import sys, tensorsan._origin.findings; assert 'torch' not in sys.modules"
+    code = "import sys, tensorsan._analyses.blame.findings; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

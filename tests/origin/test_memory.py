@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorsan._origin.memory import Region
+from tensorsan._frontends.torch.buffers import Region
 
 AXES = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 9)), max_size=3)
 VIEWS = st.tuples(st.integers(0, 12), AXES)

@@ -7,12 +7,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tensorsan as ts
-from tensorsan._origin import patterns
-from tensorsan._origin.entries import with_entry
-from tensorsan._origin.project import Project, find
-from tensorsan._origin.tape import SavedPlace
+from tensorsan._analyses.blame.entries import with_entry
 from tensorsan._render import plain_text
 from tensorsan._report import Finding, Frame, Origin, Report
+from tensorsan._trace import patterns
+from tensorsan._trace.project import Project, find
+from tensorsan._trace.values import SavedPlace
 
 TABLE = '[tool.tensorsan]\nignore = [\n  "a.py:3",  # café\n]\n'
 PROJECT = Project("/home/a [b]/project")

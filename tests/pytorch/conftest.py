@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tensorsan._census import cpu
-from tensorsan._pytorch import counter, express, tracer
+from tensorsan._frontends.torch import counter, express
+from tensorsan._tracers import torch as tracer
 
 
 class LateQueue:

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorsan as ts
-from tensorsan._origin.judge import Judge
-from tensorsan._pytorch import Tracer, express
+from tensorsan._analyses.blame.judge import Judge
+from tensorsan._frontends.torch import express
+from tensorsan._tracers.torch import Tracer
 
 
 def program():

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import tensorsan as ts
-from tensorsan._pytorch import dispatch, op_context, plans, tracer
+from tensorsan._frontends.torch import dispatch, op_context, plans
+from tensorsan._tracers import torch as tracer
 from tracing import blamed, clean
 
 NAMES = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::_foreach_"))

@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tensorsan as ts
-from tensorsan._origin.options import TraceOptions
-from tensorsan._pytorch import Tracer
+from tensorsan._trace.options import TraceOptions
+from tensorsan._tracers.torch import Tracer
 from tracing import blamed, clean
 
 pytestmark = pytest.mark.gpu

@@ -14,12 +14,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tensorsan._origin.bounds import BOUNDS, ROUNDING
-from tensorsan._origin.ops import Role
-from tensorsan._origin.options import TraceOptions
-from tensorsan._pytorch import Tracer
-from tensorsan._pytorch.dtypes import FORMATS, keeps_values
-from tensorsan._pytorch.plans import Way, plan_for, values_of
+from tensorsan._frontends.torch.dtypes import FORMATS, keeps_values
+from tensorsan._frontends.torch.plans import Way, plan_for, values_of
+from tensorsan._trace.bounds import BOUNDS, ROUNDING
+from tensorsan._trace.ops import Role
+from tensorsan._trace.options import TraceOptions
+from tensorsan._tracers.torch import Tracer
 from tensorsan._views.pytrees import flatten
 
 SAMPLES = None if os.environ.get("TENSORSAN_TEST_ALL_SAMPLES") else 5

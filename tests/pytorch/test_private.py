@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from tensorsan._origin.ops import listed_names
-from tensorsan._pytorch import bindings, private
+from tensorsan._frontends.torch import bindings, private
+from tensorsan._trace.ops import listed_names
 
 
 @pytest.mark.parametrize("target", [private.BACKWARD, private.COMPILED_GRAPH])

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import tensorsan as ts
-from tensorsan._origin.options import TraceOptions
-from tensorsan._pytorch import Tracer
-from tensorsan._pytorch.graphs import Capture
+from tensorsan._frontends.torch.graphs import Capture
+from tensorsan._trace.options import TraceOptions
+from tensorsan._tracers.torch import Tracer
 from tracing import blamed, clean
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import typer
 
 import tensorsan as ts
+from tensorsan._analyses.blame.advice import CAUSES
 from tensorsan._cli.app import _COMMANDS
-from tensorsan._origin.advice import CAUSES
 from tensorsan._pytest_plugin import _MARKER
 from tensorsan.status._libraries import LIBRARIES
 from tensorsan.tensorrt._listener import DebugListener

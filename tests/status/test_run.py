@@ -8,9 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from commands import run
+from tensorsan._frontends.torch.indices import out_of_range
 from tensorsan._launch.crash_errors import with_one_gap
 from tensorsan._launch.process_report import Part
-from tensorsan._pytorch.indices import out_of_range
 from tensorsan._report import Report, Unchecked
 
 F = torch.nn.functional

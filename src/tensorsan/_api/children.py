@@ -15,13 +15,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
+from tensorsan._frontends.torch import private
+from tensorsan._frontends.torch.dispatch import current_tracer
+from tensorsan._frontends.torch.patches import Patch, Patches, Watch
 from tensorsan._patching import replace, wrap
-from tensorsan._pytorch import Tracer, private
-from tensorsan._pytorch.dispatch import current_tracer
-from tensorsan._pytorch.patches import Patch, Patches, Watch
 from tensorsan._report import Report
 from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, encode
+from tensorsan._tracers.torch import Tracer
 
 TraceInChild = Callable[[str], contextlib.AbstractContextManager[object]]
 """Makes a spawned child's trace from the folder. It can be pickled."""

@@ -16,7 +16,7 @@ from tensorsan._errors import TensorsanError
 from tensorsan._imports import is_installed, needs_extra, when_imported
 
 if TYPE_CHECKING:
-    from tensorsan._guard import Guard
+    from tensorsan._guard.torch import Guard
 
 DEEPSPEED = "guard cannot hold back DeepSpeed's update, since its engine keeps the gradients; use `tensorsan run`"
 
@@ -73,7 +73,7 @@ def guard(
             return (check or for_jax().beside(args, kwargs))(result, uses_jax)
 
         if "torch" in sys.modules:
-            from tensorsan._pytorch.private import uncompiled
+            from tensorsan._frontends.torch.private import uncompiled
 
             uncompiled(guarded, callees_too=False)
         return guarded
@@ -100,7 +100,7 @@ def pytorch_guard(model: Any, optimizer: Any, scaler: Any, options: dict[str, An
         raise TensorsanError("guard takes PyTorch's models and optimizers, or a JAX step alone; neither is imported")
     import torch
 
-    from tensorsan._guard import Guard
+    from tensorsan._guard.torch import Guard
 
     models, optimizers = (
         _listed(model, torch.nn.Module, "model"),
@@ -147,6 +147,6 @@ def _libraries_used() -> Iterator[list[str]]:
 
 
 def _jax() -> Any:
-    from tensorsan import _jax
+    from tensorsan._guard import jax
 
-    return _jax
+    return jax

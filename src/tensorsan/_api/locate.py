@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 from tensorsan._api.trace import Trace, trace
 from tensorsan._errors import TensorsanError
 from tensorsan._imports import is_installed, needs_extra, when_imported
-from tensorsan._origin import patterns
 from tensorsan._report import Report, Unchecked
+from tensorsan._trace import patterns
 
 if TYPE_CHECKING:
-    from tensorsan._jax import Watcher
+    from tensorsan._tracers.jax import Watcher
 
 _NOTHING_RAN = Unchecked("the call", "it ran no PyTorch op and no JAX op")
 
@@ -43,9 +43,9 @@ def locate(
     if isinstance(target, str | os.PathLike):
         if args and kwargs:
             raise TypeError("give a model's inputs either by name in kwargs or in order in args, not both")
-        from tensorsan import _onnx
+        from tensorsan._tracers import onnx
 
-        return _onnx.locate(target, kwargs or args, ignore=ignored)
+        return onnx.locate(target, kwargs or args, ignore=ignored)
     if not (is_installed("torch") or is_installed("jax")):
         raise TensorsanError(f"{needs_extra('locating in PyTorch', 'torch')}; {needs_extra('in JAX it', 'jax')}")
     call = _Call(target, args, kwargs or {}, ignored)
@@ -100,7 +100,7 @@ class _Call:
 
     def _watch_jax(self, _: object) -> None:
         if threading.get_ident() == self._thread:
-            from tensorsan._jax import Watcher
+            from tensorsan._tracers.jax import Watcher
 
             self._jax = Watcher(self._ignore)
             self._watching.enter_context(self._jax.watching(self._target, self._args, self._kwargs))

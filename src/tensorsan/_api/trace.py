@@ -13,12 +13,12 @@ from typing import Literal
 from tensorsan import _unwatched
 from tensorsan._errors import TensorsanError
 from tensorsan._imports import require, when_imported
-from tensorsan._origin import patterns
-from tensorsan._origin.merging import merge_reports
-from tensorsan._origin.options import TraceOptions
 from tensorsan._render import plain_text
 from tensorsan._report import NumericsError, Report, Unchecked
+from tensorsan._report.merging import merge_reports
 from tensorsan._saves import SaveWatch
+from tensorsan._trace import patterns
+from tensorsan._trace.options import TraceOptions
 
 NOTHING_TRACED = Unchecked("the traced code", "it ran no PyTorch op")
 
@@ -29,7 +29,7 @@ class Trace:
     def __init__(self, options: TraceOptions, raises: bool, folder: str | None = None) -> None:
         require("torch", "torch", "tracing")
         from tensorsan._api.children import Children
-        from tensorsan._pytorch import Tracer
+        from tensorsan._tracers.torch import Tracer
 
         self._raises = raises
         self._raised = 0
@@ -83,7 +83,7 @@ class Trace:
         self._tracer.recorder.judge.ledger.leave_unchecked(*_unwatched.describe(library))
 
     def _on_finding(self, report: Report) -> None:
-        from tensorsan._pytorch.saved_files import is_computing
+        from tensorsan._frontends.torch.saved_files import is_computing
 
         self._children.send()
         if self._raises and not self._children.outlived_trace():

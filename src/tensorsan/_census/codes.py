@@ -1,16 +1,37 @@
 """The integer that tells a kernel how values are stored. `native/encoding.h` unpacks it."""
 
 from functools import cache
+from typing import NamedTuple
 
+from tensorsan._census import _native
 from tensorsan._views import Storage, StridedView
 from tensorsan.formats import Format
 
-Counts = tuple[int, int, int, int, int, int, float, int]
-"""nan, posinf, neginf, zero, subnormal, at_max, max_abs, first_bad (a flat row-major index, or -1)."""
+
+class Counts(NamedTuple):
+    """What a kernel found in one piece of memory. The public `Census` joins those of an array's pieces."""
+
+    nan: int = 0
+    posinf: int = 0
+    neginf: int = 0
+    zero: int = 0
+    subnormal: int = 0
+    at_max: int = 0
+    max_abs: float = 0.0
+    first_bad: int = -1
+    """A flat row-major index, or -1."""
+
+    @property
+    def bad(self) -> int:
+        return self.nan + self.posinf + self.neginf
+
+
+_native.use_counts_type(Counts)
+
 Request = tuple[int, int, tuple[int, ...], tuple[int, ...], tuple[int, int] | None, int, bool]
 """address, code, shape, strides, and as a View has them: band, offset, indirect."""
 
-NOTHING: Counts = (0, 0, 0, 0, 0, 0, 0.0, -1)
+NOTHING = Counts()
 NULL_POINTER = -2
 """As first_bad: a table of pointers held a null one."""
 

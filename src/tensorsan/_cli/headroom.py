@@ -39,8 +39,8 @@ def headroom(
     Exits with 3 if converting everything fails, also when --write then saves a model that is right; else with 2 if
     anything could not be checked.
     """
+    from tensorsan._frontends.onnx import feeds, saving, seeds
     from tensorsan._headroom.onnx_subject import onnx_headroom
-    from tensorsan._onnx import feeds, saving, seeds
 
     try:
         format = narrow_format(dtype)

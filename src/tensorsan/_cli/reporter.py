@@ -12,12 +12,12 @@ from pathlib import Path
 from tensorsan._cli.exit_status import CLEAN, FINDING, UNCHECKED
 from tensorsan._cli.report_files import save_report
 from tensorsan._launch.merge import Evidence, merge
-from tensorsan._origin.patterns import Suppressions
 from tensorsan._render import headline, printable
 from tensorsan._render.phrases import toml_string
 from tensorsan._render.terminal import print_report
 from tensorsan._report import Note, Report, ReportError
 from tensorsan._report.atomic import is_stream
+from tensorsan._trace.patterns import Suppressions
 
 
 @dataclass

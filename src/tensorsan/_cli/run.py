@@ -13,10 +13,10 @@ from tensorsan._cli.reporter import Reporter
 from tensorsan._launch.command import LaunchError, resolve_command
 from tensorsan._launch.process_report import Settings
 from tensorsan._launch.supervisor import supervise
-from tensorsan._origin import patterns
-from tensorsan._origin.options import TraceOptions
 from tensorsan._render.phrases import count
 from tensorsan._report import Report, Unchecked
+from tensorsan._trace import patterns
+from tensorsan._trace.options import TraceOptions
 
 USAGE = "PROGRAM [ARGUMENT]..."
 # Whatever follows the program's name belongs to the program.
@@ -93,7 +93,8 @@ def _run_with_options_anywhere(context: typer.Context, words: list[str]) -> None
 
 
 def _run_model(path: str, batches: list[Path] | None, shape: list[str] | None, reporter: Reporter) -> int:
-    from tensorsan._onnx import feeds, locate, seeds
+    from tensorsan._frontends.onnx import feeds, seeds
+    from tensorsan._tracers.onnx import locate
 
     refuse_shape_with_inputs(shape, batches)
     if batches and len(batches) > 1:

@@ -7,7 +7,7 @@ import typer
 
 from tensorsan._cli.options import Verbose
 from tensorsan._cli.report_files import HtmlPath, save_and_print
-from tensorsan._origin.dumps import open_dump
+from tensorsan._guard.dumps import open_dump
 from tensorsan._report import Report
 
 USAGE = "REPORT"

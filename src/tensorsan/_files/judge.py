@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator
 
 from tensorsan import formats
+from tensorsan._analyses.blame.advice import CAUSES
 from tensorsan._files import divergence, roles, zeros
 from tensorsan._files.errors import WrongCallError
 from tensorsan._files.listing import Tensor
 from tensorsan._files.patterns import Patterns
 from tensorsan._files.series import Member, model_files
-from tensorsan._origin.advice import CAUSES
 from tensorsan._report import Finding, Ignored, Note, Origin, StoredTensor, Symptom, Values
 from tensorsan.formats import Format
 

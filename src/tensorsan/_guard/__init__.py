@@ -1,5 +1,1 @@
-"""The guard for PyTorch: one cheap look at each step, and a replay under the tracer of the step that goes bad."""
-
-from tensorsan._guard.guard import Guard
-
-__all__ = ["Guard"]
+"""The guard: one cheap check of each step, and a traced replay of the step that goes bad."""

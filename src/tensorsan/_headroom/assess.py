@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from tensorsan._analyses.ranges import MARGIN
 from tensorsan._headroom.progress import Progress
 from tensorsan._headroom.search import fewest
 from tensorsan._headroom.subject import Keep, Subject, error_of, is_finite
-from tensorsan._headroom.survey import MARGIN
 from tensorsan._render.phrases import count
 from tensorsan._report import Finding, Note, Origin, Report, Symptom, Unchecked
 from tensorsan._report.headroom import Headroom

@@ -12,27 +12,28 @@ from typing import Any
 
 import numpy as np
 
+from tensorsan._analyses.blame import onnx_advice
+from tensorsan._analyses.blame.findings import Program
+from tensorsan._analyses.blame.ledger import line_of
+from tensorsan._analyses.ranges import Mark, Operand, Survey
+from tensorsan._frontends.onnx import feeds, ops
+from tensorsan._frontends.onnx.convert import Converter, with_opset_for
+from tensorsan._frontends.onnx.errors import FeedError, ModelError
+from tensorsan._frontends.onnx.interpreter import Interpreter
+from tensorsan._frontends.onnx.model import Model, load
+from tensorsan._frontends.onnx.narrowing import Narrowings
+from tensorsan._frontends.onnx.plan import Step
+from tensorsan._frontends.onnx.saving import refuse_as_target, save
+from tensorsan._frontends.onnx.seeds import Shapes
+from tensorsan._frontends.onnx.tensors import Rerun, Tensor, Watcher, tensors_in, unwrap
 from tensorsan._headroom.assess import assess
 from tensorsan._headroom.subject import Keep, Outputs, Run
-from tensorsan._headroom.survey import Mark, Operand, Survey
-from tensorsan._onnx import advice, feeds, ops
-from tensorsan._onnx.convert import Converter, with_opset_for
-from tensorsan._onnx.errors import FeedError, ModelError
-from tensorsan._onnx.interpreter import Interpreter
-from tensorsan._onnx.model import Model, load
-from tensorsan._onnx.narrowing import Narrowings
-from tensorsan._onnx.plan import Step
-from tensorsan._onnx.runs import trace
-from tensorsan._onnx.saving import refuse_as_target, save
-from tensorsan._onnx.seeds import Shapes
-from tensorsan._onnx.tensors import Rerun, Tensor, Watcher, tensors_in, unwrap
-from tensorsan._origin.findings import Program
-from tensorsan._origin.ledger import line_of
 from tensorsan._report import Note, Origin, Report
 from tensorsan._report.headroom import Layer
+from tensorsan._tracers.onnx import trace
 from tensorsan.formats import Format
 
-_PROGRAM = Program(fixes=advice.fixes(then="This report lists them all under `keep`."))
+_PROGRAM = Program(fixes=onnx_advice.fixes(then="This report lists them all under `keep`."))
 
 
 def onnx_headroom(

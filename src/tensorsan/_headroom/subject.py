@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tensorsan._headroom.survey import LEAST_MASK, MARGIN, Survey
+from tensorsan._analyses.ranges import LEAST_MASK, MARGIN, Survey
 from tensorsan._report import Note, Origin, Report
 
 Outputs = Sequence[np.ndarray[Any, Any]]

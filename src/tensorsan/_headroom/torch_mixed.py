@@ -19,9 +19,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tensorsan._frontends.torch.private import COMPILER
 from tensorsan._headroom.subject import Keep
 from tensorsan._headroom.torch_random import same_draws
-from tensorsan._pytorch.private import COMPILER
 from tensorsan.formats import Format
 
 INPUTS = "(inputs)"

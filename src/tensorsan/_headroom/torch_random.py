@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorsan._pytorch.private import Mode
+from tensorsan._frontends.torch.private import Mode
 
 aten = torch.ops.aten
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tensorsan._analyses.blame.advice import CAUSES
+from tensorsan._analyses.ranges import Survey
 from tensorsan._headroom.subject import Keep, Outputs, Run
-from tensorsan._headroom.survey import Survey
 from tensorsan._headroom.torch_mixed import INPUTS, Mixed
 from tensorsan._headroom.torch_surveyor import NoMargin, Surveyor
-from tensorsan._origin.advice import CAUSES
 from tensorsan._report import Finding, Note, Origin, Report, Symptom
 from tensorsan._views.containers import is_inert
 from tensorsan._views.pytrees import TreeWalker

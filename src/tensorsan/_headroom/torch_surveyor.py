@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tensorsan._analyses.ranges import Mark, Operand, Survey
+from tensorsan._frontends.torch.private import Mode
 from tensorsan._headroom.subject import Keep
-from tensorsan._headroom.survey import Mark, Operand, Survey
 from tensorsan._headroom.torch_mixed import Mixed
-from tensorsan._origin.ops import Role, rule_for
-from tensorsan._pytorch.private import Mode
+from tensorsan._trace.ops import Role, rule_for
 from tensorsan._views.pytrees import flatten
 
 

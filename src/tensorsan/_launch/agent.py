@@ -15,18 +15,19 @@ from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
+from tensorsan._analyses.blame.entries import with_entry
 from tensorsan._api.children import call_before_exit
+from tensorsan._frontends.torch import failures
+from tensorsan._frontends.torch.saved_files import is_computing
 from tensorsan._launch.mailbox import STOP_STATUS, Mailbox
 from tensorsan._launch.process_report import Part, read_settings, write_part
 from tensorsan._log import log
-from tensorsan._origin.entries import with_entry
 from tensorsan._patching import wrap
-from tensorsan._pytorch import Tracer, failures
-from tensorsan._pytorch.saved_files import is_computing
 from tensorsan._render import plain_text
 from tensorsan._report import Report
 from tensorsan._saves import SaveWatch
 from tensorsan._streams import print_to_stderr
+from tensorsan._tracers.torch import Tracer
 from tensorsan.status import Explanation
 
 

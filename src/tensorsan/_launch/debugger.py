@@ -9,10 +9,10 @@ import traceback
 from types import FrameType
 
 from tensorsan._launch.mailbox import Mailbox
-from tensorsan._origin.frames import OWN_CODE
 from tensorsan._render import plain_text
 from tensorsan._report import Finding, Report, Symptom
 from tensorsan._streams import print_to_stderr
+from tensorsan._trace.frames import OWN_CODE
 
 _thread = threading.local()
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from tensorsan._imports import is_installed, needs_extra
 from tensorsan._launch.process_report import Part
-from tensorsan._origin.merging import merge_reports
 from tensorsan._report import Note, Origin, Report, Unchecked
+from tensorsan._report.merging import merge_reports
 from tensorsan._unwatched import describe
 from tensorsan.status import Explanation
 

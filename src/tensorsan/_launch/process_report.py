@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorsan._launch.mailbox import Mailbox
-from tensorsan._origin.options import TraceOptions
 from tensorsan._report import Finding, Report
 from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, encode
 from tensorsan._report.redaction import redacted
+from tensorsan._trace.options import TraceOptions
 from tensorsan.status import Explanation
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tensorsan._api.guard import checked_options, pytorch_guard
 
 if TYPE_CHECKING:
-    from tensorsan._guard import Guard
+    from tensorsan._guard.torch import Guard
 
 
 class LateGuard:

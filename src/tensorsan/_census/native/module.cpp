@@ -66,8 +66,16 @@ std::vector<Job> make_jobs(const nb::list& requests) {
     return jobs;
 }
 
+// The named tuple of `codes.py`. Filling it here saves a call of its Python constructor for each census.
+PyTypeObject* counts_type = &PyTuple_Type;
+
 nb::tuple to_tuple(const Counts& c) {
-    return nb::make_tuple(c.nan, c.posinf, c.neginf, c.zero, c.subnormal, c.at_max, c.max_abs, c.first_bad);
+    nb::object fields[] = {nb::cast(c.nan),       nb::cast(c.posinf), nb::cast(c.neginf),  nb::cast(c.zero),
+                           nb::cast(c.subnormal), nb::cast(c.at_max), nb::cast(c.max_abs), nb::cast(c.first_bad)};
+    PyObject* counts = PyType_GenericAlloc(counts_type, std::size(fields));
+    if (!counts) throw nb::python_error();
+    for (size_t i = 0; i < std::size(fields); ++i) PyTuple_SetItem(counts, i, fields[i].release().ptr());
+    return nb::steal<nb::tuple>(counts);
 }
 
 nb::tuple count(u64 address, u64 code, nb::tuple shape, nb::tuple strides, nb::handle band, i64 offset, bool indirect) {
@@ -135,6 +143,8 @@ NB_MODULE(_native, module) {
 
     module.def("count", count, "address"_a, "code"_a, "shape"_a, "strides"_a, "band"_a = nb::none(), "offset"_a = 0,
                "indirect"_a = false);
+    module.def("use_counts_type",
+               [](nb::type_object kind) { counts_type = reinterpret_cast<PyTypeObject*>(kind.release().ptr()); });
     module.def("crc32", crc_at, "address"_a, "size"_a, "crc"_a = 0, "widest"_a = 256);
     module.def("crc32_combine", crc32_combine);
     module.def("instruction_sets", instruction_sets);

@@ -36,7 +36,7 @@ def _mark_booted() -> None:
 def _load_tracer(_torch: object) -> None:
     # Starting the agent is left to a second hook, since it may be the tracer's own import that brought in PyTorch.
     try:
-        __import__("tensorsan._pytorch")
+        __import__("tensorsan._tracers.torch")
     except Exception as error:
         _mark_unarmed(error)
 
@@ -187,7 +187,7 @@ if _mailbox.folder:
     _wrap = _load("..", "..", "_patching.py").wrap
     _when_imported = _load("..", "..", "_imports.py").when_imported
     _when_imported("multiprocessing.popen_fork", _watch_dismissals)
-    _when_imported("tensorsan._pytorch", _start_agent)
+    _when_imported("tensorsan._tracers.torch", _start_agent)
     _when_imported("torch", _load_tracer)
     _load("..", "..", "_unwatched.py").watch(_mark_unwatched, _when_imported, _wrap)
 

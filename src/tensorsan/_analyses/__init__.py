@@ -1,0 +1,1 @@
+"""The analyses of a tape. They know no framework."""

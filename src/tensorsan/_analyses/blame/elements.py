@@ -1,0 +1,211 @@
+"""Which origin each non-finite element of a tensor has.
+
+A tensor with one origin needs no tags. With several, `Value.tags` holds each element's position in `Value.taints`.
+An elementwise op broadcasts the tags. Any other op is run again with all origins but one healed.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorsan._analyses.blame.taints import Taint, merge_key, most_suspect
+from tensorsan._trace.inspector import Array, Inspector, Layout
+from tensorsan._trace.thresholds import MOST_ELEMENTS, MOST_ORIGINS
+from tensorsan._trace.values import NAN, NEGINF, POSINF, UNCOUNTED, Event, Value
+
+_KINDS = NAN, POSINF, NEGINF
+
+
+class Part(NamedTuple):
+    """The elements of a result that hold the same kind of value, from the same sources. With none, they were born."""
+
+    mask: Array
+    value: Value
+    """The result, with a census of only these elements."""
+    sources: list[Taint]
+
+
+@dataclasses.dataclass
+class _Source:
+    """One kind of value from one origin, and where each operand holds it."""
+
+    taints: list[Taint]
+    masks: dict[int, Array]
+
+
+def split(event: Event, position: int) -> list[Part] | None:
+    """Sort a result's non-finite elements by where they came from. None if the operands cannot tell."""
+    inspector, output = event.inspector, event.outputs[position]
+    if inspector is None or max(value.size for value in (output, *event.inputs)) > MOST_ELEMENTS:
+        return None
+    # A kernel's scratch is not counted, so its NaNs would look like new ones.
+    if any(value.format and value.counts is UNCOUNTED for value in event.inputs):
+        return None
+    result = inspector.result(position)
+    operands = {at: inspector.operand(at) for at, value in enumerate(event.inputs) if value.taints}
+    known = {at: operand for at, operand in operands.items() if operand is not None}
+    if result is None or len(known) < len(operands):
+        return None
+    sources = _sources_in(event, inspector, known)
+    if len(sources) > 2 * MOST_ORIGINS:
+        return None
+    kinds = kinds_in(result)
+    if event.rule.elementwise:
+        reached = _broadcast(sources, result.shape)
+    else:
+        reached = _reached_when_alone(sources, known, inspector, position, kinds)
+    return None if reached is None else list(_parts(output, kinds, sources, reached))
+
+
+def tag(output: Value, tagged: Sequence[tuple[Array, Taint]]) -> tuple[Taint, ...]:
+    """Give a result the taint of each of its parts, and tags if there are several."""
+    taints = most_suspect(taint for _, taint in tagged)
+    if len(taints) > 1:
+        positions = {merge_key(taint): at for at, taint in enumerate(taints)}
+        output.tags = np.zeros(tagged[0][0].shape, np.uint8)
+        for mask, taint in tagged:
+            same_kind = next(at for at, kept in enumerate(taints) if kept.kinds & taint.kinds)
+            output.tags[mask] = positions.get(merge_key(taint), same_kind)
+    return taints
+
+
+def recounted(event: Event, candidates: Sequence[Taint]) -> tuple[Taint, ...] | None:
+    """Keep those of the candidates that the records of this memory place inside the view that was counted."""
+    output, records = event.outputs[0], event.inputs[::-1]
+    bad = [record for record in records if record.taints]
+    if event.inspector is None or output.layout is None or any(record.layout is None for record in bad):
+        return None
+    end = max(value.layout.end for value in (output, *records) if value.layout)
+    if end > MOST_ELEMENTS or any(record.format is not output.format for record in bad):
+        return None
+    if any(record.tags is None and _is_ambiguous(record) for record in bad):
+        return None
+    if (result := event.inspector.result(0)) is None:
+        return None
+    kinds, numbers = kinds_in(result), {merge_key(taint): at for at, taint in enumerate(candidates, 1)}
+    tagged = []
+    for kind in _KINDS:
+        if not (held := kinds == kind).any():
+            continue
+        storage = np.zeros(end, np.uint8)
+        for record in bad:
+            assert record.layout is not None
+            own = [numbers.get(merge_key(taint), 0) if taint.kinds & kind else 0 for taint in record.taints]
+            record.layout.view_of(storage)[...] = (
+                max(own) if record.tags is None else np.array(own, np.uint8)[record.tags]
+            )
+        found = output.layout.view_of(storage)
+        for number in np.unique(found[held]):
+            # What no record explains was written unseen, and that candidate is the last.
+            taint = candidates[number - 1] if number else [each for each in candidates if each.kinds & kind][-1]
+            tagged.append((held & (found == number), dataclasses.replace(taint, kinds=kind)))
+    return tag(output, tagged) if tagged else None
+
+
+def kinds_in(array: Array) -> Array:
+    """NAN, POSINF, NEGINF or 0 for each element. A complex number counts as its worse part."""
+    if array.dtype.kind == "c":
+        real, imaginary = kinds_in(array.real), kinds_in(array.imag)
+        return np.where((imaginary == NAN) | (real == 0), imaginary, real)
+    tests = (NAN, np.isnan(array)), (POSINF, array == np.inf), (NEGINF, array == -np.inf)
+    return np.asarray(sum(np.uint8(kind) * found for kind, found in tests), np.uint8)
+
+
+def as_seen_by(data: Array, value: Value, layout: Layout | None, shape: tuple[int, ...]) -> Array | None:
+    """Data for each of a value's elements, arranged as an operand that views the same storage."""
+    if layout is None or value.layout is None or layout == value.layout:
+        return data if data.shape == shape else None
+    storage = np.zeros(max(layout.end, value.layout.end), data.dtype)
+    value.layout.view_of(storage)[...] = data
+    return layout.view_of(storage)
+
+
+def _is_ambiguous(value: Value) -> bool:
+    """Whether two origins share a kind of value, so that only tags can tell them apart."""
+    return any(sum(bool(taint.kinds & kind) for taint in value.taints) > 1 for kind in _KINDS)
+
+
+def _sources_in(event: Event, inspector: Inspector, operands: dict[int, Array]) -> list[_Source]:
+    sources: dict[object, _Source] = {}
+    for at, operand in operands.items():
+        value, kinds = event.inputs[at], kinds_in(operand)
+        tags = value.tags
+        if tags is not None:
+            tags = as_seen_by(tags, value, inspector.operand_layout(at), operand.shape)
+        groups = [value.taints] if tags is None else [(taint,) for taint in value.taints]
+        for kind in _KINDS:
+            for number, group in enumerate(groups):
+                mask = kinds == kind if tags is None else (kinds == kind) & (tags == number)
+                if mask.any():
+                    # A view that negates shows the other sign.
+                    matching = [taint for taint in group if taint.kinds & kind] or group
+                    taints = [dataclasses.replace(taint, kinds=kind) for taint in matching]
+                    source = sources.setdefault((kind, *map(merge_key, taints)), _Source([], {}))
+                    source.taints += taints
+                    source.masks[at] = mask
+    return list(sources.values())
+
+
+def _broadcast(sources: list[_Source], shape: tuple[int, ...]) -> list[Array] | None:
+    try:
+        return [np.any([np.broadcast_to(mask, shape) for mask in each.masks.values()], axis=0) for each in sources]
+    except ValueError:
+        return None
+
+
+def _reached_when_alone(
+    sources: list[_Source], operands: dict[int, Array], inspector: Inspector, position: int, kinds: Array
+) -> list[Array] | None:
+    """For each source, the elements of the result that it spoils while all others are healed."""
+    rerun = _healer(operands, inspector, position, kinds.shape)
+    runs = [rerun(source) for source in (None, *sources)]
+    healed, *alone = [run for run in runs if run is not None] or [kinds]
+    if len(alone) < len(sources):
+        return None
+    reached = [(run != 0) & (run != healed) for run in alone]
+    # Some elements take two sources, as a row does that two masks close together.
+    together = (kinds != 0) & (healed == 0) & ~np.any(reached, axis=0)
+    infinite = [not source.taints[0].kinds & NAN for source in sources]
+    return [
+        mask | together if is_inf or not any(infinite) else mask for mask, is_inf in zip(reached, infinite, strict=True)
+    ]
+
+
+def _healer(
+    operands: dict[int, Array], inspector: Inspector, position: int, shape: tuple[int, ...]
+) -> Callable[[_Source | None], Array | None]:
+    # Unequal numbers, since equal ones would make a variance zero or a matrix singular.
+    generator = np.random.default_rng(0)
+    healed = {
+        at: np.where(np.isfinite(x), x, generator.random(x.shape, np.float32) / 2 + 0.25) for at, x in operands.items()
+    }
+
+    def rerun(kept: _Source | None) -> Array | None:
+        masks = kept.masks if kept else {}
+        results = inspector.rerun(healed | {at: np.where(mask, operands[at], healed[at]) for at, mask in masks.items()})
+        result = results[position] if results else None
+        return kinds_in(result) if result is not None and result.shape == shape else None
+
+    return rerun
+
+
+def _parts(output: Value, kinds: Array, sources: list[_Source], reached: list[Array]) -> Iterator[Part]:
+    bad = np.flatnonzero(kinds)
+    codes = np.zeros(bad.size, np.int64)
+    for number, mask in enumerate(reached):
+        codes |= np.asarray(mask).reshape(-1)[bad].astype(np.int64) << number + 3
+    # Whatever was born is one birth, whether NaN or Inf.
+    codes |= np.where(codes, kinds.reshape(-1)[bad], 0)
+    for code in np.unique(codes):
+        mask = np.zeros(kinds.shape, bool)
+        mask.reshape(-1)[own := bad[codes == code]] = True
+        value, held = copy.copy(output), kinds[mask]
+        nan, posinf, neginf = (int(np.count_nonzero(held == kind)) for kind in _KINDS)
+        value.counts = (nan, posinf, neginf, *output.counts[3:7], int(own[0]))
+        taints = [taint for number, each in enumerate(sources) if code >> number + 3 & 1 for taint in each.taints]
+        yield Part(mask, value, taints)

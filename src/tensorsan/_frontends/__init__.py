@@ -1,0 +1,1 @@
+"""One frontend for each framework. It emits records, and knows no analysis."""

@@ -1,0 +1,113 @@
+"""What the tape knows of each array: its value once it has been counted, or how to account for it until then."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import weakref
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tensorsan import formats
+from tensorsan._census import census
+from tensorsan._census.result import ravel
+from tensorsan._frontends.jax.call_sites import Site
+from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED, Value
+from tensorsan.formats import Format
+
+HOST_TYPES = np.ndarray, np.generic, int, float, complex
+"""What JAX takes for an array, besides its own."""
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Record:
+    value: Value | None = None
+    """None until an op uses it, for an array that came from outside and for a constant."""
+    constant: complex | None = None
+    """The number that the program wrote, if the array holds nothing else. A cast may have rounded it since."""
+    written_at: Site | None = None
+    layers: list[Record] | None = None
+    """For what a scan stacked, if it is not finite: the record of each iteration's part."""
+    learned: bool = False
+    """Whether it comes from a model: from a layer, or from a function that is differentiated."""
+    gradient: bool = False
+    """Whether it comes from a backward pass."""
+    single: bool = False
+    """Whether it is one number, which may have been broadcast."""
+
+
+class Held(NamedTuple):
+    array: Any
+    record: Record
+
+
+class Registry:
+    """The records of the arrays that the program's own Python code holds. It keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._records: dict[int, tuple[weakref.ref[Any], Record]] = {}
+
+    def get(self, array: Any) -> Record | None:
+        entry = self._records.get(id(array))
+        return entry[1] if entry else None
+
+    def put(self, held: Held) -> Any:
+        if isinstance(held.array, jax.Array | jax.Ref):
+            key, records = id(held.array), self._records
+            records[key] = weakref.ref(held.array, lambda _: records.pop(key, None)), held.record
+        return held.array
+
+    def alive(self) -> list[Record]:
+        return [record for _, record in list(self._records.values())]
+
+
+def literal(number: Any, site: Site) -> Held:
+    if np.ndim(number) or dtype_of(number) == jax.dtypes.float0:
+        return Held(number, Record())
+    return Held(number, Record(constant=np.asarray(number).item(), written_at=site))
+
+
+def dtype_of(array: Any) -> Any:
+    return array.dtype if hasattr(array, "dtype") else getattr(jax.typeof(array), "dtype", None)
+
+
+@functools.cache
+def format_of(dtype: Any) -> Format | None:
+    """None for integers, booleans, keys and tokens."""
+    return formats.get(dtype) if dtype is not None and jax.numpy.issubdtype(dtype, np.inexact) else None
+
+
+def widened(dtype: Any) -> Any:
+    return np.dtype(np.complex128 if np.dtype(dtype).kind == "c" else np.float64) if format_of(dtype) else dtype
+
+
+def value_of(array: Any, basis: int = DATA) -> Value:
+    """Count an array, unless it holds integers or booleans."""
+    dtype, shape = dtype_of(array), getattr(array, "shape", ())
+    format = format_of(dtype)
+    if format is None:
+        return Value(None, None, shape, math.prod(shape), basis).settle(UNCOUNTED)
+    if isinstance(array, jax.Ref):
+        array = array[...]
+    found = census(array if isinstance(array, jax.Array) else np.asarray(array, dtype))
+    first = -1 if found.first_bad is None else ravel(found.first_bad, shape)
+    counts = found.nan, found.posinf, found.neginf, found.zero, found.subnormal, found.at_max, found.max_abs, first
+    return Value(None, format, shape, found.size, basis).settle(counts)
+
+
+def basis_of(array: Any) -> int:
+    """Of an array that came from outside. Integers and booleans are no data."""
+    dtype = dtype_of(array)
+    return DATA if format_of(dtype) else MASKS if dtype == np.bool_ else NUMBERS
+
+
+Likeness = tuple[int, ...]
+
+
+def likeness(value: Value) -> Likeness:
+    """What stays the same when an array with bad values goes through NumPy, which makes another object of it."""
+    nan, posinf, neginf, *_, first_bad = value.counts
+    return value.size, nan, posinf, neginf, first_bad

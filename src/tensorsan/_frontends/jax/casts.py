@@ -1,0 +1,46 @@
+"""Marks the constants that overflow before any primitive sees them, since JAX casts Python numbers with NumPy."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import primitives
+
+from tensorsan._frontends.jax import private
+from tensorsan._frontends.jax.call_sites import JAX, OVERFLOWED
+
+
+@contextlib.contextmanager
+def marking_overflows() -> Iterator[None]:
+    """A program that has a policy of its own for NumPy's overflows keeps it."""
+    with contextlib.ExitStack() as stack:
+        if np.geterr()["over"] == "warn" and not np.geterrcall():
+            marker = _Marker()
+            stack.enter_context(np.errstate(over="log", call=marker))
+            stack.enter_context(private.wrapping_casts(marker.cast))
+        yield
+
+
+class _Marker(threading.local):
+    overflowed = False
+
+    def write(self, message: str) -> None:
+        """NumPy's log."""
+        self.overflowed |= sys._getframe(1).f_code.co_filename.startswith(JAX)
+        warnings.warn(message.removeprefix("Warning: ").strip(), RuntimeWarning, stacklevel=2)
+
+    def cast(self, convert: Callable[..., Any], operand: Any, *args: Any, **kwargs: Any) -> Any:
+        """The mark is an equation, so that it stays in JAX's cache of traced functions."""
+        result = convert(operand, *args, **kwargs)
+        overflowed, self.overflowed = self.overflowed, False
+        if not overflowed or isinstance(operand, jax.Array):
+            return result
+        with jax.named_scope(OVERFLOWED):
+            return primitives.copy_p.bind(result)  # type: ignore[no-untyped-call]

@@ -1,0 +1,161 @@
+"""Runs a node again on other operands, or in a wider format. The model's own run sees nothing of it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, defs, helper
+
+from tensorsan._frontends.onnx import ops
+from tensorsan._frontends.onnx.errors import ModelError
+from tensorsan._frontends.onnx.model import Model
+from tensorsan._frontends.onnx.plan import Step
+from tensorsan._frontends.onnx.schemas import constraints_of, constraints_that_allow
+from tensorsan._frontends.onnx.tensors import Item, Rerun, Tensor, tensors_in, unwrap, wrap
+from tensorsan._trace.values import NARROW
+
+# ONNX's reference loops over elements in Python for pooling and the like.
+_MOST_FOR_REFERENCE = 1 << 14
+# The squares of numbers below the first cannot overflow float32. Beside those above the second, no epsilon counts.
+_LARGEST_IN_NORM, _LEAST_IN_NORM = 2.0**40, 2.0**22
+
+Substitutes = Mapping[Tensor, Any]
+
+
+class NumpyRerun(Rerun):
+    """Of the slicing and stacking that a loop does."""
+
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+        self._function, self._inputs = function, inputs
+
+    def run(self, substitutes: Substitutes) -> list[Any]:
+        return [self._function(*_operands(self._inputs, substitutes, lambda tensor: tensor.array.dtype))]
+
+    def wider(self, substitutes: Substitutes) -> list[Any]:
+        return [self._function(*_operands(self._inputs, substitutes, lambda tensor: np.float64))]
+
+
+class NodeRerun(Rerun):
+    def __init__(self, model: Model, step: Step, inputs: Sequence[Item]) -> None:
+        self._model, self._step, self._inputs = model, step, inputs
+
+    def run(self, substitutes: Substitutes) -> list[Any] | None:
+        return self._on_runtime(self._step, _operands(self._inputs, substitutes, lambda tensor: tensor.array.dtype))
+
+    def wider(self, substitutes: Substitutes) -> list[Any] | None:
+        step = self._step
+        if step.op in ops.QUANTIZERS:
+            return None
+        if ops.normalised_inputs(step.op, step.attributes) and (rescaled := self._rescaled(substitutes)):
+            return rescaled
+        if step.op == "Cast":
+            step = Step(helper.make_node("Cast", step.inputs, step.outputs, to=TensorProto.DOUBLE), self._model.weights)
+        doubles = self._in_float64(substitutes)
+        # The reference comes last, since its results may differ from ONNX Runtime's by more than rounding.
+        return self._on_runtime(step, doubles) or self._from_narrow(substitutes) or self._on_reference(doubles)
+
+    def _on_runtime(self, step: Step, operands: Sequence[Any]) -> list[Any] | None:
+        if ops.is_random(step.op, len(step.inputs)):
+            return None
+        try:
+            return _flat(self._model.kernels.run(step, operands))
+        except ModelError:  # it has no kernel for this format, or refuses these values
+            return None
+
+    def _in_float64(self, substitutes: Substitutes) -> list[Any]:
+        """Some operands take only one format, as the scales of Resize do."""
+        node, operands = self._step.node, _operands(self._inputs, substitutes, lambda tensor: np.float64)
+        if self._step.op == node.op_type and defs.has(node.op_type, version := self._model.kernels.opsets[""]):
+            schema = defs.get_schema(node.op_type, version)
+            allowed = constraints_that_allow(schema, "double")
+            for index, constraint in enumerate(constraints_of(node, schema)[0]):
+                if allowed and constraint not in allowed and isinstance(item := self._inputs[index], Tensor):
+                    operands[index] = item.array
+        return operands
+
+    def _from_narrow(self, substitutes: Substitutes) -> list[Any] | None:
+        """In float32, where that has more range than the node's own format and holds the operands."""
+        if not any(tensor.format and tensor.format.name in NARROW for tensor in tensors_in(self._inputs)):
+            return None
+        if any(_largest(array) > np.finfo(np.float32).max for array in substitutes.values()):
+            return None
+        return self._on_runtime(self._step, _operands(self._inputs, substitutes, _at_least_float32))
+
+    def _on_reference(self, operands: Sequence[Any]) -> list[Any] | None:
+        step = self._step
+        large = any(np.size(tensor.array) > _MOST_FOR_REFERENCE for tensor in tensors_in(self._inputs))
+        if ops.is_random(step.op, len(step.inputs)) or (large and not ops.rule_of(step.op).elementwise):
+            return None
+        from onnx.reference import ReferenceEvaluator  # it takes half a second to load
+
+        node = NodeProto(op_type=step.node.op_type, input=step.inputs, attribute=step.node.attribute)
+        node.domain = "" if step.op == node.op_type else step.node.domain
+        node.output.extend(step.outputs)
+        feed = {name: operand for name, operand in zip(step.inputs, operands, strict=False) if name}
+        inputs, outputs = (
+            [helper.make_empty_tensor_value_info(name) for name in names if name] for names in (feed, step.outputs)
+        )
+        try:
+            with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+                graph = helper.make_graph([node], "node", inputs, outputs)
+                results = _flat(ReferenceEvaluator(graph, opsets=self._model.kernels.opsets).run(None, feed))
+        except Exception:  # it lacks the op, or refuses these operands
+            return None
+        # Some of its ops compute in float32 whatever they are given.
+        return [result if result.dtype == np.float64 else None for result in results]
+
+    def _rescaled(self, substitutes: Substitutes) -> list[Any] | None:
+        """A fused norm of huge numbers, run on them divided by a power of two.
+
+        Many norms sum in float32 whatever they are given. Dividing changes a result only if that sum overflowed.
+        """
+        operands = _operands(self._inputs, substitutes, lambda tensor: np.float64)
+        positions = ops.normalised_inputs(self._step.op, self._step.attributes)
+        given = [at for at, item in enumerate(self._inputs) if isinstance(item, Tensor) and item.format]
+        huge = {at: operands[at] for at in positions if at in given}
+        largest = max(map(_largest, huge.values()), default=0.0)
+        if largest <= _LARGEST_IN_NORM:
+            return None
+        scale = 2.0 ** np.floor(np.log2(_LARGEST_IN_NORM / largest))
+        own = _operands(self._inputs, substitutes, _at_least_float32)
+
+        def result(change: Callable[[Any], Any]) -> Any:
+            with np.errstate(over="ignore"):
+                changed = {at: change(array).astype(own[at].dtype) for at, array in huge.items()}
+            results = self._on_runtime(self._step, [changed.get(at, operand) for at, operand in enumerate(own)])
+            return results and results[0]
+
+        plain, scaled = result(lambda array: array), result(lambda array: array * scale)
+        # A NaN in place of each huge number shows their rows. In other rows, dividing would let the epsilon count.
+        rows = result(lambda array: np.where(np.abs(array) * scale > _LEAST_IN_NORM, np.nan, array * scale))
+        if plain is None or scaled is None or rows is None:
+            return None
+        others = sum(map(bool, self._step.outputs)) - 1
+        return [np.where(np.isnan(rows), scaled, plain).astype(np.float64), *[None] * others]
+
+
+def _operands(items: Sequence[Item], substitutes: Substitutes, dtype_of: Callable[[Tensor], Any]) -> list[Any]:
+    def operand(item: Item) -> Any:
+        if isinstance(item, list):
+            return list(map(operand, item))
+        if item is None or item.format is None:
+            return unwrap(item)
+        return np.asarray(substitutes.get(item, item.array)).astype(dtype_of(item), copy=False)
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        return list(map(operand, items))
+
+
+def _at_least_float32(tensor: Tensor) -> Any:
+    return np.float32 if tensor.array.itemsize < 4 else tensor.array.dtype
+
+
+def _largest(array: Any) -> float:
+    return float(np.abs(array).max(initial=0, where=np.isfinite(array)))
+
+
+def _flat(results: Any) -> list[Any]:
+    return [tensor.array for tensor in tensors_in(map(wrap, results))]

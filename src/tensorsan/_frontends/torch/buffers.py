@@ -1,0 +1,120 @@
+"""Which values lie where in a buffer that was written in parts, or out of the tracer's sight."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorsan._trace.values import MASKS, ExternalWrite, Value
+
+_MOST_MARKS = 64
+
+
+class Region(NamedTuple):
+    """The bytes of a view, taken as rows of `width` bytes that lie `pitch` apart, from `start` up to `stop`."""
+
+    start: int
+    stop: int
+    pitch: int
+    width: int
+    axes: tuple[tuple[int, int], ...]
+    """Stride in bytes and length of each axis; none if the view has no gaps."""
+
+    @classmethod
+    def of(cls, offset: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Region:
+        """The region of a view whose offset and non-negative strides count elements."""
+        axes = sorted((stride, length) for stride, length in zip(strides, shape, strict=True) if length > 1 and stride)
+        pitch = width = span = 1
+        dense = True
+        for stride, length in axes:
+            dense &= stride <= span
+            if stride > span and pitch == width:
+                pitch, width = stride, span
+            elif stride % pitch:
+                pitch = width = 1
+            span += stride * (length - 1)
+        gapped = () if dense else tuple((stride * itemsize, length) for stride, length in axes)
+        return cls(offset * itemsize, (offset + span) * itemsize, pitch * itemsize, width * itemsize, gapped)
+
+    def overlaps(self, other: Region) -> bool:
+        """False only if the two share no byte."""
+        if self.stop <= other.start or other.stop <= self.start:
+            return False
+        if self.pitch != other.pitch:
+            return True
+        shift = (other.start - self.start) % self.pitch
+        return shift < self.width or shift + other.width > self.pitch
+
+    def covers(self, other: Region) -> bool:
+        """True only if every byte of the other is in this one."""
+        return self == other or (not self.axes and self.start <= other.start and other.stop <= self.stop)
+
+
+class Buffer:
+    """A storage that one value does not describe. The common case, one op that wrote it whole, needs no Buffer."""
+
+    dtype = None
+    """It matches no tensor's, so the quick test of a storage's record need not ask whether that is a Value."""
+
+    def __init__(self, owner: object) -> None:
+        self.owner = owner
+        self.marks: list[tuple[Region | None, Value]] = []
+        """Writes, oldest first. One without a region lies under all that follow."""
+        self.writer: ExternalWrite | None = None
+        self.stale = False
+        """Whether it may hold something that no mark tells of."""
+        self.shared = False
+        """Whether code outside the framework can write to it at any time."""
+        self.written = False
+        self.basis = MASKS
+        self.max_abs = 0.0
+        """Of the finite writes whose marks were dropped."""
+        self._tidy_at = 8
+
+    def write(self, region: Region | None, value: Value) -> None:
+        if region is None:
+            self.marks, self.basis, self.max_abs = [], value.basis, 0.0
+        else:
+            self.marks = [(old, held) for old, held in self.marks if old is None or not region.covers(old)]
+            self.basis = min(self.basis, value.basis)
+        self.marks.append((region, value))
+        self.written = True
+        if len(self.marks) > self._tidy_at:
+            self._tidy()
+
+    @property
+    def never_written(self) -> bool:
+        return not self.written and self.writer is not None and self.writer.cause == "unwritten_memory"
+
+    def copy(self) -> Buffer:
+        twin = copy.copy(self)
+        twin.marks, twin.shared = list(self.marks), False
+        return twin
+
+    def under(self, region: Region | None) -> list[Value]:
+        """The writes that a read of the region may see, newest first."""
+        found = []
+        for written, value in reversed(self.marks):
+            if written is None or region is None or written.overlaps(region):
+                found.append(value)
+                if written is not None and region is not None and written.covers(region):
+                    break
+        return found
+
+    def _tidy(self) -> None:
+        self.max_abs = max([self.max_abs, *(value.max_abs for _, value in self.marks if value.finite)])
+        self.marks = [(region, value) for region, value in self.marks if not value.finite]
+        # Of many bad writes with one origin the oldest can speak for all: a recount falls back on it.
+        if len(self.marks) > _MOST_MARKS:
+            births: set[object] = set()
+            kept: list[tuple[Region | None, Value]] = []
+            for region, value in self.marks[:-_MOST_MARKS]:
+                key = tuple((taint.birth.act.place, taint.kinds) for taint in value.taints)
+                if not value.taints:
+                    kept.append((region, value))
+                elif key not in births and len(births) < _MOST_MARKS:
+                    births.add(key)
+                    kept.append((None, value))
+            self.marks[:-_MOST_MARKS] = kept
+        self._tidy_at = 2 * len(self.marks) + 8

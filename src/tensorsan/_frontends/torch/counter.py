@@ -1,0 +1,168 @@
+"""Takes the census of tensors: at once on the CPU, and without waiting on a GPU."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tensorsan import _census
+from tensorsan._census import Counts, cpu, cuda
+from tensorsan._census.result import ravel
+from tensorsan._frontends.torch.dtypes import CODES, FORMATS, PROVABLE
+from tensorsan._frontends.torch.private import raw_stream, unobserved
+from tensorsan._trace.bounds import ROUNDING, bound_of
+from tensorsan._trace.values import UNCOUNTED, UNKNOWN, Event, Value
+
+EMPTY: Counts = (0, 0, 0, 0, 0, 0, 0.0, -1)
+# Proving that a result is finite takes the host a microsecond, in which a GPU reads this many elements.
+_WORTH_A_PROOF = 1 << 20
+_FAR_BELOW_THE_LIMIT = FORMATS[torch.bfloat16].max / 4
+
+
+class _Device:
+    """The censuses that are under way on one GPU."""
+
+    def __init__(self, index: int, queue: Any) -> None:
+        self.index = index
+        self.queue = queue
+        self.put = queue.put
+        self.waiting: collections.deque[Value] = collections.deque()
+        self.room: int = queue.capacity // 2
+
+    def take(self, *, wait: bool) -> None:
+        next_waiting = self.waiting.popleft
+        for counts in self.queue.take(wait):
+            next_waiting().settle(counts)
+
+
+_Batch = dict[_Device, tuple[list[Value], list[tuple[Any, ...]], list[torch.Tensor]]]
+"""For each GPU: the values to count, their requests, and the tensors, which must outlive the launch."""
+
+
+class Counter:
+    def __init__(self) -> None:
+        self.devices: dict[int, _Device | None] = {}
+        self.busy = False
+        """Whether any census may still be under way."""
+        self._batch: _Batch | None = None
+
+    def count(self, value: Value, tensor: torch.Tensor, maker: Event | None = None) -> None:
+        """Start the census of a plain, strided tensor. Given an op with a bound, a GPU may not have to read it."""
+        index = tensor.get_device()
+        device = self.devices.get(index) or (tensor.is_cuda and self._open(index))
+        name = value.format.name  # type: ignore[union-attr]
+        if not value.size:
+            value.settle(EMPTY)
+            return
+        if not device:
+            if tensor.is_cpu:
+                value.settle(cpu.count(tensor.data_ptr(), CODES[name], tensor.shape, tensor.stride()))
+            else:
+                value.settle(_portable(tensor))
+            return
+        proof = prove(value, maker, device) if maker is not None and name in PROVABLE else None
+        if value.counted:
+            return
+        if self._batch is not None:
+            values, requests, tensors = self._batch.get(device) or self._batch.setdefault(device, ([], [], []))
+            values.append(value)
+            requests.append((tensor.data_ptr(), CODES[name], value.shape, tensor.stride()))
+            tensors.append(tensor)
+            value.device = None
+        else:
+            if len(device.waiting) >= device.room:
+                device.take(wait=True)
+            stream, code = raw_stream(index), CODES[name]
+            value.ticket = device.put(tensor.data_ptr(), code, value.shape, tensor.stride(), stream, proof)
+            value.device, value.stream = index, stream
+            device.waiting.append(value)
+        value.waiting = self.busy = True
+
+    @property
+    def batching(self) -> bool:
+        return self._batch is not None
+
+    @contextlib.contextmanager
+    def batch(self, *, wanted: bool = True) -> Iterator[None]:
+        """Count all that the block asks for in as few launches as fit. Nothing may be judged until it ends."""
+        self._batch = {} if wanted else None
+        try:
+            yield
+        finally:
+            batch, self._batch = self._batch or {}, None
+            self._launch(batch)
+
+    def _launch(self, batch: _Batch) -> None:
+        for device, (values, requests, _) in batch.items():
+            for start in range(0, len(values), device.room):
+                if len(device.waiting) >= device.room:
+                    device.take(wait=True)
+                device.queue.put_many(requests[start : start + device.room], raw_stream(device.index))
+                device.waiting.extend(values[start : start + device.room])
+                self.busy = True
+
+    def collect(self, *, wait: bool) -> None:
+        busy = False
+        for device in self.devices.values():
+            if device and device.waiting:
+                device.take(wait=wait)
+                busy |= bool(device.waiting)
+        self.busy = busy
+
+    def _open(self, index: int) -> _Device | None:
+        if index not in self.devices:
+            self.devices[index] = None if cuda.unavailable() else _Device(index, cuda.Queue(index))
+        return self.devices[index]
+
+
+def prove(value: Value, maker: Event, device: _Device) -> tuple[Any, ...] | None:
+    """Settle the value if its operands' censuses are in and bound it. Else say how the GPU can do the same."""
+    inputs = maker.inputs
+    # A lone number is read as quickly, and may be a loss or its scale, whose exact size matters.
+    if not 0 < len(inputs) <= 2 or value.size == 1:
+        return None
+    a, b = inputs[0], inputs[-1]
+    a, b = a.source or a, b.source or b
+    if a.waiting or b.waiting:
+        # A GPU that waits for the host has them by now, and a launch costs the host more than asking does.
+        device.take(wait=False)
+    known = a.finite and b.finite
+    if not (a.format and b.format and (known or value.size >= _WORTH_A_PROOF)):
+        return None
+    # A kernel's scratch is taken as finite without a census, and so has no known size.
+    if (a.finite and a.counts is UNCOUNTED) or (b.finite and b.counts is UNCOUNTED):
+        return None
+    bound = bound_of(maker.rule.name, len(inputs), maker.scalars)
+    if bound is None:
+        return None
+    if known:
+        if (most := bound.at(a.counts[6], b.counts[6] if len(inputs) == 2 else 0.0)) < _FAR_BELOW_THE_LIMIT:
+            value.settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, most * ROUNDING, UNKNOWN))
+        return None
+    constant, first, second, product = bound
+    ticket_a = ticket_b = -1
+    stream = raw_stream(device.index)
+    if a.finite:
+        constant, first, second, product = constant + first * a.max_abs, 0.0, second + product * a.max_abs, 0.0
+    elif (ticket_a := _ticket_of(a, device.index, stream)) < 0:
+        return None
+    if len(inputs) == 2 and b.finite:
+        constant, first, second, product = constant + second * b.max_abs, first + product * b.max_abs, 0.0, 0.0
+    elif len(inputs) == 2 and (ticket_b := _ticket_of(b, device.index, stream)) < 0:
+        return None
+    return ticket_a, ticket_b, constant * ROUNDING, first * ROUNDING, second * ROUNDING, product * ROUNDING
+
+
+def _ticket_of(value: Value, device: int, stream: int) -> int:
+    return value.ticket if value.waiting and value.device == device and value.stream == stream else -1
+
+
+def _portable(tensor: torch.Tensor) -> Counts:
+    with unobserved():
+        found = _census.census(tensor)
+    first = -1 if found.first_bad is None else ravel(found.first_bad, tensor.shape)
+    return found.nan, found.posinf, found.neginf, found.zero, found.subnormal, found.at_max, found.max_abs, first

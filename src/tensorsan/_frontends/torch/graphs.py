@@ -1,0 +1,136 @@
+"""CUDA graphs. Nothing is added to one; what it writes is counted when it is next read.
+
+Under `--eager` a graph also keeps a copy of each op's results, and those are counted after every replay.
+"""
+
+from __future__ import annotations
+
+import weakref
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+from tensorsan._frontends.torch import private
+from tensorsan._frontends.torch.call_sites import Site
+from tensorsan._frontends.torch.compiled_code import describe
+from tensorsan._frontends.torch.dtypes import FORMATS
+from tensorsan._frontends.torch.plans import Plan, Way, values_of
+from tensorsan._frontends.torch.recorder import Recorder
+from tensorsan._frontends.torch.storages import values_in
+from tensorsan._trace.ops import Role
+from tensorsan._trace.values import ExternalWrite, Value, When
+from tensorsan._views.pytrees import flatten
+
+if TYPE_CHECKING:
+    from tensorsan._frontends.torch.patches import Watch
+    from tensorsan._tracers.torch import Tracer
+
+
+_MAKE_VALUES = Way.RECORD, Way.LANES, Way.COPY_INTO
+
+
+class _Op(NamedTuple):
+    plan: Plan
+    site: Site
+    when: When
+    operands: list[Any]
+    results: list[tuple[Tensor, Tensor]]
+    """Each with its copy, which later ops of the graph cannot overwrite."""
+
+
+class Capture:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._written: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._read: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._ops: list[_Op] = []
+
+    def run(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+        recorder = self._recorder
+        result = plan.caller(plan.call, args, kwargs) if plan.caller else plan.call(*args, **kwargs)
+        if plan.way is Way.EXPAND:
+            return result
+        with recorder.record_tracer_errors(plan.name):
+            counted = result[: plan.rule.results] if isinstance(result, tuple) else result
+            parts = self.note(values_of(plan.operands, args, kwargs), (counted, values_of(plan.writes, args, kwargs)))
+            if recorder.options.eager and plan.way in _MAKE_VALUES and plan.rule.role is not Role.EMPTY:
+                site, when = recorder.op_context.of(frame, plan.name)
+                # An alias, since a tensor that autograd made would keep its whole graph.
+                operands = [o.detach() if isinstance(o, Tensor) else o for o in values_of(plan.operands, args, kwargs)]
+                self._ops.append(_Op(plan, site, when, operands, [(part.detach(), part.clone()) for part in parts]))
+        return result
+
+    def note(self, operands: Any, results: Any) -> list[Tensor]:
+        """Remember the memory that the graph reads and writes. Returns the plain tensors among the results."""
+        for part in self._parts(operands):
+            if id(storage := part.untyped_storage()) not in self._written:
+                self._read[id(storage)] = storage
+        parts = self._parts(results)
+        for part in parts:
+            storage = part.untyped_storage()
+            self._written[id(storage)] = storage
+        return parts
+
+    def _parts(self, items: Any) -> list[Tensor]:
+        tensors = {id(item): item for item in flatten(items) if isinstance(item, Tensor) and item.dtype in FORMATS}
+        return [part for tensor in tensors.values() for part in self._recorder.storages.parts(tensor)]
+
+    def replayed(self, site: Site, when: When) -> None:
+        storages = self._recorder.storages
+        known = (value for storage in self._read.values() if storages.knows(storage) for value in values_in(storage))
+        inputs = tuple(value for value in known if not value.finite)
+        writer = ExternalWrite(
+            "CUDA graph", site, when, "unseen_kernel", inputs, rerun=None if self._ops else "--eager"
+        )
+        for storage in list(self._written.values()):
+            if not (self._ops and storages.knows(storage)):
+                storages.expose_storage(storage, writer)
+        for op in self._ops:
+            event = self._recorder.begin(op.plan, op.operands, (op.site, op.when._replace(step=when.step)))
+            outputs = []
+            for tensor, copy in op.results:
+                value = Value(storages.owner, FORMATS[copy.dtype], copy.shape, copy.numel(), event.basis)
+                self._recorder.counter.count(value, copy)
+                storages.write(tensor, value)
+                outputs.append(value)
+            event.outputs = outputs
+            if outputs:
+                self._recorder.tape.submit(event)
+        self._recorder.tape.poll()
+
+
+class Graphs:
+    def __init__(self) -> None:
+        self.capture: Capture | None = None
+        self.captured: weakref.WeakKeyDictionary[Any, Capture] = weakref.WeakKeyDictionary()
+
+
+def capture_begin(tracer: Tracer, frame: FrameType, graph: Any, *args: Any, **kwargs: Any) -> Watch:
+    # A capture forbids waiting for the device.
+    with tracer.recorder.lock:
+        tracer.recorder.tape.settle()
+    with tracer.paused():
+        yield
+    tracer.express = False
+    tracer.graphs.capture = tracer.graphs.captured[graph] = Capture(tracer.recorder)
+
+
+def capture_end(tracer: Tracer, frame: FrameType, graph: Any) -> Watch:
+    tracer.graphs.capture = None
+    with tracer.paused():
+        yield
+
+
+def replay(tracer: Tracer, frame: FrameType, graph: Any) -> Watch:
+    recorder = tracer.recorder
+    with tracer.paused():
+        yield
+    with recorder.lock, private.unobserved():
+        site, when = recorder.op_context.of(frame)
+        capture = tracer.graphs.captured.get(graph)
+        if capture is None or not recorder.options.eager:
+            why = "its results were counted when read; --eager looks inside"
+            recorder.judge.ledger.leave_unchecked(describe("CUDA graph", site), why)
+        if capture is not None:
+            capture.replayed(site, when)

@@ -1,0 +1,121 @@
+"""Wraps the functions whose work no op shows, for as long as any trace is open."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Generator, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+
+from tensorsan._frontends.torch.private import no_torch_function, uncompiled
+from tensorsan._imports import when_imported
+from tensorsan._patching import SharedPatches, wrap
+from tensorsan._trace.frames import hide_own_frames
+
+if TYPE_CHECKING:
+    from tensorsan._patching import Undo
+
+Watch = Generator[Any, Any, None]
+"""Runs up to its one `yield`, which may give other arguments for the call, is sent the result, and runs on."""
+
+
+class _Recorder(Protocol):
+    def give_up(self, what: str, error: Exception, /) -> None: ...
+
+    def record_tracer_errors(self, what: str, /) -> contextlib.AbstractContextManager[None]: ...
+
+
+class _Tracer(Protocol):
+    """What a wrapper needs of a tracer: to record a watcher's errors, and to hand on new findings."""
+
+    @property
+    def recorder(self) -> _Recorder: ...
+
+    def deliver(self) -> None: ...
+
+
+class Patch(NamedTuple):
+    module: str
+    path: str
+    watcher: Callable[..., Watch]
+    """Takes the tracer, the caller's frame and the call's arguments."""
+    find_tracer: Callable[[], _Tracer | None]
+
+
+class Patches(SharedPatches):
+    """Shared by all traces, which nest and run side by side in threads."""
+
+    def __init__(self, patches: Iterable[Patch], *installers: Callable[[], Undo]) -> None:
+        super().__init__(functools.partial(_install, tuple(patches), installers))
+
+
+def _install(patches: Iterable[Patch], installers: Iterable[Callable[[], Undo]], undos: list[Undo]) -> None:
+    def apply(patch: Patch, module: Any) -> None:
+        *outer, name = patch.path.split(".")
+        undos.append(wrap(functools.reduce(getattr, outer, module), name, functools.partial(_wrap, patch=patch)))
+
+    for patch in patches:
+        undos.append(when_imported(patch.module, functools.partial(apply, patch)))
+    undos.extend(install() for install in installers)
+
+
+def _wrap(original: Callable[..., Any], patch: Patch) -> Any:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        watch = None
+        try:
+            watch, args = _before(patch, args, kwargs)
+            result = original(*args, **kwargs)
+            if watch is not None:
+                _after(patch, watch, result)
+        except BaseException as error:
+            _abandon(watch, error)
+            raise
+        return result
+
+    # A save is recognised by the names on the stack, and this frame is there before the original's is.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=patch.path.rpartition(".")[2])  # type: ignore[attr-defined]
+    # A method of a C type has no module, and pickle must find the wrapper by its name.
+    if not hasattr(original, "__module__"):
+        wrapper.__module__, wrapper.__qualname__ = patch.module, patch.path
+    return uncompiled(wrapper, callees_too=False)
+
+
+@uncompiled
+def _before(patch: Patch, args: Any, kwargs: Any) -> tuple[tuple[_Tracer, Watch] | None, Any]:
+    tracer = patch.find_tracer()
+    if tracer is None:
+        return None, args
+    try:
+        with no_torch_function():
+            watch = patch.watcher(tracer, sys._getframe(1).f_back, *args, **kwargs)
+            args = next(watch) or args
+    except Exception as error:
+        tracer.recorder.give_up(patch.path, error)
+        return None, args
+    try:
+        tracer.deliver()
+    except BaseException:
+        watch.close()
+        raise
+    return (tracer, watch), args
+
+
+@uncompiled
+def _after(patch: Patch, watch: tuple[_Tracer, Watch], result: Any) -> None:
+    tracer, steps = watch
+    with tracer.recorder.record_tracer_errors(patch.path), no_torch_function(), contextlib.suppress(StopIteration):
+        steps.send(result)
+    tracer.deliver()
+
+
+@uncompiled
+def _abandon(watch: tuple[_Tracer, Watch] | None, error: BaseException) -> None:
+    if watch is not None:
+        watch[1].close()
+    hide_own_frames(error)

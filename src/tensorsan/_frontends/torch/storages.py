@@ -1,0 +1,219 @@
+"""Which value each tensor holds. The record hangs on the storage: views share it, and it goes when the memory does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorsan._analyses.blame.taints import Taint
+from tensorsan._frontends.torch.buffers import Buffer, Region
+from tensorsan._frontends.torch.counter import EMPTY, Counter
+from tensorsan._frontends.torch.dtypes import FORMATS
+from tensorsan._frontends.torch.private import dense_parts, no_dispatch
+from tensorsan._trace.ops import RECOUNT
+from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED, UNKNOWN, Event, ExternalWrite, Place, Value, When
+
+DATA_SET = 1 << 24
+"""Elements from which a tensor is too large to count for the sake of a few rows."""
+
+FIRST_USE = "first use"
+_MADE_OUTSIDE = "it was made out of the tracer's sight; this is where it was first used"
+
+
+def _stand_in(basis: int, max_abs: float) -> Value:
+    return Value(None, None, (), 1, basis).settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, max_abs, UNKNOWN))
+
+
+_INTEGERS, _BOOLEANS = _stand_in(NUMBERS, 2.0**31), _stand_in(MASKS, 1.0)
+NO_DATA = _stand_in(DATA, 0.0)
+
+
+class Storages:
+    def __init__(
+        self, counter: Counter, submit: Callable[[Event, Tensor], None], unreadable: Callable[[Tensor], None]
+    ) -> None:
+        self.owner = object()
+        """Marks this trace's records: a storage outlives a trace, and what it holds then is not known."""
+        self.saw_kernels = False
+        """Whether a kernel that is no op has been given a tensor."""
+        self._counter = counter
+        self._submit = submit
+        self._unreadable = unreadable
+
+    def read(self, tensor: Tensor, at: tuple[Place, When], picks: bool = False) -> Value:
+        """The value of an operand: from the record if that is exact or finite, else from a census.
+
+        An op that only `picks` values can bear none, so it may get the value of more than it reads. It may also take
+        a few rows of a whole data set, which is then not counted unless they are bad.
+        """
+        format = FORMATS.get(tensor.dtype)
+        try:
+            record = getattr(tensor.untyped_storage(), "_tensorsan", None)
+        except RuntimeError:
+            record = None
+        if type(record) is Value and record.format is format and record.owner is self.owner:
+            size = tensor.numel()
+            if size == record.size or format is None:
+                return record
+            if size and (record.finite or (picks and not record.taints) or _distinct(tensor) == record.size):
+                return record
+        if format is None:
+            return _BOOLEANS if tensor.dtype is torch.bool else _INTEGERS
+        if not tensor.numel():
+            return Value(self.owner, format, (0,), 0, DATA, None).settle(EMPTY)
+        parts = self.parts(tensor)
+        return self._read_part(parts[0], at, picks) if parts else NO_DATA
+
+    def parts(self, tensor: Tensor) -> list[Tensor]:
+        """The plain tensors inside any tensor."""
+        parts = dense_parts(tensor)
+        if parts is None and tensor.dtype in FORMATS:
+            self._unreadable(tensor)
+        return parts or []
+
+    def record_of(self, tensor: Tensor) -> Value | Buffer | None:
+        record = getattr(tensor.untyped_storage(), "_tensorsan", None)
+        if record is None or record.owner is not self.owner:
+            return None
+        # A file is read as bytes, which say nothing of the floats that they turn out to be.
+        return None if type(record) is Value and record.format is None and tensor.dtype in FORMATS else record
+
+    def knows(self, storage: Any) -> bool:
+        return getattr(getattr(storage, "_tensorsan", None), "owner", None) is self.owner
+
+    def keep(self, tensor: Tensor, record: Value | Buffer) -> None:
+        tensor.untyped_storage()._tensorsan = record  # type: ignore[attr-defined]
+
+    def never_written(self, tensor: Tensor) -> bool:
+        record = self.record_of(tensor)
+        return isinstance(record, Buffer) and record.never_written
+
+    def is_suspect(self, tensor: Tensor) -> bool:
+        """Whether a plain tensor was last known to hold an accident, or has since been given to a kernel."""
+        record = self.record_of(tensor)
+        if isinstance(record, Buffer) and record.stale and record.writer and record.writer.cause == "unseen_kernel":
+            return True
+        return any(taint.reportable for value in self.recorded(tensor) for taint in value.taints)
+
+    def recorded(self, tensor: Tensor) -> list[Value]:
+        """What the tape has seen written to a plain tensor, newest first."""
+        record = self.record_of(tensor)
+        return record.under(_region(tensor)) if isinstance(record, Buffer) else [record] if record else []
+
+    def recount(self, tensor: Tensor, at: tuple[Place, When]) -> Value:
+        """Count a plain tensor now, and have the judge square that with the record."""
+        tensor = _unexpanded(tensor)
+        record = self.record_of(tensor)
+        if record is None:
+            record = self.expose(tensor, _entry(at))
+        dtype = None if tensor.is_complex() else tensor.dtype
+        value = Value(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), record.basis, dtype)
+        self._counter.count(value, tensor)
+        event = Event("", RECOUNT, *at, self.recorded(tensor), [value])
+        if isinstance(record, Buffer) and (record.stale or record.shared):
+            event.writer = record.writer or _entry(at)
+        if _is_whole(tensor):
+            self.write(tensor, value)
+        self._submit(event, tensor)
+        return value
+
+    def write(self, tensor: Tensor, value: Value) -> None:
+        """Note that a plain tensor now holds the value."""
+        record = self.record_of(tensor)
+        whole = _is_whole(tensor)
+        if whole and not (isinstance(record, Buffer) and record.shared):
+            self.keep(tensor, value)
+            return
+        buffer = self._buffer_of(tensor, record)
+        buffer.write(None if whole else _region(tensor), value)
+        if whole:
+            buffer.stale = False
+
+    def expose(self, tensor: Tensor, writer: ExternalWrite, basis: int = DATA) -> Buffer:
+        """Note that the writer may have written anywhere in a plain tensor's storage."""
+        return self.expose_storage(tensor.untyped_storage(), writer, basis)
+
+    def expose_storage(self, storage: Any, writer: ExternalWrite, basis: int = DATA) -> Buffer:
+        buffer = storage._tensorsan = self.as_buffer(storage._tensorsan if self.knows(storage) else None)
+        self.saw_kernels |= writer.cause == "unseen_kernel" and writer.uncertain is None
+        buffer.writer, buffer.stale, buffer.basis = writer, True, basis
+        return buffer
+
+    def _buffer_of(self, tensor: Tensor, record: Value | Buffer | None) -> Buffer:
+        buffer = self.as_buffer(record)
+        self.keep(tensor, buffer)
+        if record is None:
+            buffer.stale, buffer.basis = True, DATA
+        return buffer
+
+    def as_buffer(self, record: Value | Buffer | None) -> Buffer:
+        if isinstance(record, Buffer):
+            return record
+        buffer = Buffer(self.owner)
+        if record is not None:
+            buffer.write(None, record)
+        return buffer
+
+    def _read_part(self, tensor: Tensor, at: tuple[Place, When], picks: bool) -> Value:
+        record = self.record_of(tensor)
+        if record is None:
+            return self.recount(tensor, at)
+        if isinstance(record, Buffer) and (record.stale or record.shared):
+            if not (picks and record.shared and tensor.is_cpu and tensor.numel() > DATA_SET):
+                return self.recount(tensor, at)
+            if record.stale:
+                return Value(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), DATA).settle(UNCOUNTED)
+        format, values = FORMATS[tensor.dtype], self.recorded(tensor)
+        if any(value.format is not format for value in values):
+            return self.recount(tensor, at)
+        everything = isinstance(record, Value) or [region for region, _ in record.marks] == [None]
+        if everything and values[0].size == _distinct(tensor):
+            return values[0]
+        if not all(value.finite for value in values):
+            return self.recount(tensor, at)
+        largest = max([record.max_abs, *(value.max_abs for value in values)])
+        finite = Value(self.owner, format, tensor.shape, tensor.numel(), record.basis)
+        return finite.settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, largest, UNKNOWN))
+
+
+def taints_in(tensor: Tensor) -> list[Taint]:
+    """The non-finite values that a tensor's storage was last known to hold."""
+    values = (value for part in dense_parts(tensor) or () for value in values_in(part.untyped_storage()))
+    return [taint for value in values for taint in value.taints]
+
+
+def values_in(storage: Any) -> list[Value]:
+    record = getattr(storage, "_tensorsan", None)
+    return record.under(None) if isinstance(record, Buffer) else [record] if record else []
+
+
+def _entry(at: tuple[Place, When]) -> ExternalWrite:
+    return ExternalWrite(FIRST_USE, at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _region(tensor: Tensor) -> Region:
+    return Region.of(int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.element_size())
+
+
+def _distinct(tensor: Tensor) -> int:
+    return math.prod([length for length, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride])
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """Each value once: a scalar broadcast over a batch is one value to count."""
+    strides = tensor.stride()
+    if 0 not in strides:
+        return tensor
+    shape = [length if stride else min(length, 1) for length, stride in zip(tensor.shape, strides, strict=True)]
+    if math.prod(shape) == tensor.numel():
+        return tensor
+    with no_dispatch(), torch.no_grad():
+        return tensor.as_strided(shape, strides)

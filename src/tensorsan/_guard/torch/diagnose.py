@@ -1,0 +1,97 @@
+"""From a step that went bad to the report that every rank gives."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorsan._analyses.peaks import Peaks
+from tensorsan._frontends.torch.storages import FIRST_USE
+from tensorsan._guard.dumps import write_dump
+from tensorsan._guard.torch import dump, findings
+from tensorsan._guard.torch.ranks import Ranks
+from tensorsan._guard.torch.replay import Outcome, Replay, eagerly, worth
+from tensorsan._guard.torch.step import Step
+from tensorsan._guard.torch.step_check import Verdict
+from tensorsan._report import Finding, Note, Report
+from tensorsan._trace.values import Place
+
+_MID_UPDATE = Note("the weights are harmed: the optimizer had moved them when its closure went bad")
+
+
+class Scene(NamedTuple):
+    """What the guard knows beyond the step itself."""
+
+    ranks: Ranks
+    peaks: Peaks
+    place: Place
+    number: int
+    earlier_calls: int
+    collapse: str | None
+    updates: list[findings.Update]
+    dump: Path | None
+
+
+def inquire(step: Step, scene: Scene) -> Report | None:
+    """None if the values turn out to be harmless."""
+    ranks = scene.ranks
+    harmed = [bad for bad in step.bad if bad.kind == "weight"]
+    number = scene.number if step.watched.optimizers else None
+    blank = findings.blank(harmed or step.bad, scene.place, number, scene.collapse)
+    rows = tuple(map(findings.row_of, step.bad))
+    # The bad gradients are as large as the model, and the replay needs their room.
+    step.bad = [bad._replace(tensor=bad.tensor.new_empty(0)) if bad.kind == "gradient" else bad for bad in step.bad]
+    if step.verdict is Verdict.HARMED:
+        own = findings.harmed(blank, harmed[0], scene.updates) if harmed else findings.explained(blank, "elsewhere")
+        outcome = Outcome((own,), replayable=False)
+    else:
+        outcome = Replay(step, ranks, scene.peaks, number, scene.earlier_calls).run(blank)
+    if not outcome.findings:
+        return None
+    *earlier, fault = outcome.findings
+    if scene.collapse:
+        fault = dataclasses.replace(fault, symptom=blank.symptom)
+    fault = findings.with_growth(fault, scene.peaks.first_to_grow())
+    report = dataclasses.replace(
+        outcome.traced,
+        findings=(*earlier, fault),
+        warnings=(*_notes(step, ranks, fault), *outcome.traced.warnings),
+        tensors=rows,
+        magnitudes=scene.peaks.magnitudes(),
+    )
+    report, is_own = ranks.best(worth(fault, bool(rows)), report)
+    if not ranks.most(scene.dump is not None):
+        return report
+    witness = _witness(step, report.findings[-1], is_own) if outcome.replayable else None
+    if is_own and scene.dump is not None:
+        fill = functools.partial(dump.fill, step=step, finding=fault, witness=witness)
+        report = write_dump(scene.dump, report, scene.number, "torch", fill)
+    # No rank may raise, and so have the others killed, before the dump is whole.
+    return ranks.best(is_own, report)[0]
+
+
+def _notes(step: Step, ranks: Ranks, finding: Finding) -> Iterator[Note]:
+    if (births := ranks.total(worth(finding, False) > 0)) > 1:
+        yield Note(f"bad values were born on {births} of {ranks.size} ranks; this is the first of them")
+    if step.mid_update:
+        yield _MID_UPDATE
+    if step.call.updates:
+        yield Note("the step had made an update before it went bad, and that one stays")
+
+
+def _witness(step: Step, finding: Finding, is_own: bool) -> dump.Witness | None:
+    if finding.origin.op in (None, FIRST_USE):
+        return None
+    witness = dump.Witness(finding.values if is_own else None)
+
+    @contextlib.contextmanager
+    def watching() -> Iterator[None]:
+        with eagerly(), witness:
+            yield
+
+    step.again(watching())
+    return witness

@@ -1,0 +1,204 @@
+"""The findings that no tracer makes: a step without an origin, and an update that harmed the weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from tensorsan._analyses.blame import advice
+from tensorsan._analyses.growth import Growth
+from tensorsan._census import census
+from tensorsan._frontends.torch.call_sites import TORCH_CODE
+from tensorsan._frontends.torch.dtypes import FORMATS
+from tensorsan._frontends.torch.external_inputs import own_rank
+from tensorsan._frontends.torch.inspector import damage_of_tensor
+from tensorsan._frontends.torch.storages import FIRST_USE
+from tensorsan._guard.torch.private import local_part
+from tensorsan._guard.torch.step_check import Bad
+from tensorsan._report import Finding, Origin, StoredTensor, Symptom, Values
+from tensorsan._trace.values import Place
+from tensorsan._views.pytrees import Leaves
+
+_MOST_NAMED = 4
+_WHERE = {
+    "loss": "in the loss",
+    "gradient": "in the gradient of {}",
+    "weight": "in the weight {}",
+    "buffer": "in the buffer {}",
+    "result": "in the {}",
+    "state": "in the optimizer's state {}",
+}
+_RUN = "Run the program under `tensorsan run --from-step N`, with a step a little before this one."
+
+# Why a step has no origin: (cause, explanation, fix).
+_NO_ORIGIN = {
+    "obstacle": (
+        "unknown",
+        "There is no origin, because the step cannot be replayed: {}.",
+        "Take the batch outside the guarded function, pass it in, and leave it as it is; give the guard every "
+        "optimizer. Or run the program under `tensorsan run`, which needs no replay.",
+    ),
+    "compiled": (
+        "unseen_kernel",
+        "The replay was clean. Only the compiled step fails: it did so twice, and the eager step never.",
+        'Compile smaller parts, or try backend="aot_eager", to find the code that the compiler changes. Compiled '
+        "code also rounds at other places and draws other random numbers.",
+    ),
+    "unwatched": (
+        "unknown",
+        "The replay was clean, but the step fails again when nothing watches it. The tracer waits after each op, "
+        "which hides a race between streams, and it changes what unwritten memory holds.",
+        "Look for a stream that is not waited for, and try `tensorsan run --poison`.",
+    ),
+    "once": (
+        "unknown",
+        "The replay was clean, and so was one more plain run: nothing fails twice. That points to a race or to the "
+        "hardware, unless the step depends on state that the guard does not restore.",
+        "Check the device's error counters and the kernel's log, and see whether it is always the same machine.",
+    ),
+    "window": (
+        "unknown",
+        "The replay was clean, but it ran without the gradients of the window's earlier calls. Their sum may have "
+        "overflowed, or a sharded model had not yet shown them.",
+        "Put the whole accumulation window inside the guarded function.",
+    ),
+    "unseen": ("unknown", "The replay fails in the same way, but the tracer saw no birth that explains it.", _RUN),
+    "elsewhere": ("unknown", "The value was born on another rank.", "See that rank's finding."),
+}
+_HARMED = (
+    "The weights are harmed, and that cannot be undone: they were finite before this update of the optimizer, and "
+    "are not now."
+)
+_NOT_UPDATED = {
+    "weight": "The weights are harmed, and no optimizer that the guard was given has updated them since they were "
+    "finite.",
+    "buffer": "The buffer is harmed, and was written after the guard last checked a step.",
+}
+_HARMED_STATE = (
+    "The optimizer's state is harmed, so its weight will stop learning or go bad. The guard checks that state only at "
+    "a save and at a trainer's end, so any update since the last of those may have done it."
+)
+_RESUME = "Resume from the last checkpoint."
+
+
+class Update(NamedTuple):
+    optimizer: Optimizer
+    place: Place
+    step: int
+
+
+def where(bad: Bad) -> str:
+    return _WHERE[bad.kind].format(bad.name)
+
+
+def blank(bad: Sequence[Bad], place: Place, step: int | None, collapse: str | None = None) -> Finding:
+    """The symptom, and the names of the bad tensors."""
+    what = f"{'NaN' if bad[0].counts[0] else 'Inf'} {collapse or where(bad[0])}" if bad else "A fault on another rank"
+    file, line, source = (place.line.file, place.line.line, place.line.source) if place.line else (None, None, "")
+    kind = "collapse" if collapse else bad[0].kind if bad else ""
+    names = list(dict.fromkeys(each.label for each in bad))
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    listed = f"Not finite: {', '.join(names[:_MOST_NAMED])}{more}." if bad else ""
+    symptom = Symptom(kind, what, file, line, source, step=step)
+    return Finding(Origin(step=step, rank=own_rank()), "unknown", listed, "", symptom, time=time.time())
+
+
+def explained(finding: Finding, why: str, detail: str = "") -> Finding:
+    cause, explanation, fix = _NO_ORIGIN[why]
+    explanation = f"{explanation.format(detail)} {finding.explanation}".strip()
+    return dataclasses.replace(finding, cause=cause, explanation=explanation, fix=fix)
+
+
+def update_of(weight: Tensor, updates: Sequence[Update]) -> Update | None:
+    return next((each for each in reversed(updates) if _group_of(each.optimizer, weight)), None)
+
+
+def harmed(finding: Finding, bad: Bad, updates: Sequence[Update]) -> Finding:
+    update = update_of(bad.tensor, updates)
+    found = census(bad.tensor)
+    format = FORMATS[bad.tensor.dtype]
+    values = Values(format.name, _shape(bad.tensor), *bad.counts, found.max_abs, found.first_bad)
+    origin = dataclasses.replace(finding.origin, module=bad.name.rpartition(".")[0] or None, tensor=bad.name)
+    if bad.kind == "state":
+        origin = dataclasses.replace(origin, module=None, phase="optimizer", step=None)
+        fix = f"{_RESUME} Clip the gradients, and keep the optimizer's state in float32."
+        explanation = f"{_HARMED_STATE} {finding.explanation}"
+        return dataclasses.replace(finding, origin=origin, explanation=explanation, fix=fix, values=values)
+    if update is None:
+        explanation = _NOT_UPDATED[bad.kind]
+        fix = f"Look at the code that loads or changes them. {_RUN}"
+        return Finding(
+            origin, "bad_weight", f"{explanation} {finding.explanation}", fix, finding.symptom, values=values
+        )
+    op, line = f"{type(update.optimizer).__name__}.step", update.place.line
+    origin = dataclasses.replace(origin, op=op, phase="optimizer", step=update.step)
+    origin = dataclasses.replace(origin, file=line.file, line=line.line) if line else origin
+    cause, why, fix = "unknown", "", _RUN
+    if _loses_epsilon(update.optimizer, bad.tensor):
+        cause = "epsilon_underflow"
+        why = advice.CAUSES[cause].explanation.format(op=op, format=format.name)
+        fix = advice.fix_for(cause, "", {"optimizer"})
+    return dataclasses.replace(
+        finding,
+        origin=origin,
+        cause=cause,
+        explanation=" ".join(filter(None, (_HARMED, why, finding.explanation))),
+        fix=f"{_RESUME} {fix}",
+        stack=tuple(frame for frame in update.place.frames if not frame.file.startswith(TORCH_CODE)),
+        values=values,
+        damage=damage_of_tensor(local_part(bad.tensor)),
+        uncertain=None if why else "code that ran between the guard's two looks may have written them instead",
+    )
+
+
+def with_growth(finding: Finding, growth: Growth | None) -> Finding:
+    """Say where a divergence began. A fault with a cause of its own has nothing to do with it."""
+    if growth is None or finding.cause not in ("divergence", "overflow", "cast_overflow", "unknown"):
+        return finding
+    (first, low), (last, high) = growth.curve[0], growth.curve[-1]
+    began = (
+        f" Growth began at step {first} in the gradient of {growth.what}: from {low:.3g} to {high:.3g} at step {last}."
+    )
+    finding = dataclasses.replace(finding, explanation=finding.explanation + began, growth=growth.thinned())
+    if finding.origin.op is None:
+        return finding
+    return dataclasses.replace(finding, cause="divergence", fix=advice.CAUSES["divergence"].fix)
+
+
+def with_batch(finding: Finding, batch: Leaves) -> Finding:
+    """To the tracer, a bad batch is a tensor that was made out of its sight. The guard knows it by name."""
+    if (finding.origin.op, finding.cause) != (FIRST_USE, "bad_input") or (values := finding.values) is None:
+        return finding
+    for path, leaf in batch:
+        if isinstance(leaf, Tensor) and leaf.dtype in FORMATS and tuple(leaf.shape) == values.shape:
+            found = census(leaf)
+            if (found.nan, found.posinf, found.neginf, found.first_bad) == (
+                (values.nan, values.posinf, values.neginf, values.first_bad)
+            ):
+                origin = dataclasses.replace(finding.origin, tensor=path)
+                return dataclasses.replace(finding, origin=origin, damage=damage_of_tensor(leaf), uncertain=None)
+    return finding
+
+
+def row_of(bad: Bad) -> StoredTensor:
+    found: dict[str, Any] = dataclasses.asdict(census(bad.tensor))
+    return StoredTensor("", bad.label, FORMATS[bad.tensor.dtype].name, _shape(bad.tensor), **found)
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tuple(local_part(tensor).shape)
+
+
+def _group_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
+    return next((group for group in optimizer.param_groups if any(each is weight for each in group["params"])), {})
+
+
+def _loses_epsilon(optimizer: Optimizer, weight: Tensor) -> bool:
+    epsilon = _group_of(optimizer, weight).get("eps")
+    return isinstance(epsilon, float) and epsilon > 0 and not torch.tensor(epsilon, dtype=weight.dtype, device="cpu")

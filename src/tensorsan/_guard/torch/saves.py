@@ -1,0 +1,140 @@
+"""Lets the guards see a program's own saves, which may come before the step that would find harmed weights."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import Tensor
+
+from tensorsan._frontends.torch.leaves import results_in
+from tensorsan._frontends.torch.private import uncompiled
+from tensorsan._guard.torch import private
+from tensorsan._guard.torch.probe import Probe, is_plain
+from tensorsan._guard.torch.step_check import Look
+from tensorsan._imports import when_imported
+from tensorsan._log import log
+from tensorsan._patching import SharedPatches, replace, wrap
+
+if TYPE_CHECKING:
+    from tensorsan._patching import Undo
+
+
+class Listener(Protocol):
+    def check_saved(self, tensors: Sequence[Tensor], *, refused: bool) -> None:
+        """Raise if these non-finite tensors are harmed state. `refused` says that they have not been written yet."""
+
+
+class _Saving(threading.local):
+    unchecked = False
+
+
+_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+_saving = _Saving()
+
+
+def listen(listener: Listener) -> None:
+    _PATCHES.acquire()
+    weakref.finalize(listener, _PATCHES.release).atexit = False
+    _listeners.add(listener)
+
+
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    """For a dump, which holds bad values on purpose, and for the saves that another save is made of."""
+    before, _saving.unchecked = _saving.unchecked, True
+    try:
+        yield
+    finally:
+        _saving.unchecked = before
+
+
+def _install(undos: list[Undo]) -> None:
+    undos.append(wrap(torch, "save", _checked_save))
+    undos.append(replace(torch.serialization, "save", torch.save))
+    for module, patch in (
+        ("safetensors.torch", _patch_safetensors),
+        ("torch.distributed.checkpoint.default_planner", _patch_planner),
+        ("huggingface_hub.serialization._torch", _patch_sharding),
+        ("accelerate.accelerator", _patch_accelerator),
+    ):
+        undos.append(when_imported(module, functools.partial(patch, undos)))
+
+
+_PATCHES = SharedPatches(_install)
+
+
+def _checked_save(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def save(obj: object, f: object, *args: Any, **kwargs: Any) -> None:
+        # Opening a file has emptied it already, so a save to an open file is left to finish.
+        by_name = isinstance(f, str | os.PathLike)
+        if by_name:
+            _check(obj)
+        with unchecked():
+            original(obj, f, *args, **kwargs)
+        if not by_name:
+            _check(obj, refused=False)
+
+    return uncompiled(save)
+
+
+def _patch_safetensors(undos: list[Undo], module: Any) -> None:
+    """Programs import `save_file` by name, so this wraps the function that it first hands the tensors to."""
+    for name in private.SAFETENSORS_FLATTEN:
+        _check_first(undos, module, name, lambda tensors, *_, **__: tensors)
+
+
+def _patch_sharding(undos: list[Undo], module: Any) -> None:
+    """`save_pretrained` and its like split the state into shards, delete the old shards, and only then write."""
+    _check_first(undos, module, "split_state_dict_into_shards_factory", lambda state_dict, *_, **__: state_dict)
+
+
+def _patch_accelerator(undos: list[Undo], module: Any) -> None:
+    """`save_state` begins by deleting the checkpoints that are over its limit."""
+
+    def state_of(accelerator: Any, *_: object, **__: object) -> object:
+        weights = [[*model.parameters(), *model.buffers()] for model in getattr(accelerator, "_models", ())]
+        return weights, [getattr(each, "state", None) for each in getattr(accelerator, "_optimizers", ())]
+
+    _check_first(undos, module.Accelerator, "save_state", state_of)
+
+
+def _patch_planner(undos: list[Undo], module: Any) -> None:
+    """A distributed checkpoint is planned before any file is touched, and an error there is raised on every rank."""
+    _check_first(undos, module.DefaultSavePlanner, "set_up_planner", lambda _self, state_dict, *_, **__: state_dict)
+
+
+def _check_first(undos: list[Undo], owner: Any, name: str, saved_by: Callable[..., object]) -> None:
+    """Wrap a function, if this release of its library has it. `saved_by` picks what is saved from its arguments."""
+
+    def checking(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            _check(saved_by(*args, **kwargs))
+            return original(*args, **kwargs)
+
+        return checked
+
+    if hasattr(owner, name):
+        undos.append(wrap(owner, name, checking))
+
+
+def _check(saved: object, *, refused: bool = True) -> None:
+    if _saving.unchecked or not _listeners:
+        return
+    try:
+        tensors = [leaf for _, leaf in results_in(saved) if isinstance(leaf, Tensor) and is_plain(leaf)]
+        found = Look(Probe(), {"result": ([""] * len(tensors), tensors)}).finish().bad
+    except Exception as error:  # any object of the program's may be in there, and its save must not fail for that
+        log.warning("tensorsan: a save was not checked for harmed weights (%s: %s)", type(error).__name__, error)
+        return
+    if found:
+        for listener in list(_listeners):
+            listener.check_saved([bad.tensor for bad in found], refused=refused)

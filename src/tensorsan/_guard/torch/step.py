@@ -1,0 +1,127 @@
+"""One call of a guarded function, with all that it takes to run it again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+from tensorsan._guard.torch import private, replayability
+from tensorsan._guard.torch.call import Call, Held
+from tensorsan._guard.torch.probe import Probe
+from tensorsan._guard.torch.snapshot import BufferCopy, Modes, RandomState
+from tensorsan._guard.torch.step_check import Bad, Look, Verdict
+from tensorsan._guard.torch.watched import Watched
+from tensorsan._trace.values import Place
+
+
+class Step:
+    """The first run's `call` and the guard's `verdict` on it, and the state from which it began."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        *,
+        call: Call,
+        watched: Watched,
+        probe: Probe,
+        buffers: BufferCopy,
+        generators: Sequence[object],
+    ) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.call, self.watched, self.probe = call, watched, probe
+        self.verdict = Verdict.HEALTHY
+        self.bad: list[Bad] = []
+        self.error: Exception | None = None
+        """What the function raised, if that speaks of a non-finite value."""
+        self.trains = False
+        self.place: Place | None = None
+        """Where it was cut short."""
+        self.passes_seen = -1
+        """The number of backward passes at the last look."""
+        self.mid_update = False
+        """Whether the fault came when an optimizer that calls a closure again and again had moved the weights."""
+        self.undecided: str | None = None
+        """A number in the result that is let pass, although no replay could show it to be deliberate."""
+        self.batch = replayability.batch_of(function, args, kwargs)
+        self.buffers, self.generators = buffers, generators
+        self.random = RandomState(generators)
+        self._modes = Modes(watched.weights if len(watched.optimizers) > 1 else ())
+        self._marks = replayability.marks_of(self.batch)
+        self._versions = self._weight_versions()
+        buffers.take(watched.slots)
+
+    def obstacle(self) -> str | None:
+        if self.call.stray:
+            return f"it steps an optimizer ({self.call.stray}) that the guard was not given, so the weights have moved"
+        if self.trains and not self.call.passes and not self.error:
+            return "its gradients come from outside it, or from a CUDA graph"
+        if self._versions != self._weight_versions():
+            return "it changes the weights itself, with no optimizer that the guard was given"
+        now = replayability.marks_of(replayability.batch_of(self.function, self.args, self.kwargs))
+        return replayability.changed(self._marks, now) or replayability.consumed(self.function, self.batch)
+
+    def rewind(self) -> None:
+        self.random.restore()
+        self.buffers.restore()
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Clear away what a run that was cut short has left."""
+        self._modes.restore()
+        if self.trains:
+            self.watched.drop_gradients(in_place=not self.call.passes)
+        if self.call.scaler is not None:
+            private.forget_step(self.call.scaler)
+
+    def again(self, watcher: contextlib.AbstractContextManager[Any], judge: Callable[..., None] | None = None) -> Rerun:
+        """Run it from the same state up to the same point, and look at what it leaves."""
+        self.rewind()
+
+        def look() -> None:
+            found = Look(self.probe, rerun.call.tensors(self.watched, trains=self.trains)).finish()
+            rerun.bad = list(filter(self.watched.is_news, found.bad))
+            if judge:
+                judge(rerun.bad)
+
+        rerun = Rerun(self.call.updates, look)
+        with watcher:
+            try:
+                rerun.call.run(self.function, self.args, self.kwargs, self.watched.models)
+            except Exception as error:
+                rerun.error = error
+            if not rerun.looked:
+                look()
+        self.probe.silence()
+        return rerun
+
+    def _weight_versions(self) -> list[int]:
+        return [] if self.watched.optimizers else list(map(private.version, self.watched.weights))
+
+
+class Rerun:
+    """It makes no update: those that the first run has made stay, and it ends at the next."""
+
+    def __init__(self, updates: int, look: Callable[[], None]) -> None:
+        self.call = Call(self, replay=True)
+        self.bad: list[Bad] = []
+        self.error: Exception | None = None
+        self.looked = False
+        self._updates, self._look = updates, look
+
+    def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
+        if self.call.updates == self._updates:
+            self.looked = True
+            self._look()
+            raise Held
+        return False
+
+    def end_update(self, optimizer: Optimizer) -> None:
+        self.call.updates += 1
+
+    def give_way(self) -> None:
+        pass

@@ -1,0 +1,157 @@
+"""Takes a step's look and reaches its verdict, with the other ranks, and where it can without keeping the GPU idle."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch.optim import Optimizer
+
+from tensorsan._analyses.peaks import KINDS, Peaks
+from tensorsan._frontends.torch.external_inputs import own_rank
+from tensorsan._guard.torch import private
+from tensorsan._guard.torch.ranks import ManyRanks, Ranks
+from tensorsan._guard.torch.step import Step
+from tensorsan._guard.torch.step_check import Look, Verdict
+from tensorsan._guard.torch.watched import Watched
+from tensorsan._guard.torch.window import Window
+from tensorsan._log import log
+
+if TYPE_CHECKING:
+    from tensorsan._guard.torch.findings import Update
+
+_ALONE = Ranks()
+_BLIND = (
+    "The guard saw no gradient before an update, so that update was not checked. Call backward in the guarded "
+    "function; if a CUDA graph holds the backward pass, step the optimizer there too."
+)
+_STRAY = (
+    "The guarded function steps an optimizer ({}) that the guard was not given, so that update was not checked. Give "
+    "the guard every optimizer."
+)
+_UNDECIDED = (
+    "The guarded function's {} is not finite, and no replay could tell whether that is deliberate, so the guard goes "
+    "on. It says this once. `tensorsan run` needs no replay."
+)
+
+
+class _Pending(NamedTuple):
+    look: Look
+    ranks: Ranks
+    optimizer: Optimizer
+    states: int
+    """How many weights the optimizer had state for."""
+
+
+class Lookout:
+    def __init__(self, watched: Watched, window: Window) -> None:
+        self.peaks = Peaks()
+        self.updates: dict[Optimizer, Update] = {}
+        """The last of each optimizer, if it came since the weights were last seen."""
+        self.collapse: str | None = None
+        self.has_trained = False
+        self.has_passed = False
+        """Whether any training step was found healthy."""
+        self._watched, self._window = watched, window
+        self._ranks: Ranks | None = None
+        self._pending: _Pending | None = None
+        self._quiet = False
+        """Whether the last look found no rank with so much as a mask."""
+        self._warned: set[str] = set()
+
+    def ranks(self, *, trains: bool) -> Ranks:
+        """Ranks that only evaluate may each have their own number of batches, unless they share the weights."""
+        watched = self._watched
+        together = watched.sharded or (trains and (watched.optimizers or watched.replicas is not None))
+        if not together or own_rank() is None:
+            return _ALONE
+        if self._ranks is None:
+            group = None if watched.replicas is None or watched.sharded else watched.replicas.process_group
+            self._ranks = ManyRanks(group, watched.devices())
+        return self._ranks
+
+    def look(self, step: Step, *, trains: bool, behind: Optimizer | None = None) -> None:
+        """Set the step's verdict, or leave that to `finish` if the GPU itself can call off the update `behind` it."""
+        call = step.call
+        step.trains, step.passes_seen = trains, call.passes
+        look, ranks = Look(step.probe, call.tensors(self._watched, trains=trains)), self.ranks(trains=trains)
+        call.losses = []
+        ranks.sound(look)
+        if behind is not None and self._quiet and ranks.shares(look) and private.takes_found_inf(behind):
+            behind.found_inf = look.probe.alarm  # type: ignore[attr-defined]
+            self._pending = _Pending(look, ranks, behind, len(behind.state))
+        else:
+            self._judge(step, look, ranks)
+
+    def finish(self, step: Step) -> None:
+        if (pending := self.abandon()) is None:
+            return
+        self._judge(step, pending.look, pending.ranks)
+        if self._quiet:
+            return
+        if step.verdict is Verdict.HEALTHY:
+            private.step_without_hooks(pending.optimizer)
+        else:
+            while len(pending.optimizer.state) > pending.states:
+                pending.optimizer.state.popitem()
+
+    def abandon(self) -> _Pending | None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            del pending.optimizer.found_inf  # type: ignore[attr-defined]
+        return pending
+
+    def warn_blind(self) -> None:
+        self._warn(_BLIND)
+
+    def warn_stray(self, optimizer: str) -> None:
+        # With no optimizer at all, the look at the end of the call takes in the models' weights.
+        if self._watched.optimizers or not self._watched.models:
+            self._warn(_STRAY, optimizer)
+
+    def warn_undecided(self, result: str) -> None:
+        self._warn(_UNDECIDED, result)
+
+    def _warn(self, message: str, *details: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message.format(*details))
+
+    def _judge(self, step: Step, look: Look, ranks: Ranks) -> None:
+        self._quiet = not ranks.rang(look)
+        scaler, window = step.call.scaler, self._window
+        scale = look.peaks["scale"][1][0] if "scale" in look.peaks else 1.0
+        if not self._quiet:
+            step.probe.silence()
+            step.verdict = Verdict(ranks.most(self._verdict(step, look)))
+            self.collapse = None
+        if step.verdict is Verdict.OVERFLOW and not self._quiet:
+            window.overflowed = True
+            if ranks.most(window.has_collapsed(scale)):
+                step.verdict = Verdict.FAULT
+                self.collapse = f"in the gradients although the loss scale has fallen to {scale:.3g}"
+        if step.trains:
+            carried = scale if scale and scaler is not None and not private.has_unscaled(scaler) else 1.0
+            for kind in look.peaks.keys() & KINDS:
+                self.peaks.add(kind, window.step, *look.peaks[kind], carried if kind == "gradient" else 1.0)
+            if step.verdict is not Verdict.HARMED:
+                self.updates.clear()
+            self.has_trained = True
+            self.has_passed |= step.verdict <= Verdict.OVERFLOW
+            if not step.call.finished and not look.peaks.get("gradient", ((),))[0]:
+                self.warn_blind()
+
+    def _verdict(self, step: Step, look: Look) -> Verdict:
+        watched = self._watched
+        for bad in look.bad:
+            # With no update since the last look, an infinite weight was written by the program, as a mask.
+            if bad.kind == "weight" and watched.optimizers and not self.updates and not bad.counts[0]:
+                watched.allow(bad)
+        step.bad = list(filter(watched.is_news, look.bad))
+        kinds = {bad.kind for bad in step.bad}
+        if "weight" in kinds:
+            return Verdict.HARMED
+        if "loss" in kinds or ("gradient" in kinds and step.call.scaler is None):
+            return Verdict.FAULT
+        if kinds & {"buffer", "result"}:
+            return Verdict.DOUBT
+        return Verdict.OVERFLOW if kinds else Verdict.HEALTHY

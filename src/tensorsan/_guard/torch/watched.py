@@ -1,0 +1,196 @@
+"""The weights, gradients and buffers that a guard looks at, and the non-finite values that they may hold."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, compress
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from tensorsan._frontends.torch.dtypes import FORMATS
+from tensorsan._frontends.torch.leaves import leaves
+from tensorsan._frontends.torch.names import dotted, weight_names
+from tensorsan._guard.torch import private
+from tensorsan._guard.torch.probe import Probe, is_plain
+from tensorsan._guard.torch.step_check import Bad, Group, Look
+from tensorsan._views.torch_memory import is_freed
+
+# Walking a model costs as much as several looks, so modules that are added later are met with this delay.
+_CALLS_BETWEEN_WALKS = 200
+_GRADIENT, _IS_TRAINED = attrgetter("grad"), attrgetter("requires_grad")
+
+
+class Watched:
+    def __init__(self, models: Sequence[Module], optimizers: Sequence[Optimizer]) -> None:
+        self.models, self.optimizers = models, optimizers
+        self.weights: list[Tensor] = []
+        """Those of the optimizers; without any, those of the models."""
+        self.slots: list[tuple[dict[str, Any], str]] = []
+        """Where each buffer is registered, since a module may put a new tensor there."""
+        self.replicas: DistributedDataParallel | None = None
+        self.sharded = False
+        self._names: list[str] = []
+        self._buffer_names: list[str] = []
+        self._unsaved: set[str] = set()
+        self._allowed: dict[tuple[str, str], tuple[int, int, int]] = {}
+        self._groups: list[list[Tensor]] = []
+        self._is_there: list[bool] | None = None
+        self._gradient_names: list[str] = []
+        self._trainable: set[str] = set()
+        self._trained: Group = (), ()
+        self._calls_to_walk = 0
+
+    def refresh(self, probe: Probe) -> None:
+        groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
+        self._calls_to_walk -= 1
+        if self._calls_to_walk < 0 or not _same_lists(groups, self._groups):
+            self._groups, self._calls_to_walk = list(map(list, groups)), _CALLS_BETWEEN_WALKS
+            self._is_there = None
+            self._walk(list(chain.from_iterable(groups)))
+            self._allow_what_is_there(probe)
+
+    def trained(self) -> dict[str, Group]:
+        """The gradients, and the weights that an update can reach. Frozen ones may be most of a model."""
+        gradients = self.gradients()
+        is_there = [gradient is not None for gradient in gradients]
+        if is_there != self._is_there:
+            self._is_there, self._gradient_names = is_there, list(compress(self._names, is_there))
+            self._trainable.update(compress(self._names, map(_IS_TRAINED, self.weights)), self._gradient_names)
+            is_trained = [name in self._trainable for name in self._names]
+            self._trained = list(compress(self._names, is_trained)), list(compress(self.weights, is_trained))
+        present: list[Any] = list(compress(gradients, is_there))
+        return {"gradient": (self._gradient_names, present), "weight": self._trained}
+
+    def buffers(self) -> Group:
+        found = [table.get(key) for table, key in self.slots]
+        counts = [each is not None and each.dtype in FORMATS and not (each.is_meta or is_freed(each)) for each in found]
+        return list(compress(self._buffer_names, counts)), list(compress(found, counts))  # type: ignore[arg-type]
+
+    def all_weights(self) -> Group:
+        """Frozen ones too, and those of the models that no optimizer has."""
+        found = dict(zip(self._names, self.weights, strict=True))
+        for prefix, model in self._named_models().items():
+            for name, weight in model.named_parameters():
+                if is_plain(weight):
+                    found.setdefault(dotted(prefix, name), weight)
+        return list(found), list(found.values())
+
+    def saved_buffers(self) -> Group:
+        found = {name: each for name, each in zip(*self.buffers(), strict=True) if name not in self._unsaved}
+        return list(found), list(found.values())
+
+    def optimizer_state(self) -> Group:
+        """Each tensor is named after its weight, as in `head.bias.exp_avg`."""
+        found = {
+            path: leaf
+            for optimizer in self.optimizers
+            for name, weight in zip(self._names, self.weights, strict=True)
+            for key, item in _entries(optimizer.state.get(weight))
+            for path, leaf in leaves(item, f"{name}.{key}")
+            if isinstance(leaf, Tensor) and is_plain(leaf)
+        }
+        return list(found), list(found.values())
+
+    def devices(self) -> Iterator[torch.device]:
+        return (tensor.device for tensor in (*self.weights, *self.buffers()[1]))
+
+    def has_weights_of(self, model: Module) -> bool:
+        return not set(map(id, self.all_weights()[1])).isdisjoint(map(id, model.parameters()))
+
+    def take_over(self, older: Watched) -> None:
+        """Keep to its masks, so that harm done since is not taken for one."""
+        self._allowed = dict(older._allowed)
+
+    def is_news(self, bad: Bad) -> bool:
+        """Whether it holds more than the masks that it is known for."""
+        allowed = self._allowed.get((bad.kind, bad.name), (0, 0, 0))
+        return any(count > most for count, most in zip(bad.counts, allowed, strict=True))
+
+    def allow(self, bad: Bad) -> None:
+        """A result's mask changes with each call. Its NaNs are always looked into."""
+        _, posinf, neginf = bad.counts
+        masks = (0, sys.maxsize if posinf else 0, sys.maxsize if neginf else 0)
+        self._allowed[bad.kind, bad.name] = masks if bad.kind == "result" else bad.counts
+
+    def gradients(self) -> list[Tensor | None]:
+        return list(map(_GRADIENT, self.weights))
+
+    def has_gradients(self) -> bool:
+        return any(gradient is not None for gradient in map(_GRADIENT, self.weights))
+
+    def set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
+        for weight, gradient in zip(self.weights, gradients, strict=True):
+            weight.grad = gradient
+
+    def drop_gradients(self, *, in_place: bool = False) -> None:
+        """A CUDA graph writes to the gradients that it was captured with, so those must stay."""
+        for weight in self.weights:
+            if in_place and weight.grad is not None:
+                weight.grad.detach().zero_()
+            else:
+                weight.grad = None
+
+    def _named_models(self) -> dict[str, Module]:
+        return {f"model[{number}]" if len(self.models) > 1 else "": each for number, each in enumerate(self.models)}
+
+    def _walk(self, optimized: list[Tensor]) -> None:
+        models = self._named_models()
+        self.slots, self._buffer_names, self._unsaved = [], [], set()
+        for prefix, model in models.items():
+            for path, module in model.named_modules(prefix=prefix):
+                if isinstance(module, DistributedDataParallel):
+                    self.replicas = module
+                self.sharded |= hasattr(module, "unshard")
+                self._unsaved.update(dotted(path, key) for key in private.unsaved_buffers(module))
+                table = private.buffer_table(module)
+                for key, buffer in table.items():
+                    if self._is_ready(buffer):
+                        self.slots.append((table, key))
+                        self._buffer_names.append(dotted(path, key))
+        if not self.optimizers and self.sharded and self.weights:
+            # Between a forward pass and its backward, a sharded model shows weights that it only borrows.
+            return
+        found = optimized if self.optimizers else [weight for model in self.models for weight in model.parameters()]
+        weights = list({id(weight): weight for weight in found}.values())
+        named = zip(weight_names(weights, models), weights, strict=True)
+        ready = [(name, w) for name, w in named if self._is_ready(w) and w.dtype in FORMATS and not w.is_meta]
+        self._names, self.weights = [name for name, _ in ready], [weight for _, weight in ready]
+
+    def _is_ready(self, tensor: Any) -> bool:
+        if is_lazy(tensor):
+            self._calls_to_walk = 0
+        return not is_lazy(tensor)
+
+    def _allow_what_is_there(self, probe: Probe) -> None:
+        """What a tensor holds when it is first met did not come of a guarded step."""
+        # An optimizer's state comes of the updates, unless it was loaded before the first.
+        groups: dict[str, Group] = {} if self._allowed else {"state": self.optimizer_state()}
+        for kind, (names, tensors) in {"weight": self.all_weights(), "buffer": self.buffers()}.items():
+            is_new = [(kind, name) not in self._allowed for name in names]
+            groups[kind] = list(compress(names, is_new)), list(compress(tensors, is_new))
+            self._allowed |= {(kind, name): (0, 0, 0) for name in groups[kind][0]}
+        with torch.no_grad():
+            for bad in Look(probe, groups).finish().bad:
+                self.allow(bad)
+        probe.silence()
+
+
+def _entries(state: Any) -> Iterable[tuple[object, object]]:
+    """An optimizer of the program's own need not keep a dict for each weight."""
+    return state.items() if isinstance(state, dict) else [("state", state)]
+
+
+def _same_lists(one: list[Any], other: list[Any]) -> bool:
+    """Lists compare their items by identity first, and so need not touch a tensor that has left the CPU's cache."""
+    try:
+        return one == other
+    except RuntimeError:  # two different tensors were compared
+        return False

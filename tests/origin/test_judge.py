@@ -15,7 +15,11 @@ from tensorsan._analyses.growth import History
 from tensorsan._report import Frame
 from tensorsan._trace.ops import rule_for
 from tensorsan._trace.patterns import parse
-from tensorsan._trace.values import DATA, Event, SavedPlace, Value, When
+from tensorsan._trace.values import DATA
+from tensorsan._trace.values import Event
+from tensorsan._trace.places import SavedPlace
+from tensorsan._trace.values import Value
+from tensorsan._trace.places import When
 
 FORWARD = When("forward", 0)
 

@@ -12,7 +12,7 @@ from tensorsan._render import plain_text
 from tensorsan._report import Finding, Frame, Origin, Report
 from tensorsan._trace import patterns
 from tensorsan._trace.project import Project, find
-from tensorsan._trace.values import SavedPlace
+from tensorsan._trace.places import SavedPlace
 
 TABLE = '[tool.tensorsan]\nignore = [\n  "a.py:3",  # café\n]\n'
 PROJECT = Project("/home/a [b]/project")

@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorsan._analyses.blame import onnx_advice
 from tensorsan._analyses.blame.findings import Program
-from tensorsan._analyses.blame.ledger import line_of
+from tensorsan._trace.places import line_of
 from tensorsan._analyses.ranges import Mark, Operand, Survey
 from tensorsan._frontends.onnx import feeds, ops
 from tensorsan._frontends.onnx.convert import Converter, with_opset_for

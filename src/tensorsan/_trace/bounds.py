@@ -11,6 +11,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tensorsan._trace.thresholds import VARIANCE_OVERFLOW
+from tensorsan._trace.values import Value
+
 
 class Bound(NamedTuple):
     """|result| <= constant + first * A + second * B + product * A * B, for operands no larger than A and B."""
@@ -66,3 +69,9 @@ BOUNDS: dict[str, Formula] = {
 @functools.lru_cache(maxsize=1024)
 def bound_of(op: str, tensors: int, scalars: Sequence[float]) -> Bound | None:
     return BOUNDS[op](tensors, scalars) if all(map(math.isfinite, scalars)) else None
+
+
+def may_overflow_variance(operand: Value) -> bool:
+    """A kernel that merges partial variances may multiply a square by two counts."""
+    narrow = operand.format is not None and operand.format.max < 1e300
+    return narrow and operand.finite and operand.max_abs * operand.size > VARIANCE_OVERFLOW

@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
 
 class Inspector:
-    """Positions are those of an event's inputs and outputs. Each method gives None for what it cannot do."""
+    """Positions are those of the record's inputs and outputs. Each method gives None for what it cannot do."""
 
     def operand(self, position: int) -> Array | None:
         """Its values before the op ran, in a dtype of NumPy's own that holds them all."""

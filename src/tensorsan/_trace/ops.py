@@ -1,7 +1,7 @@
-"""What is known about each op: whether it can bear a non-finite value, and what a birth in it means.
+"""What is known about each op: whether it can produce a non-finite value, and what a birth in it means.
 
 Ops go by their ATen names, without overload or trailing underscore; other sources map theirs onto these. An op that
-is not listed computes, is counted, and may bear anything.
+is not listed computes, is counted, and may produce anything.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ import dataclasses
 import enum
 import functools
 from typing import Any
+
+from tensorsan._trace.values import INF, NAN, NEGINF, POSINF
 
 
 class Role(enum.Enum):
@@ -87,6 +89,15 @@ class Rule:
     """Takes the element that an index names, as the score of a label is taken."""
     validates: bool = False
     """Refuses a NaN, on a GPU with an assertion that ends the process's use of the device."""
+    passes_over: int = 0
+    """For a choice: the kinds of infinity that are never chosen, as -Inf is not by `argmax`."""
+    orders: bool = False
+    """For a choice: it only asks where a value belongs, which an infinity does not obscure."""
+    prefers: int = 0
+    """For a ranking that keeps only its winners: the kind of infinity that wins."""
+    tests_for: int = 0
+    """The kinds of value for which it answers true."""
+    skips_nan: bool = False
     results: int | None = None
     """How many of its outputs are results. The rest is scratch for the derivative, with padding and sentinels."""
     symbol: str | None = None
@@ -108,7 +119,7 @@ _FAKE_QUANTIZERS = """fake_quantize_per_tensor_affine_cachemask fake_quantize_pe
     _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fake_quantize_learnable_per_tensor_affine
     _fake_quantize_learnable_per_channel_affine _fused_moving_avg_obs_fq_helper"""
 _CLAMPS = "clamp clamp_min clamp_max hardtanh nan_to_num maximum minimum fmax fmin"
-_STEEP = "exp exp2 expm1 sinh cosh"
+_EXPONENTIALS = "exp exp2 expm1 sinh cosh"
 _LOGARITHMS = "log log2 log10"
 _DIVISIONS = "div reciprocal rsqrt addcdiv floor_divide"
 _PARTIAL = "sqrt log1p acos asin acosh atanh logit erfinv lgamma digamma fmod remainder xlogy pow special_ndtri"
@@ -136,8 +147,8 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
     ({"role": Role.READ}, "_local_scalar_dense allclose"),
     (
         {"elementwise": True},
-        f"""{_CLAMPS} {_STEEP} {_LOGARITHMS} {_DIVISIONS} {_PARTIAL} add sub rsub mul neg abs addcmul lerp sin cos tan
-        atan atan2 asinh tanh sigmoid erf erfc gelu silu mish elu leaky_relu softplus relu round floor ceil trunc
+        f"""{_CLAMPS} {_EXPONENTIALS} {_LOGARITHMS} {_DIVISIONS} {_PARTIAL} add sub rsub mul neg abs addcmul lerp sin
+        cos tan atan atan2 asinh tanh sigmoid erf erfc gelu silu mish elu leaky_relu softplus relu round floor ceil trunc
         hypot logaddexp logaddexp2 copysign ldexp native_dropout native_dropout_backward tanh_backward
         sigmoid_backward gelu_backward silu_backward _to_copy copy""",
     ),
@@ -145,7 +156,7 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
         {"keeps_sign": True},
         f"{_LOGARITHMS} add exp exp2 expm1 sqrt log1p sum nansum mean cumsum logsumexp logaddexp _to_copy copy",
     ),
-    ({"exponential": True}, f"{_STEEP} logspace linalg_matrix_exp prod cumprod _linalg_det i0 ldexp"),
+    ({"exponential": True}, f"{_EXPONENTIALS} logspace linalg_matrix_exp prod cumprod _linalg_det i0 ldexp"),
     (
         {"domain": True},
         f"""{_LOGARITHMS} {_PARTIAL} rsqrt _ctc_loss _cudnn_ctc_loss _ctc_loss_backward _linalg_slogdet polygamma
@@ -192,6 +203,16 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
     ({"takes_variance": True}, "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm"),
     ({"takes_variance": True}, "_weight_norm_interface renorm"),
     ({"compares": True}, "lt le gt ge eq ne allclose"),
+    ({"passes_over": NEGINF}, "argmax"),
+    ({"passes_over": POSINF}, "argmin"),
+    ({"passes_over": INF, "orders": True}, "bucketize searchsorted"),
+    ({"prefers": POSINF}, "topk max"),
+    ({"prefers": NEGINF}, "min"),
+    ({"tests_for": NAN}, "isnan"),
+    ({"tests_for": INF}, "isinf"),
+    ({"tests_for": POSINF}, "isposinf"),
+    ({"tests_for": NEGINF}, "isneginf"),
+    ({"skips_nan": True}, "nansum nanmedian"),
     ({"scrubs": True}, "nan_to_num"),
     ({"saturates": True}, "exp exp2 expm1 tanh sigmoid erf erfc atan"),
     ({"looks_up": True}, "gather take"),

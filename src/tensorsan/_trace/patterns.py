@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorsan._render.phrases import installed_path
+from tensorsan._trace.places import Place
 from tensorsan._trace.project import Project, SettingsError, find
-from tensorsan._trace.values import Place
 
 
 class LinePattern(NamedTuple):

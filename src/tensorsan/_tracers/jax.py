@@ -26,7 +26,15 @@ from tensorsan._frontends.jax.leaves import closure_of, floats_in, leaves_in, na
 from tensorsan._frontends.jax.recorder import Recorder
 from tensorsan._report import Finding, Report
 from tensorsan._trace.patterns import ignore_blocks
-from tensorsan._trace.values import DATA, NAN, NEGINF, POSINF, UNCOUNTED, ExternalWrite, Place, Value, kind_names
+from tensorsan._trace.values import DATA
+from tensorsan._trace.values import NAN
+from tensorsan._trace.values import NEGINF
+from tensorsan._trace.values import POSINF
+from tensorsan._trace.values import UNCOUNTED
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.places import Place
+from tensorsan._trace.values import Value
+from tensorsan._trace.values import kind_names
 
 RESULT = "result"
 

@@ -1,6 +1,6 @@
 """Which origin each non-finite element of a tensor has.
 
-A tensor with one origin needs no tags. With several, `Value.tags` holds each element's position in `Value.taints`.
+A tensor with one origin needs no tags. With several, `Shadow.tags` holds each element's position in `Shadow.taints`.
 An elementwise op broadcasts the tags. Any other op is run again with all origins but one healed.
 """
 
@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorsan._analyses.blame.shadows import Shadow, ShadowOp
 from tensorsan._analyses.blame.taints import Taint, merge_key, most_suspect
 from tensorsan._trace.inspector import Array, Inspector, Layout
 from tensorsan._trace.thresholds import MOST_ELEMENTS, MOST_ORIGINS
-from tensorsan._trace.values import NAN, NEGINF, POSINF, UNCOUNTED, Event, Value
+from tensorsan._trace.values import NAN, NEGINF, POSINF, UNCOUNTED
 
 _KINDS = NAN, POSINF, NEGINF
 
@@ -25,7 +26,7 @@ class Part(NamedTuple):
     """The elements of a result that hold the same kind of value, from the same sources. With none, they were born."""
 
     mask: Array
-    value: Value
+    value: Shadow
     """The result, with a census of only these elements."""
     sources: list[Taint]
 
@@ -38,31 +39,31 @@ class _Source:
     masks: dict[int, Array]
 
 
-def split(event: Event, position: int) -> list[Part] | None:
+def split(op: ShadowOp, position: int) -> list[Part] | None:
     """Sort a result's non-finite elements by where they came from. None if the operands cannot tell."""
-    inspector, output = event.inspector, event.outputs[position]
-    if inspector is None or max(value.size for value in (output, *event.inputs)) > MOST_ELEMENTS:
+    inspector, output = op.inspector, op.outputs[position]
+    if inspector is None or max(value.size for value in (output, *op.inputs)) > MOST_ELEMENTS:
         return None
     # A kernel's scratch is not counted, so its NaNs would look like new ones.
-    if any(value.format and value.counts is UNCOUNTED for value in event.inputs):
+    if any(value.format and value.counts is UNCOUNTED for value in op.inputs):
         return None
     result = inspector.result(position)
-    operands = {at: inspector.operand(at) for at, value in enumerate(event.inputs) if value.taints}
+    operands = {at: inspector.operand(at) for at, value in enumerate(op.inputs) if value.taints}
     known = {at: operand for at, operand in operands.items() if operand is not None}
     if result is None or len(known) < len(operands):
         return None
-    sources = _sources_in(event, inspector, known)
+    sources = _sources_in(op, inspector, known)
     if len(sources) > 2 * MOST_ORIGINS:
         return None
     kinds = kinds_in(result)
-    if event.rule.elementwise:
+    if op.rule.elementwise:
         reached = _broadcast(sources, result.shape)
     else:
         reached = _reached_when_alone(sources, known, inspector, position, kinds)
     return None if reached is None else list(_parts(output, kinds, sources, reached))
 
 
-def tag(output: Value, tagged: Sequence[tuple[Array, Taint]]) -> tuple[Taint, ...]:
+def tag(output: Shadow, tagged: Sequence[tuple[Array, Taint]]) -> tuple[Taint, ...]:
     """Give a result the taint of each of its parts, and tags if there are several."""
     taints = most_suspect(taint for _, taint in tagged)
     if len(taints) > 1:
@@ -74,18 +75,18 @@ def tag(output: Value, tagged: Sequence[tuple[Array, Taint]]) -> tuple[Taint, ..
     return taints
 
 
-def recounted(event: Event, candidates: Sequence[Taint]) -> tuple[Taint, ...] | None:
+def recounted(op: ShadowOp, candidates: Sequence[Taint]) -> tuple[Taint, ...] | None:
     """Keep those of the candidates that the records of this memory place inside the view that was counted."""
-    output, records = event.outputs[0], event.inputs[::-1]
+    output, records = op.outputs[0], op.inputs[::-1]
     bad = [record for record in records if record.taints]
-    if event.inspector is None or output.layout is None or any(record.layout is None for record in bad):
+    if op.inspector is None or output.layout is None or any(record.layout is None for record in bad):
         return None
     end = max(value.layout.end for value in (output, *records) if value.layout)
     if end > MOST_ELEMENTS or any(record.format is not output.format for record in bad):
         return None
     if any(record.tags is None and _is_ambiguous(record) for record in bad):
         return None
-    if (result := event.inspector.result(0)) is None:
+    if (result := op.inspector.result(0)) is None:
         return None
     kinds, numbers = kinds_in(result), {merge_key(taint): at for at, taint in enumerate(candidates, 1)}
     tagged = []
@@ -116,7 +117,7 @@ def kinds_in(array: Array) -> Array:
     return np.asarray(sum(np.uint8(kind) * found for kind, found in tests), np.uint8)
 
 
-def as_seen_by(data: Array, value: Value, layout: Layout | None, shape: tuple[int, ...]) -> Array | None:
+def as_seen_by(data: Array, value: Shadow, layout: Layout | None, shape: tuple[int, ...]) -> Array | None:
     """Data for each of a value's elements, arranged as an operand that views the same storage."""
     if layout is None or value.layout is None or layout == value.layout:
         return data if data.shape == shape else None
@@ -125,15 +126,15 @@ def as_seen_by(data: Array, value: Value, layout: Layout | None, shape: tuple[in
     return layout.view_of(storage)
 
 
-def _is_ambiguous(value: Value) -> bool:
+def _is_ambiguous(value: Shadow) -> bool:
     """Whether two origins share a kind of value, so that only tags can tell them apart."""
     return any(sum(bool(taint.kinds & kind) for taint in value.taints) > 1 for kind in _KINDS)
 
 
-def _sources_in(event: Event, inspector: Inspector, operands: dict[int, Array]) -> list[_Source]:
+def _sources_in(op: ShadowOp, inspector: Inspector, operands: dict[int, Array]) -> list[_Source]:
     sources: dict[object, _Source] = {}
     for at, operand in operands.items():
-        value, kinds = event.inputs[at], kinds_in(operand)
+        value, kinds = op.inputs[at], kinds_in(operand)
         tags = value.tags
         if tags is not None:
             tags = as_seen_by(tags, value, inspector.operand_layout(at), operand.shape)
@@ -194,7 +195,7 @@ def _healer(
     return rerun
 
 
-def _parts(output: Value, kinds: Array, sources: list[_Source], reached: list[Array]) -> Iterator[Part]:
+def _parts(output: Shadow, kinds: Array, sources: list[_Source], reached: list[Array]) -> Iterator[Part]:
     bad = np.flatnonzero(kinds)
     codes = np.zeros(bad.size, np.int64)
     for number, mask in enumerate(reached):
@@ -206,6 +207,6 @@ def _parts(output: Value, kinds: Array, sources: list[_Source], reached: list[Ar
         mask.reshape(-1)[own := bad[codes == code]] = True
         value, held = copy.copy(output), kinds[mask]
         nan, posinf, neginf = (int(np.count_nonzero(held == kind)) for kind in _KINDS)
-        value.counts = (nan, posinf, neginf, *output.counts[3:7], int(own[0]))
+        value.counts = output.counts._replace(nan=nan, posinf=posinf, neginf=neginf, first_bad=int(own[0]))
         taints = [taint for number, each in enumerate(sources) if code >> number + 3 & 1 for taint in each.taints]
         yield Part(mask, value, taints)

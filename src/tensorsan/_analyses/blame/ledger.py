@@ -1,4 +1,4 @@
-"""The account of all births, grouped by line, and of what else a report must own up to."""
+"""The account of all births, grouped by line, and the blame's warnings."""
 
 from __future__ import annotations
 
@@ -10,27 +10,16 @@ from tensorsan._analyses.blame.entries import with_entry
 from tensorsan._analyses.blame.suppressor import DELIBERATE, Suppressor
 from tensorsan._analyses.blame.taints import Birth, Intent
 from tensorsan._analyses.growth import History
-from tensorsan._report import Finding, Ignored, Note, Report, Unchecked
+from tensorsan._report import Finding, Ignored, Note, Report
+from tensorsan._trace.places import Place, Spot, line_of, spot_of
 from tensorsan._trace.thresholds import LOSS_GROWTH, WEIGHT_GROWTH
-from tensorsan._trace.values import Place, kind_names
+from tensorsan._trace.values import kind_names
 
 _MOST_ENTRIES = 1000
 # A loss scale cannot cause a pole or an invalid operation, but it can cause whatever a fused kernel hides.
 _SCALING_CAUSES = OVERFLOWS | {"unknown", "unseen_kernel"}
 CAME_IN = "came in with the data"
 NO_SYMPTOM = "it reached no symptom"
-
-Line = tuple[str | None, int | None]
-Spot = tuple[str | None, int | None, str | None]
-
-
-def line_of(place: Place) -> Line:
-    return (place.line.file, place.line.line) if place.line else (None, None)
-
-
-def spot_of(place: Place) -> Spot:
-    """What births are grouped by: the line, and in a graph also the node."""
-    return (*line_of(place), place.node)
 
 
 @dataclasses.dataclass(slots=True)
@@ -46,34 +35,30 @@ class Ledger:
         self._suppressor = Suppressor(ignore, lambda: self.on_note())
         self._entries: dict[tuple[Spot, str], _Entry] = {}
         self.warnings: dict[Note, None] = {}
-        self.unchecked: dict[Unchecked, None] = {}
         self.losses = History("the loss", LOSS_GROWTH)
         self.weights = History("the largest weight", WEIGHT_GROWTH)
-        self.accidents = 0
         self.on_note: Callable[[], None] = lambda: None
-        """Called after each new warning, unchecked part or suppressed place."""
+        """Called after each new warning or suppressed place."""
         self.scaling = False
         """Whether gradients are being multiplied by a loss scale."""
 
     def enter(self, birth: Birth) -> None:
         """Count a birth, and add what only the run as a whole can tell about it."""
         if self._suppressor.take(birth):
-            self.accidents += 1
             return
-        act = birth.act
-        if act.place.deliberate:
+        link = birth.link
+        if link.place.deliberate:
             birth.intent = Intent.IGNORED
-        if self.scaling and (birth.rule.remote or (act.when.phase == "backward" and birth.cause in _SCALING_CAUSES)):
+        if self.scaling and (birth.rule.remote or (link.when.phase == "backward" and birth.cause in _SCALING_CAUSES)):
             birth.scaled = True
         elif birth.cause in OVERFLOWS:
             birth.growth = self.weights.divergence() or self.losses.divergence()
-        self.accidents += birth.intent is not Intent.SENTINEL
-        key = spot_of(act.place), act.when.phase
+        key = spot_of(link.place), link.when.phase
         if key in self._entries or len(self._entries) < _MOST_ENTRIES:
             entry = self._entries.setdefault(key, _Entry(birth))
-            if act.when.phase == "backward" and (forward := self._entries.get((key[0], "forward"))):
-                before = forward.last.act
-                if before.when.step == act.when.step and before.op == act.place.derives:
+            if link.when.phase == "backward" and (forward := self._entries.get((key[0], "forward"))):
+                before = forward.last.link
+                if before.when.step == link.when.step and before.op == link.place.derives:
                     birth.dropped = forward.last.dropped
             entry.reported |= entry.last.reported
             entry.last = birth
@@ -85,21 +70,21 @@ class Ledger:
 
     def suppresses(self, birth: Birth) -> bool:
         """Whether no symptom may be blamed on this birth."""
-        return birth.intent is Intent.IGNORED and self._suppressor.covers(birth.act)
+        return birth.intent is Intent.IGNORED and self._suppressor.covers(birth.link)
 
     def blame(self, birth: Birth) -> None:
         birth.reported = True
-        if entry := self._entries.get((spot_of(birth.act.place), birth.act.when.phase)):
+        if entry := self._entries.get((spot_of(birth.link.place), birth.link.when.phase)):
             entry.reported = True
 
     def handle(self, birth: Birth, how: str) -> None:
         """The program has dealt with this value. That is a warning, unless the origin also gets a finding."""
         birth.handled = how
-        act = birth.act
-        entry = self._entries.get((spot_of(act.place), act.when.phase))
+        link = birth.link
+        entry = self._entries.get((spot_of(link.place), link.when.phase))
         if entry is None or entry.handled is None:
-            where = f" in {act.place.node}" if act.place.node else ""
-            note = Note(f"{kind_names(birth.kinds)} from {act.called}{where} {how}", *line_of(act.place))
+            where = f" in {link.place.node}" if link.place.node else ""
+            note = Note(f"{kind_names(birth.kinds)} from {link.called}{where} {how}", *line_of(link.place))
             if entry is None:
                 self.warnings[note] = None
             else:
@@ -113,26 +98,21 @@ class Ledger:
                 self.warnings[note] = None
                 self.on_note()
 
-    def leave_unchecked(self, what: str, why: str) -> None:
-        if len(self.unchecked) < _MOST_ENTRIES and (part := Unchecked(what, why)) not in self.unchecked:
-            self.unchecked[part] = None
-            self.on_note()
-
     def forget(self) -> None:
-        for account in (self._entries, self.warnings, self.unchecked, self._suppressor.counts):
+        for account in (self._entries, self.warnings, self._suppressor.counts):
             account.clear()
 
-    def report(self, findings: Iterable[Finding]) -> Report:
-        return Report(
+    def add_to(self, report: Report, findings: Iterable[Finding]) -> Report:
+        return dataclasses.replace(
+            report,
             findings=tuple(with_entry(finding, self._suppressor.project) for finding in findings),
             warnings=(*(entry.handled for _, entry in self._not_blamed() if entry.handled), *self.warnings),
             ignored=self.ignored(),
-            unchecked=tuple(self.unchecked),
         )
 
     def ignored(self) -> tuple[Ignored, ...]:
         harmless = (
-            Ignored(*spot[:2], entry.last.act.op, _reason(entry.last), entry.count, node=spot[2])
+            Ignored(*spot[:2], entry.last.link.op, _reason(entry.last), entry.count, node=spot[2])
             for spot, entry in self._not_blamed()
             if not entry.handled
         )

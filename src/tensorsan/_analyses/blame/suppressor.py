@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from tensorsan._analyses.blame.taints import Birth, ChainLink, Intent
 from tensorsan._report import Ignored
 from tensorsan._trace.patterns import Suppressions
-from tensorsan._trace.values import Place, SavedPlace
+from tensorsan._trace.places import Place, SavedPlace
 
 DELIBERATE = "declared deliberate"
 _MOST_PLACES = 1000
@@ -34,19 +34,19 @@ class Suppressor:
         """Suppress a new birth if a pattern matches it, or if it was made of a suppressed value."""
         if not self._patterns:
             return False
-        act = birth.act
-        if self.count(_named_place(act), act.op):
-            (self._mask_writers.add if birth.intent is Intent.SENTINEL else self._mask_writers.discard)(act.place)
+        link = birth.link
+        if self.count(_named_place(link), link.op):
+            (self._mask_writers.add if birth.intent is Intent.SENTINEL else self._mask_writers.discard)(link.place)
         elif birth.cause in _MISUSES and (source := next(filter(self.covers, birth.related), None)):
-            birth.act = source
+            birth.link = source
         else:
             return False
         birth.intent = Intent.IGNORED
         return True
 
-    def covers(self, act: ChainLink) -> bool:
+    def covers(self, link: ChainLink) -> bool:
         """Whether the values that this op produced are suppressed."""
-        return bool(self._patterns and self._entries_for(_named_place(act))) and act.place not in self._mask_writers
+        return bool(self._patterns and self._entries_for(_named_place(link))) and link.place not in self._mask_writers
 
     def count(self, place: Place, op: str | None = None) -> bool:
         """Count one for each pattern that matches the place, and say whether any does."""
@@ -70,7 +70,7 @@ class Suppressor:
         return self._matches[place]
 
 
-def _named_place(act: ChainLink) -> Place:
+def _named_place(link: ChainLink) -> Place:
     """What has no line, node or module, such as the input of an ONNX model, goes by the name of its op."""
-    place = act.place
-    return place if place.node or place.frames or place.module() else SavedPlace((), act.called)
+    place = link.place
+    return place if place.node or place.frames or place.module() else SavedPlace((), link.called)

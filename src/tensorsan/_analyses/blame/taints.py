@@ -11,8 +11,9 @@ from typing import NamedTuple
 from tensorsan._analyses.growth import Growth
 from tensorsan._report import Damage
 from tensorsan._trace.ops import Rule
+from tensorsan._trace.places import Place, When
 from tensorsan._trace.thresholds import MOST_ORIGINS
-from tensorsan._trace.values import Place, Sample, When
+from tensorsan._trace.values import TensorCensus
 
 _MOST_TURNS = 5
 _order = itertools.count()
@@ -37,7 +38,7 @@ class ChainLink(NamedTuple):
     op: str
     place: Place
     when: When
-    sample: Sample
+    census: TensorCensus
     what: str = ""
     role: str = "changed"
 
@@ -49,12 +50,12 @@ class ChainLink(NamedTuple):
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Birth:
-    act: ChainLink
+    link: ChainLink
     rule: Rule
     cause: str
     intent: Intent
     kinds: int
-    operands: tuple[Sample, ...] = ()
+    operands: tuple[TensorCensus, ...] = ()
     evidence: str | None = None
     damage: Damage | None = None
     related: tuple[ChainLink, ...] = ()
@@ -124,35 +125,35 @@ class Taint:
             self.passed + 1,
         )  # fmt: skip
 
-    def turn(self, act: ChainLink) -> None:
+    def turn(self, link: ChainLink) -> None:
         """Make the op that `onward` just counted a link of the chain."""
         if len(self.turns) < _MOST_TURNS:
-            self.turns += ((act, self.passed - 1),)
+            self.turns += ((link, self.passed - 1),)
             self.passed = 0
 
     @property
     def in_gradients(self) -> bool:
         """Whether it has been through a backward pass or an optimizer, as a gradient's norm has."""
-        acts = self.birth.act, *(act for act, _ in self.turns)
-        return any(act.when.phase in ("backward", "optimizer") for act in acts)
+        links = self.birth.link, *(link for link, _ in self.turns)
+        return any(link.when.phase in ("backward", "optimizer") for link in links)
 
     @property
     def last(self) -> ChainLink:
-        return self.turns[-1][0] if self.turns else self.birth.act
+        return self.turns[-1][0] if self.turns else self.birth.link
 
 
 class Flag(NamedTuple):
     """Booleans or indices that were worked out from a non-finite value."""
 
     taint: Taint
-    act: ChainLink
+    link: ChainLink
     alarm: bool | None
     """For a test of finiteness: the answer that means "bad". None for a comparison or a ranking that a NaN decided."""
     compared: bool = False
     """Whether a comparison made it, which may be the program's way of turning a NaN away."""
 
 
-class Harm(NamedTuple):
+class TracedSymptom(NamedTuple):
     """A symptom, with the taint that leads back from it."""
 
     kind: str
@@ -165,13 +166,13 @@ class Harm(NamedTuple):
 
 def origin_key(birth: Birth) -> object:
     """Equal for the births that are reported as one origin."""
-    place = birth.act.place
-    return (place.line.file, place.line.line) if place.line else None, place.node, place.frames[-1:], birth.act.called
+    place = birth.link.place
+    return (place.line.file, place.line.line) if place.line else None, place.node, place.frames[-1:], birth.link.called
 
 
 def merge_key(taint: Taint) -> tuple[Place, str, bool]:
     """Equal for the taints that a tensor keeps as one."""
-    return taint.birth.act.place, taint.birth.act.op, taint.reportable
+    return taint.birth.link.place, taint.birth.link.op, taint.reportable
 
 
 def most_suspect(taints: Iterable[Taint]) -> tuple[Taint, ...]:

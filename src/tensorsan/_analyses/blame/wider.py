@@ -1,6 +1,6 @@
 """Runs an op again in float64, to see what its result should have been.
 
-While a tensor holds an overflow, `Value.wide` has the true values, so that the op which absorbs it can be checked.
+While a tensor holds an overflow, `Shadow.wide` has the true values, so that the op which absorbs it can be checked.
 """
 
 from __future__ import annotations
@@ -8,37 +8,37 @@ from __future__ import annotations
 import numpy as np
 
 from tensorsan._analyses.blame.elements import as_seen_by, kinds_in
+from tensorsan._analyses.blame.shadows import ShadowOp
 from tensorsan._trace.inspector import Array
 from tensorsan._trace.thresholds import MOST_ELEMENTS, NEGLIGIBLE_QUOTIENT, ROUNDING_ERRORS
-from tensorsan._trace.values import Event
 from tensorsan.formats import Format
 
 
-def result(event: Event, position: int) -> Array | None:
+def result(op: ShadowOp, position: int) -> Array | None:
     """The result in float64, from the true values of the operands that have overflowed."""
-    inspector = event.inspector
-    if inspector is None or max(value.size for value in (*event.outputs, *event.inputs)) > MOST_ELEMENTS:
+    inspector = op.inspector
+    if inspector is None or max(value.size for value in (*op.outputs, *op.inputs)) > MOST_ELEMENTS:
         return None
-    if event.wide_results is None:
+    if not op.wide_results:
         replaced = {}
-        for at, value in enumerate(event.inputs):
+        for at, value in enumerate(op.inputs):
             if value.wide is not None and (operand := inspector.operand(at)) is not None:
                 true = as_seen_by(value.wide, value, inspector.operand_layout(at), operand.shape)
                 replaced[at] = operand if true is None else np.where(np.isinf(operand), true, operand)
-        event.wide_results = inspector.rerun(replaced, wide=True) or [None] * len(event.outputs)
-    return event.wide_results[position]
+        op.wide_results.extend(inspector.rerun(replaced, wide=True) or [None] * len(op.outputs))
+    return op.wide_results[position]
 
 
-def kind_at(event: Event, position: int, element: int) -> int | None:
+def kind_at(op: ShadowOp, position: int, element: int) -> int | None:
     """What one element, by its flat index, is in float64: NAN, POSINF, NEGINF, or 0 if it is finite."""
-    wide = result(event, position) if element >= 0 else None
+    wide = result(op, position) if element >= 0 else None
     return None if wide is None or element >= wide.size else int(kinds_in(wide.reshape(-1)[element : element + 1])[0])
 
 
-def differs(event: Event, position: int, narrow: Format) -> bool | None:
+def differs(op: ShadowOp, position: int, narrow: Format) -> bool | None:
     """Whether the finite elements of a result are wrong by more than rounding in the narrow format explains."""
-    output, wide = event.outputs[position], result(event, position)
-    found = event.inspector.result(position) if event.inspector and wide is not None else None
+    output, wide = op.outputs[position], result(op, position)
+    found = op.inspector.result(position) if op.inspector and wide is not None else None
     if wide is None or found is None or found.shape != wide.shape or output.format is None:
         return None
     compared = np.isfinite(found) & np.isfinite(wide)

@@ -13,7 +13,7 @@ from tensorsan._frontends.jax import ops, private
 from tensorsan._frontends.jax.private import Stack
 from tensorsan._report import Frame
 from tensorsan._trace.frames import OWN_CODE, frame_at
-from tensorsan._trace.values import Place
+from tensorsan._trace.places import Place
 
 IGNORED = "tensorsan.ignore"
 """The name scope that stands for `ts.ignore` in a jaxpr."""

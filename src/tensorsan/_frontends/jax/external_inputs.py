@@ -16,7 +16,12 @@ from tensorsan._frontends.jax.arrays import Held, Likeness, basis_of, likeness, 
 from tensorsan._frontends.jax.call_sites import Site
 from tensorsan._frontends.jax.leaves import floats_in
 from tensorsan._trace.ops import RECOUNT, Role, Rule
-from tensorsan._trace.values import MASKS, NUMBERS, Event, ExternalWrite, Value, When
+from tensorsan._trace.values import MASKS
+from tensorsan._trace.values import NUMBERS
+from tensorsan._trace.values import Event
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.values import Value
+from tensorsan._trace.places import When
 
 _MOST_ALIKE = 3
 _FLAX_WEIGHTS = "['params']"

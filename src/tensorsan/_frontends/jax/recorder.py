@@ -13,7 +13,7 @@ from jax.lax import GatherScatterMode
 
 from tensorsan._analyses.blame.causes import OVERFLOWS
 from tensorsan._analyses.blame.judge import Judge
-from tensorsan._analyses.blame.ledger import spot_of
+from tensorsan._trace.places import spot_of
 from tensorsan._analyses.blame.taints import Birth, ChainLink, Flag, Intent
 from tensorsan._frontends.jax import ops
 from tensorsan._frontends.jax.arrays import Held, Record, dtype_of, format_of, value_of
@@ -25,7 +25,15 @@ from tensorsan._frontends.jax.inspector import PrimitiveInspector, Rerun
 from tensorsan._frontends.jax.training import Training, as_branch
 from tensorsan._trace.ops import CAST_TO_INTEGER, OPAQUE, Role, Rule
 from tensorsan._trace.thresholds import MOST_ELEMENTS
-from tensorsan._trace.values import DATA, MASKS, NAN, NARROW, NEGINF, NUMBERS, Event, Value, When
+from tensorsan._trace.values import DATA
+from tensorsan._trace.values import MASKS
+from tensorsan._trace.values import NAN
+from tensorsan._trace.values import NARROW
+from tensorsan._trace.values import NEGINF
+from tensorsan._trace.values import NUMBERS
+from tensorsan._trace.values import Event
+from tensorsan._trace.values import Value
+from tensorsan._trace.places import When
 
 
 class Recorder:

@@ -11,7 +11,10 @@ from tensorsan._frontends.onnx.errors import ModelError
 from tensorsan._frontends.onnx.plan import Step
 from tensorsan._frontends.onnx.tensors import Tensor
 from tensorsan._trace.thresholds import MOST_ORIGINS, MOST_TURNS_ON_NAN
-from tensorsan._trace.values import DATA, NAN, Value, When
+from tensorsan._trace.values import DATA
+from tensorsan._trace.values import NAN
+from tensorsan._trace.values import Value
+from tensorsan._trace.places import When
 
 
 class Branches:

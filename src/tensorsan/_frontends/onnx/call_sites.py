@@ -9,7 +9,7 @@ from onnx import NodeProto
 
 from tensorsan._report import Frame
 from tensorsan._trace.frames import is_users
-from tensorsan._trace.values import Place
+from tensorsan._trace.places import Place
 
 # PyTorch's exporter writes a Python traceback. Its TorchScript exporter writes the innermost frame first, if verbose.
 _STACK, _SCOPES = "pkg.torch.onnx.stack_trace", "pkg.torch.onnx.name_scopes"

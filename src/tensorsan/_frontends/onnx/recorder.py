@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tensorsan._analyses.blame.findings import Program, finding_of
-from tensorsan._analyses.blame.judge import Judge, may_overflow_variance
+from tensorsan._analyses.blame.judge import Judge
+from tensorsan._trace.bounds import may_overflow_variance
 from tensorsan._analyses.blame.taints import Birth, Harm, Intent, Taint
 from tensorsan._census import count
 from tensorsan._frontends.onnx import ops
@@ -21,22 +22,20 @@ from tensorsan._frontends.onnx.tensors import Item, Rerun, Tensor, Watcher, tens
 from tensorsan._report import Finding, Note, Report
 from tensorsan._trace.damage import damage_of
 from tensorsan._trace.ops import OPAQUE, RECOUNT, Role, Rule, rule_for
-from tensorsan._trace.values import (
-    DATA,
-    MASKS,
-    NAN,
-    NEGINF,
-    NUMBERS,
-    POSINF,
-    UNCOUNTED,
-    UNKNOWN,
-    Event,
-    ExternalWrite,
-    Place,
-    Value,
-    When,
-    kind_names,
-)
+from tensorsan._trace.values import DATA
+from tensorsan._trace.values import MASKS
+from tensorsan._trace.values import NAN
+from tensorsan._trace.values import NEGINF
+from tensorsan._trace.values import NUMBERS
+from tensorsan._trace.values import POSINF
+from tensorsan._trace.values import UNCOUNTED
+from tensorsan._trace.values import UNKNOWN
+from tensorsan._trace.values import Event
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.places import Place
+from tensorsan._trace.values import Value
+from tensorsan._trace.places import When
+from tensorsan._trace.values import kind_names
 from tensorsan._views import StridedView
 from tensorsan._views.numpy_arrays import adapt_array
 

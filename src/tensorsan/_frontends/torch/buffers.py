@@ -6,7 +6,9 @@ import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorsan._trace.values import MASKS, ExternalWrite, Value
+from tensorsan._trace.values import MASKS
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.values import Value
 
 _MOST_MARKS = 64
 

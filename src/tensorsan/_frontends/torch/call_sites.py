@@ -19,7 +19,7 @@ from tensorsan._frontends.torch.private import MODULE_CALL, MODULE_ENTRY, OPTIMI
 from tensorsan._frontends.torch.storages import taints_in
 from tensorsan._report import Frame
 from tensorsan._trace.frames import OWN_CODE, frame_at, is_users
-from tensorsan._trace.values import Place
+from tensorsan._trace.places import Place
 
 _traces = itertools.count()
 _MOST_PLACES = 100_000

@@ -14,7 +14,10 @@ from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.plans import Plan, Way
 from tensorsan._frontends.torch.recorder import AroundOp, Recorder
 from tensorsan._trace.ops import OPAQUE
-from tensorsan._trace.values import DATA, Event, ExternalWrite, Place
+from tensorsan._trace.values import DATA
+from tensorsan._trace.values import Event
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.places import Place
 from tensorsan._views.pytrees import flatten
 
 if TYPE_CHECKING:

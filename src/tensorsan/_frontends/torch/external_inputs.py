@@ -20,7 +20,12 @@ from tensorsan._frontends.torch.private import to_numpy, unobserved
 from tensorsan._frontends.torch.recorder import AroundOp, Recorder
 from tensorsan._frontends.torch.storages import DATA_SET
 from tensorsan._report.collectives import COLLECTIVE_PREFIX
-from tensorsan._trace.values import DATA, NARROW, NUMBERS, ExternalWrite, Value, When
+from tensorsan._trace.values import DATA
+from tensorsan._trace.values import NARROW
+from tensorsan._trace.values import NUMBERS
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.values import Value
+from tensorsan._trace.places import When
 from tensorsan._views.pytrees import flatten
 
 _MOST_CONSTANTS = 256

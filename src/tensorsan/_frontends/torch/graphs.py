@@ -19,7 +19,9 @@ from tensorsan._frontends.torch.plans import Plan, Way, values_of
 from tensorsan._frontends.torch.recorder import Recorder
 from tensorsan._frontends.torch.storages import values_in
 from tensorsan._trace.ops import Role
-from tensorsan._trace.values import ExternalWrite, Value, When
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.values import Value
+from tensorsan._trace.places import When
 from tensorsan._views.pytrees import flatten
 
 if TYPE_CHECKING:

@@ -22,7 +22,8 @@ from tensorsan._frontends.torch.private import hides_ops, no_torch_function, uno
 from tensorsan._frontends.torch.recorder import Recorder
 from tensorsan._frontends.torch.saved_files import SAVED
 from tensorsan._trace.thresholds import MOST_ELEMENTS
-from tensorsan._trace.values import ExternalWrite, Value
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.values import Value
 
 if TYPE_CHECKING:
     from tensorsan._frontends.torch.patches import Watch

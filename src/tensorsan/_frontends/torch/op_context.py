@@ -11,7 +11,7 @@ from torch import is_grad_enabled
 from tensorsan._frontends.torch.call_sites import Places, Site
 from tensorsan._frontends.torch.private import RUN_BACKWARD, next_node_number, node_number, running_node
 from tensorsan._trace.patterns import ignore_blocks
-from tensorsan._trace.values import When
+from tensorsan._trace.places import When
 
 At = tuple[Site, When]
 

@@ -13,7 +13,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from tensorsan._analyses.blame.judge import Judge, may_overflow_variance
+from tensorsan._analyses.blame.judge import Judge
+from tensorsan._trace.bounds import may_overflow_variance
 from tensorsan._frontends.torch import private, special_ops
 from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.call_sites import Site
@@ -27,7 +28,14 @@ from tensorsan._frontends.torch.storages import DATA_SET, NO_DATA, Storages
 from tensorsan._report.model import TRACER_FAILED
 from tensorsan._trace.ops import Role, Rule
 from tensorsan._trace.options import TraceOptions
-from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED, Event, ExternalWrite, Place, Value
+from tensorsan._trace.values import DATA
+from tensorsan._trace.values import MASKS
+from tensorsan._trace.values import NUMBERS
+from tensorsan._trace.values import UNCOUNTED
+from tensorsan._trace.values import Event
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.places import Place
+from tensorsan._trace.values import Value
 from tensorsan.formats import Format
 
 _NOT_ABOUT_VALUES = re.compile(r"size|shape|dimension|type|device|memory|index|implement|CUDA error", re.IGNORECASE)

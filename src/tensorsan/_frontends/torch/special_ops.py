@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tensorsan._analyses.blame.judge import may_overflow_variance
+from tensorsan._trace.bounds import may_overflow_variance
 from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.plans import Plan
 from tensorsan._frontends.torch.storages import NO_DATA, Storages
 from tensorsan._trace.ops import CAST_TO_INTEGER, UNDEFINED_LOGDET, Role
-from tensorsan._trace.values import MASKS, Event, ExternalWrite, Value
+from tensorsan._trace.values import MASKS
+from tensorsan._trace.values import Event
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.values import Value
 
 if TYPE_CHECKING:
     from tensorsan._frontends.torch.recorder import Recorder

@@ -15,7 +15,16 @@ from tensorsan._frontends.torch.counter import EMPTY, Counter
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.private import dense_parts, no_dispatch
 from tensorsan._trace.ops import RECOUNT
-from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED, UNKNOWN, Event, ExternalWrite, Place, Value, When
+from tensorsan._trace.values import DATA
+from tensorsan._trace.values import MASKS
+from tensorsan._trace.values import NUMBERS
+from tensorsan._trace.values import UNCOUNTED
+from tensorsan._trace.values import UNKNOWN
+from tensorsan._trace.values import Event
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.places import Place
+from tensorsan._trace.values import Value
+from tensorsan._trace.places import When
 
 DATA_SET = 1 << 24
 """Elements from which a tensor is too large to count for the sake of a few rows."""

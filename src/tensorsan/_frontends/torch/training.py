@@ -26,7 +26,10 @@ from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.private import dense_parts
 from tensorsan._frontends.torch.recorder import Recorder
 from tensorsan._trace.frames import hide_own_frames
-from tensorsan._trace.values import ExternalWrite, Place, Value, When
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.places import Place
+from tensorsan._trace.values import Value
+from tensorsan._trace.places import When
 
 if TYPE_CHECKING:
     from tensorsan._frontends.torch.patches import Watch

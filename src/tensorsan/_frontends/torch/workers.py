@@ -20,7 +20,9 @@ from tensorsan._frontends.torch.dispatch import current_tracer
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.host_reads import fresh_values
 from tensorsan._trace.frames import hide_own_frames
-from tensorsan._trace.values import DATA, Value, When
+from tensorsan._trace.values import DATA
+from tensorsan._trace.values import Value
+from tensorsan._trace.places import When
 
 if TYPE_CHECKING:
     from tensorsan._frontends.torch.patches import Watch

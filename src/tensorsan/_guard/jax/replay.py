@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from tensorsan._analyses.blame.advice import Advice
-from tensorsan._analyses.blame.ledger import line_of
+from tensorsan._trace.places import line_of
 from tensorsan._frontends.jax import private
 from tensorsan._frontends.jax.arrays import Likeness, likeness, value_of
 from tensorsan._frontends.jax.call_sites import Site

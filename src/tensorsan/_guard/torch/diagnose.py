@@ -18,7 +18,7 @@ from tensorsan._guard.torch.replay import Outcome, Replay, eagerly, worth
 from tensorsan._guard.torch.step import Step
 from tensorsan._guard.torch.step_check import Verdict
 from tensorsan._report import Finding, Note, Report
-from tensorsan._trace.values import Place
+from tensorsan._trace.places import Place
 
 _MID_UPDATE = Note("the weights are harmed: the optimizer had moved them when its closure went bad")
 

@@ -22,7 +22,7 @@ from tensorsan._frontends.torch.storages import FIRST_USE
 from tensorsan._guard.torch.private import local_part
 from tensorsan._guard.torch.step_check import Bad
 from tensorsan._report import Finding, Origin, StoredTensor, Symptom, Values
-from tensorsan._trace.values import Place
+from tensorsan._trace.places import Place
 from tensorsan._views.pytrees import Leaves
 
 _MOST_NAMED = 4

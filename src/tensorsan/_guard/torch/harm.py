@@ -15,7 +15,7 @@ from tensorsan._guard.torch.step_check import Bad, Look
 from tensorsan._guard.torch.verdict import Lookout
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._report import Note, Report
-from tensorsan._trace.values import Place
+from tensorsan._trace.places import Place
 
 _REFUSED = Note("the save was refused, so earlier checkpoints are as they were")
 

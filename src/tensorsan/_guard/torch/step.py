@@ -14,7 +14,7 @@ from tensorsan._guard.torch.probe import Probe
 from tensorsan._guard.torch.snapshot import BufferCopy, Modes, RandomState
 from tensorsan._guard.torch.step_check import Bad, Look, Verdict
 from tensorsan._guard.torch.watched import Watched
-from tensorsan._trace.values import Place
+from tensorsan._trace.places import Place
 
 
 class Step:

@@ -1,0 +1,201 @@
+"""The blame as an analysis of the tape: it carries each origin forward, and makes a finding where one does harm."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tensorsan._analyses.blame import advice, causes, loss_scaling, wider
+from tensorsan._analyses.blame.attribution import Attribution
+from tensorsan._analyses.blame.findings import finding_of
+from tensorsan._analyses.blame.handling import HandedToNumpy, Tests
+from tensorsan._analyses.blame.ledger import Ledger
+from tensorsan._analyses.blame.op_symptoms import look_for_harm
+from tensorsan._analyses.blame.shadows import Shadow, ShadowOp, Shadows
+from tensorsan._analyses.blame.taints import TracedSymptom
+from tensorsan._analyses.blame.uses import Uses
+from tensorsan._analyses.blame.verdicts import Verdicts
+from tensorsan._report import Finding, Report
+from tensorsan._trace import records
+from tensorsan._trace.bounds import may_overflow_variance
+from tensorsan._trace.ops import VARIANCE, Role, Rule, rule_for
+from tensorsan._trace.records import Backward, End, Op, Program, Received, Record, Step, Use, UseKind
+from tensorsan._trace.session import Analysis
+from tensorsan._trace.thresholds import VARIANCE_OVERFLOW
+from tensorsan._trace.values import DATA, NEGINF, UNCOUNTED, Value
+
+
+class Blame(Analysis):
+    """Without `keep_going` it makes only the first finding. A `Program` record has the findings so far worded."""
+
+    fixes: advice.Fixes = ()
+    """Advice in a frontend's own terms, by its own names for ops."""
+
+    def __init__(self, ignore: Iterable[str] = (), *, keep_going: bool = True) -> None:
+        self.ledger = Ledger(ignore)
+        self.verdicts = Verdicts(self.ledger)
+        self.shadows = Shadows()
+        self.tests = Tests(self.verdicts.convict)
+        self.findings: list[Finding] = []
+        self._keep_going = keep_going
+        self._handed = HandedToNumpy(self.verdicts.convict)
+        self._uses = Uses(self.verdicts, self.tests, self._handed)
+        self._scaling = loss_scaling.LossScaling(self.verdicts)
+        self._takers: dict[type[Record], Callable[[Any], None]] = {
+            Op: self.op,
+            Use: self.use,
+            Backward: self._backward,
+            Step: self._step,
+            records.ScalerStep: self._scaling.stepped,
+            records.Optimizers: lambda record: self.tests.set_optimizers(record.alive),
+            Received: self._received,
+            records.Forked: self._forked,
+            End: self.end,
+            Program: self._word_findings,
+        }
+
+    def wants(self, rule: Rule, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
+        """A finite op may lose an epsilon, saturate, apply a loss scale, or overflow inside."""
+        if rule.takes_variance:
+            return may_overflow_variance(inputs[0])
+        recounts = rule.role is Role.RECOUNT
+        if (recounts or rule.symbol == "*") and inputs and outputs and outputs[0].size == 1:
+            return True
+        return (recounts or rule.floors or rule.casts or rule.root) and any(map(_may_have_rounded_away, outputs))
+
+    def take(self, record: Record) -> None:
+        if taker := self._takers.get(type(record)):
+            try:
+                taker(record)
+            finally:
+                self.has_news = bool(self.verdicts.convicted)
+
+    def pack(self, value: Value) -> bytes:
+        return pickle.dumps(self.shadows.of(value).taints)
+
+    def add_to(self, report: Report) -> Report:
+        return self.ledger.add_to(report, self.findings)
+
+    def op(self, record: Op[Value]) -> None:
+        plain = all(value.finite for value in record.outputs) and not any(map(self.shadows.__contains__, record.inputs))
+        if plain and not self.wants(record.rule, record.inputs, record.outputs):
+            return
+        op = self.shadows.of_op(record)
+        try:
+            self.judge(op)
+        finally:
+            for value, shadow in zip(record.outputs, op.outputs, strict=True):
+                self.shadows.keep(value, shadow)
+
+    def judge(self, op: ShadowOp) -> None:
+        """Give each of the op's outputs its taints, and look for harm."""
+        rule = op.rule
+        if op.reciprocals and op.reciprocals.finite and (zeros := op.reciprocals.counts.zero):
+            # The factor of a row is zero if its variance overflowed.
+            self._variance_overflowed(op, op.reciprocals, zeros)
+        for position, output in enumerate(op.outputs):
+            if not output.finite:
+                output.taints = Attribution(self.ledger, self._handed, self.shadows, op, position).taints()
+            if output.is_narrow:
+                self._note_rounding(op, output)
+            if (rule.symbol == "*" or rule.role is Role.RECOUNT) and output.size == 1 and op.inputs:
+                output.factor = loss_scaling.factor_of(op)
+        if rule.takes_variance and not op.reciprocals and may_overflow_variance(op.inputs[0]):
+            self._check_variance(op)
+        if rule.role is Role.RECOUNT or not any(each.taints or each.flags for each in (*op.inputs, *op.outputs)):
+            return
+        if rule.unscales:
+            self._scaling.unscaled(op)
+        look_for_harm(self.verdicts, op)
+
+    def use(self, use: Use) -> None:
+        self._uses.judge(use, list(map(self.shadows.of, use.values)))
+
+    def end(self, end: End) -> None:
+        self.verdicts.release_absorbed(all=True)
+        self._handed.close()
+        self.tests.close(failed=end.failed, has_optimizer=end.has_optimizer)
+        self._scaling.ended(end.steps)
+
+    def finding(self, symptom: TracedSymptom, program: Program) -> Finding:
+        return finding_of(symptom, program, self.fixes)
+
+    def _word_findings(self, program: Program) -> None:
+        convicted = self.verdicts.convicted
+        if not self._keep_going:
+            del convicted[1 - len(self.findings) :]
+        while convicted:
+            self.findings.append(self.finding(convicted.pop(0), program))
+
+    def _backward(self, backward: Backward) -> None:
+        root = self.shadows.of(backward.root)
+        scaled = self.ledger.scaling = backward.scaled or loss_scaling.is_scaled_by_hand(root)
+        self._handed.close()
+        self.tests.began_backward()
+        self.verdicts.began_backward()
+        if root.finite:
+            if root.size == 1 and not scaled:
+                self.ledger.losses.add(backward.clock, root.max_abs)
+        elif scaled and (birth := root.taints[0].birth).cause == "overflow" and birth.rule.symbol == "*":
+            birth.scaled |= not root.taints[0].passed
+        if not backward.trains:
+            for taint in (taint for taint in root.taints[:1] if taint.reportable):
+                self.verdicts.handled(taint, "was differentiated")
+        elif root.size == 1:
+            self.use(Use(UseKind.CHECKED, [backward.root], "in the loss", backward.place, backward.when, "loss"))
+        elif root.kinds & ~NEGINF:
+            how = "in the output that backward starts from"
+            self.use(Use(UseKind.STATE, [backward.root], how, backward.place, backward.when, "loss"))
+        self.verdicts.release_absorbed()
+
+    def _step(self, step: Step) -> None:
+        self.ledger.weights.add(step.when.step, step.largest_weight)
+        self.verdicts.stepped()
+        self._handed.close()
+        self.tests.stepped(step.optimizer, idle=step.idle)
+        self.verdicts.release_absorbed()
+
+    def _received(self, received: Received) -> None:
+        shadow = Shadow(received.value)
+        shadow.taints = tuple(taint for packed in received.packed for taint in pickle.loads(packed))
+        for taint in shadow.taints:
+            if received.when:
+                taint.birth.link = taint.birth.link._replace(when=received.when)
+            self.ledger.enter(taint.birth)
+        self.shadows.keep(received.value, shadow)
+
+    def _forked(self, _: Record) -> None:
+        """A child keeps what is known of the tensors that it inherits."""
+        self.findings.clear()
+        self.tests.open.clear()
+        for account in (self.verdicts, self._handed, self.ledger):
+            account.forget()
+
+    def _variance_overflowed(self, op: ShadowOp, result: Shadow, count: int) -> None:
+        variance = Shadow(Value(result.format, result.shape, result.size, DATA, UNCOUNTED._replace(posinf=count)))
+        self.judge(ShadowOp(op.name, VARIANCE, op.place, op.when, op.inputs[:1], [variance]))
+        self.judge(ShadowOp(op.name, rule_for("rsqrt"), op.place, op.when, [variance], [result]))
+
+    def _check_variance(self, op: ShadowOp) -> None:
+        operand, output = op.inputs[0], op.outputs[0]
+        assert operand.format is not None
+        wrong = wider.differs(op, 0, operand.format) if output.finite else False
+        if wrong:
+            self._variance_overflowed(op, output, 1)
+        elif wrong is None and operand.exact and operand.max_abs > VARIANCE_OVERFLOW:
+            self.ledger.warn(f"the operand of {op.name} is so large that its variance overflows", op.place)
+
+    def _note_rounding(self, op: ShadowOp, output: Shadow) -> None:
+        assert output.format is not None
+        rule = op.rule
+        if rule.floors or rule.casts or rule.root or rule.role is Role.RECOUNT:
+            causes.note_epsilon(op, output)
+        if rule.casts and output.finite and op.inputs and output.counts.at_max > 0:
+            source = op.inputs[0]
+            if (source.format and source.max_abs > output.format.max * (1 + output.format.eps)) or source.bad:
+                self.ledger.warn(f"a cast to {output.format.name} saturates at {output.format.max:g}", op.place)
+
+
+def _may_have_rounded_away(output: Value) -> bool:
+    return output.is_narrow and (output.may_hold_zero or output.counts.at_max > 0)

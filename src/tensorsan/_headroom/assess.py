@@ -43,7 +43,7 @@ def assess(subject: Subject) -> Report:
 
 class _Assessment:
     def __init__(self, subject: Subject) -> None:
-        self._subject, self._format = subject, subject.survey.format
+        self._subject, self._format = subject, subject.ranges.format
         self._tolerance = _TOLERANCES.get(self._format.name, _TOLERANCE_OF_FLOAT8)
         self._all = range(len(subject.batches))
         self._progress = Progress()
@@ -130,7 +130,7 @@ class _Assessment:
 
     def _search(self, batch: int, keep: Keep) -> Keep:
         subject, tiers, numbers = self._subject, self._suspects(batch, keep), itertools.count(1)
-        trials = min(_MOST_TRIALS, max(_LEAST_TRIALS, _LAYERS_PER_SEARCH // (len(subject.survey.layers()) or 1)))
+        trials = min(_MOST_TRIALS, max(_LEAST_TRIALS, _LAYERS_PER_SEARCH // (len(subject.ranges.layers()) or 1)))
 
         def suffices(more: Keep) -> bool:
             doing = f"searching on batch {batch + 1}, run {next(numbers)} of at most {trials}"
@@ -149,7 +149,7 @@ class _Assessment:
         """In tiers, the likeliest first."""
         subject = self._subject
         blamed = {each.origin.node or each.origin.module for each in self._trial(batch, keep).report.findings}
-        flushing = {layer.name for layer in subject.survey.layers() if layer.flushed >= _MUCH_FLUSHED}
+        flushing = {layer.name for layer in subject.ranges.layers() if layer.flushed >= _MUCH_FLUSHED}
         tiers: dict[tuple[bool, bool, int], list[str]] = {}
         for part, size in subject.parts().items():
             if not subject.is_kept(part, keep):
@@ -165,7 +165,7 @@ class _Assessment:
         name, subject, error = self._format.name, self._subject, self._trial(batch, _NOTHING).error
         off = f"{error:.1%} off" if math.isfinite(error) else "of another shape, or not finite,"
         symptom, but = Symptom("error", f"The result is {off} in {name}"), f"No NaN or Inf does harm, but {name}"
-        layers = sorted(subject.survey.layers(), key=lambda layer: -layer.flushed)
+        layers = sorted(subject.ranges.layers(), key=lambda layer: -layer.flushed)
         suspects = [
             (layer.name, f"{but} turns {layer.flushed:.0%} of the non-zero results of {layer.op} into zero.")
             for layer in layers
@@ -195,10 +195,10 @@ class _Assessment:
             self._format.name,
             subject.conversion,
             self._format.max,
-            layers=subject.survey.layers(is_kept),
+            layers=subject.ranges.layers(is_kept),
             keep=subject.listed(keep),
             error=error,
-            constants=subject.survey.constants(is_kept),
+            constants=subject.ranges.constants(is_kept),
             plain_error=plain_error,
             tolerance=self._tolerance,
             batches=len(self._all),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tensorsan._analyses.ranges import LEAST_MASK, MARGIN, Survey
+from tensorsan._analyses.ranges import LEAST_MASK, MARGIN, Ranges
 from tensorsan._report import Note, Origin, Report
 
 Outputs = Sequence[np.ndarray[Any, Any]]
@@ -24,13 +24,13 @@ class Run(NamedTuple):
 class Subject(Protocol):
     """A float32 model with its batches, which go by number. Its parts are nodes or modules."""
 
-    survey: Survey
+    ranges: Ranges
     conversion: str
     unit: str
     batches: Sequence[Any]
 
     def measure(self, batch: int) -> Outputs:
-        """Run a batch in float32, and add it to the survey. This comes first, for every batch."""
+        """Run a batch in float32, and add it to the ranges. This comes first, for every batch."""
 
     def run(self, batch: int, keep: Keep | None) -> Run:
         """Run the conversion under blame, or with None the model as it is."""

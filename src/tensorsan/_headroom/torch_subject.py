@@ -12,16 +12,27 @@ import torch
 from torch import Tensor, nn
 
 from tensorsan._analyses.blame.advice import CAUSES
-from tensorsan._analyses.ranges import Survey
+from tensorsan._analyses.ranges import LargeValue, Ranges
+from tensorsan._frontends.torch.frontend import TorchFrontend
+from tensorsan._frontends.torch.inspector import TensorInspector
 from tensorsan._headroom.subject import Keep, Outputs, Run
 from tensorsan._headroom.torch_mixed import INPUTS, Mixed
-from tensorsan._headroom.torch_surveyor import NoMargin, Surveyor
 from tensorsan._report import Finding, Note, Origin, Report, Symptom
+from tensorsan._trace.model_records import ModelOutput, ModelTensor
+from tensorsan._trace.ops import RECOUNT
+from tensorsan._trace.options import TraceOptions
+from tensorsan._trace.places import Place, When
+from tensorsan._trace.records import UseKind
+from tensorsan._trace.session import Session
 from tensorsan._views.containers import is_inert
 from tensorsan._views.pytrees import TreeWalker
 from tensorsan.formats import Format
 
 _NUMBERS = np.ndarray | np.generic | int | float | complex
+
+
+class _NoMargin(BaseException):
+    """Ends a run at a value near the limit. The model's own `except Exception` must not catch it."""
 
 
 class TorchSubject:
@@ -42,17 +53,15 @@ class TorchSubject:
         narrow = (f"{name} is {each.dtype}" for name, each in model.named_parameters() if _is_narrow(each))
         if which := next(narrow, None):
             raise ValueError(f"headroom starts from a float32 model, but {which}; ts.locate checks a model as it is")
-        self.survey, self.conversion, self.batches = Survey(format), conversion, batches
+        self.conversion, self.batches = conversion, batches
         self._mixed, self._locate = Mixed(model, format, conversion), locate
+        self.ranges = Ranges(format, lambda op: self._mixed.innermost)
         self._opaque: dict[str, None] = {}
 
     def measure(self, batch: int) -> Outputs:
-        with Surveyor(self.survey, self._mixed) as surveyor:
-            result = self._mixed(self.batches[batch])
+        result = self._run_with(self.ranges, batch)
         for _, leaf in TreeWalker().visit(result):
-            if isinstance(leaf, Tensor):
-                self.survey.returned(surveyor.mark_of(leaf))
-            elif not (isinstance(leaf, _NUMBERS) or is_inert(leaf)):
+            if not (isinstance(leaf, Tensor | _NUMBERS) or is_inert(leaf)):
                 self._opaque[type(leaf).__name__] = None
         return _arrays(result)
 
@@ -75,7 +84,7 @@ class TorchSubject:
     def without_margin(self, batches: Sequence[int]) -> Keep:
         """Float32 magnitudes cannot tell, since a model may widen values itself. So look at the converted run."""
         unfit = {
-            each.name for each in self.survey.constants() if each.max_abs > self.survey.format.max and not each.mask
+            each.name for each in self.ranges.constants() if each.max_abs > self.ranges.format.max and not each.mask
         }
         keep = frozenset(module for module, name, _ in self._mixed.constants() if name in unfit)
         for batch in batches:
@@ -87,7 +96,7 @@ class TorchSubject:
         return {name: len(list(module.modules())) for name, module in self._mixed.modules.items()}
 
     def listed(self, keep: Keep) -> tuple[str, ...]:
-        order = dict.fromkeys((*(layer.name for layer in self.survey.layers()), *self._mixed.modules))
+        order = dict.fromkeys((*(layer.name for layer in self.ranges.layers()), *self._mixed.modules))
         return tuple(name for name in order if name in keep and not self.is_kept(name, keep - {name}))
 
     def is_kept(self, name: str, keep: Keep) -> bool:
@@ -107,17 +116,43 @@ class TorchSubject:
     def _first_without_margin(self, batch: int, keep: Keep) -> str | None:
         """Only the first counts: keeping it widens what follows, and after an overflow all values are wrong."""
         self._mixed.convert(keep)
-        surveyor, refusing = Surveyor(Survey(self.survey.format, counts_flushed=False), self._mixed, keep), []
+        format, mixed, refusing = self.ranges.format, self._mixed, []
+
+        def settles_it(large: LargeValue) -> bool:
+            may_be_mask = large.magnitude.candidates
+            return large.result_format is format and not may_be_mask and not self.is_kept(large.part, keep)
+
+        ranges = Ranges(format, lambda op: mixed.innermost, counts_flushed=False, stops_at=settles_it)
         try:
-            with contextlib.suppress(NoMargin), surveyor:
-                self._mixed(self.batches[batch])
+            with contextlib.suppress(_NoMargin):
+                self._run_with(ranges, batch)
         except Exception:
-            refusing = self._mixed.running[::-1]
-        large = (part for each in surveyor.large if not each.mark.mask for part in (each.maker, each.module))
+            refusing = mixed.running[::-1]
+        narrow = (each for each in ranges.large if each.result_format is format and not each.magnitude.is_mask)
+        large = (part for each in narrow for part in (each.largest_term, each.part))
         return next((part for part in (*large, *refusing) if part and not self.is_kept(part, keep)), None)
 
+    def _run_with(self, ranges: Ranges, batch: int) -> Any:
+        """The model's result. Its weights, its ops and its outputs go to the analysis."""
+        session = Session(ranges)
+        session.deliver = _stop_the_run
+        frontend = TorchFrontend(session, TraceOptions())
+        frontend.start()
+        try:
+            for _, name, tensor in self._mixed.constants():
+                inspector = TensorInspector(RECOUNT, (), [tensor], {})
+                session.emit(ModelTensor(name, "weight", frontend.value_of(tensor), Place(), inspector))
+            result = self._mixed(self.batches[batch])
+            for _, leaf in TreeWalker().visit(result):
+                if isinstance(leaf, Tensor):
+                    value = frontend.value_of(leaf)
+                    session.emit(ModelOutput(UseKind.READ, [value], "in the result", Place(), When("forward", 0)))
+        finally:
+            frontend.stop()
+        return result
+
     def _refusal(self, error: Exception) -> Finding:
-        name = self.survey.format.name
+        name = self.ranges.format.name
         return Finding(
             self.origin_in(self._mixed.innermost),
             "cast_overflow" if "overflow" in str(error) else "unknown",
@@ -130,10 +165,14 @@ class TorchSubject:
         """The weights were sound in float32."""
         if finding.cause != "bad_weight":
             return finding
-        format = self.survey.format
+        format = self.ranges.format
         explanation = CAUSES["cast_overflow"].explanation.format(limit=f"{format.max:,g}", format=format.name)
         fix = "Keep this weight's module in float32."
         return dataclasses.replace(finding, cause="cast_overflow", explanation=explanation, fix=fix)
+
+
+def _stop_the_run() -> None:
+    raise _NoMargin
 
 
 def _is_narrow(tensor: Tensor) -> bool:

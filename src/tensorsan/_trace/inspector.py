@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorsan._census import Counts
 from tensorsan._report import Damage
 
 Array = np.ndarray[Any, Any]
@@ -47,6 +48,18 @@ class Inspector:
 
     def rerun(self, replaced: Mapping[int, Array], *, wide: bool = False) -> Sequence[Array | None] | None:
         """The op's results with some operands replaced, and if `wide`, in float64. The program sees nothing of it."""
+        return None
+
+    def result_counts(self, position: int) -> Counts | None:
+        """An exact census, for a result whose counts were only derived from its operands'."""
+        return None
+
+    def count_up_to(self, position: int, magnitude: float) -> int | None:
+        """How many of a result's elements are no larger than this. They are counted where they lie."""
+        return None
+
+    def operand_is_among(self, position: int, numbers: Sequence[float]) -> bool | None:
+        """Whether each element of an operand, of any dtype, is one of these numbers."""
         return None
 
     def evidence(self, position: int, index: tuple[int, ...]) -> str | None:

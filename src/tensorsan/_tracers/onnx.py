@@ -7,22 +7,16 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensorsan._analyses.blame import onnx_advice
-from tensorsan._analyses.blame.findings import Program
+from tensorsan._analyses.blame.onnx_blame import OnnxBlame
 from tensorsan._frontends.onnx import feeds
 from tensorsan._frontends.onnx.errors import ModelError
-from tensorsan._frontends.onnx.interpreter import Interpreter
-from tensorsan._frontends.onnx.model import Model, load
-from tensorsan._frontends.onnx.recorder import Recorder
+from tensorsan._frontends.onnx.interpreter import GraphInterpreter
+from tensorsan._frontends.onnx.model import OnnxModel, load
 from tensorsan._frontends.onnx.seeds import Shapes
-from tensorsan._frontends.onnx.tensors import unwrap
 from tensorsan._report import Report
-
-_PROGRAM = Program(
-    fixes=onnx_advice.fixes(
-        then="`tensorsan headroom` on the float32 model finds the nodes to keep, and writes that model."
-    )
-)
+from tensorsan._trace.records import End, Program
+from tensorsan._trace.session import Session
+from tensorsan._trace.tape_file import TapeWriter
 
 
 def locate(
@@ -40,24 +34,25 @@ def locate(
 
 
 def trace(
-    model: Model, feed: Mapping[str, Any], ignore: Iterable[str] = (), program: Program = _PROGRAM
+    model: OnnxModel, feed: Mapping[str, Any], ignore: Iterable[str] = (), program: Program | None = None
 ) -> tuple[Report, dict[str, Any] | None]:
     """The report of one run, and its outputs if it got that far."""
-    recorder = Recorder(ignore)
-    interpreter = Interpreter(model, recorder)
+    blame, program = OnnxBlame(ignore), program or Program()
+    session = Session(blame, tape=TapeWriter.if_asked(frontend="onnx", ignore=list(ignore)))
+
+    def stop_the_loop() -> None:
+        if loop := blame.branches.endless_loop:
+            raise ModelError(f"a NaN decides whether the loop {loop.node} goes on, so it might never end")
+
+    session.deliver = stop_the_loop
     try:
-        outputs = interpreter.run(feed)
+        outputs = GraphInterpreter(model, session).run(feed)
     except ModelError as error:
-        recorder.dropped.stopped()
-        recorder.judge.release_absorbed(all=True)
-        if not recorder.judge.harms:
+        session.emit(program)
+        if not blame.findings:
             raise feeds.with_expectations(error, model) from None
-        recorder.judge.ledger.leave_unchecked("the rest of the model", str(error))
-        return recorder.report(program), None
-    for name, item in outputs.items():
-        recorder.returned(name, item)
-    for step in model.plan.all_steps():
-        idle = [name for name, body in step.bodies.items() if body not in interpreter.entered]
-        for name in idle if step in recorder.branches.deciders else ():
-            recorder.judge.ledger.warn(f"these inputs did not reach the {name}", step.place)
-    return recorder.report(program), {name: unwrap(item) for name, item in outputs.items()}
+        session.leave_unchecked("the rest of the model", str(error))
+        return session.report(), None
+    session.emit(End())
+    session.emit(program)
+    return session.report(), outputs

@@ -5,7 +5,7 @@ from tensorsan._analyses.blame.advice import Fixes
 _OVERFLOWS = ("overflow", "absorbed_overflow")
 
 
-def fixes(then: str) -> Fixes:
+def _fixes(then: str) -> Fixes:
     """`then` says how to come by a model with the right nodes in float32."""
     return (
         (("overflow", "cast_overflow"), "", "mask", "Use -1e4 as the mask, or choose with Where and do not add it."),
@@ -41,3 +41,7 @@ def fixes(then: str) -> Fixes:
         (("bad_weight",), "", "", "Export or convert the model again; `tensorsan scan` lists every bad weight."),
         (("bad_input",), "", "", "Clean those values, or mask them, before they are fed to the model."),
     )
+
+
+FIXES = _fixes("`tensorsan headroom` on the float32 model finds the nodes to keep, and writes that model.")
+FIXES_IN_HEADROOM = _fixes("This report lists them all under `keep`.")

@@ -1,4 +1,4 @@
-"""The ops that run subgraphs or only regroup tensors. They are done here, so that the nodes inside are watched too."""
+"""The ops that run subgraphs or only regroup tensors. They are done here, so that the nodes inside are recorded too."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from typing import Any, Protocol
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
-from tensorsan._frontends.onnx.plan import Plan, Step
-from tensorsan._frontends.onnx.reruns import NumpyRerun
-from tensorsan._frontends.onnx.tensors import Item, Rerun, Tensor, Watcher
+from tensorsan._frontends.onnx.plan import GraphPlan, PlanStep
+from tensorsan._frontends.onnx.recorder import NodeRecorder
+from tensorsan._frontends.onnx.reruns import NumpyRerunner
+from tensorsan._frontends.onnx.tensors import GraphTensor, Item, Rerunner
 
 Items = list[Any]
 
@@ -20,22 +21,22 @@ Items = list[Any]
 class Caller(Protocol):
     """The graph in which a control op stands, and which runs its subgraphs."""
 
-    watcher: Watcher
+    recorder: NodeRecorder
     opset: int
 
-    def call(self, body: Plan, arguments: Sequence[Item]) -> list[Item]: ...
+    def call(self, body: GraphPlan, arguments: Sequence[Item]) -> list[Item]: ...
 
 
-def _if(scope: Caller, step: Step, inputs: Items) -> Items:
+def _if(scope: Caller, step: PlanStep, inputs: Items) -> Items:
     return scope.call(step.bodies["then_branch" if _holds(scope, step, inputs[0]) else "else_branch"], ())
 
 
-def _loop(scope: Caller, step: Step, inputs: Items) -> Items:
+def _loop(scope: Caller, step: PlanStep, inputs: Items) -> Items:
     body = step.bodies["body"]
     most, condition, *carried = inputs + [None] * (2 - len(inputs))
     going = condition or _made(scope, step, np.array(True))
     if most is not None:
-        scope.watcher.decides(step, most)
+        scope.recorder.decides(step, most)
     turns: list[Items] = []
     while (most is None or len(turns) < most.array.item()) and _holds(scope, step, going):
         turn = np.full([1] * len(body.graph.input[0].type.tensor_type.shape.dim), len(turns), np.int64)
@@ -46,14 +47,14 @@ def _loop(scope: Caller, step: Step, inputs: Items) -> Items:
     return carried + [_stacked(scope, step, [turn[index] for turn in turns], declared) for index, declared in gathered]
 
 
-def _scan(scope: Caller, step: Step, inputs: Items) -> Items:
+def _scan(scope: Caller, step: PlanStep, inputs: Items) -> Items:
     if scope.opset < 9:
         return _scan_of_batches(scope, step, inputs)
     return _scan_once(scope, step, inputs, step.attributes.get("scan_input_directions"))
 
 
 def _scan_once(
-    scope: Caller, step: Step, inputs: Items, backwards: Sequence[int] | None, most: int | None = None
+    scope: Caller, step: PlanStep, inputs: Items, backwards: Sequence[int] | None, most: int | None = None
 ) -> Items:
     body, given = step.bodies["body"], step.attributes
     split = len(inputs) - given["num_scan_inputs"]
@@ -77,7 +78,7 @@ def _scan_once(
     return state
 
 
-def _scan_of_batches(scope: Caller, step: Step, inputs: Items) -> Items:
+def _scan_of_batches(scope: Caller, step: PlanStep, inputs: Items) -> Items:
     """Before opset 9 each operand had a batch axis, and each row a length of its own."""
     lengths, *batched = inputs
     split, rows = len(batched) - step.attributes["num_scan_inputs"], []
@@ -92,7 +93,7 @@ def _scan_of_batches(scope: Caller, step: Step, inputs: Items) -> Items:
     return [_stacked(scope, step, [row[index] for row in rows], each) for index, each in declared]
 
 
-def _sequence_map(scope: Caller, step: Step, inputs: Items) -> Items:
+def _sequence_map(scope: Caller, step: PlanStep, inputs: Items) -> Items:
     turns = [
         scope.call(step.bodies["body"], [item[index] if isinstance(item, list) else item for item in inputs])
         for index in range(len(inputs[0]))
@@ -100,7 +101,7 @@ def _sequence_map(scope: Caller, step: Step, inputs: Items) -> Items:
     return [[turn[index] for turn in turns] for index in range(len(step.outputs))]
 
 
-def _sequence_insert(scope: Caller, step: Step, inputs: Items) -> Items:
+def _sequence_insert(scope: Caller, step: PlanStep, inputs: Items) -> Items:
     sequence, tensor, *position = inputs
     index = position[0].array.item() if any(position) else len(sequence)
     if abs(index) > len(sequence):
@@ -108,41 +109,45 @@ def _sequence_insert(scope: Caller, step: Step, inputs: Items) -> Items:
     return [[*sequence[:index], tensor, *sequence[index:]]]
 
 
-def _sequence_erase(scope: Caller, step: Step, inputs: Items) -> Items:
+def _sequence_erase(scope: Caller, step: PlanStep, inputs: Items) -> Items:
     sequence, position = list(inputs[0]), (*inputs, None)[1]
     del sequence[-1 if position is None else position.array.item()]
     return [sequence]
 
 
-def _optional_element(scope: Caller, step: Step, inputs: Items) -> Items:
+def _optional_element(scope: Caller, step: PlanStep, inputs: Items) -> Items:
     if inputs[0] is None:
         raise ValueError("its operand is empty")
     return inputs
 
 
-def _holds(scope: Caller, step: Step, condition: Tensor) -> bool:
-    scope.watcher.decides(step, condition)
+def _holds(scope: Caller, step: PlanStep, condition: GraphTensor) -> bool:
+    scope.recorder.decides(step, condition)
     return bool(condition.array.item())
 
 
-def _made(scope: Caller, step: Step, array: Any) -> Tensor:
-    tensor = Tensor(array)
-    scope.watcher.ran(step, "Slice", (), [tensor], Rerun())
+def _made(scope: Caller, step: PlanStep, array: Any) -> GraphTensor:
+    tensor = GraphTensor(array)
+    scope.recorder.ran(step, "Slice", (), [tensor], Rerunner())
     return tensor
 
 
-def _moved(scope: Caller, step: Step, op: str, function: Callable[..., Any], sources: Sequence[Tensor]) -> Tensor:
-    tensor = Tensor(function(*(source.array for source in sources)))
-    scope.watcher.ran(step, op, sources, [tensor], NumpyRerun(function, sources))
+def _moved(
+    scope: Caller, step: PlanStep, op: str, function: Callable[..., Any], sources: Sequence[GraphTensor]
+) -> GraphTensor:
+    tensor = GraphTensor(function(*(source.array for source in sources)))
+    scope.recorder.ran(step, op, sources, [tensor], NumpyRerunner(function, sources))
     return tensor
 
 
-def _row(scope: Caller, step: Step, whole: Tensor, axis: int, index: int) -> Tensor:
+def _row(scope: Caller, step: PlanStep, whole: GraphTensor, axis: int, index: int) -> GraphTensor:
     before = [slice(None)] * (axis % whole.array.ndim)
     return _moved(scope, step, "Slice", itemgetter((*before, index, ...)), [whole])
 
 
-def _stacked(scope: Caller, step: Step, parts: list[Tensor], declared: ValueInfoProto, axis: int = 0) -> Tensor:
+def _stacked(
+    scope: Caller, step: PlanStep, parts: list[GraphTensor], declared: ValueInfoProto, axis: int = 0
+) -> GraphTensor:
     if parts:
         return _moved(scope, step, "Concat", lambda *arrays: np.stack(arrays, axis), parts)
     element = declared.type.tensor_type
@@ -154,7 +159,7 @@ def _at(settings: Sequence[int] | None, index: int) -> int:
     return settings[index] if settings else 0
 
 
-CONTROL: dict[str, Callable[[Caller, Step, Items], Items]] = {
+CONTROL: dict[str, Callable[[Caller, PlanStep, Items], Items]] = {
     "If": _if,
     "Loop": _loop,
     "Scan": _scan,

@@ -18,9 +18,9 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 
 from tensorsan._frontends.onnx import ops
 from tensorsan._frontends.onnx.errors import ModelError
-from tensorsan._frontends.onnx.model import Model, name_nodes
+from tensorsan._frontends.onnx.model import OnnxModel, name_nodes
 from tensorsan._frontends.onnx.narrowing import Narrowing, Narrowings
-from tensorsan._frontends.onnx.plan import Plan, Step
+from tensorsan._frontends.onnx.plan import GraphPlan, PlanStep
 from tensorsan._frontends.onnx.weights import Array
 from tensorsan.formats import Format
 
@@ -29,7 +29,7 @@ _FIRST_OPSET_OF_FLOAT8, _FIRST_IR_OF_FLOAT8 = 19, 9
 _KEPT = Narrowing(frozenset(), frozenset())
 
 
-def with_opset_for(model: Model, format: Format) -> Model:
+def with_opset_for(model: OnnxModel, format: Format) -> OnnxModel:
     """The model, at an opset that has this format."""
     has, needs = model.kernels.opsets.get("", 0), _FIRST_OPSET.get(format.name, _FIRST_OPSET_OF_FLOAT8)
     if not 0 < has < needs:
@@ -41,24 +41,24 @@ def with_opset_for(model: Model, format: Format) -> Model:
         raise ModelError(f"{model.path} {why}; export it again with that opset") from None
     proto.ir_version = max(proto.ir_version, _FIRST_IR_OF_FLOAT8 if format.bits == 8 else 4)
     name_nodes(proto)
-    return Model(model.path, proto, model.weights)
+    return OnnxModel(model.path, proto, model.weights)
 
 
 class Converter:
     def __init__(
-        self, model: Model, format: Format, narrowings: Narrowings, masks: Collection[str], unfit: Collection[str]
+        self, model: OnnxModel, format: Format, narrowings: Narrowings, masks: Collection[str], unfit: Collection[str]
     ) -> None:
         """The constants in `masks` saturate. Those in `unfit` get a Cast node, which blame can name."""
         self.model, self.format, self.narrowings, self.masks, self.unfit = model, format, narrowings, masks, unfit
         self.code = cast("int", format.code_in("onnx"))
-        self._constants: dict[tuple[Plan, str], TensorProto] = {}
+        self._constants: dict[tuple[GraphPlan, str], TensorProto] = {}
 
-    def convert(self, keep: Collection[str]) -> Model:
+    def convert(self, keep: Collection[str]) -> OnnxModel:
         proto = ModelProto()
         proto.CopyFrom(self.model.proto)
         proto.ir_version = max(proto.ir_version, 4)
         proto.graph.CopyFrom(_Rewrite(self, keep, self.model.plan, None).graph())
-        return Model(self.model.path, proto, self.model.weights, self.model.kernels)
+        return OnnxModel(self.model.path, proto, self.model.weights, self.model.kernels)
 
     def share_of_weights(self, keep: Collection[str]) -> float | None:
         """Of the constants that matrix products and convolutions read, directly or through a Transpose."""
@@ -75,7 +75,7 @@ class Converter:
                 narrow += size if step.name in self.narrowings.by_node and step.name not in keep else 0
         return narrow / whole if whole else None
 
-    def narrow_constant(self, plan: Plan, name: str) -> TensorProto:
+    def narrow_constant(self, plan: GraphPlan, name: str) -> TensorProto:
         if (plan, name) not in self._constants:
             wide = plan.constants[name]
             loader = functools.cache(lambda: self.rounded(self.model.weights.array(wide), mask=name in self.masks))
@@ -92,7 +92,7 @@ class Converter:
 class _Rewrite:
     """One graph's conversion."""
 
-    def __init__(self, converter: Converter, keep: Collection[str], plan: Plan, outer: _Rewrite | None) -> None:
+    def __init__(self, converter: Converter, keep: Collection[str], plan: GraphPlan, outer: _Rewrite | None) -> None:
         self._converter, self._keep, self._plan, self._outer = converter, keep, plan, outer
         self._numbers: itertools.count[int] = outer._numbers if outer else itertools.count()
         self._forms: ChainMap[tuple[str, bool], str] = outer._forms.new_child() if outer else ChainMap()
@@ -124,7 +124,7 @@ class _Rewrite:
                         new.type.tensor_type.elem_type = self._converter.code
                     yield new
 
-    def _take(self, step: Step) -> None:
+    def _take(self, step: PlanStep) -> None:
         converter, narrowings = self._converter, self._converter.narrowings
         narrowing = _KEPT if step.name in self._keep else narrowings.by_node.get(step.name, _KEPT)
         node = NodeProto()
@@ -147,7 +147,7 @@ class _Rewrite:
             narrow = index in narrowing.outputs
             node.output[index] = self._forms[name, narrow] = self._fresh(name) if narrow else name
 
-    def _form(self, name: str, narrow: bool, user: Step | None) -> str:
+    def _form(self, name: str, narrow: bool, user: PlanStep | None) -> str:
         """The name of a value in the format that is wanted. It is made now if need be."""
         if (name, narrow) in self._forms:
             return self._forms[name, narrow]
@@ -182,7 +182,7 @@ class _Rewrite:
         packed = narrow and self._converter.format.bits == 8
         self._forms[name, narrow] = self._widened(tensor.name, None) if packed else tensor.name
 
-    def _widened(self, float8: str, user: Step | None) -> str:
+    def _widened(self, float8: str, user: PlanStep | None) -> str:
         return self._add("DequantizeLinear", [float8, *self._unit_scale()], user)
 
     def _unit_scale(self) -> list[str]:
@@ -191,7 +191,7 @@ class _Rewrite:
         self._initializers += one, zero
         return [one.name, zero.name]
 
-    def _add(self, op: str, inputs: list[str], user: Step | None, output: str = "", **attributes: int) -> str:
+    def _add(self, op: str, inputs: list[str], user: PlanStep | None, output: str = "", **attributes: int) -> str:
         """A node that converts a value. It takes its place in the source from the node that needs it."""
         name = f"{user.name if user else inputs[0]}_{op}_{next(self._numbers)}"
         node = helper.make_node(op, inputs, [output or f"{name}_output"], name, **attributes)  # type: ignore[arg-type]

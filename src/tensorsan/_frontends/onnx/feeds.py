@@ -12,7 +12,7 @@ import numpy as np
 from onnx import TypeProto, helper
 
 from tensorsan._frontends.onnx.errors import FeedError, ModelError, NodeError
-from tensorsan._frontends.onnx.model import Model
+from tensorsan._frontends.onnx.model import OnnxModel
 from tensorsan._frontends.onnx.seeds import Shapes, seeded_feed
 from tensorsan._frontends.onnx.weights import Array
 from tensorsan._report import Note
@@ -46,7 +46,7 @@ def read(path: Path) -> dict[str, Array] | list[Array]:
 
 
 def prepare(
-    model: Model, feed: Mapping[str, Any] | Sequence[Any] | None, shapes: Shapes | None = None, what: str = ""
+    model: OnnxModel, feed: Mapping[str, Any] | Sequence[Any] | None, shapes: Shapes | None = None, what: str = ""
 ) -> tuple[dict[str, Any], tuple[Note, ...]]:
     """The feed as the model takes it, and a note if it had to be made up. `what` names it in an error."""
     try:
@@ -59,17 +59,17 @@ def prepare(
     return made, (Note(f"no inputs were given, so seeded random ones were used ({listed}); real data may differ"),)
 
 
-def with_expectations(error: ModelError, model: Model) -> ModelError:
+def with_expectations(error: ModelError, model: OnnxModel) -> ModelError:
     """Inputs whose dynamic axes disagree show only when a node fails."""
     return NodeError(f"{str(error).rstrip('.')}. {_expectations(model)}") if isinstance(error, NodeError) else error
 
 
-def _required(model: Model) -> dict[str, TypeProto]:
+def _required(model: OnnxModel) -> dict[str, TypeProto]:
     """An input that has an initializer may be left out."""
     return {each.name: each.type for each in model.proto.graph.input if each.name not in model.plan.constants}
 
 
-def _checked(model: Model, feed: Mapping[str, Any] | Sequence[Any]) -> dict[str, Any]:
+def _checked(model: OnnxModel, feed: Mapping[str, Any] | Sequence[Any]) -> dict[str, Any]:
     required, declared = _required(model), {each.name: each.type for each in model.proto.graph.input}
     if not isinstance(feed, Mapping):
         if len(feed) != len(required):
@@ -118,7 +118,7 @@ def _as_array(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
     return array.astype(dtype, order="C", copy=False)
 
 
-def _expectations(model: Model) -> str:
+def _expectations(model: OnnxModel) -> str:
     inputs = "; ".join(f"{name}: {_described(type)}" for name, type in _required(model).items())
     return f"{model.path} expects {inputs or 'no inputs'}"
 

@@ -7,31 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from tensorsan._frontends.onnx.tensors import Rerun, Tensor
+from tensorsan._frontends.onnx.tensors import GraphTensor, Rerunner
 from tensorsan._trace.evidence import ArrayInspector
-from tensorsan._trace.inspector import Array, Inspector
-from tensorsan._trace.ops import Role, Rule
-from tensorsan._trace.values import DATA, NEGINF, Event
-
-
-def inspector_for(event: Event, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> Inspector:
-    """`inputs` starts with the event's inputs, in their order."""
-    if _is_only_masking(event):
-        return ArrayInspector(event.rule, [each.array for each in inputs], [each.array for each in outputs])
-    return NodeInspector(event.rule, inputs, outputs, rerun)
+from tensorsan._trace.inspector import Array
+from tensorsan._trace.ops import Rule
 
 
 class NodeInspector(ArrayInspector):
-    def __init__(self, rule: Rule, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> None:
-        super().__init__(rule, [each.array for each in inputs], [each.array for each in outputs])
-        self._inputs, self._outputs = inputs, outputs
-        self._rerun = Rerun() if rule.role is Role.OPAQUE else rerun
+    def __init__(
+        self,
+        rule: Rule,
+        read: Sequence[GraphTensor],
+        outputs: Sequence[GraphTensor],
+        rerun: Rerunner,
+        unread: Sequence[GraphTensor] = (),
+    ) -> None:
+        """The `unread` operands come last, and are no part of the evidence."""
+        super().__init__(rule, [each.array for each in read], [each.array for each in outputs])
+        self._inputs, self._outputs, self._rerun = (*read, *unread), outputs, rerun
 
     def operand(self, position: int) -> Array | None:
-        return _in_numpy_dtype(self._inputs[position].array) if self._inputs[position].format else None
+        return _in_numpy_dtype(self._inputs[position].array)
 
     def result(self, position: int) -> Array | None:
-        return _in_numpy_dtype(self._outputs[position].array) if self._outputs[position].format else None
+        return _in_numpy_dtype(self._outputs[position].array)
 
     def rerun(self, replaced: Mapping[int, Array], *, wide: bool = False) -> Sequence[Array | None] | None:
         substitutes = {self._inputs[position]: array for position, array in replaced.items()}
@@ -40,31 +39,25 @@ class NodeInspector(ArrayInspector):
             return None
         return [_usable(result, output, wide) for result, output in zip(results, self._outputs, strict=True)]
 
+    def count_up_to(self, position: int, magnitude: float) -> int | None:
+        return int(np.count_nonzero(np.abs(self._outputs[position].array) <= magnitude))
 
-def _is_only_masking(event: Event) -> bool:
-    """Whether an Add or a Cast only makes or passes on a mask that overflows to -Inf.
-
-    Healthy float16 models do so in each layer. The counts explain it, so they pay for no copy and no rerun.
-    """
-    output, adds = event.outputs[0], event.rule.symbol == "+"
-    if output.format is None or output.kinds != NEGINF or not (adds or event.rule.casts):
-        return False
-    masks = [value for value in event.inputs if value.taints]
-    if not all(taint.birth.masklike for value in masks for taint in value.taints):
-        return False
-    at_limit = adds and any(value.max_abs == output.format.max for value in event.inputs)
-    no_new = any(output.bad * value.size == value.bad * output.size for value in masks)
-    return at_limit or no_new or output.basis != DATA
+    def operand_is_among(self, position: int, numbers: Sequence[float]) -> bool | None:
+        operand = self.operand(position)
+        return None if operand is None else bool(np.isin(operand, numbers).all())
 
 
-def _usable(result: Any, output: Tensor, wide: bool) -> Array | None:
-    if result is None or output.format is None or result.shape != output.array.shape:
+def _usable(result: Any, output: GraphTensor, wide: bool) -> Array | None:
+    if not isinstance(result, np.ndarray | np.generic) or result.shape != output.value.shape:
         return None
     if not wide:
         return _in_numpy_dtype(result)
     # An attribute may fix the format of a result, which is then no wider than before.
-    return np.asarray(result, np.float64) if result.itemsize > min(output.array.itemsize, 4) else None
+    is_wider = output.format is not None and result.itemsize > min(output.array.itemsize, 4)
+    return np.asarray(result, np.float64) if is_wider else None
 
 
-def _in_numpy_dtype(array: Any) -> Array:
-    return np.asarray(array, np.float32 if array.itemsize < 4 else None)
+def _in_numpy_dtype(array: Any) -> Array | None:
+    if not isinstance(array, np.ndarray | np.generic):
+        return None
+    return np.asarray(array, str if array.dtype.kind in "OSU" else np.float32 if array.itemsize < 4 else None)

@@ -20,7 +20,7 @@ from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, 
 from tensorsan._census.cpu import thread_limit
 from tensorsan._frontends.onnx import ops
 from tensorsan._frontends.onnx.errors import ModelError, NodeError
-from tensorsan._frontends.onnx.plan import Step
+from tensorsan._frontends.onnx.plan import PlanStep
 from tensorsan._frontends.onnx.protos import is_standard, tensors_of_nodes
 from tensorsan._frontends.onnx.schemas import constraints_of
 from tensorsan._frontends.onnx.weights import Array, Weights, byte_size, from_bytes, to_bytes
@@ -48,7 +48,7 @@ class Kernels:
         """Each run draws the same random numbers, so that two runs can be compared."""
         self._random.clear()
 
-    def run(self, step: Step, operands: Sequence[Any]) -> list[Any]:
+    def run(self, step: PlanStep, operands: Sequence[Any]) -> list[Any]:
         """`operands` are its inputs, with None for those left out, and then what its subgraphs capture."""
         threaded = any(isinstance(operand, np.ndarray) and operand.size >= _WORTH_THREADS for operand in operands)
         random = ops.is_random(step.op, len(step.inputs))
@@ -63,7 +63,7 @@ class Kernels:
             raise NodeError(f"the node {_described(step, operands)} failed: {_reason(error)}") from None
         return [next(results) if name else None for name in step.outputs]
 
-    def _build(self, step: Step, operands: Sequence[Any], threaded: bool) -> _Kernel:
+    def _build(self, step: PlanStep, operands: Sequence[Any], threaded: bool) -> _Kernel:
         node = NodeProto(op_type=step.node.op_type, name=step.name, attribute=step.node.attribute)
         node.domain = "" if is_standard(step.node) else step.node.domain
         node.input.extend("" if operands[index] is None else f"<in {index}>" for index in range(len(step.inputs)))
@@ -175,7 +175,7 @@ def _shapes(operands: Sequence[Any]) -> list[object]:
     return [getattr(operand, "shape", None) for operand in operands]
 
 
-def _described(step: Step, operands: Sequence[Any]) -> str:
+def _described(step: PlanStep, operands: Sequence[Any]) -> str:
     given = (
         f"{each.dtype.name} {list(each.shape)}" if isinstance(each, np.ndarray) else f"a {type(each).__name__}"
         for each in operands

@@ -14,14 +14,14 @@ from onnx import ModelProto, checker, shape_inference
 from tensorsan._frontends.onnx.errors import ModelError
 from tensorsan._frontends.onnx.functions import inline_functions
 from tensorsan._frontends.onnx.kernels import Kernels
-from tensorsan._frontends.onnx.plan import Plan
+from tensorsan._frontends.onnx.plan import GraphPlan
 from tensorsan._frontends.onnx.protos import all_nodes, tensors_of_graph, tensors_of_nodes
 from tensorsan._frontends.onnx.weights import Weights
 
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class Model:
+class OnnxModel:
     """A graph without functions, whose nodes have distinct names and whose large tensors are in `weights`."""
 
     def __init__(self, path: Path, proto: ModelProto, weights: Weights, kernels: Kernels | None = None) -> None:
@@ -29,11 +29,11 @@ class Model:
         self.kernels = kernels or Kernels(proto, weights)
 
     @functools.cached_property
-    def plan(self) -> Plan:
-        return Plan(self.proto.graph, self.weights)
+    def plan(self) -> GraphPlan:
+        return GraphPlan(self.proto.graph, self.weights)
 
 
-def load(path: str | os.PathLike[str]) -> Model:
+def load(path: str | os.PathLike[str]) -> OnnxModel:
     path = Path(path)
     proto, weights = _parse(path), Weights()
     nodes = [node for function in proto.functions for node in function.node]
@@ -46,7 +46,7 @@ def load(path: str | os.PathLike[str]) -> Model:
     proto = ModelProto.FromString(proto.SerializeToString())
     inline_functions(proto)
     name_nodes(proto)
-    return Model(path, proto, weights)
+    return OnnxModel(path, proto, weights)
 
 
 def name_nodes(proto: ModelProto) -> None:

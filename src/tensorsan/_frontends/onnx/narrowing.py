@@ -9,8 +9,8 @@ from typing import NamedTuple
 from onnx import TensorProto, defs
 
 from tensorsan._frontends.onnx import ops
-from tensorsan._frontends.onnx.model import Model, with_shapes
-from tensorsan._frontends.onnx.plan import Plan, Step
+from tensorsan._frontends.onnx.model import OnnxModel, with_shapes
+from tensorsan._frontends.onnx.plan import GraphPlan, PlanStep
 from tensorsan._frontends.onnx.protos import all_graphs, is_standard
 from tensorsan._frontends.onnx.schemas import constraints_of, constraints_that_allow
 from tensorsan.formats import Format
@@ -29,12 +29,12 @@ class Narrowing(NamedTuple):
 
 
 class Narrowings:
-    def __init__(self, model: Model, format: Format, seen: Mapping[str, int]) -> None:
+    def __init__(self, model: OnnxModel, format: Format, seen: Mapping[str, int]) -> None:
         """`seen` has the types that values had in a run, since ONNX cannot infer any behind a vendor's op."""
         self._format, self._opset = format, model.kernels.opsets.get("", 0)
         self._types = ChainMap(dict(seen), _inferred_types(model))
         self.by_node: dict[str, Narrowing] = {}
-        self.refused: list[Step] = []
+        self.refused: list[PlanStep] = []
         """The nodes with float32 results for which ONNX allows no narrow form at this opset."""
         indexing = self._index_arithmetic(model.plan)
         for step in model.plan.all_steps():
@@ -44,10 +44,10 @@ class Narrowings:
     def is_float32(self, name: str) -> bool:
         return self._types.get(name) == TensorProto.FLOAT
 
-    def takes_any_format(self, step: Step) -> bool:
+    def takes_any_format(self, step: PlanStep) -> bool:
         return step.op in _TAKE_ANY_FORMAT and self._format.bits == 16 and self._opset >= 13
 
-    def _of(self, step: Step) -> Narrowing | None:
+    def _of(self, step: PlanStep) -> Narrowing | None:
         inputs, outputs = (
             frozenset(index for index, name in enumerate(names) if self.is_float32(name))
             for names in (step.inputs, step.outputs)
@@ -71,7 +71,7 @@ class Narrowings:
             self.refused.append(step)
         return None
 
-    def _index_arithmetic(self, plan: Plan) -> set[str]:
+    def _index_arithmetic(self, plan: GraphPlan) -> set[str]:
         """The nodes that work out an index or a scale from shapes and integers. Rounding would pick another index."""
         steps = plan.all_steps()
         plans = [plan, *(body for step in steps for body in step.bodies.values())]
@@ -95,7 +95,7 @@ class Narrowings:
         return nodes
 
 
-def _inferred_types(model: Model) -> dict[str, int]:
+def _inferred_types(model: OnnxModel) -> dict[str, int]:
     types: dict[str, int] = {}
     for graph in all_graphs(with_shapes(model.proto).graph):
         types |= {

@@ -21,8 +21,6 @@ CASTS = frozenset({"Cast", "CastLike"})
 QUANTIZERS = frozenset({"QuantizeLinear", "com.microsoft.QuantizeLinear"})
 FROM_INTEGERS = frozenset({"DequantizeLinear", "com.microsoft.DequantizeLinear", "com.microsoft.GatherBlockQuantized"})
 """Their integer operands are data, and no counts."""
-REPLACE_NAN = frozenset({"ai.onnx.ml.Imputer"})
-"""Their job is to put a number in a NaN's place."""
 TAKE_MISSING_VALUES = frozenset(
     f"ai.onnx.ml.{op}"
     for op in ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor", "LabelEncoder", "OneHotEncoder")
@@ -42,7 +40,7 @@ _NORMS: dict[str, tuple[int, ...]] = dict.fromkeys(_PLAIN_NORMS.split(), (0,)) |
     "com.microsoft.EmbedLayerNormalization": (2, 3, 4),
 }
 
-# An op that is not listed computes, and may bear anything.
+# An op that is not listed computes, and may produce anything.
 _RULES = {
     "clone": "Reshape Flatten Squeeze Unsqueeze Transpose DepthToSpace SpaceToDepth ReverseSequence",
     "cat": "Concat ConcatFromSequence",
@@ -128,5 +126,5 @@ def rule_of(op: str, *, gives: str = "floats") -> Rule:
         return {"floats": _TO_FLOATS, "integers": CAST_TO_INTEGER}.get(gives) or rule_for("gt")
     if op == "QuantizeLinear" and gives == "floats":
         return _TO_FLOATS
-    # Whether a node drops a NaN is found by experiment, in dropped.py.
+    # Whether a node drops a NaN is found by experiment, in the blame's onnx_dropped.py.
     return dataclasses.replace(rule_for(name), drops_nan=None, **_TRAITS.get(op, {}))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import heapq
+import math
 from typing import Any, cast
 
 import numpy as np
@@ -17,14 +18,14 @@ from tensorsan._frontends.onnx.weights import Weights
 _LITERAL_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
-class Step:
+class PlanStep:
     """One node."""
 
     def __init__(self, node: NodeProto, weights: Weights) -> None:
         self.node, self.name, self.op = node, node.name, op_of(node)
         self.inputs: tuple[str, ...] = tuple(node.input)
         self.outputs: tuple[str, ...] = tuple(node.output)
-        self.bodies = {name: Plan(body, weights) for name, body in bodies_of(node).items()}
+        self.bodies = {name: GraphPlan(body, weights) for name, body in bodies_of(node).items()}
         self.captures = tuple(dict.fromkeys(name for body in self.bodies.values() for name in body.captures))
         """What its subgraphs read from around them."""
         self.needs = tuple(name for name in (*self.inputs, *self.captures) if name)
@@ -42,12 +43,18 @@ class Step:
         return None if given is None else float(numpy_helper.to_array(given).item())
 
     @functools.cached_property
+    def largest_attribute(self) -> float:
+        """The largest finite magnitude among its attributes, with which it may compare an operand."""
+        magnitudes = [abs(number) for each in self.node.attribute for number in (each.f, *each.floats)]
+        return float(max(filter(math.isfinite, magnitudes), default=0.0))
+
+    @functools.cached_property
     def signature(self) -> tuple[object, ...]:
         """Equal for nodes that compute the same function."""
         return self.op, tuple(map(bool, self.outputs)), *(each.SerializeToString() for each in self.node.attribute)
 
 
-class Plan:
+class GraphPlan:
     """A graph, without the nodes that no output depends on."""
 
     def __init__(self, graph: GraphProto, weights: Weights) -> None:
@@ -64,17 +71,17 @@ class Plan:
                 self.constants[node.output[0]] = _literal(node, weights)
                 self.literals.add(node.output[0])
             else:
-                steps.append(Step(node, weights))
+                steps.append(PlanStep(node, weights))
         self.steps = self._needed(_in_order(steps))
         own = {*self.inputs, *self.constants, *(name for step in self.steps for name in step.outputs)}
         wanted = (*(name for step in self.steps for name in step.needs), *self.outputs)
         self.captures: tuple[str, ...] = tuple(dict.fromkeys(name for name in wanted if name not in own))
 
-    def all_steps(self) -> list[Step]:
+    def all_steps(self) -> list[PlanStep]:
         inner = ([step, *(each for body in step.bodies.values() for each in body.all_steps())] for step in self.steps)
         return [step for steps in inner for step in steps]
 
-    def _needed(self, steps: list[Step]) -> list[Step]:
+    def _needed(self, steps: list[PlanStep]) -> list[PlanStep]:
         live, needed = set(self.outputs), []
         for step in reversed(steps):
             if not live.isdisjoint(step.outputs):
@@ -84,7 +91,7 @@ class Plan:
         return needed[::-1]
 
 
-def _in_order(steps: list[Step]) -> list[Step]:
+def _in_order(steps: list[PlanStep]) -> list[PlanStep]:
     """The file's own order, as far as it allows: ONNX Runtime's converter, for one, leaves its casts out of order."""
     makers = {name: index for index, step in enumerate(steps) for name in step.outputs if name}
     waits = [{makers[name] for name in step.needs if name in makers} for step in steps]

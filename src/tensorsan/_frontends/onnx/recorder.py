@@ -1,159 +1,149 @@
-"""Puts a model's nodes on the tape, and makes the report."""
+"""Emits the records of one run of a model."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
-from tensorsan._analyses.blame.findings import Program, finding_of
-from tensorsan._analyses.blame.judge import Judge
-from tensorsan._trace.bounds import may_overflow_variance
-from tensorsan._analyses.blame.taints import Birth, Harm, Intent, Taint
 from tensorsan._census import count
 from tensorsan._frontends.onnx import ops
-from tensorsan._frontends.onnx.branches import Branches
-from tensorsan._frontends.onnx.dropped import DroppedNan, DroppedNans
-from tensorsan._frontends.onnx.inspector import inspector_for
-from tensorsan._frontends.onnx.plan import Step
-from tensorsan._frontends.onnx.tensors import Item, Rerun, Tensor, Watcher, tensors_in
-from tensorsan._report import Finding, Note, Report
-from tensorsan._trace.damage import damage_of
+from tensorsan._frontends.onnx.inspector import NodeInspector
+from tensorsan._frontends.onnx.plan import PlanStep
+from tensorsan._frontends.onnx.tensors import GraphTensor, Rerunner
+from tensorsan._trace.bounds import may_overflow_variance
+from tensorsan._trace.model_records import ModelOutput, ModelTensor
+from tensorsan._trace.onnx_records import Branch, EarlyEnd, NodeOp, SkippedSubgraph
 from tensorsan._trace.ops import OPAQUE, RECOUNT, Role, Rule, rule_for
-from tensorsan._trace.values import DATA
-from tensorsan._trace.values import MASKS
-from tensorsan._trace.values import NAN
-from tensorsan._trace.values import NEGINF
-from tensorsan._trace.values import NUMBERS
-from tensorsan._trace.values import POSINF
-from tensorsan._trace.values import UNCOUNTED
-from tensorsan._trace.values import UNKNOWN
-from tensorsan._trace.values import Event
-from tensorsan._trace.records import ExternalWrite
-from tensorsan._trace.places import Place
-from tensorsan._trace.values import Value
-from tensorsan._trace.places import When
-from tensorsan._trace.values import kind_names
+from tensorsan._trace.places import Place, When
+from tensorsan._trace.records import ExternalWrite, Op, Use, UseKind
+from tensorsan._trace.session import Session
+from tensorsan._trace.values import DATA, MASKS, NAN, NEGINF, NUMBERS, POSINF, Value
 from tensorsan._views import StridedView
 from tensorsan._views.numpy_arrays import adapt_array
 
 _FORWARD, _INPUT = When("forward", 0), When("input", 0)
 _OUTSIDE = Place()
-_WEIGHT = "a weight"
 _NUMBERS = {NAN: math.nan, POSINF: math.inf, NEGINF: -math.inf}
 
 
-class Recorder(Watcher):
-    """A tensor's note is its Value."""
+class NodeRecorder:
+    """Gives each tensor its Value."""
 
-    def __init__(self, ignore: Iterable[str]) -> None:
-        self.judge = Judge(ignore)
-        self.dropped = DroppedNans(self._report_dropped)
-        self.branches = Branches(self.judge, _FORWARD, self._report_choice)
-        self._numbers: dict[Value, float] = {}
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._alive: weakref.WeakSet[Value] = weakref.WeakSet()
+        self._numbers: weakref.WeakKeyDictionary[Value, float] = weakref.WeakKeyDictionary()
         """Lone constants as they were written, before any cast."""
+        self._branches: set[PlanStep] = set()
+        """The Ifs and Loops that have read a condition."""
 
-    def fed(self, name: str, tensor: Tensor) -> None:
-        _noted(tensor, DATA)
-        self._came_in(f"the input {name}", name, tensor, _OUTSIDE)
+    def fed(self, name: str, tensor: GraphTensor) -> None:
+        """An input of the model."""
+        if not self._count(tensor, DATA).finite:
+            self._came_in(f"the input {name}", tensor.value, _OUTSIDE)
+        self._named(name, "input", tensor, _OUTSIDE)
 
-    def loaded(self, name: str, tensor: Tensor, user: Step | None, *, literal: bool) -> None:
-        value = _noted(tensor, NUMBERS if literal or tensor.array.size == 1 else DATA)
+    def loaded(self, name: str, tensor: GraphTensor, user: PlanStep | None, *, literal: bool) -> None:
+        """A constant, just before its first use."""
+        is_constant = literal or tensor.array.size == 1
+        value, place = self._count(tensor, NUMBERS if is_constant else DATA), user.place if user else _OUTSIDE
         tensor.learned = _is_weight(tensor, user, literal=literal)
         if value.size == 1 and tensor.array.dtype.kind not in "Oc":
             self._numbers[value] = float(tensor.array.item())
-        if value.finite:
-            return
-        place = user.place if user else _OUTSIDE
-        # A mask is -Inf wherever it is used. A NaN or +Inf to compute with is rather a conversion gone wrong.
-        computed_with = user is not None and (ops.rule_of(user.op).role is Role.COMPUTE or user.op in ops.QUANTIZERS)
-        if value.basis == DATA or (computed_with and value.kinds != NEGINF):
-            self._came_in(_WEIGHT, name, tensor, place)
-        else:
-            written = [number for kind, number in _NUMBERS.items() if value.kinds & kind]
-            self.judge.event(Event("Constant", rule_for("full"), place, _FORWARD, (), [value], written))
+        if not value.finite:
+            self._loaded_non_finite(value, user, place)
+        self._named(name, "constant" if is_constant else "weight", tensor, place)
 
-    def ran(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> None:
+    def ran(
+        self, step: PlanStep, op: str, inputs: Sequence[GraphTensor], outputs: Sequence[GraphTensor], rerun: Rerunner
+    ) -> None:
+        """`op` is the step's own, but for the slicing and stacking that a loop does."""
         if not outputs:
             return
-        read = ops.operands_read(op, inputs)
-        event = self._event(step, op, read, outputs)
-        suspect = not all(value.finite for value in (*event.inputs, *event.outputs))
-        if event.rule.takes_variance and any(map(may_overflow_variance, event.inputs)):
-            # The judge takes the first operand for the one that is normalised, but some norms add up several.
-            read = sorted(read, key=lambda tensor: -tensor.note.max_abs)
-            event.inputs, suspect = [tensor.note for tensor in read], True
-        if suspect:
-            if event.rule.casts and read[0].array.dtype.kind in "iu":
-                # Integers have no census, and the blame wants to know how large they were.
-                max_abs = float(np.abs(read[0].array, dtype=float).max())
-                event.inputs[0].settle((*UNCOUNTED[:6], max_abs, UNKNOWN))
-            event.inspector = inspector_for(event, read, outputs, rerun)
-        self.judge.event(event)
+        rule, read = self._rule(step, op, outputs[0]), ops.operands_read(op, inputs)
+        unread = inputs[len(read) :] if read else ()
+        basis, learned = self._count_outputs(step, op, read, outputs)
+        scalars = self._scalars(step, rule, read)
+        if rule.casts and read[0].value in self._numbers:
+            self._numbers[outputs[0].value] = self._numbers[read[0].value]
+        if rule.takes_variance and any(may_overflow_variance(tensor.value) for tensor in read):
+            # A norm's first input stands for what it normalises, but some norms add up several.
+            read = sorted(read, key=lambda tensor: -tensor.value.max_abs)
+        operands = [tensor.value for tensor in (*read, *unread)]
+        split = 1 if rule.power and scalars else len(read)
         # A dict, such as ZipMap's, has no census, so its values leave the tape here.
         if not isinstance(outputs[0].array, np.ndarray):
-            for value in event.inputs:
-                self.judge.read(value, f"in the result of {step.op}", step.place, _FORWARD)
-        if suspect or self.branches.following:
-            self.branches.computed(read, outputs)
-        if op == step.op:
-            self.dropped.computed(step, inputs, outputs, rerun)
-        else:  # following a loop's own slicing would copy the whole operand in each turn
-            self.dropped.used(inputs)
+            self._session.emit(Use(UseKind.READ, operands[:split], f"in the result of {step.op}", step.place, _FORWARD))
+        record = NodeOp(
+            step.op,
+            rule,
+            step.place,
+            _FORWARD,
+            operands[:split],
+            [tensor.value for tensor in outputs],
+            scalars,
+            basis,
+            learned,
+            inspector=NodeInspector(rule, read, outputs, rerun, unread),
+            other_inputs=operands[split:],
+            largest_attribute=step.largest_attribute,
+            takes_missing=op in ops.TAKE_MISSING_VALUES,
+            for_loop=op != step.op,
+        )
+        self._session.emit(record)
 
-    def decides(self, step: Step, condition: Tensor) -> None:
-        self.branches.decides(step, condition)
+    def decides(self, step: PlanStep, condition: GraphTensor) -> None:
+        """An If or a Loop is about to follow this condition, or a Loop this number of turns."""
+        self._branches.add(step)
+        repeats = step.op == "Loop" and bool(condition.array.item())
+        self._session.emit(Branch(step.op, condition.value, step.place, _FORWARD, repeats))
+        if self._session.has_news:
+            self._session.deliver()
 
-    def returned(self, name: str, item: Item) -> None:
-        self.dropped.used(tensors_in([item]))
-        for tensor in tensors_in([item]):
-            value: Value = tensor.note
-            zeros = value.counts[3]
-            # No program goes on to branch on a comparison in an output, so only a test of finiteness has an answer.
-            is_test = value.basis == MASKS and value.size == 1 and all(flag.alarm is not None for flag in value.flags)
-            answer = bool(tensor.array.item()) if is_test else None
-            self.judge.read(value, f"in the output {name}", _OUTSIDE, _FORWARD, answer)
-            if value.taints and _is_bad_weight(value.taints[0].birth):
-                self.judge.require_finite(value, "read", f"in the output {name}", _OUTSIDE, _FORWARD)
-            elif value.taints and not any(taint.reportable for taint in value.taints):
-                what = f"an output holds {kind_names(value.kinds)}, taken as deliberate or as passed on from the input"
-                self.judge.ledger.warnings[Note(what, tensor=name)] = None
-            elif zeros == value.size > 1:
-                self.judge.ledger.warnings[Note("an output is all zeros", tensor=name)] = None
+    def returned(self, name: str, tensor: GraphTensor) -> None:
+        value, how = tensor.value, f"in the output {name}"
+        answer = bool(tensor.array.item()) if value.basis == MASKS and value.size == 1 else None
+        self._session.emit(ModelOutput(UseKind.READ, [value], how, _OUTSIDE, _FORWARD, answer=answer, name=name))
 
-    def report(self, program: Program) -> Report:
-        self.judge.release_absorbed(all=True)
-        return self.judge.ledger.report(_finding(harm, program) for harm in self.judge.harms)
+    def never_entered(self, step: PlanStep, subgraph: str) -> None:
+        if step in self._branches:
+            self._session.emit(SkippedSubgraph(subgraph, step.place))
 
-    def _event(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Event:
-        rule = self._rule(step, op, outputs[0])
-        operands: list[Value] = [tensor.note for tensor in inputs]
+    def stopped(self) -> None:
+        """The run has failed. Call this while its error is being handled, which keeps its tensors alive."""
+        self._session.emit(EarlyEnd(failed=True, alive=list(self._alive)))
+
+    def _count(self, tensor: GraphTensor, basis: int, place: Place | None = None) -> Value:
+        array, format = tensor.array, tensor.format
+        if format:
+            view = adapt_array(array)
+            assert isinstance(view, StridedView)
+            tensor.value = Value(format, array.shape, array.size, basis, count(view), place)
+        else:
+            shape = getattr(array, "shape", ())
+            tensor.value = Value(None, shape, math.prod(shape), MASKS if _is_boolean(tensor) else NUMBERS, place=place)
+        self._alive.add(tensor.value)
+        return tensor.value
+
+    def _count_outputs(
+        self, step: PlanStep, op: str, inputs: Sequence[GraphTensor], outputs: Sequence[GraphTensor]
+    ) -> tuple[int, bool]:
+        """Returns the op's basis, and whether it computes with weights."""
         basis, learned = NUMBERS if not inputs else MASKS, op in ops.HOLD_WEIGHTS
         for tensor in inputs:
-            basis, learned = min(basis, tensor.note.basis), learned or tensor.learned
+            basis, learned = min(basis, tensor.value.basis), learned or tensor.learned
         basis = DATA if op in ops.FROM_INTEGERS or op in ops.RANDOM else basis
-        results = [_noted(tensor, basis) for tensor in outputs]
-        for tensor in outputs if learned else ():
-            tensor.learned = tensor.note.basis != MASKS
-        scalars = self._scalars(step, rule, operands)
-        if rule.casts and operands[0] in self._numbers:
-            self._numbers[results[0]] = self._numbers[operands[0]]
-        operands = operands[:1] if rule.power and scalars else operands
-        return Event(step.op, rule, step.place, _FORWARD, operands, results, scalars, basis, learned)
+        for tensor in outputs:
+            tensor.learned = self._count(tensor, basis, step.place).basis != MASKS and learned
+        return basis, learned
 
-    def _report_dropped(self, drop: DroppedNan) -> None:
-        self._report_choice(drop.taint, f"turned into a finite number by {drop.step.op}", drop.step)
-
-    def _report_choice(self, taint: Taint, how: str, step: Step) -> None:
-        nan = Value(None, taint.birth.act.sample.format, (), 1, DATA).settle((1, *UNCOUNTED[1:]))
-        nan.taints = (taint,)
-        self.judge.require_finite(nan, "choice", how, step.place, _FORWARD)
-
-    def _rule(self, step: Step, op: str, output: Tensor) -> Rule:
+    def _rule(self, step: PlanStep, op: str, output: GraphTensor) -> Rule:
         if step.bodies and op == step.op:
-            self.judge.ledger.leave_unchecked(f"the subgraphs of {step.name}", f"{op} runs them in one kernel")
+            self._session.leave_unchecked(f"the subgraphs of {step.name}", f"{op} runs them in one kernel")
             return OPAQUE
         if op == "TopK" and not step.attributes.get("largest", 1):
             return rule_for("min")
@@ -163,57 +153,46 @@ class Recorder(Watcher):
             return ops.rule_of(op)
         return ops.rule_of(op, gives="booleans" if _is_boolean(output) else "integers")
 
-    def _scalars(self, step: Step, rule: Rule, operands: Sequence[Value]) -> Sequence[float]:
-        """The constants that blame reads: an exponent, an epsilon, an Inf to compare with, a value to fill with."""
+    def _scalars(self, step: PlanStep, rule: Rule, operands: Sequence[GraphTensor]) -> Sequence[float]:
+        """The constants that the op table reads: an exponent, an epsilon, an Inf to compare with, a fill value."""
         if step.fill is not None:
             return [step.fill]
-        numbers = [self._numbers[value] for value in operands[rule.power :] if value in self._numbers]
+        if not (rule.power or rule.floors or rule.role is Role.TEST):
+            return ()
+        numbers = [self._numbers[each.value] for each in operands[rule.power :] if each.value in self._numbers]
         if rule.role is Role.TEST:
             return numbers
-        return [n for n in numbers if math.isfinite(n) and (rule.power or (rule.floors and n > 0))]
+        return [number for number in numbers if math.isfinite(number) and (rule.power or number > 0)]
 
-    def _came_in(self, op: str, name: str, tensor: Tensor, place: Place) -> None:
-        value: Value = tensor.note
-        if not value.finite:
-            event = Event(op, RECOUNT, place, _INPUT, (), [value])
-            event.writer = ExternalWrite(op, place, _INPUT, "bad_input")
-            self.judge.event(event)
-            birth = value.taints[0].birth
-            birth.tensor, birth.damage = name, damage_of(tensor.array)
-            birth.cause = "bad_weight" if op == _WEIGHT else birth.cause
+    def _loaded_non_finite(self, value: Value, user: PlanStep | None, place: Place) -> None:
+        # A mask is -Inf wherever it is used. A NaN or +Inf to compute with is rather a conversion gone wrong.
+        computed_with = user is not None and (ops.rule_of(user.op).role is Role.COMPUTE or user.op in ops.QUANTIZERS)
+        if value.basis == DATA or (computed_with and value.kinds != NEGINF):
+            self._came_in("a weight", value, place)
+        else:
+            value.place = place
+            written = [number for kind, number in _NUMBERS.items() if value.kinds & kind]
+            self._session.emit(Op("Constant", rule_for("full"), place, _FORWARD, (), [value], written))
+
+    def _came_in(self, what: str, value: Value, place: Place) -> None:
+        value.place = place
+        writer = ExternalWrite[Value](what, place, _INPUT, "bad_input")
+        self._session.emit(Op(what, RECOUNT, place, _INPUT, (), [value], writer=writer))
+
+    def _named(
+        self, name: str, kind: Literal["input", "weight", "constant"], tensor: GraphTensor, place: Place
+    ) -> None:
+        self._session.emit(
+            ModelTensor(name, kind, tensor.value, place, NodeInspector(RECOUNT, (), [tensor], Rerunner()))
+        )
 
 
-def _noted(tensor: Tensor, basis: int) -> Value:
-    array, format = tensor.array, tensor.format
-    if format:
-        view = adapt_array(array)
-        assert isinstance(view, StridedView)
-        value = Value(None, format, array.shape, array.size, basis).settle(count(view))
-    else:
-        shape = getattr(array, "shape", ())
-        value = Value(None, None, shape, math.prod(shape), MASKS if _is_boolean(tensor) else NUMBERS).settle(UNCOUNTED)
-    tensor.note = value
-    return value
-
-
-def _is_weight(constant: Tensor, user: Step | None, *, literal: bool) -> bool:
+def _is_weight(constant: GraphTensor, user: PlanStep | None, *, literal: bool) -> bool:
     """Quantized weights are bytes. Some exporters write weights as Constant nodes."""
     array = constant.array
     numbers = constant.format is not None or (array.itemsize == 1 and not _is_boolean(constant))
     return numbers and ((user is not None and user.op in ops.PRODUCTS) or (array.size > 1 and not literal))
 
 
-def _is_bad_weight(birth: Birth) -> bool:
-    """Unlike an input's, a weight's NaN marks nothing as missing. Its -Inf may be a mask."""
-    return birth.cause == "bad_weight" and birth.kinds != NEGINF and birth.intent is not Intent.IGNORED
-
-
-def _is_boolean(tensor: Tensor) -> bool:
+def _is_boolean(tensor: GraphTensor) -> bool:
     return isinstance(tensor.array, np.ndarray) and tensor.array.dtype.kind == "b"
-
-
-def _finding(harm: Harm, program: Program) -> Finding:
-    finding = finding_of(harm, program)
-    origin = dataclasses.replace(finding.origin, tensor=harm.taint.birth.tensor)
-    # No option makes the run of a model more exact.
-    return dataclasses.replace(finding, origin=origin, rerun=None)

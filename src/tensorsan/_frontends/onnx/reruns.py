@@ -11,10 +11,10 @@ from onnx import NodeProto, TensorProto, defs, helper
 
 from tensorsan._frontends.onnx import ops
 from tensorsan._frontends.onnx.errors import ModelError
-from tensorsan._frontends.onnx.model import Model
-from tensorsan._frontends.onnx.plan import Step
+from tensorsan._frontends.onnx.model import OnnxModel
+from tensorsan._frontends.onnx.plan import PlanStep
 from tensorsan._frontends.onnx.schemas import constraints_of, constraints_that_allow
-from tensorsan._frontends.onnx.tensors import Item, Rerun, Tensor, tensors_in, unwrap, wrap
+from tensorsan._frontends.onnx.tensors import GraphTensor, Item, Rerunner, tensors_in, unwrap, wrap
 from tensorsan._trace.values import NARROW
 
 # ONNX's reference loops over elements in Python for pooling and the like.
@@ -22,13 +22,13 @@ _MOST_FOR_REFERENCE = 1 << 14
 # The squares of numbers below the first cannot overflow float32. Beside those above the second, no epsilon counts.
 _LARGEST_IN_NORM, _LEAST_IN_NORM = 2.0**40, 2.0**22
 
-Substitutes = Mapping[Tensor, Any]
+Substitutes = Mapping[GraphTensor, Any]
 
 
-class NumpyRerun(Rerun):
+class NumpyRerunner(Rerunner):
     """Of the slicing and stacking that a loop does."""
 
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[GraphTensor]) -> None:
         self._function, self._inputs = function, inputs
 
     def run(self, substitutes: Substitutes) -> list[Any]:
@@ -38,8 +38,8 @@ class NumpyRerun(Rerun):
         return [self._function(*_operands(self._inputs, substitutes, lambda tensor: np.float64))]
 
 
-class NodeRerun(Rerun):
-    def __init__(self, model: Model, step: Step, inputs: Sequence[Item]) -> None:
+class NodeRerunner(Rerunner):
+    def __init__(self, model: OnnxModel, step: PlanStep, inputs: Sequence[Item]) -> None:
         self._model, self._step, self._inputs = model, step, inputs
 
     def run(self, substitutes: Substitutes) -> list[Any] | None:
@@ -52,12 +52,14 @@ class NodeRerun(Rerun):
         if ops.normalised_inputs(step.op, step.attributes) and (rescaled := self._rescaled(substitutes)):
             return rescaled
         if step.op == "Cast":
-            step = Step(helper.make_node("Cast", step.inputs, step.outputs, to=TensorProto.DOUBLE), self._model.weights)
+            step = PlanStep(
+                helper.make_node("Cast", step.inputs, step.outputs, to=TensorProto.DOUBLE), self._model.weights
+            )
         doubles = self._in_float64(substitutes)
         # The reference comes last, since its results may differ from ONNX Runtime's by more than rounding.
         return self._on_runtime(step, doubles) or self._from_narrow(substitutes) or self._on_reference(doubles)
 
-    def _on_runtime(self, step: Step, operands: Sequence[Any]) -> list[Any] | None:
+    def _on_runtime(self, step: PlanStep, operands: Sequence[Any]) -> list[Any] | None:
         if ops.is_random(step.op, len(step.inputs)):
             return None
         try:
@@ -72,7 +74,7 @@ class NodeRerun(Rerun):
             schema = defs.get_schema(node.op_type, version)
             allowed = constraints_that_allow(schema, "double")
             for index, constraint in enumerate(constraints_of(node, schema)[0]):
-                if allowed and constraint not in allowed and isinstance(item := self._inputs[index], Tensor):
+                if allowed and constraint not in allowed and isinstance(item := self._inputs[index], GraphTensor):
                     operands[index] = item.array
         return operands
 
@@ -114,7 +116,7 @@ class NodeRerun(Rerun):
         """
         operands = _operands(self._inputs, substitutes, lambda tensor: np.float64)
         positions = ops.normalised_inputs(self._step.op, self._step.attributes)
-        given = [at for at, item in enumerate(self._inputs) if isinstance(item, Tensor) and item.format]
+        given = [at for at, item in enumerate(self._inputs) if isinstance(item, GraphTensor) and item.format]
         huge = {at: operands[at] for at in positions if at in given}
         largest = max(map(_largest, huge.values()), default=0.0)
         if largest <= _LARGEST_IN_NORM:
@@ -137,7 +139,7 @@ class NodeRerun(Rerun):
         return [np.where(np.isnan(rows), scaled, plain).astype(np.float64), *[None] * others]
 
 
-def _operands(items: Sequence[Item], substitutes: Substitutes, dtype_of: Callable[[Tensor], Any]) -> list[Any]:
+def _operands(items: Sequence[Item], substitutes: Substitutes, dtype_of: Callable[[GraphTensor], Any]) -> list[Any]:
     def operand(item: Item) -> Any:
         if isinstance(item, list):
             return list(map(operand, item))
@@ -149,7 +151,7 @@ def _operands(items: Sequence[Item], substitutes: Substitutes, dtype_of: Callabl
         return list(map(operand, items))
 
 
-def _at_least_float32(tensor: Tensor) -> Any:
+def _at_least_float32(tensor: GraphTensor) -> Any:
     return np.float32 if tensor.array.itemsize < 4 else tensor.array.dtype
 
 

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, checker
 
 from tensorsan._frontends.onnx.errors import ModelError
-from tensorsan._frontends.onnx.model import Model, with_shapes
+from tensorsan._frontends.onnx.model import OnnxModel, with_shapes
 from tensorsan._frontends.onnx.protos import all_nodes, tensors_of_graph
 from tensorsan._frontends.onnx.weights import Weights, byte_size, to_bytes
 from tensorsan._report.atomic import drafted, ensure_writable, write_atomically
@@ -25,7 +25,7 @@ _CAST_NAME = re.compile(r"_(Cast|QuantizeLinear|DequantizeLinear)_\d+$")
 _NARROW_NAME = re.compile(r"_(b?float16|float8_e\w+)_\d+$")
 
 
-def refuse_as_target(path: Path, source: Model) -> None:
+def refuse_as_target(path: Path, source: OnnxModel) -> None:
     """Before any work: the converted model must be writable here, and must cost the user nothing."""
     with _writing(path):
         ensure_writable(path)
@@ -36,7 +36,7 @@ def data_file_of(path: Path) -> Path:
     return Path(f"{path}.data")
 
 
-def save(model: Model, path: Path) -> Path | None:
+def save(model: OnnxModel, path: Path) -> Path | None:
     """Return the data file beside it, which it gets if its source had one, or if one file cannot hold the weights."""
     # ONNX Runtime's optimizer can crash on a float16 model that states no shapes.
     proto = with_shapes(model.proto)
@@ -65,7 +65,7 @@ def _writing(path: Path) -> Iterator[None]:
         raise ModelError(f"cannot write the model to {path}: {error.strerror}") from error
 
 
-def _refuse_to_replace(path: Path, source: Model, *, with_data: bool) -> None:
+def _refuse_to_replace(path: Path, source: OnnxModel, *, with_data: bool) -> None:
     data = data_file_of(path)
     if any(is_same_file(output, read) for output in (path, data) for read in (source.path, *source.weights.files)):
         raise ModelError(f"will not write the model to {path}, which would replace {source.path} or its data")

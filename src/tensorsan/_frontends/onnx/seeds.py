@@ -12,7 +12,7 @@ from onnx import TypeProto, helper
 
 from tensorsan._frontends.onnx import ops
 from tensorsan._frontends.onnx.errors import FeedError
-from tensorsan._frontends.onnx.model import Model
+from tensorsan._frontends.onnx.model import OnnxModel
 from tensorsan._frontends.onnx.weights import Array
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -33,7 +33,7 @@ def parse_shapes(texts: Iterable[str]) -> Shapes:
     return shapes
 
 
-def seeded_feed(model: Model, inputs: Mapping[str, TypeProto], shapes: Shapes) -> dict[str, Array]:
+def seeded_feed(model: OnnxModel, inputs: Mapping[str, TypeProto], shapes: Shapes) -> dict[str, Array]:
     axes = _named_axes(inputs, shapes)
     random, feed = np.random.default_rng(0), {}
     for name, type in inputs.items():
@@ -69,7 +69,9 @@ def _named_axes(inputs: Mapping[str, TypeProto], shapes: Shapes) -> dict[str, in
     return axes
 
 
-def _values(model: Model, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], random: np.random.Generator) -> Any:
+def _values(
+    model: OnnxModel, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], random: np.random.Generator
+) -> Any:
     if dtype.kind == "O":
         return random.integers(1000, size=shape).astype(str)
     if dtype.kind == "b" and shape:
@@ -86,7 +88,7 @@ def _values(model: Model, name: str, dtype: np.dtype[Any], shape: tuple[int, ...
     return random.integers(rows, size=shape) if rows else np.ones(shape)
 
 
-def _rows_indexed_by(model: Model, name: str) -> int:
+def _rows_indexed_by(model: OnnxModel, name: str) -> int:
     plan, aliases, rows = model.plan, {name}, []
     for step in plan.steps:
         if step.op == "Gather" and step.inputs[1] in aliases and step.inputs[0] in plan.constants:

@@ -1,23 +1,22 @@
-"""The values of a running graph, and what watches them."""
+"""The tensors of a running graph."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import helper
 
 from tensorsan import formats
-from tensorsan._frontends.onnx.plan import Step
+from tensorsan._trace.values import Value
 
 
-class Tensor:
-    __slots__ = ("__weakref__", "array", "learned", "note")
+class GraphTensor:
+    __slots__ = ("array", "learned", "value")
 
-    note: Any
-    """What the watcher knows of it."""
+    value: Value
+    """Stands for it in the records."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -30,53 +29,29 @@ class Tensor:
         """None unless it holds floating-point numbers."""
         return _float_format(self.array.dtype) if isinstance(self.array, np.ndarray) else None
 
-    @property
-    def code(self) -> int | None:
-        """ONNX's number for its type."""
-        return helper.np_dtype_to_tensor_dtype(self.array.dtype) if isinstance(self.array, np.ndarray) else None
 
-
-Item: TypeAlias = "Tensor | list[Tensor] | None"
+Item: TypeAlias = "GraphTensor | list[GraphTensor] | None"
 """A tensor, a sequence, or an optional that is empty."""
 
 
-class Rerun:
+class Rerunner:
     """Runs an op again with other arrays for some of its float operands, and returns the arrays of its outputs.
 
     It returns None if it cannot, as this one always does.
     """
 
-    def run(self, substitutes: Mapping[Tensor, Any]) -> list[Any] | None:
+    def run(self, substitutes: Mapping[GraphTensor, Any]) -> list[Any] | None:
         return None
 
-    def wider(self, substitutes: Mapping[Tensor, Any]) -> list[Any] | None:
+    def wider(self, substitutes: Mapping[GraphTensor, Any]) -> list[Any] | None:
         """With more range than the op's own format has. An output that cannot be had so is None."""
         return None
-
-
-class Watcher:
-    """Is shown each tensor as it comes to be. This one looks at none."""
-
-    def fed(self, name: str, tensor: Tensor) -> None:
-        """An input of the model."""
-
-    def loaded(self, name: str, tensor: Tensor, user: Step | None, *, literal: bool) -> None:
-        """A constant, just before its first use."""
-
-    def ran(self, step: Step, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rerun: Rerun) -> None:
-        """`op` is the step's own, but for the slicing and stacking that a loop does."""
-
-    def named(self, name: str, tensor: Tensor) -> None:
-        """A node's output, which is no sequence, has got its name."""
-
-    def decides(self, step: Step, condition: Tensor) -> None:
-        """A branch or a loop is about to follow this condition, or a loop this number of turns."""
 
 
 def wrap(value: Any) -> Item:
     if value is None:
         return None
-    return list(map(Tensor, value)) if isinstance(value, list) else Tensor(value)
+    return list(map(GraphTensor, value)) if isinstance(value, list) else GraphTensor(value)
 
 
 def unwrap(item: Item) -> Any:
@@ -85,7 +60,7 @@ def unwrap(item: Item) -> Any:
     return [tensor.array for tensor in item] if isinstance(item, list) else item.array
 
 
-def tensors_in(items: Iterable[Item]) -> list[Tensor]:
+def tensors_in(items: Iterable[Item]) -> list[GraphTensor]:
     return [tensor for item in items if item is not None for tensor in (item if isinstance(item, list) else (item,))]
 
 

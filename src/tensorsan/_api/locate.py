@@ -18,7 +18,7 @@ from tensorsan._report import Report, Unchecked
 from tensorsan._trace import patterns
 
 if TYPE_CHECKING:
-    from tensorsan._tracers.jax import Watcher
+    from tensorsan._tracers.jax import JaxTracer
 
 _NOTHING_RAN = Unchecked("the call", "it ran no PyTorch op and no JAX op")
 
@@ -70,7 +70,7 @@ class _Call:
         self._thread = threading.get_ident()
         self._watching = contextlib.ExitStack()
         self._pytorch: Trace | None = None
-        self._jax: Watcher | None = None
+        self._jax: JaxTracer | None = None
 
     def run(self, caller: FrameType) -> None:
         with self._watching:
@@ -80,7 +80,7 @@ class _Call:
             if self._pytorch:
                 self._pytorch._tracer.judge_result(result, caller)
             if self._jax:
-                self._jax.judge_result(result)
+                self._jax.frontend.returned(result)
 
     def report(self) -> Report:
         reports = [self._jax.report()] if self._jax else []
@@ -100,10 +100,10 @@ class _Call:
 
     def _watch_jax(self, _: object) -> None:
         if threading.get_ident() == self._thread:
-            from tensorsan._tracers.jax import Watcher
+            from tensorsan._tracers.jax import JaxTracer
 
-            self._jax = Watcher(self._ignore)
-            self._watching.enter_context(self._jax.watching(self._target, self._args, self._kwargs))
+            self._jax = JaxTracer(self._ignore)
+            self._watching.enter_context(self._jax.frontend.watching(self._target, self._args, self._kwargs))
 
     def _watch_pytorch(self, _: object) -> None:
         if threading.get_ident() == self._thread:

@@ -3,7 +3,7 @@
 from tensorsan._analyses.blame.advice import Fixes
 
 _OVERFLOWS = ("overflow", "cast_overflow")
-_POLES = ("division_by_zero", "domain_error")
+_UNDEFINED = ("division_by_zero", "domain_error")
 
 FIXES: Fixes = (
     (_OVERFLOWS, "", "mask", "Use -1e4 as the mask, or write the mask with jnp.where and do not add it."),
@@ -54,12 +54,12 @@ FIXES: Fixes = (
     ),
     (("epsilon_underflow",), "", "optimizer", "Keep the weights in float32, or give the optimizer eps=1e-4."),
     (
-        _POLES,
+        _UNDEFINED,
         "cholesky triangular_solve custom_linear_solve lu solve inv slogdet",
         "",
         "The matrix is singular or indefinite. Add a small multiple of the identity.",
     ),
-    (_POLES, "acos asin atanh erf_inv", "", "Keep the operand inside its range with jnp.clip."),
+    (_UNDEFINED, "acos asin atanh erf_inv", "", "Keep the operand inside its range with jnp.clip."),
     (
         ("division_by_zero",),
         "log log1p",

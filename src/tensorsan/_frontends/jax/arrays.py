@@ -1,4 +1,4 @@
-"""What the tape knows of each array: its value once it has been counted, or how to account for it until then."""
+"""What the frontend knows of each array: its value once it has been counted, or how to account for it until then."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from tensorsan import formats
-from tensorsan._census import census
+from tensorsan._census import Counts, census
 from tensorsan._census.result import ravel
-from tensorsan._frontends.jax.call_sites import Site
-from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED, Value
+from tensorsan._frontends.jax.call_sites import JaxPlace
+from tensorsan._trace.values import DATA, MASKS, NUMBERS, Value
 from tensorsan.formats import Format
 
 HOST_TYPES = np.ndarray, np.generic, int, float, complex
@@ -23,14 +23,14 @@ HOST_TYPES = np.ndarray, np.generic, int, float, complex
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Record:
+class ArrayState:
     value: Value | None = None
     """None until an op uses it, for an array that came from outside and for a constant."""
     constant: complex | None = None
     """The number that the program wrote, if the array holds nothing else. A cast may have rounded it since."""
-    written_at: Site | None = None
-    layers: list[Record] | None = None
-    """For what a scan stacked, if it is not finite: the record of each iteration's part."""
+    written_at: JaxPlace | None = None
+    layers: list[ArrayState] | None = None
+    """For what a scan stacked, if it is not finite: the state of each iteration's part."""
     learned: bool = False
     """Whether it comes from a model: from a layer, or from a function that is differentiated."""
     gradient: bool = False
@@ -39,35 +39,36 @@ class Record:
     """Whether it is one number, which may have been broadcast."""
 
 
-class Held(NamedTuple):
+class TrackedArray(NamedTuple):
     array: Any
-    record: Record
+    state: ArrayState
 
 
-class Registry:
-    """The records of the arrays that the program's own Python code holds. It keeps none of them alive."""
+class ArrayRegistry:
+    """The states of the arrays that the program's own Python code holds. It keeps none of them alive."""
 
     def __init__(self) -> None:
-        self._records: dict[int, tuple[weakref.ref[Any], Record]] = {}
+        self._states: dict[int, tuple[weakref.ref[Any], ArrayState]] = {}
 
-    def get(self, array: Any) -> Record | None:
-        entry = self._records.get(id(array))
+    def get(self, array: Any) -> ArrayState | None:
+        entry = self._states.get(id(array))
         return entry[1] if entry else None
 
-    def put(self, held: Held) -> Any:
-        if isinstance(held.array, jax.Array | jax.Ref):
-            key, records = id(held.array), self._records
-            records[key] = weakref.ref(held.array, lambda _: records.pop(key, None)), held.record
-        return held.array
+    def put(self, tracked: TrackedArray) -> Any:
+        if isinstance(tracked.array, jax.Array | jax.Ref):
+            key, states = id(tracked.array), self._states
+            states[key] = weakref.ref(tracked.array, lambda _: states.pop(key, None)), tracked.state
+        return tracked.array
 
-    def alive(self) -> list[Record]:
-        return [record for _, record in list(self._records.values())]
+    def non_finite(self) -> list[Value]:
+        """The values of those that are alive and hold a NaN or an Inf."""
+        return [state.value for _, state in list(self._states.values()) if state.value and not state.value.finite]
 
 
-def literal(number: Any, site: Site) -> Held:
+def literal(number: Any, site: JaxPlace) -> TrackedArray:
     if np.ndim(number) or dtype_of(number) == jax.dtypes.float0:
-        return Held(number, Record())
-    return Held(number, Record(constant=np.asarray(number).item(), written_at=site))
+        return TrackedArray(number, ArrayState())
+    return TrackedArray(number, ArrayState(constant=np.asarray(number).item(), written_at=site))
 
 
 def dtype_of(array: Any) -> Any:
@@ -84,18 +85,20 @@ def widened(dtype: Any) -> Any:
     return np.dtype(np.complex128 if np.dtype(dtype).kind == "c" else np.float64) if format_of(dtype) else dtype
 
 
-def value_of(array: Any, basis: int = DATA) -> Value:
+def value_of(array: Any, basis: int = DATA, place: JaxPlace | None = None) -> Value:
     """Count an array, unless it holds integers or booleans."""
     dtype, shape = dtype_of(array), getattr(array, "shape", ())
     format = format_of(dtype)
     if format is None:
-        return Value(None, None, shape, math.prod(shape), basis).settle(UNCOUNTED)
+        return Value(None, shape, math.prod(shape), basis, place=place)
     if isinstance(array, jax.Ref):
         array = array[...]
     found = census(array if isinstance(array, jax.Array) else np.asarray(array, dtype))
     first = -1 if found.first_bad is None else ravel(found.first_bad, shape)
-    counts = found.nan, found.posinf, found.neginf, found.zero, found.subnormal, found.at_max, found.max_abs, first
-    return Value(None, format, shape, found.size, basis).settle(counts)
+    counts = Counts(
+        found.nan, found.posinf, found.neginf, found.zero, found.subnormal, found.at_max, found.max_abs, first
+    )
+    return Value(format, shape, found.size, basis, counts, place)
 
 
 def basis_of(array: Any) -> int:
@@ -109,5 +112,5 @@ Likeness = tuple[int, ...]
 
 def likeness(value: Value) -> Likeness:
     """What stays the same when an array with bad values goes through NumPy, which makes another object of it."""
-    nan, posinf, neginf, *_, first_bad = value.counts
-    return value.size, nan, posinf, neginf, first_bad
+    counts = value.counts
+    return value.size, counts.nan, counts.posinf, counts.neginf, counts.first_bad

@@ -26,10 +26,10 @@ _JAXS_OWN_SCOPES = re.compile(f"checkpoint|{_RECOMPUTED}|{IGNORED}|{OVERFLOWED}|
 _OPTIMIZERS = re.compile(r"[/\\](optax[/\\](?!losses|assignment|projections)|example_libraries[/\\]optimizers\.py)")
 
 
-class Site(Place):
+class JaxPlace(Place):
     """One equation in one chain of calls, or one op that was bound outside of any jaxpr."""
 
-    def __init__(self, source: Any, caller: Site | None = None) -> None:
+    def __init__(self, source: Any, caller: JaxPlace | None = None) -> None:
         self._source, self._caller = source, caller
         own = private.stack_of(source)
         self.in_library = bool(own) and all(code.co_filename.startswith(JAX) for code, _ in own)
@@ -44,19 +44,19 @@ class Site(Place):
         self.recomputed: bool = _RECOMPUTED in self.scopes
         if _RECOMPUTED in private.scopes_of(source):
             self.transposed = False
-        self._inner: dict[int, tuple[Any, Site]] = {}
-        self._derivatives: dict[str, Site] = {}
+        self._inner: dict[int, tuple[Any, JaxPlace]] = {}
+        self._derivatives: dict[str, JaxPlace] = {}
 
-    def inside(self, equation: Any) -> Site:
+    def inside(self, equation: Any) -> JaxPlace:
         """The place of an equation of the jaxpr that is called here."""
         if id(equation) not in self._inner:
-            self._inner[id(equation)] = equation, Site(private.source_of(equation), self)
+            self._inner[id(equation)] = equation, JaxPlace(private.source_of(equation), self)
         return self._inner[id(equation)][1]
 
-    def twin(self) -> Site:
-        return Site(self._source, self._caller)
+    def twin(self) -> JaxPlace:
+        return JaxPlace(self._source, self._caller)
 
-    def derivative(self, op: str) -> Site:
+    def derivative(self, op: str) -> JaxPlace:
         """The same place, for the derivative of its op."""
         if op not in self._derivatives:
             self._derivatives[op] = self.twin()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorsan._frontends.jax import ops
-from tensorsan._frontends.jax.call_sites import Site
+from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.private import Stack
 
 
@@ -15,7 +15,7 @@ class Derivatives:
         self._last: tuple[Stack, str, object] | None = None
         """The call, the primitive and the operand of an op whose derivative's factors may follow it."""
 
-    def forward_op(self, site: Site, primitive: str, operand: object, computes: bool) -> str | None:
+    def forward_op(self, site: JaxPlace, primitive: str, operand: object, computes: bool) -> str | None:
         """The op whose derivative this primitive is a part of. Ask for every primitive, in their order."""
         call = site.call
         if site.transposed:

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import cmath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from tensorsan._analyses.blame.judge import Judge
-from tensorsan._analyses.blame.taints import Birth
 from tensorsan._frontends.jax import ops
-from tensorsan._frontends.jax.arrays import Held, Likeness, basis_of, likeness, value_of
-from tensorsan._frontends.jax.call_sites import Site
+from tensorsan._frontends.jax.arrays import Likeness, TrackedArray, basis_of, likeness, value_of
+from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.leaves import floats_in
+from tensorsan._trace.jax_records import Constant, NamedInput, Reentry, SelectedConstant
 from tensorsan._trace.ops import RECOUNT, Role, Rule
-from tensorsan._trace.values import MASKS
-from tensorsan._trace.values import NUMBERS
-from tensorsan._trace.values import Event
-from tensorsan._trace.records import ExternalWrite
-from tensorsan._trace.values import Value
 from tensorsan._trace.places import When
+from tensorsan._trace.records import ExternalWrite, Op
+from tensorsan._trace.session import Session
+from tensorsan._trace.values import MASKS, NUMBERS, Value
 
 _MOST_ALIKE = 3
 _FLAX_WEIGHTS = "['params']"
@@ -34,21 +31,28 @@ class _Named(NamedTuple):
     is_weight: bool
 
 
-class Arrivals:
-    def __init__(self, judge: Judge, step: int) -> None:
-        self._judge = judge
+class ExternalInputs:
+    def __init__(self, session: Session, step: int) -> None:
+        self._session = session
         self._when = When("input", step)
         self._arguments: dict[Likeness, list[_Named]] = {}
         self._closure: Mapping[str, Any] = {}
-        self.weights: set[Birth] = set()
-        """The births of the bad arrays that a model holds."""
-        self.numbers: set[complex] = set()
+        self._numbers: set[complex] = set()
         """The Python numbers among the arguments. They are data, and not constants."""
-        self.names: dict[Birth, str] = {}
         self.handed_out: dict[Likeness, Value] = {}
         """Bad arrays that the program's Python code got, and may give back as NumPy's."""
-        self.unseen: ExternalWrite | None = None
+        self.unseen: ExternalWrite[Value] | None = None
         """Code that ran out of sight, and may have made any array that is new to the tape."""
+
+    def value(self, tracked: TrackedArray, site: JaxPlace, user: Rule = ops.CONSTANT) -> Value:
+        """The value of any operand. One that no op computed is put on the tape first."""
+        state = tracked.state
+        if state.constant is None:
+            return state.value or self.array(tracked, site)
+        if not cmath.isfinite(state.constant):
+            return self._constant(tracked, user)
+        state.value = state.value or value_of(tracked.array, MASKS)
+        return state.value
 
     def expect(self, arguments: Mapping[str, Any], model: object, closure: Mapping[str, Any]) -> None:
         """Note the arguments that hold bad values, so that a finding can name them. `model` may be among them."""
@@ -57,50 +61,68 @@ class Arrivals:
             for path, leaf in floats_in(argument, name):
                 self._note(path, leaf, argument is model or callable(argument))
                 if not isinstance(leaf, jax.Array | jax.Ref) and not np.ndim(leaf):
-                    self.numbers.add(complex(leaf))
+                    self._numbers.add(complex(leaf))
 
     def is_argument(self, number: complex) -> bool:
         """JAX may have rounded it to float32."""
         return any(
             cmath.isclose(number, given, rel_tol=1e-6) or (cmath.isnan(number) and cmath.isnan(given))
-            for given in self.numbers
+            for given in self._numbers
         )
 
-    def array(self, held: Held, site: Site, writer: ExternalWrite | None = None) -> Value:
+    def array(self, tracked: TrackedArray, site: JaxPlace, writer: ExternalWrite[Value] | None = None) -> Value:
         """The value of an array that no recorded op made. `site` is where it is first used."""
-        value = value_of(held.array, basis_of(held.array))
-        if not value.finite:
-            alike = self._named(value)
-            alike = ([each for each in alike if each.array is held.array] or alike)[:_MOST_ALIKE]
-            name = " or ".join(each.path for each in alike) or None
-            if name is None and (earlier := self.handed_out.get(likeness(value))):
-                value.taints = earlier.taints
-            else:
-                self._enter(value, name, site.twin(), None if name else writer or self.unseen)
-                if alike and all(each.is_weight for each in alike):
-                    self.weights.update(taint.birth for taint in value.taints)
-        held.record.value = value
+        value = tracked.state.value = value_of(tracked.array, basis_of(tracked.array))
+        if value.finite:
+            return value
+        alike = self._named(value)
+        alike = ([each for each in alike if each.array is tracked.array] or alike)[:_MOST_ALIKE]
+        if not alike and (earlier := self.handed_out.get(likeness(value))):
+            self._session.emit(Reentry(value, earlier))
+            return value
+        place = value.place = site.twin()
+        when = self._when
+        if alike:
+            writer = ExternalWrite("an argument", place, when, "bad_input")
+            path, is_weight = " or ".join(each.path for each in alike), all(each.is_weight for each in alike)
+            self._session.emit(
+                NamedInput("an input", RECOUNT, place, when, (), [value], writer=writer, path=path, is_weight=is_weight)
+            )
+        else:
+            writer = writer or self.unseen or ExternalWrite("an array from outside", place, when, "bad_input")
+            self._session.emit(Op("an input", RECOUNT, place, when, (), [value], writer=writer))
         return value
 
-    def constant(self, held: Held, user: Rule) -> Value:
-        """The value of a NaN or an Inf that the program wrote. `user` is the op whose result holds it."""
-        record = held.record
-        assert record.written_at is not None and record.constant is not None
-        site, value = record.written_at, value_of(held.array, MASKS)
-        rule = ops.UNDEFINED if site.in_library else ops.FACTOR if user.role is Role.COMPUTE else ops.CONSTANT
-        numbers = [record.constant.real, record.constant.imag]
-        when = self._when._replace(phase=site.phase)
-        self._judge.event(Event(site.composite or "a constant", rule, site, when, (), [value], numbers, MASKS))
-        record.value = value
-        return value
+    def selected_constant(self, tracked: TrackedArray, user: Rule, name: str, others: Sequence[Value]) -> Value:
+        """The value of a NaN or an Inf that the program wrote, for a selection with this name and other inputs."""
+        write = self._write_of(tracked, user)
+        written = write.outputs[0]
+        operand = Value(written.format, written.shape, written.size, written.basis, written.counts)
+        self._session.emit(SelectedConstant(write, name, operand, others))
+        return operand
 
-    def overflowed(self, array: Any, site: Site) -> Value:
+    def overflowed(self, array: Any, site: JaxPlace) -> Value:
         """The value of a constant that was finite as the program wrote it."""
-        value, when = value_of(array, NUMBERS), self._when._replace(phase=site.phase)
-        event = Event("a constant", RECOUNT, site, when, (), [value])
-        event.writer = ExternalWrite("a constant", site, when, "cast_overflow")
-        self._judge.event(event)
+        value, when = value_of(array, NUMBERS, site), self._when._replace(phase=site.phase)
+        writer: ExternalWrite[Value] = ExternalWrite("a constant", site, when, "cast_overflow")
+        self._session.emit(Op("a constant", RECOUNT, site, when, (), [value], writer=writer))
         return value
+
+    def _constant(self, tracked: TrackedArray, user: Rule) -> Value:
+        """The value of a NaN or an Inf that the program wrote. `user` is the op whose result holds it."""
+        write = self._write_of(tracked, user)
+        self._session.emit(Constant(write))
+        return write.outputs[0]
+
+    def _write_of(self, tracked: TrackedArray, user: Rule) -> Op[Value]:
+        state = tracked.state
+        assert state.written_at is not None and state.constant is not None
+        site = state.written_at
+        value = state.value = state.value or value_of(tracked.array, MASKS, site)
+        rule = ops.UNDEFINED if site.in_library else ops.FACTOR if user.role is Role.COMPUTE else ops.CONSTANT
+        numbers = [state.constant.real, state.constant.imag]
+        when = self._when._replace(phase=site.phase)
+        return Op(site.composite or "a constant", rule, site, when, (), [value], numbers, MASKS)
 
     def _note(self, path: str, leaf: Any, in_model: bool) -> None:
         if not (value := value_of(leaf)).finite:
@@ -116,12 +138,3 @@ class Arrivals:
                     if np.ndim(leaf) and not isinstance(leaf, jax.core.Tracer):
                         self._note(path, leaf, callable(variable))
         return self._arguments.get(likeness(value), [])
-
-    def _enter(self, value: Value, name: str | None, site: Site, writer: ExternalWrite | None) -> None:
-        event = Event("an input", RECOUNT, site, self._when, (), [value])
-        event.writer = writer or ExternalWrite(
-            "an argument" if name else "an array from outside", site, self._when, "bad_input"
-        )
-        self._judge.event(event)
-        if name:
-            self.names.update({taint.birth: name for taint in value.taints})

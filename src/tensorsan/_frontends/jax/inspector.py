@@ -17,7 +17,7 @@ from tensorsan._trace.evidence import ArrayInspector
 from tensorsan._trace.inspector import Array
 from tensorsan._trace.ops import Rule
 
-Rerun = Callable[[Sequence[Any], bool], Sequence[Any] | None]
+PrimitiveRerun = Callable[[Sequence[Any], bool], Sequence[Any] | None]
 """Runs an op on these operands, which are in float64 if the second argument says so."""
 
 
@@ -28,10 +28,10 @@ class PrimitiveInspector(ArrayInspector):
         operands: Sequence[Any],
         results: Sequence[Any],
         indices: Sequence[int | None],
-        rerun: Rerun | None,
+        rerun: PrimitiveRerun | None,
         exponent: Sequence[float] = (),
     ) -> None:
-        """`indices` has the operand that each of the event's inputs stands for, or None if it is no operand."""
+        """`indices` has the operand that each of the record's inputs stands for, or None if it is no operand."""
         super().__init__(rule, [*operands, *exponent], results)
         self._arrays, self._indices, self._rerun = operands, indices, rerun
 

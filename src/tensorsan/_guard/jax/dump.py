@@ -13,13 +13,13 @@ import numpy as np
 from tensorsan._frontends.jax.leaves import is_deleted
 from tensorsan._guard import dumps
 from tensorsan._guard.arguments import without_secrets
-from tensorsan._guard.jax.replay import Call
+from tensorsan._guard.jax.replay import StepCall
 
 _USER_DEFINED = 2
 """`isbuiltin` of ml_dtypes' types."""
 
 
-def save_arguments(call: Call, folder: Path) -> set[str]:
+def save_arguments(call: StepCall, folder: Path) -> set[str]:
     leaves, secrets = without_secrets(call.named_leaves())
     types = {}
     # `np.savez` takes the names as keywords, and so none such as `file`.

@@ -45,18 +45,18 @@ def _is_jaxs(leaf: object) -> bool:
     return isinstance(leaf, (jax.Array, jax.Ref, *_COMPILED))
 
 
-def guarded(step: Callable[..., Any], *, on_fault: str, max_skips: int, dump: Path | None) -> Guard:
-    return Guard(step, Skips(on_fault, max_skips), dump)
+def guarded(step: Callable[..., Any], *, on_fault: str, max_skips: int, dump: Path | None) -> JaxGuard:
+    return JaxGuard(step, Skips(on_fault, max_skips), dump)
 
 
-class Guard:
+class JaxGuard:
     def __init__(self, step: Callable[..., Any], skips: Skips, dump: Path | None) -> None:
         self._step, self._skips, self._dump = step, skips, dump
         self._pure = isinstance(step, _COMPILED)
         self._calls = 0
         self._donated: dict[Any, list[int]] = {}
         """For each structure of arguments and types of its leaves, those that the step was seen to donate."""
-        self._deliberate: set[replay.Pattern] = set()
+        self._deliberate: set[replay.BadPattern] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if private.is_tracing():
@@ -78,7 +78,7 @@ class Guard:
             # What the step deletes only now and then is kept from now on.
             self._donated[kind] += [index for index, leaf in enumerate(leaves) if is_deleted(leaf)]
 
-        call = replay.Call(self._step, leaves, structure, number, self._pure, False, attributes.assignments())
+        call = replay.StepCall(self._step, leaves, structure, number, self._pure, False, attributes.assignments())
         return self._checked(call, result, args, kwargs, refill)
 
     def beside(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[Any, bool], Any]:
@@ -96,13 +96,18 @@ class Guard:
                 return result
             if private.is_tracing():
                 raise TensorsanError(_INSIDE_JIT)
-            call = replay.Call(self._step, leaves, structure, number, self._pure, False, assignments)
+            call = replay.StepCall(self._step, leaves, structure, number, self._pure, False, assignments)
             return self._checked(call, result, args, kwargs, lambda: None)
 
         return check
 
     def _checked(
-        self, call: replay.Call, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any], refill: Callable[[], None]
+        self,
+        call: replay.StepCall,
+        result: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        refill: Callable[[], None],
     ) -> Any:
         """The result, or None for a step that is skipped. `refill` gives donated arguments their values back."""
         leaves, assignments = call.leaves, call.assignments
@@ -136,7 +141,7 @@ class Guard:
         wanted = [index for index in wanted if is_array_type(type(leaves[index]))]
         return dict(zip(wanted, _at_once(_copies, [leaves[index] for index in wanted]), strict=True))
 
-    def _is_fault(self, call: replay.Call, bad: replay.Bad) -> bool:
+    def _is_fault(self, call: replay.StepCall, bad: replay.BadLeaves) -> bool:
         """Raises, unless the step is to be skipped or its values are deliberate."""
         if not bad or (pattern := replay.pattern_of(bad)) in self._deliberate:
             return False

@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 import jax
 
 from tensorsan._analyses.blame.advice import Advice
-from tensorsan._trace.places import line_of
 from tensorsan._frontends.jax import private
 from tensorsan._frontends.jax.arrays import Likeness, likeness, value_of
-from tensorsan._frontends.jax.call_sites import Site
+from tensorsan._frontends.jax.call_sites import JaxPlace
+from tensorsan._frontends.jax.frontend import RESULT
 from tensorsan._frontends.jax.leaves import Leaf, floats_in, is_deleted, leaves_in, named_arguments
 from tensorsan._guard.jax.attributes import Assignment
 from tensorsan._report import Finding, Origin, Report, Symptom, Unchecked
-from tensorsan._trace.values import NEGINF, Value, kind_names
-from tensorsan._tracers.jax import RESULT, Watcher
+from tensorsan._trace.places import line_of
+from tensorsan._trace.values import Value, kind_names
+from tensorsan._tracers.jax import JaxTracer
 
-Bad = dict[str, Value]
+BadLeaves = dict[str, Value]
 """The leaves that a step left non-finite, by their paths."""
-Pattern = frozenset[tuple[str, int, int, bool]]
+BadPattern = frozenset[tuple[str, int, int, bool]]
 """For each of those: its path, its numbers of NaN and of +Inf, and whether it holds -Inf."""
 
 _MOST_NAMED = 5
@@ -36,7 +37,7 @@ _NOT_TWICE = Advice(
 )
 
 
-class Call(NamedTuple):
+class StepCall(NamedTuple):
     """One call of a step, with its arguments as they were before it."""
 
     step: Callable[..., Any]
@@ -58,18 +59,18 @@ class Call(NamedTuple):
         named = named_arguments(self.step, *self.arguments())
         return [found for name, argument in named.items() for found in leaves_in(argument, name)]
 
-    def bad_leaves(self, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bad:
+    def bad_leaves(self, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BadLeaves:
         made = {RESULT: result, **(named_arguments(self.step, args, kwargs) if self.in_place else {})}
         leaves = (found for name, tree in made.items() for found in floats_in(tree, name))
         return {path: value for path, leaf in leaves if not (value := value_of(leaf)).finite}
 
 
-def pattern_of(bad: Bad) -> Pattern:
+def pattern_of(bad: BadLeaves) -> BadPattern:
     """Deliberate values that come back in the same numbers need no second replay. A mask's may vary."""
-    return frozenset((path, *value.counts[:2], bool(value.kinds & NEGINF)) for path, value in bad.items())
+    return frozenset((path, each.counts.nan, each.counts.posinf, each.counts.neginf > 0) for path, each in bad.items())
 
 
-def explain(call: Call, bad: Bad) -> Report:
+def explain(call: StepCall, bad: BadLeaves) -> Report:
     """A report without a finding means that the replay gave the same values, and that all are deliberate."""
     if any(map(is_deleted, call.leaves)):
         return _without_origin(call, bad, _no_replay("it deleted an argument that it had not deleted before"))
@@ -93,18 +94,18 @@ def explain(call: Call, bad: Bad) -> Report:
     return report
 
 
-def _on_the_tape(call: Call) -> tuple[Report, Bad]:
-    watcher, (args, kwargs) = Watcher(step=call.number), call.arguments()
-    with watcher.watching(call.step, args, kwargs):
+def _on_the_tape(call: StepCall) -> tuple[Report, BadLeaves]:
+    tracer, (args, kwargs) = JaxTracer(step=call.number), call.arguments()
+    with tracer.frontend.watching(call.step, args, kwargs):
         result = call.step(*args, **kwargs)
-        watcher.judge_result(result)
-    report = watcher.report()
-    if not watcher.traced:
+        tracer.frontend.returned(result)
+    report = tracer.report()
+    if not tracer.traced:
         report = Report(unchecked=(Unchecked("its ops", "they are compiled ahead of time, or are not JAX's"),))
     return report, call.bad_leaves(result, args, kwargs)
 
 
-def _likeness(bad: Bad) -> dict[str, Likeness]:
+def _likeness(bad: BadLeaves) -> dict[str, Likeness]:
     return {path: likeness(value) for path, value in bad.items()}
 
 
@@ -113,8 +114,8 @@ def _no_replay(why: str) -> Advice:
     return Advice(f"The step cannot be replayed: {why}.", fix)
 
 
-def _without_origin(call: Call, bad: Bad, advice: Advice) -> Report:
-    (path, value), site = next(iter(bad.items())), Site(private.here())
+def _without_origin(call: StepCall, bad: BadLeaves, advice: Advice) -> Report:
+    (path, value), site = next(iter(bad.items())), JaxPlace(private.here())
     names = ", ".join(list(bad)[:_MOST_NAMED]) + (f" and {len(bad) - _MOST_NAMED:,} more" * (len(bad) > _MOST_NAMED))
     source = site.line.source if site.line else ""
     finding = Finding(
@@ -123,7 +124,7 @@ def _without_origin(call: Call, bad: Bad, advice: Advice) -> Report:
         f"Not finite: {names}. {advice.explanation}",
         advice.fix,
         Symptom("read", f"{kind_names(value.kinds)} in {path}", *line_of(site), source, step=call.number),
-        values=value.sample().values(),
+        values=value.census().values(),
         uncertain="no origin was found",
     )
     return Report(findings=(finding,))

@@ -16,7 +16,7 @@ import json
 import os
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -28,7 +28,9 @@ from tensorsan._errors import TensorsanError
 from tensorsan._report import Damage, Frame, Note, Report
 from tensorsan._trace.inspector import Inspector, Layout
 from tensorsan._trace.ops import Role, Rule, rule_for
+from tensorsan._trace.patterns import Suppressions
 from tensorsan._trace.places import Place, SavedPlace, When
+from tensorsan._trace.project import Project
 from tensorsan._trace.records import ExternalWrite, Op, Record, UseKind
 from tensorsan._trace.values import UNCOUNTED, Value
 
@@ -45,10 +47,12 @@ class TapeWriter:
         self._process: int | None = None
 
     @classmethod
-    def if_asked(cls, **header: Any) -> TapeWriter | None:
-        """The header says how to set up the analyses for a replay."""
-        folder = os.environ.get(VARIABLE)
-        return cls(folder, header) if folder else None
+    def if_asked(cls, *, ignore: Iterable[str], **header: Any) -> TapeWriter | None:
+        """The header says how to set up the analyses for a replay. Give `ignore` just as the blame gets it."""
+        if not (folder := os.environ.get(VARIABLE)):
+            return None
+        project = ignore.project if isinstance(ignore, Suppressions) else None
+        return cls(folder, {**header, "ignore": list(ignore), "project": project and dataclasses.astuple(project)})
 
     @contextlib.contextmanager
     def writing(self, record: Record) -> Iterator[Record]:
@@ -77,7 +81,10 @@ class TapeWriter:
 
 def read_tape(file: TextIO) -> tuple[dict[str, Any], Iterator[Record | Report]]:
     """The header, and then the records, with each report that the run gave in its place among them."""
-    return json.loads(next(file)), _records_in(file)
+    header = json.loads(next(file))
+    project = header.pop("project")
+    header["ignore"] = Suppressions(tuple(header["ignore"]), project and Project(project[0], tuple(project[1])))
+    return header, _records_in(file)
 
 
 def _records_in(file: TextIO) -> Iterator[Record | Report]:

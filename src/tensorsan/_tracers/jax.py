@@ -19,7 +19,6 @@ class JaxTracer:
     """`step` numbers the call, if it is the replay of a step that failed."""
 
     def __init__(self, ignore: Iterable[str] = (), step: int | None = None) -> None:
-        ignore = list(ignore)
         self._step = step
         self._blame = JaxBlame(ignore)
         self._session = Session(self._blame, tape=TapeWriter.if_asked(frontend="jax", ignore=ignore))

@@ -63,7 +63,7 @@ def test_many_tensors_of_mixed_formats_and_layouts(gpu, upload, queue):
 def test_more_tensors_than_one_table_holds(gpu, upload, queue):
     address, code, *_ = upload(np.arange(700, dtype=np.float32))
     queue.put_many([(address + 4 * i, code, (), ()) for i in range(700)], gpu.stream)
-    assert [counts[6] for counts in queue.take(True)] == list(range(700))
+    assert [counts.max_abs for counts in queue.take(True)] == list(range(700))
 
 
 def test_slots_are_clean_when_their_turn_comes_again(gpu, upload, queue):
@@ -137,7 +137,7 @@ def test_threads_without_a_context_share_a_queue_across_streams():
 
     with ThreadPoolExecutor(8) as pool:
         wanted = {ticket: i for tickets in pool.map(work, range(8)) for ticket, i in tickets.items()}
-    assert [counts[6] for counts in queue.take(True)] == [wanted[ticket] for ticket in range(4000)]
+    assert [counts.max_abs for counts in queue.take(True)] == [wanted[ticket] for ticket in range(4000)]
 
 
 @pytest.mark.gpu
@@ -150,7 +150,7 @@ def test_a_census_sees_all_that_the_kernel_before_it_wrote():
         for i in range(300):
             x.fill_(float("nan") if i % 2 else 0.0)
             queue.put(x.data_ptr(), code, x.shape, x.stride(), 0)
-        assert [(counts[0], counts[3]) for counts in queue.take(True)] == [(0, size), (size, 0)] * 150
+        assert [(counts.nan, counts.zero) for counts in queue.take(True)] == [(0, size), (size, 0)] * 150
 
 
 DEAD_CONTEXT = """
@@ -186,4 +186,4 @@ def test_alarm_is_set_on_the_device(gpu, upload, queue, last, others):
     requests = [upload([2.0] * 9) for _ in range(others)] + [upload([3.0] * 70_000 + [last])]
     queue.put_many(requests, gpu.stream, alarm[0])
     queue.put(*alarm, gpu.stream)
-    assert queue.take(True)[-1][6] == (last != 1)
+    assert queue.take(True)[-1].max_abs == (last != 1)

@@ -111,7 +111,7 @@ def test_ranks_share_the_bytes_and_miss_none(tmp_path, ranks):
     together, shares = counting.Results({}, {}), []
     for rank in range(ranks):
         together.absorb(share := counting.count(plan.tensors, None, rank, ranks))
-        shares.append(sum(tally[0] for tally in share.tallies.values()))
+        shares.append(sum(tally.size for tally in share.tallies.values()))
     assert plan.report(together) == ts.scan(tmp_path)
     assert max(shares) < 1.15 * min(shares)
 

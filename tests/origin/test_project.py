@@ -11,8 +11,8 @@ from tensorsan._analyses.blame.entries import with_entry
 from tensorsan._render import plain_text
 from tensorsan._report import Finding, Frame, Origin, Report
 from tensorsan._trace import patterns
-from tensorsan._trace.project import Project, find
 from tensorsan._trace.places import SavedPlace
+from tensorsan._trace.project import Project, find
 
 TABLE = '[tool.tensorsan]\nignore = [\n  "a.py:3",  # café\n]\n'
 PROJECT = Project("/home/a [b]/project")

@@ -5,9 +5,9 @@ import gc
 import pytest
 import torch
 
-from tensorsan._census import cpu
-from tensorsan._frontends.torch import counter, express
-from tensorsan._tracers import torch as tracer
+from tensorsan._census import Counts, cpu
+from tensorsan._frontends.torch import counter, express, frontend
+from tensorsan._trace.values import finite_up_to
 
 
 class LateQueue:
@@ -26,9 +26,9 @@ class LateQueue:
 
     def proven(self, ticket_a, ticket_b, constant, first, second, product):
         assert all(ticket == -1 or ticket >= self.taken for ticket in (ticket_a, ticket_b))
-        a, b = (self.results[ticket] if ticket >= 0 else (0,) * 8 for ticket in (ticket_a, ticket_b))
-        bound = constant + first * a[6] + second * b[6] + product * a[6] * b[6]
-        return (0, 0, 0, -1, -1, -1, bound, -1) if not any(a[:3] + b[:3]) and bound < 8e37 else None
+        a, b = (self.results[ticket] if ticket >= 0 else Counts() for ticket in (ticket_a, ticket_b))
+        bound = constant + first * a.max_abs + second * b.max_abs + product * a.max_abs * b.max_abs
+        return finite_up_to(bound) if not (a.bad or b.bad) and bound < 8e37 else None
 
     def put_many(self, views, stream):
         for view in views:
@@ -49,7 +49,7 @@ class LateCounter(counter.Counter):
 def device(request, monkeypatch):
     monkeypatch.setattr(counter, "_WORTH_A_PROOF", 0)
     if request.param == "late":
-        monkeypatch.setattr(tracer, "Counter", LateCounter)
+        monkeypatch.setattr(frontend, "Counter", LateCounter)
         # A CUDA build of PyTorch would ask the driver for the stream, and there may be none.
         monkeypatch.setattr(counter, "raw_stream", int)
         monkeypatch.setattr(express, "raw_stream", int)

@@ -1,4 +1,4 @@
-"""`express.run` repeats `Recorder.run` for speed, so the two must give the judge the same tape."""
+"""`express.run` repeats `Recorder.run` for speed, so the two must give the same tape."""
 
 import math
 
@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorsan as ts
-from tensorsan._analyses.blame.judge import Judge
 from tensorsan._frontends.torch import express
-from tensorsan._tracers.torch import Tracer
+from tensorsan._frontends.torch.pending import Pending
+from tensorsan._frontends.torch.recorder import Recorder
 
 
 def program():
@@ -29,21 +29,20 @@ def program():
 
 
 def described(value):
-    taints = [(taint.birth.act.op, taint.kinds, taint.reportable) for taint in value.taints]
-    return value.format, tuple(value.shape), value.basis, value.counts[:3], taints
+    return value.format, tuple(value.shape), value.basis, value.kinds, value.bad
 
 
 def tape_of(monkeypatch):
-    tape, judge = [], Judge.event
+    tape, emit = [], Pending.emit
 
-    def note(self, event):
-        judge(self, event)
-        values = list(map(described, event.inputs)), list(map(described, event.outputs))
-        facts = event.rule, event.place.line, event.when, tuple(event.scalars), event.basis, event.learned
-        tape.append((event.op, *facts, *values))
+    def note(self, op):
+        emit(self, op)
+        values = list(map(described, op.inputs)), list(map(described, op.outputs))
+        facts = op.rule, op.place.line, op.when, tuple(op.scalars), op.basis, op.learned
+        tape.append((op.name, *facts, *values))
 
     with monkeypatch.context() as patch:
-        patch.setattr(Judge, "event", note)
+        patch.setattr(Pending, "emit", note)
         with ts.trace(on_fault="record") as trace:
             program()
     assert [finding.cause for finding in trace.report.findings] == ["division_by_zero"] and not trace.report.unchecked
@@ -62,5 +61,5 @@ def test_both_ways_give_the_same_tape(device, monkeypatch):
     monkeypatch.setattr(express, "run", counted)
     quick = tape_of(monkeypatch)
     assert 0 < sum(declined) < len(declined) - 50
-    monkeypatch.setattr(Tracer, "may_express", lambda self: False)
+    monkeypatch.setattr(Recorder, "may_express", lambda self: False)
     assert tape_of(monkeypatch) == quick

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import tensorsan as ts
+from tensorsan._analyses.blame import analysis
 from tensorsan._frontends.torch import dispatch, op_context, plans
-from tensorsan._tracers import torch as tracer
 from tracing import blamed, clean
 
 NAMES = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::_foreach_"))
@@ -82,7 +82,7 @@ def fail(*args, **kwargs):
     raise TypeError("a fault of the tracer's")
 
 
-@pytest.mark.parametrize("part", [(op_context.OpContext, "of"), (dispatch, "plan_for"), (tracer, "finding_of")])
+@pytest.mark.parametrize("part", [(op_context.OpContext, "of"), (dispatch, "plan_for"), (analysis, "finding_of")])
 def test_a_fault_of_the_tracers_is_listed_and_the_program_goes_on(monkeypatch, part):
     def program():
         torch.manual_seed(0)

@@ -130,7 +130,7 @@ def test_compiled_code_stays_compiled_and_eager_looks_inside(device):
 @pytest.mark.parametrize("given", [True, False], ids=["with operands", "without"])
 def test_what_a_captured_graph_writes_is_counted_after_a_replay(given):
     with blamed("unseen_kernel") as trace:
-        recorder = trace._tracer.recorder
+        recorder = trace._tracer.frontend.recorder
         x, results = torch.rand(1), [torch.rand(1), torch.rand(1)]
         capture = Capture(recorder)
         capture.note([x] if given else [], results)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsan._analyses.growth import Growth, History
-from tensorsan._report import Magnitudes
+from tensorsan._report import Magnitudes, Report
+from tensorsan._trace.records import LayerPeaks, Record
+from tensorsan._trace.session import Analysis
 
 _STEPS_KEPT = 256
 _GROWTH_OF_A_GRADIENT = 1000.0
@@ -69,6 +72,18 @@ class Peaks:
         layers = tuple(dict.fromkeys(name for column in columns for name in column))
         values = tuple(tuple(column.get(layer) for column in columns) for layer in layers)
         return Magnitudes(kind, layers, tuple(row.step for row in rows), values)
+
+
+class PeakHistory(Analysis):
+    def __init__(self) -> None:
+        self._peaks = Peaks()
+
+    def take(self, record: Record) -> None:
+        if isinstance(record, LayerPeaks):
+            self._peaks.add(record.kind, record.step, record.names, record.peaks)
+
+    def add_to(self, report: Report) -> Report:
+        return dataclasses.replace(report, magnitudes=self._peaks.magnitudes())
 
 
 def _rounded(peak: float) -> float:

@@ -16,8 +16,8 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from tensorsan._frontends.torch import private
-from tensorsan._frontends.torch.dispatch import current_tracer
 from tensorsan._frontends.torch.patches import Patch, Patches, Watch
+from tensorsan._frontends.torch.recorder import Recorder, current_recorder
 from tensorsan._patching import replace, wrap
 from tensorsan._report import Report
 from tensorsan._report.atomic import write_atomically
@@ -29,7 +29,7 @@ TraceInChild = Callable[[str], contextlib.AbstractContextManager[object]]
 
 _OLDER = "they were started outside the trace; start them inside it, or use `tensorsan run`"
 
-_following: dict[Tracer, Children] = {}
+_following: dict[Recorder, Children] = {}
 
 
 class Children:
@@ -42,13 +42,13 @@ class Children:
         self._started: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
 
     def follow(self) -> None:
-        self._tracer.recorder.judge.ledger.on_note = self.send
-        _following[self._tracer] = self
+        self._tracer.call_on_note(self.send)
+        _following[self._tracer.frontend.recorder] = self
         _PATCHES.acquire()
 
     def close(self) -> None:
         _PATCHES.release()
-        del _following[self._tracer]
+        del _following[self._tracer.frontend.recorder]
         self.send()
         if self._folder and not self._is_child:
             self.reports()
@@ -77,7 +77,7 @@ class Children:
         try:
             self._folder = self._folder or tempfile.mkdtemp(prefix="tensorsan-")
         except OSError as error:
-            self._tracer.recorder.judge.ledger.leave_unchecked("the child processes", f"they cannot report: {error}")
+            self._tracer.session.leave_unchecked("the child processes", f"they cannot report: {error}")
         return self._folder
 
     def _go_on_in_fork(self) -> None:
@@ -107,8 +107,8 @@ def _finishing_first(finish: Callable[[], object], leave: Callable[[int], NoRetu
     return finish_and_leave
 
 
-def _process_started(tracer: Tracer, frame: FrameType, process: BaseProcess) -> Watch:
-    children = _following.get(tracer)
+def _process_started(recorder: Recorder, frame: FrameType, process: BaseProcess) -> Watch:
+    children = _following.get(recorder)
     if children is None or "run" in vars(process) or not (folder := children._open_folder()):
         yield
         return
@@ -128,14 +128,14 @@ def _run(process: BaseProcess, trace_in_child: TraceInChild, folder: str) -> Non
 
 
 def _uses_workers(
-    attribute: str, tracer: Tracer, frame: FrameType, pool: object, /, *args: Any, **kwargs: Any
+    attribute: str, recorder: Recorder, frame: FrameType, pool: object, /, *args: Any, **kwargs: Any
 ) -> Watch:
     workers = getattr(pool, attribute) or ()
     workers = workers.values() if isinstance(workers, dict) else workers
-    children = _following.get(tracer)
+    children = _following.get(recorder)
     if children and any(isinstance(each, BaseProcess) and each not in children._started for each in workers):
         kind = type(pool).__name__.removeprefix("_MultiProcessing").removesuffix("Iter")
-        tracer.recorder.judge.ledger.leave_unchecked(f"the worker processes of a {kind}", _OLDER)
+        recorder.session.leave_unchecked(f"the worker processes of a {kind}", _OLDER)
     yield
 
 
@@ -151,9 +151,9 @@ def _after_fork() -> None:
 
 _PATCHES = Patches(
     [
-        Patch("multiprocessing.process", "BaseProcess.start", _process_started, current_tracer),
+        Patch("multiprocessing.process", "BaseProcess.start", _process_started, current_recorder),
         *(
-            Patch(module, path, functools.partial(_uses_workers, attribute), current_tracer)
+            Patch(module, path, functools.partial(_uses_workers, attribute), current_recorder)
             for module, path, attribute in private.WORKER_POOLS
         ),
     ]

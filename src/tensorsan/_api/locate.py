@@ -78,7 +78,7 @@ class _Call:
             self._watching.callback(when_imported("torch", self._watch_pytorch))
             result = self._target(*self._args, **self._kwargs)
             if self._pytorch:
-                self._pytorch._tracer.judge_result(result, caller)
+                self._pytorch._tracer.frontend.returned(result, caller)
             if self._jax:
                 self._jax.frontend.returned(result)
 

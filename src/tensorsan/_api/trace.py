@@ -80,7 +80,7 @@ class Trace:
         return merge_reports([own, *children]) if children else own
 
     def _on_unwatched(self, library: str) -> None:
-        self._tracer.recorder.judge.ledger.leave_unchecked(*_unwatched.describe(library))
+        self._tracer.session.leave_unchecked(*_unwatched.describe(library))
 
     def _on_finding(self, report: Report) -> None:
         from tensorsan._frontends.torch.saved_files import is_computing
@@ -95,7 +95,7 @@ class Trace:
         # The report can now name the file that was saved.
         self._children.send()
         report = self._tracer.report()
-        if self._tracer.in_own_thread():
+        if self._tracer.frontend.in_own_thread():
             self._raised = len(report.findings)
             saves.wait_for_daemons()
         elif saves.in_process():

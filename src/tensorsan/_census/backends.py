@@ -54,9 +54,10 @@ def count(piece: Piece) -> Counts:
 
 def is_finite(view: StridedView) -> bool:
     if view.gpu is not None:
-        return _count_on_gpu([view], lane_of(view))[0][7] == -1
+        return _count_on_gpu([view], lane_of(view))[0].first_bad == -1
     code = storage_code(view.storage) | FIRST_BAD_ONLY
-    return cpu.count(view.address, code, view.shape, view.strides, view.band, view.offset, view.indirect)[7] == -1
+    counts = cpu.count(view.address, code, view.shape, view.strides, view.band, view.offset, view.indirect)
+    return counts.first_bad == -1
 
 
 def count_all(pieces: Sequence[Piece]) -> list[Counts]:

@@ -1,5 +1,6 @@
 """The integer that tells a kernel how values are stored. `native/encoding.h` unpacks it."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -44,6 +45,12 @@ BYTE_STRIDES = 1 << 32
 BIT_STRIDES = 2 << 32
 FIRST_BAD_ONLY = 1 << 34
 """Lets the CPU kernel leave every count but first_bad wrong, which is faster in the cache."""
+
+
+def total_of(pieces: Sequence[Counts]) -> Counts:
+    """The counts of several pieces together. Only the caller knows their order, so it has no `first_bad`."""
+    nan, posinf, neginf, zero, subnormal, at_max, max_abs, _ = zip(NOTHING, *pieces, strict=True)
+    return Counts(sum(nan), sum(posinf), sum(neginf), sum(zero), sum(subnormal), sum(at_max), max(max_abs))
 
 
 @cache

@@ -8,15 +8,26 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from tensorsan._census.codes import Counts
+from tensorsan._census.codes import Counts, total_of
 from tensorsan._census.result import ravel, unravel
 from tensorsan._errors import TensorsanError
 from tensorsan._views import Foreign, Index
 from tensorsan.formats import Format, _Kind
 
 CHUNK_VALUES = 1 << 21
+
+
+class _Classes(NamedTuple):
+    """A boolean mask for each of the counts, in their order."""
+
+    nan: Any
+    posinf: Any
+    neginf: Any
+    zero: Any
+    subnormal: Any
+    at_max: Any
 
 
 def start(piece: Foreign) -> Callable[[], Counts]:
@@ -30,16 +41,16 @@ def start(piece: Foreign) -> Callable[[], Counts]:
         tallies = [(origin, chunk.shape, _tally(chunk)) for origin, chunk in piece.chunks(CHUNK_VALUES)]
 
     def finish() -> Counts:
-        sums, peak, firsts = [0] * 6, 0, list[Index]()
+        chunks, peak, firsts = list[Counts](), 0, list[Index]()
         for origin, chunk_shape, tally in tallies:
             *found, first, lowest, highest = library.download(tally).tolist()
-            sums = list(map(operator.add, sums, found))
+            chunks.append(counts := Counts(*found))
             peak = max(peak, _peak(format, lowest, highest))
-            if any(found[:3]):
+            if counts.bad:
                 firsts.append(tuple(map(operator.add, origin, unravel(first, chunk_shape) or ())))
-        nan, posinf, neginf, zero, subnormal, at_max = sums
-        max_abs = format._value(peak) if sum(sums[:3]) < size or peak else 0.0
-        return nan, posinf, neginf, zero, subnormal, at_max, max_abs, ravel(min(firsts), shape) if firsts else -1
+        total = total_of(chunks)
+        max_abs = format._value(peak) if total.bad < size or peak else 0.0
+        return total._replace(max_abs=max_abs, first_bad=ravel(min(firsts), shape) if firsts else -1)
 
     return finish
 
@@ -54,14 +65,14 @@ def _tally(chunk: Foreign) -> Any:
         parts = [part * kept for part in parts]
     classes, ordered = _floats(format, parts) if format.is_float else _integers(format, parts[0])
     if kept is not None:
-        classes[3] = classes[3] & kept
-    first = library.cast(_either(classes[:3]), "int32").argmax()
+        classes = classes._replace(zero=classes.zero & kept)
+    first = library.cast(classes.nan | classes.posinf | classes.neginf, "int32").argmax()
     ordered = library.module.stack(ordered)
     results = [*(each.sum() for each in classes), first, ordered.min(), ordered.max()]
     return library.module.stack([library.cast(result, integers) for result in results])
 
 
-def _floats(format: Format, parts: list[Any]) -> tuple[list[Any], list[Any]]:
+def _floats(format: Format, parts: list[Any]) -> tuple[_Classes, list[Any]]:
     width, largest = format._part_bits, format._max_pattern
     sizes = [part & (1 << width - format.signed) - 1 for part in parts]
     never = sizes[0] < 0
@@ -76,10 +87,10 @@ def _floats(format: Format, parts: list[Any]) -> tuple[list[Any], list[Any]]:
     zero = ~_either(size != 0 for size in sizes) & ~nan if format._has_zero else never
     subnormal = _either((size > 0) & (size < 1 << format.mantissa_bits) for size in sizes)
     at_max = _either(size == largest for size in sizes)
-    return [nan, posinf, neginf, zero, subnormal, at_max], [size * (size <= largest) for size in sizes]
+    return _Classes(nan, posinf, neginf, zero, subnormal, at_max), [size * (size <= largest) for size in sizes]
 
 
-def _integers(format: Format, values: Any) -> tuple[list[Any], list[Any]]:
+def _integers(format: Format, values: Any) -> tuple[_Classes, list[Any]]:
     largest, top = max(format._max_pattern, 1), 1 << format.bits - 1
     if format.bits < 32:
         values = values & 2 * top - 1
@@ -90,7 +101,7 @@ def _integers(format: Format, values: Any) -> tuple[list[Any], list[Any]]:
     else:
         at_max = (values >= largest) | (values <= -largest)
     never = zero & ~zero
-    return [never, never, never, zero, never, at_max], [values]
+    return _Classes(never, never, never, zero, never, at_max), [values]
 
 
 def _is_offset(format: Format) -> bool:

@@ -31,5 +31,4 @@ def one_replica(array: Array, count_all: Callable[[Sequence[Piece]], Sequence[Co
 
 
 def _severity(counts: Counts) -> tuple[int, int, int]:
-    nan, posinf, neginf, _, subnormal, *_ = counts
-    return nan, posinf + neginf, subnormal
+    return counts.nan, counts.posinf + counts.neginf, counts.subnormal

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorsan._census.codes import NULL_POINTER, Counts
+from tensorsan._census.codes import NULL_POINTER, Counts, total_of
 from tensorsan._census.replicas import worst_replicas
 from tensorsan._views import Array, Index, Whole, parts_of
 
@@ -35,18 +35,32 @@ class Census:
 
 def combine(array: Array, counts: Sequence[Counts]) -> Census:
     """`counts` has one item for each piece of the array."""
-    if any(each[7] == NULL_POINTER for each in counts):
+    if any(each.first_bad == NULL_POINTER for each in counts):
         raise ValueError("the batch's array of pointers holds a null one")
     array, counts = worst_replicas(array, counts)
     if not isinstance(array, Whole):
         (found,) = counts
-        return Census(array.size, *found[:7], unravel(found[7], array.shape), found[7] < 0)
+        return _census(array.size, found, unravel(found.first_bad, array.shape))
     parts, zeros = parts_of(array), array.implicit_zeros or 0
-    nan, posinf, neginf, zero, subnormal, at_max = (sum(int(each[field]) for each in counts) for field in range(6))
-    firsts = [(part, unravel(each[7], part.piece.shape)) for part, each in zip(parts, counts, strict=True)]
+    firsts = [(part, unravel(each.first_bad, part.piece.shape)) for part, each in zip(parts, counts, strict=True)]
     first = min((part.place(index) for part, index in firsts if index is not None), default=None)
-    size, max_abs = zeros + sum(part.piece.size for part in parts), max((each[6] for each in counts), default=0.0)
-    return Census(size, nan, posinf, neginf, zero + zeros, subnormal, at_max, max_abs, first, first is None)
+    size = zeros + sum(part.piece.size for part in parts)
+    return _census(size, total_of([*counts, Counts(zero=zeros)]), first)
+
+
+def _census(size: int, counts: Counts, first_bad: Index | None) -> Census:
+    return Census(
+        size,
+        counts.nan,
+        counts.posinf,
+        counts.neginf,
+        counts.zero,
+        counts.subnormal,
+        counts.at_max,
+        counts.max_abs,
+        first_bad,
+        first_bad is None,
+    )
 
 
 def unravel(flat: int, shape: Index) -> Index | None:

@@ -23,7 +23,7 @@ def run(leaves: Sequence[Leaf], call: Call, defer: bool) -> None:
         counts = count_all([piece for group in groups for piece in group])
     except CapturingError:
         return deferred.defer(leaves, call)
-    if not everything and all(found[7] == -1 for found in counts):
+    if not everything and all(found.first_bad == -1 for found in counts):
         return None
     each = iter(counts)
     outcomes = [

@@ -36,10 +36,10 @@ def survey(array: Array, census: Census) -> Survey:
     parts = parts_of(array)
 
     def hurt(counts: Counts) -> int:
-        return counts[4] if census.finite else sum(counts[:3])
+        return counts.subnormal if census.finite else counts.bad
 
     suspects = [
-        (part, counts, unravel(counts[7], part.piece.shape) or _first_subnormal(part.piece, census.finite))
+        (part, counts, unravel(counts.first_bad, part.piece.shape) or _first_subnormal(part.piece, census.finite))
         for part, counts in zip(parts, count_all([part.piece for part in parts]), strict=True)
         if hurt(counts)
     ]
@@ -64,7 +64,10 @@ def _first_subnormal(piece: Piece, wanted: bool) -> Index:
         at = 0
         while (length := piece.shape[axis]) > 1:
             front = piece.narrow(axis, 0, length // 2)
-            piece, at = (front, at) if count(front)[4] else (piece.narrow(axis, length // 2, length), at + length // 2)
+            if count(front).subnormal:
+                piece = front
+            else:
+                piece, at = piece.narrow(axis, length // 2, length), at + length // 2
         first.append(at)
     return tuple(first)
 

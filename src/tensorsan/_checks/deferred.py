@@ -59,7 +59,7 @@ class _Gpu:
         # All leave the line at once, so that a Ctrl-C in the loop cannot give later results to the wrong checks.
         addresses = list(starmap(self.queued.popleft, repeat((), len(results))))
         for (pending, piece), found in zip(addresses, results, strict=True):
-            if found[7] != -1 or pending[1][0] & EVERY_COUNT or len(pending[4]) > 1:
+            if found.first_bad != -1 or pending[1][0] & EVERY_COUNT or len(pending[4]) > 1:
                 self._deliver(pending, piece, found)
 
     def replays(self) -> list[Outcome]:
@@ -125,7 +125,9 @@ class _Backlog:
         serial, site, path, array, counts = pending
         call = _call(site)
         counts[piece] = found
-        if not all(reversed(counts)) or (not call.bits & EVERY_COUNT and all(each[7] == -1 for each in counts)):
+        if not all(reversed(counts)):
+            return
+        if not call.bits & EVERY_COUNT and all(each.first_bad == -1 for each in counts):
             return
         try:
             outcome = Outcome(call, path, array, combine(array, counts), remark="the check was deferred")

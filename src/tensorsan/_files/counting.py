@@ -8,10 +8,10 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tensorsan._census import cpu
-from tensorsan._census.codes import storage_code
+from tensorsan._census.codes import NOTHING, Counts, storage_code, total_of
 from tensorsan._census.result import unravel
 from tensorsan._files import checksums, errors
 from tensorsan._files.checksums import Checksum, Stretch
@@ -27,9 +27,17 @@ _READ_AHEAD_BYTES = 1 << 17
 _JOB_BYTES = 32 << 20
 _MOST_THREADS = 16
 
-Tally = tuple[int, int, int, int, int, int, int, float, Index | None]
-"""size, nan, posinf, neginf, zero, subnormal, at_max, max_abs and first_bad, as in a Census."""
-EMPTY: Tally = (0, 0, 0, 0, 0, 0, 0, 0.0, None)
+
+class Tally(NamedTuple):
+    """What was found in the pieces of a tensor that have been read."""
+
+    size: int
+    counts: Counts
+    first_bad: Index | None
+    """An index of the whole tensor, unlike that of `counts`."""
+
+
+EMPTY = Tally(0, NOTHING, None)
 Job = list[tuple[int, Extent | Deferred]]
 """Parts, each with its tensor's number."""
 Progress = Callable[[int, int], object]
@@ -48,8 +56,8 @@ class Results:
 
     def add(self, number: int, tally: Tally) -> None:
         if (other := self.tallies.get(number)) is not None:
-            first = min((index for index in (tally[8], other[8]) if index is not None), default=None)
-            tally = (*map(operator.add, tally[:7], other[:7]), max(tally[7], other[7]), first)  # type: ignore[assignment]
+            first = min((index for index in (tally.first_bad, other.first_bad) if index is not None), default=None)
+            tally = Tally(tally.size + other.size, total_of((tally.counts, other.counts)), first)
         self.tallies[number] = tally
 
     def absorb(self, other: Results) -> None:
@@ -282,10 +290,10 @@ class _Buffer:
             follows = self.stretches and self.stretches[-1][1] == begin
             since, _, crc = self.stretches.pop() if follows else (begin, begin, 0)
             self.stretches.append((since, end, self._crc_of_memory(begin, end, crc)))
-        first = None if counts[7] < 0 else unravel(counts[7], shape)
+        first = unravel(counts.first_bad, shape)
         if first and origin:
             first = tuple(map(operator.add, first, origin))
-        return math.prod(shape), *counts[:7], first
+        return Tally(math.prod(shape), counts, first)
 
     def take_stretches(self) -> list[Stretch]:
         taken, self.stretches = self.stretches, []

@@ -127,13 +127,28 @@ class Plan:
         """All of them, and those of floats whose values `allow` does not excuse."""
         rows, floats = [], []
         for number, tensor in enumerate(self.tensors):
-            *counts, first = results.tallies.get(number, counting.EMPTY)
+            size, counts, first = results.tallies.get(number, counting.EMPTY)
             # What was read of a tensor can show that it is bad, but not that it is good.
             if first is None and number in results.failures:
                 continue
             if first is not None and tensor.first_of_block:
                 first = tensor.first_of_block(first)
-            row = StoredTensor(tensor.file, tensor.name, tensor.dtype, tensor.shape, *counts, first, first is None)  # type: ignore[arg-type,call-arg]
+            row = StoredTensor(
+                tensor.file,
+                tensor.name,
+                tensor.dtype,
+                tensor.shape,
+                size,
+                counts.nan,
+                counts.posinf,
+                counts.neginf,
+                counts.zero,
+                counts.subnormal,
+                counts.at_max,
+                counts.max_abs,
+                first,
+                first is None,
+            )
             self._judge.judge(row, tensor, steps.get(tensor.file))
             rows.append(row)
             if (row.dtype in FLOATS or tensor.first_of_block) and not (self._allow and self._allow.match(row.name)):

@@ -122,7 +122,7 @@ class Agent:
             part = replace(self._part, report=report, traced=tracer.traced, steps=tracer.steps, finished=finished)
             project = self._settings.trace.ignore.project
             caught = tuple(with_entry(each, project) for each in tracer.findings_if_failed()) if finished else ()
-            part = replace(part, ran_model=tracer.ran_model, findings_if_failed=caught)
+            part = replace(part, ran_model=tracer.frontend.ran_model, findings_if_failed=caught)
             if part != self._part:
                 self._part = part
                 self._write()

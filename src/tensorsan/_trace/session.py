@@ -46,7 +46,6 @@ class Session:
         self.lock = threading.RLock()
         self.inspects_every_op = any(analysis.inspects_every_op for analysis in analyses)
         self.has_news = False
-        """A frontend calls `deliver` for that, at the next point where an error may be raised into the program."""
         self.deliver: Callable[[], None] = lambda: None
         self.on_gap: Callable[[], None] = lambda: None
         self._analyses, self._tape = analyses, tape
@@ -65,6 +64,11 @@ class Session:
         else:
             with self._tape.writing(record) as watched:
                 self._hand_out(watched)
+
+    def deliver_news(self) -> None:
+        """A frontend calls this wherever an error may be raised into the program."""
+        if self.has_news:
+            self.deliver()
 
     def pack(self, value: Value) -> tuple[bytes, ...]:
         """For a `Received` record in another process. A frontend carries it there unread."""

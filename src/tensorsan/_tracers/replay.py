@@ -7,10 +7,10 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tensorsan._analyses import peaks
 from tensorsan._analyses.blame.analysis import Blame
 from tensorsan._analyses.blame.jax_blame import JaxBlame
 from tensorsan._analyses.blame.onnx_blame import OnnxBlame
+from tensorsan._analyses.peaks import PeakHistory
 from tensorsan._errors import TensorsanError
 from tensorsan._report import Report
 from tensorsan._trace.session import Analysis, Session
@@ -43,7 +43,7 @@ def replay(path: str | os.PathLike[str]) -> Replay:
 def _analyses_for(header: Mapping[str, Any]) -> list[Analysis]:
     match header["frontend"]:
         case "torch":
-            return [Blame(header["ignore"], keep_going=header["keep_going"]), peaks.PeakHistory()]
+            return [Blame(header["ignore"], keep_going=header["keep_going"]), PeakHistory()]
         case "jax":
             return [JaxBlame(header["ignore"])]
         case "onnx":

@@ -6,9 +6,8 @@ import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorsan._frontends.torch.tensor_values import TensorValue, Writer
 from tensorsan._trace.values import MASKS
-from tensorsan._trace.records import ExternalWrite
-from tensorsan._trace.values import Value
 
 _MOST_MARKS = 64
 
@@ -57,13 +56,13 @@ class Buffer:
     """A storage that one value does not describe. The common case, one op that wrote it whole, needs no Buffer."""
 
     dtype = None
-    """It matches no tensor's, so the quick test of a storage's record need not ask whether that is a Value."""
+    """It matches no tensor's, so the quick test of a storage's record need not ask whether that is a TensorValue."""
 
     def __init__(self, owner: object) -> None:
         self.owner = owner
-        self.marks: list[tuple[Region | None, Value]] = []
+        self.marks: list[tuple[Region | None, TensorValue]] = []
         """Writes, oldest first. One without a region lies under all that follow."""
-        self.writer: ExternalWrite | None = None
+        self.writer: Writer | None = None
         self.stale = False
         """Whether it may hold something that no mark tells of."""
         self.shared = False
@@ -74,7 +73,7 @@ class Buffer:
         """Of the finite writes whose marks were dropped."""
         self._tidy_at = 8
 
-    def write(self, region: Region | None, value: Value) -> None:
+    def write(self, region: Region | None, value: TensorValue) -> None:
         if region is None:
             self.marks, self.basis, self.max_abs = [], value.basis, 0.0
         else:
@@ -94,7 +93,7 @@ class Buffer:
         twin.marks, twin.shared = list(self.marks), False
         return twin
 
-    def under(self, region: Region | None) -> list[Value]:
+    def under(self, region: Region | None) -> list[TensorValue]:
         """The writes that a read of the region may see, newest first."""
         found = []
         for written, value in reversed(self.marks):
@@ -107,16 +106,12 @@ class Buffer:
     def _tidy(self) -> None:
         self.max_abs = max([self.max_abs, *(value.max_abs for _, value in self.marks if value.finite)])
         self.marks = [(region, value) for region, value in self.marks if not value.finite]
-        # Of many bad writes with one origin the oldest can speak for all: a recount falls back on it.
-        if len(self.marks) > _MOST_MARKS:
-            births: set[object] = set()
-            kept: list[tuple[Region | None, Value]] = []
-            for region, value in self.marks[:-_MOST_MARKS]:
-                key = tuple((taint.birth.act.place, taint.kinds) for taint in value.taints)
-                if not value.taints:
-                    kept.append((region, value))
-                elif key not in births and len(births) < _MOST_MARKS:
-                    births.add(key)
-                    kept.append((None, value))
-            self.marks[:-_MOST_MARKS] = kept
         self._tidy_at = 2 * len(self.marks) + 8
+
+    def take_oldest(self) -> list[TensorValue]:
+        """If there are too many non-finite writes, forget the oldest, and return them, newest first."""
+        if len(self.marks) <= 2 * _MOST_MARKS:
+            return []
+        old = self.marks[:-_MOST_MARKS]
+        self.marks[:-_MOST_MARKS] = [(region, value) for region, value in old if not value.bad]
+        return [value for _, value in reversed(old) if value.bad]

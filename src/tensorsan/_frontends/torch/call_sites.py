@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorsan._analyses.blame.taints import Taint
 from tensorsan._frontends.torch.names import dotted, path_of
-from tensorsan._frontends.torch.private import MODULE_CALL, MODULE_ENTRY, OPTIMIZER_STEP, RUN_BACKWARD
-from tensorsan._frontends.torch.storages import taints_in
+from tensorsan._frontends.torch.private import MODULE_CALL, MODULE_ENTRY, OPTIMIZER_STEP, RUN_BACKWARD, dense_parts
+from tensorsan._frontends.torch.storages import values_in
+from tensorsan._frontends.torch.tensor_values import TensorValue
 from tensorsan._report import Frame
 from tensorsan._trace.frames import OWN_CODE, frame_at, is_users
 from tensorsan._trace.places import Place
@@ -78,13 +78,17 @@ class Site(Place):
         scope = self.scope.innermost_module
         return scope.full_path if scope else None
 
-    def parameter_with(self, taint: Taint) -> str | None:
+    def bad_weights(self) -> list[tuple[str, TensorValue]]:
         scope = self.scope.innermost_module
-        module = scope.module() if scope else None
-        for name, parameter in () if module is None else module.named_parameters():
-            if scope and scope.name and any(held.birth is taint.birth for held in taints_in(parameter)):
-                return dotted(scope.name.path, name)
-        return None
+        if scope is None or scope.name is None or (module := scope.module()) is None:
+            return []
+        return [
+            (dotted(scope.name.path, name), value)
+            for name, parameter in module.named_parameters()
+            for part in dense_parts(parameter) or ()
+            for value in values_in(part.untyped_storage())
+            if value.bad
+        ]
 
     @functools.cached_property
     def constants(self) -> frozenset[float]:

@@ -4,64 +4,62 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.dtypes import FORMATS
+from tensorsan._frontends.torch.patches import Watch
 from tensorsan._frontends.torch.plans import Plan, Way
 from tensorsan._frontends.torch.recorder import AroundOp, Recorder
+from tensorsan._frontends.torch.tensor_values import PendingOp
+from tensorsan._frontends.torch.training import Training
 from tensorsan._trace.ops import OPAQUE
-from tensorsan._trace.values import DATA
-from tensorsan._trace.values import Event
-from tensorsan._trace.records import ExternalWrite
 from tensorsan._trace.places import Place
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.values import DATA
 from tensorsan._views.pytrees import flatten
-
-if TYPE_CHECKING:
-    from tensorsan._frontends.torch.patches import Watch
-    from tensorsan._tracers.torch import Tracer
 
 _COMPILED = Plan(None, "compiled code", OPAQUE, Way.HIGHER_ORDER, print, basis=DATA)
 
 
 def higher_order(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
-    event = _begin(recorder, plan, (args, kwargs), frame)
+    op = _begin(recorder, plan, (args, kwargs), frame)
     result = yield
-    _finish(recorder, plan, event, result, (), "its results were counted, but not the ops inside")
+    _finish(recorder, plan, op, result, (), "its results were counted, but not the ops inside")
 
 
-def compiled_graph(tracer: Tracer, frame: FrameType, graph: Any, inputs: list[Any]) -> Watch:
-    recorder = tracer.recorder
-    capture = tracer.graphs.capture
-    event = None if capture else _begin(recorder, _COMPILED, inputs, frame)
+def compiled_graph(training: Training, frame: FrameType, graph: Any, inputs: list[Any]) -> Watch:
+    recorder = training.recorder
+    capture = recorder.capture
+    op = None if capture else _begin(recorder, _COMPILED, inputs, frame)
     if capture:
         capture.note(inputs, ())
-    if event:
-        event.rerun = "--eager"
+    if op:
+        op.rerun = "--eager"
     # The graph empties the list, to free each input early.
     mutated = [inputs[index] for index in private.mutated_inputs(graph)]
     del inputs
-    with tracer.paused():
+    with recorder.paused():
         result = yield
     if capture:
         capture.note((), (result, mutated))
-    _finish(recorder, _COMPILED, event, result, mutated, "its results were counted; --eager looks inside")
+    _finish(recorder, _COMPILED, op, result, mutated, "its results were counted; --eager looks inside")
     weights: list[Tensor] = [tensor for tensor in mutated if isinstance(tensor, Parameter)]
-    if weights and event and tracer.training.end_compiled_step(weights, (event.place, event.when)):
-        tracer.count_step()
+    if weights and op and training.end_compiled_step(weights, (op.place, op.when)):
+        training.count_step()
 
 
-def triton_kernel(tracer: Tracer, frame: FrameType, kernel: Any, *args: Any, **kwargs: Any) -> Watch:
+def triton_kernel(recorder: Recorder, frame: FrameType, kernel: Any, *args: Any, **kwargs: Any) -> Watch:
     """Nothing tells which arguments a kernel writes, so each is counted again when it is next read."""
-    recorder, storages = tracer.recorder, tracer.recorder.storages
+    storages = recorder.storages
     given = [getattr(item, "base", item) for item in flatten((args, kwargs))]
     tensors = [item for item in given if isinstance(item, Tensor) and item.dtype in FORMATS]
     parts = [] if kwargs.get("warmup") else [part for tensor in tensors for part in storages.parts(tensor)]
-    if tracer.graphs.capture is not None:
-        tracer.graphs.capture.note(parts, parts)
+    if recorder.capture is not None:
+        recorder.capture.note(parts, parts)
     elif parts:
         with recorder.lock:
             at = recorder.op_context.of(frame)
@@ -77,21 +75,23 @@ def describe(what: str, place: Place) -> str:
     return f"{what} at {place.line.file}:{place.line.line}" if place.line else what
 
 
-def _begin(recorder: Recorder, plan: Plan, operands: Any, frame: FrameType | None) -> Event | None:
-    with recorder.record_tracer_errors(plan.name), recorder.lock, private.no_torch_function():
+def _begin(recorder: Recorder, plan: Plan, operands: Any, frame: FrameType | None) -> PendingOp | None:
+    with recorder.session.record_tracer_errors(plan.name), recorder.lock, private.no_torch_function():
         tensors = [item for item in flatten(operands) if isinstance(item, Tensor)]
         with recorder.counter.batch():
-            event = recorder.begin(plan, tensors, recorder.op_context.of(frame, plan.name))
-        event.basis = DATA
-        return event
+            op = recorder.begin(plan, tensors, recorder.op_context.of(frame, plan.name))
+        op.basis = DATA
+        return op
     return None
 
 
-def _finish(recorder: Recorder, plan: Plan, event: Event | None, result: Any, written: Sequence[Any], why: str) -> None:
-    if event is None:
+def _finish(
+    recorder: Recorder, plan: Plan, op: PendingOp | None, result: Any, written: Sequence[Any], why: str
+) -> None:
+    if op is None:
         return
-    with recorder.record_tracer_errors(plan.name), recorder.lock, private.no_torch_function():
-        recorder.judge.ledger.leave_unchecked(describe(plan.name, event.place), why)
+    with recorder.session.record_tracer_errors(plan.name), recorder.lock, private.no_torch_function():
+        recorder.session.leave_unchecked(describe(plan.name, op.place), why)
         with recorder.counter.batch():
-            recorder.finish(plan, event, (), flatten(result), written)
-        recorder.tape.poll()
+            recorder.finish(plan, op, (), flatten(result), written)
+        recorder.pending.poll()

@@ -14,10 +14,11 @@ from tensorsan._census import Counts, cpu, cuda
 from tensorsan._census.result import ravel
 from tensorsan._frontends.torch.dtypes import CODES, FORMATS, PROVABLE
 from tensorsan._frontends.torch.private import raw_stream, unobserved
+from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._trace.bounds import ROUNDING, bound_of
-from tensorsan._trace.values import UNCOUNTED, UNKNOWN, Event, Value
+from tensorsan._trace.values import UNCOUNTED, finite_up_to
 
-EMPTY: Counts = (0, 0, 0, 0, 0, 0, 0.0, -1)
+EMPTY = Counts()
 # Proving that a result is finite takes the host a microsecond, in which a GPU reads this many elements.
 _WORTH_A_PROOF = 1 << 20
 _FAR_BELOW_THE_LIMIT = FORMATS[torch.bfloat16].max / 4
@@ -30,7 +31,7 @@ class _Device:
         self.index = index
         self.queue = queue
         self.put = queue.put
-        self.waiting: collections.deque[Value] = collections.deque()
+        self.waiting: collections.deque[TensorValue] = collections.deque()
         self.room: int = queue.capacity // 2
 
     def take(self, *, wait: bool) -> None:
@@ -39,7 +40,7 @@ class _Device:
             next_waiting().settle(counts)
 
 
-_Batch = dict[_Device, tuple[list[Value], list[tuple[Any, ...]], list[torch.Tensor]]]
+_Batch = dict[_Device, tuple[list[TensorValue], list[tuple[Any, ...]], list[torch.Tensor]]]
 """For each GPU: the values to count, their requests, and the tensors, which must outlive the launch."""
 
 
@@ -50,7 +51,7 @@ class Counter:
         """Whether any census may still be under way."""
         self._batch: _Batch | None = None
 
-    def count(self, value: Value, tensor: torch.Tensor, maker: Event | None = None) -> None:
+    def count(self, value: TensorValue, tensor: torch.Tensor, maker: PendingOp | None = None) -> None:
         """Start the census of a plain, strided tensor. Given an op with a bound, a GPU may not have to read it."""
         index = tensor.get_device()
         device = self.devices.get(index) or (tensor.is_cuda and self._open(index))
@@ -88,7 +89,7 @@ class Counter:
 
     @contextlib.contextmanager
     def batch(self, *, wanted: bool = True) -> Iterator[None]:
-        """Count all that the block asks for in as few launches as fit. Nothing may be judged until it ends."""
+        """Count all that the block asks for in as few launches as fit. No op may be emitted until it ends."""
         self._batch = {} if wanted else None
         try:
             yield
@@ -119,7 +120,7 @@ class Counter:
         return self.devices[index]
 
 
-def prove(value: Value, maker: Event, device: _Device) -> tuple[Any, ...] | None:
+def prove(value: TensorValue, maker: PendingOp, device: _Device) -> tuple[Any, ...] | None:
     """Settle the value if its operands' censuses are in and bound it. Else say how the GPU can do the same."""
     inputs = maker.inputs
     # A lone number is read as quickly, and may be a loss or its scale, whose exact size matters.
@@ -140,8 +141,8 @@ def prove(value: Value, maker: Event, device: _Device) -> tuple[Any, ...] | None
     if bound is None:
         return None
     if known:
-        if (most := bound.at(a.counts[6], b.counts[6] if len(inputs) == 2 else 0.0)) < _FAR_BELOW_THE_LIMIT:
-            value.settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, most * ROUNDING, UNKNOWN))
+        if (most := bound.at(a.max_abs, b.max_abs if len(inputs) == 2 else 0.0)) < _FAR_BELOW_THE_LIMIT:
+            value.settle(finite_up_to(most * ROUNDING))
         return None
     constant, first, second, product = bound
     ticket_a = ticket_b = -1
@@ -157,7 +158,7 @@ def prove(value: Value, maker: Event, device: _Device) -> tuple[Any, ...] | None
     return ticket_a, ticket_b, constant * ROUNDING, first * ROUNDING, second * ROUNDING, product * ROUNDING
 
 
-def _ticket_of(value: Value, device: int, stream: int) -> int:
+def _ticket_of(value: TensorValue, device: int, stream: int) -> int:
     return value.ticket if value.waiting and value.device == device and value.stream == stream else -1
 
 
@@ -165,4 +166,6 @@ def _portable(tensor: torch.Tensor) -> Counts:
     with unobserved():
         found = _census.census(tensor)
     first = -1 if found.first_bad is None else ravel(found.first_bad, tensor.shape)
-    return found.nan, found.posinf, found.neginf, found.zero, found.subnormal, found.at_max, found.max_abs, first
+    return Counts(
+        found.nan, found.posinf, found.neginf, found.zero, found.subnormal, found.at_max, found.max_abs, first
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,12 +12,10 @@ from torch import Tensor
 from tensorsan._frontends.torch import compiled_code, express, external_inputs, failures, foreach_ops, private
 from tensorsan._frontends.torch.plans import PLANS, Plan, Way, plan_for
 from tensorsan._frontends.torch.private import modes_beneath, no_torch_function
+from tensorsan._frontends.torch.recorder import RecordingMode
 from tensorsan._trace.frames import hide_own_frames
 from tensorsan._trace.ops import OPAQUE
 from tensorsan._views.pytrees import flatten
-
-if TYPE_CHECKING:
-    from tensorsan._tracers.torch import Tracer
 
 # Looking up a member of an enum is slow.
 _PASS, _RECORD = Way.PASS, Way.RECORD
@@ -25,7 +23,7 @@ _OP_ERRORS = RuntimeError, torch.linalg.LinAlgError  # type: ignore[attr-defined
 # TorchScript's optimizer asks these of its constants, which reach a mode as Python numbers that the ops refuse.
 _ASKED_OF_CONSTANTS = "aten._local_scalar_dense", "aten.equal"
 _AROUND = {
-    Way.LANES: foreach_ops.record,
+    Way.FOREACH: foreach_ops.record,
     Way.ADOPT: external_inputs.adopt,
     Way.EXPAND: external_inputs.expand,
     Way.COLLECTIVE: external_inputs.collective,
@@ -33,60 +31,56 @@ _AROUND = {
 }
 
 
-class TracingMode(private.Mode):
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.tracer = tracer
-
+class TracingMode(RecordingMode):  # type: ignore[no-untyped-call]
     @private.uncompiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer = self.tracer
+        recorder = self.recorder
         plan = PLANS.get(id(func)) or self._plan_for(func)
         try:
             if plan.way is _PASS and args and type(args[0]) is Tensor:
                 return plan.call(*args, **kwargs)
-            if plan.leading and tracer.express and not (types or (kwargs and plan.keywords) or modes_beneath()):
-                result = express.run(tracer.recorder, plan, args, kwargs, sys._getframe().f_back)
+            if plan.leading and recorder.express and not (types or (kwargs and plan.keywords) or modes_beneath()):
+                result = express.run(recorder, plan, args, kwargs, sys._getframe().f_back)
                 if result is not express.DECLINED:
-                    if tracer.undelivered:
-                        tracer.deliver()
+                    if recorder.session.has_news:
+                        recorder.session.deliver()
                     return result
             with no_torch_function():
                 if plan.name in _ASKED_OF_CONSTANTS and not all(isinstance(each, Tensor) for each in args):
                     return plan.call(*map(_as_tensor, args))
                 # Only PyTorch's own modes lie beneath this one, and under those the tensors are fake.
-                if plan.way is _PASS or tracer.stopped or modes_beneath():
+                if plan.way is _PASS or recorder.stopped or modes_beneath():
                     return plan.call(*args, **kwargs)
                 if types:
                     # A subclass, such as DTensor, now runs its ops on the plain tensors inside.
                     return NotImplemented
-                tracer.traced = True
-                tracer.express = tracer.may_express()
+                recorder.traced = True
+                recorder.express = recorder.may_express()
                 frame = sys._getframe().f_back
-                if tracer.options.sync and tracer.graphs.capture is None:
-                    with failures.waited_for(tracer.recorder.op_context, plan.name, args, kwargs, frame):
+                if recorder.options.sync and recorder.capture is None:
+                    with failures.waited_for(recorder.op_context, plan.name, args, kwargs, frame):
                         result = self._run(plan, args, kwargs, frame)
                 else:
                     result = self._run(plan, args, kwargs, frame)
-            if tracer.undelivered:
-                tracer.deliver()
+            if recorder.session.has_news:
+                recorder.session.deliver()
         except BaseException as error:
-            with tracer.recorder.record_tracer_errors(plan.name):
-                failures.op_raised(tracer.recorder.op_context, plan.name, sys._getframe().f_back, error)
-            if type(error) in _OP_ERRORS and plan.way is _RECORD and tracer.records() and not modes_beneath():
-                tracer.recorder.op_raised(plan, args, kwargs, sys._getframe().f_back, cast(Exception, error))
-                tracer.deliver()
+            with recorder.session.record_tracer_errors(plan.name):
+                failures.op_raised(recorder.op_context, plan.name, sys._getframe().f_back, error)
+            if type(error) in _OP_ERRORS and plan.way is _RECORD and recorder.records() and not modes_beneath():
+                recorder.op_raised(plan, args, kwargs, sys._getframe().f_back, cast(Exception, error))
+                recorder.session.deliver_news()
             hide_own_frames(error)
             raise
         return result
 
     def _plan_for(self, func: Any) -> Plan:
-        with self.tracer.recorder.record_tracer_errors(str(func)):
+        with self.recorder.session.record_tracer_errors(str(func)):
             return plan_for(func)
         return Plan(func, str(func), OPAQUE, _PASS, func)
 
     def _run(self, plan: Plan, args: Any, kwargs: Any, frame: Any) -> Any:
-        recorder, capture = self.tracer.recorder, self.tracer.graphs.capture
+        recorder, capture = self.recorder, self.recorder.capture
         if plan.way is _RECORD and capture is None:
             return recorder.run(plan, args, kwargs, frame)
         if plan.way is Way.UNFOLD and all(map(private.unfolds_for, flatten((args, kwargs)))):
@@ -102,11 +96,3 @@ class TracingMode(private.Mode):
 
 def _as_tensor(constant: Any) -> Any:
     return constant if isinstance(constant, Tensor) else torch.from_numpy(np.array(constant))
-
-
-def current_tracer() -> Tracer | None:
-    """The tracer that watches this thread."""
-    for mode in private.modes():
-        if type(mode) is TracingMode and not mode.tracer.stopped:
-            return mode.tracer
-    return None

@@ -19,7 +19,8 @@ from tensorsan._frontends.torch.plans import Plan
 from tensorsan._frontends.torch.private import raw_stream
 from tensorsan._frontends.torch.recorder import Recorder, is_copy
 from tensorsan._frontends.torch.storages import NO_DATA
-from tensorsan._trace.values import DATA, Event, Value
+from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
+from tensorsan._trace.values import DATA
 
 DECLINED = object()
 
@@ -27,7 +28,7 @@ DECLINED = object()
 def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
     """Run and record the op, or return DECLINED without running it. An operand may have been recounted by then."""
     owner = recorder.owner
-    inputs: list[Value] = []
+    inputs: list[TensorValue] = []
     scalars: tuple[float, ...] = ()
     basis, learned = plan.basis, False
     operands = args[0] if plan.listed else args[: plan.leading]
@@ -56,11 +57,11 @@ def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType
 
     result = plan.call(*args, **kwargs)
 
-    event = Event(plan.name, plan.rule, site, when, inputs, (), scalars, basis, learned)
+    op = PendingOp(plan.name, plan.rule, site, when, inputs, (), scalars, basis, learned)
     if learned:
-        event.differentiated = is_grad_enabled()
+        op.differentiated = is_grad_enabled()
     if recorder.setting and when.phase == "optimizer":
-        event.setting = recorder.setting
+        op.setting = recorder.setting
     recorder.lock.acquire()
     try:
         address, device, real = 0, None, None
@@ -73,24 +74,24 @@ def run(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType
                 except RuntimeError:
                     address = 0
         if not (address and device and real):
-            recorder.conclude(plan, event, operands, args, kwargs, result)
+            recorder.conclude(plan, op, operands, args, kwargs, result)
             return result
-        value = storage._tensorsan = Value(owner, real[0], shape, result.numel(), basis, dtype)
-        event.outputs = (value,)
-        if not (plan.copies and is_copy(event, value)):
-            proof = prove(value, event, device) if plan.bounded and real[2] else None
+        value = storage._tensorsan = TensorValue(owner, real[0], shape, result.numel(), basis, dtype, site)
+        op.outputs = (value,)
+        if not (plan.copies and is_copy(op, value)):
+            proof = prove(value, op, device) if plan.bounded and real[2] else None
             if not value.counted:
                 stream = raw_stream(index)
                 value.ticket = device.put(address, real[1], shape, result.stride(), stream, proof)
                 value.device, value.stream = index, stream
                 value.waiting = recorder.counter.busy = True
                 device.waiting.append(value)
-        tape = recorder.tape
-        tape.pending.append(event)
-        if len(tape.pending) >= tape.poll_at:
-            tape.poll()
+        pending = recorder.pending
+        pending.ops.append(op)
+        if len(pending.ops) >= pending.poll_at:
+            pending.poll()
     except Exception as error:
-        recorder.give_up(plan.name, error)
+        recorder.session.give_up(plan.name, error)
     finally:
         recorder.lock.release()
     return result

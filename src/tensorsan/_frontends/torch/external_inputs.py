@@ -19,13 +19,11 @@ from tensorsan._frontends.torch.plans import Plan
 from tensorsan._frontends.torch.private import to_numpy, unobserved
 from tensorsan._frontends.torch.recorder import AroundOp, Recorder
 from tensorsan._frontends.torch.storages import DATA_SET
+from tensorsan._frontends.torch.tensor_values import TensorValue, Writer
 from tensorsan._report.collectives import COLLECTIVE_PREFIX
-from tensorsan._trace.values import DATA
-from tensorsan._trace.values import NARROW
-from tensorsan._trace.values import NUMBERS
-from tensorsan._trace.records import ExternalWrite
-from tensorsan._trace.values import Value
 from tensorsan._trace.places import When
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.values import DATA, NARROW, NUMBERS
 from tensorsan._views.pytrees import flatten
 
 _MOST_CONSTANTS = 256
@@ -56,7 +54,7 @@ def expand(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameT
     if args[0].numel() != result.numel() and result.layout is torch.strided and result.dtype in FORMATS:
         with recorder.lock:
             record = recorder.storages.record_of(result)
-            if isinstance(record, Value) and record.size == result.numel():
+            if isinstance(record, TensorValue) and record.size == result.numel():
                 recorder.storages.keep(result, recorder.storages.as_buffer(record))
 
 
@@ -87,7 +85,7 @@ def own_rank() -> int | None:
 
 def ends_collective(recorder: Recorder, target: Any, source: Any) -> bool:
     """Gloo ends some collectives by copying from a buffer of its own, which must not hide whose result that is."""
-    with recorder.record_tracer_errors("aten.copy_"):
+    with recorder.session.record_tracer_errors("aten.copy_"):
         if all(isinstance(each, Tensor) and each.layout is torch.strided for each in (target, source)):
             record = recorder.storages.record_of(target)
             awaited = isinstance(record, Buffer) and record.stale and record.writer and record.writer.remote
@@ -95,8 +93,8 @@ def ends_collective(recorder: Recorder, target: Any, source: Any) -> bool:
     return False
 
 
-def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, elements: list[Value], site: Site, when: When) -> None:
-    as_input = ExternalWrite(plan.name, site, When("input", when.step), "bad_input")
+def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, elements: list[TensorValue], site: Site, when: When) -> None:
+    as_input: Writer = ExternalWrite(plan.name, site, When("input", when.step), "bad_input")
     if plan.name != "aten.lift_fresh":
         recorder.storages.expose(tensor, as_input._replace(op="load"))
     elif not tensor.untyped_storage().resizable():
@@ -111,9 +109,9 @@ def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, elements: list[Value]
         recorder.storages.recount(tensor, (site, when))
 
 
-def _python_numbers(tensor: Tensor, site: Site, when: When) -> tuple[ExternalWrite, int]:
-    """Who answers for a tensor that was made of Python numbers, and its basis. No op shows where they came from."""
-    as_input = ExternalWrite("torch.tensor", site, When("input", when.step), "bad_input", python_numbers=True)
+def _python_numbers(tensor: Tensor, site: Site, when: When) -> tuple[Writer, int]:
+    """The writer of a tensor that was made of Python numbers, and its basis. No op shows where they came from."""
+    as_input: Writer = ExternalWrite("torch.tensor", site, When("input", when.step), "bad_input", python_numbers=True)
     format = FORMATS[tensor.dtype]
     literal = tensor.dim() == 0 or _holds_only_constants(tensor, site)
     basis = NUMBERS if literal else DATA

@@ -1,4 +1,4 @@
-"""Ops on lists of tensors, such as an optimizer's: one event for each position, and one launch for them all."""
+"""Ops on lists of tensors, such as an optimizer's: one record for each position, and one launch for them all."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ def record(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameT
         at = recorder.op_context.of(frame, plan.name)
         operands = _by_lane(plan.operands, args, kwargs, lanes)
         with counter.batch():
-            events = [recorder.begin(plan, lane, at) for lane in operands]
-        befores = (recorder.before(plan, event, args, kwargs) for event in events if plan.writes)
+            ops = [recorder.begin(plan, lane, at) for lane in operands]
+        befores = (recorder.before(plan, op, args, kwargs) for op in ops if plan.writes)
         before = next((copies for copies in befores if copies is not None), None)
     result = yield
     with recorder.lock:
@@ -27,10 +27,10 @@ def record(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameT
             each for each in ([result] if type(result) is list else result or ()) if type(each) is list and each
         ]
         fresh = list(zip(*returned, strict=True)) or [()] * len(lanes)
-        with counter.batch(wanted=not recorder.options.sync):
-            for lane, event in enumerate(events):
-                recorder.finish(plan, event, operands[lane], fresh[lane], written[lane], before)
-        recorder.tape.poll()
+        with counter.batch(wanted=not recorder.pending.sync):
+            for lane, op in enumerate(ops):
+                recorder.finish(plan, op, operands[lane], fresh[lane], written[lane], before)
+        recorder.pending.poll()
 
 
 def _written_lists(arguments: tuple[Argument, ...], args: Any, kwargs: Any) -> tuple[Argument, ...]:

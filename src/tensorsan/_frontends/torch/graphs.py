@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,21 +15,17 @@ from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.compiled_code import describe
 from tensorsan._frontends.torch.dtypes import FORMATS
+from tensorsan._frontends.torch.patches import Watch
 from tensorsan._frontends.torch.plans import Plan, Way, values_of
 from tensorsan._frontends.torch.recorder import Recorder
 from tensorsan._frontends.torch.storages import values_in
+from tensorsan._frontends.torch.tensor_values import TensorValue
 from tensorsan._trace.ops import Role
-from tensorsan._trace.records import ExternalWrite
-from tensorsan._trace.values import Value
 from tensorsan._trace.places import When
+from tensorsan._trace.records import ExternalWrite
 from tensorsan._views.pytrees import flatten
 
-if TYPE_CHECKING:
-    from tensorsan._frontends.torch.patches import Watch
-    from tensorsan._tracers.torch import Tracer
-
-
-_MAKE_VALUES = Way.RECORD, Way.LANES, Way.COPY_INTO
+_MAKE_VALUES = Way.RECORD, Way.FOREACH, Way.COPY_INTO
 
 
 class _Op(NamedTuple):
@@ -53,7 +49,7 @@ class Capture:
         result = plan.caller(plan.call, args, kwargs) if plan.caller else plan.call(*args, **kwargs)
         if plan.way is Way.EXPAND:
             return result
-        with recorder.record_tracer_errors(plan.name):
+        with recorder.session.record_tracer_errors(plan.name):
             counted = result[: plan.rule.results] if isinstance(result, tuple) else result
             parts = self.note(values_of(plan.operands, args, kwargs), (counted, values_of(plan.writes, args, kwargs)))
             if recorder.options.eager and plan.way in _MAKE_VALUES and plan.rule.role is not Role.EMPTY:
@@ -88,51 +84,47 @@ class Capture:
         for storage in list(self._written.values()):
             if not (self._ops and storages.knows(storage)):
                 storages.expose_storage(storage, writer)
-        for op in self._ops:
-            event = self._recorder.begin(op.plan, op.operands, (op.site, op.when._replace(step=when.step)))
+        for captured in self._ops:
+            at = captured.site, captured.when._replace(step=when.step)
+            op = self._recorder.begin(captured.plan, captured.operands, at)
             outputs = []
-            for tensor, copy in op.results:
-                value = Value(storages.owner, FORMATS[copy.dtype], copy.shape, copy.numel(), event.basis)
+            for tensor, copy in captured.results:
+                value = TensorValue(
+                    storages.owner, FORMATS[copy.dtype], copy.shape, copy.numel(), op.basis, None, op.place
+                )
                 self._recorder.counter.count(value, copy)
                 storages.write(tensor, value)
                 outputs.append(value)
-            event.outputs = outputs
+            op.outputs = outputs
             if outputs:
-                self._recorder.tape.submit(event)
-        self._recorder.tape.poll()
+                self._recorder.pending.submit(op)
+        self._recorder.pending.poll()
 
 
-class Graphs:
-    def __init__(self) -> None:
-        self.capture: Capture | None = None
-        self.captured: weakref.WeakKeyDictionary[Any, Capture] = weakref.WeakKeyDictionary()
-
-
-def capture_begin(tracer: Tracer, frame: FrameType, graph: Any, *args: Any, **kwargs: Any) -> Watch:
+def capture_begin(recorder: Recorder, frame: FrameType, graph: Any, *args: Any, **kwargs: Any) -> Watch:
     # A capture forbids waiting for the device.
-    with tracer.recorder.lock:
-        tracer.recorder.tape.settle()
-    with tracer.paused():
+    with recorder.lock:
+        recorder.pending.settle()
+    with recorder.paused():
         yield
-    tracer.express = False
-    tracer.graphs.capture = tracer.graphs.captured[graph] = Capture(tracer.recorder)
+    recorder.express = False
+    recorder.capture = recorder.graphs[graph] = Capture(recorder)
 
 
-def capture_end(tracer: Tracer, frame: FrameType, graph: Any) -> Watch:
-    tracer.graphs.capture = None
-    with tracer.paused():
+def capture_end(recorder: Recorder, frame: FrameType, graph: Any) -> Watch:
+    recorder.capture = None
+    with recorder.paused():
         yield
 
 
-def replay(tracer: Tracer, frame: FrameType, graph: Any) -> Watch:
-    recorder = tracer.recorder
-    with tracer.paused():
+def replay(recorder: Recorder, frame: FrameType, graph: Any) -> Watch:
+    with recorder.paused():
         yield
     with recorder.lock, private.unobserved():
         site, when = recorder.op_context.of(frame)
-        capture = tracer.graphs.captured.get(graph)
+        capture = recorder.graphs.get(graph)
         if capture is None or not recorder.options.eager:
             why = "its results were counted when read; --eager looks inside"
-            recorder.judge.ledger.leave_unchecked(describe("CUDA graph", site), why)
+            recorder.session.leave_unchecked(describe("CUDA graph", site), why)
         if capture is not None:
             capture.replayed(site, when)

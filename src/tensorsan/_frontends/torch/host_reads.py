@@ -7,33 +7,29 @@ import sys
 import threading
 from collections.abc import Iterable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tensorsan import _saves
 from tensorsan._frontends.torch.buffers import Buffer
-from tensorsan._frontends.torch.dispatch import current_tracer
 from tensorsan._frontends.torch.dtypes import FORMATS
-from tensorsan._frontends.torch.inspector import values_in_numpy
+from tensorsan._frontends.torch.inspector import TensorInspector
 from tensorsan._frontends.torch.op_context import At
+from tensorsan._frontends.torch.patches import Watch
 from tensorsan._frontends.torch.private import hides_ops, no_torch_function, unobserved
-from tensorsan._frontends.torch.recorder import Recorder
+from tensorsan._frontends.torch.recorder import Recorder, current_recorder
 from tensorsan._frontends.torch.saved_files import SAVED
-from tensorsan._trace.thresholds import MOST_ELEMENTS
-from tensorsan._trace.records import ExternalWrite
-from tensorsan._trace.values import Value
-
-if TYPE_CHECKING:
-    from tensorsan._frontends.torch.patches import Watch
-    from tensorsan._tracers.torch import Tracer
+from tensorsan._frontends.torch.tensor_values import TensorValue, Writer
+from tensorsan._trace.ops import RECOUNT
+from tensorsan._trace.records import ExternalWrite, UseKind
 
 _SHARED = "its memory was shared from here on, and code outside PyTorch wrote it some time later"
 
 
-def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> list[Value]:
-    """What these tensors hold right now, judged."""
+def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> list[TensorValue]:
+    """What these tensors hold right now. The ops that made a non-finite value have been emitted."""
     storages = recorder.storages
     with recorder.counter.batch():
         found = [
@@ -43,71 +39,70 @@ def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> list[Valu
         ]
     # A finite value on the CPU is no reason to wait for a GPU.
     if not all(value.finite for value in found):
-        recorder.tape.settle()
+        recorder.pending.settle()
     return found
 
 
-def printed(tracer: Tracer, frame: FrameType, tensor: Tensor, **kwargs: Any) -> Watch:
-    _read(tracer, frame, tensor, "in a tensor that is printed")
+def printed(recorder: Recorder, frame: FrameType, tensor: Tensor, **kwargs: Any) -> Watch:
+    _read(recorder, frame, tensor, "in a tensor that is printed")
     yield
 
 
-def listed(tracer: Tracer, frame: FrameType, tensor: Tensor) -> Watch:
-    _read(tracer, frame, tensor, "read with tolist()")
+def listed(recorder: Recorder, frame: FrameType, tensor: Tensor) -> Watch:
+    _read(recorder, frame, tensor, "read with tolist()")
     yield
 
 
-def made_an_element(tracer: Tracer, frame: FrameType, tensor: Tensor) -> Watch:
+def made_an_element(recorder: Recorder, frame: FrameType, tensor: Tensor) -> Watch:
     """`torch.tensor(losses)` takes each as a Python number, with no op. The tensor that it makes inherits them."""
     number = yield
-    if not cmath.isfinite(number) and hides_ops() and tracer.graphs.capture is None:
-        recorder = tracer.recorder
+    if not cmath.isfinite(number) and hides_ops() and recorder.capture is None:
         with recorder.lock:
             values = fresh_values(recorder, [tensor], recorder.op_context.of(frame))
             recorder.elements.setdefault(threading.get_ident(), []).extend(values)
 
 
-def pickled(tracer: Tracer, frame: FrameType, tensor: Tensor, *args: Any) -> Watch:
-    _save(tracer, frame, [tensor])
+def pickled(recorder: Recorder, frame: FrameType, tensor: Tensor, *args: Any) -> Watch:
+    _save(recorder, frame, [tensor])
     yield
 
 
-def serialized(tracer: Tracer, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+def serialized(recorder: Recorder, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
     """Programs import safetensors' `save_file` by name, before a trace can wrap it. So this wraps what that calls.
 
     It is given only addresses, and the tensors are its caller's argument.
     """
     given = frame.f_locals.get("tensors")
     if isinstance(given, dict):
-        _save(tracer, frame, given.values())
+        _save(recorder, frame, given.values())
     yield
 
 
-def script_saved(tracer: Tracer, frame: FrameType, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Watch:
-    _save(tracer, frame, (*module.parameters(), *module.buffers()))
+def script_saved(recorder: Recorder, frame: FrameType, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Watch:
+    _save(recorder, frame, (*module.parameters(), *module.buffers()))
     yield
 
 
-def program_saved(tracer: Tracer, frame: FrameType, ep: Any, *args: Any, **kwargs: Any) -> Watch:
+def program_saved(recorder: Recorder, frame: FrameType, ep: Any, *args: Any, **kwargs: Any) -> Watch:
     """`ep` is PyTorch's name for the exported program."""
-    _save(tracer, frame, (*ep.state_dict.values(), *ep.constants.values()))
+    _save(recorder, frame, (*ep.state_dict.values(), *ep.constants.values()))
     yield
 
 
 def shared_with(library: str) -> Any:
-    def shared(tracer: Tracer, frame: FrameType, tensor: Tensor, *args: Any, **kwargs: Any) -> Watch:
-        recorder, storages = tracer.recorder, tracer.recorder.storages
+    def shared(recorder: Recorder, frame: FrameType, tensor: Tensor, *args: Any, **kwargs: Any) -> Watch:
+        storages = recorder.storages
         parts = storages.parts(tensor)
         records = [storages.record_of(part) for part in parts]
         # A new buffer is handed over to be filled.
         if not any(map(storages.never_written, parts)):
-            _export(tracer, frame, [tensor], f"in a tensor handed to {library}", to_numpy=library == "NumPy")
+            _export(recorder, frame, [tensor], f"in a tensor handed to {library}", to_numpy=library == "NumPy")
         yield
         with recorder.lock:
             at = recorder.op_context.of(frame)
             for part, record in zip(parts, records, strict=True):
                 if part.dtype in FORMATS and not (isinstance(record, Buffer) and record.shared):
-                    writer = ExternalWrite(f"a write through {library}", *at, "unseen_kernel", (), _SHARED)
+                    writer: Writer = ExternalWrite(f"a write through {library}", *at, "unseen_kernel", (), _SHARED)
                     storages.expose(part, writer).shared = True
 
     return shared
@@ -115,41 +110,41 @@ def shared_with(library: str) -> Any:
 
 def check_failed(array: object, path: str) -> None:
     """Inside a trace, a `ts.check` that fails is a symptom."""
-    tracer = current_tracer()
-    if tracer is None or not isinstance(array, Tensor):
+    recorder = current_recorder()
+    if recorder is None or not isinstance(array, Tensor):
         return
-    recorder = tracer.recorder
-    with recorder.record_tracer_errors("a failed check"), recorder.lock, no_torch_function():
+    with recorder.session.record_tracer_errors("a failed check"), recorder.lock, no_torch_function():
         at = recorder.op_context.of(sys._getframe())
-        for value in fresh_values(recorder, [array], at):
-            recorder.judge.require_finite(value, "check", f"fails the check of {path or 'a tensor'}", *at)
-    tracer.deliver()
+        how = f"fails the check of {path or 'a tensor'}"
+        recorder.pending.use(UseKind.CHECKED, fresh_values(recorder, [array], at), how, at, "check")
+    recorder.session.deliver_news()
 
 
-def _read(tracer: Tracer, frame: FrameType, tensor: Tensor, how: str) -> None:
-    recorder = tracer.recorder
-    if tracer.graphs.capture is None:
+def _read(recorder: Recorder, frame: FrameType, tensor: Tensor, how: str) -> None:
+    if recorder.capture is None:
         with recorder.lock:
             at = recorder.op_context.of(frame)
             for value in fresh_values(recorder, [tensor], at):
-                recorder.judge.read(value, how, *at, _answer(tensor) if value.flags else None)
+                answer = _answer(tensor) if value.suspect else None
+                recorder.pending.use(UseKind.READ, [value], how, at, answer=answer)
 
 
-def _save(tracer: Tracer, frame: FrameType, items: Iterable[object]) -> None:
-    _export(tracer, frame, [item for item in items if isinstance(item, Tensor)], SAVED)
+def _save(recorder: Recorder, frame: FrameType, items: Iterable[object]) -> None:
+    _export(recorder, frame, [item for item in items if isinstance(item, Tensor)], SAVED)
 
 
-def _export(tracer: Tracer, frame: FrameType, tensors: list[Tensor], how: str, *, to_numpy: bool = False) -> None:
-    recorder = tracer.recorder
-    if tracer.graphs.capture is None:
+def _export(recorder: Recorder, frame: FrameType, tensors: list[Tensor], how: str, *, to_numpy: bool = False) -> None:
+    if recorder.capture is None:
         with recorder.lock:
             at = recorder.op_context.of(frame)
             for value in fresh_values(recorder, [_as_floats(recorder, tensor) for tensor in tensors], at):
                 may_return = to_numpy and not value.finite and not _saves.SaveWatch().in_thread(frame)
                 recorder.gave_to_numpy |= may_return
-                followed = may_return and value.size <= MOST_ELEMENTS and any(each.reportable for each in value.taints)
-                numbers = values_in_numpy(tensors[0]) if followed else None
-                recorder.judge.export(value, how, *at, may_return=may_return, numbers=numbers)
+                if may_return:
+                    inspector = TensorInspector(RECOUNT, (), tensors, {})
+                    recorder.pending.use(UseKind.TO_NUMPY, [value], how, at, inspector=inspector)
+                else:
+                    recorder.pending.use(UseKind.EXPORT, [value], how, at)
 
 
 def _as_floats(recorder: Recorder, tensor: Tensor) -> Tensor:
@@ -157,7 +152,7 @@ def _as_floats(recorder: Recorder, tensor: Tensor) -> Tensor:
     parts = [] if tensor.dtype in FORMATS else recorder.storages.parts(tensor)
     record = recorder.storages.record_of(parts[0]) if parts else None
     if (
-        isinstance(record, Value)
+        isinstance(record, TensorValue)
         and isinstance(dtype := record.dtype, torch.dtype)
         and dtype.itemsize == tensor.itemsize
     ):

@@ -9,15 +9,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tensorsan._analyses.peaks import Peaks
 from tensorsan._frontends.torch.names import outermost, weight_names
 from tensorsan._frontends.torch.recorder import Recorder
-from tensorsan._trace.values import UNKNOWN, Value
+from tensorsan._frontends.torch.tensor_values import TensorValue
+from tensorsan._trace.records import LayerPeaks
 
 
 class StepPeaks:
     def __init__(self, recorder: Recorder) -> None:
-        self.peaks = Peaks()
         self._recorder = recorder
         self._names: weakref.WeakKeyDictionary[object, list[str]] = weakref.WeakKeyDictionary()
 
@@ -35,7 +34,7 @@ class StepPeaks:
         for name, tensor in zip(names, tensors, strict=True):
             if (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter) and tensor.layout is torch.strided:
                 value = self._recorder.storages.record_of(tensor)
-                if type(value) is Value and value.size == tensor.numel() and value.counts[5] != UNKNOWN:
+                if type(value) is TensorValue and value.size == tensor.numel() and value.exact:
                     counted.append(name)
-                    peaks.append(value.counts[6] if value.finite else math.nan if value.counts[0] else math.inf)
-        self.peaks.add(kind, step, counted, peaks)
+                    peaks.append(value.max_abs if value.finite else math.nan if value.counts.nan else math.inf)
+        self._recorder.session.emit(LayerPeaks(kind, step, counted, peaks))

@@ -14,6 +14,7 @@ from tensorsan._frontends.torch.private import no_torch_function, uncompiled
 from tensorsan._imports import when_imported
 from tensorsan._patching import SharedPatches, wrap
 from tensorsan._trace.frames import hide_own_frames
+from tensorsan._trace.session import Session
 
 if TYPE_CHECKING:
     from tensorsan._patching import Undo
@@ -22,27 +23,20 @@ Watch = Generator[Any, Any, None]
 """Runs up to its one `yield`, which may give other arguments for the call, is sent the result, and runs on."""
 
 
-class _Recorder(Protocol):
-    def give_up(self, what: str, error: Exception, /) -> None: ...
-
-    def record_tracer_errors(self, what: str, /) -> contextlib.AbstractContextManager[None]: ...
-
-
-class _Tracer(Protocol):
-    """What a wrapper needs of a tracer: to record a watcher's errors, and to hand on new findings."""
+class _Subject(Protocol):
+    """The part of a frontend that a watcher is given."""
 
     @property
-    def recorder(self) -> _Recorder: ...
-
-    def deliver(self) -> None: ...
+    def session(self) -> Session: ...
 
 
 class Patch(NamedTuple):
     module: str
     path: str
     watcher: Callable[..., Watch]
-    """Takes the tracer, the caller's frame and the call's arguments."""
-    find_tracer: Callable[[], _Tracer | None]
+    """Takes what `find` gives, the caller's frame and the call's arguments."""
+    find: Callable[[], _Subject | None]
+    """Gives None in a thread that no trace watches."""
 
 
 class Patches(SharedPatches):
@@ -87,35 +81,36 @@ def _wrap(original: Callable[..., Any], patch: Patch) -> Any:
 
 
 @uncompiled
-def _before(patch: Patch, args: Any, kwargs: Any) -> tuple[tuple[_Tracer, Watch] | None, Any]:
-    tracer = patch.find_tracer()
-    if tracer is None:
+def _before(patch: Patch, args: Any, kwargs: Any) -> tuple[tuple[Session, Watch] | None, Any]:
+    subject = patch.find()
+    if subject is None:
         return None, args
+    session = subject.session
     try:
         with no_torch_function():
-            watch = patch.watcher(tracer, sys._getframe(1).f_back, *args, **kwargs)
+            watch = patch.watcher(subject, sys._getframe(1).f_back, *args, **kwargs)
             args = next(watch) or args
     except Exception as error:
-        tracer.recorder.give_up(patch.path, error)
+        session.give_up(patch.path, error)
         return None, args
     try:
-        tracer.deliver()
+        session.deliver_news()
     except BaseException:
         watch.close()
         raise
-    return (tracer, watch), args
+    return (session, watch), args
 
 
 @uncompiled
-def _after(patch: Patch, watch: tuple[_Tracer, Watch], result: Any) -> None:
-    tracer, steps = watch
-    with tracer.recorder.record_tracer_errors(patch.path), no_torch_function(), contextlib.suppress(StopIteration):
+def _after(patch: Patch, watch: tuple[Session, Watch], result: Any) -> None:
+    session, steps = watch
+    with session.record_tracer_errors(patch.path), no_torch_function(), contextlib.suppress(StopIteration):
         steps.send(result)
-    tracer.deliver()
+    session.deliver_news()
 
 
 @uncompiled
-def _abandon(watch: tuple[_Tracer, Watch] | None, error: BaseException) -> None:
+def _abandon(watch: tuple[Session, Watch] | None, error: BaseException) -> None:
     if watch is not None:
         watch[1].close()
     hide_own_frames(error)

@@ -1,62 +1,122 @@
-"""Holds events back until their censuses have arrived, and hands them to the judge in order."""
+"""Holds ops back until their censuses have arrived, and emits them in order."""
 
 from __future__ import annotations
 
 import collections
 import time
+import weakref
+from collections.abc import Sequence
 
-from tensorsan._analyses.blame.judge import Judge
 from tensorsan._frontends.torch.counter import Counter
-from tensorsan._trace.values import Event
+from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
+from tensorsan._trace.inspector import Inspector
+from tensorsan._trace.ops import RECOUNT
+from tensorsan._trace.places import Place, When
+from tensorsan._trace.records import Use, UseKind
+from tensorsan._trace.session import Session
+from tensorsan._trace.values import UNCOUNTED, derive_counts
 
 _POLL_EVERY = 64
 _NAP, _MOST_NAPS = 1e-4, 1000
 _MOST_PENDING = 16_384
+_READS = UseKind.READ, UseKind.EXPORT, UseKind.TO_NUMPY
 
 
-class Tape:
-    def __init__(self, judge: Judge, counter: Counter) -> None:
-        self.judge = judge
-        self.counter = counter
-        self.pending: collections.deque[Event] = collections.deque()
+class Pending:
+    def __init__(self, session: Session, counter: Counter, *, sync: bool) -> None:
+        self.session, self.counter = session, counter
+        self.sync = sync or session.inspects_every_op
+        """Whether each op is emitted while its tensors are alive, also on a GPU."""
+        self.ops: collections.deque[PendingOp] = collections.deque()
         self.poll_at = _POLL_EVERY
+        self.non_finite: weakref.WeakSet[TensorValue] = weakref.WeakSet()
+        """The non-finite values that some tensor may still hold."""
 
     @property
     def idle(self) -> bool:
-        """Whether every value so far has been counted and judged."""
-        return not self.pending and not self.counter.busy
+        """Whether every value so far has been counted, and every op emitted."""
+        return not self.ops and not self.counter.busy
 
-    def submit(self, event: Event) -> None:
-        if self.pending or self.counter.busy:
-            self.pending.append(event)
+    def submit(self, op: PendingOp) -> None:
+        if self.ops or self.counter.busy:
+            self.ops.append(op)
         else:
-            self.judge.event(event)
+            self.emit(op)
+
+    def emit(self, op: PendingOp) -> None:
+        """Each of the op's outputs has been counted, or is a copy, or holds integers."""
+        suspect = False
+        for value in op.inputs:
+            if value.suspect:
+                suspect = True
+        for value in op.outputs:
+            if not value.counted:
+                value.settle(derive_counts(value, op.inputs) if value.format else UNCOUNTED)
+                value.source = None
+                if value.format is None:
+                    value.suspect = suspect
+            if not value.finite:
+                suspect = True
+                self.non_finite.add(value)
+        if suspect:
+            _mark_used(op)
+        elif not self.session.wants(op.rule, op.inputs, op.outputs):
+            return
+        self.session.emit(op.record())
+
+    def use(
+        self,
+        kind: UseKind,
+        values: Sequence[TensorValue],
+        how: str,
+        at: tuple[Place, When],
+        symptom: str = "read",
+        answer: bool | None = None,
+        inspector: Inspector | None = None,
+    ) -> None:
+        for value in values if kind in _READS else ():
+            value.used = True
+        if values:
+            self.session.emit(Use(kind, values, how, *at, symptom, answer, inspector))
 
     def poll(self) -> None:
-        """Judge what has finished, now and then."""
-        if len(self.pending) >= self.poll_at:
-            self.settle(wait=len(self.pending) >= _MOST_PENDING)
+        """Emit what has finished, now and then."""
+        if len(self.ops) >= self.poll_at:
+            self.settle(wait=len(self.ops) >= _MOST_PENDING)
+
+    def settle_if_sync(self) -> None:
+        if self.sync and not self.counter.batching:
+            self.settle()
 
     def settle(self, *, wait: bool = True) -> None:
         counter = self.counter
         counter.collect(wait=False)
-        self._judge_ready()
-        # While the GPU catches up there is time to judge; once it has, it idles until the host goes on.
+        self._emit_ready()
+        # While the GPU catches up there is time for the analyses; once it has, it idles until the host goes on.
         for _ in range(_MOST_NAPS if wait else 0):
-            if not counter.busy or len(self.pending) < _POLL_EVERY:
+            if not counter.busy or len(self.ops) < _POLL_EVERY:
                 break
             time.sleep(_NAP)
             counter.collect(wait=False)
-            self._judge_ready()
+            self._emit_ready()
         if wait and counter.busy:
             counter.collect(wait=True)
-            self._judge_ready()
-        self.poll_at = len(self.pending) + _POLL_EVERY
+            self._emit_ready()
+        self.poll_at = len(self.ops) + _POLL_EVERY
 
-    def _judge_ready(self) -> None:
-        pending, judge = self.pending, self.judge.event
-        while pending:
-            for value in pending[0].outputs:
+    def _emit_ready(self) -> None:
+        ops, emit = self.ops, self.emit
+        while ops:
+            for value in ops[0].outputs:
                 if value.waiting:
                     return
-            judge(pending.popleft())
+            emit(ops.popleft())
+
+
+def _mark_used(op: PendingOp) -> None:
+    """Counting a tensor again is no use of it."""
+    if op.rule is RECOUNT and op.inputs and op.inputs[0].size == op.outputs[0].size:
+        op.outputs[0].used = op.inputs[0].used
+    else:
+        for value in op.inputs:
+            value.used = True

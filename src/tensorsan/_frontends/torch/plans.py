@@ -20,7 +20,7 @@ class Way(enum.Enum):
     PASS = enum.auto()
     """It makes no values: a view, or a question about a tensor."""
     RECORD = enum.auto()
-    LANES = enum.auto()
+    FOREACH = enum.auto()
     """It does the same to each tensor of some lists."""
     UNFOLD = enum.auto()
     """It is a decomposition of other ops, which are recorded instead."""
@@ -80,10 +80,10 @@ class Plan:
     """Whether its operands' magnitudes bound its result's."""
     copies: bool = False
     picks: bool = False
-    """Whether it only picks among its operands' values, and so can bear none."""
+    """Whether it only picks among its operands' values, and so can produce no non-finite one."""
     prepares: bool = False
     concludes: bool = False
-    """Whether `roles.prepare` runs before it, and `roles.conclude` after it."""
+    """Whether `SpecialOps.prepare` runs before it, and `SpecialOps.conclude` after it."""
 
     def outputs(self, args: Any, kwargs: Any, result: Any) -> tuple[Sequence[Any], Sequence[Any]]:
         """The tensors that a call has made, and those that it has written to."""
@@ -125,7 +125,7 @@ def _work_out(func: Any) -> Plan:
     schema = private.schema_of(func)
     namespace, _, name = schema.name.partition("::")
     stem = name if name.endswith("__") else name.removesuffix("_")
-    lanes = namespace == "aten" and stem.startswith(_LIST_PREFIXES)
+    foreach = namespace == "aten" and stem.startswith(_LIST_PREFIXES)
     rule = OPAQUE
     if namespace == "aten":
         each = stem.removeprefix("_foreach_")
@@ -136,8 +136,8 @@ def _work_out(func: Any) -> Plan:
             if reverse
             else _RULE_NAMES.get(f"{each}.{schema.overload_name}", "linalg_vector_norm" if each == "norm" else each)
         )
-    plan = Plan(func, f"{namespace}.{name}", rule, Way.LANES if lanes else Way.RECORD, bindings.caller_of(func))
-    plan.caller = private.call_with_versions if lanes else private.call_with_autocast if rule is OPAQUE else None
+    plan = Plan(func, f"{namespace}.{name}", rule, Way.FOREACH if foreach else Way.RECORD, bindings.caller_of(func))
+    plan.caller = private.call_with_versions if foreach else private.call_with_autocast if rule is OPAQUE else None
     if rule is OPAQUE:
         plan.call = functools.partial(private.call_with_function_modes, plan.call)
     _read_schema(plan, schema, writes_statistics=stem in _BATCH_NORMS)

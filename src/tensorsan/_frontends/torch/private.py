@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tensorsan._patching import replace
 from tensorsan._views.torch_memory import has_memory
 
 _C: Any = torch._C
@@ -84,7 +85,7 @@ def _show_higher_order_ops_to_modes() -> None:
         return original(op, *args, **kwargs)
 
     uncompiled(handle, callees_too=False)
-    kind.dispatch = uncompiled(dispatch, callees_too=False)
+    replace(kind, "dispatch", uncompiled(dispatch, callees_too=False))
 
 
 if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):

@@ -5,37 +5,33 @@ from __future__ import annotations
 import collections
 import contextlib
 import re
-import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+import weakref
+from collections.abc import Generator, Iterator, Sequence
 from types import FrameType
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
-from tensorsan._analyses.blame.judge import Judge
-from tensorsan._trace.bounds import may_overflow_variance
-from tensorsan._frontends.torch import private, special_ops
+from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.counter import Counter
 from tensorsan._frontends.torch.dtypes import FORMATS, REALS, keeps_values
 from tensorsan._frontends.torch.inspector import Call, TensorInspector, copies_before
 from tensorsan._frontends.torch.op_context import At, OpContext
-from tensorsan._frontends.torch.pending import Tape
+from tensorsan._frontends.torch.pending import Pending
 from tensorsan._frontends.torch.plans import Plan, values_of
+from tensorsan._frontends.torch.special_ops import SpecialOps
 from tensorsan._frontends.torch.storages import DATA_SET, NO_DATA, Storages
-from tensorsan._report.model import TRACER_FAILED
+from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
+from tensorsan._trace.bounds import may_overflow_variance
 from tensorsan._trace.ops import Role, Rule
 from tensorsan._trace.options import TraceOptions
-from tensorsan._trace.values import DATA
-from tensorsan._trace.values import MASKS
-from tensorsan._trace.values import NUMBERS
-from tensorsan._trace.values import UNCOUNTED
-from tensorsan._trace.values import Event
-from tensorsan._trace.records import ExternalWrite
 from tensorsan._trace.places import Place
-from tensorsan._trace.values import Value
+from tensorsan._trace.records import ExternalWrite, UseKind
+from tensorsan._trace.session import Session
+from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED
 from tensorsan.formats import Format
 
 _NOT_ABOUT_VALUES = re.compile(r"size|shape|dimension|type|device|memory|index|implement|CUDA error", re.IGNORECASE)
@@ -45,55 +41,91 @@ AroundOp = Generator[None, Any, None]
 """Runs up to its one `yield` before an op, is sent the op's result, and runs on."""
 
 
+class Capturing(Protocol):
+    """A CUDA graph that is being captured."""
+
+    def run(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any: ...
+
+    def note(self, operands: Any, results: Any) -> list[Tensor]: ...
+
+
+class RecordingMode(private.Mode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.recorder = recorder
+
+
 class Recorder:
-    def __init__(self, options: TraceOptions, counter: Counter, deliver: Callable[[], None]) -> None:
-        self.deliver = deliver
-        self.options = options
-        self.judge = Judge(options.ignore)
-        self.counter = counter
-        self.tape = Tape(self.judge, counter)
-        self.storages = Storages(counter, self._recounted, self._unreadable)
+    mode: RecordingMode
+
+    def __init__(self, session: Session, options: TraceOptions, counter: Counter) -> None:
+        self.session, self.options, self.counter = session, options, counter
+        self.lock = session.lock
+        self.pending = Pending(session, counter, sync=options.sync)
+        self.storages = Storages(self.pending)
         self.op_context = OpContext()
-        self.elements: dict[int, list[Value]] = {}
+        self.watching = self.traced = self.stopped = False
+        self.express = False
+        """Whether ops may go through `express`."""
+        self.capture: Capturing | None = None
+        self.graphs: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
+        """What was noted at the capture of each CUDA graph."""
+        self.elements: dict[int, list[TensorValue]] = {}
         """By thread: the non-finite tensors in the list of which a new tensor is being made."""
         self.setting: tuple[str, Place] | None = None
         """A setting of the running optimizer that is not finite, and where it comes from."""
-        self.last_slogdet: Place | None = None
         self.gave_to_numpy = False
         """Whether NumPy has been handed a non-finite value, which may come back."""
-        self.in_numpy: collections.deque[Value] = collections.deque(maxlen=64)
+        self.in_numpy: collections.deque[TensorValue] = collections.deque(maxlen=64)
         """The last non-finite values that ops wrote to memory which NumPy shares."""
-        self.lock = threading.RLock()
         self.owner, self.devices = self.storages.owner, counter.devices
+        self._special_ops = SpecialOps(self.storages, self.pending, poison=options.poison)
+
+    def records(self) -> bool:
+        return not self.stopped and self.capture is None
+
+    def may_express(self) -> bool:
+        return bool(self.devices) and not self.pending.sync and self.records()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        active = self.mode in private.modes()
+        if active:
+            private.swap_mode(self.mode, None)
+        try:
+            yield
+        finally:
+            if active and not self.stopped:
+                private.swap_mode(None, self.mode)
 
     def run(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
-        """Run an op. A fault in the recording is owned up to in the report, and never reaches the program."""
+        """Run an op. A fault in the recording goes into the report, and never reaches the program."""
         caller = plan.caller
         try:
             at = self.op_context.of(frame, plan.name)
             operands = values_of(plan.operands, args, kwargs)
             if kwargs and kwargs.get("beta") == 0:
                 del operands[0]
-            event = self.begin(plan, operands, at)
+            op = self.begin(plan, operands, at)
             if plan.prepares:
                 with self.lock:
-                    special_ops.prepare(self, plan, event, operands)
-            before = self.before(plan, event, args, kwargs) if plan.writes else None
-            if event.complex and caller is None:
+                    self._special_ops.prepare(plan, op, operands)
+            before = self.before(plan, op, args, kwargs) if plan.writes else None
+            if op.complex and caller is None:
                 caller = private.call_with_lazy_values
         except Exception as error:
-            self.give_up(plan.name, error)
-            event = None
+            self.session.give_up(plan.name, error)
+            op = None
         if plan.prepares and plan.rule.validates:
-            self.deliver()
+            self.session.deliver_news()
         result = caller(plan.call, args, kwargs) if caller else plan.call(*args, **kwargs)
-        if event is None:
+        if op is None:
             return result
         try:
             with self.lock:
-                self.conclude(plan, event, operands, args, kwargs, result, before)
+                self.conclude(plan, op, operands, args, kwargs, result, before)
         except Exception as error:
-            self.give_up(plan.name, error)
+            self.session.give_up(plan.name, error)
         return result
 
     def run_around(self, steps: AroundOp, plan: Plan, args: Any, kwargs: Any) -> Any:
@@ -101,26 +133,26 @@ class Recorder:
         try:
             next(steps)
         except Exception as error:
-            self.give_up(plan.name, error)
+            self.session.give_up(plan.name, error)
         result = plan.caller(plan.call, args, kwargs) if plan.caller else plan.call(*args, **kwargs)
         try:
             steps.send(result)
         except StopIteration:
             pass
         except Exception as error:
-            self.give_up(plan.name, error)
+            self.session.give_up(plan.name, error)
         return result
 
-    def begin(self, plan: Plan, operands: Sequence[Any], at: At) -> Event:
-        """An event with its operands' values, and no outputs yet."""
-        inputs: list[Value] = []
-        event = Event(plan.name, plan.rule, at[0], at[1], inputs)
+    def begin(self, plan: Plan, operands: Sequence[Any], at: At) -> PendingOp:
+        """An op with its operands' values, and no outputs yet."""
+        inputs: list[TensorValue] = []
+        op = PendingOp(plan.name, plan.rule, at[0], at[1], inputs)
         basis, owner = plan.basis, self.owner
         for operand in operands:
             kind = type(operand)
             if kind is not Tensor and not issubclass(kind, Tensor):
                 if kind is float or kind is int or kind is bool:
-                    event.scalars = (*event.scalars, operand)
+                    op.scalars = (*op.scalars, operand)
                 continue
             # Nearly always the whole of what a recorded op wrote. Sparse tensors have no storage to ask.
             try:
@@ -130,30 +162,30 @@ class Recorder:
             if value.dtype is not operand.dtype or value.owner is not owner or value.size != operand.numel():
                 with self.lock:
                     value = self.storages.read(operand, at, plan.picks)
-                event.complex |= operand.is_complex()
+                op.complex |= operand.is_complex()
             inputs.append(value)
             if operand.requires_grad:
-                event.learned, basis = True, DATA
+                op.learned, basis = True, DATA
             elif value.basis < basis:
                 basis = value.basis
-        event.basis = basis
-        if event.learned:
-            event.differentiated = torch.is_grad_enabled()
+        op.basis = basis
+        if op.learned:
+            op.differentiated = torch.is_grad_enabled()
         if self.setting and at[1].phase == "optimizer":
-            event.setting = self.setting
-        return event
+            op.setting = self.setting
+        return op
 
-    def before(self, plan: Plan, event: Event, args: Any, kwargs: Any) -> dict[int, Tensor] | None:
+    def before(self, plan: Plan, op: PendingOp, args: Any, kwargs: Any) -> dict[int, Tensor] | None:
         """Copies of what an op will overwrite, if its elements may have to be followed."""
-        for value in event.inputs:
-            if value.counted and not value.finite and (self.options.sync or not self.devices):
+        for value in op.inputs:
+            if value.counted and not value.finite and (self.pending.sync or not self.devices):
                 return copies_before(plan, args, kwargs)
         return None
 
     def conclude(
         self,
         plan: Plan,
-        event: Event,
+        op: PendingOp,
         operands: Sequence[Any],
         args: Any,
         kwargs: Any,
@@ -161,150 +193,142 @@ class Recorder:
         before: dict[int, Tensor] | None = None,
     ) -> None:
         """Record an op that has run."""
-        fresh, written = self._outputs(plan, event, args, kwargs, result)
-        if not (plan.concludes and special_ops.conclude(self, plan, event, operands, fresh, written, result)):
-            self.finish(plan, event, operands, fresh, written, before, (args, kwargs))
-        self.tape.poll()
+        fresh, written = self._outputs(plan, op, args, kwargs, result)
+        if not (plan.concludes and self._special_ops.conclude(plan, op, operands, fresh, written, result)):
+            self.finish(plan, op, operands, fresh, written, before, (args, kwargs))
+        self.pending.poll()
 
     def finish(
         self,
         plan: Plan,
-        event: Event,
+        op: PendingOp,
         operands: Sequence[Any],
         fresh: Sequence[Any],
         written: Sequence[Any],
         before: dict[int, Tensor] | None = None,
         call: tuple[Any, Any] | None = None,
     ) -> None:
-        """Count what an op returned and wrote, and submit its event."""
-        outputs: list[Value] = []
+        """Count what an op returned and wrote, and submit it."""
+        outputs: list[TensorValue] = []
         if plan.copies and operands:
             _wait_if_copied_to_host(operands[0], (fresh or written)[0])
         for tensor in fresh:
             if isinstance(tensor, Tensor):
-                self._produce(plan, event, tensor, outputs, True)
+                self._produce(plan, op, tensor, outputs, True)
         for tensor in written:
             if isinstance(tensor, Tensor):
-                self._produce(plan, event, tensor, outputs, False)
-        if not outputs and event.rule.role is not Role.CHOOSE:
+                self._produce(plan, op, tensor, outputs, False)
+        if not outputs and op.rule.role is not Role.CHOOSE:
             return
-        event.outputs = outputs
-        tape = self.tape
-        if self.options.sync and not self.counter.batching:
-            tape.settle()
-        if tape.pending or self.counter.busy:
-            tape.pending.append(event)
+        op.outputs = outputs
+        pending = self.pending
+        if pending.sync:
+            pending.settle_if_sync()
+        if pending.ops or self.counter.busy:
+            pending.ops.append(op)
             return
         for value in outputs:
             if value.counted and not value.finite:
-                self._recount_operands(event, operands, fresh, written)
+                self._recount_operands(op, operands, fresh, written)
                 break
         else:
-            for value in event.inputs:
+            for value in op.inputs:
                 if not value.finite:
                     break
             else:
-                if not (event.rule.takes_variance and may_overflow_variance(event.inputs[0])):
-                    self.judge.event(event)
+                if not (
+                    self.session.inspects_every_op or (op.rule.takes_variance and may_overflow_variance(op.inputs[0]))
+                ):
+                    pending.emit(op)
                     return
         overwritten = {id(tensor): (before or {}).get(id(tensor)) for tensor in written}
         results = self._tensors_of(outputs, (*fresh, *written))
-        if len(event.inputs) == sum(isinstance(operand, Tensor) for operand in operands):
-            event.inspector = TensorInspector(event.rule, operands, results, overwritten, call and Call(plan, *call))
-        self.judge.event(event)
-        event.inspector = None
+        if len(op.inputs) == sum(isinstance(operand, Tensor) for operand in operands):
+            op.inspector = TensorInspector(op.rule, operands, results, overwritten, call and Call(plan, *call))
+        pending.emit(op)
 
     def op_raised(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None, error: Exception) -> None:
         """An op that fails on an accidental value is a symptom, unless its error is about something else."""
         if not _NOT_ABOUT_VALUES.search(str(error)):
-            with self.record_tracer_errors(plan.name), self.lock, private.no_torch_function():
-                event = self.begin(plan, values_of(plan.operands, args, kwargs), self.op_context.of(frame))
-                self.tape.settle()
-                suspects = [value for value in event.inputs if value.flags or any(s.reportable for s in value.taints)]
-                self.judge.refused(plan.name, suspects, event.place, event.when)
+            with self.session.record_tracer_errors(plan.name), self.lock, private.no_torch_function():
+                at = self.op_context.of(frame)
+                op = self.begin(plan, values_of(plan.operands, args, kwargs), at)
+                self.pending.settle()
+                self.pending.use(UseKind.RAISED, [value for value in op.inputs if value.suspect], plan.name, at)
 
     def forked(self) -> None:
-        """Another thread may have held the lock, and the parent's GPU is out of a child's reach."""
-        self.lock = threading.RLock()
-        self.tape.pending.clear()
-        self.counter.devices.clear()
-        self.counter.busy = False
-        self.judge.forget()
+        """The parent's GPU is out of a child's reach."""
+        self.pending.ops.clear()
+        self.devices.clear()
+        self.counter.busy = self.traced = self.express = False
+        self.session.forked()
+        self.lock = self.session.lock
 
-    @contextlib.contextmanager
-    def record_tracer_errors(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.give_up(what, error)
-
-    def give_up(self, op: str, error: Exception) -> None:
-        self.judge.ledger.leave_unchecked(op, f"{TRACER_FAILED}: {type(error).__name__}: {error}")
-
-    def _outputs(self, plan: Plan, event: Event, args: Any, kwargs: Any, result: Any) -> tuple[Any, Any]:
+    def _outputs(self, plan: Plan, op: PendingOp, args: Any, kwargs: Any, result: Any) -> tuple[Any, Any]:
         """The tensors that an op has made, and those that it has written to."""
         fresh, written = plan.outputs(args, kwargs, result)
         for index in plan.scratch:
             self._assume_finite(result[index])
-        if written and event.learned and torch.is_grad_enabled() and private.is_view(written[0]):
-            self.op_context.claim_next_node(cast(Site, event.place), plan.name)
+        if written and op.learned and torch.is_grad_enabled() and private.is_view(written[0]):
+            self.op_context.claim_next_node(cast(Site, op.place), plan.name)
         return fresh, written
 
-    def _produce(self, plan: Plan, event: Event, tensor: Tensor, outputs: list[Value], fresh: bool) -> None:
+    def _produce(self, plan: Plan, op: PendingOp, tensor: Tensor, outputs: list[TensorValue], fresh: bool) -> None:
         dtype = tensor.dtype
         format = FORMATS.get(dtype)
         if format is None:
-            self._produce_integers(event, tensor, outputs, fresh=fresh)
+            self._produce_integers(op, tensor, outputs, fresh=fresh)
             return
         # Nearly always a plain tensor that has a storage to itself. The other kinds raise, or have no address.
         try:
             storage, address = tensor.untyped_storage(), tensor.data_ptr()
             record = getattr(storage, "_tensorsan", None)
-            alone = (record is None and fresh) or (type(record) is Value and tensor.nbytes == storage.nbytes())
+            alone = (record is None and fresh) or (type(record) is TensorValue and tensor.nbytes == storage.nbytes())
         except RuntimeError:
             alone = False
         if alone and address and not tensor.is_nested:
-            storage._tensorsan = value = self._value_of(plan, event, tensor, format, dtype)  # type: ignore[attr-defined]
+            storage._tensorsan = value = self._value_of(plan, op, tensor, format, dtype)  # type: ignore[attr-defined]
             outputs.append(value)
             return
         for part in self.storages.parts(tensor):
             if part.dtype in FORMATS:
-                value = self._value_of(plan, event, part, FORMATS[part.dtype], part.dtype)
+                value = self._value_of(plan, op, part, FORMATS[part.dtype], part.dtype)
                 self.storages.write(part, value)
                 outputs.append(value)
                 if part.is_cpu and not value.finite and getattr(self.storages.record_of(part), "shared", False):
                     self.in_numpy.append(value)
 
-    def _value_of(self, plan: Plan, event: Event, tensor: Tensor, format: Format, dtype: torch.dtype) -> Value:
-        value = Value(self.owner, format, tensor.shape, tensor.numel(), event.basis, dtype if dtype in REALS else None)
-        if not (plan.copies and is_copy(event, value)):
-            self.counter.count(value, tensor, event if plan.bounded else None)
+    def _value_of(self, plan: Plan, op: PendingOp, tensor: Tensor, format: Format, dtype: torch.dtype) -> TensorValue:
+        real = dtype if dtype in REALS else None
+        value = TensorValue(self.owner, format, tensor.shape, tensor.numel(), op.basis, real, op.place)
+        if not (plan.copies and is_copy(op, value)):
+            self.counter.count(value, tensor, op if plan.bounded else None)
         return value
 
-    def _produce_integers(self, event: Event, tensor: Tensor, outputs: list[Value], *, fresh: bool) -> None:
+    def _produce_integers(self, op: PendingOp, tensor: Tensor, outputs: list[TensorValue], *, fresh: bool) -> None:
         """Integers and booleans are recorded only if they were worked out from something that may not be finite."""
-        if event.rule.role is Role.CHOOSE or tensor.layout is not torch.strided:
+        if op.rule.role is Role.CHOOSE or tensor.layout is not torch.strided:
             return
         flagged = False
         if not fresh and (parts := self.storages.parts(tensor)):
             record = self.storages.record_of(parts[0])
             if isinstance(record, Buffer) or (record and record.format):
-                self.storages.expose(parts[0], ExternalWrite(event.op, event.place, event.when, "bad_input"))
+                self.storages.expose(parts[0], ExternalWrite(op.name, op.place, op.when, "bad_input"))
                 return
             flagged = record is not None
         basis = MASKS if tensor.dtype is torch.bool else NUMBERS
-        if not flagged and all(value.finite and not value.flags for value in event.inputs):
+        if not flagged and not any(value.suspect for value in op.inputs):
             return
-        value = Value(self.storages.owner, None, (), 1, basis)
+        value = TensorValue(self.storages.owner, None, (), 1, basis, None, op.place)
         self.storages.keep(tensor, value)
         outputs.append(value)
 
     def _assume_finite(self, scratch: Any) -> None:
         if isinstance(scratch, Tensor) and scratch.dtype in FORMATS and not scratch.is_nested:
-            value = Value(self.storages.owner, FORMATS[scratch.dtype], scratch.shape, scratch.numel(), DATA)
+            value = TensorValue(self.storages.owner, FORMATS[scratch.dtype], scratch.shape, scratch.numel(), DATA)
             self.storages.keep(scratch, value.settle(UNCOUNTED))
 
-    def _tensors_of(self, outputs: Sequence[Value], tensors: Sequence[Any]) -> list[Tensor | None]:
+    def _tensors_of(self, outputs: Sequence[TensorValue], tensors: Sequence[Any]) -> list[Tensor | None]:
         """The tensor of each output that holds floats."""
         floats = [each for each in tensors if isinstance(each, Tensor) and each.dtype in FORMATS]
         parts = [part for each in floats for part in self.storages.parts(each) if part.dtype in FORMATS]
@@ -312,22 +336,15 @@ class Recorder:
             return [None] * len(outputs)
         return [parts.pop(0) if value.format else None for value in outputs]
 
-    def _recounted(self, event: Event, tensor: Tensor) -> None:
-        if self.options.sync and not self.counter.batching:
-            self.tape.settle()
-        if self.tape.idle and not event.outputs[0].finite:
-            event.inspector = TensorInspector(event.rule, (), [tensor], {})
-        self.tape.submit(event)
-
     def _recount_operands(
-        self, event: Event, operands: Sequence[Any], fresh: Sequence[Any], written: Sequence[Any]
+        self, op: PendingOp, operands: Sequence[Any], fresh: Sequence[Any], written: Sequence[Any]
     ) -> None:
         """The operands are still at hand: make sure that nothing has changed them unseen."""
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
         # A new sparse tensor shares its operand's memory, so even a fresh result may have replaced a record.
         outputs = [tensor for tensor in (*fresh, *written) if isinstance(tensor, Tensor)]
         changed = {id(part.untyped_storage()) for tensor in outputs for part in self.storages.parts(tensor)}
-        inputs = list(event.inputs)
+        inputs = list(op.inputs)
         for position, tensor in enumerate(tensors):
             parts = self.storages.parts(tensor) if tensor.dtype in FORMATS else []
             value = inputs[position]
@@ -335,15 +352,19 @@ class Recorder:
             scratch = (
                 value.finite and value.counts is UNCOUNTED and parts and self.storages.record_of(parts[0]) is value
             )
-            known = scratch or (value.taints and tensor.numel() > DATA_SET)
+            known = scratch or (value.bad and tensor.numel() > DATA_SET)
             if parts and tensor.numel() and not known and id(parts[0].untyped_storage()) not in changed:
-                fresher = inputs[position] = self.storages.recount(parts[0], (event.place, event.when))
-                fresher.lost_epsilon, fresher.place = value.lost_epsilon, value.place
-        self.tape.settle()
-        event.inputs = inputs
+                inputs[position] = self.storages.recount(parts[0], (op.place, op.when), value.place)
+        self.pending.settle()
+        op.inputs = inputs
 
-    def _unreadable(self, tensor: Tensor) -> None:
-        self.judge.ledger.leave_unchecked(f"tensors of type {type(tensor).__name__}", "they do not expose their data")
+
+def current_recorder() -> Recorder | None:
+    """The one that watches this thread."""
+    for mode in private.modes():
+        if isinstance(mode, RecordingMode) and not mode.recorder.stopped:
+            return mode.recorder
+    return None
 
 
 def _wait_if_copied_to_host(source: Any, target: Any) -> None:
@@ -352,9 +373,9 @@ def _wait_if_copied_to_host(source: Any, target: Any) -> None:
         torch.accelerator.current_stream(source.device).synchronize()
 
 
-def is_copy(event: Event, output: Value) -> bool:
+def is_copy(op: PendingOp, output: TensorValue) -> bool:
     """Whether the census of a copy follows from its operands': not if it is narrower, or holds only part of them."""
-    inputs = event.inputs
+    inputs = op.inputs
     if len(inputs) == 1:
         (source,) = inputs
         if keeps_values(source.format, output.format):
@@ -364,5 +385,5 @@ def is_copy(event: Event, output: Value) -> bool:
             return True
     elif all(keeps_values(source.format, output.format) for source in inputs):
         return sum(source.size for source in inputs) == output.size or all(source.finite for source in inputs)
-    event.rule = _NARROWING
+    op.rule = _NARROWING
     return False

@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tensorsan._analyses.blame.taints import Taint
 from tensorsan._frontends.torch.buffers import Buffer, Region
-from tensorsan._frontends.torch.counter import EMPTY, Counter
+from tensorsan._frontends.torch.counter import EMPTY
 from tensorsan._frontends.torch.dtypes import FORMATS
+from tensorsan._frontends.torch.inspector import TensorInspector
+from tensorsan._frontends.torch.pending import Pending
 from tensorsan._frontends.torch.private import dense_parts, no_dispatch
+from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue, Writer
 from tensorsan._trace.ops import RECOUNT
-from tensorsan._trace.values import DATA
-from tensorsan._trace.values import MASKS
-from tensorsan._trace.values import NUMBERS
-from tensorsan._trace.values import UNCOUNTED
-from tensorsan._trace.values import UNKNOWN
-from tensorsan._trace.values import Event
+from tensorsan._trace.places import Place, When
 from tensorsan._trace.records import ExternalWrite
-from tensorsan._trace.places import Place
-from tensorsan._trace.values import Value
-from tensorsan._trace.places import When
+from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED, finite_up_to
 
 DATA_SET = 1 << 24
 """Elements from which a tensor is too large to count for the sake of a few rows."""
@@ -33,8 +27,8 @@ FIRST_USE = "first use"
 _MADE_OUTSIDE = "it was made out of the tracer's sight; this is where it was first used"
 
 
-def _stand_in(basis: int, max_abs: float) -> Value:
-    return Value(None, None, (), 1, basis).settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, max_abs, UNKNOWN))
+def _stand_in(basis: int, max_abs: float) -> TensorValue:
+    return TensorValue(None, None, (), 1, basis).settle(finite_up_to(max_abs))
 
 
 _INTEGERS, _BOOLEANS = _stand_in(NUMBERS, 2.0**31), _stand_in(MASKS, 1.0)
@@ -42,38 +36,34 @@ NO_DATA = _stand_in(DATA, 0.0)
 
 
 class Storages:
-    def __init__(
-        self, counter: Counter, submit: Callable[[Event, Tensor], None], unreadable: Callable[[Tensor], None]
-    ) -> None:
+    def __init__(self, pending: Pending) -> None:
         self.owner = object()
         """Marks this trace's records: a storage outlives a trace, and what it holds then is not known."""
         self.saw_kernels = False
         """Whether a kernel that is no op has been given a tensor."""
-        self._counter = counter
-        self._submit = submit
-        self._unreadable = unreadable
+        self._pending = pending
 
-    def read(self, tensor: Tensor, at: tuple[Place, When], picks: bool = False) -> Value:
+    def read(self, tensor: Tensor, at: tuple[Place, When], picks: bool = False) -> TensorValue:
         """The value of an operand: from the record if that is exact or finite, else from a census.
 
-        An op that only `picks` values can bear none, so it may get the value of more than it reads. It may also take
-        a few rows of a whole data set, which is then not counted unless they are bad.
+        An op that only `picks` values produces no non-finite one, so it may get the value of more than it reads. It
+        may also take a few rows of a whole data set, which is then not counted unless they are bad.
         """
         format = FORMATS.get(tensor.dtype)
         try:
             record = getattr(tensor.untyped_storage(), "_tensorsan", None)
         except RuntimeError:
             record = None
-        if type(record) is Value and record.format is format and record.owner is self.owner:
+        if type(record) is TensorValue and record.format is format and record.owner is self.owner:
             size = tensor.numel()
             if size == record.size or format is None:
                 return record
-            if size and (record.finite or (picks and not record.taints) or _distinct(tensor) == record.size):
+            if size and (record.finite or (picks and not record.bad) or _distinct(tensor) == record.size):
                 return record
         if format is None:
             return _BOOLEANS if tensor.dtype is torch.bool else _INTEGERS
         if not tensor.numel():
-            return Value(self.owner, format, (0,), 0, DATA, None).settle(EMPTY)
+            return TensorValue(self.owner, format, (0,), 0, DATA, None).settle(EMPTY)
         parts = self.parts(tensor)
         return self._read_part(parts[0], at, picks) if parts else NO_DATA
 
@@ -81,56 +71,60 @@ class Storages:
         """The plain tensors inside any tensor."""
         parts = dense_parts(tensor)
         if parts is None and tensor.dtype in FORMATS:
-            self._unreadable(tensor)
+            kind = type(tensor).__name__
+            self._pending.session.leave_unchecked(f"tensors of type {kind}", "they do not expose their data")
         return parts or []
 
-    def record_of(self, tensor: Tensor) -> Value | Buffer | None:
+    def record_of(self, tensor: Tensor) -> TensorValue | Buffer | None:
         record = getattr(tensor.untyped_storage(), "_tensorsan", None)
         if record is None or record.owner is not self.owner:
             return None
         # A file is read as bytes, which say nothing of the floats that they turn out to be.
-        return None if type(record) is Value and record.format is None and tensor.dtype in FORMATS else record
+        return None if type(record) is TensorValue and record.format is None and tensor.dtype in FORMATS else record
 
     def knows(self, storage: Any) -> bool:
         return getattr(getattr(storage, "_tensorsan", None), "owner", None) is self.owner
 
-    def keep(self, tensor: Tensor, record: Value | Buffer) -> None:
+    def keep(self, tensor: Tensor, record: TensorValue | Buffer) -> None:
         tensor.untyped_storage()._tensorsan = record  # type: ignore[attr-defined]
 
     def never_written(self, tensor: Tensor) -> bool:
         record = self.record_of(tensor)
         return isinstance(record, Buffer) and record.never_written
 
-    def is_suspect(self, tensor: Tensor) -> bool:
-        """Whether a plain tensor was last known to hold an accident, or has since been given to a kernel."""
+    def given_to_kernel(self, tensor: Tensor) -> bool:
+        """Whether a kernel that is no op may have written a plain tensor since it was last counted."""
         record = self.record_of(tensor)
-        if isinstance(record, Buffer) and record.stale and record.writer and record.writer.cause == "unseen_kernel":
-            return True
-        return any(taint.reportable for value in self.recorded(tensor) for taint in value.taints)
+        writer = record.writer if isinstance(record, Buffer) and record.stale else None
+        return writer is not None and writer.cause == "unseen_kernel"
 
-    def recorded(self, tensor: Tensor) -> list[Value]:
+    def recorded(self, tensor: Tensor) -> list[TensorValue]:
         """What the tape has seen written to a plain tensor, newest first."""
         record = self.record_of(tensor)
         return record.under(_region(tensor)) if isinstance(record, Buffer) else [record] if record else []
 
-    def recount(self, tensor: Tensor, at: tuple[Place, When]) -> Value:
-        """Count a plain tensor now, and have the judge square that with the record."""
+    def recount(self, tensor: Tensor, at: tuple[Place, When], made_at: Place | None = None) -> TensorValue:
+        """Count a plain tensor now, and emit that together with what the tape last saw written there."""
         tensor = _unexpanded(tensor)
         record = self.record_of(tensor)
         if record is None:
             record = self.expose(tensor, _entry(at))
         dtype = None if tensor.is_complex() else tensor.dtype
-        value = Value(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), record.basis, dtype)
-        self._counter.count(value, tensor)
-        event = Event("", RECOUNT, *at, self.recorded(tensor), [value])
+        format, pending = FORMATS[tensor.dtype], self._pending
+        value = TensorValue(self.owner, format, tensor.shape, tensor.numel(), record.basis, dtype, made_at or at[0])
+        pending.counter.count(value, tensor)
+        op = PendingOp("", RECOUNT, *at, self.recorded(tensor), [value])
         if isinstance(record, Buffer) and (record.stale or record.shared):
-            event.writer = record.writer or _entry(at)
+            op.writer = record.writer or _entry(at)
         if _is_whole(tensor):
             self.write(tensor, value)
-        self._submit(event, tensor)
+        pending.settle_if_sync()
+        if pending.idle and (not value.finite or pending.session.inspects_every_op):
+            op.inspector = TensorInspector(RECOUNT, (), [tensor], {})
+        pending.submit(op)
         return value
 
-    def write(self, tensor: Tensor, value: Value) -> None:
+    def write(self, tensor: Tensor, value: TensorValue) -> None:
         """Note that a plain tensor now holds the value."""
         record = self.record_of(tensor)
         whole = _is_whole(tensor)
@@ -141,25 +135,34 @@ class Storages:
         buffer.write(None if whole else _region(tensor), value)
         if whole:
             buffer.stale = False
+        elif oldest := buffer.take_oldest():
+            buffer.marks.insert(0, (None, self._merged(oldest)))
 
-    def expose(self, tensor: Tensor, writer: ExternalWrite, basis: int = DATA) -> Buffer:
+    def expose(self, tensor: Tensor, writer: Writer, basis: int = DATA) -> Buffer:
         """Note that the writer may have written anywhere in a plain tensor's storage."""
         return self.expose_storage(tensor.untyped_storage(), writer, basis)
 
-    def expose_storage(self, storage: Any, writer: ExternalWrite, basis: int = DATA) -> Buffer:
+    def expose_storage(self, storage: Any, writer: Writer, basis: int = DATA) -> Buffer:
         buffer = storage._tensorsan = self.as_buffer(storage._tensorsan if self.knows(storage) else None)
         self.saw_kernels |= writer.cause == "unseen_kernel" and writer.uncertain is None
         buffer.writer, buffer.stale, buffer.basis = writer, True, basis
         return buffer
 
-    def _buffer_of(self, tensor: Tensor, record: Value | Buffer | None) -> Buffer:
+    def _merged(self, values: list[TensorValue]) -> TensorValue:
+        """One value for many non-finite writes, so that a buffer's record stays small."""
+        place, size = values[0].place or Place(), sum(value.size for value in values)
+        merged = TensorValue(self.owner, values[0].format, (size,), size, DATA, None, place)
+        self._pending.submit(PendingOp("", RECOUNT, place, When("forward", 0), values, [merged]))
+        return merged
+
+    def _buffer_of(self, tensor: Tensor, record: TensorValue | Buffer | None) -> Buffer:
         buffer = self.as_buffer(record)
         self.keep(tensor, buffer)
         if record is None:
             buffer.stale, buffer.basis = True, DATA
         return buffer
 
-    def as_buffer(self, record: Value | Buffer | None) -> Buffer:
+    def as_buffer(self, record: TensorValue | Buffer | None) -> Buffer:
         if isinstance(record, Buffer):
             return record
         buffer = Buffer(self.owner)
@@ -167,7 +170,7 @@ class Storages:
             buffer.write(None, record)
         return buffer
 
-    def _read_part(self, tensor: Tensor, at: tuple[Place, When], picks: bool) -> Value:
+    def _read_part(self, tensor: Tensor, at: tuple[Place, When], picks: bool) -> TensorValue:
         record = self.record_of(tensor)
         if record is None:
             return self.recount(tensor, at)
@@ -175,32 +178,28 @@ class Storages:
             if not (picks and record.shared and tensor.is_cpu and tensor.numel() > DATA_SET):
                 return self.recount(tensor, at)
             if record.stale:
-                return Value(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), DATA).settle(UNCOUNTED)
+                return TensorValue(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), DATA).settle(
+                    UNCOUNTED
+                )
         format, values = FORMATS[tensor.dtype], self.recorded(tensor)
         if any(value.format is not format for value in values):
             return self.recount(tensor, at)
-        everything = isinstance(record, Value) or [region for region, _ in record.marks] == [None]
+        everything = isinstance(record, TensorValue) or [region for region, _ in record.marks] == [None]
         if everything and values[0].size == _distinct(tensor):
             return values[0]
         if not all(value.finite for value in values):
             return self.recount(tensor, at)
         largest = max([record.max_abs, *(value.max_abs for value in values)])
-        finite = Value(self.owner, format, tensor.shape, tensor.numel(), record.basis)
-        return finite.settle((0, 0, 0, UNKNOWN, UNKNOWN, UNKNOWN, largest, UNKNOWN))
+        finite = TensorValue(self.owner, format, tensor.shape, tensor.numel(), record.basis)
+        return finite.settle(finite_up_to(largest))
 
 
-def taints_in(tensor: Tensor) -> list[Taint]:
-    """The non-finite values that a tensor's storage was last known to hold."""
-    values = (value for part in dense_parts(tensor) or () for value in values_in(part.untyped_storage()))
-    return [taint for value in values for taint in value.taints]
-
-
-def values_in(storage: Any) -> list[Value]:
+def values_in(storage: Any) -> list[TensorValue]:
     record = getattr(storage, "_tensorsan", None)
     return record.under(None) if isinstance(record, Buffer) else [record] if record else []
 
 
-def _entry(at: tuple[Place, When]) -> ExternalWrite:
+def _entry(at: tuple[Place, When]) -> Writer:
     return ExternalWrite(FIRST_USE, at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
 
 

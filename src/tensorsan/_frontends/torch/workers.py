@@ -7,52 +7,50 @@ import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from tensorsan._analyses.blame.taints import Taint
 from tensorsan._census import Counts
 from tensorsan._frontends.torch import private
-from tensorsan._frontends.torch.dispatch import current_tracer
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.host_reads import fresh_values
+from tensorsan._frontends.torch.patches import Watch
+from tensorsan._frontends.torch.recorder import Recorder, current_recorder
+from tensorsan._frontends.torch.tensor_values import TensorValue
+from tensorsan._patching import replace
 from tensorsan._trace.frames import hide_own_frames
-from tensorsan._trace.values import DATA
-from tensorsan._trace.values import Value
 from tensorsan._trace.places import When
-
-if TYPE_CHECKING:
-    from tensorsan._frontends.torch.patches import Watch
-    from tensorsan._tracers.torch import Tracer
+from tensorsan._trace.records import Received
+from tensorsan._trace.values import DATA
 
 
-def thread_started(tracer: Tracer, frame: FrameType, thread: threading.Thread) -> Watch:
+def thread_started(recorder: Recorder, frame: FrameType, thread: threading.Thread) -> Watch:
     run = thread.run
 
     def run_once() -> None:
-        del thread.run
+        undo()
         run()
 
     if thread.ident is None and "run" not in vars(thread):
-        thread.run = _traced(tracer, run_once)  # type: ignore[method-assign]
+        undo = replace(thread, "run", _traced(recorder, run_once))
     yield
 
 
-def job_submitted(tracer: Tracer, frame: FrameType, pool: Any, job: Any, /, *args: Any, **kwargs: Any) -> Watch:
+def job_submitted(recorder: Recorder, frame: FrameType, pool: Any, job: Any, /, *args: Any, **kwargs: Any) -> Watch:
     """A pool's threads may be older than the trace."""
-    yield pool, _traced(tracer, job), *args
+    yield pool, _traced(recorder, job), *args
 
 
-def _traced(tracer: Tracer, function: Callable[..., Any]) -> Callable[..., Any]:
+def _traced(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., Any]:
     def traced(*args: Any, **kwargs: Any) -> Any:
-        enters = current_tracer() is None
+        enters = current_recorder() is None
         if enters:
             # Not `with mode`, which saves and restores flags that all threads share.
-            private.swap_mode(None, tracer.mode)
-            tracer.recorder.op_context.enter_thread()
+            private.swap_mode(None, recorder.mode)
+            recorder.op_context.enter_thread()
         try:
             return function(*args, **kwargs)
         except BaseException as error:
@@ -60,47 +58,44 @@ def _traced(tracer: Tracer, function: Callable[..., Any]) -> Callable[..., Any]:
             raise
         finally:
             if enters:
-                private.swap_mode(tracer.mode, None)
+                private.swap_mode(recorder.mode, None)
 
     return traced
 
 
-def send_origins() -> Callable[[], None]:
+def send_origins() -> Callable[[], object]:
     """Have the tensors that a DataLoader's workers send say where their bad values were born."""
+    reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    before = reducers[Tensor]
     ForkingPickler.register(Tensor, _reduce)
-    return lambda: ForkingPickler.register(Tensor, reduce_tensor)
+    return lambda: reducers[Tensor] is _reduce and ForkingPickler.register(Tensor, before)
 
 
 def _reduce(tensor: Tensor) -> Any:
-    tracer = current_tracer()
-    if tracer is None:
+    recorder = current_recorder()
+    if recorder is None:
         return reduce_tensor(tensor)  # type: ignore[no-untyped-call]
-    recorder = tracer.recorder
-    bad = None
+    origins = None
     if tensor.dtype in FORMATS and tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested:
-        with recorder.record_tracer_errors("a tensor sent to another process"), recorder.lock:
-            at = recorder.op_context.of(sys._getframe())
-            bad = next((value for value in fresh_values(recorder, [tensor], at) if value.taints), None)
-    with tracer.paused():
+        with recorder.session.record_tracer_errors("a tensor sent to another process"), recorder.lock:
+            for value in fresh_values(recorder, [tensor], recorder.op_context.of(sys._getframe())):
+                if value.bad and value.size == tensor.numel():
+                    origins = value.counts, recorder.session.pack(value)
+    with recorder.paused():
         reduced = reduce_tensor(tensor)  # type: ignore[no-untyped-call]
-    if bad is None or bad.size != tensor.numel():
+    if origins is None:
         return reduced
-    return _rebuild, (*reduced, bad.counts, bad.taints, torch.utils.data.get_worker_info() is not None)
+    return _rebuild, (*reduced, *origins, torch.utils.data.get_worker_info() is not None)
 
 
 def _rebuild(
-    rebuild: Callable[..., Tensor], args: Any, counts: Counts, taints: tuple[Taint, ...], loaded: bool
+    rebuild: Callable[..., Tensor], args: Any, counts: Counts, packed: tuple[bytes, ...], loaded: bool
 ) -> Tensor:
     tensor = rebuild(*args)
-    tracer = current_tracer()
-    if tracer is not None:
-        recorder = tracer.recorder
-        with recorder.record_tracer_errors("a tensor from another process"), recorder.lock:
-            value = Value(recorder.storages.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), DATA)
-            value.settle(counts).taints = taints
-            for taint in taints:
-                if loaded:
-                    taint.birth.act = taint.birth.act._replace(when=When("input", tracer.steps))
-                recorder.judge.ledger.enter(taint.birth)
+    if recorder := current_recorder():
+        with recorder.session.record_tracer_errors("a tensor from another process"), recorder.lock:
+            value = TensorValue(recorder.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), DATA)
+            recorder.pending.non_finite.add(value.settle(counts))
+            recorder.session.emit(Received(value, packed, When("input", recorder.op_context.step) if loaded else None))
             recorder.storages.write(tensor, value)
     return tensor

@@ -20,13 +20,13 @@ from tensorsan._guard.torch.step_check import Group
 from tensorsan._guard.torch.watched import Watched
 
 
-class Held(BaseException):
+class AbortStep(BaseException):
     """Cuts a step short at its update. No `except Exception` of the step's own may catch it."""
 
 
 class Listener(Protocol):
     def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
-        """Return whether it may go on, or raise `Held`. It is `plain` with neither a scaler nor a closure."""
+        """Return whether it may go on, or raise `AbortStep`. It is `plain` with neither a scaler nor a closure."""
 
     def end_update(self, optimizer: Optimizer) -> None: ...
 
@@ -62,7 +62,7 @@ class Call:
         try:
             self.result = function(*args, **kwargs)
             self.finished = True
-        except Held:
+        except AbortStep:
             pass
         finally:
             _running.call = outer
@@ -70,7 +70,7 @@ class Call:
                 handle.remove()
 
     def tensors(self, watched: Watched, *, trains: bool) -> dict[str, Group]:
-        """All that a look takes in."""
+        """All that a check of the step counts."""
         groups: dict[str, Group] = {"loss": (["loss"] * len(self.losses), self.losses)}
         if self.scaler is not None and (scale := private.scale_of(self.scaler)) is not None:
             groups["scale"] = ["scale"], [scale]
@@ -85,7 +85,7 @@ class Call:
         return groups | trained
 
     def _countable_results(self) -> Iterator[tuple[str, Tensor]]:
-        """What has left PyTorch, as through `item` or `numpy`, is brought back for the look if it is not finite."""
+        """What has left PyTorch, as through `item` or `numpy`, is brought back for the check if it is not finite."""
         for path, leaf in results_in(self.result, objects_deep=1):
             if isinstance(leaf, Tensor):
                 if leaf.dtype in FORMATS and not leaf.is_meta:

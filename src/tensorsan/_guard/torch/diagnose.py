@@ -23,7 +23,7 @@ from tensorsan._trace.places import Place
 _MID_UPDATE = Note("the weights are harmed: the optimizer had moved them when its closure went bad")
 
 
-class Scene(NamedTuple):
+class StepContext(NamedTuple):
     """What the guard knows beyond the step itself."""
 
     ranks: Ranks
@@ -36,40 +36,40 @@ class Scene(NamedTuple):
     dump: Path | None
 
 
-def inquire(step: Step, scene: Scene) -> Report | None:
+def diagnose(step: Step, context: StepContext) -> Report | None:
     """None if the values turn out to be harmless."""
-    ranks = scene.ranks
+    ranks = context.ranks
     harmed = [bad for bad in step.bad if bad.kind == "weight"]
-    number = scene.number if step.watched.optimizers else None
-    blank = findings.blank(harmed or step.bad, scene.place, number, scene.collapse)
+    number = context.number if step.watched.optimizers else None
+    blank = findings.blank(harmed or step.bad, context.place, number, context.collapse)
     rows = tuple(map(findings.row_of, step.bad))
     # The bad gradients are as large as the model, and the replay needs their room.
     step.bad = [bad._replace(tensor=bad.tensor.new_empty(0)) if bad.kind == "gradient" else bad for bad in step.bad]
     if step.verdict is Verdict.HARMED:
-        own = findings.harmed(blank, harmed[0], scene.updates) if harmed else findings.explained(blank, "elsewhere")
+        own = findings.harmed(blank, harmed[0], context.updates) if harmed else findings.explained(blank, "elsewhere")
         outcome = Outcome((own,), replayable=False)
     else:
-        outcome = Replay(step, ranks, scene.peaks, number, scene.earlier_calls).run(blank)
+        outcome = Replay(step, ranks, context.peaks, number, context.earlier_calls).run(blank)
     if not outcome.findings:
         return None
     *earlier, fault = outcome.findings
-    if scene.collapse:
+    if context.collapse:
         fault = dataclasses.replace(fault, symptom=blank.symptom)
-    fault = findings.with_growth(fault, scene.peaks.first_to_grow())
+    fault = findings.with_growth(fault, context.peaks.first_to_grow())
     report = dataclasses.replace(
         outcome.traced,
         findings=(*earlier, fault),
         warnings=(*_notes(step, ranks, fault), *outcome.traced.warnings),
         tensors=rows,
-        magnitudes=scene.peaks.magnitudes(),
+        magnitudes=context.peaks.magnitudes(),
     )
     report, is_own = ranks.best(worth(fault, bool(rows)), report)
-    if not ranks.most(scene.dump is not None):
+    if not ranks.most(context.dump is not None):
         return report
     witness = _witness(step, report.findings[-1], is_own) if outcome.replayable else None
-    if is_own and scene.dump is not None:
+    if is_own and context.dump is not None:
         fill = functools.partial(dump.fill, step=step, finding=fault, witness=witness)
-        report = write_dump(scene.dump, report, scene.number, "torch", fill)
+        report = write_dump(context.dump, report, context.number, "torch", fill)
     # No rank may raise, and so have the others killed, before the dump is whole.
     return ranks.best(is_own, report)[0]
 

@@ -99,7 +99,7 @@ def where(bad: Bad) -> str:
 
 def blank(bad: Sequence[Bad], place: Place, step: int | None, collapse: str | None = None) -> Finding:
     """The symptom, and the names of the bad tensors."""
-    what = f"{'NaN' if bad[0].counts[0] else 'Inf'} {collapse or where(bad[0])}" if bad else "A fault on another rank"
+    what = f"{'NaN' if bad[0].counts.nan else 'Inf'} {collapse or where(bad[0])}" if bad else "A fault on another rank"
     file, line, source = (place.line.file, place.line.line, place.line.source) if place.line else (None, None, "")
     kind = "collapse" if collapse else bad[0].kind if bad else ""
     names = list(dict.fromkeys(each.label for each in bad))
@@ -123,7 +123,8 @@ def harmed(finding: Finding, bad: Bad, updates: Sequence[Update]) -> Finding:
     update = update_of(bad.tensor, updates)
     found = census(bad.tensor)
     format = FORMATS[bad.tensor.dtype]
-    values = Values(format.name, _shape(bad.tensor), *bad.counts, found.max_abs, found.first_bad)
+    counts, shape = bad.counts, _shape(bad.tensor)
+    values = Values(format.name, shape, counts.nan, counts.posinf, counts.neginf, found.max_abs, found.first_bad)
     origin = dataclasses.replace(finding.origin, module=bad.name.rpartition(".")[0] or None, tensor=bad.name)
     if bad.kind == "state":
         origin = dataclasses.replace(origin, module=None, phase="optimizer", step=None)
@@ -153,7 +154,7 @@ def harmed(finding: Finding, bad: Bad, updates: Sequence[Update]) -> Finding:
         stack=tuple(frame for frame in update.place.frames if not frame.file.startswith(TORCH_CODE)),
         values=values,
         damage=damage_of_tensor(local_part(bad.tensor)),
-        uncertain=None if why else "code that ran between the guard's two looks may have written them instead",
+        uncertain=None if why else "code that ran between the guard's two checks may have written them instead",
     )
 
 

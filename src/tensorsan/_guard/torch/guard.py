@@ -1,4 +1,4 @@
-"""The course of a guarded call: a look before each update, and what follows from its verdict."""
+"""The course of a guarded call: a check before each update, and what follows from its verdict."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from tensorsan._frontends.torch.call_sites import Places
 from tensorsan._frontends.torch.private import uncompiled
 from tensorsan._guard.skips import Skips
 from tensorsan._guard.torch import harm, hooks, private, replayability, saves
-from tensorsan._guard.torch.call import Call, Held, current_call
+from tensorsan._guard.torch.call import AbortStep, Call, current_call
 from tensorsan._guard.torch.counters import Counters
-from tensorsan._guard.torch.diagnose import Scene, inquire
+from tensorsan._guard.torch.diagnose import StepContext, diagnose
 from tensorsan._guard.torch.findings import Update
 from tensorsan._guard.torch.probe import Probe
 from tensorsan._guard.torch.ranks import Ranks
@@ -28,7 +28,7 @@ from tensorsan._guard.torch.references import reachable
 from tensorsan._guard.torch.snapshot import BufferCopy, RandomState, generators_in
 from tensorsan._guard.torch.step import Step
 from tensorsan._guard.torch.step_check import Bad, Verdict
-from tensorsan._guard.torch.verdict import Lookout
+from tensorsan._guard.torch.verdict import StepChecker
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._guard.torch.window import Window
 from tensorsan._render import plain_text
@@ -61,7 +61,7 @@ class Guard:
         inner = [hooks.innermost(optimizer) for optimizer in optimizers]
         self.window = Window()
         self._watched = Watched(models, inner)
-        self._lookout = Lookout(self._watched, self.window)
+        self._checker = StepChecker(self._watched, self.window)
         # Evaluation between two updates is to neither break nor lengthen their run of skips.
         self._skipped_updates, self._skipped_calls = Skips(on_fault, max_skips), Skips(on_fault, max_skips)
         self._dump = dump
@@ -89,7 +89,7 @@ class Guard:
             return self._conclude(step)
         except NumericsError as error:
             if error is not step.error:
-                error.__traceback__ = None  # the frames of the inquiry would only push the finding off the screen
+                error.__traceback__ = None  # the frames of the diagnosis would only push the finding off the screen
             raise
 
     @private.never_traced
@@ -98,7 +98,7 @@ class Guard:
 
         `all_ranks` says that every rank is sure to make this call. With a sharded model, every rank must.
         """
-        ranks, harmed = self._lookout.ranks(trains=all_ranks), self._harmed(optimizers=optimizers)
+        ranks, harmed = self._checker.ranks(trains=all_ranks), self._harmed(optimizers=optimizers)
         if ranks.most(bool(harmed)):
             self._raise_harm(harmed, ranks, refused=saving)
 
@@ -110,7 +110,7 @@ class Guard:
     def take_over(self, older: Guard) -> None:
         """A trainer that trains again gets a new guard, and its model may still be harmed."""
         self._watched.take_over(older._watched)
-        self._lookout.updates.update(older._lookout.updates)
+        self._checker.updates.update(older._checker.updates)
 
     def watches(self, model: Module) -> bool:
         return self._watched.has_weights_of(model)
@@ -118,12 +118,12 @@ class Guard:
     def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
         step, window = self._own.step, self.window
         if step is None:
-            if self._has_run and not self._lookout.has_trained:
-                self._lookout.warn_blind()
+            if self._has_run and not self._checker.has_trained:
+                self._checker.warn_blind()
             return not (window.dropped and window.holds(optimizer))
         if window.dropped:
             window.close()
-            raise Held
+            raise AbortStep
         call = step.call
         if self._own.resumed is not None:
             self._own.resumed()
@@ -131,22 +131,22 @@ class Guard:
         if call.passes != step.passes_seen:
             window.calls += not call.updating
             step.mid_update = call.updating
-            self._lookout.look(step, trains=True, behind=optimizer if plain else None)
-        self._hold_if_bad(step)
+            self._checker.check(step, trains=True, behind=optimizer if plain else None)
+        self._abort_if_bad(step)
         call.updating = True
         return True
 
     def end_update(self, optimizer: Optimizer) -> None:
         step, window = self._own.step, self.window
         if step is not None:
-            self._lookout.finish(step)
-            self._hold_if_bad(step)
+            self._checker.finish(step)
+            self._abort_if_bad(step)
             step.call.updating = False
             step.call.updates += 1
         if window.dropped:
             window.held.add(optimizer)
         else:
-            self._lookout.updates[optimizer] = Update(optimizer, self._here(), window.step)
+            self._checker.updates[optimizer] = Update(optimizer, self._here(), window.step)
             if step is None:
                 self._skipped_updates.in_a_row = 0
         window.close()
@@ -173,15 +173,15 @@ class Guard:
     def _end(self, step: Step) -> None:
         self._own.step, self._has_run = None, True
         if step.call.stray:
-            self._lookout.warn_stray(step.call.stray)
-        if self._lookout.abandon():
+            self._checker.warn_stray(step.call.stray)
+        if self._checker.abandon():
             step.probe.silence()
 
     @uncompiled
     def _suspects(self, step: Step, error: Exception) -> bool:
-        """An op or an assertion may refuse a NaN before any look. One rank alone cannot replay, though."""
+        """An op or an assertion may refuse a NaN before any check. One rank alone cannot replay, though."""
         judged = error.report.findings if isinstance(error, NumericsError) else ()
-        if any(each.symptom.kind != "check" for each in judged) or self._lookout.ranks(trains=True).size > 1:
+        if any(each.symptom.kind != "check" for each in judged) or self._checker.ranks(trains=True).size > 1:
             return False
         if _ABOUT_NON_FINITE.search(str(error)) and "CUDA error" not in str(error):
             step.error, step.verdict, step.trains = error, Verdict.FAULT, bool(self._watched.optimizers)
@@ -195,9 +195,9 @@ class Guard:
                 call.passes = 0  # inference that differentiates, as for forces or guidance
             window.calls += bool(call.passes and self._watched.optimizers)
             if not (window.dropped and call.passes):
-                self._lookout.look(step, trains=bool(call.passes))
+                self._checker.check(step, trains=bool(call.passes))
         if step.verdict > Verdict.OVERFLOW:
-            return self._look_into(step)
+            return self._diagnose(step)
         if window.dropped and (call.passes or not call.finished):
             self._undo_window(step)
         elif call.updates:
@@ -208,28 +208,28 @@ class Guard:
         return call.result
 
     @private.never_traced
-    def _look_into(self, step: Step) -> Any:
-        call, window, lookout, watched = step.call, self.window, self._lookout, self._watched
+    def _diagnose(self, step: Step) -> Any:
+        call, window, checker, watched = step.call, self.window, self._checker, self._watched
         random, buffers = RandomState(step.generators), BufferCopy()
         # Gradients are as large as the model, and are kept only if the step may yet go on with them.
         gradients = watched.gradients() if step.verdict is Verdict.DOUBT or step.error else None
         buffers.take(watched.slots)
-        ranks = lookout.ranks(trains=step.trains)
+        ranks = checker.ranks(trains=step.trains)
         earlier = max(window.calls - (not step.error), 0)
-        scene = Scene(
+        context = StepContext(
             ranks,
-            lookout.peaks,
+            checker.peaks,
             step.place or self._here(),
             window.step,
             earlier,
-            lookout.collapse,
-            list(lookout.updates.values()),
+            checker.collapse,
+            list(checker.updates.values()),
             self._dump,
         )
         counters = Counters(step.function, step.batch, watched.optimizers)
         try:
             with saves.unchecked():
-                report = inquire(step, scene)
+                report = diagnose(step, context)
         except BaseException:
             # After Ctrl-C a program often saves a checkpoint.
             self._drop(step)
@@ -247,14 +247,14 @@ class Guard:
             if step.error:
                 raise step.error
             if step.undecided:
-                lookout.warn_undecided(step.undecided)
+                checker.warn_undecided(step.undecided)
             self._allow(step)
             return call.result
         skips = self._drop(step)
         if step.verdict is Verdict.HARMED or step.mid_update:
             self._harm_reported = True
             raise NumericsError(plain_text(report), report)
-        skips.skip_or_raise(report, scene.number)
+        skips.skip_or_raise(report, context.number)
         return None
 
     def _harmed(self, *, optimizers: bool = True) -> list[Bad]:
@@ -263,11 +263,11 @@ class Guard:
         # Before its update, a step that spoils a buffer can still be undone.
         step = self._own.step
         buffers = step is None or step.call.updates > 0
-        return harm.find(self._watched, self._lookout, buffers=buffers, optimizers=optimizers)
+        return harm.find(self._watched, self._checker, buffers=buffers, optimizers=optimizers)
 
     def _raise_harm(self, harmed: list[Bad], ranks: Ranks, *, refused: bool) -> NoReturn:
         self._harm_reported = True
-        report = harm.report(harmed, self._lookout, ranks, self._here(), self.window.step, refused=refused)
+        report = harm.report(harmed, self._checker, ranks, self._here(), self.window.step, refused=refused)
         raise NumericsError(plain_text(report), report)
 
     def _drop(self, step: Step) -> Skips:
@@ -314,16 +314,16 @@ class Guard:
         if not (step.call.finished or step.error):  # it was cut short at the window's update
             self.window.forget_drop()
 
-    def _hold_if_bad(self, step: Step) -> None:
+    def _abort_if_bad(self, step: Step) -> None:
         if step.verdict > Verdict.OVERFLOW:
             step.place = self._here()
-            raise Held
+            raise AbortStep
 
     def _here(self) -> Any:
         return self._places.at(sys._getframe(1), self._places.bottom)
 
     def _generators_of(self, function: Any, args: Any, kwargs: Any) -> list[object]:
-        """Those that the function names are sought once; finding them takes longer than a step's look."""
+        """Those that the function names are sought once; finding them takes longer than a step's check."""
         key = getattr(function, "__code__", None) or type(function)
         if key not in self._generators:
             batch = replayability.batch_of(function, args, kwargs)

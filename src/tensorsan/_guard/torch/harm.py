@@ -11,8 +11,8 @@ from tensorsan._guard.torch.private import local_part
 from tensorsan._guard.torch.probe import Probe, is_plain
 from tensorsan._guard.torch.ranks import Ranks
 from tensorsan._guard.torch.replay import worth
-from tensorsan._guard.torch.step_check import Bad, Look
-from tensorsan._guard.torch.verdict import Lookout
+from tensorsan._guard.torch.step_check import Bad, StepCheck
+from tensorsan._guard.torch.verdict import StepChecker
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._report import Note, Report
 from tensorsan._trace.places import Place
@@ -20,18 +20,18 @@ from tensorsan._trace.places import Place
 _REFUSED = Note("the save was refused, so earlier checkpoints are as they were")
 
 
-def find(watched: Watched, lookout: Lookout, *, buffers: bool, optimizers: bool) -> list[Bad]:
+def find(watched: Watched, checker: StepChecker, *, buffers: bool, optimizers: bool) -> list[Bad]:
     """This rank's harmed tensors, weights first. It waits for the GPU."""
     groups = {"weight": watched.all_weights()}
     if optimizers:
         groups["state"] = watched.optimizer_state()
     if buffers:
         groups["buffer"] = watched.saved_buffers()
-    found = Look(Probe(), groups).finish().bad
+    found = StepCheck(Probe(), groups).finish().bad
     # Some optimizers keep a copy of each weight, with its masks.
     copies = tuple(f"{bad.name}." for bad in found if bad.kind == "weight")
     found = [bad for bad in found if not (bad.kind == "state" and bad.name.startswith(copies))]
-    return sorted((bad for bad in found if _is_harm(bad, watched, lookout)), key=lambda bad: bad.kind != "weight")
+    return sorted((bad for bad in found if _is_harm(bad, watched, checker)), key=lambda bad: bad.kind != "weight")
 
 
 def is_among(harmed: Sequence[Bad], saved: Sequence[Tensor], *, copies_too: bool) -> bool:
@@ -40,33 +40,35 @@ def is_among(harmed: Sequence[Bad], saved: Sequence[Tensor], *, copies_too: bool
     return not {key(bad.tensor) for bad in harmed if is_plain(bad.tensor)}.isdisjoint(map(key, saved))
 
 
-def report(harmed: Sequence[Bad], lookout: Lookout, ranks: Ranks, place: Place, step: int, *, refused: bool) -> Report:
+def report(
+    harmed: Sequence[Bad], checker: StepChecker, ranks: Ranks, place: Place, step: int, *, refused: bool
+) -> Report:
     """The same on all of the ranks. There is nothing to replay."""
     blank = findings.blank(harmed, place, step)
-    updates = list(lookout.updates.values())
+    updates = list(checker.updates.values())
     finding = findings.harmed(blank, harmed[0], updates) if harmed else findings.explained(blank, "elsewhere")
     own = Report(
-        findings=(findings.with_growth(finding, lookout.peaks.first_to_grow()),),
+        findings=(findings.with_growth(finding, checker.peaks.first_to_grow()),),
         warnings=(_REFUSED,) if refused else (),
         tensors=tuple(map(findings.row_of, harmed)),
-        magnitudes=lookout.peaks.magnitudes(),
+        magnitudes=checker.peaks.magnitudes(),
     )
     return ranks.best(worth(finding, bool(harmed)), own)[0]
 
 
-def _is_harm(bad: Bad, watched: Watched, lookout: Lookout) -> bool:
-    nan, posinf, _ = bad.counts
+def _is_harm(bad: Bad, watched: Watched, checker: StepChecker) -> bool:
+    nan = bad.counts.nan
     # A NaN that was there from the start is excused only as long as the model can train with it.
-    if bad.kind == "weight" and nan and lookout.has_trained and not lookout.has_passed:
+    if bad.kind == "weight" and nan and checker.has_trained and not checker.has_passed:
         return True
     if not watched.is_news(bad):
         return False
     if bad.kind == "buffer":
         # No replay can tell here, and a -Inf is nearly always a mask.
-        return bool(nan or posinf)
+        return bool(nan or bad.counts.posinf)
     if bad.kind == "weight" and not nan and watched.optimizers:
         # An infinity that no update can have written is the program's own mask.
-        return findings.update_of(bad.tensor, list(lookout.updates.values())) is not None
+        return findings.update_of(bad.tensor, list(checker.updates.values())) is not None
     return True
 
 

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.private import BACKWARD, dense_parts, running_node, uncompiled
 from tensorsan._guard.torch import private
-from tensorsan._guard.torch.call import Call, Held, Listener, current_call
+from tensorsan._guard.torch.call import AbortStep, Call, Listener, current_call
 from tensorsan._patching import SharedPatches, wrap
 
 if TYPE_CHECKING:
@@ -133,15 +133,15 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
             _hold_back(optimizer)
         return None
 
-    def closure_then_look(*args: Any, **kwargs: Any) -> Any:
+    def closure_then_check(*args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)
         if not _begin_update(optimizer, plain=False):
             _hold_back(optimizer)
         return loss
 
     if len(args) > 1:
-        return (args[0], closure_then_look, *args[2:]), kwargs
-    return args, {**kwargs, "closure": closure_then_look}
+        return (args[0], closure_then_check, *args[2:]), kwargs
+    return args, {**kwargs, "closure": closure_then_check}
 
 
 @private.never_traced
@@ -155,7 +155,7 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling() or (call := current_call()) is None or innermost(optimizer) in _listeners:
         return
     if call.replay:
-        raise Held
+        raise AbortStep
     if not call.updating:  # an optimizer may be made of others
         call.stray = type(optimizer).__name__
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tensorsan._census import Counts, census, cpu, cuda
-from tensorsan._frontends.torch.counter import EMPTY
+from tensorsan._census.codes import NOTHING
 from tensorsan._frontends.torch.dtypes import CODES, FORMATS
 from tensorsan._frontends.torch.private import raw_stream
 from tensorsan._guard.torch.private import local_part
@@ -92,10 +92,12 @@ class Probe:
                 self._known[place] = cpu.count(*request[0])
             elif freed and place >= first_weight:
                 # An offloaded weight is back before it is used. A freed gradient is refused, below.
-                self._known[place] = EMPTY
+                self._known[place] = NOTHING
             else:
                 found = census(tensor)
-                self._known[place] = (found.nan, found.posinf, found.neginf, 0, 0, 0, found.max_abs, -found.finite)
+                self._known[place] = Counts(
+                    found.nan, found.posinf, found.neginf, max_abs=found.max_abs, first_bad=-found.finite
+                )
         return main, requests
 
     def _open(self, gpu: int) -> tuple[cuda.Queue, Tensor]:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from tensorsan._errors import TensorsanError
 from tensorsan._frontends.torch.external_inputs import own_rank
-from tensorsan._guard.torch.step_check import Look
+from tensorsan._guard.torch.step_check import StepCheck
 
 _T = TypeVar("_T")
 
@@ -21,16 +21,16 @@ class Ranks:
 
     size = 1
 
-    def sound(self, look: Look) -> None:
-        """Begin to tell the others whether anything in the look is not finite."""
+    def start_exchange(self, check: StepCheck) -> None:
+        """Begin to tell the others whether anything in the check is not finite."""
 
-    def shares(self, look: Look) -> bool:
-        """Whether `sound` leaves every rank's answer in the look's own alarm."""
-        return look.probe.alarm is not None
+    def shares_alarm(self, check: StepCheck) -> bool:
+        """Whether `start_exchange` leaves every rank's answer in the check's own alarm."""
+        return check.probe.alarm is not None
 
-    def rang(self, look: Look) -> bool:
+    def any_bad(self, check: StepCheck) -> bool:
         """Wait, and say whether any rank has seen a value that is not finite."""
-        return bool(look.finish().bad)
+        return bool(check.finish().bad)
 
     def most(self, number: int) -> int:
         return number
@@ -62,20 +62,20 @@ class ManyRanks(Ranks):
             self._heard = torch.zeros((), dtype=torch.float32, device="cpu", pin_memory=self._device.type == "cuda")
         self._arrival: Any = None
 
-    def sound(self, look: Look) -> None:
-        alarm = look.probe.alarm
+    def start_exchange(self, check: StepCheck) -> None:
+        alarm = check.probe.alarm
         if alarm is None or alarm.device != self._device:
-            alarm = torch.tensor(float(bool(look.finish().bad)), dtype=torch.float32, device=self._device)
+            alarm = torch.tensor(float(bool(check.finish().bad)), dtype=torch.float32, device=self._device)
         with self._in_touch():
             dist.all_reduce(alarm, dist.ReduceOp.MAX, self._group)
         self._heard.copy_(alarm, non_blocking=alarm.is_cuda)
         self._arrival = torch.cuda.current_stream(alarm.device).record_event() if alarm.is_cuda else None
 
-    def shares(self, look: Look) -> bool:
-        return look.probe.alarm is not None and look.probe.alarm.device == self._device
+    def shares_alarm(self, check: StepCheck) -> bool:
+        return check.probe.alarm is not None and check.probe.alarm.device == self._device
 
-    def rang(self, look: Look) -> bool:
-        look.finish()
+    def any_bad(self, check: StepCheck) -> bool:
+        check.finish()
         if self._arrival is not None:
             self._arrival.synchronize()
         return bool(self._heard.item())

@@ -77,7 +77,7 @@ class Replay:
         for each in bad:
             # The tracer has judged a number when it left PyTorch, if it was ever there.
             if each.kind != "loss" and not (scaled and each.kind == "gradient") and not self._is_number(each):
-                tracer.judge_guarded(each.tensor, each.kind, findings.where(each), sys._getframe())
+                tracer.frontend.guard_found(each.tensor, each.kind, findings.where(each), sys._getframe())
 
     def _is_number(self, bad: Bad) -> bool:
         return bad.kind == "result" and bad.name in self._step.call.numbers

@@ -17,7 +17,7 @@ from tensorsan._frontends.torch.leaves import results_in
 from tensorsan._frontends.torch.private import uncompiled
 from tensorsan._guard.torch import private
 from tensorsan._guard.torch.probe import Probe, is_plain
-from tensorsan._guard.torch.step_check import Look
+from tensorsan._guard.torch.step_check import StepCheck
 from tensorsan._imports import when_imported
 from tensorsan._log import log
 from tensorsan._patching import SharedPatches, replace, wrap
@@ -131,7 +131,7 @@ def _check(saved: object, *, refused: bool = True) -> None:
         return
     try:
         tensors = [leaf for _, leaf in results_in(saved) if isinstance(leaf, Tensor) and is_plain(leaf)]
-        found = Look(Probe(), {"result": ([""] * len(tensors), tensors)}).finish().bad
+        found = StepCheck(Probe(), {"result": ([""] * len(tensors), tensors)}).finish().bad
     except Exception as error:  # any object of the program's may be in there, and its save must not fail for that
         log.warning("tensorsan: a save was not checked for harmed weights (%s: %s)", type(error).__name__, error)
         return

@@ -9,10 +9,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from tensorsan._guard.torch import private, replayability
-from tensorsan._guard.torch.call import Call, Held
+from tensorsan._guard.torch.call import AbortStep, Call
 from tensorsan._guard.torch.probe import Probe
 from tensorsan._guard.torch.snapshot import BufferCopy, Modes, RandomState
-from tensorsan._guard.torch.step_check import Bad, Look, Verdict
+from tensorsan._guard.torch.step_check import Bad, StepCheck, Verdict
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._trace.places import Place
 
@@ -42,7 +42,7 @@ class Step:
         self.place: Place | None = None
         """Where it was cut short."""
         self.passes_seen = -1
-        """The number of backward passes at the last look."""
+        """The number of backward passes at the last check."""
         self.mid_update = False
         """Whether the fault came when an optimizer that calls a closure again and again had moved the weights."""
         self.undecided: str | None = None
@@ -79,23 +79,23 @@ class Step:
             private.forget_step(self.call.scaler)
 
     def again(self, watcher: contextlib.AbstractContextManager[Any], judge: Callable[..., None] | None = None) -> Rerun:
-        """Run it from the same state up to the same point, and look at what it leaves."""
+        """Run it from the same state up to the same point, and check what it leaves."""
         self.rewind()
 
-        def look() -> None:
-            found = Look(self.probe, rerun.call.tensors(self.watched, trains=self.trains)).finish()
+        def check() -> None:
+            found = StepCheck(self.probe, rerun.call.tensors(self.watched, trains=self.trains)).finish()
             rerun.bad = list(filter(self.watched.is_news, found.bad))
             if judge:
                 judge(rerun.bad)
 
-        rerun = Rerun(self.call.updates, look)
+        rerun = Rerun(self.call.updates, check)
         with watcher:
             try:
                 rerun.call.run(self.function, self.args, self.kwargs, self.watched.models)
             except Exception as error:
                 rerun.error = error
-            if not rerun.looked:
-                look()
+            if not rerun.checked:
+                check()
         self.probe.silence()
         return rerun
 
@@ -106,18 +106,18 @@ class Step:
 class Rerun:
     """It makes no update: those that the first run has made stay, and it ends at the next."""
 
-    def __init__(self, updates: int, look: Callable[[], None]) -> None:
+    def __init__(self, updates: int, check: Callable[[], None]) -> None:
         self.call = Call(self, replay=True)
         self.bad: list[Bad] = []
         self.error: Exception | None = None
-        self.looked = False
-        self._updates, self._look = updates, look
+        self.checked = False
+        self._updates, self._check = updates, check
 
     def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
         if self.call.updates == self._updates:
-            self.looked = True
-            self._look()
-            raise Held
+            self.checked = True
+            self._check()
+            raise AbortStep
         return False
 
     def end_update(self, optimizer: Optimizer) -> None:

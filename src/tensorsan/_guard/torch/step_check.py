@@ -1,14 +1,18 @@
-"""One look at a step's tensors, and what it says."""
+"""Counts a step's tensors once, and lists those that are not finite."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from torch import Tensor
 
+from tensorsan._census import Counts
 from tensorsan._guard.torch.probe import Probe
+
+_MAX_ABS, _FIRST_BAD = attrgetter("max_abs"), attrgetter("first_bad")
 
 Group = tuple[Sequence[str], Sequence[Tensor]]
 """Names, and their tensors."""
@@ -19,8 +23,7 @@ class Bad(NamedTuple):
     """One of loss, gradient, weight, buffer, result, and state, which is an optimizer's."""
     name: str
     tensor: Tensor
-    counts: tuple[int, int, int]
-    """NaN, +Inf, -Inf."""
+    counts: Counts
 
     @property
     def label(self) -> str:
@@ -40,7 +43,7 @@ class Verdict(enum.IntEnum):
     """The weights are bad already."""
 
 
-class Look:
+class StepCheck:
     def __init__(self, probe: Probe, groups: dict[str, Group]) -> None:
         self.probe = probe
         self.peaks: dict[str, tuple[Sequence[str], Sequence[float]]] = {}
@@ -54,25 +57,25 @@ class Look:
             tensors += group
         probe.start(tensors, weights[1])
 
-    def finish(self) -> Look:
+    def finish(self) -> StepCheck:
         """Wait for the counts, unless they are in."""
         groups, self._groups = self._groups, {}
         counts = self.probe.finish() if groups else None
         if not counts:
             return self
-        *_, peaks, firsts = zip(*counts, strict=True)
-        start, clean = 0, max(firsts) < 0
+        peaks = tuple(map(_MAX_ABS, counts))
+        start, clean = 0, max(map(_FIRST_BAD, counts)) < 0
         for kind, (names, tensors) in groups.items():
             stop = start + len(tensors)
             self.peaks[kind] = names, peaks[start:stop]
             if not clean:
                 own = zip(names, tensors, counts[start:stop], strict=True)
-                self.bad += [Bad(kind, name, tensor, found[:3]) for name, tensor, found in own if found[7] >= 0]
+                self.bad += [Bad(kind, name, tensor, found) for name, tensor, found in own if found.first_bad >= 0]
             start = stop
         if not clean:
             self.peaks = {kind: (names, self._with_bad(kind, names, row)) for kind, (names, row) in self.peaks.items()}
         return self
 
     def _with_bad(self, kind: str, names: Sequence[str], peaks: Sequence[float]) -> list[float]:
-        spoilt = {bad.name: float("nan" if bad.counts[0] else "inf") for bad in self.bad if bad.kind == kind}
+        spoilt = {bad.name: float("nan" if bad.counts.nan else "inf") for bad in self.bad if bad.kind == kind}
         return [spoilt.get(name, peak) for name, peak in zip(names, peaks, strict=True)]

@@ -1,4 +1,4 @@
-"""Takes a step's look and reaches its verdict, with the other ranks, and where it can without keeping the GPU idle."""
+"""Checks a step and reaches its verdict, with the other ranks, and where it can without keeping the GPU idle."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorsan._frontends.torch.external_inputs import own_rank
 from tensorsan._guard.torch import private
 from tensorsan._guard.torch.ranks import ManyRanks, Ranks
 from tensorsan._guard.torch.step import Step
-from tensorsan._guard.torch.step_check import Look, Verdict
+from tensorsan._guard.torch.step_check import StepCheck, Verdict
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._guard.torch.window import Window
 from tensorsan._log import log
@@ -35,14 +35,14 @@ _UNDECIDED = (
 
 
 class _Pending(NamedTuple):
-    look: Look
+    check: StepCheck
     ranks: Ranks
     optimizer: Optimizer
     states: int
     """How many weights the optimizer had state for."""
 
 
-class Lookout:
+class StepChecker:
     def __init__(self, watched: Watched, window: Window) -> None:
         self.peaks = Peaks()
         self.updates: dict[Optimizer, Update] = {}
@@ -55,7 +55,7 @@ class Lookout:
         self._ranks: Ranks | None = None
         self._pending: _Pending | None = None
         self._quiet = False
-        """Whether the last look found no rank with so much as a mask."""
+        """Whether the last check found no rank with so much as a mask."""
         self._warned: set[str] = set()
 
     def ranks(self, *, trains: bool) -> Ranks:
@@ -69,23 +69,23 @@ class Lookout:
             self._ranks = ManyRanks(group, watched.devices())
         return self._ranks
 
-    def look(self, step: Step, *, trains: bool, behind: Optimizer | None = None) -> None:
+    def check(self, step: Step, *, trains: bool, behind: Optimizer | None = None) -> None:
         """Set the step's verdict, or leave that to `finish` if the GPU itself can call off the update `behind` it."""
         call = step.call
         step.trains, step.passes_seen = trains, call.passes
-        look, ranks = Look(step.probe, call.tensors(self._watched, trains=trains)), self.ranks(trains=trains)
+        check, ranks = StepCheck(step.probe, call.tensors(self._watched, trains=trains)), self.ranks(trains=trains)
         call.losses = []
-        ranks.sound(look)
-        if behind is not None and self._quiet and ranks.shares(look) and private.takes_found_inf(behind):
-            behind.found_inf = look.probe.alarm  # type: ignore[attr-defined]
-            self._pending = _Pending(look, ranks, behind, len(behind.state))
+        ranks.start_exchange(check)
+        if behind is not None and self._quiet and ranks.shares_alarm(check) and private.takes_found_inf(behind):
+            behind.found_inf = check.probe.alarm  # type: ignore[attr-defined]
+            self._pending = _Pending(check, ranks, behind, len(behind.state))
         else:
-            self._judge(step, look, ranks)
+            self._judge(step, check, ranks)
 
     def finish(self, step: Step) -> None:
         if (pending := self.abandon()) is None:
             return
-        self._judge(step, pending.look, pending.ranks)
+        self._judge(step, pending.check, pending.ranks)
         if self._quiet:
             return
         if step.verdict is Verdict.HEALTHY:
@@ -104,7 +104,7 @@ class Lookout:
         self._warn(_BLIND)
 
     def warn_stray(self, optimizer: str) -> None:
-        # With no optimizer at all, the look at the end of the call takes in the models' weights.
+        # With no optimizer at all, the check at the end of the call takes in the models' weights.
         if self._watched.optimizers or not self._watched.models:
             self._warn(_STRAY, optimizer)
 
@@ -116,13 +116,13 @@ class Lookout:
             self._warned.add(message)
             log.warning(message.format(*details))
 
-    def _judge(self, step: Step, look: Look, ranks: Ranks) -> None:
-        self._quiet = not ranks.rang(look)
+    def _judge(self, step: Step, check: StepCheck, ranks: Ranks) -> None:
+        self._quiet = not ranks.any_bad(check)
         scaler, window = step.call.scaler, self._window
-        scale = look.peaks["scale"][1][0] if "scale" in look.peaks else 1.0
+        scale = check.peaks["scale"][1][0] if "scale" in check.peaks else 1.0
         if not self._quiet:
             step.probe.silence()
-            step.verdict = Verdict(ranks.most(self._verdict(step, look)))
+            step.verdict = Verdict(ranks.most(self._verdict(step, check)))
             self.collapse = None
         if step.verdict is Verdict.OVERFLOW and not self._quiet:
             window.overflowed = True
@@ -131,22 +131,22 @@ class Lookout:
                 self.collapse = f"in the gradients although the loss scale has fallen to {scale:.3g}"
         if step.trains:
             carried = scale if scale and scaler is not None and not private.has_unscaled(scaler) else 1.0
-            for kind in look.peaks.keys() & KINDS:
-                self.peaks.add(kind, window.step, *look.peaks[kind], carried if kind == "gradient" else 1.0)
+            for kind in check.peaks.keys() & KINDS:
+                self.peaks.add(kind, window.step, *check.peaks[kind], carried if kind == "gradient" else 1.0)
             if step.verdict is not Verdict.HARMED:
                 self.updates.clear()
             self.has_trained = True
             self.has_passed |= step.verdict <= Verdict.OVERFLOW
-            if not step.call.finished and not look.peaks.get("gradient", ((),))[0]:
+            if not step.call.finished and not check.peaks.get("gradient", ((),))[0]:
                 self.warn_blind()
 
-    def _verdict(self, step: Step, look: Look) -> Verdict:
+    def _verdict(self, step: Step, check: StepCheck) -> Verdict:
         watched = self._watched
-        for bad in look.bad:
-            # With no update since the last look, an infinite weight was written by the program, as a mask.
-            if bad.kind == "weight" and watched.optimizers and not self.updates and not bad.counts[0]:
+        for bad in check.bad:
+            # With no update since the last check, an infinite weight was written by the program, as a mask.
+            if bad.kind == "weight" and watched.optimizers and not self.updates and not bad.counts.nan:
                 watched.allow(bad)
-        step.bad = list(filter(watched.is_news, look.bad))
+        step.bad = list(filter(watched.is_news, check.bad))
         kinds = {bad.kind for bad in step.bad}
         if "weight" in kinds:
             return Verdict.HARMED

@@ -1,4 +1,4 @@
-"""The weights, gradients and buffers that a guard looks at, and the non-finite values that they may hold."""
+"""The weights, gradients and buffers that a guard checks, and the non-finite values that they may hold."""
 
 from __future__ import annotations
 
@@ -15,15 +15,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from tensorsan._census.codes import NOTHING, Counts
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.names import dotted, weight_names
 from tensorsan._guard.torch import private
 from tensorsan._guard.torch.probe import Probe, is_plain
-from tensorsan._guard.torch.step_check import Bad, Group, Look
+from tensorsan._guard.torch.step_check import Bad, Group, StepCheck
 from tensorsan._views.torch_memory import is_freed
 
-# Walking a model costs as much as several looks, so modules that are added later are met with this delay.
+# Walking a model costs as much as several checks, so modules that are added later are met with this delay.
 _CALLS_BETWEEN_WALKS = 200
 _GRADIENT, _IS_TRAINED = attrgetter("grad"), attrgetter("requires_grad")
 
@@ -40,7 +41,7 @@ class Watched:
         self._names: list[str] = []
         self._buffer_names: list[str] = []
         self._unsaved: set[str] = set()
-        self._allowed: dict[tuple[str, str], tuple[int, int, int]] = {}
+        self._allowed: dict[tuple[str, str], Counts] = {}
         self._groups: list[list[Tensor]] = []
         self._is_there: list[bool] | None = None
         self._gradient_names: list[str] = []
@@ -111,13 +112,12 @@ class Watched:
 
     def is_news(self, bad: Bad) -> bool:
         """Whether it holds more than the masks that it is known for."""
-        allowed = self._allowed.get((bad.kind, bad.name), (0, 0, 0))
-        return any(count > most for count, most in zip(bad.counts, allowed, strict=True))
+        found, allowed = bad.counts, self._allowed.get((bad.kind, bad.name), NOTHING)
+        return found.nan > allowed.nan or found.posinf > allowed.posinf or found.neginf > allowed.neginf
 
     def allow(self, bad: Bad) -> None:
-        """A result's mask changes with each call. Its NaNs are always looked into."""
-        _, posinf, neginf = bad.counts
-        masks = (0, sys.maxsize if posinf else 0, sys.maxsize if neginf else 0)
+        """A result's mask changes with each call. Its NaNs are always diagnosed."""
+        masks = Counts(posinf=sys.maxsize if bad.counts.posinf else 0, neginf=sys.maxsize if bad.counts.neginf else 0)
         self._allowed[bad.kind, bad.name] = masks if bad.kind == "result" else bad.counts
 
     def gradients(self) -> list[Tensor | None]:
@@ -176,9 +176,9 @@ class Watched:
         for kind, (names, tensors) in {"weight": self.all_weights(), "buffer": self.buffers()}.items():
             is_new = [(kind, name) not in self._allowed for name in names]
             groups[kind] = list(compress(names, is_new)), list(compress(tensors, is_new))
-            self._allowed |= {(kind, name): (0, 0, 0) for name in groups[kind][0]}
+            self._allowed |= {(kind, name): NOTHING for name in groups[kind][0]}
         with torch.no_grad():
-            for bad in Look(probe, groups).finish().bad:
+            for bad in StepCheck(probe, groups).finish().bad:
                 self.allow(bad)
         probe.silence()
 

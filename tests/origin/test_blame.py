@@ -9,17 +9,16 @@ import pytest
 
 import tensorsan as ts
 from tensorsan._analyses.blame import advice
-from tensorsan._analyses.blame.findings import Program, finding_of
-from tensorsan._analyses.blame.judge import Judge
+from tensorsan._analyses.blame.analysis import Blame
 from tensorsan._analyses.growth import History
+from tensorsan._census import Counts
 from tensorsan._report import Frame
 from tensorsan._trace.ops import rule_for
 from tensorsan._trace.patterns import parse
-from tensorsan._trace.values import DATA
-from tensorsan._trace.values import Event
-from tensorsan._trace.places import SavedPlace
-from tensorsan._trace.values import Value
-from tensorsan._trace.places import When
+from tensorsan._trace.places import SavedPlace, When
+from tensorsan._trace.records import Op, Program, Use, UseKind
+from tensorsan._trace.session import Session
+from tensorsan._trace.values import DATA, Value
 
 FORWARD = When("forward", 0)
 
@@ -32,21 +31,22 @@ class Run:
     """A program whose results are written out by hand."""
 
     def __init__(self, **options):
-        self.judge, self.lines = Judge(**options), 0
+        self.session, self.lines = Session(Blame(**options)), 0
 
     def op(self, name, result, *inputs, scalars=()):
         self.lines += 1
         array = np.array(result, np.float16)
         found = ts.census(array)
         first = -1 if found.finite else found.first_bad[0]
-        value = Value(None, ts.formats.get("float16"), array.shape, array.size, DATA)
-        value.settle((found.nan, found.posinf, found.neginf, found.zero, 0, found.at_max, found.max_abs, first))
-        self.judge.event(Event(name, rule_for(name), line(self.lines), FORWARD, inputs, [value], scalars))
+        counts = Counts(found.nan, found.posinf, found.neginf, found.zero, 0, found.at_max, found.max_abs, first)
+        value = Value(ts.formats.get("float16"), array.shape, array.size, DATA, counts, line(self.lines))
+        self.session.emit(Op(name, rule_for(name), value.place, FORWARD, inputs, [value], scalars))
         return value
 
     def findings(self, printed):
-        self.judge.read(printed, "printed", line(99), FORWARD)
-        return [finding_of(harm, Program()) for harm in self.judge.harms]
+        self.session.emit(Use(UseKind.READ, [printed], "printed", line(99), FORWARD))
+        self.session.emit(Program())
+        return self.session.report().findings
 
 
 def overflow_then_nan(run):
@@ -76,7 +76,7 @@ def test_a_birth_without_a_symptom_is_only_listed():
     run = Run()
     cleaned = run.op("nan_to_num", [0, 1], run.op("sqrt", [math.nan, 1], run.op("randn", [-1, 1])))
     assert not run.findings(cleaned)
-    assert [(item.line, item.reason) for item in run.judge.ledger.ignored()] == [
+    assert [(item.line, item.reason) for item in run.session.report().ignored] == [
         (2, "domain error, but nan_to_num gave a finite result")
     ]
 
@@ -138,5 +138,5 @@ def test_every_fix_belongs_to_a_cause():
 
 
 def test_blame_loads_no_framework():
-    code = "import sys, tensorsan._analyses.blame.findings; assert 'torch' not in sys.modules"
+    code = "import sys, tensorsan._analyses.blame.analysis; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

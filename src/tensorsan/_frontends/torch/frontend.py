@@ -1,0 +1,195 @@
+"""Installs the PyTorch frontend in a session, and takes it out again."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorsan._checks import on_failure
+from tensorsan._frontends.torch import compiled_code, graphs, host_reads, private, training, workers
+from tensorsan._frontends.torch.counter import Counter
+from tensorsan._frontends.torch.dispatch import TracingMode
+from tensorsan._frontends.torch.leaves import results_in
+from tensorsan._frontends.torch.patches import Patch, Patches, Watch
+from tensorsan._frontends.torch.recorder import Recorder, current_recorder
+from tensorsan._frontends.torch.storages import NO_DATA
+from tensorsan._imports import when_imported
+from tensorsan._trace.options import TraceOptions
+from tensorsan._trace.records import UseKind
+from tensorsan._trace.session import Session
+from tensorsan._trace.values import Value
+
+_GUARDS_USES = {"result": UseKind.READ, "buffer": UseKind.STATE}
+
+_open: dict[Recorder, TorchFrontend] = {}
+
+
+class TorchFrontend:
+    """Watches the thread that starts it, and the threads and forks that come of that one."""
+
+    def __init__(self, session: Session, options: TraceOptions) -> None:
+        self.session = session
+        self.recorder = Recorder(session, options, Counter())
+        self.recorder.mode = TracingMode(self.recorder)
+        self.training = training.Training(self.recorder, self._stepped)
+        self._outer: Recorder | None = None
+        self._thread: int | None = None
+        self._undo = contextlib.ExitStack()
+
+    @property
+    def ran_model(self) -> bool:
+        return bool(self.training.backward_passes or self.recorder.op_context.places.saw_module)
+
+    def start(self) -> None:
+        _PATCHES.acquire()
+        self._undo.callback(_PATCHES.release)
+        _open[self.recorder] = self
+        if self.recorder.options.from_step <= 0:
+            self._watch()
+
+    def stop(self) -> None:
+        """Emits the last ops, and what the program has left in its tensors."""
+        recorder = self.recorder
+        recorder.stopped, recorder.express = True, False
+        if recorder.watching:
+            private.swap_mode(recorder.mode, self._outer.mode if self._outer else None)
+            with self.session.record_tracer_errors("the last ops"), recorder.lock, private.no_torch_function():
+                recorder.pending.settle()
+                self.training.finish(recorder.op_context.of(sys._getframe()))
+        _open.pop(recorder, None)
+        self._undo.close()
+
+    def settle(self) -> None:
+        """Wait until the devices have caught up."""
+        if self.recorder.records():
+            with self.recorder.lock:
+                self.recorder.pending.settle()
+
+    def in_own_thread(self) -> bool:
+        """Whether an error raised here reaches the code that started the trace."""
+        return threading.get_ident() == self._thread or private.running_node() is not None
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """What a tensor holds now. Ops that read it have this value as their input."""
+        recorder = self.recorder
+        with recorder.lock, private.no_torch_function():
+            values = host_reads.fresh_values(recorder, [tensor], recorder.op_context.of(sys._getframe(1)))
+        return values[0] if values else NO_DATA
+
+    def returned(self, result: object, frame: FrameType) -> None:
+        """The traced call has returned this."""
+        tensors = [leaf for _, leaf in results_in(result) if isinstance(leaf, Tensor)]
+        self._use(UseKind.READ, tensors, "in the result", frame)
+
+    def guard_found(self, tensor: Tensor, kind: str, where: str, frame: FrameType) -> None:
+        """A guard has found this gradient, weight, buffer or result not finite."""
+        self._use(_GUARDS_USES.get(kind, UseKind.GUARDED), [tensor], where, frame, kind)
+
+    def _use(self, kind: UseKind, tensors: list[Tensor], how: str, frame: FrameType, symptom: str = "read") -> None:
+        recorder = self.recorder
+        with recorder.lock, private.no_torch_function():
+            at = recorder.op_context.of(frame)
+            recorder.pending.use(kind, host_reads.fresh_values(recorder, tensors, at), how, at, symptom)
+
+    def _stepped(self) -> None:
+        if not self.recorder.watching and self.training.steps >= self.recorder.options.from_step:
+            self._watch()
+            for thread in threading.enumerate():
+                if thread is not threading.current_thread() and not thread.daemon:
+                    self.session.leave_unchecked(f"thread {thread.name}", "it was already running when tracing began")
+
+    def _watch(self) -> None:
+        recorder = self.recorder
+        recorder.watching, self._thread = True, threading.get_ident()
+        self._outer = current_recorder()
+        private.swap_mode(self._outer.mode if self._outer else None, recorder.mode)
+        recorder.op_context.enter_thread()
+        if recorder.options.eager:
+            self._undo.callback(when_imported(private.COMPILER, self._stop_compiling))
+
+    def _stop_compiling(self, _: object) -> None:
+        self._undo.push(torch.compiler.set_stance("force_eager"))
+
+
+def _watched_training() -> training.Training | None:
+    recorder = current_recorder()
+    return _open[recorder].training if recorder else None
+
+
+def _counted_training() -> training.Training | None:
+    """Also that of a trace which is waiting for its first step."""
+    return _watched_training() or next((each.training for each in _open.values() if not each.recorder.watching), None)
+
+
+def _unwatched(recorder: Recorder, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    with recorder.paused():
+        yield
+
+
+def _subclass_made(recorder: Recorder, frame: FrameType, cls: type, *args: Any, **kwargs: Any) -> Watch:
+    """Under any mode the constructor of a subclass finds its tensor already taken by Python."""
+    with contextlib.nullcontext() if cls is Tensor else recorder.paused():
+        yield
+
+
+def _after_fork() -> None:
+    for recorder in _open:
+        recorder.forked()
+
+
+# With PYTORCH_JIT=0 these classes are empty.
+_SCRIPT_SAVES = [
+    f"{kind}.{method}"
+    for kind in ("ScriptModule", "RecursiveScriptModule")
+    for method in ("save", "save_to_buffer")
+    if hasattr(getattr(torch.jit, kind), method)
+]
+_PATCHES = Patches(
+    [
+        *(
+            Patch(*target, watcher, current_recorder)
+            for target, watcher in (
+                (("torch", "Tensor.__repr__"), host_reads.printed),
+                (("torch", "Tensor.tolist"), host_reads.listed),
+                (("torch", "Tensor.__float__"), host_reads.made_an_element),
+                (("torch", "Tensor.__complex__"), host_reads.made_an_element),
+                (("torch", "Tensor.numpy"), host_reads.shared_with("NumPy")),
+                (("torch", "Tensor.__dlpack__"), host_reads.shared_with("DLPack")),
+                (("torch", "Tensor.__cuda_array_interface__"), host_reads.shared_with("the CUDA array interface")),
+                (("torch", "Tensor.__reduce_ex__"), host_reads.pickled),
+                (("safetensors.torch", "serialize"), host_reads.serialized),
+                (("safetensors.torch", "serialize_file"), host_reads.serialized),
+                *((("torch.jit", path), host_reads.script_saved) for path in _SCRIPT_SAVES),
+                (("torch.export", "save"), host_reads.program_saved),
+                (("torch", "Tensor.__new__"), _subclass_made),
+                (("torch.jit", "trace"), _unwatched),
+                (("torch.jit", "trace_module"), _unwatched),
+                (("triton.runtime.jit", "JITFunction.run"), compiled_code.triton_kernel),
+                (("torch.cuda", "CUDAGraph.capture_begin"), graphs.capture_begin),
+                (("torch.cuda", "CUDAGraph.capture_end"), graphs.capture_end),
+                (("torch.cuda", "CUDAGraph.replay"), graphs.replay),
+                ((threading.__name__, "Thread.start"), workers.thread_started),
+                (("concurrent.futures.thread", "ThreadPoolExecutor.submit"), workers.job_submitted),
+            )
+        ),
+        Patch(*private.BACKWARD, training.backward, _watched_training),
+        Patch(*private.COMPILED_GRAPH, compiled_code.compiled_graph, _watched_training),
+        Patch("torch.optim", "Optimizer.__init__", training.optimizer_made, _counted_training),
+        Patch("torch.optim.lr_scheduler", "LRScheduler.__init__", training.schedule_made, _counted_training),
+        Patch("torch.amp", "GradScaler.scale", training.loss_scaled, _counted_training),
+        Patch("torch.amp", "GradScaler.step", training.scaler_step, _counted_training),
+    ],
+    lambda: training.hook_optimizers(_counted_training),
+    workers.send_origins,
+    lambda: on_failure(host_reads.check_failed),
+)
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

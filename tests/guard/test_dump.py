@@ -16,6 +16,7 @@ import torch
 import tensorsan as ts
 from guard.training import Run, batches, failure
 from tensorsan._guard.dumps import open_dump
+from tensorsan._views.pytrees import flatten
 
 SAVED = Path(__file__).with_name("dumps") / "version-1"
 """Written by the first release. Never write it again: a new version gets a folder of its own."""
@@ -61,6 +62,49 @@ def test_op_is_saved_when_its_output_also_holds_a_mask(tmp_path):
     step = ts.guard(dump=tmp_path)(lambda x: x.masked_fill(x == 0, -torch.inf) * 1e30)
     failure(step, torch.tensor([0.0, 1e30, 1.0]))
     assert torch.load(tmp_path / "step-000000" / "operands.pt")["op"] == "aten.mul.Tensor"
+
+
+def in_a_loop(x):
+    for factor in (1e20, 1e30):
+        y = x * factor
+    return y
+
+
+def on_lists(x):
+    tensors = [x + 1, x - 1]
+    torch._foreach_sqrt_(tensors)
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("step", "x", "op", "operands"),
+    [
+        (in_a_loop, [1e25], "aten.mul.Tensor", [[1e25], 1e30]),
+        (lambda x: [x.log(), (x - 1).log()][1], [-1.0], "aten.log.default", [[-2.0]]),
+        (on_lists, [0.0], "aten._foreach_sqrt_.default", [[[-1.0]]]),
+    ],
+)
+def test_operands_are_those_of_the_origin_and_not_of_an_op_like_it(step, x, op, operands, tmp_path, capsys):
+    failure(ts.guard(dump=tmp_path)(step), torch.tensor(x))
+    saved = torch.load(tmp_path / "step-000000" / "operands.pt")
+    assert saved["op"] == op
+    flat, wanted = (torch.tensor([float(each) for each in flatten(tree)]) for tree in (saved["args"], operands))
+    assert flat.equal(wanted) and "output 0: 1 of 1 values" in reproduce(tmp_path / "step-000000", capsys)
+
+
+@pytest.mark.parametrize(("reduce", "op"), [(torch.sum, "sum.default"), (torch.amin, "masked_fill.Scalar")])
+def test_op_is_saved_when_a_mask_reaches_the_loss(reduce, op, tmp_path):
+    model = torch.nn.Linear(2, 2)
+    step = ts.guard(model, dump=tmp_path)(lambda x: reduce(model(x).masked_fill(x == 0, -torch.inf)).backward())
+    (finding,) = failure(step, torch.tensor([0.0, 1.0])).findings
+    assert f"aten.{op}".startswith(finding.origin.op)
+    assert torch.load(tmp_path / "step-000000" / "operands.pt")["op"] == f"aten.{op}"
+
+
+def test_dump_takes_no_further_run_of_the_step(tmp_path):
+    runs = []
+    failure(ts.guard(dump=tmp_path)(lambda x: runs.append(1) or x.log()), -torch.ones(1))
+    assert len(runs) == 2 and (tmp_path / "step-000000" / "operands.pt").exists()
 
 
 def test_names_stay_text_in_the_script(tmp_path, capsys):

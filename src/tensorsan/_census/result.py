@@ -63,6 +63,13 @@ def _census(size: int, counts: Counts, first_bad: Index | None) -> Census:
     )
 
 
+def as_counts(census: Census, shape: Index) -> Counts:
+    first = -1 if census.first_bad is None else ravel(census.first_bad, shape)
+    return Counts(
+        census.nan, census.posinf, census.neginf, census.zero, census.subnormal, census.at_max, census.max_abs, first
+    )
+
+
 def unravel(flat: int, shape: Index) -> Index | None:
     if flat < 0:
         return None

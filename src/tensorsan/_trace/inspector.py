@@ -29,6 +29,18 @@ class Layout(NamedTuple):
         return np.lib.stride_tricks.as_strided(storage[self.offset :], self.shape, strides)
 
 
+class SavedCall(NamedTuple):
+    """An op's full name, and copies of its arguments in the framework's own types."""
+
+    op: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """The copies do not go to another process with a value's origin."""
+        return type(None), ()
+
+
 class Inspector:
     """Positions are those of the record's inputs and outputs. Each method gives None for what it cannot do."""
 
@@ -48,6 +60,10 @@ class Inspector:
 
     def rerun(self, replaced: Mapping[int, Array], *, wide: bool = False) -> Sequence[Array | None] | None:
         """The op's results with some operands replaced, and if `wide`, in float64. The program sees nothing of it."""
+        return None
+
+    def call(self) -> SavedCall | None:
+        """The op with its arguments as they were before it ran. The result outlives the record."""
         return None
 
     def result_counts(self, position: int) -> Counts | None:

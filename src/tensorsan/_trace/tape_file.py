@@ -26,7 +26,7 @@ from tensorsan import formats
 from tensorsan._census import Counts
 from tensorsan._errors import TensorsanError
 from tensorsan._report import Damage, Frame, Note, Report
-from tensorsan._trace.inspector import Inspector, Layout
+from tensorsan._trace.inspector import Inspector, Layout, SavedCall
 from tensorsan._trace.ops import Role, Rule, rule_for
 from tensorsan._trace.patterns import Suppressions
 from tensorsan._trace.places import Place, SavedPlace, When
@@ -38,7 +38,7 @@ VARIABLE = "TENSORSAN_TAPES"
 """Names the folder into which each trace saves its tape."""
 
 _PARTS = Counts, Damage, ExternalWrite, Frame, Layout, Note, Role, Rule, UseKind, When
-_QUESTIONS = [name for name in vars(Inspector) if not name.startswith("_")]
+_QUESTIONS = [name for name in vars(Inspector) if not name.startswith("_") and name != "call"]
 
 
 class TapeWriter:
@@ -104,8 +104,16 @@ class _SavedInspector(Inspector):
 
     def __init__(self, answers: dict[str, Any], live: Inspector | None = None) -> None:
         self.answers, self._live = answers, live
-        for name in _QUESTIONS:
-            setattr(self, name, lambda *args, _name=name, **kwargs: self._answer(_name, args, kwargs))
+
+    def __getattribute__(self, name: str) -> Any:
+        # Stored wrappers would form a cycle, which would keep the op's tensors alive until the next collection.
+        if name in _QUESTIONS:
+            return lambda *args, **kwargs: self._answer(name, args, kwargs)
+        return super().__getattribute__(name)
+
+    def call(self) -> SavedCall | None:
+        """A tape holds none of a framework's own types."""
+        return self._live.call() if self._live else None
 
     def _answer(self, name: str, args: Any, kwargs: Any) -> Any:
         question = f"{name} {hashlib.sha256(json.dumps(_Encoder().encode((args, kwargs))).encode()).hexdigest()[:16]}"

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Callable, Iterable
 
 from tensorsan._analyses.blame.analysis import Blame
+from tensorsan._analyses.blame.origin_calls import BlameWithCalls
 from tensorsan._analyses.peaks import PeakHistory
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.frontend import TorchFrontend
 from tensorsan._frontends.torch.saved_files import SavedFile, saved_file
 from tensorsan._frontends.torch.storages import FIRST_USE
 from tensorsan._report import Finding, Report
+from tensorsan._trace.inspector import SavedCall
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.records import End, Program
 from tensorsan._trace.session import Session
@@ -24,9 +26,11 @@ Curve = Iterable[tuple[int, float]]
 class Tracer:
     """`on_finding` is called inside the program, and may raise."""
 
-    def __init__(self, options: TraceOptions, on_finding: Callable[[Report], None] | None = None) -> None:
+    def __init__(
+        self, options: TraceOptions, on_finding: Callable[[Report], None] | None = None, *, keep_calls: bool = False
+    ) -> None:
         self._options, self._on_finding = options, on_finding
-        self._blame = Blame(options.ignore, keep_going=options.keep_going)
+        self._blame = (BlameWithCalls if keep_calls else Blame)(options.ignore, keep_going=options.keep_going)
         tape = TapeWriter.if_asked(frontend="torch", ignore=list(options.ignore), keep_going=options.keep_going)
         self.session = Session(self._blame, PeakHistory(), tape=tape)
         self.session.deliver = self._deliver
@@ -73,6 +77,10 @@ class Tracer:
                 findings=tuple(map(self._mind_late_start, report.findings)),
                 warnings=(*(note for file in files for note in file.notes()), *report.warnings),
             )
+
+    def origin_call(self, position: int) -> SavedCall | None:
+        """With `keep_calls`: the op and the operands of the origin of one of the report's findings."""
+        return self._blame.calls[position] if isinstance(self._blame, BlameWithCalls) else None
 
     def settled_report(self) -> Report:
         """The report, once the devices have caught up."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tensorsan._analyses.growth import Growth
 from tensorsan._report import Damage
+from tensorsan._trace.inspector import SavedCall
 from tensorsan._trace.ops import Rule
 from tensorsan._trace.places import Place, When
 from tensorsan._trace.thresholds import MOST_ORIGINS
@@ -41,6 +42,8 @@ class ChainLink(NamedTuple):
     census: TensorCensus
     what: str = ""
     role: str = "changed"
+    call: SavedCall | None = None
+    """Only `BlameWithCalls` keeps it."""
 
     @property
     def called(self) -> str:

@@ -29,8 +29,14 @@ def record(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameT
         fresh = list(zip(*returned, strict=True)) or [()] * len(lanes)
         with counter.batch(wanted=not recorder.pending.sync):
             for lane, op in enumerate(ops):
-                recorder.finish(plan, op, operands[lane], fresh[lane], written[lane], before)
+                call = _call_for(lane, args, kwargs) if recorder.session.inspects_every_op else None
+                recorder.finish(plan, op, operands[lane], fresh[lane], written[lane], before, call)
         recorder.pending.poll()
+
+
+def _call_for(lane: int, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments, with each list cut down to one position."""
+    return [each[lane : lane + 1] if type(each) is list else each for each in args], kwargs
 
 
 def _written_lists(arguments: tuple[Argument, ...], args: Any, kwargs: Any) -> tuple[Argument, ...]:

@@ -10,15 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorsan._census import Counts, census
+from tensorsan._census.result import as_counts
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.plans import Plan, values_of
 from tensorsan._frontends.torch.private import call_with_lazy_values, to_numpy, unobserved
 from tensorsan._report import Damage
 from tensorsan._trace.damage import damage_of
 from tensorsan._trace.evidence import number_text, phrase
-from tensorsan._trace.inspector import Array, Inspector, Layout
+from tensorsan._trace.inspector import Array, Inspector, Layout, SavedCall
 from tensorsan._trace.ops import Role, Rule
 from tensorsan._trace.thresholds import MOST_ELEMENTS
+from tensorsan._views.pytrees import tree_map
 
 
 class Call(NamedTuple):
@@ -75,6 +78,41 @@ class TensorInspector(Inspector):
         floats = [result is not None for result in self._results]
         return [found.pop(0) if is_float else None for is_float in floats] if len(found) == sum(floats) else None
 
+    def result_counts(self, position: int) -> Counts | None:
+        result = self._results[position]
+        if result is None or not _is_plain(result):
+            return None
+        with unobserved():
+            return as_counts(census(result), result.shape)
+
+    def count_up_to(self, position: int, magnitude: float) -> int | None:
+        result = self._results[position]
+        if result is None or not _is_plain(result):
+            return None
+        with unobserved(), torch.no_grad():
+            return int((_computable(result).abs() <= magnitude).count_nonzero())
+
+    def operand_is_among(self, position: int, numbers: Sequence[float]) -> bool | None:
+        operand = self._before(self._operands[position])
+        if operand is None or not _is_plain(operand):
+            return None
+        with unobserved(), torch.no_grad():
+            values = _computable(operand)
+            return sum(int((values == number).count_nonzero()) for number in set(numbers)) == values.numel()
+
+    def call(self) -> SavedCall | None:
+        call = self._call
+        if call is None or any(self._before(operand) is None for operand in self._operands):
+            return None
+
+        def copy(item: Any) -> Any:
+            before = self._before(item) if isinstance(item, Tensor) else None
+            return item if before is None else call_with_lazy_values(before.detach().clone, (), {})
+
+        with contextlib.suppress(torch.OutOfMemoryError), unobserved(), torch.no_grad():
+            return SavedCall(str(call.plan.func), *tree_map(copy, (list(call.args), call.kwargs)))
+        return None
+
     def evidence(self, position: int, index: tuple[int, ...]) -> str | None:
         result, numbers = self._results[position], []
         if not self._rule.elementwise or result is None:
@@ -123,12 +161,12 @@ class TensorInspector(Inspector):
             yield
 
 
-def copies_before(plan: Plan, args: Any, kwargs: Any) -> dict[int, Tensor]:
+def copies_before(plan: Plan, args: Any, kwargs: Any, *, any_size: bool = False) -> dict[int, Tensor]:
     """Copies of the operands that an op is about to overwrite."""
     read = set(map(id, values_of(plan.operands, args, kwargs)))
     written = [each for each in values_of(plan.writes, args, kwargs) if id(each) in read and _is_plain(each)]
     with unobserved(), torch.no_grad():
-        return {id(tensor): tensor.clone() for tensor in written if tensor.numel() <= MOST_ELEMENTS}
+        return {id(tensor): tensor.clone() for tensor in written if any_size or tensor.numel() <= MOST_ELEMENTS}
 
 
 def damage_of_tensor(tensor: Tensor) -> Damage | None:
@@ -139,8 +177,12 @@ def damage_of_tensor(tensor: Tensor) -> Damage | None:
 
 
 def _is_finite(block: Tensor) -> Any:
-    # The narrowest formats have no test of their own.
-    return (block.float() if block.element_size() == 1 else block).isfinite().cpu().numpy()
+    return _computable(block).isfinite().cpu().numpy()
+
+
+def _computable(tensor: Tensor) -> Tensor:
+    """PyTorch has no arithmetic in float8, and compares a byte with -1 as with 255."""
+    return tensor.float() if tensor.element_size() == 1 else tensor
 
 
 def _is_plain(tensor: Tensor | None) -> bool:

@@ -21,7 +21,7 @@ from tensorsan._frontends.torch.dtypes import FORMATS, REALS, keeps_values
 from tensorsan._frontends.torch.inspector import Call, TensorInspector, copies_before
 from tensorsan._frontends.torch.op_context import At, OpContext
 from tensorsan._frontends.torch.pending import Pending
-from tensorsan._frontends.torch.plans import Plan, values_of
+from tensorsan._frontends.torch.plans import Plan, Way, values_of
 from tensorsan._frontends.torch.special_ops import SpecialOps
 from tensorsan._frontends.torch.storages import DATA_SET, NO_DATA, Storages
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
@@ -177,6 +177,9 @@ class Recorder:
 
     def before(self, plan: Plan, op: PendingOp, args: Any, kwargs: Any) -> dict[int, Tensor] | None:
         """Copies of what an op will overwrite, if its elements may have to be followed."""
+        if self.session.inspects_every_op:
+            # An op on lists may overwrite all of a model's gradients at once.
+            return copies_before(plan, args, kwargs, any_size=plan.way is not Way.FOREACH)
         for value in op.inputs:
             if value.counted and not value.finite and (self.pending.sync or not self.devices):
                 return copies_before(plan, args, kwargs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -10,11 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorsan._analyses.peaks import Peaks
-from tensorsan._frontends.torch.storages import FIRST_USE
 from tensorsan._guard.dumps import write_dump
 from tensorsan._guard.torch import dump, findings
 from tensorsan._guard.torch.ranks import Ranks
-from tensorsan._guard.torch.replay import Outcome, Replay, eagerly, worth
+from tensorsan._guard.torch.replay import Outcome, Replay, worth
 from tensorsan._guard.torch.step import Step
 from tensorsan._guard.torch.step_check import Verdict
 from tensorsan._report import Finding, Note, Report
@@ -47,9 +45,10 @@ def diagnose(step: Step, context: StepContext) -> Report | None:
     step.bad = [bad._replace(tensor=bad.tensor.new_empty(0)) if bad.kind == "gradient" else bad for bad in step.bad]
     if step.verdict is Verdict.HARMED:
         own = findings.harmed(blank, harmed[0], context.updates) if harmed else findings.explained(blank, "elsewhere")
-        outcome = Outcome((own,), replayable=False)
+        outcome = Outcome((own,))
     else:
-        outcome = Replay(step, ranks, context.peaks, number, context.earlier_calls).run(blank)
+        replay = Replay(step, ranks, context.peaks, number, context.earlier_calls)
+        outcome = replay.run(blank, keep_calls=context.dump is not None)
     if not outcome.findings:
         return None
     *earlier, fault = outcome.findings
@@ -66,9 +65,8 @@ def diagnose(step: Step, context: StepContext) -> Report | None:
     report, is_own = ranks.best(worth(fault, bool(rows)), report)
     if not ranks.most(context.dump is not None):
         return report
-    witness = _witness(step, report.findings[-1], is_own) if outcome.replayable else None
     if is_own and context.dump is not None:
-        fill = functools.partial(dump.fill, step=step, finding=fault, witness=witness)
+        fill = functools.partial(dump.fill, step=step, finding=fault, call=outcome.origin_call)
         report = write_dump(context.dump, report, context.number, "torch", fill)
     # No rank may raise, and so have the others killed, before the dump is whole.
     return ranks.best(is_own, report)[0]
@@ -81,17 +79,3 @@ def _notes(step: Step, ranks: Ranks, finding: Finding) -> Iterator[Note]:
         yield _MID_UPDATE
     if step.call.updates:
         yield Note("the step had made an update before it went bad, and that one stays")
-
-
-def _witness(step: Step, finding: Finding, is_own: bool) -> dump.Witness | None:
-    if finding.origin.op in (None, FIRST_USE):
-        return None
-    witness = dump.Witness(finding.values if is_own else None)
-
-    @contextlib.contextmanager
-    def watching() -> Iterator[None]:
-        with eagerly(), witness:
-            yield
-
-    step.again(watching())
-    return witness

@@ -9,18 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorsan._census import census
 from tensorsan._frontends.torch import private
-from tensorsan._frontends.torch.dtypes import FORMATS, NUMPY_CODES, from_numpy
+from tensorsan._frontends.torch.dtypes import NUMPY_CODES, from_numpy
 from tensorsan._guard import dumps
 from tensorsan._guard.arguments import without_secrets
 from tensorsan._guard.torch.step import Step
 from tensorsan._render import headline, printable
-from tensorsan._report import Finding, Values
+from tensorsan._report import Finding
 from tensorsan._report.redaction import Redactor
-from tensorsan._views.pytrees import flatten, tree_map
+from tensorsan._trace.inspector import SavedCall
+from tensorsan._views.pytrees import tree_map
 
-_COLLECTIVES = "c10d", "c10d_functional"
 _PLAIN = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout}
 _MOST_BITS = 255 * 8 - 1
 _SCRIPT = """\
@@ -46,64 +45,7 @@ tensors = [(f"output {{place}}", each) for place, each in enumerate(outputs)]"""
 _SHOW_BATCH = "tensors = [(ascii(name), each) for name, each in saved.items()]"
 
 
-class Witness(private.Mode):
-    """Keeps the operands of the first op whose output is the origin's, in a run of its own."""
-
-    def __init__(self, values: Values | None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.op: str | None = None
-        self.operands: dict[str, Any] = {}
-        self._values = values
-        self._is_exact = False
-        """A finding counts only what was born, so an output with more bad values serves until one has just those."""
-
-    @private.uncompiled
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(kind is not Tensor for kind in types):
-            return NotImplemented
-        if self._is_exact or not self._values or private.is_higher_order(func) or func.namespace.endswith(_COLLECTIVES):
-            return func(*args, **kwargs)
-        writes = private.schema_of(func).is_mutable
-        before = tree_map(self._copy_if_like_output, (args, kwargs)) if writes else (args, kwargs)
-        on_lists = writes and args and isinstance(args[0], list)
-        result = (private.call_with_versions if on_lists else private.call_with_lazy_values)(func, args, kwargs)
-        outputs = flatten((result, args[0]) if writes and args else result)
-        exact = any(map(self._is_output, outputs)) and not any(map(self._is_output, flatten(before)))
-        if exact or (
-            not self.op and any(map(self._holds_more, outputs)) and not any(map(self._holds_more, flatten(before)))
-        ):
-            self._is_exact = exact
-            self.op = str(func)
-            saved_args, saved_kwargs = tree_map(_storable, before)
-            saved_kwargs.pop("memory_format", None)
-            self.operands = {"op": self.op, "args": list(saved_args), "kwargs": saved_kwargs}
-        return result
-
-    def _is_like_output(self, item: object) -> bool:
-        if not (isinstance(item, Tensor) and self._values and item.dtype in FORMATS and private.dense_parts(item)):
-            return False
-        return not item.is_nested and (FORMATS[item.dtype].name, item.shape) == (self._values.dtype, self._values.shape)
-
-    def _copy_if_like_output(self, item: Any) -> Any:
-        return item.clone() if self._is_like_output(item) else item
-
-    def _holds_more(self, item: Any) -> bool:
-        if not (self._values and self._values.first_bad is not None and self._is_like_output(item)):
-            return False
-        found, wanted = census(item), self._values
-        enough = found.nan >= wanted.nan and found.posinf >= wanted.posinf and found.neginf >= wanted.neginf
-        return enough and not census(item[wanted.first_bad]).finite
-
-    def _is_output(self, item: object) -> bool:
-        if not (self._values and self._is_like_output(item)):
-            return False
-        found, wanted = census(item), self._values
-        counts = (found.nan, found.posinf, found.neginf) == (wanted.nan, wanted.posinf, wanted.neginf)
-        return counts and wanted.first_bad in (None, found.first_bad)
-
-
-def fill(folder: Path, step: Step, finding: Finding, witness: Witness | None) -> set[str]:
+def fill(folder: Path, step: Step, finding: Finding, call: SavedCall | None) -> set[str]:
     batch, secrets = without_secrets([(path, _storable(leaf)) for path, leaf in step.batch])
     redactor = Redactor(secrets)
     random = step.random
@@ -111,11 +53,12 @@ def fill(folder: Path, step: Step, finding: Finding, witness: Witness | None) ->
     _save(batch, folder / "batch.pt")
     _save(tree_map(_listed, states), folder / "random.pt")
     file, run = "batch.pt", _SHOW_BATCH
-    if witness and witness.op and all(name.isidentifier() for name in witness.op.split(".")):
-        file, run = "operands.pt", _RUN_OP.format(op=witness.op)
-        _save(
-            tree_map(lambda item: redactor.name(item) if type(item) is str else item, witness.operands), folder / file
-        )
+    if call and all(name.isidentifier() for name in call.op.split(".")):
+        file, run = "operands.pt", _RUN_OP.format(op=call.op)
+        args, kwargs = tree_map(_storable, (call.args, call.kwargs))
+        kwargs.pop("memory_format", None)
+        operands = {"op": call.op, "args": args, "kwargs": kwargs}
+        _save(tree_map(lambda item: redactor.name(item) if type(item) is str else item, operands), folder / file)
     script = _SCRIPT.format(headline=printable(headline(redactor.tree(finding))), file=file, run=run)
     dumps.write_text(folder / "reproduce.py", script)
     return secrets

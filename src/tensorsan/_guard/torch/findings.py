@@ -38,7 +38,7 @@ _RUN = "Run the program under `tensorsan run --from-step N`, with a step a littl
 
 # Why a step has no origin: (cause, explanation, fix).
 _NO_ORIGIN = {
-    "obstacle": (
+    "unreplayable": (
         "unknown",
         "There is no origin, because the step cannot be replayed: {}.",
         "Take the batch outside the guarded function, pass it in, and leave it as it is; give the guard every "

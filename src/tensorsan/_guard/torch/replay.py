@@ -17,6 +17,7 @@ from tensorsan._guard.torch.step import Rerun, Step
 from tensorsan._guard.torch.step_check import Bad, Verdict
 from tensorsan._report import Finding, Report
 from tensorsan._report.collectives import is_from_another_rank
+from tensorsan._trace.inspector import SavedCall
 from tensorsan._trace.options import TraceOptions
 from tensorsan._tracers.torch import Tracer
 from tensorsan._views.pytrees import Leaves
@@ -30,7 +31,8 @@ class Outcome(NamedTuple):
     findings: tuple[Finding, ...] = ()
     """The last is that of the fault itself. There are none if the values turn out to be harmless."""
     traced: Report = Report()
-    replayable: bool = True
+    origin_call: SavedCall | None = None
+    """The op in which the fault was born, for a dump."""
 
 
 class Replay:
@@ -38,29 +40,32 @@ class Replay:
         self._step, self._ranks, self._peaks = step, ranks, peaks
         self._number, self._earlier_calls = number, earlier_calls
 
-    def run(self, blank: Finding) -> Outcome:
+    def run(self, blank: Finding, *, keep_calls: bool) -> Outcome:
         """`blank` has the symptom and no origin. Every rank takes the same way through here."""
         step, ranks = self._step, self._ranks
-        if obstacle := self._agreed(step.obstacle()):
-            return self._blocked(blank, obstacle)
+        if reason := self._agreed(step.why_unreplayable()):
+            return self._blocked(blank, reason)
         batch = replayability.copies_of(step.batch)
-        tracer = Tracer(TraceOptions(sync=True, eager=True, keep_going=True))
+        tracer = Tracer(TraceOptions(sync=True, eager=True, keep_going=True), keep_calls=keep_calls)
         rerun = step.again(self._tracing(tracer), lambda bad: self._judge(tracer, bad))
         if rerun.error is not None and ranks.size > 1:
             # The others may be waiting in a collective of the step, and only this rank's end can free them.
             raise rerun.error
         traced = tracer.report()
-        if obstacle := self._agreed(self._deviation(rerun, batch)):
-            return self._blocked(blank, obstacle)
+        if reason := self._agreed(self._deviation(rerun, batch)):
+            return self._blocked(blank, reason)
         if not self._fails(rerun):
             return Outcome(() if step.error else self._without_origin(blank), traced)
-        born = [findings.with_batch(each, step.batch) for each in traced.findings if not is_from_another_rank(each)]
+        born = [each for each in traced.findings if not is_from_another_rank(each)]
         # What comes after the first symptom that would have stopped the step is only its aftermath.
         del born[1 + next((place for place, each in enumerate(born) if each.symptom.kind in _STOPPING), len(born)) :]
         if not ranks.most(bool(traced.findings)):
             harmless = step.verdict is Verdict.DOUBT or step.error
             return Outcome(() if harmless else (findings.explained(blank, "unseen"),), traced)
-        return Outcome(tuple(born) or traced.findings[:1] or (findings.explained(blank, "elsewhere"),), traced)
+        if not born:
+            return Outcome(traced.findings[:1] or (findings.explained(blank, "elsewhere"),), traced)
+        call = tracer.origin_call(traced.findings.index(born[-1]))
+        return Outcome(tuple(findings.with_batch(each, step.batch) for each in born), traced, call)
 
     @contextlib.contextmanager
     def _tracing(self, tracer: Tracer) -> Iterator[None]:
@@ -105,23 +110,23 @@ class Replay:
         """The traced replay was clean. More runs tell why."""
         step = self._step
         if self._fails(step.again(contextlib.nullcontext())):
-            return (findings.explained(blank, "unwatched" if self._fails(step.again(eagerly())) else "compiled"),)
+            return (findings.explained(blank, "unwatched" if self._fails(step.again(_eagerly())) else "compiled"),)
         if self._passes_unproven():
             return ()
         return (findings.explained(blank, "window" if self._earlier_calls else "once"),)
 
-    def _agreed(self, obstacle: str | None) -> str | None:
-        return self._ranks.best(obstacle is not None, obstacle)[0]
+    def _agreed(self, reason: str | None) -> str | None:
+        return self._ranks.best(reason is not None, reason)[0]
 
-    def _blocked(self, blank: Finding, obstacle: str) -> Outcome:
+    def _blocked(self, blank: Finding, reason: str) -> Outcome:
         if self._step.error or self._passes_unproven(masks_too=True):
             return Outcome()
-        return Outcome((findings.explained(blank, "obstacle", obstacle),), replayable=False)
+        return Outcome((findings.explained(blank, "unreplayable", reason),))
 
     def _passes_unproven(self, *, masks_too: bool = False) -> bool:
         """With no replay to tell, a -Inf is nearly always a mask, and a Python number often the program's own word."""
         step = self._step
-        suspects = [bad for bad in step.bad if not masks_too or any(bad.counts[:2])]
+        suspects = [bad for bad in step.bad if not masks_too or bad.counts.nan or bad.counts.posinf]
         if self._ranks.most(step.verdict is not Verdict.DOUBT or not all(map(self._is_number, suspects))):
             return False
         step.undecided = suspects[0].name if suspects else None
@@ -136,6 +141,6 @@ def worth(finding: Finding, has_bad: bool) -> int:
 
 
 @contextlib.contextmanager
-def eagerly() -> Iterator[Any]:
+def _eagerly() -> Iterator[Any]:
     with torch.compiler.set_stance("force_eager") if COMPILER in sys.modules else contextlib.nullcontext():
         yield

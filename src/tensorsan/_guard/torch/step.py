@@ -55,7 +55,7 @@ class Step:
         self._versions = self._weight_versions()
         buffers.take(watched.slots)
 
-    def obstacle(self) -> str | None:
+    def why_unreplayable(self) -> str | None:
         if self.call.stray:
             return f"it steps an optimizer ({self.call.stray}) that the guard was not given, so the weights have moved"
         if self.trains and not self.call.passes and not self.error:

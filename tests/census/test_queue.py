@@ -119,7 +119,7 @@ def test_a_proof_spares_the_read_only_when_it_holds(gpu, upload, queue, sources,
 
 def test_a_proof_from_a_ticket_that_was_never_given_is_not_trusted(gpu, upload, queue):
     queue.put(*upload([np.inf]), gpu.stream, (5, -1, 0, 1, 0, 0))
-    assert queue.take(True)[0][1] == 1
+    assert queue.take(True)[0].posinf == 1
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """A saved tape of a JAX call gives the same report again, with no frontend."""
 
+import json
 import subprocess
 import sys
 
@@ -20,9 +21,14 @@ def tapes(tmp_path, monkeypatch):
     return tmp_path / "tapes"
 
 
+def jax_tape(tapes):
+    """If PyTorch is loaded, it watches the call too, and has a tape of its own."""
+    (tape,) = (each for each in tapes.iterdir() if json.loads(each.read_text().partition("\n")[0])["frontend"] == "jax")
+    return tape
+
+
 def replayed(tapes):
-    (tape,) = tapes.iterdir()
-    reports = replay(tape)
+    reports = replay(jax_tape(tapes))
     assert reports.replayed == reports.saved
     (report,) = reports.replayed
     return report
@@ -78,4 +84,4 @@ from tensorsan._tracers.replay import replay
 assert replay(sys.argv[1]).replayed[0].findings
 assert not {"jax", "torch", "onnx", "onnxruntime"} & sys.modules.keys()
 """
-    subprocess.run([sys.executable, "-c", program, *tapes.iterdir()], check=True)
+    subprocess.run([sys.executable, "-c", program, jax_tape(tapes)], check=True)

@@ -1,5 +1,7 @@
 """A saved tape of an ONNX run gives the same report again, with no frontend."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -36,6 +38,14 @@ MODELS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_collection():
+    """A reference cycle would keep spent values alive, and so change the findings of a run that fails."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @pytest.mark.parametrize(("body", "symptoms"), MODELS.values(), ids=MODELS)
 def test_a_replay_gives_the_same_report(tmp_path, monkeypatch, body, symptoms):
     monkeypatch.setenv("TENSORSAN_TAPES", str(tmp_path / "tapes"))
@@ -46,3 +56,13 @@ def test_a_replay_gives_the_same_report(tmp_path, monkeypatch, body, symptoms):
     reports = replay(tape)
     assert reports.saved
     assert reports.replayed == reports.saved
+
+
+def test_the_projects_ignore_entries(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORSAN_TAPES", str(tmp_path / "tapes"))
+    (tmp_path / "pyproject.toml").write_text('[tool.tensorsan]\nignore = ["y"]\n')
+    monkeypatch.chdir(tmp_path)
+    ts.locate(saved(tmp_path, "g (float[2] x) => (float[] y) { y = Sqrt(x) }"), (single(-1, 1),))
+    (tape,) = (tmp_path / "tapes").iterdir()
+    (report,) = replay(tape).replayed
+    assert (report.findings, [row.entry for row in report.ignored]) == ((), ["y"])

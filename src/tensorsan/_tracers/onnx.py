@@ -38,7 +38,7 @@ def trace(
 ) -> tuple[Report, dict[str, Any] | None]:
     """The report of one run, and its outputs if it got that far."""
     blame, program = OnnxBlame(ignore), program or Program()
-    session = Session(blame, tape=TapeWriter.if_asked(frontend="onnx", ignore=list(ignore)))
+    session = Session(blame, tape=TapeWriter.if_asked(frontend="onnx", ignore=ignore))
 
     def stop_the_loop() -> None:
         if loop := blame.branches.endless_loop:

@@ -31,7 +31,7 @@ class Tracer:
     ) -> None:
         self._options, self._on_finding = options, on_finding
         self._blame = (BlameWithCalls if keep_calls else Blame)(options.ignore, keep_going=options.keep_going)
-        tape = TapeWriter.if_asked(frontend="torch", ignore=list(options.ignore), keep_going=options.keep_going)
+        tape = TapeWriter.if_asked(frontend="torch", ignore=options.ignore, keep_going=options.keep_going)
         self.session = Session(self._blame, PeakHistory(), tape=tape)
         self.session.deliver = self._deliver
         self.frontend = TorchFrontend(self.session, options)

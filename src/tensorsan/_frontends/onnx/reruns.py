@@ -26,7 +26,7 @@ Substitutes = Mapping[GraphTensor, Any]
 
 
 class NumpyRerunner(Rerunner):
-    """Of the slicing and stacking that a loop does."""
+    """Reruns the slicing and stacking that a loop does."""
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[GraphTensor]) -> None:
         self._function, self._inputs = function, inputs
@@ -140,15 +140,14 @@ class NodeRerunner(Rerunner):
 
 
 def _operands(items: Sequence[Item], substitutes: Substitutes, dtype_of: Callable[[GraphTensor], Any]) -> list[Any]:
-    def operand(item: Item) -> Any:
-        if isinstance(item, list):
-            return list(map(operand, item))
+    # A closure that called itself would be a reference cycle, and keep spent tensors alive.
+    def operand(item: GraphTensor | None) -> Any:
         if item is None or item.format is None:
             return unwrap(item)
         return np.asarray(substitutes.get(item, item.array)).astype(dtype_of(item), copy=False)
 
     with np.errstate(over="ignore", invalid="ignore"):
-        return list(map(operand, items))
+        return [list(map(operand, item)) if isinstance(item, list) else operand(item) for item in items]
 
 
 def _at_least_float32(tensor: GraphTensor) -> Any:

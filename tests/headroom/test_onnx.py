@@ -306,7 +306,7 @@ def test_a_long_assessment_says_what_it_is_doing(tmp_path, monkeypatch, caplog):
     assert "searching on batch 1, run 2 of at most 100" in caplog.text
 
 
-def test_a_held_out_batch_does_not_vouch_for_one_that_fails(tmp_path):
+def test_a_held_out_batch_that_passes_does_not_hide_one_that_fails(tmp_path):
     """The second batch overflows float32 itself and ends in zeros; the last one is right in any format."""
     path = saved(tmp_path, NORM, w=W, last=[-1])
     report = ts.headroom(path, [(X * 300,), (X * 1e30,), (X,)], write=tmp_path / "mixed.onnx")

@@ -135,6 +135,13 @@ def test_underflow():
     assert (report.findings[0].origin.module, report.headroom.keep) == ("1", ("1",))
 
 
+def test_a_copy_of_part_of_a_tensor_is_measured_by_itself():
+    x = torch.tensor([[0, 1e-9, 2, 3, 1e4]])
+    report = ts.headroom(Step(lambda x: (x + 0)[:, :4].clone()), [(x,)])
+    measured = {each.op: (each.max_abs, each.flushed) for each in report.headroom.layers}
+    assert measured == {"aten.add": (1e4, 1 / 4), "aten.clone": (3, 1 / 3)}
+
+
 def test_float8():
     report = right(ts.headroom(between_layers(lambda x: x * 3000), [(X,)], dtype="float8"))
     assert report.findings

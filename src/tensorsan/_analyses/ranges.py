@@ -104,7 +104,7 @@ class Ranges(Analysis):
         """`part_of` names an op's node or module. It has news at the first large value that `stops_at` accepts."""
         self.format = format
         self.large: dict[LargeValue, None] = {}
-        """In the order in which they came."""
+        """The large values, in the order in which they came."""
         self._near = format.max / MARGIN
         self._part_of, self._counts_flushed, self._stops_at = part_of, counts_flushed, stops_at
         self._layers: dict[tuple[str, str], _LayerTotals] = {}
@@ -127,7 +127,7 @@ class Ranges(Analysis):
         return tuple(totals.layer(name, op, is_kept(name)) for (name, op), totals in self._layers.items())
 
     def constants(self, is_kept: Callable[[str], bool] = lambda name: False) -> tuple[Layer, ...]:
-        """Those that do not fit."""
+        """The constants and weights that do not fit the format."""
         layers = (totals.layer(name, kind, is_kept(name)) for (name, kind), totals in self._constants.items())
         return tuple(layer for layer in layers if layer.max_abs > self.format.max or layer.flushed > _MOSTLY)
 

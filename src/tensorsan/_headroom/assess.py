@@ -84,7 +84,7 @@ class _Assessment:
         return self._with_headroom(report, keep, error, plain_error, len(held_out))
 
     def _warnings_of(self, plain: Sequence[Trial], keep: Keep) -> Iterator[Note]:
-        """Those that the kept parts put an end to must not read as being about the mended model."""
+        """A warning that goes away once the parts are kept is marked as being about the full conversion."""
         lasting = {note for batch in self._all for note in self._trial(batch, keep).report.warnings}
         for note in (note for trial in plain for note in trial.report.warnings):
             yield note if note in lasting else dataclasses.replace(note, what=f"with everything converted, {note.what}")
@@ -98,7 +98,7 @@ class _Assessment:
         return failing
 
     def _fault_in_float32(self, batches: Iterable[int]) -> Report | None:
-        """It is no fault of the conversion's if the model fails without it."""
+        """The report of the first batch that fails in float32 too, for which the conversion is not to blame."""
         for batch in dict.fromkeys(batches):
             if (as_it_is := self._subject.run(batch, None).report).findings:
                 note = Note(f"the model fails in float32 already, on batch {batch + 1}; mend that first")
@@ -146,7 +146,7 @@ class _Assessment:
         return found.parts if found else _NOTHING
 
     def _suspects(self, batch: int, keep: Keep) -> list[list[str]]:
-        """In tiers, the likeliest first."""
+        """The parts that might need keeping, in tiers, the likeliest first."""
         subject = self._subject
         blamed = {each.origin.node or each.origin.module for each in self._trial(batch, keep).report.findings}
         flushing = {layer.name for layer in subject.ranges.layers() if layer.flushed >= _MUCH_FLUSHED}

@@ -39,10 +39,10 @@ class Subject(Protocol):
         """The parts whose values come too near the limit."""
 
     def parts(self) -> dict[str, int]:
-        """All that could be kept, each with the number of parts that it takes with it, itself among them."""
+        """Each part that could be kept, and how many parts keeping it covers, itself included."""
 
     def listed(self, keep: Keep) -> tuple[str, ...]:
-        """In the order in which they run."""
+        """The kept parts, in the order in which they run."""
 
     def is_kept(self, name: str, keep: Keep) -> bool: ...
 

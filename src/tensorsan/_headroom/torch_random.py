@@ -1,4 +1,4 @@
-"""Makes a model that samples draw the same numbers in every run and format, lest it seem to lose precision."""
+"""Makes a model draw the same random numbers in every run and format. Other draws would look like lost precision."""
 
 from __future__ import annotations
 

@@ -114,7 +114,7 @@ class TorchSubject:
         return [Note(f"the {name} in the result was not compared with float32") for name in self._opaque]
 
     def _first_without_margin(self, batch: int, keep: Keep) -> str | None:
-        """Only the first counts: keeping it widens what follows, and after an overflow all values are wrong."""
+        """The first module with a value near the limit. Keeping it changes the values of all later modules."""
         self._mixed.convert(keep)
         format, mixed, refusing = self.ranges.format, self._mixed, []
 
@@ -162,7 +162,7 @@ class TorchSubject:
         )
 
     def _after_conversion(self, finding: Finding) -> Finding:
-        """The weights were sound in float32."""
+        """The weights were finite in float32, so a bad weight means that its cast overflowed."""
         if finding.cause != "bad_weight":
             return finding
         format = self.ranges.format

@@ -19,7 +19,7 @@ class ModelTensor(Record):
     kind: Literal["input", "weight", "constant"]
     value: Value
     place: Place
-    """Of the op that uses it first, if that is known."""
+    """The place of the op that uses it first, if that is known."""
     inspector: Inspector
     """Its result is the value."""
 

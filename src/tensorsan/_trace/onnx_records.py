@@ -12,7 +12,7 @@ from tensorsan._trace.values import Value
 
 @dataclass(frozen=True)
 class NodeOp(Op[Value]):
-    """It always has an inspector, which gives integers and strings too."""
+    """A node that has run. It always has an inspector, which gives integers and strings too."""
 
     other_inputs: Sequence[Value] = ()
     """Operands that act as settings, such as a quantizer's scale. For the inspector they come after `inputs`."""

@@ -77,7 +77,7 @@ FIXES: Fixes = (
         ("domain_error",),
         "gather take take_along_axis",
         "",
-        'An index is out of bounds, and JAX fills such places with NaN. Mend the indices, or pass mode="clip" or a '
+        'An index is out of bounds, and JAX fills those elements with NaN. Mend the indices, or pass mode="clip" or a '
         "fill_value.",
     ),
     (

@@ -57,12 +57,12 @@ class OnnxBlame(Blame):
         self.has_news = self.branches.endless_loop is not None
 
     def judge(self, op: ShadowOp) -> None:
-        if op.inspector is not None:
-            _measure_cast_integers(op, op.inspector)
+        if (inspector := op.inspector) is not None:
+            _measure_cast_integers(op, inspector)
             if _is_only_masking(op):
-                op = dataclasses.replace(op, inspector=_EvidenceOnly(op.inspector))
+                op = dataclasses.replace(op, inspector=_EvidenceOnly(inspector))
             elif op.rule.role is Role.OPAQUE:
-                op = dataclasses.replace(op, inspector=_WithoutRerun(op.inspector))
+                op = dataclasses.replace(op, inspector=_WithoutRerun(inspector))
         super().judge(op)
 
     def finding(self, symptom: TracedSymptom, program: Program) -> Finding:

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from tensorsan import formats
-from tensorsan._census import Counts, census
-from tensorsan._census.result import ravel
+from tensorsan._census import census
+from tensorsan._census.result import as_counts
 from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._trace.values import DATA, MASKS, NUMBERS, Value
 from tensorsan.formats import Format
@@ -94,15 +94,11 @@ def value_of(array: Any, basis: int = DATA, place: JaxPlace | None = None) -> Va
     if isinstance(array, jax.Ref):
         array = array[...]
     found = census(array if isinstance(array, jax.Array) else np.asarray(array, dtype))
-    first = -1 if found.first_bad is None else ravel(found.first_bad, shape)
-    counts = Counts(
-        found.nan, found.posinf, found.neginf, found.zero, found.subnormal, found.at_max, found.max_abs, first
-    )
-    return Value(format, shape, found.size, basis, counts, place)
+    return Value(format, shape, found.size, basis, as_counts(found, shape), place)
 
 
 def basis_of(array: Any) -> int:
-    """Of an array that came from outside. Integers and booleans are no data."""
+    """The basis of an array that came from outside. Integers and booleans do not count as data."""
     dtype = dtype_of(array)
     return DATA if format_of(dtype) else MASKS if dtype == np.bool_ else NUMBERS
 

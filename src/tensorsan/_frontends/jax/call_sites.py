@@ -18,7 +18,7 @@ from tensorsan._trace.places import Place
 IGNORED = "tensorsan.ignore"
 """The name scope that stands for `ts.ignore` in a jaxpr."""
 OVERFLOWED = "tensorsan.overflowed"
-"""That of a copy of a constant which was too large for its format."""
+"""The name scope that marks a constant which was too large for its format."""
 
 JAX = os.path.join(os.path.dirname(jax.__file__), "")
 _RECOMPUTED = "rematted_computation"

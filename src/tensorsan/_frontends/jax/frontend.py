@@ -181,7 +181,8 @@ class JaxFrontend:
             tracked = self._tracked(leaf, site)
             if tracked.state.value is None and tracked.state.constant is None:
                 self._note_arguments()
-                writer = ExternalWrite("code that ran out of sight", site, self._recorder.when(site), "unseen_kernel")
+                when = self._recorder.when(site)
+                writer = ExternalWrite[Value]("code that ran out of sight", site, when, "unseen_kernel")
                 self._external_inputs.array(tracked, site, writer)
             values.add(value := self._recorder.value(tracked, site))
             self._emit_leaf(path, value, site)

@@ -19,7 +19,7 @@ _DEEPEST = 32
 
 
 class _Leaves(TreeWalker):
-    """It also opens objects that are no pytrees. Any other object may be reached through them, so they are limited."""
+    """Also opens objects that are not pytrees, to a limited depth, since anything may be reached through them."""
 
     def expand(self, x: Any, path: str) -> Children:
         if isinstance(x, (jax.Array, jax.Ref, *HOST_TYPES)):
@@ -39,7 +39,7 @@ def leaves_in(tree: Any, name: str) -> list[Leaf]:
 
 
 def floats_in(tree: Any, name: str) -> list[Leaf]:
-    """Those that could hold a NaN, and still hold data."""
+    """The floating-point leaves that have not been deleted."""
     found = (leaf for leaf in leaves_in(tree, name) if not isinstance(leaf[1], int))
     return [(path, leaf) for path, leaf in found if format_of(dtype_of(leaf)) and not is_deleted(leaf)]
 

@@ -48,13 +48,13 @@ class OpInputs:
 
     def _with_argument(self, primitive: str, inputs: list[OpInput], kinds: int, site: JaxPlace) -> list[OpInput]:
         if site.composite == "logsumexp":
-            # It takes log(0) for a row that is all masked, where the mask is what it passes on.
+            # For a fully masked row logsumexp takes log(0). That -Inf comes from the mask, and is no new birth.
             if primitive == "sub" and inputs[0].value.kinds & NEGINF:
                 self._arguments[site.call[0]] = inputs[0].value
             elif primitive in ("log", "div") and kinds and site.call[0] in self._arguments:
                 return [OpInput(self._arguments[site.call[0]], None), *inputs]
         elif site.composite == "nan_to_num":
-            # It replaces one kind at a time, so no single op shows that nothing is left of a mix of them.
+            # nan_to_num replaces one kind at a time, so no single op shows that it wiped out a whole array.
             if primitive == "ne" and inputs[0].value.bad == inputs[0].value.size:
                 self._arguments[site.call[0]] = inputs[0].value
             elif primitive == "select_n" and not kinds and site.call[0] in self._arguments:

@@ -1,4 +1,4 @@
-"""JAX's primitives, and the library functions made of them, in terms of the blame's rules."""
+"""Maps JAX's primitives, and the library functions made of them, onto the op table."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorsan._trace.ops import OPAQUE, Role, Rule, rule_for
 
-# The blame's op, and the primitives that behave like it. Others go by their own name.
+# A row of the op table, and the primitives that behave like it. Others go by their own name.
 _LIKE = {
     "index": """slice dynamic_slice dynamic_update_slice gather scatter scatter-max scatter-min pad split unstack
         select_and_scatter select_and_gather_add reduce_window_max reduce_window_min real imag complex get swap""",
@@ -63,7 +63,7 @@ COMBINERS = ("scatter", "reduce", "select_and_scatter", "custom_linear_solve")
 """The starts of the names of primitives that hold a jaxpr, and still are one op."""
 
 WITH_USERS_CODE = frozenset({"custom_linear_solve", "reduce", "reduce_window"})
-"""Those of them whose jaxpr may do anything. An iterative solver ends its loop at a NaN, with a finite result."""
+"""The combiners whose jaxpr may do anything. An iterative solver ends its loop at a NaN, with a finite result."""
 
 LAYERS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 """One of their operands is taken for a model's weights."""
@@ -84,9 +84,9 @@ EXACT = frozenset(_EXACT.split())
 
 _WITH_FORMULAS = """sqrt rsqrt cbrt log log1p pow integer_pow square div rem abs max min clamp reduce_max reduce_min
     reduce_prod asin acos acosh atanh atan atan2 asinh erf_inv lgamma digamma"""
-DECOMPOSITIONS = frozenset({"eigh", "svd", "eig", "qr", "lu", "cholesky"})
-WITH_FORMULAS = DECOMPOSITIONS | frozenset(_WITH_FORMULAS.split())
-"""A factor of their derivative is worked out right after them, in the forward pass, and may be singular."""
+FACTORIZATIONS = frozenset({"eigh", "svd", "eig", "qr", "lu", "cholesky"})
+WITH_FORMULAS = FACTORIZATIONS | frozenset(_WITH_FORMULAS.split())
+"""JAX computes a factor of their backward formula right after them, in the forward pass. It may be singular."""
 
 TO_BOOLEAN = rule_for("gt")
 CONSTANT = rule_for("full")

@@ -159,7 +159,7 @@ def source_of(equation: Any) -> Any:
 
 
 def settings_of(equation: Any) -> contextlib.AbstractContextManager[None]:
-    """Those under which it was traced, such as the mesh."""
+    """The settings under which the equation was traced, such as the mesh."""
     return equation.ctx.manager  # type: ignore[no-any-return]
 
 

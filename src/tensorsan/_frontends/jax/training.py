@@ -1,4 +1,4 @@
-"""Tells a model and a training step by what the ops do, since JAX marks no array as a weight."""
+"""Recognizes a model and a training step by what the ops do, since JAX marks no array as a weight."""
 
 from __future__ import annotations
 

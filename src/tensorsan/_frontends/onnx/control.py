@@ -1,4 +1,4 @@
-"""The ops that run subgraphs or only regroup tensors. They are done here, so that the nodes inside are recorded too."""
+"""Runs the ops that have subgraphs or only regroup tensors, so that the nodes inside them are recorded too."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ class Converter:
         return OnnxModel(self.model.path, proto, self.model.weights, self.model.kernels)
 
     def share_of_weights(self, keep: Collection[str]) -> float | None:
-        """Of the constants that matrix products and convolutions read, directly or through a Transpose."""
+        """The converted share of the constants that products and convolutions read, directly or through a Transpose."""
         steps = self.model.plan.all_steps()
         plans = [self.model.plan, *(body for step in steps for body in step.bodies.values())]
         sizes = {name: math.prod(tensor.dims) for plan in plans for name, tensor in plan.constants.items()}

@@ -18,15 +18,15 @@ from tensorsan._trace.session import Session
 
 
 class GraphInterpreter:
-    """One run."""
+    """Runs a model once."""
 
     def __init__(self, model: OnnxModel, session: Session) -> None:
         self.model, self.recorder = model, NodeRecorder(session)
         self.dtypes: dict[str, np.dtype[Any]] = {}
-        """Of the nodes' outputs, by name."""
+        """The dtype of each node's output, by name."""
         self.entered: set[GraphPlan] = set()
         self._inner_constants: dict[tuple[GraphPlan, str], GraphTensor] = {}
-        """Those of subgraphs, which a loop would else load again for each turn."""
+        """The constants of subgraphs, which a loop would otherwise load again in each turn."""
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The model's outputs."""

@@ -1,4 +1,4 @@
-"""What is known about ONNX's ops, above all the rule of blame that each follows."""
+"""Maps ONNX's ops onto the op table, and groups those that need special care."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ RANDOM = frozenset(
 )
 PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
 SHAPE_ONLY = frozenset({"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"})
-"""They do not read their operand's values."""
+"""These ops do not read their operand's values."""
 CASTS = frozenset({"Cast", "CastLike"})
 QUANTIZERS = frozenset({"QuantizeLinear", "com.microsoft.QuantizeLinear"})
 FROM_INTEGERS = frozenset({"DequantizeLinear", "com.microsoft.DequantizeLinear", "com.microsoft.GatherBlockQuantized"})
@@ -114,7 +114,7 @@ def normalised_inputs(op: str, attributes: Mapping[str, Any]) -> tuple[int, ...]
 
 
 def operands_read(op: str, inputs: Sequence[_T]) -> Sequence[_T]:
-    """Those whose values go into the result."""
+    """The inputs whose values go into the result."""
     return () if op in SHAPE_ONLY else inputs[:1] if op in CASTS or op == "QuantizeLinear" else inputs
 
 

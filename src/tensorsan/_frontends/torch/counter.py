@@ -11,7 +11,7 @@ import torch
 
 from tensorsan import _census
 from tensorsan._census import Counts, cpu, cuda
-from tensorsan._census.result import ravel
+from tensorsan._census.result import as_counts
 from tensorsan._frontends.torch.dtypes import CODES, FORMATS, PROVABLE
 from tensorsan._frontends.torch.private import raw_stream, unobserved
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
@@ -164,8 +164,4 @@ def _ticket_of(value: TensorValue, device: int, stream: int) -> int:
 
 def _portable(tensor: torch.Tensor) -> Counts:
     with unobserved():
-        found = _census.census(tensor)
-    first = -1 if found.first_bad is None else ravel(found.first_bad, tensor.shape)
-    return Counts(
-        found.nan, found.posinf, found.neginf, found.zero, found.subnormal, found.at_max, found.max_abs, first
-    )
+        return as_counts(_census.census(tensor), tensor.shape)

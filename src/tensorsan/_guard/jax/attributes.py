@@ -47,7 +47,7 @@ class Assignment(NamedTuple):
 
 
 class Attributes:
-    """Those of the objects among a call's leaves, as they are before the call."""
+    """The attributes of the objects among a call's leaves, as they are before the call."""
 
     def __init__(self, leaves: Iterable[Any]) -> None:
         owners = (leaf for leaf in leaves if not is_array_type(type(leaf)) and _has_attributes(leaf))

@@ -14,6 +14,7 @@ import pytest
 from commands import call, run
 from tensorsan._render import plain_text
 from tensorsan._report import Report
+from tensorsan._tracers.replay import replay
 
 HERE = Path(__file__).resolve().parent
 IN_TURN, ON_DEVICE = HERE / "in_turn.py", HERE / "on_device.py"
@@ -64,8 +65,15 @@ def check_fault(program, findings, slack=0):
 
 
 @pytest.fixture(scope="module")
-def faults_traced(tmp_path_factory):
-    return run("--keep-going", IN_TURN, *FAULTS, cwd=tmp_path_factory.mktemp("faults"))
+def tapes(tmp_path_factory):
+    return tmp_path_factory.mktemp("tapes")
+
+
+@pytest.fixture(scope="module")
+def faults_traced(tmp_path_factory, tapes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORSAN_TAPES", str(tapes))
+        return run("--keep-going", IN_TURN, *FAULTS, cwd=tmp_path_factory.mktemp("faults"))
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +98,13 @@ def test_fault_is_blamed_on_its_origin(program, faults_traced):
 
 def test_faults_are_checked_throughout(faults_traced):
     assert (faults_traced.status, faults_traced.report.unchecked) == (3, ())
+
+
+def test_saved_tapes_give_the_same_reports(faults_traced, tapes):
+    replays = [replay(tape) for tape in tapes.iterdir()]
+    assert all(each.replayed == each.saved for each in replays)
+    origins = {finding.origin for each in replays for report in each.replayed for finding in report.findings}
+    assert {str(program) for program in FAULTS} <= {origin.file for origin in origins}
 
 
 @each(CLEAN)

@@ -75,7 +75,7 @@ def test_an_overflow_beside_a_mask_is_not_taken_for_the_mask():
         scores.softmax(-1).tolist()
 
 
-def test_a_pole_of_counts_is_harmless_until_it_meets_data():
+def test_an_infinity_from_counts_is_harmless_until_it_meets_data():
     counts = torch.tensor([2, 0, 1])
     with clean():
         weights = 1 / counts

@@ -148,8 +148,8 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
     (
         {"elementwise": True},
         f"""{_CLAMPS} {_EXPONENTIALS} {_LOGARITHMS} {_DIVISIONS} {_PARTIAL} add sub rsub mul neg abs addcmul lerp sin
-        cos tan atan atan2 asinh tanh sigmoid erf erfc gelu silu mish elu leaky_relu softplus relu round floor ceil trunc
-        hypot logaddexp logaddexp2 copysign ldexp native_dropout native_dropout_backward tanh_backward
+        cos tan atan atan2 asinh tanh sigmoid erf erfc gelu silu mish elu leaky_relu softplus relu round floor ceil
+        trunc hypot logaddexp logaddexp2 copysign ldexp native_dropout native_dropout_backward tanh_backward
         sigmoid_backward gelu_backward silu_backward _to_copy copy""",
     ),
     (

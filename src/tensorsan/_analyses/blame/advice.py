@@ -21,7 +21,7 @@ CAUSES = {
         "Scale or clamp the value to within {limit} before the cast, or keep it in a wider format.",
     ),
     "division_by_zero": Advice(
-        "{op} divided by zero, or met a pole as a logarithm does at zero.",
+        "{op} divided by zero, or was given a value at which it is infinite, such as log(0).",
         "Keep the divisor away from zero with clamp(min=eps), or leave those elements out before dividing.",
     ),
     "domain_error": Advice(

@@ -221,9 +221,9 @@ class Attribution:
         cause = causes.cause_of(op, output, kinds, wide)
         intent = Intent.ACCIDENT
         if cause == "division_by_zero" and output.basis != DATA and not kinds & NAN and op.when.phase == "forward":
-            intent = Intent.SENTINEL if op.rule.logarithm and output.basis == MASKS else Intent.POLE
+            intent = Intent.SENTINEL if op.rule.logarithm and output.basis == MASKS else Intent.PLAUSIBLE
         elif cause == "unseen_kernel" and kinds == NEGINF:
-            intent = Intent.POLE
+            intent = Intent.PLAUSIBLE
         taint = self._register(op, output, kinds, cause, intent, related=causes.upstream(op, cause))
         birth = taint.birth
         if cause == "unknown":
@@ -293,7 +293,7 @@ class Attribution:
         if not kinds & ~kinds_of(sources):
             return [taint.onward(taint.kinds & kinds) for taint in sources if taint.kinds & kinds]
         may_be_mask = rule is OPAQUE and kinds == NEGINF
-        intent = _WRITERS_INTENT.get(writer.cause, Intent.POLE if may_be_mask else Intent.ACCIDENT)
+        intent = _WRITERS_INTENT.get(writer.cause, Intent.PLAUSIBLE if may_be_mask else Intent.ACCIDENT)
         taint = self._register(op, output, kinds, writer.cause, intent)
         taint.birth.uncertain = writer.uncertain
         is_bound = writer.python_numbers and not kinds & NAN
@@ -330,7 +330,10 @@ def _infinite_sources(op: ShadowOp, sources: list[Taint]) -> list[Taint]:
 
 
 def _arms(op: ShadowOp, source: Taint, output: Shadow) -> bool:
-    """Whether computing with an input or a pole is an accident. A -Inf may be a mask, a lone Inf a "best so far"."""
+    """Whether computing with an input or a plausible infinity is an accident.
+
+    A -Inf may be a mask, and a lone Inf a "best so far".
+    """
     birth = source.birth
     # No mask or bound survives a layer's weights, which give it either sign.
     if birth.intent is Intent.INPUT and op.learned and not op.rule.elementwise and output.kinds & ~source.kinds:

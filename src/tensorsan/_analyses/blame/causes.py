@@ -42,15 +42,15 @@ def _cause_by_counts(op: ShadowOp, output: Shadow, kinds: int, largest: float) -
         return "empty_reduction"
     if rule.normalises and kinds & NAN:
         return "division_by_zero"
-    pole = pole_operand(op)
-    if pole is not None and pole.lost_epsilon:
+    divisor = zero_divisor(op)
+    if divisor is not None and divisor.lost_epsilon:
         return "epsilon_underflow"
     # A logarithm or a root makes Inf of a zero and NaN of a negative number; a division makes both of a zero.
-    at_pole = (pole is not None or _divides_by_scalar_zero(op)) and not (rule.domain and kinds & NAN)
-    if at_pole or (rule.domain and (kinds & NAN or not rule.power)):
+    by_zero = (divisor is not None or _divides_by_scalar_zero(op)) and not (rule.domain and kinds & NAN)
+    if by_zero or (rule.domain and (kinds & NAN or not rule.power)):
         if op.when.derivative:
             return "singular_derivative"
-        return "division_by_zero" if at_pole or (rule.elementwise and not kinds & NAN) else "domain_error"
+        return "division_by_zero" if by_zero or (rule.elementwise and not kinds & NAN) else "domain_error"
     if rule.softmax and kinds & NAN and any(_is_mask(value) for value in op.inputs):
         return "masked_row"
     if rule.exponential or rule.power or rule.divides or _can_reach(op, largest, output.format.max):
@@ -63,8 +63,8 @@ def divides_by_tensor(op: ShadowOp) -> bool:
     return op.rule.divides and not _divides_by_scalar(op)
 
 
-def pole_operand(op: ShadowOp) -> Shadow | None:
-    """The operand whose zeros are poles of the op, if it has any zeros."""
+def zero_divisor(op: ShadowOp) -> Shadow | None:
+    """The operand at whose zeros the op is infinite, if it has any zeros."""
     rule = op.rule
     if divides_by_tensor(op):
         operand = op.inputs[-1]
@@ -80,7 +80,7 @@ def upstream(op: ShadowOp, cause: str) -> tuple[ChainLink, ...]:
     if cause == "empty_reduction":
         operand, what = next((value for value in op.inputs if not value.size), None), "made the empty operand"
     elif cause in ("division_by_zero", "epsilon_underflow"):
-        operand, what = pole_operand(op), "made the operand that holds the zero"
+        operand, what = zero_divisor(op), "made the operand that holds the zero"
     else:
         return ()
     if operand is None or operand.format is None:

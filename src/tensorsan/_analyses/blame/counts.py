@@ -25,19 +25,21 @@ def counts_suffice(op: ShadowOp, output: Shadow) -> bool:
     only_moves = rule.role in MOVERS and not rule.casts
     # It does not matter which of two masks an element has, but a division by zero is blamed where it was born.
     intents = {taint.birth.intent for taint in sources}
-    if (min(intents) > Intent.POLE or intents == {Intent.POLE}) and not any(taint.reportable for taint in sources):
-        return only_moves or _bears_nothing(op, output)
+    if (min(intents) > Intent.PLAUSIBLE or intents == {Intent.PLAUSIBLE}) and not any(
+        taint.reportable for taint in sources
+    ):
+        return only_moves or _produces_nothing(op, output)
     if all(taint.birth.reported for taint in sources) and output.bad == output.size:
         return True
     if writes or len({merge_key(taint) for taint in sources}) > 1:
         return False
     bad = [value for value in op.inputs if value.taints]
-    if only_moves or _bears_nothing(op, output) or all(value.counts.nan == value.size for value in bad):
+    if only_moves or _produces_nothing(op, output) or all(value.counts.nan == value.size for value in bad):
         return True
     return rule.elementwise and len(bad) == 1 and output.kinds == NAN and _same_damage(bad[0], output)
 
 
-def _bears_nothing(op: ShadowOp, output: Shadow) -> bool:
+def _produces_nothing(op: ShadowOp, output: Shadow) -> bool:
     """Whether the counts and magnitudes show that the op has only passed bad values on, as what they were."""
     assert output.format is not None
     rule, floats = op.rule, [value for value in op.inputs if value.format]

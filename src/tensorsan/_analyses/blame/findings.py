@@ -91,8 +91,8 @@ def _final_cause(symptom: TracedSymptom) -> str:
     if birth.cause == "bad_input" and (taint.weight is not None or (symptom.kind == "weight" and not taint.computed)):
         return "bad_weight"
     revived = birth.link.when.derivative or any(link.when.phase == "backward" for link, _ in taint.turns[:2])
-    poles = ("singular_derivative", "division_by_zero", "domain_error", "overflow")
-    if birth.cause in poles and revived and birth.dropped and _discarded_forward(birth.dropped):
+    of_arithmetic = ("singular_derivative", "division_by_zero", "domain_error", "overflow")
+    if birth.cause in of_arithmetic and revived and birth.dropped and _discarded_forward(birth.dropped):
         return "discarded_branch"
     return birth.cause
 

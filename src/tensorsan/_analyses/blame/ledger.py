@@ -16,7 +16,7 @@ from tensorsan._trace.thresholds import LOSS_GROWTH, WEIGHT_GROWTH
 from tensorsan._trace.values import kind_names
 
 _MOST_ENTRIES = 1000
-# A loss scale cannot cause a pole or an invalid operation, but it can cause whatever a fused kernel hides.
+# A loss scale cannot cause a division by zero or an invalid operation, but it can cause whatever a fused kernel hides.
 _SCALING_CAUSES = OVERFLOWS | {"unknown", "unseen_kernel"}
 CAME_IN = "came in with the data"
 NO_SYMPTOM = "it reached no symptom"

@@ -26,7 +26,7 @@ class Intent(enum.IntEnum):
     ACCIDENT = 0
     INPUT = 1
     """It came from outside, and may mark missing data."""
-    POLE = 2
+    PLAUSIBLE = 2
     """An infinity that may be meant, such as log(0) of a count. If it does harm, it is blamed where it was born."""
     SENTINEL = 3
     """Written on purpose. If it does harm, the op that misused it is blamed."""

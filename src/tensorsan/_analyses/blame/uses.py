@@ -152,5 +152,5 @@ def _is_unwritten(taint: Taint) -> bool:
 
 def _is_summed(taint: Taint) -> bool:
     intent = taint.birth.intent
-    summed = taint.use is not None if intent is Intent.SENTINEL else taint.spread and intent is Intent.POLE
+    summed = taint.use is not None if intent is Intent.SENTINEL else taint.spread and intent is Intent.PLAUSIBLE
     return summed and not taint.birth.reported

@@ -7,6 +7,7 @@ insists.
 import functools
 import gc
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -32,11 +33,11 @@ def needs_gpu(item):
 
 @functools.cache
 def may_hold_gpu_tests(path):
-    """Told without importing it: the file sets the mark, or its folder's own conftest.py has fixtures that do."""
-    fixtures = path.with_name("conftest.py")
-    if fixtures != Path(__file__) and fixtures.exists() and b"gpu" in fixtures.read_bytes():
-        return True
-    return b"mark.gpu" in path.read_bytes()
+    """Told without importing it: the file sets the mark, or names a fixture of a conftest.py that does."""
+    conftest = path.with_name("conftest.py")
+    fixtures = conftest.read_bytes() if conftest != Path(__file__) and conftest.exists() else b""
+    names = re.findall(rb"\b(?:backend|device|gpu|kernel)\b", fixtures) if b"gpu" in fixtures else []
+    return any(word in path.read_bytes() for word in (b"mark.gpu", *names))
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -9,7 +9,7 @@ import pytest
 
 from census.oracle import expected_counts, sample
 from tensorsan import formats
-from tensorsan._census import cuda, kernel_code
+from tensorsan._census import Counts, cuda, kernel_code
 
 
 class Uploads:
@@ -155,7 +155,7 @@ def test_a_census_sees_all_that_the_kernel_before_it_wrote():
 
 DEAD_CONTEXT = """
 import torch, tensorsan as ts
-from tensorsan._census import cuda, kernel_code
+from tensorsan._census import Counts, cuda, kernel_code
 
 x = torch.ones(4, device="cuda")
 queue, request = cuda.Queue(0), (x.data_ptr(), kernel_code(ts.formats.get(x.dtype)), (4,), (1,), 0)
@@ -176,7 +176,7 @@ except ts.TensorsanError as error:
 def test_a_dead_context_raises_and_earlier_results_stay():
     done = subprocess.run([sys.executable, "-c", DEAD_CONTEXT], capture_output=True, text=True, timeout=60)
     assert "CUDA_ERROR_ASSERT" in done.stdout, done.stderr
-    assert "[(0, 0, 0, 0, 0, 0, 1.0, -1)]" in done.stdout
+    assert str([Counts(max_abs=1.0)]) in done.stdout
 
 
 @pytest.mark.parametrize("others", [0, 40])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tensorsan._census import Counts, cpu
-from tensorsan._frontends.torch import counter, express, frontend
+from tensorsan._frontends.torch import counter, frontend
 from tensorsan._trace.values import finite_up_to
 
 
@@ -52,7 +52,6 @@ def device(request, monkeypatch):
         monkeypatch.setattr(frontend, "Counter", LateCounter)
         # A CUDA build of PyTorch would ask the driver for the stream, and there may be none.
         monkeypatch.setattr(counter, "raw_stream", int)
-        monkeypatch.setattr(express, "raw_stream", int)
     torch.manual_seed(0)
     with torch.device("cuda" if request.param == "cuda" else "cpu"):
         yield request.param

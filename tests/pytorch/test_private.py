@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from tensorsan._frontends.torch import bindings, private
+from tensorsan._frontends.torch import private
 from tensorsan._trace.ops import listed_names
 
 
@@ -68,13 +68,6 @@ def test_tensors_without_data_have_no_parts():
         assert private.dense_parts(tensor) == []
     assert private.dense_parts(torch.ones(2, device="meta")) == []
     assert private.dense_parts(torch.eye(2).to_sparse())[0].tolist() == [1, 1]
-
-
-def test_each_binding_stands_for_an_op_that_exists():
-    for name in bindings.BINDINGS:
-        packet, _, overload = name.removeprefix("aten::").partition(".")
-        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        assert bindings.caller_of(op) is bindings.BINDINGS[name]
 
 
 def test_every_op_of_the_table_exists():

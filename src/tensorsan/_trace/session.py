@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tensorsan._report import Report, Unchecked
 from tensorsan._report.model import TRACER_FAILED
+from tensorsan._trace import interests
 from tensorsan._trace.ops import Rule
 from tensorsan._trace.records import Forked, Gap, Record
 from tensorsan._trace.tape_file import TapeWriter
@@ -23,10 +24,12 @@ class Analysis:
     """Whether it wants every op, each with an inspector. That takes a wait for the GPU after each."""
     has_news = False
     """Whether it has found something that the program should be stopped for."""
+    wants_reads = False
+    """Whether it now needs to be told when the program reads a finite number."""
 
-    def wants(self, rule: Rule, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
-        """Whether it needs an op whose values are all finite. The answer may depend on nothing but the arguments."""
-        return False
+    def interests_in(self, rule: Rule) -> int:
+        """The conditions of `interests.py` under which it needs such an op although all its values are finite."""
+        return 0
 
     def take(self, record: Record) -> None:
         raise NotImplementedError
@@ -45,7 +48,7 @@ class Session:
     def __init__(self, *analyses: Analysis, tape: TapeWriter | None = None) -> None:
         self.lock = threading.RLock()
         self.inspects_every_op = any(analysis.inspects_every_op for analysis in analyses)
-        self.has_news = False
+        self.has_news = self.wants_reads = False
         self.deliver: Callable[[], None] = lambda: None
         self.on_gap: Callable[[], None] = lambda: None
         self._analyses, self._tape = analyses, tape
@@ -53,10 +56,13 @@ class Session:
 
     def wants(self, rule: Rule, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
         """A frontend may leave out an op whose values are all finite, unless this says that it is wanted."""
+        return self.inspects_every_op or interests.holds(self.interests_in(rule), inputs, outputs)
+
+    def interests_in(self, rule: Rule) -> int:
+        found = 0
         for analysis in self._analyses:
-            if analysis.wants(rule, inputs, outputs):
-                return True
-        return self.inspects_every_op
+            found |= analysis.interests_in(rule)
+        return found
 
     def emit(self, record: Record) -> None:
         if self._tape is None:
@@ -114,3 +120,4 @@ class Session:
                 analysis.take(record)
         finally:
             self.has_news = any(analysis.has_news for analysis in self._analyses)
+            self.wants_reads = any(analysis.wants_reads for analysis in self._analyses)

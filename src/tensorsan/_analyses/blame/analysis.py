@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensorsan._analyses.blame import advice, causes, loss_scaling, wider
@@ -17,7 +17,7 @@ from tensorsan._analyses.blame.taints import TracedSymptom
 from tensorsan._analyses.blame.uses import Uses
 from tensorsan._analyses.blame.verdicts import Verdicts
 from tensorsan._report import Finding, Report
-from tensorsan._trace import records
+from tensorsan._trace import interests, records
 from tensorsan._trace.bounds import may_overflow_variance
 from tensorsan._trace.ops import VARIANCE, Role, Rule, rule_for
 from tensorsan._trace.records import Backward, End, Op, Program, Received, Record, Step, Use, UseKind
@@ -55,14 +55,13 @@ class Blame(Analysis):
             Program: self._word_findings,
         }
 
-    def wants(self, rule: Rule, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
+    def interests_in(self, rule: Rule) -> int:
         """A finite op may lose an epsilon, saturate, apply a loss scale, or overflow inside."""
         if rule.takes_variance:
-            return may_overflow_variance(inputs[0])
+            return interests.HUGE_OPERAND
         recounts = rule.role is Role.RECOUNT
-        if (recounts or rule.symbol == "*") and inputs and outputs and outputs[0].size == 1:
-            return True
-        return (recounts or rule.floors or rule.casts or rule.root) and any(map(_may_have_rounded_away, outputs))
+        scales = interests.LONE_NUMBER if recounts or rule.symbol == "*" else 0
+        return scales | (interests.NARROW_RESULT if recounts or rule.floors or rule.casts or rule.root else 0)
 
     def take(self, record: Record) -> None:
         if taker := self._takers.get(type(record)):
@@ -70,6 +69,7 @@ class Blame(Analysis):
                 taker(record)
             finally:
                 self.has_news = bool(self.verdicts.convicted)
+                self.wants_reads = bool(self.tests.open or self._handed.open or self.verdicts.holds_absorbed)
 
     def pack(self, value: Value) -> bytes:
         return pickle.dumps(self.shadows.of(value).taints)
@@ -79,7 +79,7 @@ class Blame(Analysis):
 
     def op(self, record: Op[Value]) -> None:
         plain = all(value.finite for value in record.outputs) and not any(map(self.shadows.__contains__, record.inputs))
-        if plain and not self.wants(record.rule, record.inputs, record.outputs):
+        if plain and not interests.holds(self.interests_in(record.rule), record.inputs, record.outputs):
             return
         op = self.shadows.of_op(record)
         try:
@@ -195,7 +195,3 @@ class Blame(Analysis):
             source = op.inputs[0]
             if (source.format and source.max_abs > output.format.max * (1 + output.format.eps)) or source.bad:
                 self.ledger.warn(f"a cast to {output.format.name} saturates at {output.format.max:g}", op.place)
-
-
-def _may_have_rounded_away(output: Value) -> bool:
-    return output.is_narrow and (output.may_hold_zero or output.counts.at_max > 0)

@@ -60,6 +60,10 @@ class Verdicts:
             self.origins.add(key)
             self.convicted.append(symptom)
 
+    @property
+    def holds_absorbed(self) -> bool:
+        return bool(self._absorbed)
+
     def release_absorbed(self, *, all: bool = False) -> None:
         """Report absorbed overflows. One that has also become NaN will soon show a plainer symptom."""
         for key, symptom in list(self._absorbed.items()) if self._absorbed else ():

@@ -55,9 +55,6 @@ class Region(NamedTuple):
 class Buffer:
     """A storage that one value does not describe. The common case, one op that wrote it whole, needs no Buffer."""
 
-    dtype = None
-    """It matches no tensor's, so the quick test of a storage's record need not ask whether that is a TensorValue."""
-
     def __init__(self, owner: object) -> None:
         self.owner = owner
         self.marks: list[tuple[Region | None, TensorValue]] = []

@@ -15,7 +15,6 @@ import torch
 
 from tensorsan._frontends.torch.names import dotted, path_of
 from tensorsan._frontends.torch.private import MODULE_CALL, MODULE_ENTRY, OPTIMIZER_STEP, RUN_BACKWARD, dense_parts
-from tensorsan._frontends.torch.storages import values_in
 from tensorsan._frontends.torch.tensor_values import TensorValue
 from tensorsan._report import Frame
 from tensorsan._trace.frames import OWN_CODE, frame_at, is_users
@@ -66,8 +65,9 @@ class Site(Place):
 
     def derivative(self, op: str) -> Site:
         """The same place, for the derivative of one of its ops."""
-        twin = self.derivatives[op] = Site(self.scope, self.code)
-        twin.deliberate, twin.derives = self.deliberate, self.derives or op
+        if (twin := self.derivatives.get(op)) is None:
+            twin = self.derivatives[op] = Site(self.scope, self.code)
+            twin.deliberate, twin.derives = self.deliberate, self.derives or op
         return twin
 
     def read_frames(self) -> tuple[Frame, ...]:
@@ -86,7 +86,7 @@ class Site(Place):
             (dotted(scope.name.path, name), value)
             for name, parameter in module.named_parameters()
             for part in dense_parts(parameter) or ()
-            for value in values_in(part.untyped_storage())
+            for value in scope.places.values_in(part.untyped_storage())
             if value.bad
         ]
 
@@ -109,8 +109,8 @@ class Site(Place):
 class Scope:
     """One module called from one place, or the backward pass of one place, or the bottom of the stack."""
 
-    def __init__(self, caller: Site | None = None, name: _Name | None = None) -> None:
-        self.caller = caller
+    def __init__(self, places: Places, caller: Site | None = None, name: _Name | None = None) -> None:
+        self.places, self.caller = places, caller
         self.sites: dict[tuple[int, ...], Site] = {}
         self.name = name
         self.module: Callable[[], torch.nn.Module | None] = lambda: None
@@ -125,7 +125,7 @@ class Scope:
             if (inner := _name_in(outer.module(), module)) is not None:
                 name = _Name(outer.name.root or outer, f"{outer.name.path}.{inner}".strip("."), name.kind)
             outer = outer._outer
-        scope = caller.scopes.pop(name, None) or cls(caller, name)
+        scope = caller.scopes.pop(name, None) or cls(caller.scope.places, caller, name)
         vars(scope).pop("prefix", None)
         caller.scopes[id(module)] = scope
         scope.module = weakref.ref(module, functools.partial(_retire, caller, id(module)))
@@ -148,8 +148,10 @@ class Scope:
 
 
 class Places:
-    def __init__(self) -> None:
-        self.bottom = Scope()
+    def __init__(self, values_in: Callable[[Any], list[TensorValue]] = lambda storage: []) -> None:
+        self.values_in = values_in
+        self.on_module_freed: Callable[[int], None] = lambda address: None
+        self.bottom = Scope(self)
         self.saw_module = False
         self._made = 0
         self._key_in_frame = f"<tensorsan scope {next(_traces)}>"
@@ -178,7 +180,7 @@ class Places:
 
     def behind(self, forward: Site) -> Scope:
         """The scope of Python code that runs in the backward pass of a place."""
-        return forward.scopes.get(None) or forward.scopes.setdefault(None, Scope(forward))
+        return forward.scopes.get(None) or forward.scopes.setdefault(None, Scope(self, forward))
 
     def modules(self) -> list[torch.nn.Module]:
         return list(self._modules.values())
@@ -213,6 +215,7 @@ def _magnitudes(constants: tuple[Any, ...]) -> Iterator[float]:
 
 
 def _retire(caller: Site, key: int, _: object) -> None:
+    caller.scope.places.on_module_freed(key)
     if scope := caller.scopes.pop(key, None):
         caller.scopes[scope.name] = scope
 

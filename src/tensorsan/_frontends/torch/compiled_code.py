@@ -27,7 +27,7 @@ _COMPILED = Plan(None, "compiled code", OPAQUE, Way.HIGHER_ORDER, print, basis=D
 
 def higher_order(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
     op = _begin(recorder, plan, (args, kwargs), frame)
-    result = yield
+    result = yield None
     _finish(recorder, plan, op, result, (), "its results were counted, but not the ops inside")
 
 

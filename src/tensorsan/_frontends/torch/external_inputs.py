@@ -35,7 +35,7 @@ def adopt(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameTy
     tensor = args[0]
     resizes = "resize" in plan.name and tensor.layout is torch.strided
     size_before = tensor.untyped_storage().nbytes() if resizes else 0
-    yield
+    yield None
     elements = recorder.elements.pop(threading.get_ident(), [])
     if tensor.dtype not in FORMATS or not tensor.numel():
         return
@@ -48,19 +48,9 @@ def adopt(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameTy
                 _enter(recorder, plan, part, elements, *recorder.op_context.of(frame))
 
 
-def expand(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
-    """A tensor is matched to its record by its size, so a part that is blown up to the whole needs a closer look."""
-    result = yield
-    if args[0].numel() != result.numel() and result.layout is torch.strided and result.dtype in FORMATS:
-        with recorder.lock:
-            record = recorder.storages.record_of(result)
-            if isinstance(record, TensorValue) and record.size == result.numel():
-                recorder.storages.keep(result, recorder.storages.as_buffer(record))
-
-
 def collective(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
     """A collective ends some time after its call, so its tensors are counted when they are next read."""
-    result = yield
+    result = yield None
     if "wait" in plan.name or "_wrap_" in plan.name:
         return
     with recorder.lock:
@@ -83,14 +73,14 @@ def own_rank() -> int | None:
     return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
 
 
-def ends_collective(recorder: Recorder, target: Any, source: Any) -> bool:
+def copy_into(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
     """Gloo ends some collectives by copying from a buffer of its own, which must not hide whose result that is."""
-    with recorder.session.record_tracer_errors("aten.copy_"):
-        if all(isinstance(each, Tensor) and each.layout is torch.strided for each in (target, source)):
-            record = recorder.storages.record_of(target)
-            awaited = isinstance(record, Buffer) and record.stale and record.writer and record.writer.remote
-            return bool(awaited) and recorder.storages.record_of(source) is None
-    return False
+    if all(isinstance(each, Tensor) and each.layout is torch.strided and not each.is_nested for each in args[:2]):
+        record = recorder.storages.record_of(args[0])
+        awaited = isinstance(record, Buffer) and record.stale and record.writer and record.writer.remote
+        if awaited and recorder.storages.record_of(args[1]) is None:
+            return
+    yield from recorder.record(plan, args, kwargs, frame)
 
 
 def _enter(recorder: Recorder, plan: Plan, tensor: Tensor, elements: list[TensorValue], site: Site, when: When) -> None:
@@ -113,9 +103,11 @@ def _python_numbers(tensor: Tensor, site: Site, when: When) -> tuple[Writer, int
     """The writer of a tensor that was made of Python numbers, and its basis. No op shows where they came from."""
     as_input: Writer = ExternalWrite("torch.tensor", site, When("input", when.step), "bad_input", python_numbers=True)
     format = FORMATS[tensor.dtype]
-    literal = tensor.dim() == 0 or _holds_only_constants(tensor, site)
+    too_large = format.name in NARROW and any(format.max < number < math.inf for number in site.constants)
+    # Only a constant that does not fit is worth a wait for a GPU.
+    literal = tensor.dim() == 0 or ((tensor.is_cpu or too_large) and _holds_only_constants(tensor, site))
     basis = NUMBERS if literal else DATA
-    if literal and format.name in NARROW and any(format.max < number < math.inf for number in site.constants):
+    if literal and too_large:
         return ExternalWrite("a constant", site, when, "cast_overflow", of_nan=as_input), basis
     # A lone Inf is a bound. A lone NaN is a marker in `x[mask] = fill`, and data in `torch.tensor(label)`.
     if tensor.dim() == 0:
@@ -126,10 +118,10 @@ def _python_numbers(tensor: Tensor, site: Site, when: When) -> tuple[Writer, int
 
 def _holds_only_constants(tensor: Tensor, site: Site) -> bool:
     """Whether each finite number in it is a constant of the calling function, as far as its format keeps it."""
-    if tensor.numel() > _MOST_CONSTANTS or not tensor.is_cpu or not site.constants:
+    if tensor.numel() > _MOST_CONSTANTS or not site.constants:
         return False
     with unobserved():
-        numbers = np.abs(to_numpy(tensor.to(torch.complex128))).reshape(-1, 1)
+        numbers = np.abs(to_numpy(tensor.to("cpu", torch.complex128))).reshape(-1, 1)
     written = np.fromiter((each for each in site.constants if each < sys.float_info.max), float)
     matches = np.abs(numbers - written) <= FORMATS[tensor.dtype].eps * written
     return bool((matches.any(1) | ~np.isfinite(numbers[:, 0])).all())

@@ -20,7 +20,7 @@ def record(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameT
             ops = [recorder.begin(plan, lane, at) for lane in operands]
         befores = (recorder.before(plan, op, args, kwargs) for op in ops if plan.writes)
         before = next((copies for copies in befores if copies is not None), None)
-    result = yield
+    result = yield None
     with recorder.lock:
         written = _by_lane(_written_lists(plan.writes, args, kwargs), args, kwargs, lanes)
         returned = [

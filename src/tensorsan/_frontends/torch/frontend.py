@@ -18,7 +18,7 @@ from tensorsan._frontends.torch.counter import Counter
 from tensorsan._frontends.torch.dispatch import TracingMode
 from tensorsan._frontends.torch.leaves import results_in
 from tensorsan._frontends.torch.patches import Patch, Patches, Watch
-from tensorsan._frontends.torch.recorder import Recorder, current_recorder
+from tensorsan._frontends.torch.recorder import Recorder, current_recorder, watching
 from tensorsan._frontends.torch.storages import NO_DATA
 from tensorsan._imports import when_imported
 from tensorsan._trace.options import TraceOptions
@@ -37,7 +37,7 @@ class TorchFrontend:
     def __init__(self, session: Session, options: TraceOptions) -> None:
         self.session = session
         self.recorder = Recorder(session, options, Counter())
-        self.recorder.mode = TracingMode(self.recorder)
+        self.recorder.interceptor = TracingMode(self.recorder)
         self.training = training.Training(self.recorder, self._stepped)
         self._outer: Recorder | None = None
         self._thread: int | None = None
@@ -57,12 +57,16 @@ class TorchFrontend:
     def stop(self) -> None:
         """Emits the last ops, and what the program has left in its tensors."""
         recorder = self.recorder
-        recorder.stopped, recorder.express = True, False
+        recorder.stopped = True
         if recorder.watching:
-            private.swap_mode(recorder.mode, self._outer.mode if self._outer else None)
+            watching.remove(recorder)
+            recorder.interceptor.leave()
+            if self._outer and not self._outer.stopped:
+                self._outer.interceptor.enter()
             with self.session.record_tracer_errors("the last ops"), recorder.lock, private.no_torch_function():
                 recorder.pending.settle()
                 self.training.finish(recorder.op_context.of(sys._getframe()))
+        recorder.interceptor.close()
         _open.pop(recorder, None)
         self._undo.close()
 
@@ -109,8 +113,11 @@ class TorchFrontend:
         recorder = self.recorder
         recorder.watching, self._thread = True, threading.get_ident()
         self._outer = current_recorder()
-        private.swap_mode(self._outer.mode if self._outer else None, recorder.mode)
-        recorder.op_context.enter_thread()
+        if self._outer:
+            self._outer.interceptor.leave()
+        watching.append(recorder)
+        recorder.interceptor.enter()
+        recorder.op_context.nodes.enter_thread()
         if recorder.options.eager:
             self._undo.callback(when_imported(private.COMPILER, self._stop_compiling))
 

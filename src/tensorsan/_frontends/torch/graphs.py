@@ -17,8 +17,7 @@ from tensorsan._frontends.torch.compiled_code import describe
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.patches import Watch
 from tensorsan._frontends.torch.plans import Plan, Way, values_of
-from tensorsan._frontends.torch.recorder import Recorder
-from tensorsan._frontends.torch.storages import values_in
+from tensorsan._frontends.torch.recorder import AroundOp, Recorder
 from tensorsan._frontends.torch.tensor_values import TensorValue
 from tensorsan._trace.ops import Role
 from tensorsan._trace.places import When
@@ -44,11 +43,9 @@ class Capture:
         self._read: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._ops: list[_Op] = []
 
-    def run(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+    def record(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
         recorder = self._recorder
-        result = plan.caller(plan.call, args, kwargs) if plan.caller else plan.call(*args, **kwargs)
-        if plan.way is Way.EXPAND:
-            return result
+        result = yield None
         with recorder.session.record_tracer_errors(plan.name):
             counted = result[: plan.rule.results] if isinstance(result, tuple) else result
             parts = self.note(values_of(plan.operands, args, kwargs), (counted, values_of(plan.writes, args, kwargs)))
@@ -57,7 +54,6 @@ class Capture:
                 # An alias, since a tensor that autograd made would keep its whole graph.
                 operands = [o.detach() if isinstance(o, Tensor) else o for o in values_of(plan.operands, args, kwargs)]
                 self._ops.append(_Op(plan, site, when, operands, [(part.detach(), part.clone()) for part in parts]))
-        return result
 
     def note(self, operands: Any, results: Any) -> list[Tensor]:
         """Remember the memory that the graph reads and writes. Returns the plain tensors among the results."""
@@ -76,7 +72,9 @@ class Capture:
 
     def replayed(self, site: Site, when: When) -> None:
         storages = self._recorder.storages
-        known = (value for storage in self._read.values() if storages.knows(storage) for value in values_in(storage))
+        known = (
+            value for storage in self._read.values() if storages.knows(storage) for value in storages.values_in(storage)
+        )
         inputs = tuple(value for value in known if not value.finite)
         writer = ExternalWrite(
             "CUDA graph", site, when, "unseen_kernel", inputs, rerun=None if self._ops else "--eager"
@@ -107,7 +105,6 @@ def capture_begin(recorder: Recorder, frame: FrameType, graph: Any, *args: Any, 
         recorder.pending.settle()
     with recorder.paused():
         yield
-    recorder.express = False
     recorder.capture = recorder.graphs[graph] = Capture(recorder)
 
 

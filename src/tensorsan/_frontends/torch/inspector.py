@@ -148,10 +148,12 @@ class TensorInspector(Inspector):
         if not isinstance(item, Tensor):
             return item
         dtype = _widened(item.dtype) if wide else item.dtype
+        # CUDA's kernel for weight norm takes its root in float32, whatever the dtype.
+        device = "cpu" if wide and self._rule.normalises else item.device
         if id(item) in arrays:
-            return torch.from_numpy(np.array(arrays[id(item)], order="C")).to(item.device, dtype)
+            return torch.from_numpy(np.array(arrays[id(item)], order="C")).to(device, dtype)
         before = self._before(item)
-        return (item if before is None else before).to(dtype, copy=id(item) in self._overwritten)
+        return (item if before is None else before).to(device, dtype, copy=id(item) in self._overwritten)
 
     @contextlib.contextmanager
     def _same_randomness(self, call: Call) -> Iterator[None]:

@@ -22,26 +22,46 @@ _MOST_PENDING = 16_384
 _READS = UseKind.READ, UseKind.EXPORT, UseKind.TO_NUMPY
 
 
+class Backlog:
+    """The ops that a native hook holds back until their censuses have arrived. Without a hook there are none."""
+
+    def length(self) -> int:
+        return 0
+
+    def end(self) -> int:
+        """The number that its next op will get."""
+        return 0
+
+    def collect(self, wait: bool) -> None:
+        """Launch the censuses that were put off, and take the results that have arrived, or wait for all."""
+
+    def emit_before(self, number: int) -> bool:
+        """Emit its ops in order, up to this one. Returns False if one of them is not ready."""
+        return True
+
+
 class Pending:
     def __init__(self, session: Session, counter: Counter, *, sync: bool) -> None:
         self.session, self.counter = session, counter
         self.sync = sync or session.inspects_every_op
         """Whether each op is emitted while its tensors are alive, also on a GPU."""
         self.ops: collections.deque[PendingOp] = collections.deque()
-        self.poll_at = _POLL_EVERY
+        self.backlog = Backlog()
+        self._poll_at = _POLL_EVERY
         self.non_finite: weakref.WeakSet[TensorValue] = weakref.WeakSet()
         """The non-finite values that some tensor may still hold."""
 
     @property
     def idle(self) -> bool:
         """Whether every value so far has been counted, and every op emitted."""
-        return not self.ops and not self.counter.busy
+        return not (self.ops or self.counter.busy or self.backlog.length())
 
     def submit(self, op: PendingOp) -> None:
-        if self.ops or self.counter.busy:
-            self.ops.append(op)
-        else:
+        if self.idle:
             self.emit(op)
+        else:
+            op.after = self.backlog.end()
+            self.ops.append(op)
 
     def emit(self, op: PendingOp) -> None:
         """Each of the op's outputs has been counted, or is a copy, or holds integers."""
@@ -81,7 +101,7 @@ class Pending:
 
     def poll(self) -> None:
         """Emit what has finished, now and then."""
-        if len(self.ops) >= self.poll_at:
+        if len(self.ops) >= self._poll_at:
             self.settle(wait=len(self.ops) >= _MOST_PENDING)
 
     def settle_if_sync(self) -> None:
@@ -89,28 +109,25 @@ class Pending:
             self.settle()
 
     def settle(self, *, wait: bool = True) -> None:
-        counter = self.counter
-        counter.collect(wait=False)
-        self._emit_ready()
+        self._collect(wait=False)
         # While the GPU catches up there is time for the analyses; once it has, it idles until the host goes on.
         for _ in range(_MOST_NAPS if wait else 0):
-            if not counter.busy or len(self.ops) < _POLL_EVERY:
+            if self.counter.batching or len(self.ops) < _POLL_EVERY:
                 break
             time.sleep(_NAP)
-            counter.collect(wait=False)
-            self._emit_ready()
-        if wait and counter.busy:
-            counter.collect(wait=True)
-            self._emit_ready()
-        self.poll_at = len(self.ops) + _POLL_EVERY
+            self._collect(wait=False)
+        if wait and not self.idle:
+            self._collect(wait=True)
+        self._poll_at = len(self.ops) + _POLL_EVERY
 
-    def _emit_ready(self) -> None:
-        ops, emit = self.ops, self.emit
-        while ops:
-            for value in ops[0].outputs:
-                if value.waiting:
-                    return
-            emit(ops.popleft())
+    def _collect(self, *, wait: bool) -> None:
+        self.backlog.collect(wait)
+        self.counter.collect(wait=wait)
+        ops = self.ops
+        while self.backlog.emit_before(ops[0].after if ops else self.backlog.end()) and ops:
+            if any(value.waiting for value in ops[0].outputs):
+                return
+            self.emit(ops.popleft())
 
 
 def _mark_used(op: PendingOp) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tensorsan._frontends.torch import bindings, private
+from tensorsan._frontends.torch import private
 from tensorsan._trace.bounds import BOUNDS
 from tensorsan._trace.ops import OPAQUE, Role, Rule, rule_for
 from tensorsan._trace.values import DATA, MASKS
@@ -27,7 +27,6 @@ class Way(enum.Enum):
     ADOPT = enum.auto()
     """It gives a tensor memory that no op has written."""
     COPY_INTO = enum.auto()
-    EXPAND = enum.auto()
     COLLECTIVE = enum.auto()
     HIGHER_ORDER = enum.auto()
 
@@ -68,14 +67,6 @@ class Plan:
     """The places of the returned tensors that only its derivative reads."""
     # The rest restates the rule, in forms that are quick to test.
     basis: int = MASKS
-    leading: int = 0
-    """For an op that may go through `express`: how many operands it has, if they are its first arguments."""
-    listed: bool = False
-    """Whether its one operand is a list of tensors."""
-    single: bool = False
-    """Whether it only returns one new tensor."""
-    keywords: bool = False
-    """Whether it has operands that come as keywords."""
     bounded: bool = False
     """Whether its operands' magnitudes bound its result's."""
     copies: bool = False
@@ -136,7 +127,7 @@ def _work_out(func: Any) -> Plan:
             if reverse
             else _RULE_NAMES.get(f"{each}.{schema.overload_name}", "linalg_vector_norm" if each == "norm" else each)
         )
-    plan = Plan(func, f"{namespace}.{name}", rule, Way.FOREACH if foreach else Way.RECORD, bindings.caller_of(func))
+    plan = Plan(func, f"{namespace}.{name}", rule, Way.FOREACH if foreach else Way.RECORD, private.kernel_of(func))
     plan.caller = private.call_with_versions if foreach else private.call_with_autocast if rule is OPAQUE else None
     if rule is OPAQUE:
         plan.call = functools.partial(private.call_with_function_modes, plan.call)
@@ -149,8 +140,6 @@ def _work_out(func: Any) -> Plan:
         plan.way, plan.caller = Way.ADOPT, None
     elif plan.name == "aten.copy_":
         plan.way = Way.COPY_INTO
-    elif plan.name == "aten.expand":
-        plan.way = Way.EXPAND
     elif namespace in _BOOKKEEPING or (namespace == "aten" and _makes_no_values(plan, stem)):
         plan.way = Way.PASS
     plan.basis = DATA if rule.random or rule is OPAQUE else MASKS
@@ -161,9 +150,6 @@ def _work_out(func: Any) -> Plan:
         rule.role in (Role.CHOOSE, Role.TEST) or rule.validates or stem in ("scalar_tensor", "_linalg_slogdet")
     )
     plan.concludes = rule.role in (Role.READ, Role.EMPTY, Role.ZEROS, Role.COPY) or rule.takes_variance
-    plan.single = plan.results is None and not plan.writes and "List" not in str(schema.returns[0].type)
-    if plan.way is not Way.RECORD or plan.prepares or rule.role not in (Role.COMPUTE, Role.MOVE, Role.COPY):
-        plan.leading = 0
     return plan
 
 
@@ -186,12 +172,6 @@ def _read_schema(plan: Plan, schema: Any, *, writes_statistics: bool) -> None:
         if ("Tensor" in kind or "number" in kind) and not unread:
             operands.append((position, argument.name))
     plan.operands, plan.writes = tuple(operands), tuple(writes)
-    positional = [position for position, _ in operands if not schema.arguments[position].kwarg_only]
-    plan.keywords = len(positional) < len(operands)
-    lists = any("List" in str(schema.arguments[position].type) for position in positional)
-    plan.listed = lists and positional == [0]
-    if plan.listed or (positional == list(range(len(positional))) and not lists):
-        plan.leading = len(positional)
     fresh = [i for i, result in enumerate(schema.returns) if "Tensor" in str(result.type) and not result.alias_info]
     counted = plan.rule.results or len(schema.returns)
     plan.scratch = tuple(index for index in fresh if index >= counted)

@@ -133,11 +133,6 @@ def kernel_of(func: Any) -> Callable[..., Any]:
     return func if isinstance(func, torch._ops.TorchBindOpOverload) else func._op
 
 
-def binding_of(name: str) -> Any:
-    """PyTorch's generated function or method, whatever a library may have put in its place in `torch`."""
-    return getattr(_C._VariableFunctions, name, None) or getattr(_C.TensorBase, name)
-
-
 def is_composite(func: Any) -> bool:
     """Whether the op decomposes into other ops. Autograd unfolds those, but inference mode hands them over whole."""
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.buffers import Buffer
-from tensorsan._frontends.torch.call_sites import Site
+from tensorsan._frontends.torch.call_sites import Places, Site
 from tensorsan._frontends.torch.counter import Counter
 from tensorsan._frontends.torch.dtypes import FORMATS, REALS, keeps_values
 from tensorsan._frontends.torch.inspector import Call, TensorInspector, copies_before
@@ -23,7 +23,7 @@ from tensorsan._frontends.torch.op_context import At, OpContext
 from tensorsan._frontends.torch.pending import Pending
 from tensorsan._frontends.torch.plans import Plan, Way, values_of
 from tensorsan._frontends.torch.special_ops import SpecialOps
-from tensorsan._frontends.torch.storages import DATA_SET, NO_DATA, Storages
+from tensorsan._frontends.torch.storages import DATA_SET, Storages
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._trace.bounds import may_overflow_variance
 from tensorsan._trace.ops import Role, Rule
@@ -35,38 +35,45 @@ from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED
 from tensorsan.formats import Format
 
 _NOT_ABOUT_VALUES = re.compile(r"size|shape|dimension|type|device|memory|index|implement|CUDA error", re.IGNORECASE)
-_NARROWING = Rule("_to_copy", Role.MOVE, elementwise=True, keeps_sign=True, casts=True)
+_OP_ERRORS = RuntimeError, torch.linalg.LinAlgError  # type: ignore[attr-defined]
+NARROWING = Rule("_to_copy", Role.MOVE, elementwise=True, keeps_sign=True, casts=True)
 
-AroundOp = Generator[None, Any, None]
-"""Runs up to its one `yield` before an op, is sent the op's result, and runs on."""
+AroundOp = Generator[bool | None, Any, None]
+"""Runs up to its one `yield` before an op, is sent the op's result, and runs on. It yields True for a complex op."""
 
 
 class Capturing(Protocol):
     """A CUDA graph that is being captured."""
 
-    def run(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any: ...
+    def record(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp: ...
 
     def note(self, operands: Any, results: Any) -> list[Tensor]: ...
 
 
-class RecordingMode(private.Mode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.recorder = recorder
+class Interceptor(Protocol):
+    """Shows a recorder the ops of the threads that it has entered: a dispatch mode, or the native hook."""
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it would see an op that this thread ran now."""
+
+    def enter(self) -> None: ...
+
+    def leave(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Recorder:
-    mode: RecordingMode
+    interceptor: Interceptor
 
     def __init__(self, session: Session, options: TraceOptions, counter: Counter) -> None:
         self.session, self.options, self.counter = session, options, counter
         self.lock = session.lock
         self.pending = Pending(session, counter, sync=options.sync)
         self.storages = Storages(self.pending)
-        self.op_context = OpContext()
+        self.op_context = OpContext(Places(self.storages.values_in))
         self.watching = self.traced = self.stopped = False
-        self.express = False
-        """Whether ops may go through `express`."""
         self.capture: Capturing | None = None
         self.graphs: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         """What was noted at the capture of each CUDA graph."""
@@ -78,91 +85,62 @@ class Recorder:
         """Whether NumPy has been handed a non-finite value, which may come back."""
         self.in_numpy: collections.deque[TensorValue] = collections.deque(maxlen=64)
         """The last non-finite values that ops wrote to memory which NumPy shares."""
-        self.owner, self.devices = self.storages.owner, counter.devices
-        self._special_ops = SpecialOps(self.storages, self.pending, poison=options.poison)
+        self.owner = self.storages.owner
+        self.special_ops = SpecialOps(self.storages, self.pending, poison=options.poison)
 
     def records(self) -> bool:
         return not self.stopped and self.capture is None
 
-    def may_express(self) -> bool:
-        return bool(self.devices) and not self.pending.sync and self.records()
-
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        active = self.mode in private.modes()
+        active = self.interceptor.is_active
         if active:
-            private.swap_mode(self.mode, None)
+            self.interceptor.leave()
         try:
             yield
         finally:
             if active and not self.stopped:
-                private.swap_mode(None, self.mode)
+                self.interceptor.enter()
 
-    def run(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
-        """Run an op. A fault in the recording goes into the report, and never reaches the program."""
-        caller = plan.caller
-        try:
-            at = self.op_context.of(frame, plan.name)
-            operands = values_of(plan.operands, args, kwargs)
-            if kwargs and kwargs.get("beta") == 0:
-                del operands[0]
-            op = self.begin(plan, operands, at)
+    def record(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
+        """The usual way to record an op."""
+        operands = values_of(plan.operands, args, kwargs)
+        if kwargs and kwargs.get("beta") == 0:
+            del operands[0]
+        with self.lock:
+            op = self.begin(plan, operands, self.op_context.of(frame, plan.name))
             if plan.prepares:
-                with self.lock:
-                    self._special_ops.prepare(plan, op, operands)
-            before = self.before(plan, op, args, kwargs) if plan.writes else None
-            if op.complex and caller is None:
-                caller = private.call_with_lazy_values
-        except Exception as error:
-            self.session.give_up(plan.name, error)
-            op = None
-        if plan.prepares and plan.rule.validates:
-            self.session.deliver_news()
-        result = caller(plan.call, args, kwargs) if caller else plan.call(*args, **kwargs)
-        if op is None:
-            return result
-        try:
-            with self.lock:
-                self.conclude(plan, op, operands, args, kwargs, result, before)
-        except Exception as error:
-            self.session.give_up(plan.name, error)
-        return result
+                self.special_ops.prepare(plan, op, operands)
+        before = self.before(plan, op, args, kwargs) if plan.writes else None
+        result = yield op.complex
+        with self.lock:
+            fresh, written = self._outputs(plan, op, args, kwargs, result)
+            if not (plan.concludes and self.special_ops.conclude(plan, op, operands, fresh, written, result)):
+                self.finish(plan, op, operands, fresh, written, before, (args, kwargs))
+            self.pending.poll()
 
-    def run_around(self, steps: AroundOp, plan: Plan, args: Any, kwargs: Any) -> Any:
-        """Run an op that has its own way of being recorded. A fault in that never reaches the program either."""
+    def advance(self, steps: AroundOp, plan: Plan, result: Any = None) -> bool:
+        """Run the steps before an op, or after it. A fault in them goes into the report, and not to the program."""
         try:
-            next(steps)
-        except Exception as error:
-            self.session.give_up(plan.name, error)
-        result = plan.caller(plan.call, args, kwargs) if plan.caller else plan.call(*args, **kwargs)
-        try:
-            steps.send(result)
+            return bool(steps.send(result))
         except StopIteration:
             pass
         except Exception as error:
             self.session.give_up(plan.name, error)
-        return result
+        return False
 
     def begin(self, plan: Plan, operands: Sequence[Any], at: At) -> PendingOp:
-        """An op with its operands' values, and no outputs yet."""
+        """An op with its operands' values, and no outputs yet. The lock must be held."""
         inputs: list[TensorValue] = []
         op = PendingOp(plan.name, plan.rule, at[0], at[1], inputs)
-        basis, owner = plan.basis, self.owner
+        basis = plan.basis
         for operand in operands:
-            kind = type(operand)
-            if kind is not Tensor and not issubclass(kind, Tensor):
-                if kind is float or kind is int or kind is bool:
+            if not isinstance(operand, Tensor):
+                if type(operand) in (float, int, bool):
                     op.scalars = (*op.scalars, operand)
                 continue
-            # Nearly always the whole of what a recorded op wrote. Sparse tensors have no storage to ask.
-            try:
-                value = getattr(operand.untyped_storage(), "_tensorsan", NO_DATA)
-            except RuntimeError:
-                value = NO_DATA
-            if value.dtype is not operand.dtype or value.owner is not owner or value.size != operand.numel():
-                with self.lock:
-                    value = self.storages.read(operand, at, plan.picks)
-                op.complex |= operand.is_complex()
+            value = self.storages.read(operand, at, plan.picks)
+            op.complex |= operand.is_complex()
             inputs.append(value)
             if operand.requires_grad:
                 op.learned, basis = True, DATA
@@ -181,25 +159,9 @@ class Recorder:
             # An op on lists may overwrite all of a model's gradients at once.
             return copies_before(plan, args, kwargs, any_size=plan.way is not Way.FOREACH)
         for value in op.inputs:
-            if value.counted and not value.finite and (self.pending.sync or not self.devices):
+            if value.counted and not value.finite and (self.pending.sync or not self.counter.devices):
                 return copies_before(plan, args, kwargs)
         return None
-
-    def conclude(
-        self,
-        plan: Plan,
-        op: PendingOp,
-        operands: Sequence[Any],
-        args: Any,
-        kwargs: Any,
-        result: Any,
-        before: dict[int, Tensor] | None = None,
-    ) -> None:
-        """Record an op that has run."""
-        fresh, written = self._outputs(plan, op, args, kwargs, result)
-        if not (plan.concludes and self._special_ops.conclude(plan, op, operands, fresh, written, result)):
-            self.finish(plan, op, operands, fresh, written, before, (args, kwargs))
-        self.pending.poll()
 
     def finish(
         self,
@@ -227,8 +189,8 @@ class Recorder:
         pending = self.pending
         if pending.sync:
             pending.settle_if_sync()
-        if pending.ops or self.counter.busy:
-            pending.ops.append(op)
+        if not pending.idle:
+            pending.submit(op)
             return
         for value in outputs:
             if value.counted and not value.finite:
@@ -250,9 +212,9 @@ class Recorder:
             op.inspector = TensorInspector(op.rule, operands, results, overwritten, call and Call(plan, *call))
         pending.emit(op)
 
-    def op_raised(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None, error: Exception) -> None:
+    def op_raised(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None, error: BaseException) -> None:
         """An op that fails on an accidental value is a symptom, unless its error is about something else."""
-        if not _NOT_ABOUT_VALUES.search(str(error)):
+        if type(error) in _OP_ERRORS and not _NOT_ABOUT_VALUES.search(str(error)):
             with self.session.record_tracer_errors(plan.name), self.lock, private.no_torch_function():
                 at = self.op_context.of(frame)
                 op = self.begin(plan, values_of(plan.operands, args, kwargs), at)
@@ -262,8 +224,8 @@ class Recorder:
     def forked(self) -> None:
         """The parent's GPU is out of a child's reach."""
         self.pending.ops.clear()
-        self.devices.clear()
-        self.counter.busy = self.traced = self.express = False
+        self.counter.devices.clear()
+        self.counter.busy = self.traced = False
         self.session.forked()
         self.lock = self.session.lock
 
@@ -273,30 +235,18 @@ class Recorder:
         for index in plan.scratch:
             self._assume_finite(result[index])
         if written and op.learned and torch.is_grad_enabled() and private.is_view(written[0]):
-            self.op_context.claim_next_node(cast(Site, op.place), plan.name)
+            # Autograd makes the node for a write through a view only after the op.
+            self.op_context.nodes.claim(cast(Site, op.place), plan.name, ahead=1)
         return fresh, written
 
     def _produce(self, plan: Plan, op: PendingOp, tensor: Tensor, outputs: list[TensorValue], fresh: bool) -> None:
-        dtype = tensor.dtype
-        format = FORMATS.get(dtype)
-        if format is None:
+        if tensor.dtype not in FORMATS:
             self._produce_integers(op, tensor, outputs, fresh=fresh)
-            return
-        # Nearly always a plain tensor that has a storage to itself. The other kinds raise, or have no address.
-        try:
-            storage, address = tensor.untyped_storage(), tensor.data_ptr()
-            record = getattr(storage, "_tensorsan", None)
-            alone = (record is None and fresh) or (type(record) is TensorValue and tensor.nbytes == storage.nbytes())
-        except RuntimeError:
-            alone = False
-        if alone and address and not tensor.is_nested:
-            storage._tensorsan = value = self._value_of(plan, op, tensor, format, dtype)  # type: ignore[attr-defined]
-            outputs.append(value)
             return
         for part in self.storages.parts(tensor):
             if part.dtype in FORMATS:
                 value = self._value_of(plan, op, part, FORMATS[part.dtype], part.dtype)
-                self.storages.write(part, value)
+                self.storages.write(part, value, fresh=fresh and part is tensor)
                 outputs.append(value)
                 if part.is_cpu and not value.finite and getattr(self.storages.record_of(part), "shared", False):
                     self.in_numpy.append(value)
@@ -362,12 +312,13 @@ class Recorder:
         op.inputs = inputs
 
 
+watching: list[Recorder] = []
+"""Those that have begun to watch and have not stopped, oldest first."""
+
+
 def current_recorder() -> Recorder | None:
     """The one that watches this thread."""
-    for mode in private.modes():
-        if isinstance(mode, RecordingMode) and not mode.recorder.stopped:
-            return mode.recorder
-    return None
+    return next((recorder for recorder in watching[::-1] if recorder.interceptor.is_active), None)
 
 
 def _wait_if_copied_to_host(source: Any, target: Any) -> None:
@@ -388,5 +339,5 @@ def is_copy(op: PendingOp, output: TensorValue) -> bool:
             return True
     elif all(keeps_values(source.format, output.format) for source in inputs):
         return sum(source.size for source in inputs) == output.size or all(source.finite for source in inputs)
-    op.rule = _NARROWING
+    op.rule = NARROWING
     return False

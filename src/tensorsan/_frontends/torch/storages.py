@@ -31,12 +31,24 @@ def _stand_in(basis: int, max_abs: float) -> TensorValue:
     return TensorValue(None, None, (), 1, basis).settle(finite_up_to(max_abs))
 
 
-_INTEGERS, _BOOLEANS = _stand_in(NUMBERS, 2.0**31), _stand_in(MASKS, 1.0)
+INTEGERS, BOOLEANS = _stand_in(NUMBERS, 2.0**31), _stand_in(MASKS, 1.0)
 NO_DATA = _stand_in(DATA, 0.0)
+
+
+class Records:
+    """Where the record of each storage is kept."""
+
+    def get(self, storage: Any) -> TensorValue | Buffer | None:
+        return getattr(storage, "_tensorsan", None)
+
+    def set(self, storage: Any, record: TensorValue | Buffer) -> None:
+        """A Buffer is also set again before each change to it."""
+        storage._tensorsan = record
 
 
 class Storages:
     def __init__(self, pending: Pending) -> None:
+        self.records = Records()
         self.owner = object()
         """Marks this trace's records: a storage outlives a trace, and what it holds then is not known."""
         self.saw_kernels = False
@@ -51,17 +63,16 @@ class Storages:
         """
         format = FORMATS.get(tensor.dtype)
         try:
-            record = getattr(tensor.untyped_storage(), "_tensorsan", None)
-        except RuntimeError:
+            record = self.records.get(tensor.untyped_storage())
+        except RuntimeError:  # a sparse tensor has no storage to ask
             record = None
         if type(record) is TensorValue and record.format is format and record.owner is self.owner:
-            size = tensor.numel()
-            if size == record.size or format is None:
+            if format is None:
                 return record
-            if size and (record.finite or (picks and not record.bad) or _distinct(tensor) == record.size):
+            if tensor.numel() and (record.finite or (picks and not record.bad) or _distinct(tensor) == record.size):
                 return record
         if format is None:
-            return _BOOLEANS if tensor.dtype is torch.bool else _INTEGERS
+            return BOOLEANS if tensor.dtype is torch.bool else INTEGERS
         if not tensor.numel():
             return TensorValue(self.owner, format, (0,), 0, DATA, None).settle(EMPTY)
         parts = self.parts(tensor)
@@ -76,17 +87,21 @@ class Storages:
         return parts or []
 
     def record_of(self, tensor: Tensor) -> TensorValue | Buffer | None:
-        record = getattr(tensor.untyped_storage(), "_tensorsan", None)
+        record = self.records.get(tensor.untyped_storage())
         if record is None or record.owner is not self.owner:
             return None
         # A file is read as bytes, which say nothing of the floats that they turn out to be.
         return None if type(record) is TensorValue and record.format is None and tensor.dtype in FORMATS else record
 
     def knows(self, storage: Any) -> bool:
-        return getattr(getattr(storage, "_tensorsan", None), "owner", None) is self.owner
+        return getattr(self.records.get(storage), "owner", None) is self.owner
 
     def keep(self, tensor: Tensor, record: TensorValue | Buffer) -> None:
-        tensor.untyped_storage()._tensorsan = record  # type: ignore[attr-defined]
+        self.records.set(tensor.untyped_storage(), record)
+
+    def values_in(self, storage: Any) -> list[TensorValue]:
+        record = self.records.get(storage)
+        return record.under(None) if isinstance(record, Buffer) else [record] if record else []
 
     def never_written(self, tensor: Tensor) -> bool:
         record = self.record_of(tensor)
@@ -108,14 +123,14 @@ class Storages:
         tensor = _unexpanded(tensor)
         record = self.record_of(tensor)
         if record is None:
-            record = self.expose(tensor, _entry(at))
+            record = self.expose(tensor, first_use(at))
         dtype = None if tensor.is_complex() else tensor.dtype
         format, pending = FORMATS[tensor.dtype], self._pending
         value = TensorValue(self.owner, format, tensor.shape, tensor.numel(), record.basis, dtype, made_at or at[0])
         pending.counter.count(value, tensor)
         op = PendingOp("", RECOUNT, *at, self.recorded(tensor), [value])
         if isinstance(record, Buffer) and (record.stale or record.shared):
-            op.writer = record.writer or _entry(at)
+            op.writer = record.writer or first_use(at)
         if _is_whole(tensor):
             self.write(tensor, value)
         pending.settle_if_sync()
@@ -124,10 +139,10 @@ class Storages:
         pending.submit(op)
         return value
 
-    def write(self, tensor: Tensor, value: TensorValue) -> None:
-        """Note that a plain tensor now holds the value."""
+    def write(self, tensor: Tensor, value: TensorValue, *, fresh: bool = False) -> None:
+        """Note that a plain tensor now holds the value. A `fresh` one is all that its storage was allocated for."""
         record = self.record_of(tensor)
-        whole = _is_whole(tensor)
+        whole = (fresh and record is None) or _is_whole(tensor)
         if whole and not (isinstance(record, Buffer) and record.shared):
             self.keep(tensor, value)
             return
@@ -143,7 +158,8 @@ class Storages:
         return self.expose_storage(tensor.untyped_storage(), writer, basis)
 
     def expose_storage(self, storage: Any, writer: Writer, basis: int = DATA) -> Buffer:
-        buffer = storage._tensorsan = self.as_buffer(storage._tensorsan if self.knows(storage) else None)
+        buffer = self.as_buffer(self.records.get(storage) if self.knows(storage) else None)
+        self.records.set(storage, buffer)
         self.saw_kernels |= writer.cause == "unseen_kernel" and writer.uncertain is None
         buffer.writer, buffer.stale, buffer.basis = writer, True, basis
         return buffer
@@ -194,12 +210,7 @@ class Storages:
         return finite.settle(finite_up_to(largest))
 
 
-def values_in(storage: Any) -> list[TensorValue]:
-    record = getattr(storage, "_tensorsan", None)
-    return record.under(None) if isinstance(record, Buffer) else [record] if record else []
-
-
-def _entry(at: tuple[Place, When]) -> Writer:
+def first_use(at: tuple[Place, When]) -> Writer:
     return ExternalWrite(FIRST_USE, at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
 
 

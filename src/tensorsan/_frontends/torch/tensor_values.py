@@ -60,6 +60,8 @@ Writer = ExternalWrite[TensorValue]
 class PendingOp:
     """The fields are those of `Op`. Most ops are healthy, and never become a record."""
 
+    after = 0
+    """How many ops of the native hook's backlog come before it."""
     complex = False
     differentiated = False
     writer: Writer | None = None

@@ -69,7 +69,7 @@ class Training:
         """What follows is one step of a longer run. It may be an optimizer's closure."""
         self.steps, self.is_replay = step, True
         self.recorder.op_context.set_step(step)
-        self.recorder.op_context.threads.own.has_closure = True
+        self.recorder.op_context.thread.has_closure = True
 
     def add_optimizer(self, optimizer: object, site: Site) -> None:
         self.optimizer_site = site
@@ -166,11 +166,11 @@ def backward(training: Training, frame: FrameType, roots: Any, *args: Any, **kwa
             for value in values:
                 recorder.session.emit(Backward(value, *at, training.scaling, clock, trains))
     del roots, args, kwargs
-    recorder.op_context.enter_backward()
+    recorder.op_context.nodes.enter_backward()
     try:
         yield
     finally:
-        recorder.op_context.leave_backward()
+        recorder.op_context.nodes.leave_backward()
 
 
 def optimizer_made(training: Training, frame: FrameType, optimizer: Any, *args: Any, **kwargs: Any) -> Watch:
@@ -208,7 +208,7 @@ def hook_optimizers(find: Callable[[], Training | None]) -> Callable[[], None]:
         if torch.compiler.is_compiling() or (training := find()) is None or not training.recorder.watching:
             return
         recorder = training.recorder
-        recorder.op_context.threads.own.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        recorder.op_context.thread.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         with recorder.session.record_tracer_errors("an optimizer step"), private.no_torch_function():
             training.begin_step(optimizer, recorder.op_context.of(sys._getframe(1)))
 

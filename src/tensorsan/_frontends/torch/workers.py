@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from tensorsan._census import Counts
-from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.host_reads import fresh_values
 from tensorsan._frontends.torch.patches import Watch
@@ -46,11 +45,10 @@ def job_submitted(recorder: Recorder, frame: FrameType, pool: Any, job: Any, /, 
 
 def _traced(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., Any]:
     def traced(*args: Any, **kwargs: Any) -> Any:
-        enters = current_recorder() is None
+        enters = current_recorder() is None and not recorder.stopped
         if enters:
-            # Not `with mode`, which saves and restores flags that all threads share.
-            private.swap_mode(None, recorder.mode)
-            recorder.op_context.enter_thread()
+            recorder.interceptor.enter()
+            recorder.op_context.nodes.enter_thread()
         try:
             return function(*args, **kwargs)
         except BaseException as error:
@@ -58,7 +56,7 @@ def _traced(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., A
             raise
         finally:
             if enters:
-                private.swap_mode(recorder.mode, None)
+                recorder.interceptor.leave()
 
     return traced
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -30,8 +31,11 @@ def damage_of(array: Any, is_finite: Callable[[Any], Any] = np.isfinite) -> Dama
     rows_at_once = max(1, _VALUES_AT_ONCE // width)
     for start in range(0, height, rows_at_once):
         block = ~np.asarray(is_finite(matrix[start : start + rows_at_once]))
-        bands = np.searchsorted(rows, np.arange(start, start + len(block)), side="right") - 1
-        np.add.at(bad, bands, np.add.reduceat(block, columns[:-1], axis=1, dtype=np.int64))
+        # Adding up whole rows first is many times quicker.
+        for band, (top, bottom) in enumerate(itertools.pairwise((rows - start).clip(0).tolist())):
+            if len(lines := block[top:bottom].view(np.uint8)):
+                sums = np.add.reduce(lines, axis=0, dtype=np.min_scalar_type(len(lines)))
+                bad[band] += np.add.reduceat(sums, columns[:-1], dtype=np.int64)
     shares = bad / np.outer(np.diff(rows), np.diff(columns))
     return Damage(shape, tuple(map(tuple, shares.tolist())))
 

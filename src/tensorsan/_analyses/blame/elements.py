@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -71,7 +72,9 @@ def tag(output: Shadow, tagged: Sequence[tuple[Array, Taint]]) -> tuple[Taint, .
         output.tags = np.zeros(tagged[0][0].shape, np.uint8)
         for mask, taint in tagged:
             same_kind = next(at for at, kept in enumerate(taints) if kept.kinds & taint.kinds)
-            output.tags[mask] = positions.get(merge_key(taint), same_kind)
+            # The parts do not overlap, and arithmetic is many times quicker than assigning by a mask.
+            if number := positions.get(merge_key(taint), same_kind):
+                output.tags += _bytes(mask) * np.uint8(number)
     return taints
 
 
@@ -86,6 +89,9 @@ def recounted(op: ShadowOp, candidates: Sequence[Taint]) -> tuple[Taint, ...] | 
         return None
     if any(record.tags is None and _is_ambiguous(record) for record in bad):
         return None
+    if len(records) == 1 and _is_unchanged(records[0], output, candidates):
+        output.tags = records[0].tags
+        return tuple(candidates)
     if (result := op.inspector.result(0)) is None:
         return None
     kinds, numbers = kinds_in(result), {merge_key(taint): at for at, taint in enumerate(candidates, 1)}
@@ -98,13 +104,17 @@ def recounted(op: ShadowOp, candidates: Sequence[Taint]) -> tuple[Taint, ...] | 
             assert record.layout is not None
             own = [numbers.get(merge_key(taint), 0) if taint.kinds & kind else 0 for taint in record.taints]
             record.layout.view_of(storage)[...] = (
-                max(own) if record.tags is None else np.array(own, np.uint8)[record.tags]
+                max(own)
+                if record.tags is None
+                else sum(_bytes(record.tags == at) * np.uint8(number) for at, number in enumerate(own))
             )
         found = output.layout.view_of(storage)
-        for number in np.unique(found[held]):
+        for number in range(len(candidates) + 1):
+            if not (mask := held & (found == number)).any():
+                continue
             # What no record explains was written unseen, and that candidate is the last.
             taint = candidates[number - 1] if number else [each for each in candidates if each.kinds & kind][-1]
-            tagged.append((held & (found == number), dataclasses.replace(taint, kinds=kind)))
+            tagged.append((mask, dataclasses.replace(taint, kinds=kind)))
     return tag(output, tagged) if tagged else None
 
 
@@ -113,8 +123,15 @@ def kinds_in(array: Array) -> Array:
     if array.dtype.kind == "c":
         real, imaginary = kinds_in(array.real), kinds_in(array.imag)
         return np.where((imaginary == NAN) | (real == 0), imaginary, real)
-    tests = (NAN, np.isnan(array)), (POSINF, array == np.inf), (NEGINF, array == -np.inf)
-    return np.asarray(sum(np.uint8(kind) * found for kind, found in tests), np.uint8)
+    kinds = _bytes(np.isnan(array))
+    for kind, infinity in (POSINF, np.inf), (NEGINF, -np.inf):
+        if (found := array == infinity).any():
+            kinds += _bytes(found) * np.uint8(kind)
+    return kinds
+
+
+def _bytes(mask: Array) -> Array:
+    return np.asarray(mask).view(np.uint8)
 
 
 def as_seen_by(data: Array, value: Shadow, layout: Layout | None, shape: tuple[int, ...]) -> Array | None:
@@ -124,6 +141,12 @@ def as_seen_by(data: Array, value: Shadow, layout: Layout | None, shape: tuple[i
     storage = np.zeros(max(layout.end, value.layout.end), data.dtype)
     value.layout.view_of(storage)[...] = data
     return layout.view_of(storage)
+
+
+def _is_unchanged(record: Shadow, output: Shadow, candidates: Sequence[Taint]) -> bool:
+    """Whether a recount has found just what the record's tags tell."""
+    same_taints = list(map(merge_key, record.taints)) == list(map(merge_key, candidates))
+    return record.tags is not None and same_taints and (record.layout, record.counts) == (output.layout, output.counts)
 
 
 def _is_ambiguous(value: Shadow) -> bool:
@@ -140,8 +163,9 @@ def _sources_in(op: ShadowOp, inspector: Inspector, operands: dict[int, Array]) 
             tags = as_seen_by(tags, value, inspector.operand_layout(at), operand.shape)
         groups = [value.taints] if tags is None else [(taint,) for taint in value.taints]
         for kind in _KINDS:
-            for number, group in enumerate(groups):
-                mask = kinds == kind if tags is None else (kinds == kind) & (tags == number)
+            held = kinds == kind
+            for number, group in enumerate(groups if held.any() else ()):
+                mask = held if tags is None else held & (tags == number)
                 if mask.any():
                     # A view that negates shows the other sign.
                     matching = [taint for taint in group if taint.kinds & kind] or group
@@ -154,7 +178,7 @@ def _sources_in(op: ShadowOp, inspector: Inspector, operands: dict[int, Array]) 
 
 def _broadcast(sources: list[_Source], shape: tuple[int, ...]) -> list[Array] | None:
     try:
-        return [np.any([np.broadcast_to(mask, shape) for mask in each.masks.values()], axis=0) for each in sources]
+        return [np.broadcast_to(functools.reduce(np.logical_or, each.masks.values()), shape) for each in sources]
     except ValueError:
         return None
 
@@ -164,7 +188,8 @@ def _reached_when_alone(
 ) -> list[Array] | None:
     """For each source, the elements of the result that it spoils while all others are healed."""
     rerun = _healer(operands, inspector, position, kinds.shape)
-    runs = [rerun(source) for source in (None, *sources)]
+    # With nothing else to heal, the op has already run with the source alone.
+    runs = [rerun(None), *([kinds] if len(sources) == 1 else map(rerun, sources))]
     healed, *alone = [run for run in runs if run is not None] or [kinds]
     if len(alone) < len(sources):
         return None
@@ -180,11 +205,12 @@ def _reached_when_alone(
 def _healer(
     operands: dict[int, Array], inspector: Inspector, position: int, shape: tuple[int, ...]
 ) -> Callable[[_Source | None], Array | None]:
-    # Unequal numbers, since equal ones would make a variance zero or a matrix singular.
     generator = np.random.default_rng(0)
-    healed = {
-        at: np.where(np.isfinite(x), x, generator.random(x.shape, np.float32) / 2 + 0.25) for at, x in operands.items()
-    }
+    healed = {at: x.copy() for at, x in operands.items()}
+    for x in healed.values():
+        bad = np.flatnonzero(~np.isfinite(x))
+        # Unequal numbers, since equal ones would make a variance zero or a matrix singular.
+        x.reshape(-1)[bad] = generator.random(bad.size, np.float32) / 2 + 0.25
 
     def rerun(kept: _Source | None) -> Array | None:
         masks = kept.masks if kept else {}
@@ -196,17 +222,19 @@ def _healer(
 
 
 def _parts(output: Shadow, kinds: Array, sources: list[_Source], reached: list[Array]) -> Iterator[Part]:
-    bad = np.flatnonzero(kinds)
-    codes = np.zeros(bad.size, np.int64)
-    for number, mask in enumerate(reached):
-        codes |= np.asarray(mask).reshape(-1)[bad].astype(np.int64) << number + 3
-    # Whatever was born is one birth, whether NaN or Inf.
-    codes |= np.where(codes, kinds.reshape(-1)[bad], 0)
-    for code in np.unique(codes):
-        mask = np.zeros(kinds.shape, bool)
-        mask.reshape(-1)[own := bad[codes == code]] = True
-        value, held = copy.copy(output), kinds[mask]
-        nan, posinf, neginf = (int(np.count_nonzero(held == kind)) for kind in _KINDS)
-        value.counts = output.counts._replace(nan=nan, posinf=posinf, neginf=neginf, first_bad=int(own[0]))
-        taints = [taint for number, each in enumerate(sources) if code >> number + 3 & 1 for taint in each.taints]
-        yield Part(mask, value, taints)
+    groups: list[tuple[Array, list[Taint]]] = [(kinds != 0, [])] if kinds.any() else []
+    for source, mask in zip(sources, reached, strict=True):
+        halves = [(own & ~mask, taints) for own, taints in groups]
+        halves += [(own & mask, taints + source.taints) for own, taints in groups]
+        groups = [(own, taints) for own, taints in halves if own.any()]
+    held = {kind: mask for kind in _KINDS if (mask := kinds == kind).any()}
+    for own, taints in groups:
+        masks = {kind: own & mask for kind, mask in held.items()} if len(held) > 1 else dict.fromkeys(held, own)
+        counts = {kind: int(np.count_nonzero(mask)) for kind, mask in masks.items()}
+        # Whatever was born is one birth, whether NaN or Inf.
+        pieces = [(masks[kind], {kind: n}) for kind, n in counts.items() if n] if taints else [(own, counts)]
+        for mask, found in pieces:
+            value = copy.copy(output)
+            nan, posinf, neginf = (found.get(kind, 0) for kind in _KINDS)
+            value.counts = output.counts._replace(nan=nan, posinf=posinf, neginf=neginf, first_bad=int(mask.argmax()))
+            yield Part(np.asarray(mask), value, taints)

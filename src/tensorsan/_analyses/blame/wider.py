@@ -30,9 +30,17 @@ def result(op: ShadowOp, position: int) -> Array | None:
 
 
 def kind_at(op: ShadowOp, position: int, element: int) -> int | None:
-    """What one element, by its flat index, is in float64: NAN, POSINF, NEGINF, or 0 if it is finite."""
+    """What an element that was born, by its flat index, is in float64: NAN, POSINF, NEGINF, or 0 if finite."""
+    if element >= 0 and op.inspector and _cannot_overflow_float64(op):
+        return 0
     wide = result(op, position) if element >= 0 else None
     return None if wide is None or element >= wide.size else int(kinds_in(wide.reshape(-1)[element : element + 1])[0])
+
+
+def _cannot_overflow_float64(op: ShadowOp) -> bool:
+    """A sum or a product of narrower numbers, as of two masks, need not be run again."""
+    narrower = all(value.format is None or value.format.max < 1e100 for value in op.inputs)
+    return op.rule.symbol in ("+", "-", "*") and narrower and all(abs(each) < 1e100 for each in op.scalars)
 
 
 def differs(op: ShadowOp, position: int, narrow: Format) -> bool | None:

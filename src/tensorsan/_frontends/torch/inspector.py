@@ -179,7 +179,9 @@ def damage_of_tensor(tensor: Tensor) -> Damage | None:
 
 
 def _is_finite(block: Tensor) -> Any:
-    return _computable(block).isfinite().cpu().numpy()
+    # NumPy's test is several times quicker than PyTorch's on the CPU.
+    values = values_in_numpy(block) if block.is_cpu else None
+    return _computable(block).isfinite().cpu().numpy() if values is None else np.isfinite(values)
 
 
 def _computable(tensor: Tensor) -> Tensor:

@@ -63,6 +63,15 @@ class EmulatedDevice:
     def read(self, address, size, stream):
         return bytearray(ctypes.string_at(address, size))
 
+    def start_copy(self, host, address, size, stream):
+        """It lands when it is waited for, or is asked for while the device is not held."""
+        return host, ctypes.string_at(address, size)
+
+    def has_finished(self, event, *, wait):
+        if wait or not self.held:
+            ctypes.memmove(*event, len(event[1]))
+        return wait or not self.held
+
     def _load_kernel(self, code, variant):
         built = self._directory / f"{code}.so"
         if not built.exists():

@@ -17,7 +17,7 @@ CASES = [
     ("float32", 0, 0),
     ("bfloat16", 0, 2),
     ("float8_e4m3fnuz", 0, 1),
-    ("float8_e8m0fnu", 0, 0),
+    ("float8_e8m0fnu", 0, 3),
     ("float6_e2m3fn", codes.PACKED, 0),
     ("complex32", codes.NEGATED_IMAGINARY, 0),
     ("float64", codes.SWAPPED, 0),

@@ -1,4 +1,4 @@
-"""What only a GPU has: Triton, cuDNN's attention, streams and CUDA graphs."""
+"""What only a GPU has: Triton, cuDNN's attention and streams."""
 
 import pytest
 import torch
@@ -7,8 +7,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tensorsan as ts
-from tensorsan._trace.options import TraceOptions
-from tensorsan._tracers.torch import Tracer
+from pytorch.emulated_graphs import captured
 from tracing import blamed, clean
 
 pytestmark = pytest.mark.gpu
@@ -36,6 +35,23 @@ def test_a_triton_kernel_that_writes_a_nan_is_named(root_kernel, allocate):
         root_kernel[(1,)](x, y, 64)  # origin
         root_kernel[(1,)](y, z, 64)
         (z * 2).sum().item()
+    assert trace.report.findings[0].origin.op == "Triton kernel take_root"
+
+
+@pytest.mark.parametrize("read_in_the_graph", [True, False])
+def test_a_triton_kernel_in_a_cuda_graph_is_named(root_kernel, read_in_the_graph):
+    def work():
+        y = torch.empty_like(x)
+        root_kernel[(1,)](x - 1, y, 8)  # origin
+        return y + 1 if read_in_the_graph else y
+
+    with blamed("unseen_kernel") as trace:
+        x = torch.rand(8, device="cuda") + 1
+        graph, y = captured(work)
+        for shift in (0, -1):
+            x += shift
+            graph.replay()
+            y.tolist()
     assert trace.report.findings[0].origin.op == "Triton kernel take_root"
 
 
@@ -103,66 +119,6 @@ def test_ops_do_not_wait():
         for _ in range(300):
             (x * 2).exp()
         assert not torch.cuda.current_stream().query()
-
-
-def captured_root(x):
-    graph = torch.cuda.CUDAGraph()
-    (x - 1).sqrt().mul_(2)
-    with torch.cuda.graph(graph):
-        y = (x - 1).sqrt()
-        y.mul_(2)
-    return graph, y
-
-
-def test_a_cuda_graph_stays_a_graph():
-    with blamed("unseen_kernel") as trace:
-        x = torch.rand(8, device="cuda") + 1
-        graph, y = captured_root(x)
-        graph.replay()
-        assert torch.equal(y, (x - 1).sqrt() * 2)
-        x.copy_(torch.rand(8))
-        graph.replay()  # origin
-        (y + 1).tolist()
-    assert trace.report.findings[0].rerun == "--eager"
-    assert trace.report.unchecked[0].what.startswith("CUDA graph")
-
-
-def test_a_cuda_graph_is_not_blamed_for_its_input():
-    with blamed("division_by_zero"):
-        x = torch.rand(8, device="cuda") + 1
-        graph, y = captured_root(x)
-        x.copy_(torch.rand(8, device="cuda") / 0)  # origin
-        graph.replay()
-        y.tolist()
-
-
-def test_compiled_code_in_a_cuda_graph():
-    root, graph = torch.compile(lambda x: (x - 1).sqrt()), torch.cuda.CUDAGraph()
-    with blamed("unseen_kernel"):
-        x = torch.rand(8, device="cuda") + 1
-        root(x)
-        with torch.cuda.graph(graph):
-            y = root(x)
-        x.sub_(1)
-        graph.replay()  # origin
-        (y + 1).tolist()
-
-
-def test_eager_looks_inside_a_cuda_graph():
-    tracer = Tracer(TraceOptions(eager=True))
-    tracer.start()
-    try:
-        x = torch.rand(8, device="cuda") + 1
-        graph, y = captured_root(x)
-        graph.replay()
-        y.tolist()
-        x.copy_(torch.rand(8))
-        graph.replay()
-        y.tolist()
-    finally:
-        report = tracer.stop()
-    assert (report.findings[0].origin.op, report.findings[0].cause) == ("aten.sqrt", "domain_error")
-    assert not report.unchecked
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])

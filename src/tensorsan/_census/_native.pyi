@@ -3,6 +3,9 @@ from typing import Any, ClassVar
 
 from tensorsan._census.codes import Counts
 
+COUNT_ADDRESS: int
+"""Of a `CountOnCpu` function, as `native/cpu.h` declares it."""
+
 def count(
     address: int,
     code: int,
@@ -60,3 +63,12 @@ class Watches:
     def __init__(self, gpu: Gpu, device_memory: int, host_memory: int, /) -> None: ...
     def put_many(self, requests: list[Any], stream: int, subnormal_too: bool, /) -> int | None: ...
     def news(self) -> list[tuple[int, int, int, Counts]]: ...
+
+class GraphCensuses:
+    SLOT_BYTES: ClassVar[int]
+    RESULT_BYTES: ClassVar[int]
+    def __init__(self, gpu: Gpu, /) -> None: ...
+    def put_many(self, requests: list[Any], stream: int, slots: int, results: int, /) -> None: ...
+    def counts(self, results: bytes, number: int, /) -> Counts: ...
+    def signs(self, results: bytes, limit: float, /) -> bytes:
+        """A byte for each census. Its bits: NaN, +Inf, -Inf, nothing finite, at the maximum, max_abs * size > limit."""

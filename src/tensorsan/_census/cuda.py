@@ -7,6 +7,7 @@ import sys
 from functools import cache
 from typing import TYPE_CHECKING
 
+from tensorsan._census._native import GraphCensuses as GraphCensuses
 from tensorsan._census._native import Queue as NativeQueue
 from tensorsan._census._native import Watches as NativeWatches
 from tensorsan._errors import TensorsanError

@@ -61,6 +61,7 @@ class Device:
         self._primary = primary_context(index)
         self._captures = Captures(index)
         self._architecture = architecture(index)
+        self._events: list[int] = []
         with self._current():
             self._stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
             self._probe = call(driver.cuMemAlloc, 1)
@@ -109,6 +110,26 @@ class Device:
             call(driver.cuMemcpyDtoHAsync, copy, address, size, stream)
             call(driver.cuStreamSynchronize, stream)
         return copy
+
+    def start_copy(self, host: int, address: int, size: int, stream: int) -> int:
+        """Queue a copy to pinned memory. Returns an event for `has_finished`."""
+        with self._current():
+            call(driver.cuMemcpyDtoHAsync, host, address, size, stream)
+            flags = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+            event = self._events.pop() if self._events else int(call(driver.cuEventCreate, flags))
+            call(driver.cuEventRecord, event, stream)
+        return event
+
+    def has_finished(self, event: int, *, wait: bool) -> bool:
+        """Once this is true, the event is used again."""
+        with self._current():
+            (status,) = (driver.cuEventSynchronize if wait else driver.cuEventQuery)(event)
+        if status == driver.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        if status:
+            fail("waiting for a census", status)
+        self._events.append(event)
+        return True
 
     def _load_kernel(self, code: int, variant: int) -> int:
         cubin = nvrtc.cached_kernel(code, variant, self._architecture)

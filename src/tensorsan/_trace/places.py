@@ -74,6 +74,8 @@ class When(NamedTuple):
     """Optimizer steps attempted so far."""
     derivative: bool = False
     """Whether the framework's own backward formula is running."""
+    replayed: bool = False
+    """Whether it runs in a CUDA graph, whose shapes are fixed, so that the last rows of a batch may be padding."""
 
 
 def line_of(place: Place) -> Line:

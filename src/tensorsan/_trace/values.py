@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -99,6 +100,12 @@ class TensorCensus(NamedTuple):
         if self.counts.first_bad < 0:
             return None
         return tuple(map(int, np.unravel_index(self.counts.first_bad, self.shape))) if self.shape else ()
+
+    @property
+    def is_bad_only_at_the_end(self) -> bool:
+        """Whether whole rows at the end are bad, and nothing before them, as in a padded batch."""
+        first, row = self.counts.first_bad, self.shape[-1] if len(self.shape) > 1 else 1
+        return first > 0 and first % row == 0 and first + self.counts.bad == math.prod(self.shape)
 
     def values(self) -> Values:
         counts, name = self.counts, self.format.name if self.format else "integer"

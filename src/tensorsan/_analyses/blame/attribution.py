@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from tensorsan._analyses.blame import absorption, causes, elements, wider
+from tensorsan._analyses.blame import absorption, causes, elements, padding, wider
 from tensorsan._analyses.blame.counts import (
     MOVERS,
     bad_in,
@@ -62,6 +62,8 @@ class Attribution:
             taints = elements.tag(output, [self._of_part(op, part) for part in self._parts])
         else:
             taints = with_rivals(op, output, most_suspect(self._explained(op, output, likely_sources(op, output))))
+        if op.when.replayed:
+            padding.note_crossing(op, output, taints)
         if any(taint.reportable and taint.kinds & INF for taint in taints):
             output.taints = taints
             lost = any(value.wide is None and absorption.true_value_matters(value) for value in op.inputs)
@@ -238,7 +240,7 @@ class Attribution:
         self, op: ShadowOp, output: Shadow, kinds: int, cause: str, intent: Intent, related: tuple[ChainLink, ...] = ()
     ) -> Taint:
         birth = Birth(link_of(op, output, role="born"), op.rule, cause, intent, kinds, related=related)
-        birth.rerun = op.rerun
+        birth.rerun, birth.kernel = op.rerun, op.kernel
         self._ledger.enter(birth)
         if birth.intent is not Intent.SENTINEL:
             birth.operands = tuple(value.census() for value in op.inputs if value.format)[:8]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tensorsan._analyses.blame import absorption, flags
+from tensorsan._analyses.blame import absorption, flags, padding
 from tensorsan._analyses.blame.counts import link_of, sources_of
 from tensorsan._analyses.blame.shadows import ShadowOp
 from tensorsan._analyses.blame.taints import ChainLink, Flag
@@ -21,7 +21,8 @@ def look_for_harm(verdicts: Verdicts, op: ShadowOp) -> None:
         _chose(verdicts, op)
     elif rule.drops_nan is not None and not op.when.derivative and not op.outputs[0].counts.nan:
         for taint in op.inputs[rule.drops_nan].taints:
-            if taint.reportable and taint.kinds & NAN:
+            met = link_of(op, op.inputs[rule.drops_nan])
+            if taint.reportable and taint.kinds & NAN and not padding.excuses(verdicts, taint, met):
                 verdicts.harm("choice", f"NaN turned into a finite number by {op.name}", op.place, op.when, taint)
     elif rule.keeps_state:
         for taint in (taint for value in op.outputs for taint in value.taints):
@@ -47,7 +48,7 @@ def decided(verdicts: Verdicts, flag: Flag) -> None:
     wiped_out = link.census.counts.nan == math.prod(link.census.shape) > 1 and not one_of_many
     if flag.compared and not wiped_out and not (taint.learned and taint.spread):
         verdicts.handled(taint, f"was turned away by a comparison ({link.op})")
-    else:
+    elif not padding.excuses(verdicts, taint, link):
         verdicts.harm("choice", f"{kind_names(taint.kinds)} decides {link.op}", link.place, link.when, taint)
 
 
@@ -86,6 +87,8 @@ def _chose(verdicts: Verdicts, op: ShadowOp) -> None:
         # If every candidate is infinite, one of them is chosen all the same.
         harmless = 0 if op.inputs[0].bad == op.inputs[0].size and not rule.orders else rule.passes_over
         if taint.kinds & NAN or (taint.reportable and taint.kinds & ~harmless):
+            if padding.excuses(verdicts, taint, link_of(op, op.inputs[0])):
+                continue
             kind, how = ("cast", "cast to an integer") if rule.casts else ("choice", f"decides {op.name}")
             verdicts.harm(kind, f"{kind_names(taint.kinds & ~harmless)} {how}", op.place, op.when, taint)
             return

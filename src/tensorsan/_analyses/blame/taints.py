@@ -13,6 +13,7 @@ from tensorsan._report import Damage
 from tensorsan._trace.inspector import SavedCall
 from tensorsan._trace.ops import Rule
 from tensorsan._trace.places import Place, When
+from tensorsan._trace.records import FusedKernel
 from tensorsan._trace.thresholds import MOST_ORIGINS
 from tensorsan._trace.values import TensorCensus
 
@@ -65,6 +66,7 @@ class Birth:
     """What came before: the lines that wrote a misused sentinel, or added an epsilon that was lost."""
     uncertain: str | None = None
     rerun: str | None = None
+    kernel: FusedKernel | None = None
     tensor: str | None = None
     """The name of a model file's input or weight that brought it in."""
     growth: Growth | None = None
@@ -120,12 +122,14 @@ class Taint:
     turns: tuple[tuple[ChainLink, int], ...] = ()
     """Each with the number of ops before it that only passed the value on."""
     passed: int = 0
+    crossed: bool = False
+    """Whether an op in a CUDA graph has carried it from the last rows of a batch into earlier ones."""
 
     def onward(self, kinds: int) -> Taint:
         return Taint(
             self.birth, kinds, self.reportable, self.computed, self.spread, self.rooted, self.weight, self.unseen,
             self.rivals, self.picked, self.learned, self.differentiated, self.looked_up, self.use, self.turns,
-            self.passed + 1,
+            self.passed + 1, self.crossed,
         )  # fmt: skip
 
     def turn(self, link: ChainLink) -> None:
@@ -195,9 +199,9 @@ def most_suspect(taints: Iterable[Taint]) -> tuple[Taint, ...]:
     return tuple(kept)
 
 
-def _suspicion(taint: Taint) -> tuple[bool, bool, int, bool, int]:
+def _suspicion(taint: Taint) -> tuple[bool, bool, int, bool, bool, int]:
     birth = taint.birth
     # Input that has gone through a layer outranks missing labels, which only meet the loss. Of two masks, the
     # later one is what closed the row.
     order = birth.order if taint.reportable else -birth.order
-    return not taint.reportable, birth.scaled, birth.intent, not taint.spread, order
+    return not taint.reportable, birth.scaled, birth.intent, not taint.spread, not taint.crossed, order

@@ -376,6 +376,10 @@ template <>
 struct ArgumentOf<Variant::long_table> {
     using type = Table<kLongTable>;
 };
+template <>
+struct ArgumentOf<Variant::graph_table> {
+    using type = Table<kGraphTable>;
+};
 using Argument = ArgumentOf<Variant(VARIANT)>::type;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)

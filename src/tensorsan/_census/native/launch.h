@@ -89,8 +89,10 @@ struct Table {
     u64 words[capacity];
 };
 constexpr int kShortTable = 64, kLongTable = 2032;
+// A graph keeps the argument of each of its launches in device memory, and a program may have hundreds of graphs.
+constexpr int kGraphTable = 400;
 
 // Each is compiled for one format, on first use.
-enum class Variant { single, short_table, long_table };
+enum class Variant { single, short_table, long_table, graph_table };
 
 }  // namespace tensorsan

@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "cpu.h"
@@ -87,6 +88,17 @@ nb::tuple count(u64 address, u64 code, nb::tuple shape, nb::tuple strides, nb::h
     return to_tuple(counts);
 }
 
+bool count_for_hook(u64 address, u64 code, int rank, const i64* shape, const i64* strides, Counts* counts) try {
+    if (rank > kMaxAxes) return false;
+    Request request;
+    request.address = address, request.code = code, request.rank = rank;
+    std::copy_n(shape, rank, request.shape), std::copy_n(strides, rank, request.strides);
+    *counts = count_on_cpu(Plan(request));
+    return true;
+} catch (const std::exception&) {
+    return false;
+}
+
 u32 crc_at(u64 address, u64 size, u32 crc, unsigned widest) {
     std::optional<nb::gil_scoped_release> unlocked;
     if (size >= 4 * kValuesWorthUnlocking) unlocked.emplace();
@@ -123,6 +135,11 @@ u64 put_many(Queue& queue, nb::list requests, u64 stream, u64 alarm) {
     return queue.put(jobs.data(), jobs.size(), pointer<void*>(stream), nullptr, pointer<float*>(alarm));
 }
 
+const char* results_of(const GraphCensuses& censuses, const nb::bytes& results) {
+    if (results.size() != censuses.size() * sizeof(Result)) throw std::invalid_argument("not this graph's results");
+    return results.c_str();
+}
+
 template <class Owner>
 nb::class_<Owner> bind_owner_of_memory(nb::module_& module, const char* name, u64 slots, u64 result_bytes) {
     nb::class_<Owner> bound(module, name);
@@ -143,6 +160,7 @@ NB_MODULE(_native, module) {
 
     module.def("count", count, "address"_a, "code"_a, "shape"_a, "strides"_a, "band"_a = nb::none(), "offset"_a = 0,
                "indirect"_a = false);
+    module.attr("COUNT_ADDRESS") = reinterpret_cast<u64>(CountOnCpu(count_for_hook));
     module.def("use_counts_type",
                [](nb::type_object kind) { counts_type = reinterpret_cast<PyTypeObject*>(kind.release().ptr()); });
     module.def("crc32", crc_at, "address"_a, "size"_a, "crc"_a = 0, "widest"_a = 256);
@@ -185,5 +203,24 @@ NB_MODULE(_native, module) {
             for (const auto& news : watches.news())
                 all.append(nb::make_tuple(news.watch, news.replays, news.faults, to_tuple(news.counts)));
             return all;
+        });
+
+    nb::class_<GraphCensuses> in_graph(module, "GraphCensuses");
+    in_graph.attr("SLOT_BYTES") = sizeof(Slot);
+    in_graph.attr("RESULT_BYTES") = sizeof(Result);
+    in_graph.def(nb::init<Gpu&>(), nb::keep_alive<1, 2>())
+        .def("put_many",
+             [](GraphCensuses& censuses, nb::list requests, u64 stream, u64 slots, u64 results) {
+                 std::vector<Job> jobs = make_jobs(requests);
+                 const Memory memory{pointer<Slot*>(slots), pointer<void*>(results)};
+                 censuses.put(jobs.data(), jobs.size(), pointer<void*>(stream), memory);
+             })
+        .def("counts",
+             [](const GraphCensuses& censuses, nb::bytes results, size_t number) {
+                 return to_tuple(censuses.counts(results_of(censuses, results), number));
+             })
+        .def("signs", [](const GraphCensuses& censuses, nb::bytes results, double limit) {
+            const std::string signs = censuses.signs(results_of(censuses, results), limit);
+            return nb::bytes(signs.data(), signs.size());
         });
 }

@@ -38,7 +38,8 @@ void for_each_launch(const Job* jobs, size_t count, const Target& target, Visit 
     auto emit = [&](const Job* const* group, size_t size, size_t words) {
         const bool single = size == 1 && group[0]->layout.empty() && target.watch == Watch::none && !target.alarm;
         visit(group, size,
-              single                 ? Variant::single
+              target.in_graph        ? Variant::graph_table
+              : single               ? Variant::single
               : words <= kShortTable ? Variant::short_table
                                      : Variant::long_table);
     };
@@ -53,7 +54,7 @@ void for_each_launch(const Job* jobs, size_t count, const Target& target, Visit 
         for (; end < sorted.size() && kernel_format(*sorted[end]) == kernel_format(*sorted[begin]); ++end) {
             const bool shared = end > begin && sorted[end]->layout == sorted[end - 1]->layout;
             const size_t needed = kEntryWords + (shared ? 0 : sorted[end]->layout.size());
-            if (words + needed > kLongTable) break;
+            if (words + needed > size_t(target.in_graph ? kGraphTable : kLongTable)) break;
             words += needed;
         }
         emit(&sorted[begin], end - begin, words);
@@ -310,6 +311,36 @@ std::vector<Watches::News> Watches::news() {
         news.push_back({watch, replays, faults, seen.summary.counts(words)});
     }
     return news;
+}
+
+void GraphCensuses::put(Job* jobs, size_t count, void* stream, Memory memory) {
+    const Target target{memory.slots, memory.results, Watch::none, nullptr, true};
+    for (size_t i = 0; i < count; ++i) {
+        if (!jobs[i].tiles) throw std::invalid_argument("an empty tensor needs no census");
+        jobs[i].slot = u16(i);
+    }
+    gpu_.prepare(jobs, count, target);
+    gpu_.launch(jobs, count, stream, target);
+    for (size_t i = 0; i < count; ++i) summaries_.push_back(jobs[i].summary);
+}
+
+Counts GraphCensuses::counts(const char* results, size_t number) const {
+    const Summary& summary = summaries_.at(number);
+    u64 words[kFields];
+    std::memcpy(words, results + number * sizeof words, sizeof words);
+    return summary.counts(words);
+}
+
+std::string GraphCensuses::signs(const char* results, double limit) const {
+    std::string signs(size(), 0);
+    for (size_t i = 0; i < size(); ++i) {
+        const Counts c = counts(results, i);
+        const i64 values = i64(summaries_[i].size * summaries_[i].repeat);
+        signs[i] = char((c.nan ? nan : 0) | (c.posinf ? posinf : 0) | (c.neginf ? neginf : 0) |
+                        (c.nan + c.posinf + c.neginf == values ? all_bad : 0) | (c.at_max ? at_max : 0) |
+                        (c.max_abs * double(values) > limit ? huge : 0));
+    }
+    return signs;
 }
 
 }  // namespace tensorsan

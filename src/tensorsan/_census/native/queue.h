@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <optional>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -28,6 +29,7 @@ struct Target {
     void* results;
     Watch watch;
     float* alarm = nullptr;
+    bool in_graph = false;
 };
 
 // A plan as the kernel takes it.
@@ -137,6 +139,25 @@ class Watches {
     Gpu& gpu_;
     Memory memory_;
     std::vector<Seen> seen_;
+};
+
+// The censuses in one CUDA graph, numbered from zero. They publish to device memory, of which the host reads copies.
+class GraphCensuses {
+  public:
+    enum Sign : u8 { nan = 1, posinf = 2, neginf = 4, all_bad = 8, at_max = 16, huge = 32 };
+
+    explicit GraphCensuses(Gpu& gpu) : gpu_(gpu) {}
+
+    // The memory has a slot and a result for each job. No job may be empty.
+    void put(Job* jobs, size_t count, void* stream, Memory memory);
+    size_t size() const { return summaries_.size(); }
+    Counts counts(const char* results, size_t number) const;
+    // The signs of each census. It is huge if its largest magnitude times its size is above the limit.
+    std::string signs(const char* results, double limit) const;
+
+  private:
+    Gpu& gpu_;
+    std::vector<Summary> summaries_;
 };
 
 }  // namespace tensorsan

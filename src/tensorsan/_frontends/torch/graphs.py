@@ -1,127 +1,98 @@
-"""CUDA graphs. Nothing is added to one; what it writes is counted when it is next read.
-
-Under `--eager` a graph also keeps a copy of each op's results, and those are counted after every replay.
-"""
+"""CUDA graphs: censuses are captured with the ops, and each replay is judged when its results have arrived."""
 
 from __future__ import annotations
 
-import weakref
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor
+import torch
 
+from tensorsan._census import cuda
+from tensorsan._census.downloads import ring_of
 from tensorsan._frontends.torch import private
-from tensorsan._frontends.torch.call_sites import Site
-from tensorsan._frontends.torch.compiled_code import describe
-from tensorsan._frontends.torch.dtypes import FORMATS
+from tensorsan._frontends.torch.graph_capture import Capture
+from tensorsan._frontends.torch.graph_counter import GraphCounter
+from tensorsan._frontends.torch.graph_replays import Graph, Replay
 from tensorsan._frontends.torch.patches import Watch
-from tensorsan._frontends.torch.plans import Plan, Way, values_of
-from tensorsan._frontends.torch.recorder import AroundOp, Recorder
-from tensorsan._frontends.torch.tensor_values import TensorValue
-from tensorsan._trace.ops import Role
-from tensorsan._trace.places import When
-from tensorsan._trace.records import ExternalWrite
-from tensorsan._views.pytrees import flatten
+from tensorsan._frontends.torch.recorder import Recorder
+from tensorsan._frontends.torch.training import Training
+from tensorsan._trace.places import Place
 
-_MAKE_VALUES = Way.RECORD, Way.FOREACH, Way.COPY_INTO
+# Results are held until their censuses are launched together, which makes a graph's pool larger by this much.
+_MOST_HELD, _FEW_POOLS = 4 << 20, 4
+_HELD_AMONG_MANY_POOLS = 1 << 18
 
 
-class _Op(NamedTuple):
-    plan: Plan
-    site: Site
-    when: When
-    operands: list[Any]
-    results: list[tuple[Tensor, Tensor]]
-    """Each with its copy, which later ops of the graph cannot overwrite."""
-
-
-class Capture:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._written: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._read: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._ops: list[_Op] = []
-
-    def record(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
-        recorder = self._recorder
-        result = yield None
-        with recorder.session.record_tracer_errors(plan.name):
-            counted = result[: plan.rule.results] if isinstance(result, tuple) else result
-            parts = self.note(values_of(plan.operands, args, kwargs), (counted, values_of(plan.writes, args, kwargs)))
-            if recorder.options.eager and plan.way in _MAKE_VALUES and plan.rule.role is not Role.EMPTY:
-                site, when = recorder.op_context.of(frame, plan.name)
-                # An alias, since a tensor that autograd made would keep its whole graph.
-                operands = [o.detach() if isinstance(o, Tensor) else o for o in values_of(plan.operands, args, kwargs)]
-                self._ops.append(_Op(plan, site, when, operands, [(part.detach(), part.clone()) for part in parts]))
-
-    def note(self, operands: Any, results: Any) -> list[Tensor]:
-        """Remember the memory that the graph reads and writes. Returns the plain tensors among the results."""
-        for part in self._parts(operands):
-            if id(storage := part.untyped_storage()) not in self._written:
-                self._read[id(storage)] = storage
-        parts = self._parts(results)
-        for part in parts:
-            storage = part.untyped_storage()
-            self._written[id(storage)] = storage
-        return parts
-
-    def _parts(self, items: Any) -> list[Tensor]:
-        tensors = {id(item): item for item in flatten(items) if isinstance(item, Tensor) and item.dtype in FORMATS}
-        return [part for tensor in tensors.values() for part in self._recorder.storages.parts(tensor)]
-
-    def replayed(self, site: Site, when: When) -> None:
-        storages = self._recorder.storages
-        known = (
-            value for storage in self._read.values() if storages.knows(storage) for value in storages.values_in(storage)
-        )
-        inputs = tuple(value for value in known if not value.finite)
-        writer = ExternalWrite(
-            "CUDA graph", site, when, "unseen_kernel", inputs, rerun=None if self._ops else "--eager"
-        )
-        for storage in list(self._written.values()):
-            if not (self._ops and storages.knows(storage)):
-                storages.expose_storage(storage, writer)
-        for captured in self._ops:
-            at = captured.site, captured.when._replace(step=when.step)
-            op = self._recorder.begin(captured.plan, captured.operands, at)
-            outputs = []
-            for tensor, copy in captured.results:
-                value = TensorValue(
-                    storages.owner, FORMATS[copy.dtype], copy.shape, copy.numel(), op.basis, None, op.place
-                )
-                self._recorder.counter.count(value, copy)
-                storages.write(tensor, value)
-                outputs.append(value)
-            op.outputs = outputs
-            if outputs:
-                self._recorder.pending.submit(op)
-        self._recorder.pending.poll()
-
-
-def capture_begin(recorder: Recorder, frame: FrameType, graph: Any, *args: Any, **kwargs: Any) -> Watch:
-    # A capture forbids waiting for the device.
+def capture_begin(training: Training, frame: FrameType, graph: Any, pool: Any = None, *args: Any, **kw: Any) -> Watch:
+    recorder = training.recorder
+    recorder.graphs.captured.pop(graph, None)
     with recorder.lock:
+        # A capture forbids waiting for the device.
         recorder.pending.settle()
+        pools = {each.pool for each in recorder.graphs.captured.values()}
+        most_held = _MOST_HELD if len(pools - {pool}) < _FEW_POOLS else _HELD_AMONG_MANY_POOLS
+        counter = GraphCounter(recorder.counter, torch.cuda.current_device(), most_held)
+        if counter.works:
+            ring_of(cuda.device(counter.index)).reserve(1)
     with recorder.paused():
         yield
-    recorder.capture = recorder.graphs[graph] = Capture(recorder)
+    recorder.capture = Capture(recorder, counter)
 
 
-def capture_end(recorder: Recorder, frame: FrameType, graph: Any) -> Watch:
-    recorder.capture = None
+def capture_end(training: Training, frame: FrameType, graph: Any) -> Watch:
+    recorder = training.recorder
+    capture, recorder.capture, script = recorder.capture, None, None
+    if isinstance(capture, Capture):
+        with recorder.session.record_tracer_errors("a CUDA graph"), recorder.lock:
+            script = capture.end(recorder.op_context.of(frame))
+    del capture
     with recorder.paused():
         yield
+    if script is not None:
+        recorder.graphs.captured[graph] = Graph(script, torch.cuda.current_device(), graph.pool())
 
 
-def replay(recorder: Recorder, frame: FrameType, graph: Any) -> Watch:
+def replay(training: Training, frame: FrameType, graph: Any) -> Watch:
+    recorder = training.recorder
+    captured: Graph | None = recorder.graphs.captured.get(graph)
+    at = recorder.op_context.of(frame)
+    if why := _why_unseen(recorder, captured):
+        recorder.session.leave_unchecked(_describe(at[0]), why)
+    if captured is None or recorder.capture is not None:
+        with recorder.paused():
+            yield
+        return
+    script, pending = captured.script, recorder.pending
+    with recorder.lock:
+        sources = recorder.graphs.find(script.inputs[: captured.rewritten], at)
+        # The replay may overwrite tensors whose censuses were put off.
+        pending.backlog.collect(False)
     with recorder.paused():
         yield
-    with recorder.lock, private.unobserved():
-        site, when = recorder.op_context.of(frame)
-        capture = recorder.graphs.get(graph)
-        if capture is None or not recorder.options.eager:
-            why = "its results were counted when read; --eager looks inside"
-            recorder.session.leave_unchecked(describe("CUDA graph", site), why)
-        if capture is not None:
-            capture.replayed(site, when)
+    # All else is done while the GPU works.
+    with recorder.lock:
+        stream = private.raw_stream(captured.device)
+        downloads = [ring_of(cuda.device(captured.device)).download(p.address, p.size, stream) for p in script.pages]
+        sources += recorder.graphs.find(script.inputs[captured.rewritten :], at)
+        recorder.traced = recorder.counter.busy = True
+        pending.submit(Replay(captured, pending, recorder.owner, at, training.backward_passes, sources, downloads))
+        recorder.graphs.wrote(captured, script.outputs, at)
+        pending.settle(wait=pending.sync)
+    training.backward_passes += script.backward_passes
+    for _ in range(script.steps):
+        training.count_step()
+
+
+def _why_unseen(recorder: Recorder, captured: Graph | None) -> str | None:
+    if captured is None:
+        return "it was captured before the trace began"
+    if recorder.capture is not None:
+        return "it was replayed inside another graph's capture"
+    if recorder.session.inspects_every_op:
+        return "the operands of its ops cannot be inspected"
+    reason = cuda.unavailable()
+    return reason and f"only its results were counted, since {reason}"
+
+
+def _describe(place: Place) -> str:
+    return f"CUDA graph at {place.line.file}:{place.line.line}" if place.line else "CUDA graph"

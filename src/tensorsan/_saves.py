@@ -167,7 +167,7 @@ def written_files(pid: int, within: float = QUIET_SECONDS) -> list[str]:
                 flags = int(info.read().partition(b"flags:")[2].split()[0], 8)
         except OSError:  # it was closed meanwhile
             continue
-        if _may_be_a_save(path, flags):
+        if _may_be_a_save(path, flags) and not _is_an_output_stream(path, pid):
             changed[path] = status.st_mtime_ns
     return sorted(changed, key=changed.__getitem__, reverse=True)
 
@@ -179,6 +179,19 @@ def _may_be_a_save(path: str, flags: int) -> bool:
     is_log = path.endswith(_LOG_ENDINGS) or ".tfevents." in os.path.basename(path)
     # A copy of a database is opened only to be written.
     return not is_log and not (flags & os.O_RDWR and path.endswith(_DATABASE_ENDINGS))
+
+
+def _is_an_output_stream(path: str, pid: int) -> bool:
+    """A program that captures its own output, as pytest does, keeps a copy of the stream that it was started with."""
+    while pid > 1:
+        try:
+            if any(os.readlink(f"/proc/{pid}/fd/{stream}") == path for stream in (1, 2)):
+                return True
+            with open(f"/proc/{pid}/stat", "rb") as status:
+                pid = int(status.read().rpartition(b")")[2].split()[1])
+        except OSError:  # it has ended, or is another user's
+            break
+    return False
 
 
 def named_paths(frame: FrameType | None) -> list[str]:

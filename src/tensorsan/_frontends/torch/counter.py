@@ -20,8 +20,8 @@ from tensorsan._trace.values import UNCOUNTED, finite_up_to
 
 EMPTY = Counts()
 # Proving that a result is finite takes the host a microsecond, in which a GPU reads this many elements.
-_WORTH_A_PROOF = 1 << 20
-_FAR_BELOW_THE_LIMIT = FORMATS[torch.bfloat16].max / 4
+WORTH_A_PROOF = 1 << 20
+FAR_BELOW_THE_LIMIT = FORMATS[torch.bfloat16].max / 4
 
 
 class _Device:
@@ -114,9 +114,14 @@ class Counter:
                 busy |= bool(device.waiting)
         self.busy = busy
 
+    def new_queue(self, index: int) -> Any:
+        """None for the CPU, which is -1, and for a GPU that the kernel cannot run on."""
+        return None if index < 0 or cuda.unavailable() else cuda.Queue(index)
+
     def _open(self, index: int) -> _Device | None:
         if index not in self.devices:
-            self.devices[index] = None if cuda.unavailable() else _Device(index, cuda.Queue(index))
+            queue = self.new_queue(index)
+            self.devices[index] = queue and _Device(index, queue)
         return self.devices[index]
 
 
@@ -132,7 +137,7 @@ def prove(value: TensorValue, maker: PendingOp, device: _Device) -> tuple[Any, .
         # A GPU that waits for the host has them by now, and a launch costs the host more than asking does.
         device.take(wait=False)
     known = a.finite and b.finite
-    if not (a.format and b.format and (known or value.size >= _WORTH_A_PROOF)):
+    if not (a.format and b.format and (known or value.size >= WORTH_A_PROOF)):
         return None
     # A kernel's scratch is taken as finite without a census, and so has no known size.
     if (a.finite and a.counts is UNCOUNTED) or (b.finite and b.counts is UNCOUNTED):
@@ -141,7 +146,7 @@ def prove(value: TensorValue, maker: PendingOp, device: _Device) -> tuple[Any, .
     if bound is None:
         return None
     if known:
-        if (most := bound.at(a.max_abs, b.max_abs if len(inputs) == 2 else 0.0)) < _FAR_BELOW_THE_LIMIT:
+        if (most := bound.at(a.max_abs, b.max_abs if len(inputs) == 2 else 0.0)) < FAR_BELOW_THE_LIMIT:
             value.settle(finite_up_to(most * ROUNDING))
         return None
     constant, first, second, product = bound

@@ -65,9 +65,11 @@ class TracingMode(private.Mode):  # type: ignore[no-untyped-call]
             recorder.session.deliver_news()
         except BaseException as error:
             with recorder.session.record_tracer_errors(plan.name):
-                failures.op_raised(recorder.op_context, plan.name, frame, error)
-            if plan.way is Way.RECORD and recorder.records() and not modes_beneath():
-                recorder.op_raised(plan, args, kwargs, frame, error)
+                at = recorder.op_context.of(frame)
+                failures.op_raised(at, plan.name, error)
+                if plan.way is Way.RECORD and recorder.records() and not modes_beneath():
+                    recorder.op_raised(plan, args, kwargs, at, error)
+            if isinstance(error, Exception) and recorder.records():
                 recorder.session.deliver_news()
             hide_own_frames(error)
             raise

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tensorsan._frontends.torch.indices import out_of_range
-from tensorsan._frontends.torch.op_context import OpContext
+from tensorsan._frontends.torch.op_context import At, OpContext
 from tensorsan._render import phrases
 from tensorsan._views.pytrees import flatten
 from tensorsan.status import Explanation, explain
@@ -61,22 +61,22 @@ class waited_for:
             raise
 
     def _blamed(self, status: Explanation) -> Explanation:
-        status = _pinned(status, self._op_context, self._op, self._frame)
+        status = _pinned(status, self._op_context.of(self._frame), self._op)
         if status.sticky and self._remark:
             return replace(status, notes=(self._remark,), causes="", advice=_ADVICE_IF_OUT_OF_RANGE)
         return replace(status, advice=_ADVICE_IF_PINNED) if "--sync" in status.advice else status
 
     def _unseen(self, status: Explanation) -> Explanation:
-        at = _pinned(status, self._op_context, self._op, self._frame)
+        at = _pinned(status, self._op_context.of(self._frame), self._op)
         note = _UNSEEN.format(f"{at.op} at {phrases.place(at.file, at.line)}" if at.file else at.op)
         return replace(status, notes=(note,), advice=_ADVICE_IF_UNSEEN)
 
 
-def op_raised(op_context: OpContext, op: str, frame: FrameType | None, error: BaseException) -> None:
+def op_raised(at: At, op: str, error: BaseException) -> None:
     """Without waiting, only a lack of memory is known to be the op's own."""
     if listeners and isinstance(error, RuntimeError):
         own = isinstance(error, torch.OutOfMemoryError)
-        _tell(error, lambda status: _pinned(status, op_context, op, frame) if own else status)
+        _tell(error, lambda status: _pinned(status, at, op) if own else status)
 
 
 def _is_on_gpu(leaf: object) -> bool:
@@ -108,7 +108,7 @@ def _sticky_error() -> tuple[Explanation, ...]:
     return ()
 
 
-def _pinned(status: Explanation, op_context: OpContext, op: str, frame: FrameType | None) -> Explanation:
-    site, when = op_context.of(frame)
+def _pinned(status: Explanation, at: At, op: str) -> Explanation:
+    site, when = at
     status = replace(status, op=op, module=site.module(), phase=when.phase)
-    return replace(status, file=at.file, line=at.line, source=at.source) if (at := site.line) else status
+    return replace(status, file=line.file, line=line.line, source=line.source) if (line := site.line) else status

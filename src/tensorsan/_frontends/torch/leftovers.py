@@ -32,6 +32,7 @@ class Leftovers:
 
     def at_end(self, at: At) -> None:
         recorder = self._recorder
+        self._storages.records.drop_dead()
         if not self._pending.non_finite and not self._storages.saw_kernels:
             return
         self._seen.clear()
@@ -62,8 +63,7 @@ class Leftovers:
 
     def _check_state(self, tensors: Iterable[tuple[Tensor, str]], kind: str, at: At) -> None:
         for tensor, where in tensors:
-            parts = [] if torch.nn.parameter.is_lazy(tensor) else self._storages.parts(tensor)
-            if any(map(self._may_be_bad, parts)):
+            if any(map(self._may_be_bad, self._storages.parts(tensor))):
                 self._pending.use(UseKind.STATE, fresh_values(self._recorder, [tensor], at), where, at, kind)
 
     def _may_be_bad(self, tensor: Tensor) -> bool:

@@ -31,8 +31,11 @@ class StepPeaks:
 
     def _add(self, kind: str, step: int, names: list[str], tensors: Sequence[Tensor | None]) -> None:
         counted, peaks = [], []
-        for name, tensor in zip(names, tensors, strict=True):
-            if (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter) and tensor.layout is torch.strided:
+        for name, tensor, peak in zip(names, tensors, self._recorder.storages.records.peaks(tensors), strict=True):
+            if peak is not None:
+                counted.append(name)
+                peaks.append(peak)
+            elif (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter) and tensor.layout is torch.strided:
                 value = self._recorder.storages.record_of(tensor)
                 if type(value) is TensorValue and value.size == tensor.numel() and value.exact:
                     counted.append(name)

@@ -32,12 +32,18 @@ class Backlog:
         """The number that its next op will get."""
         return 0
 
+    def flush(self) -> None:
+        """Launch the censuses that were put off, and let go of their tensors."""
+
     def collect(self, wait: bool) -> None:
-        """Launch the censuses that were put off, and take the results that have arrived, or wait for all."""
+        """Flush, and take the results that have arrived, or wait for all."""
 
     def emit_before(self, number: int) -> bool:
         """Emit its ops in order, up to this one. Returns False if one of them is not ready."""
         return True
+
+    def forget(self) -> None:
+        """After a fork."""
 
 
 class Pending:
@@ -65,6 +71,15 @@ class Pending:
 
     def emit(self, op: PendingOp) -> None:
         """Each of the op's outputs has been counted, or is a copy, or holds integers."""
+        if op.emit_instead:
+            op.emit_instead()
+            return
+        if op.is_many:
+            op.unfold()
+            return
+        if op.writer and op.writer.inputs:
+            op.writer = op.writer._replace(inputs=tuple(resolved(op.writer.inputs)))
+        op.inputs = resolved(op.inputs)
         suspect = False
         for value in op.inputs:
             if value.suspect:
@@ -94,6 +109,7 @@ class Pending:
         answer: bool | None = None,
         inspector: Inspector | None = None,
     ) -> None:
+        values = resolved(values)
         for value in values if kind in _READS else ():
             value.used = True
         if values:
@@ -125,9 +141,14 @@ class Pending:
         self.counter.collect(wait=wait)
         ops = self.ops
         while self.backlog.emit_before(ops[0].after if ops else self.backlog.end()) and ops:
-            if any(value.waiting for value in ops[0].outputs):
+            if not ops[0].is_ready(wait):
                 return
             self.emit(ops.popleft())
+
+
+def resolved(values: Sequence[TensorValue]) -> list[TensorValue]:
+    """A stand-in for what a CUDA graph leaves gives way to the value of the last replay that was emitted."""
+    return [value if value.counted else value.source or value for value in values]
 
 
 def _mark_used(op: PendingOp) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from types import FrameType
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.optim import optimizer as optimizers
 
 from tensorsan._frontends.torch import private
+from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.external_inputs import own_rank
@@ -82,7 +84,9 @@ class Training:
 
     def begin_step(self, optimizer: torch.optim.Optimizer, at: At) -> None:
         self.recorder.setting = self._bad_setting(optimizer, at)
-        self._before_step[id(optimizer)] = [self._record(weight) for weight in _weights(optimizer)]
+        weights = _weights(optimizer)
+        serials = zip(self.recorder.storages.records.serials(weights), weights, strict=True)
+        self._before_step[id(optimizer)] = [serial or self._record(weight) for serial, weight in serials]
 
     def _bad_setting(self, optimizer: torch.optim.Optimizer, at: At) -> tuple[str, Place] | None:
         for group in optimizer.param_groups:
@@ -93,18 +97,28 @@ class Training:
         return None
 
     def end_step(self, optimizer: torch.optim.Optimizer, at: At) -> None:
-        recorder = self.recorder
+        recorder, records = self.recorder, self.recorder.storages.records
         weights = _weights(optimizer)
         before = self._before_step.pop(id(optimizer), [])
         values: list[TensorValue] = []
+        in_hook: list[Tensor] = []
         with recorder.counter.batch():
-            for index, weight in enumerate(weights):
-                record = self._record(weight)
-                if type(record) is TensorValue and (index >= len(before) or record is not before[index]):
+            for weight, serial, old in zip(
+                weights, records.serials(weights), chain(before, repeat(None)), strict=False
+            ):
+                record = serial or self._record(weight)
+                if serial and serial != old:
+                    in_hook.append(weight)
+                elif type(record) is TensorValue and record is not old:
                     values.append(record)
+                elif old is not None and record != old and self._updated_in_rows(weight):
+                    values.append(recorder.storages.at_most(weight))
                 elif weight.grad is not None:
                     values += self._count_unseen_update(optimizer, weight, at)
-        self._emit_step(values, at, optimizer)
+        recorder.pending.settle()
+        peaks = records.peaks(in_hook)
+        values += [recorder.storages.read(each, at) for each, peak in zip(in_hook, peaks, strict=True) if peak is None]
+        self._emit_step(values, at, optimizer, [peak for peak in peaks if peak is not None])
         self.magnitudes.add(self.steps, optimizer, weights)
         self._leftovers.after_step(at)
 
@@ -118,14 +132,19 @@ class Training:
             self._emit_step(values, at)
         return self._passes_at_last_step != self.backward_passes
 
-    def _emit_step(self, weights: list[TensorValue], at: tuple[Place, When], optimizer: object = None) -> None:
+    def _emit_step(
+        self, weights: list[TensorValue], at: tuple[Place, When], optimizer: object = None, peaks: Sequence[float] = ()
+    ) -> None:
+        """`peaks` are the largest magnitudes of further weights, which are finite."""
         pending = self.recorder.pending
         pending.settle()
         bad = [value for value in weights if not value.finite]
         pending.use(UseKind.STATE, bad, "in the weights after an optimizer step", at, "weight")
         self._list_optimizers()
-        largest = max((value.max_abs for value in weights), default=0.0)
-        self.session.emit(Step(at[1], None if optimizer is None else id(optimizer), largest, idle=not weights))
+        peaks = [*peaks, *(value.max_abs for value in weights)]
+        self.session.emit(
+            Step(at[1], None if optimizer is None else id(optimizer), max(peaks, default=0.0), idle=not peaks)
+        )
 
     def _list_optimizers(self) -> None:
         if (alive := sorted(map(id, self._optimizers))) != self._listed_optimizers:
@@ -148,8 +167,17 @@ class Training:
         return found
 
     def _record(self, weight: Tensor) -> object:
+        """Something that changes with each write to the weight that the tape sees."""
         plain = type(weight) is torch.nn.Parameter and weight.layout is torch.strided
-        return self.recorder.storages.record_of(weight) if plain else None
+        record = self.recorder.storages.record_of(weight) if plain else None
+        return (record.latest,) if isinstance(record, Buffer) else record
+
+    def _updated_in_rows(self, weight: Tensor) -> bool:
+        """Whether the censuses of the rows that a sparse step wrote tell all that is new."""
+        storages = self.recorder.storages
+        if weight.grad is None or not weight.grad.is_sparse or not storages.is_current(weight):
+            return False
+        return not any(value.bad for value in storages.recorded(weight))
 
 
 def backward(training: Training, frame: FrameType, roots: Any, *args: Any, **kwargs: Any) -> Watch:
@@ -165,6 +193,11 @@ def backward(training: Training, frame: FrameType, roots: Any, *args: Any, **kwa
             trains = kwargs.get("accumulate_grad", True) or training.is_training
             for value in values:
                 recorder.session.emit(Backward(value, *at, training.scaling, clock, trains))
+    elif recorder.capture is not None and private.running_node() is None and kwargs.get("accumulate_grad", True):
+        with recorder.lock:
+            tensors = [root for root in roots if isinstance(root, Tensor)]
+            recorder.capture.backward(tensors, recorder.op_context.of(frame), scaled=training.scaling)
+            del tensors
     del roots, args, kwargs
     recorder.op_context.nodes.enter_backward()
     try:
@@ -198,7 +231,9 @@ def scaler_step(training: Training, frame: FrameType, scaler: Any, optimizer: An
             recorder.pending.settle()
             recorder.session.emit(ScalerStep(id(optimizer), *at))
     training.scaling = False
-    if training.steps == steps:
+    if recorder.capture is not None:
+        recorder.capture.scaler_stepped(optimizer, at)
+    elif training.steps == steps:
         training.count_step()
 
 
@@ -219,7 +254,11 @@ def hook_optimizers(find: Callable[[], Training | None]) -> Callable[[], None]:
         recorder = training.recorder
         with recorder.session.record_tracer_errors("an optimizer step"):
             at = recorder.op_context.of(sys._getframe(1))
-            if at[0].optimizer_steps > 1 or recorder.capture is not None:
+            if at[0].optimizer_steps > 1:
+                return
+            if recorder.capture is not None:
+                with recorder.lock, private.no_torch_function():
+                    recorder.capture.stepped(optimizer, _weights(optimizer), at)
                 return
             if recorder.watching:
                 with recorder.lock, private.no_torch_function():

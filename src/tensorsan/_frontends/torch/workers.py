@@ -26,6 +26,18 @@ from tensorsan._trace.records import Received
 from tensorsan._trace.values import DATA
 
 
+class _Thread(threading.local):
+    traces = 0
+
+
+_thread = _Thread()
+
+
+def is_traced() -> bool:
+    """Whether a trace has been carried into this thread, also if it is paused."""
+    return _thread.traces > 0
+
+
 def thread_started(recorder: Recorder, frame: FrameType, thread: threading.Thread) -> Watch:
     run = thread.run
 
@@ -49,6 +61,7 @@ def _traced(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., A
         if enters:
             recorder.interceptor.enter()
             recorder.op_context.nodes.enter_thread()
+            _thread.traces += 1
         try:
             return function(*args, **kwargs)
         except BaseException as error:
@@ -57,6 +70,7 @@ def _traced(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., A
         finally:
             if enters:
                 recorder.interceptor.leave()
+                _thread.traces -= 1
 
     return traced
 

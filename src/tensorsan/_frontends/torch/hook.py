@@ -1,0 +1,289 @@
+"""The Python side of the native hook: what it calls for an op that is not plain and healthy, and what it is asked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tensorsan._census import Counts, cpu
+from tensorsan._frontends.torch import counter, failures, hook_errors, private, storages
+from tensorsan._frontends.torch.autograd_nodes import NODES_KEPT, AutogradNodes
+from tensorsan._frontends.torch.buffers import Buffer
+from tensorsan._frontends.torch.call_sites import Site
+from tensorsan._frontends.torch.dtypes import CODES, FORMATS, PROVABLE
+from tensorsan._frontends.torch.hook_plans import HookPlan, as_call, hook_plan_of
+from tensorsan._frontends.torch.op_context import At
+from tensorsan._frontends.torch.pending import Backlog
+from tensorsan._frontends.torch.plans import Plan, Way
+from tensorsan._frontends.torch.private import no_torch_function, uncompiled
+from tensorsan._frontends.torch.recorder import NARROWING, AroundOp, Recorder
+from tensorsan._frontends.torch.special_ops import allocation
+from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
+from tensorsan._frontends.torch.ways import steps_for
+from tensorsan._trace import bounds
+from tensorsan._trace.frames import hide_own_frames
+from tensorsan._trace.ops import RECOUNT
+from tensorsan._trace.patterns import ignore_blocks
+from tensorsan._trace.places import When
+from tensorsan._trace.thresholds import VARIANCE_OVERFLOW
+from tensorsan._trace.values import NARROW
+
+Stamp = tuple[Site, When, int]
+"""A place, its phase as it was first seen, and the step."""
+
+
+class NativeHook:
+    """Installs itself in a recorder. native/ reads its attributes and calls its methods by name."""
+
+    module_call, run_backward, nodes_kept = private.MODULE_CALL, private.RUN_BACKWARD, NODES_KEPT
+    counts_type, integers, booleans = Counts, storages.INTEGERS, storages.BOOLEANS
+    count_on_cpu, rounding, variance_overflow = cpu.COUNT_ADDRESS, bounds.ROUNDING, VARIANCE_OVERFLOW
+    far_below_the_limit, ignore_blocks = counter.FAR_BELOW_THE_LIMIT, ignore_blocks.here
+    formats = tuple(
+        (dtype, CODES[f.name], f.is_complex, f.name in NARROW, f.name in PROVABLE, f.max, f.bits)
+        for dtype, f in FORMATS.items()
+    )
+
+    def __init__(self, recorder: Recorder, module: Any) -> None:
+        self.recorder, self._session, self._module = recorder, recorder.session, module
+        self.raw_stream, self.worth_a_launch = counter.raw_stream, counter.WORTH_A_PROOF
+        self.interests_in_recounts = recorder.session.interests_in(RECOUNT)
+        self._dtypes = _dtypes_by_number(module)
+        self._undo = contextlib.ExitStack()
+        self._handle = module.open(self)
+        self.native = _Bound(module, self._handle)
+        recorder.pending.backlog = _Backlog(self.native)
+        recorder.storages.records = _Records(self.native, recorder.storages)
+        recorder.op_context.nodes = _Nodes(self.native)
+        recorder.op_context.places.on_module_freed = self.native.module_freed
+
+    @property
+    def is_active(self) -> bool:
+        return bool(self.native.is_active())
+
+    def enter(self) -> None:
+        self.native.enter()
+
+    def leave(self) -> None:
+        self.native.leave()
+        # What runs unseen may write to a tensor that is still to be counted.
+        with self._session.record_tracer_errors("the last ops"):
+            self.native.flush()
+
+    def close(self) -> None:
+        self.native.close()
+        self._undo.close()
+
+    @uncompiled
+    def plan_of(self, name: str, overload: str) -> HookPlan:
+        with no_torch_function():
+            found = hook_plan_of(name, overload)
+        return found._replace(interests=self._session.interests_in(found.plan.rule))
+
+    @uncompiled
+    def place(self) -> At:
+        self.recorder.traced = True
+        with no_torch_function():
+            return self.recorder.op_context.of(sys._getframe().f_back)
+
+    @uncompiled
+    def queue_of(self, index: int) -> Any:
+        queue = self.recorder.counter.new_queue(index)
+        if queue is not None:
+            self._undo.callback(hook_errors.raise_before_assertions(self._deliver_if_entered))
+        return queue
+
+    @uncompiled
+    def bound_of(self, plan: Plan, tensors: int, scalars: Sequence[float]) -> bounds.Bound | None:
+        return bounds.bound_of(plan.rule.name, tensors, scalars)
+
+    @uncompiled
+    def new_value(
+        self, dtype: torch.dtype | None, shape: Sequence[int], size: int, basis: int, site: Site, counts: Counts | None
+    ) -> TensorValue:
+        value = TensorValue(self.recorder.owner, dtype and FORMATS[dtype], shape, size, basis, dtype, site)
+        return value if counts is None else value.settle(counts)
+
+    @uncompiled
+    def before(self, plan: Plan, values: Sequence[Any]) -> AroundOp:
+        """The hook leaves this op to Python. If the op writes to no operand, it may have run already."""
+        self.native.flush()
+        with no_torch_function():
+            steps = steps_for(self.recorder, plan, *as_call(plan, values, self._dtypes), sys._getframe().f_back)
+            self.recorder.advance(steps, plan)
+        return steps
+
+    @uncompiled
+    def after(self, plan: Plan, steps: AroundOp, returned: tuple[Any, ...]) -> None:
+        with no_torch_function():
+            self.recorder.advance(steps, plan, returned[0] if len(returned) == 1 else returned or None)
+
+    @uncompiled
+    def emit(
+        self,
+        plan: Plan | None,
+        stamp: Stamp,
+        inputs: Sequence[TensorValue],
+        outputs: Sequence[TensorValue],
+        scalars: Sequence[float],
+        basis: int,
+        learned: bool,
+        differentiated: bool,
+        narrows: bool,
+        allocated: tuple[Plan, Site, When, int] | None,
+    ) -> None:
+        """An op of the backlog that is not healthy. Without a plan it is a recount."""
+        name, rule, at = plan.name if plan else "", plan.rule if plan else RECOUNT, _at(*stamp)
+        op = PendingOp(name, NARROWING if narrows else rule, *at, inputs, outputs, scalars, basis, learned)
+        op.differentiated = differentiated
+        if allocated:
+            op.writer = allocation(allocated[0].name, allocated[0].rule, _at(*allocated[1:]))
+        elif not (plan or inputs):
+            op.writer = storages.first_use(at)
+        with self._session.record_tracer_errors(name or "a recount"):
+            self.recorder.pending.emit(op)
+
+    @uncompiled
+    def poll(self) -> None:
+        with no_torch_function():
+            self.recorder.pending.settle(wait=False)
+
+    @uncompiled
+    def deliver(self) -> type[BaseException] | None:
+        """Returns what the interpreter must raise. Where it cannot, the news waits for the next op or patch."""
+        if private.running_node() is None and hook_errors.can_raise_in(sys._getframe().f_back):
+            try:
+                self._session.deliver_news()
+            except BaseException as error:
+                hide_own_frames(error)
+                return hook_errors.raising(error)
+        return None
+
+    @uncompiled
+    def raised(self, plan: Plan, values: Sequence[Any]) -> None:
+        """The op has failed, with an error that is not yet Python's."""
+        recorder, frame = self.recorder, sys._getframe().f_back
+        with no_torch_function():
+            at = recorder.op_context.of(frame)
+
+        def on_error(error: BaseException) -> None:
+            with self._session.record_tracer_errors(plan.name), recorder.paused():
+                failures.op_raised(at, plan.name, error)
+                if plan.way is Way.RECORD and recorder.records():
+                    recorder.op_raised(plan, *as_call(plan, values, self._dtypes), at, error)
+            self._session.deliver_news()
+
+        if frame is not None:
+            hook_errors.on_next_error(frame, on_error)
+
+    @uncompiled
+    def failed(self, op: str | None, error: BaseException) -> type[BaseException] | None:
+        """A call from the hook has raised. A fault goes into the report, and an interrupt on to the program."""
+        if not isinstance(error, Exception):
+            return hook_errors.raising(error)
+        self._session.give_up(op or "an op", error)
+        return None
+
+    def _deliver_if_entered(self) -> None:
+        if self.native.has_entered():
+            self._session.deliver_news()
+
+
+class _Bound:
+    """The hook's functions, for one trace. Once that is closed they return None."""
+
+    def __init__(self, module: Any, handle: int) -> None:
+        vars(self).update(
+            {name: functools.partial(each, handle) for name, each in vars(module).items() if callable(each)}
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+
+class _Backlog(Backlog):
+    def __init__(self, native: _Bound) -> None:
+        self._native = native
+
+    def length(self) -> int:
+        return self._native.length() or 0
+
+    def end(self) -> int:
+        return self._native.end() or 0
+
+    def flush(self) -> None:
+        self._native.flush()
+
+    def collect(self, wait: bool) -> None:
+        self._native.collect(wait)
+
+    def emit_before(self, number: int) -> bool:
+        return self._native.emit_before(number) is not False
+
+    def forget(self) -> None:
+        self._native.forked()
+
+
+class _Records(storages.Records):
+    """The hook keeps the records that it writes, and is told where Python has written a later one."""
+
+    def __init__(self, native: _Bound, owner: storages.Storages) -> None:
+        self._native, self._storages = native, owner
+
+    def get(self, storage: Any) -> TensorValue | Buffer | None:
+        found = self._native.get(private.address_of(storage))
+        if type(found) is tuple:
+            self.set(storage, self._storages.allocated(allocation(found[0].name, found[0].rule, _at(*found[1:]))))
+        elif found is not None:
+            return found  # type: ignore[no-any-return]
+        return super().get(storage)
+
+    def set(self, storage: Any, record: TensorValue | Buffer) -> None:
+        is_value = isinstance(record, TensorValue)
+        if not is_value:
+            # A kernel that is no op may be about to write to it.
+            self._native.flush()
+        super().set(storage, record)
+        self._native.set(private.address_of(storage), weakref.ref(record) if is_value else None)
+
+    def serials(self, tensors: Sequence[torch.Tensor]) -> Sequence[int | None]:
+        return self._native.serials(tensors) or super().serials(tensors)
+
+    def peaks(self, tensors: Sequence[torch.Tensor | None]) -> Sequence[float | None]:
+        return self._native.peaks(tensors) or super().peaks(tensors)
+
+    def drop_dead(self) -> None:
+        self._native.sweep()
+
+
+class _Nodes(AutogradNodes):
+    """The hook knows the thread of each node, and sees an op end after all of its nodes have been made."""
+
+    def __init__(self, native: _Bound) -> None:
+        super().__init__()
+        self._native = native
+
+    def enter_thread(self) -> None:
+        self._native.enter_thread()
+
+    def claim(self, site: Site, op: str, *, ahead: int = 0) -> None:
+        self._native.claim(site, op)
+
+    def forward_site(self, node: Any) -> Site | None:
+        maker: tuple[Site, str] | None = self._native.maker_of_running_node()
+        return maker and maker[0].derivative(maker[1])
+
+
+def _at(site: Site, when: When, step: int) -> At:
+    return site, when if when.step == step else when._replace(step=step)
+
+
+@functools.cache
+def _dtypes_by_number(module: Any) -> dict[int, torch.dtype]:
+    return {module.scalar_type(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}

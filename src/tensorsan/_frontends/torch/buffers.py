@@ -21,6 +21,8 @@ class Region(NamedTuple):
     width: int
     axes: tuple[tuple[int, int], ...]
     """Stride in bytes and length of each axis; none if the view has no gaps."""
+    scattered: bool = False
+    """Whether only some of those bytes are meant, as after a write by an index."""
 
     @classmethod
     def of(cls, offset: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Region:
@@ -49,7 +51,8 @@ class Region(NamedTuple):
 
     def covers(self, other: Region) -> bool:
         """True only if every byte of the other is in this one."""
-        return self == other or (not self.axes and self.start <= other.start and other.stop <= self.stop)
+        within = not self.axes and self.start <= other.start and other.stop <= self.stop
+        return not self.scattered and (within or self == other._replace(scattered=False))
 
 
 class Buffer:
@@ -64,6 +67,14 @@ class Buffer:
         """Whether it may hold something that no mark tells of."""
         self.shared = False
         """Whether code outside the framework can write to it at any time."""
+        self.latest: TensorValue | None = None
+        """The last write."""
+        self.whole = False
+        """Whether that was to all of it."""
+        self.replaced: set[TensorValue] = set()
+        """The marks of which a write by an index may have replaced any part, so that their counts say too much."""
+        self.from_outside: TensorValue | None = None
+        """A census of shared memory to whose non-finite values no op has contributed."""
         self.written = False
         self.basis = MASKS
         self.max_abs = 0.0
@@ -76,7 +87,10 @@ class Buffer:
         else:
             self.marks = [(old, held) for old, held in self.marks if old is None or not region.covers(old)]
             self.basis = min(self.basis, value.basis)
+        if region is None or region.scattered:
+            self.replaced = {held for _, held in self.marks if not held.finite}
         self.marks.append((region, value))
+        self.latest, self.whole = value, region is None
         self.written = True
         if len(self.marks) > self._tidy_at:
             self._tidy()
@@ -87,7 +101,7 @@ class Buffer:
 
     def copy(self) -> Buffer:
         twin = copy.copy(self)
-        twin.marks, twin.shared = list(self.marks), False
+        twin.marks, twin.replaced, twin.shared = list(self.marks), set(self.replaced), False
         return twin
 
     def under(self, region: Region | None) -> list[TensorValue]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from tensorsan._frontends.torch.buffers import Buffer, Region
 from tensorsan._frontends.torch.counter import EMPTY
@@ -45,6 +47,17 @@ class Records:
         """A Buffer is also set again before each change to it."""
         storage._tensorsan = record
 
+    def serials(self, tensors: Sequence[Tensor]) -> Sequence[int | None]:
+        """For each tensor whose record the native hook wrote: a number that changes with each write."""
+        return [None] * len(tensors)
+
+    def peaks(self, tensors: Sequence[Tensor | None]) -> Sequence[float | None]:
+        """For each tensor that the native hook has counted and found finite: its largest magnitude."""
+        return [None] * len(tensors)
+
+    def drop_dead(self) -> None:
+        """Let go of the records of storages that have been freed."""
+
 
 class Storages:
     def __init__(self, pending: Pending) -> None:
@@ -69,7 +82,9 @@ class Storages:
         if type(record) is TensorValue and record.format is format and record.owner is self.owner:
             if format is None:
                 return record
-            if tensor.numel() and (record.finite or (picks and not record.bad) or _distinct(tensor) == record.size):
+            if tensor.numel() and (record.finite or (picks and not record.bad)):
+                return record
+            if tensor.numel() and not tensor.is_nested and _distinct(tensor) == record.size:
                 return record
         if format is None:
             return BOOLEANS if tensor.dtype is torch.bool else INTEGERS
@@ -80,7 +95,7 @@ class Storages:
 
     def parts(self, tensor: Tensor) -> list[Tensor]:
         """The plain tensors inside any tensor."""
-        parts = dense_parts(tensor)
+        parts = [] if is_lazy(tensor) else dense_parts(tensor)
         if parts is None and tensor.dtype in FORMATS:
             kind = type(tensor).__name__
             self._pending.session.leave_unchecked(f"tensors of type {kind}", "they do not expose their data")
@@ -124,20 +139,109 @@ class Storages:
         record = self.record_of(tensor)
         if record is None:
             record = self.expose(tensor, first_use(at))
-        dtype = None if tensor.is_complex() else tensor.dtype
-        format, pending = FORMATS[tensor.dtype], self._pending
-        value = TensorValue(self.owner, format, tensor.shape, tensor.numel(), record.basis, dtype, made_at or at[0])
-        pending.counter.count(value, tensor)
-        op = PendingOp("", RECOUNT, *at, self.recorded(tensor), [value])
-        if isinstance(record, Buffer) and (record.stale or record.shared):
-            op.writer = record.writer or first_use(at)
+        pending, values = self._pending, self.recorded(tensor)
+        if isinstance(record, Buffer) and len(replaced := [each for each in values if each in record.replaced]) > 1:
+            values = [*(each for each in values if each not in record.replaced), self._merged(replaced)]
+        value = self.count(tensor, record.basis, made_at or at[0])
+        op = PendingOp("", RECOUNT, *at, values, [value])
+        op.writer = _unseen_writer(record, at)
         if _is_whole(tensor):
             self.write(tensor, value)
-        pending.settle_if_sync()
+            if isinstance(record, Buffer) and all(each.finite or each is record.from_outside for each in values):
+                record.from_outside = value
         if pending.idle and (not value.finite or pending.session.inspects_every_op):
             op.inspector = TensorInspector(RECOUNT, (), [tensor], {})
         pending.submit(op)
         return value
+
+    def count(self, tensor: Tensor, basis: int, place: Place) -> TensorValue:
+        dtype = None if tensor.is_complex() else tensor.dtype
+        value = TensorValue(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), basis, dtype, place)
+        self._pending.counter.count(value, tensor)
+        self._pending.settle_if_sync()
+        return value
+
+    def counts_at_once(self, tensor: Tensor) -> bool:
+        """Whether the census of such a tensor is there as soon as it is asked for."""
+        return self._pending.sync or not (tensor.is_cuda or self._pending.counter.devices.get(tensor.get_device()))
+
+    def count_if_stale(self, tensor: Tensor, at: tuple[Place, When]) -> None:
+        """Count a plain tensor if that makes its record good from now on."""
+        record = self.record_of(tensor)
+        stale = record is None or (isinstance(record, Buffer) and record.stale and not record.shared)
+        if stale and _is_whole(tensor):
+            self.recount(tensor, at)
+
+    def is_current(self, tensor: Tensor) -> bool:
+        return _is_current(self.record_of(tensor))
+
+    def is_finite(self, tensor: Tensor) -> bool:
+        """Whether the record shows that a plain tensor is finite."""
+        return self.is_current(tensor) and all(value.finite for value in self.recorded(tensor))
+
+    def finite_part(self, tensor: Tensor) -> TensorValue:
+        """A value for those elements of a plain tensor that are known to be finite."""
+        record = self.record_of(tensor)
+        largest = max((value.max_abs for value in self.recorded(tensor) if value.counted), default=0.0)
+        if isinstance(record, Buffer):
+            largest = max(largest, record.max_abs)
+        basis = record.basis if record else DATA
+        value = TensorValue(self.owner, FORMATS[tensor.dtype], tensor.shape, tensor.numel(), basis)
+        return value.settle(finite_up_to(largest))
+
+    def at_most(self, tensor: Tensor) -> TensorValue:
+        """A value with all that the tape has seen written to a plain tensor. Some of it may be gone."""
+        suspects = [value for value in self.recorded(tensor) if not value.finite]
+        if len(suspects) == 1 and suspects[0].counted:
+            return suspects[0]
+        return self._merged([*suspects, self.finite_part(tensor)]) if suspects else self.finite_part(tensor)
+
+    def read_some(
+        self, tensor: Tensor, result: Tensor, at: tuple[Place, When], *, as_they_are: bool
+    ) -> TensorValue | None:
+        """The value of a large operand of which an op has taken a few elements. None if it must be read whole.
+
+        The op has run. Its result may hold those elements `as_they_are`, or something computed from them.
+        """
+        self.count_if_stale(tensor, at)
+        record = self.record_of(tensor)
+        if self.is_finite(tensor):
+            return self.finite_part(tensor)
+        if self.counts_at_once(result):
+            taken = self.count(result, DATA, at[0])
+            suspects = [value for value in self.recorded(tensor) if not value.finite]
+            if taken.finite:
+                return self.at_most(tensor) if suspects else taken
+            if as_they_are and len(suspects) == 1 and suspects[0].size >= tensor.numel():
+                (only,) = suspects
+                explains = _is_current(record) or (isinstance(record, Buffer) and only is record.from_outside)
+                if explains and not taken.kinds & ~only.kinds:
+                    return only
+            return self.recount(tensor, at)
+        if _is_current(record):
+            return self.at_most(tensor)
+        return self.recount_some(tensor, result, at) if as_they_are else None
+
+    def recount_some(self, tensor: Tensor, picked: Tensor, at: tuple[Place, When]) -> TensorValue | None:
+        """Count a copy of some of a plain tensor's elements. None if it takes all of them to tell whose they are."""
+        record = self.record_of(tensor) or self.expose(tensor, first_use(at))
+        value = self.count(picked, record.basis, at[0])
+        if value.finite:
+            return value
+        writer = _unseen_writer(record, at)
+        if value.counted or (writer and any(each.bad for each in self.recorded(tensor))):
+            return None
+        op = PendingOp("", RECOUNT, *at, [self.at_most(tensor)], [value])
+        op.writer = writer
+        self._pending.submit(op)
+        return value
+
+    def scatter(self, tensor: Tensor, value: TensorValue, *, repeats: bool) -> None:
+        """Note that some elements of a plain tensor now hold the value, which with `repeats` counts some twice."""
+        buffer = self._buffer_of(tensor, self.record_of(tensor))
+        self._mark(buffer, _region(tensor)._replace(scattered=True), value)
+        if repeats and not value.finite:
+            buffer.replaced.add(value)
 
     def write(self, tensor: Tensor, value: TensorValue, *, fresh: bool = False) -> None:
         """Note that a plain tensor now holds the value. A `fresh` one is all that its storage was allocated for."""
@@ -146,9 +250,11 @@ class Storages:
         if whole and not (isinstance(record, Buffer) and record.shared):
             self.keep(tensor, value)
             return
-        buffer = self._buffer_of(tensor, record)
-        buffer.write(None if whole else _region(tensor), value)
-        if whole:
+        self._mark(self._buffer_of(tensor, record), None if whole else _region(tensor), value)
+
+    def _mark(self, buffer: Buffer, region: Region | None, value: TensorValue) -> None:
+        buffer.write(region, value)
+        if region is None:
             buffer.stale = False
         elif oldest := buffer.take_oldest():
             buffer.marks.insert(0, (None, self._merged(oldest)))
@@ -156,6 +262,12 @@ class Storages:
     def expose(self, tensor: Tensor, writer: Writer, basis: int = DATA) -> Buffer:
         """Note that the writer may have written anywhere in a plain tensor's storage."""
         return self.expose_storage(tensor.untyped_storage(), writer, basis)
+
+    def allocated(self, writer: Writer) -> Buffer:
+        """The record of what `empty` or `zeros` has made."""
+        buffer, is_zeros = Buffer(self.owner), writer.cause != "unwritten_memory"
+        buffer.writer, buffer.stale, buffer.written, buffer.basis = writer, True, is_zeros, MASKS if is_zeros else DATA
+        return buffer
 
     def expose_storage(self, storage: Any, writer: Writer, basis: int = DATA) -> Buffer:
         buffer = self.as_buffer(self.records.get(storage) if self.knows(storage) else None)
@@ -190,7 +302,7 @@ class Storages:
         record = self.record_of(tensor)
         if record is None:
             return self.recount(tensor, at)
-        if isinstance(record, Buffer) and (record.stale or record.shared):
+        if isinstance(record, Buffer) and not _is_current(record):
             if not (picks and record.shared and tensor.is_cpu and tensor.numel() > DATA_SET):
                 return self.recount(tensor, at)
             if record.stale:
@@ -200,18 +312,23 @@ class Storages:
         format, values = FORMATS[tensor.dtype], self.recorded(tensor)
         if any(value.format is not format for value in values):
             return self.recount(tensor, at)
-        everything = isinstance(record, TensorValue) or [region for region, _ in record.marks] == [None]
+        everything = isinstance(record, TensorValue) or record.whole
         if everything and values[0].size == _distinct(tensor):
             return values[0]
-        if not all(value.finite for value in values):
-            return self.recount(tensor, at)
-        largest = max([record.max_abs, *(value.max_abs for value in values)])
-        finite = TensorValue(self.owner, format, tensor.shape, tensor.numel(), record.basis)
-        return finite.settle(finite_up_to(largest))
+        return self.finite_part(tensor) if all(value.finite for value in values) else self.recount(tensor, at)
 
 
 def first_use(at: tuple[Place, When]) -> Writer:
     return ExternalWrite(FIRST_USE, at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
+
+
+def _is_current(record: TensorValue | Buffer | None) -> bool:
+    """Whether the tape has seen every write."""
+    return record is not None and not (isinstance(record, Buffer) and (record.stale or record.shared))
+
+
+def _unseen_writer(record: TensorValue | Buffer, at: tuple[Place, When]) -> Writer | None:
+    return (record.writer or first_use(at)) if isinstance(record, Buffer) and not _is_current(record) else None
 
 
 def _is_whole(tensor: Tensor) -> bool:

@@ -14,6 +14,7 @@ from tensorsan._trace.thresholds import MOST_ORIGINS
 from tensorsan._trace.values import INF, NAN, NEGINF, POSINF
 
 MOVERS = (Role.COPY, Role.MOVE)
+_SCALED_SUMS = "mean", "mse_loss", "smooth_l1_loss", "huber_loss"
 
 
 def counts_suffice(op: ShadowOp, output: Shadow) -> bool:
@@ -53,7 +54,7 @@ def _produces_nothing(op: ShadowOp, output: Shadow) -> bool:
     if rule.domain or rule.exponential or causes.divides_by_tensor(op) or (rule.divides and 0 in op.scalars):
         return False
     if output.kinds == NAN:
-        return rule.elementwise or rule.sums or rule.name == "mse_loss"
+        return rule.elementwise or rule.sums or rule.name in _SCALED_SUMS
     sizes = [value.max_abs for value in floats] + [abs(each) for each in op.scalars if math.isfinite(each)]
     if rule.divides:
         return len(op.scalars) == 1 and sizes[0] < output.format.max * abs(op.scalars[0])

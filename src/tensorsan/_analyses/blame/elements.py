@@ -49,6 +49,8 @@ def split(op: ShadowOp, position: int) -> list[Part] | None:
     if any(value.format and value.counts is UNCOUNTED for value in op.inputs):
         return None
     result = inspector.result(position)
+    if result is not None and (parts := _passed_on(op, inspector, output, result)):
+        return parts
     operands = {at: inspector.operand(at) for at, value in enumerate(op.inputs) if value.taints}
     known = {at: operand for at, operand in operands.items() if operand is not None}
     if result is None or len(known) < len(operands):
@@ -62,6 +64,26 @@ def split(op: ShadowOp, position: int) -> list[Part] | None:
     else:
         reached = _reached_when_alone(sources, known, inspector, position, kinds)
     return None if reached is None else list(_parts(output, kinds, sources, reached))
+
+
+def _passed_on(op: ShadowOp, inspector: Inspector, output: Shadow, result: Array) -> list[Part] | None:
+    """An elementwise op that spoils just the elements which one operand had spoilt keeps that operand's tags."""
+    bad = [(at, value) for at, value in enumerate(op.inputs) if value.taints]
+    rule, kind = op.rule, output.kinds
+    if len(bad) != 1 or kind not in _KINDS or rule.symbol not in ("+", "-", "*") or not rule.elementwise:
+        return None
+    ((at, value),) = bad
+    layout = inspector.operand_layout(at)
+    if value.tags is None or layout is None or layout != value.layout or value.kinds != kind:
+        return None
+    if value.bad * output.size != output.bad * value.size:
+        return None
+    spoilt, parts = ~np.isfinite(result), []
+    for number, taint in enumerate(value.taints):
+        mask = spoilt & (value.tags == number)
+        if count := int(np.count_nonzero(mask)):
+            parts.append(_part(output, mask, {kind: count}, [dataclasses.replace(taint, kinds=kind)]))
+    return parts
 
 
 def tag(output: Shadow, tagged: Sequence[tuple[Array, Taint]]) -> tuple[Taint, ...]:
@@ -233,8 +255,11 @@ def _parts(output: Shadow, kinds: Array, sources: list[_Source], reached: list[A
         counts = {kind: int(np.count_nonzero(mask)) for kind, mask in masks.items()}
         # Whatever was born is one birth, whether NaN or Inf.
         pieces = [(masks[kind], {kind: n}) for kind, n in counts.items() if n] if taints else [(own, counts)]
-        for mask, found in pieces:
-            value = copy.copy(output)
-            nan, posinf, neginf = (found.get(kind, 0) for kind in _KINDS)
-            value.counts = output.counts._replace(nan=nan, posinf=posinf, neginf=neginf, first_bad=int(mask.argmax()))
-            yield Part(np.asarray(mask), value, taints)
+        yield from (_part(output, mask, found, taints) for mask, found in pieces)
+
+
+def _part(output: Shadow, mask: Array, counts: dict[int, int], taints: list[Taint]) -> Part:
+    value = copy.copy(output)
+    nan, posinf, neginf = (counts.get(kind, 0) for kind in _KINDS)
+    value.counts = output.counts._replace(nan=nan, posinf=posinf, neginf=neginf, first_bad=int(mask.argmax()))
+    return Part(np.asarray(mask), value, taints)

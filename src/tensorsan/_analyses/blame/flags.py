@@ -19,6 +19,8 @@ _MOST_FLAGS = 4
 def pass_on(op: ShadowOp) -> list[Flag]:
     """Flag the op's integer and boolean outputs. Returns the decisions of a NaN that its other outputs rest on."""
     carried = [flag for value in op.inputs for flag in value.flags]
+    if not carried and all(output.format for output in op.outputs):
+        return []
     # `~isnan(x) & (x > 0)` has dealt with the NaN, and so has `where(x > 0, x, 0)`.
     handled = {id(flag.taint.birth) for flag in carried if flag.alarm is not None}
     handled |= {id(taint.birth) for value in op.inputs for taint in value.taints}

@@ -11,8 +11,6 @@ from tensorsan._trace.places import Place
 from tensorsan._trace.records import ExternalWrite, Op
 from tensorsan._trace.values import Value
 
-_OP_FIELDS = [field.name for field in dataclasses.fields(Op)]
-
 
 class Shadow(Value):
     """A copy of a value's facts, with what the blame has concluded about it."""
@@ -58,11 +56,14 @@ class Shadows:
             self._kept[value] = shadow
 
     def of_op(self, op: Op[Value]) -> ShadowOp:
-        fields = {name: getattr(op, name) for name in _OP_FIELDS}
+        # A frozen class's constructor would take longer than judging most ops does.
+        shadowed = object.__new__(ShadowOp)
+        fields = vars(shadowed)
+        fields.update(vars(op), wide_results=[])
         fields["inputs"], fields["outputs"] = list(map(self.of, op.inputs)), list(map(Shadow, op.outputs))
         fields["writer"] = self._of_writer(op.writer)
         fields["reciprocals"] = op.reciprocals and Shadow(op.reciprocals)
-        return ShadowOp(**fields)
+        return shadowed
 
     def _of_writer(self, writer: ExternalWrite[Value] | None) -> object:
         return writer and writer._replace(inputs=tuple(map(self.of, writer.inputs)))

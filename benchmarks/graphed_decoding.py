@@ -96,14 +96,14 @@ def main():
             [measure(model, length, watcher) for watcher in (contextlib.nullcontext, traced)]
             for _ in range(arguments.rounds)
         ]
-        if not all(torch.equal(plain[1], watched[1]) for plain, watched in rounds):
-            raise SystemExit("the traced logits differ from the plain ones")
         print(f"{f'a cache of {length}':<28}{'plain':>10}{'traced':>10}")
         for name in rounds[0][0][0]:
             plain, watched = ([each[side][0][name] for each in rounds] for side in (0, 1))
             # What the tracer allocates once is still there in the later plain rounds.
             a, b = (plain[0], max(watched)) if "MiB" in name else map(statistics.median, (plain, watched))
             print(f"  {name:<26}{a:10.3f}{b:10.3f}" + (f"{b - a:+9.1f}" if "MiB" in name else f"{b / a:8.2f}x"))
+        same = [sum(torch.equal(each[side][1], rounds[0][0][1]) for each in rounds) for side in (0, 1)]
+        print(f"  {'rounds with the same bits':<26}{same[0]:10}{same[1]:10}")
         if arguments.profile:
             measure(model, length, traced, profiled=True)
 

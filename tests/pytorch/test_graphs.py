@@ -164,6 +164,40 @@ def test_a_value_stays_in_a_large_cache():
     assert trace.report.findings[0].origin.op == "aten.sqrt"
 
 
+def test_a_nan_elsewhere_in_a_large_input_decides_nothing():
+    with clean():
+        logits = torch.rand(4, 40_000)
+        logits[3] = (logits[3] - 2).sqrt()
+        graph, chosen = captured(lambda: logits[:2].argmax(-1))
+        graph.replay()
+        chosen.tolist()
+
+
+def test_garbage_in_a_cache_reaches_a_real_row_by_a_product_with_zero():
+    with blamed("domain_error") as trace:
+        cache, weights = torch.rand(6, 8), torch.eye(2, 6)
+        graph, context = captured(lambda: weights @ cache)
+        cache[4:] = (cache[4:] - 2).sqrt()  # origin
+        graph.replay()
+        context[:1].tolist()
+    assert [link.op for link in trace.report.findings[0].chain if "carries it" in link.what] == ["aten.mm"]
+
+
+def test_a_loss_that_grows_in_healthy_replays_is_a_divergence():
+    def step():
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    with ts.trace(on_fault="record") as trace:
+        model, x = nn.Linear(2, 1, bias=False), torch.ones(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=100)
+        graph, _ = captured(step)
+        for _ in range(10):
+            graph.replay()
+    assert trace.report.findings[0].cause == "divergence"
+
+
 def decoder(per_row=True, choose=False):
     tokens, lengths = torch.randn(4, 6, 8), torch.full((4,), 6)
 
@@ -218,6 +252,7 @@ def test_the_op_that_carries_padding_into_real_rows_is_named():
         run = decoder(per_row=False)
         run(3, 2, 0, 0)[0][:2].argmax(-1).tolist()
     (link,) = [link for link in trace.report.findings[0].chain if "carries it" in link.what]
+    assert trace.report.findings[0].uncertain is None
     assert (link.op, link.what) == ("aten.amax", "carries it from rows 2 to 3 into a result for all rows")
 
 
@@ -299,11 +334,12 @@ def test_a_bad_loss_in_a_graphed_step():
         graph.replay()
 
 
-def test_a_finding_stops_the_program_before_it_reads():
+@pytest.mark.parametrize("chooses", [False, True])
+def test_a_finding_stops_the_program_before_it_reads(chooses):
     seen = []
     with pytest.raises(ts.NumericsError), ts.trace():
         x = torch.rand(8) + 1
-        graph, y = captured(lambda: root_of(x))
+        graph, y = captured(lambda: root_of(x).argmax() if chooses else root_of(x))
         x -= 1
         graph.replay()
         seen.append(y.tolist())

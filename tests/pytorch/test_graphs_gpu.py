@@ -1,15 +1,30 @@
 """What only a real CUDA graph has: a pool of memory, streams, Triton, autocast and a loss scaler."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
 from torch import nn
 
+import tensorsan as ts
 from pytorch.emulated_graphs import captured
 from tracing import blamed, clean
 
 pytestmark = pytest.mark.gpu
+
+# PyTorch's generator stays broken after a failed capture, so this needs a process of its own.
+SPOILS = """
+import torch
+x = torch.ones(4, device="cuda")
+try:
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        y = x + 1
+        torch.cuda.synchronize()
+except RuntimeError:
+    print("spoiled")
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -95,16 +110,26 @@ def test_a_copy_to_the_host_in_the_graph():
 
 def test_compiled_code_in_a_graph():
     def root(x):
-        return (x - 1).sqrt()  # origin
+        return (x - 1).sqrt()
 
     compiled = torch.compile(root)
-    with blamed("domain_error") as trace:
+    with ts.trace(on_fault="record") as trace:
         x = torch.rand(8) + 1
         graph, y = captured(lambda: compiled(x) + 1)
         x -= 1
         graph.replay()
         y.tolist()
+    origin = trace.report.findings[0].origin
+    assert (origin.op, origin.line) == ("aten.sqrt", root.__code__.co_firstlineno + 1)
     assert not trace.report.unchecked
+
+
+def test_a_capture_that_the_program_spoils_is_no_fault_of_the_tracer(tmp_path):
+    program = tmp_path / "spoils.py"
+    program.write_text(SPOILS)
+    command = [sys.executable, "-m", "tensorsan", "run", "--json", tmp_path / "report.json", program]
+    assert subprocess.run(command, capture_output=True, text=True, check=False).stdout == "spoiled\n"
+    assert ts.Report.from_json((tmp_path / "report.json").read_text()).verdict == "clean"
 
 
 def test_a_loss_scaler_in_the_graph_may_skip_steps():

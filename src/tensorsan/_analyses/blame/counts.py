@@ -81,10 +81,13 @@ def with_rivals(op: ShadowOp, output: Shadow, taints: tuple[Taint, ...]) -> tupl
     rivals = [*first.rivals, *(link for each in others for link in (each.birth.link, *each.rivals))]
     may_produce = rule.domain or rule.divides or rule.exponential or (rule.softmax and kinds_of(sources) & INF)
     unchanged = rule.elementwise and sum(bool(value.taints) for value in op.inputs) == 1 and not rule.divides
-    if may_produce and op.inspector is None and not (unchanged and kinds_of(sources) == NAN):
+    all_inherited = rule.elementwise and any(value.counts.nan == value.size for value in op.inputs if value.taints)
+    if may_produce and op.inspector is None and not all_inherited and not (unchanged and kinds_of(sources) == NAN):
         rivals.append(link_of(op, output))
     distinct = {link.place: link for link in rivals if link.place is not first.birth.link.place}
     first.rivals = tuple(distinct.values())[:MOST_ORIGINS]
+    # Another origin may have been the first suspect when some values were left out.
+    first.picked |= any(each.picked for each in others)
     first.picked |= (
         bool(first.rivals)
         and (rule.role is Role.MOVE or rule.role is Role.RECOUNT)

@@ -28,7 +28,7 @@ from tensorsan._frontends.torch.special_ops import SpecialOps
 from tensorsan._frontends.torch.storages import Records, Storages
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._trace.inspector import Inspector
-from tensorsan._trace.ops import Role
+from tensorsan._trace.ops import Role, Rule
 from tensorsan._trace.places import Place, When
 from tensorsan._trace.records import UseKind
 from tensorsan._views.pytrees import flatten
@@ -108,7 +108,7 @@ class _Recorder(Recorder):
         self.counter.launch_before_writing(self.writing)
         return op
 
-    def finish(self, plan: Plan, op: PendingOp, operands: Any, fresh: Any, written: Any, *args: Any) -> None:  # type: ignore[override]
+    def finish(self, plan: Plan, op: PendingOp, operands: Any, fresh: Any, written: Any, *args: Any) -> None:
         # A copy to the host cannot be waited for here. It is counted when it is read.
         if plan.copies and (fresh or written)[0].get_device() != self.counter.index:
             plan = dataclasses.replace(plan, copies=False)
@@ -152,6 +152,8 @@ class Capture:
                 self._dtypes[part.untyped_storage()] = part.dtype
                 if part.nbytes > SMALL and not (may_add_little and part.nbytes > _OUT_OF_PROPORTION * others):
                     counter.spared.discard(part.untyped_storage())
+            for part in _decisive(plan.rule, reads):
+                counter.spared.discard(part.untyped_storage())
             counter.launch_before_writing(targets)
         return self._recorder
 
@@ -185,7 +187,15 @@ class Capture:
         inputs = sorted(self._inputs, key=lambda each: not each.is_written)
         training, entries = self._training, self._recorder.pending.entries
         return Script(
-            entries, training.events, counter.pages, counter.rows, inputs, outputs, training.steps, training.passes
+            counter.index,
+            entries,
+            training.events,
+            counter.pages,
+            counter.rows,
+            inputs,
+            outputs,
+            training.steps,
+            training.passes,
         )
 
     def _is_captured(self, given: Sequence[Any]) -> bool:
@@ -224,6 +234,13 @@ class Capture:
 
 def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def _decisive(rule: Rule, operands: list[Tensor]) -> list[Tensor]:
+    """The operands in which a NaN is a symptom. One elsewhere in their storage must not be taken for theirs."""
+    if rule.drops_nan is not None:
+        return operands[rule.drops_nan : rule.drops_nan + 1]
+    return operands if rule.role in (Role.CHOOSE, Role.TEST) or rule.compares or rule.ranks or rule.validates else []
 
 
 def _copies_by_index(plan: Plan, args: Any, kwargs: Any) -> bool:

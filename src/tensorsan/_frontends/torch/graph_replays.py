@@ -33,6 +33,7 @@ _Left = dict[TensorValue, tuple[TensorValue, TensorValue]]
 class Script(NamedTuple):
     """What a graph does. Its values have no counts, and its steps count from zero."""
 
+    device: int
     entries: list[PendingOp | Event]
     every_time: list[Event]
     """The entries that a healthy replay has too."""
@@ -46,8 +47,8 @@ class Script(NamedTuple):
 
 
 class Graph:
-    def __init__(self, script: Script, device: int, pool: object) -> None:
-        self.script, self.device, self.pool = script, device, pool
+    def __init__(self, script: Script, pool: object) -> None:
+        self.script, self.pool = script, pool
         self.positions = {each.value: position for position, each in enumerate(script.inputs)}
         self.rewritten = sum(each.is_written for each in script.inputs)
         self.last = _Results(script)
@@ -118,8 +119,12 @@ class Replay(PendingOp):
         """The backward passes before it."""
         self._graph, self._owner, self._sources, self._downloads = graph, owner, sources, downloads
         self._values: dict[TensorValue, TensorValue] = {}
+        self._bad_inputs: tuple[tuple[int, int, object], ...] | None = None
 
     def is_ready(self, wait: bool) -> bool:
+        """All that comes before it has been emitted, so its inputs can be looked at while the GPU works."""
+        if self._bad_inputs is None:
+            self._bad_inputs = self._find_bad_inputs()
         self.results.data = [data for each in self._downloads if (data := each.take(wait=wait)) is not None]
         return len(self.results.data) == len(self._downloads)
 
@@ -165,20 +170,25 @@ class Replay(PendingOp):
 
     def _kind(self, non_finite: bytes, signs: list[bytes]) -> Hashable | None:
         """Equal for replays that get the same verdict, and None if all is finite. The size of a mask is no matter."""
-        inputs, is_mask = [], True
-        for position, source in enumerate(self._sources if self.pending.non_finite else ()):
-            for held in source.stand_ins if isinstance(source, Output) else source:
-                if not held.finite and (value := held.source or held).bad:
-                    # A graph makes a new value of its own state at each replay, as a program does of a mask.
-                    renewed = value.kinds == NEGINF or position < self._graph.rewritten
-                    inputs.append((position, value.kinds, value.place if renewed else value))
-                    is_mask &= value.kinds == NEGINF
+        inputs = self._bad_inputs or ()
         if not inputs and non_finite.count(0) == len(non_finite):
             return None
-        kind = non_finite, tuple(inputs), self.place.deliberate
-        if is_mask and non_finite.translate(_NO_MASK).count(0) == len(non_finite):
+        kind = non_finite, inputs, self.place.deliberate
+        if all(kinds == NEGINF for _, kinds, _ in inputs) and non_finite.translate(_NO_MASK).count(0) == len(
+            non_finite
+        ):
             return kind
         return kind, hash(tuple(self.results.damage(signs))), self.when.step
+
+    def _find_bad_inputs(self) -> tuple[tuple[int, int, object], ...]:
+        found = []
+        for position, source in enumerate(self._sources if self.pending.non_finite else ()):
+            for held in source.stand_ins if isinstance(source, Output) else source:
+                if not held.finite and (value := held if held.counted else held.source or held).bad:
+                    # A graph makes a new value of its own state at each replay, as a program does of a mask.
+                    renewed = value.kinds == NEGINF or position < self._graph.rewritten
+                    found.append((position, value.kinds, value.place if renewed else value))
+        return tuple(found)
 
     def _emit_ops(self) -> _Left:
         self.is_unfolded = True

@@ -41,15 +41,20 @@ def capture_begin(training: Training, frame: FrameType, graph: Any, pool: Any = 
 
 def capture_end(training: Training, frame: FrameType, graph: Any) -> Watch:
     recorder = training.recorder
-    capture, recorder.capture, script = recorder.capture, None, None
-    if isinstance(capture, Capture):
-        with recorder.session.record_tracer_errors("a CUDA graph"), recorder.lock:
-            script = capture.end(recorder.op_context.of(frame))
-    del capture
+    capture, recorder.capture = recorder.capture, None
     with recorder.paused():
+        if not isinstance(capture, Capture):
+            yield
+            return
+        try:
+            with recorder.lock:
+                script = capture.end(recorder.op_context.of(frame))
+        except Exception:
+            # If the program has spoiled its capture, PyTorch raises now, and the tracer has not failed.
+            yield
+            raise
         yield
-    if script is not None:
-        recorder.graphs.captured[graph] = Graph(script, torch.cuda.current_device(), graph.pool())
+    recorder.graphs.captured[graph] = Graph(script, graph.pool())
 
 
 def replay(training: Training, frame: FrameType, graph: Any) -> Watch:
@@ -65,14 +70,12 @@ def replay(training: Training, frame: FrameType, graph: Any) -> Watch:
     script, pending = captured.script, recorder.pending
     with recorder.lock:
         sources = recorder.graphs.find(script.inputs[: captured.rewritten], at)
-        # The replay may overwrite tensors whose censuses were put off.
-        pending.backlog.collect(False)
     with recorder.paused():
         yield
     # All else is done while the GPU works.
     with recorder.lock:
-        stream = private.raw_stream(captured.device)
-        downloads = [ring_of(cuda.device(captured.device)).download(p.address, p.size, stream) for p in script.pages]
+        stream = private.raw_stream(script.device)
+        downloads = [ring_of(cuda.device(script.device)).download(p.address, p.size, stream) for p in script.pages]
         sources += recorder.graphs.find(script.inputs[captured.rewritten :], at)
         recorder.traced = recorder.counter.busy = True
         pending.submit(Replay(captured, pending, recorder.owner, at, training.backward_passes, sources, downloads))

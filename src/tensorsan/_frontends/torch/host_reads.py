@@ -40,12 +40,16 @@ def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> list[Tens
     # A finite value on the CPU is no reason to wait for a GPU.
     if not all(value.finite for value in found):
         recorder.pending.settle()
+    elif not recorder.pending.idle:
+        # Integers may have been chosen by a NaN, and reading them from a GPU waits anyway.
+        recorder.pending.settle(wait=any(tensor.get_device() in recorder.counter.devices for tensor in tensors))
     return found
 
 
 def printed(recorder: Recorder, frame: FrameType, tensor: Tensor, **kwargs: Any) -> Watch:
     _read(recorder, frame, tensor, "in a tensor that is printed")
-    yield
+    with recorder.paused():
+        yield
 
 
 def listed(recorder: Recorder, frame: FrameType, tensor: Tensor) -> Watch:

@@ -213,6 +213,16 @@ def test_a_nan_that_numpy_writes_later_is_found_when_it_is_sampled(device, op):
         (op(data, row(1)) * 2).sum().item()
 
 
+def test_of_two_origins_a_sample_names_its_own_or_both(device):
+    with ts.trace(on_fault="record") as trace:
+        buffer = torch.rand(ROWS, WIDTH)
+        buffer[row(1)] = ones() * 0 / 0
+        buffer.index_add_(0, row(2), (-ones()).sqrt())
+        buffer[row(2)].sum().item()
+    (finding,) = trace.report.findings
+    assert finding.cause == "domain_error" or f":{finding.origin.line + 1} " in finding.uncertain
+
+
 def test_a_nan_that_an_extension_writes_is_not_blamed_on_the_op_that_samples_it():
     with ts.trace(on_fault="record") as trace:
         buffer = torch.rand(ROWS, WIDTH)

@@ -134,7 +134,7 @@ def test_divergence(magnitudes, start):
 
 def test_every_fix_belongs_to_a_cause():
     assert {cause for causes, *_ in advice.FIXES for cause in causes} <= advice.CAUSES.keys()
-    assert len(advice.CAUSES) == 19
+    assert len(advice.CAUSES) == 20
 
 
 def test_blame_loads_no_framework():

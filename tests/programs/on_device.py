@@ -2,10 +2,14 @@
 
 Random numbers are still drawn on the CPU, so that the program meets the same values and keeps its fault. Its lines
 keep their numbers, and no op that could bear a NaN is called from this file, which would count as the user's code.
+
+With a last argument `compiled`, its functions and its marked statements also go through `torch.compile`.
 """
 
 import ast
+import importlib
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -24,6 +28,35 @@ class Relocate(ast.NodeTransformer):
         if method == "numpy":
             node.func.value = moved(node.func.value, "cpu")
         return moved(node, DEVICE) if method == "from_numpy" else node
+
+
+class CompileStatements(ast.NodeTransformer):
+    """Outside functions: the value of each assignment that is marked, or that names an infinity or a NaN."""
+
+    def visit_FunctionDef(self, node):
+        return node
+
+    def visit_Assign(self, node):
+        text = "\n".join(PROGRAM.read_text().splitlines()[node.lineno - 1 : node.end_lineno])
+        if re.search(r"# (origin|related|decoy)|\b(inf|nan)", text):
+            wrapped = ast.parse("_compile(lambda: 0)()", mode="eval").body
+            for each in ast.walk(wrapped):
+                ast.copy_location(each, node.value)
+            wrapped.func.args[0].body, node.value = node.value, wrapped
+        return node
+
+
+def compile_functions(tree):
+    """All but special methods, and those of an autograd function, which are compiled with their caller."""
+    CompileStatements().visit(tree)
+    classes = [each for each in tree.body if isinstance(each, ast.ClassDef)]
+    methods = [each for kind in classes for each in kind.body if "Function" not in ast.unparse(kind.bases)]
+    for function in (*tree.body, *methods):
+        if isinstance(function, ast.FunctionDef) and not function.name.startswith("__"):
+            decorator = ast.copy_location(ast.Name("_compile", ast.Load()), function)
+            function.decorator_list.append(decorator)
+    # Inductor would draw other random numbers.
+    importlib.import_module("torch._inductor.config").fallback_random = True
 
 
 def moved(tensor, device):
@@ -53,4 +86,6 @@ for name in ("uniform_", "normal_"):
     setattr(torch.Tensor, name, filled_on_cpu(getattr(torch.Tensor, name)))
 
 tree = ast.fix_missing_locations(Relocate().visit(ast.parse(PROGRAM.read_text())))
-exec(compile(tree, str(PROGRAM), "exec"), {"__name__": "__main__", "__file__": str(PROGRAM)})
+if sys.argv[3:] == ["compiled"]:
+    compile_functions(tree)
+exec(compile(tree, str(PROGRAM), "exec"), {"__name__": "__main__", "__file__": str(PROGRAM), "_compile": torch.compile})

@@ -137,7 +137,7 @@ def test_a_compiled_model_trains_as_it_does_unwatched(mode):
     with ts.trace() as trace:
         traced = list(losses())
     assert traced == list(losses())
-    assert {item.what.split(" at ")[0] for item in trace.report.unchecked} == {"compiled code"}
+    assert trace.report.verdict == "clean", trace.report
 
 
 @pytest.mark.parametrize("into_buffer", [False, True])

@@ -2,14 +2,12 @@
 
 import ctypes
 import math
-import sys
 
 import pytest
 import torch
 from torch import nn
 
 import tensorsan as ts
-from tensorsan._frontends.torch.graphs import Capture
 from tensorsan._trace.options import TraceOptions
 from tensorsan._tracers.torch import Tracer
 from tracing import blamed, clean
@@ -38,7 +36,7 @@ def test_the_bodies_of_opaque_ops_keep_their_own_modes():
         assert on_meta(q)
         traced = flex_attention(q, q, q, lambda score, b, h, i, j: score + bias[i, j])
     assert torch.equal(traced, flex_attention(q, q, q, lambda score, b, h, i, j: score + bias[i, j]))
-    assert [item.what.split()[0] for item in trace.report.unchecked] == ["flex_attention"]
+    assert trace.report.verdict == "clean"
 
 
 def test_a_custom_op_is_named():
@@ -95,51 +93,6 @@ def test_an_origin_survives_the_making_of_a_sparse_gradient():
         optimizer.step()
 
 
-def test_a_higher_order_op_is_counted_and_listed():
-    with blamed("unseen_kernel") as trace:
-        x = -torch.rand(2)
-        torch.cond(x.sum() < 0, lambda x: x.sqrt(), lambda x: x.sin(), (x,)).tolist()  # origin
-    assert trace.report.unchecked[0].what.startswith("cond at")
-
-
-def root_of_shifted(x):  # origin
-    return (x - 2).sqrt().cos()
-
-
-def test_compiled_code_stays_compiled_and_eager_looks_inside(device):
-    if device == "late":
-        pytest.skip("one compilation on the CPU is enough")
-    compiled = torch.compile(root_of_shifted, fullgraph=True)
-    healthy = torch.rand(64) + 3
-    with ts.trace() as trace:
-        traced = compiled(healthy)
-    assert torch.equal(traced, compiled(healthy))
-    assert trace.report.verdict == "incomplete"
-    with blamed("unseen_kernel") as trace:
-        compiled(torch.rand(64)).tolist()
-    assert trace.report.findings[0].rerun == "--eager"
-    tracer = Tracer(TraceOptions(eager=True))
-    tracer.start()
-    compiled(torch.rand(64)).tolist()
-    report = tracer.stop()
-    assert report.findings[0].origin.op == "aten.sqrt"
-    assert report.findings[0].origin.line == root_of_shifted.__code__.co_firstlineno + 1
-    assert not report.unchecked
-
-
-@pytest.mark.parametrize("given", [True, False], ids=["with operands", "without"])
-def test_what_a_captured_graph_writes_is_counted_after_a_replay(given):
-    with blamed("unseen_kernel") as trace:
-        recorder = trace._tracer.frontend.recorder
-        x, results = torch.rand(1), [torch.rand(1), torch.rand(1)]
-        capture = Capture(recorder)
-        capture.note([x] if given else [], results)
-        write_nan(results[1])
-        capture.replayed(*recorder.op_context.of(sys._getframe()))  # origin
-        (results[1] + 1).tolist()
-    assert trace.report.findings[0].origin.op == "CUDA graph"
-
-
 def test_from_step_runs_unwatched_until_then():
     weight = nn.Parameter(torch.ones(1))
     optimizer = torch.optim.SGD([weight])
@@ -147,7 +100,7 @@ def test_from_step_runs_unwatched_until_then():
     tracer.start()
     modes = []
     for _ in range(4):
-        modes.append(torch._C._len_torch_dispatch_stack())
+        modes.append(tracer.frontend.recorder.interceptor.is_active)
         (-torch.rand(1)).log().item()
         optimizer.step()
     assert tracer.stop().findings[0].origin.step == 2

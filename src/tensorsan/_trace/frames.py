@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import linecache
 import os
+import re
 import sysconfig
 from types import CodeType
 
@@ -13,6 +14,7 @@ from tensorsan._report import Frame
 OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PYTHON_FOLDERS = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib", "scripts"))
 _GENERATED = "<frozen ", "<eval_with_key>"
+_PRINTED = re.compile(r'File "(.+)", line (\d+), in (.+)(?:\n {4}(.*))?')
 
 
 @functools.lru_cache(maxsize=4096)
@@ -27,6 +29,14 @@ def frame_at(code: CodeType, offset: int, framework: str) -> Frame:
     line = next((line for start, stop, line in code.co_lines() if start <= offset < stop), None) or code.co_firstlineno
     file = code.co_filename
     return Frame(file, line, code.co_name, linecache.getline(file, line).strip(), is_users(file, framework))
+
+
+def printed_frames(stack: str, framework: str) -> tuple[Frame, ...]:
+    """The frames of a stack in the form of a traceback, as a compiler keeps it for each node."""
+    found = _PRINTED.findall(stack)
+    return tuple(
+        Frame(file, int(line), name, text.strip(), is_users(file, framework)) for file, line, name, text in found
+    )
 
 
 def hide_own_frames(error: BaseException) -> None:

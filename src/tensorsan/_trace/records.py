@@ -38,6 +38,16 @@ class ExternalWrite(NamedTuple, Generic[V_co]):
     """Whether it wrote Python numbers, among which an Inf is more often a bound than data."""
 
 
+class FusedKernel(NamedTuple):
+    """A compiler's kernel, which computes several ops at once."""
+
+    name: str
+    candidates: str | None = None
+    """The lines and ops of which any may have made the value, if that is not known."""
+    differs: str | None = None
+    """If the same ops give finite values eagerly: "fma" or "float32" for the rounding that does not, or "unknown"."""
+
+
 @dataclass(frozen=True)
 class Op(Record, Generic[V_co]):
     """An op that has run, or a recount of memory. All of its values have been counted."""
@@ -65,6 +75,7 @@ class Op(Record, Generic[V_co]):
     """For a fused norm with a huge operand: the factors by which it scaled its rows."""
     inspector: Inspector | None = None
     """None where the op's tensors are gone. It may be used only while the record is being handed out."""
+    kernel: FusedKernel | None = None
 
 
 class UseKind(enum.Enum):

@@ -31,13 +31,13 @@ from tensorsan._trace.ops import Role, Rule, rule_for
 from tensorsan._trace.patterns import Suppressions
 from tensorsan._trace.places import Place, SavedPlace, When
 from tensorsan._trace.project import Project
-from tensorsan._trace.records import ExternalWrite, Op, Record, UseKind
+from tensorsan._trace.records import ExternalWrite, FusedKernel, Op, Record, UseKind
 from tensorsan._trace.values import UNCOUNTED, Value
 
 VARIABLE = "TENSORSAN_TAPES"
 """Names the folder into which each trace saves its tape."""
 
-_PARTS = Counts, Damage, ExternalWrite, Frame, Layout, Note, Role, Rule, UseKind, When
+_PARTS = Counts, Damage, ExternalWrite, Frame, FusedKernel, Layout, Note, Role, Rule, UseKind, When
 _QUESTIONS = [name for name in vars(Inspector) if not name.startswith("_") and name != "call"]
 
 

@@ -88,10 +88,21 @@ CAUSES = {
         "{value} came out of code that the tracer cannot look into: {op}.",
         "Check that code for divisions, logarithms and exponentials, and that it writes all of its output.",
     ),
+    "compiler_mismatch": Advice(
+        "Only the compiled kernel fails: run eagerly on the same values, these ops give finite results. {kernel} "
+        "{rounding}, and {op} then gives {value}.",
+        "Keep these lines out of the compiler with torch.compiler.disable, and report the kernel to PyTorch.",
+    ),
     "unknown": Advice(
         "{op} gave {value} from finite operands.",
         "Run the op by itself on these operands, in float64, to tell a limit of the format from a fault in the kernel.",
     ),
+}
+
+ROUNDINGS: dict[str | None, str] = {
+    "fma": "uses a fused multiply-add, which leaves a product unrounded, so that equal products no longer cancel",
+    "float32": "keeps an intermediate in float32, where eager PyTorch rounds it to the narrower format",
+    "unknown": "computes them in another way",
 }
 
 _WIDEN = "Keep this layer in float32, or use bfloat16."
@@ -188,6 +199,14 @@ FIXES: Fixes = (
         "The deviation of one element is undefined. Pass correction=0, or skip batches of one.",
     ),
     (("domain_error",), "logdet", "", "The determinant is negative. Use slogdet, which gives its sign apart."),
+    (
+        ("compiler_mismatch",),
+        "",
+        "rounding",
+        "Do not count on exact cancellation: clamp the operand to where {op} is defined, as with clamp(min=0) under a "
+        "root.",
+    ),
+    (("unseen_kernel",), "", "gone", "Run again with --sync, which keeps the operands and finds the op and the cause."),
     (("unseen_kernel",), "", "compiled", "Run again without compilation to find the op inside."),
 )
 

@@ -22,22 +22,31 @@ def finding_of(symptom: TracedSymptom, program: Program, fixes: advice.Fixes = (
     op = f"the derivative of {link.called}" if link.when.derivative and link.place.derives else link.op
     op = f"the variance in {op}" if birth.rule is VARIANCE else op
     words = {"op": op, "value": kind_names(birth.kinds), "format": format.name, "limit": _number(format.max)}
+    if kernel := birth.kernel:
+        words |= {"kernel": kernel.name, "rounding": advice.ROUNDINGS.get(kernel.differs, "")}
     explanation = advice.CAUSES[cause].explanation.format(**words)
     explanation = explanation[0].upper() + explanation[1:] if explanation.startswith("the ") else explanation
     known = [census.values().max_abs for census in birth.operands]
     if cause == "overflow" and not birth.evidence and known and None not in known:
         explanation += f" Its operands reach {_number(max(filter(None, known), default=0.0))}."
+    if kernel and cause == "unseen_kernel":
+        explanation = f"{words['value']} came out of the compiled kernel {kernel.name}, which could not be replayed."
     if birth.number:
         explanation = f"{birth.number} was {words['value']}."
     if birth.growth:
         (first, low), (last, high) = birth.growth.curve[0], birth.growth.curve[-1]
         explanation += f" From step {first} to step {last}, {birth.growth.what} grew from {low:.3g} to {high:.3g}."
     uncertain, rerun = birth.uncertain, birth.rerun
-    if taint.unseen and birth.intent is not Intent.ACCIDENT:
+    if kernel and kernel.candidates:
+        uncertain = f"it may have been born at {kernel.candidates}"
+    elif taint.unseen and birth.intent is not Intent.ACCIDENT:
         uncertain = f"the value went through {taint.unseen}, which may have dropped it and made another"
     elif taint.picked and (rivals := _other_spots(taint.rivals, link)):
         uncertain = f"values born at {' or '.join(rivals)} may have been in the same tensor, and only some were used"
         rerun = "--sync"
+    if rerun == "--sync" and link.when.replayed:
+        # No wait keeps the operands of a graph's ops.
+        rerun = None
     module = taint.weight.rpartition(".")[0] if taint.weight else link.place.module()
     return Finding(
         origin=Origin(
@@ -84,6 +93,8 @@ def _other_spots(rivals: tuple[ChainLink, ...], link: ChainLink) -> list[str]:
 def _final_cause(symptom: TracedSymptom) -> str:
     """Some causes show only in what became of the value."""
     taint, birth = symptom.taint, symptom.taint.birth
+    if birth.kernel and birth.kernel.differs:
+        return "compiler_mismatch"
     if birth.growth:
         return "divergence"
     if symptom.kind == "absorbed":
@@ -145,6 +156,8 @@ def _circumstances(birth: Birth, program: Program) -> set[str]:
         "optimizer": birth.link.when.phase == "optimizer",
         "training": program.has_optimizer,
         "compiled": birth.rerun == "--eager",
+        "gone": birth.kernel is not None and birth.rerun == "--sync",
+        "rounding": birth.kernel is not None and birth.kernel.differs != "unknown",
     }
     return {name for name, holds in holding.items() if holds}
 

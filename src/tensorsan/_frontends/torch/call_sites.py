@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tensorsan._frontends.torch.graph_modules import with_traced_lines
 from tensorsan._frontends.torch.names import dotted, path_of
 from tensorsan._frontends.torch.private import MODULE_CALL, MODULE_ENTRY, OPTIMIZER_STEP, RUN_BACKWARD, dense_parts
 from tensorsan._frontends.torch.tensor_values import TensorValue
@@ -72,7 +73,7 @@ class Site(Place):
 
     def read_frames(self) -> tuple[Frame, ...]:
         own = (frame_at(code, offset, TORCH_CODE) for code, offset in reversed(self.code) if not _is_plumbing(code))
-        return (*(self.scope.caller.frames if self.scope.caller else ()), *own)
+        return (*(self.scope.caller.frames if self.scope.caller else ()), *with_traced_lines(own, TORCH_CODE))
 
     def module(self) -> str | None:
         scope = self.scope.innermost_module

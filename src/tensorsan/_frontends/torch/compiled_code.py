@@ -1,13 +1,11 @@
-"""Code that runs without ops: compiled graphs, higher-order ops and Triton kernels. Their results are counted."""
+"""Code that runs without ops: higher-order ops and hand-written Triton kernels. Their results are counted."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Parameter
 
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.dtypes import FORMATS
@@ -15,41 +13,19 @@ from tensorsan._frontends.torch.patches import Watch
 from tensorsan._frontends.torch.plans import Plan, Way
 from tensorsan._frontends.torch.recorder import AroundOp, Recorder
 from tensorsan._frontends.torch.tensor_values import PendingOp
-from tensorsan._frontends.torch.training import Training
 from tensorsan._trace.ops import OPAQUE
 from tensorsan._trace.places import Place
 from tensorsan._trace.records import ExternalWrite
 from tensorsan._trace.values import DATA
 from tensorsan._views.pytrees import flatten
 
-_COMPILED = Plan(None, "compiled code", OPAQUE, Way.HIGHER_ORDER, print, basis=DATA)
+_TRITON = Plan(None, "Triton kernel", OPAQUE, Way.RECORD, print)
 
 
 def higher_order(recorder: Recorder, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
     op = _begin(recorder, plan, (args, kwargs), frame)
     result = yield None
-    _finish(recorder, plan, op, result, (), "its results were counted, but not the ops inside")
-
-
-def compiled_graph(training: Training, frame: FrameType, graph: Any, inputs: list[Any]) -> Watch:
-    recorder = training.recorder
-    capture = recorder.capture
-    op = None if capture else _begin(recorder, _COMPILED, inputs, frame)
-    if capture:
-        capture.note(inputs, ())
-    if op:
-        op.rerun = "--eager"
-    # The graph empties the list, to free each input early.
-    mutated = [inputs[index] for index in private.mutated_inputs(graph)]
-    del inputs
-    with recorder.paused():
-        result = yield
-    if capture:
-        capture.note((), (result, mutated))
-    _finish(recorder, _COMPILED, op, result, mutated, "its results were counted; --eager looks inside")
-    weights: list[Tensor] = [tensor for tensor in mutated if isinstance(tensor, Parameter)]
-    if weights and op and training.end_compiled_step(weights, (op.place, op.when)):
-        training.count_step()
+    _finish(recorder, plan, op, result)
 
 
 def triton_kernel(recorder: Recorder, frame: FrameType, kernel: Any, *args: Any, **kwargs: Any) -> Watch:
@@ -58,12 +34,12 @@ def triton_kernel(recorder: Recorder, frame: FrameType, kernel: Any, *args: Any,
     given = [getattr(item, "base", item) for item in flatten((args, kwargs))]
     tensors = [item for item in given if isinstance(item, Tensor) and item.dtype in FORMATS]
     parts = [] if kwargs.get("warmup") else [part for tensor in tensors for part in storages.parts(tensor)]
-    if recorder.capture is not None:
-        recorder.capture.note(parts, parts)
-    elif parts:
+    if parts:
         with recorder.lock:
             at = recorder.op_context.of(frame)
-            inputs = tuple(storages.read(part, at) for part in parts if not storages.never_written(part))
+            target = recorder.capture.before(_TRITON, parts, parts) if recorder.capture else recorder
+            storages = target.storages
+            inputs = tuple(target.begin(_TRITON, [p for p in parts if not storages.never_written(p)], at).inputs)
             writer = ExternalWrite(f"Triton kernel {kernel.fn.__name__}", *at, "unseen_kernel", inputs)
             for part in parts:
                 storages.expose(part, writer)
@@ -85,13 +61,13 @@ def _begin(recorder: Recorder, plan: Plan, operands: Any, frame: FrameType | Non
     return None
 
 
-def _finish(
-    recorder: Recorder, plan: Plan, op: PendingOp | None, result: Any, written: Sequence[Any], why: str
-) -> None:
+def _finish(recorder: Recorder, plan: Plan, op: PendingOp | None, result: Any) -> None:
     if op is None:
         return
     with recorder.session.record_tracer_errors(plan.name), recorder.lock, private.no_torch_function():
-        recorder.session.leave_unchecked(describe(plan.name, op.place), why)
+        recorder.session.leave_unchecked(
+            describe(plan.name, op.place), "its results were counted, but not the ops inside"
+        )
         with recorder.counter.batch():
-            recorder.finish(plan, op, (), flatten(result), written)
+            recorder.finish(plan, op, (), flatten(result), ())
         recorder.pending.poll()

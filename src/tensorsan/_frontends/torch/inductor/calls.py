@@ -1,0 +1,228 @@
+"""One call of a compiled graph: counts what each kernel writes, and is judged whole once the counts have arrived."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from tensorsan._frontends.torch.dtypes import FORMATS, REALS
+from tensorsan._frontends.torch.inductor.compiled_graph import CompiledGraph
+from tensorsan._frontends.torch.inductor.wrapper import Kernel
+from tensorsan._frontends.torch.op_context import At
+from tensorsan._frontends.torch.pending import resolved
+from tensorsan._frontends.torch.plans import Plan, Way
+from tensorsan._frontends.torch.recorder import Recorder
+from tensorsan._frontends.torch.storages import INTEGERS, NO_DATA
+from tensorsan._frontends.torch.tensor_values import TensorValue
+from tensorsan._trace.ops import OPAQUE
+from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED, derive_counts
+from tensorsan._views.pytrees import flatten
+
+NAME = "compiled code"
+# A launch costs more than counting this many bytes, so such buffers wait to be counted together.
+_SMALL_BYTES = 1 << 20
+_MOST_PUT_OFF = 16
+_ANY_KERNEL = Plan(None, NAME, OPAQUE, Way.RECORD, print, basis=DATA)
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    reads: list[TensorValue]
+    writes: list[TensorValue]
+
+
+class Result(NamedTuple):
+    """A tensor that the graph returns, or an input that it writes."""
+
+    position: int
+    value: TensorValue
+    sources: list[TensorValue]
+    """What the kernels wrote to its memory, newest first."""
+    tensor: Callable[[], Tensor | None]
+
+
+class CompiledCall:
+    """It keeps no buffer alive beyond the call, and writes no record for one that stays inside."""
+
+    def __init__(self, recorder: Recorder, compiled: CompiledGraph, at: At, inputs: Sequence[Any]) -> None:
+        self.recorder, self.compiled, self.wrappers = recorder, compiled, compiled.wrappers
+        (self.site, self.when), artifacts = at, compiled.artifacts
+        if artifacts.backward:
+            self.when = self.when._replace(phase="backward", derivative=True)
+        elif inputs and not artifacts.differentiated and any(type(inputs[at]) is Parameter for at in artifacts.mutated):
+            self.when = self.when._replace(phase="optimizer")
+        self.launches: list[Launch] = []
+        self.results: list[Result] = []
+        self.counted: list[TensorValue] = []
+        """Every value whose census it waits for."""
+        self.can_be_replayed = self._was_graphed = False
+        self.learned = [at for at, each in enumerate(inputs) if getattr(each, "requires_grad", False)]
+        self._contents: dict[int, tuple[weakref.ref[Any], list[TensorValue], bool]] = {}
+        """By storage: its values, newest first, and whether this call has written it."""
+        self._put_off: dict[int, tuple[TensorValue, Tensor]] = {}
+        read = recorder.storages.read
+        with recorder.counter.batch():
+            self.inputs = [read(each, at) if isinstance(each, Tensor) else None for each in inputs]
+        for tensor, value in zip(inputs, self.inputs, strict=True):
+            if value is not None:
+                self._note(tensor, value, written=False)
+
+    def launching(self, reads: Sequence[Any], overwritten: Sequence[Any]) -> None:
+        recorder = self.recorder
+        try:
+            if recorder.capture is not None:
+                with recorder.lock:
+                    recorder.capture.before(_ANY_KERNEL, reads, _tensors(overwritten))
+            elif self._put_off and any(id(each.untyped_storage()) in self._put_off for each in _tensors(overwritten)):
+                self.returning()
+        except Exception as error:
+            recorder.session.give_up(NAME, error)
+
+    def launched(self, kernel: Kernel, reads: Sequence[Any], writes: Sequence[Any]) -> None:
+        recorder = self.recorder
+        try:
+            with recorder.lock:
+                operands, written = [each for each in reads if isinstance(each, Tensor)], _tensors(writes)
+                scratch = [] if kernel.results is None else written[kernel.results :]
+                if recorder.capture is not None:
+                    self._capture(kernel, operands, written[: kernel.results], scratch)
+                    return
+                inputs = [value for each in operands for value in self._values_in(each)]
+                self.launches.append(Launch(kernel, inputs, list(map(self._count, written[: kernel.results]))))
+                for tensor in scratch:
+                    self._note(tensor, self._new_value(tensor).settle(UNCOUNTED))
+        except Exception as error:
+            recorder.session.give_up(kernel.name, error)
+
+    def returning(self) -> None:
+        if self._put_off:
+            put_off, self._put_off, counter = self._put_off, {}, self.recorder.counter
+            with self.recorder.session.record_tracer_errors(NAME), self.recorder.lock, counter.batch():
+                for value, tensor in put_off.values():
+                    counter.count(value, tensor)
+
+    def value_of(self, tensor: Tensor) -> TensorValue:
+        """Of an input, or of a buffer that a kernel has written."""
+        return next((value for value in self._values_in(tensor) if value.suspect), self._values_in(tensor)[0])
+
+    def graph_wrote(self, tensors: Sequence[Tensor], *, mutated: bool = False) -> None:
+        """A CUDA graph has run, whose kernels are on the tape already. A replay needs its results' counts too."""
+        storages, self._was_graphed = self.recorder.storages, True
+        with self.recorder.counter.batch():
+            for tensor in tensors:
+                known = self._contents.get(id(storage := tensor.untyped_storage()))
+                if known and known[0]() is storage and not (known[2] or mutated):
+                    continue
+                if self.can_be_replayed and tensor.dtype in FORMATS:
+                    self._note(tensor, storages.recount(tensor, (self.site, self.when)))
+                else:
+                    values = storages.recorded(tensor) or [INTEGERS]
+                    self._contents[id(storage)] = weakref.ref(storage), values, self.can_be_replayed
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it may have read or written something that is not finite."""
+        sources = (value for result in self.results if result.value.format for value in result.sources)
+        return any(value.suspect for value in (*filter(None, self.inputs), *self.counted, *sources))
+
+    def settle(self) -> None:
+        """The censuses have arrived, and all earlier ops are on the tape."""
+        self.inputs = [value and resolved([value])[0] for value in self.inputs]
+        for result in self.results:
+            if (value := result.value).source and not value.counted:
+                value.settle(derive_counts(value, result.sources)).source = None
+
+    def finish(self, returned: Any, mutated: Sequence[Any]) -> None:
+        """Give each result a value. It takes its counts from a kernel's, if that wrote all of it and no more."""
+        results = flatten(returned)
+        if self._was_graphed:
+            self.graph_wrote(mutated, mutated=True)
+            mutated = mutated if self.can_be_replayed else ()
+        for position, tensor in enumerate((*results, *mutated)):
+            if not (isinstance(tensor, Tensor) and tensor.layout is torch.strided):
+                continue
+            storage, fresh = tensor.untyped_storage(), position < len(results)
+            reference, sources, written = self._contents.get(id(storage), (None, [], True))
+            if reference is None or reference() is not storage:
+                sources = []
+            elif not written and fresh and self.wrappers:
+                continue
+            value, sources = self._new_value(tensor), sources if written else []
+            if value.format is None:
+                if tensor.dtype is torch.uint8 and self.recorder.storages.record_of(tensor):
+                    continue
+                self.recorder.storages.keep(tensor, value)
+            else:
+                if sources and sources[0].counts is UNCOUNTED and sources[0].counted:
+                    value.settle(UNCOUNTED)
+                elif sources and sources[0].size == value.size and sources[0].format is value.format and _fills(tensor):
+                    value.source, sources = sources[0], sources[:1]
+                else:
+                    self._start_census(value, tensor)
+                self.recorder.storages.write(tensor, value, fresh=fresh)
+            self.results.append(Result(position, value, sources, weakref.ref(tensor)))
+        self.returning()
+
+    def _capture(self, kernel: Kernel, operands: list[Tensor], written: list[Tensor], scratch: list[Tensor]) -> None:
+        assert self.recorder.capture is not None
+        plan = Plan(None, kernel.name, kernel.rule, Way.RECORD, print, basis=DATA)
+        target = self.recorder.capture.before(plan, operands, written)
+        op = target.begin(plan, operands, (self.site, self.when))
+        self.compiled.locate(op, kernel, self.site)
+        op.basis, op.rerun = DATA, "--eager" if op.kernel else None
+        target.finish(plan, op, (), (), written)
+        for tensor in scratch:
+            target.storages.keep(tensor, self._new_value(tensor).settle(UNCOUNTED))
+
+    def _values_in(self, tensor: Tensor) -> list[TensorValue]:
+        storage = tensor.untyped_storage()
+        found = self._contents.get(id(storage))
+        return found[1] if found and found[0]() is storage else [NO_DATA if tensor.dtype in FORMATS else INTEGERS]
+
+    def _note(self, tensor: Tensor, value: TensorValue, *, written: bool = True) -> None:
+        storage, values = tensor.untyped_storage(), [value]
+        found = self._contents.get(id(storage))
+        if found and found[0]() is storage and tensor.nbytes < storage.nbytes():
+            values += found[1]
+        self._contents[id(storage)] = weakref.ref(storage), values, written
+
+    def _new_value(self, tensor: Tensor) -> TensorValue:
+        dtype, owner = tensor.dtype, self.recorder.owner
+        if (format := FORMATS.get(dtype)) is None:
+            return TensorValue(owner, None, (), 1, MASKS if dtype is torch.bool else NUMBERS, None, self.site)
+        return TensorValue(
+            owner, format, tensor.shape, tensor.numel(), DATA, dtype if dtype in REALS else None, self.site
+        )
+
+    def _count(self, tensor: Tensor) -> TensorValue:
+        value = self._new_value(tensor)
+        self._note(tensor, value)
+        if value.format:
+            self._start_census(value, tensor)
+        return value
+
+    def _start_census(self, value: TensorValue, tensor: Tensor) -> None:
+        self.counted.append(value)
+        counter, storage = self.recorder.counter, tensor.untyped_storage()
+        small = storage.nbytes() <= _SMALL_BYTES and self.compiled.has_one_stream
+        if small and counter.devices.get(tensor.get_device()) and id(storage) not in self._put_off:
+            self._put_off[id(storage)] = value, tensor
+            if len(self._put_off) >= _MOST_PUT_OFF:
+                self.returning()
+        else:
+            counter.count(value, tensor)
+
+
+def _tensors(items: Sequence[Any]) -> list[Tensor]:
+    if len(items) == 1 and type(items[0]) is Tensor and items[0].layout is torch.strided:
+        return list(items)
+    return [each for each in flatten(items) if isinstance(each, Tensor) and each.layout is torch.strided]
+
+
+def _fills(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes()

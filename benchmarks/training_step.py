@@ -1,18 +1,20 @@
-"""A training step on a GPU: plain, traced, and under the peers, in one run.
+"""Work on a GPU: plain, traced, and under the peers, in turns.
 
-python benchmarks/training_step.py [--workloads gpt2 llama launch-bound] [--rounds 5] [--profile]
+python benchmarks/training_step.py [--workloads gpt2 llama launch-bound generate compiled] [--rounds 5] [--profile]
 """
 
 import argparse
 import collections
 import contextlib
+import functools
+import os
 import statistics
 import time
 import warnings
+from unittest import mock
 
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tensorsan as ts
 
@@ -29,33 +31,22 @@ WORKLOADS = {
     "gpt2": (transformers.GPT2Config(), torch.float32, 16, 1024),
     "llama": (transformers.LlamaConfig(**LLAMA), torch.bfloat16, 4, 2048),
     "launch-bound": (transformers.GPT2Config(), torch.float32, 1, 128),
+    "generate": (transformers.LlamaConfig(**LLAMA), torch.bfloat16, 8, 16),
+    "compiled": (transformers.LlamaConfig(**LLAMA), torch.bfloat16, 4, 2048),
 }
-
-
-class Idle(TorchDispatchMode):
-    """What any tracer that is a dispatch mode costs before it does anything."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return func(*args, **(kwargs or {}))
+NEW_TOKENS = 8
 
 
 @contextlib.contextmanager
-def traced():
-    with ts.trace() as trace:
+def traced(hook="native"):
+    with mock.patch.dict(os.environ, TENSORSAN_HOOK=hook), ts.trace() as trace:
         yield
     if trace.report.verdict != "clean":
         raise SystemExit(f"the traced step was not clean: {trace.report}")
 
 
-WATCHERS = {
-    "plain": contextlib.nullcontext,
-    "tensorsan": traced,
-    "idle dispatch mode": Idle,
-    "detect_anomaly": torch.autograd.detect_anomaly,
-}
-
-
-def make_step(workload):
+def ways_to_run(workload):
+    """A step, and by name what may watch it."""
     config, dtype, batch, length = WORKLOADS[workload]
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -63,14 +54,32 @@ def make_step(workload):
         ids = torch.randint(config.vocab_size, (batch, length))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
-    def step():
+    def train():
         with torch.autocast("cuda", torch.bfloat16, enabled=dtype is torch.float32):
-            loss = model(input_ids=ids, labels=ids).loss
+            loss = model(input_ids=ids, labels=ids, use_cache=workload != "compiled").loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return step
+    def generate():
+        model.eval().generate(ids, max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS, do_sample=False)
+
+    @contextlib.contextmanager
+    def compiled(watcher, **options):
+        with contextlib.ExitStack() as stack:
+            for layer in model.model.layers:
+                forward = torch.compile(layer.forward, options=options)
+                stack.enter_context(mock.patch.object(layer, "forward", forward))
+            with watcher():
+                yield
+
+    watchers = {"plain": contextlib.nullcontext, "tensorsan": traced, "tensorsan in Python": lambda: traced("python")}
+    if workload == "compiled":
+        watchers = {name: functools.partial(compiled, watcher) for name, watcher in watchers.items()}
+        watchers["nan_asserts"] = functools.partial(compiled, contextlib.nullcontext, nan_asserts=True)
+    elif workload != "generate":
+        watchers["detect_anomaly"] = torch.autograd.detect_anomaly
+    return generate if workload == "generate" else train, watchers
 
 
 def measure(step, watcher, steps):
@@ -93,9 +102,9 @@ def outside_allocator():
     return total - free - torch.cuda.memory_reserved()
 
 
-def profile(step):
+def profile(step, watcher):
     """Where a traced step's time on the GPU goes."""
-    with traced():
+    with watcher():
         step()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
             step()
@@ -127,25 +136,25 @@ def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
     outside = 0
     for workload in arguments.workloads:
-        step = make_step(workload)
-        measure(step, contextlib.nullcontext, 2)
+        step, watchers = ways_to_run(workload)
+        measure(step, watchers["plain"], 2)
         before = outside_allocator()
-        with traced():
+        with watchers["tensorsan"]():
             step()
             # The buffers of one trace are kept for the next, so they are paid for once.
             outside += outside_allocator() - before
         results = collections.defaultdict(list)
         for _ in range(arguments.rounds):
-            for name, watcher in WATCHERS.items():
-                results[name].append(measure(step, watcher, 1 if name == "detect_anomaly" else 4))
+            for name, watcher in watchers.items():
+                results[name].append(measure(step, watcher, 4 if name in ("plain", "tensorsan") else 1))
         medians = {name: statistics.median(seconds for seconds, _ in runs) for name, runs in results.items()}
         print(workload)
         for name, seconds in medians.items():
             peak = (results[name][-1][1] - results["plain"][-1][1]) / 2**20
             print(f"  {name:<22}{seconds * 1000:8.1f} ms {seconds / medians['plain']:6.2f}x   peak {peak:+7.1f} MiB")
         if arguments.profile:
-            profile(step)
-        del step
+            profile(step, watchers["tensorsan"])
+        del step, watchers
         torch.cuda.empty_cache()
     print(f"tensorsan's own device memory: {outside / 2**20:.1f} MiB")
 

@@ -9,6 +9,7 @@ import gc
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,7 @@ def pytest_configure(config):
     # JAX would take three quarters of the GPU's memory from the other tests.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU; deselected without --gpu or --gpu-only")
+    config.addinivalue_line("markers", "one_hook: too slow to run under both the native hook and the Python frontend")
     config.addinivalue_line("markers", "chromium: needs chromium on PATH; skipped without it, unless --chromium")
 
 
@@ -57,6 +59,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
+    if "torch" in sys.modules:
+        # No test should meet the line that says that the hook is being built.
+        from tensorsan._frontends.torch.hook_build import native_hook
+
+        native_hook()
     # Several whole frameworks are loaded by now, and each full collection would walk them all.
     gc.freeze()
 

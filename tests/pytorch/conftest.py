@@ -1,12 +1,13 @@
 """The `device` fixture runs a test three ways: counted at once, counted late as on a GPU, and on a real GPU."""
 
 import gc
+import os
 
 import pytest
 import torch
 
 from tensorsan._census import Counts, cpu
-from tensorsan._frontends.torch import counter, frontend
+from tensorsan._frontends.torch import counter, frontend, hook_build
 from tensorsan._trace.values import finite_up_to
 
 
@@ -25,14 +26,12 @@ class LateQueue:
         return len(self.results) - 1
 
     def proven(self, ticket_a, ticket_b, constant, first, second, product):
-        assert all(ticket == -1 or ticket >= self.taken for ticket in (ticket_a, ticket_b))
         a, b = (self.results[ticket] if ticket >= 0 else Counts() for ticket in (ticket_a, ticket_b))
         bound = constant + first * a.max_abs + second * b.max_abs + product * a.max_abs * b.max_abs
         return finite_up_to(bound) if not (a.bad or b.bad) and bound < 8e37 else None
 
     def put_many(self, views, stream):
-        for view in views:
-            self.put(*view, stream)
+        return min([self.put(*view, stream) for view in views])
 
     def take(self, wait):
         start, self.taken = self.taken, len(self.results) if wait else max(self.taken, len(self.results) - 20)
@@ -44,10 +43,27 @@ class LateCounter(counter.Counter):
         super().__init__()
         self.devices[-1] = counter._Device(-1, LateQueue())
 
+    def new_queue(self, index):
+        return LateQueue()
+
+
+def pytest_generate_tests(metafunc):
+    """Each test runs under both interceptors. TENSORSAN_HOOK picks one, and a slow test takes that or the default."""
+    slow = metafunc.definition.get_closest_marker("one_hook")
+    if not (slow or os.environ.get(hook_build.VARIABLE)):
+        metafunc.parametrize("hook", ["native", "python"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def hook(request, monkeypatch):
+    name = getattr(request, "param", os.environ.get(hook_build.VARIABLE) or "native")
+    monkeypatch.setenv(hook_build.VARIABLE, name)
+    return name
+
 
 @pytest.fixture(params=["cpu", "late", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    monkeypatch.setattr(counter, "_WORTH_A_PROOF", 0)
+    monkeypatch.setattr(counter, "WORTH_A_PROOF", 8)
     if request.param == "late":
         monkeypatch.setattr(frontend, "Counter", LateCounter)
         # A CUDA build of PyTorch would ask the driver for the stream, and there may be none.

@@ -5,7 +5,7 @@ import torch
 
 import tensorsan as ts
 from tensorsan._analyses.blame import analysis
-from tensorsan._frontends.torch import dispatch, op_context, plans
+from tensorsan._frontends.torch import dispatch, hook, op_context
 from tracing import blamed, clean
 
 NAMES = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::_foreach_"))
@@ -94,7 +94,9 @@ def test_a_fault_of_the_tracers_is_listed_and_the_program_goes_on(monkeypatch, p
 
     plain = program()
     monkeypatch.setattr(*part, fail)
-    monkeypatch.setattr(dispatch, "PLANS", dict(plans.PLANS) if part[1] != "plan_for" else {})
+    if part[1] == "plan_for":
+        monkeypatch.setattr(dispatch, "PLANS", {})
+        monkeypatch.setattr(hook, "hook_plan_of", fail)
     with ts.trace() as trace:
         assert program() == plain
     assert trace.report.verdict == "incomplete"

@@ -1,4 +1,4 @@
-"""PyTorch's own OpInfo samples: tracing changes no result, and what the tracer does not count cannot bear a NaN.
+"""PyTorch's own OpInfo samples: tracing changes no result, and what the tracer does not count cannot produce a NaN.
 
 A few samples of each op run by default; TENSORSAN_TEST_ALL_SAMPLES=1 runs them all.
 """
@@ -14,11 +14,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tensorsan._analyses.blame.analysis import Blame
 from tensorsan._frontends.torch.dtypes import FORMATS, keeps_values
+from tensorsan._frontends.torch.leftovers import Leftovers
 from tensorsan._frontends.torch.plans import Way, plan_for, values_of
 from tensorsan._trace.bounds import BOUNDS, ROUNDING
 from tensorsan._trace.ops import Role
 from tensorsan._trace.options import TraceOptions
+from tensorsan._trace.records import Program
 from tensorsan._tracers.torch import Tracer
 from tensorsan._views.pytrees import flatten
 
@@ -42,7 +45,7 @@ UNWRITTEN = {
 }
 
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.one_hook]
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +111,12 @@ def same(plain, traced, exactly):
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_results_are_the_same_traced(op_db, shard):
+def test_results_are_the_same_traced(op_db, shard, hook, monkeypatch):
+    # Samples produce NaNs on purpose, and writing up a finding walks the whole heap.
+    monkeypatch.setattr(Leftovers, "at_end", lambda *args: None)
+    monkeypatch.setattr(Blame, "_word_findings", lambda self, _: self.verdicts.convicted.clear())
+    monkeypatch.setattr(Tracer, "_program", lambda self: Program())
+    last_bits, unchecked_phase = (LAST_BITS, UNCHECKED_PHASE) if hook == "python" else ((), ())
     differing, failures, compared = set(), set(), 0
     for op, dtype, way in itertools.product(
         op_db[shard::SHARDS], (torch.float32, torch.complex64), ("backward", "inference")
@@ -121,15 +129,12 @@ def test_results_are_the_same_traced(op_db, shard):
         try:
             traced = [outcome(op, sample, way) for sample in cases]
         finally:
-            # Samples bear NaNs on purpose, and writing up a finding walks the whole heap.
-            tracer.training.check_leftovers = lambda at: None
-            tracer._write_findings = lambda: False
             failures |= {(op.name, *vars(item).values()) for item in tracer.stop().unchecked}
         for sample, one, other in zip(cases, plain, traced, strict=True):
-            if op.name in UNCHECKED_PHASE and one[0] is RuntimeError:
+            if op.name in unchecked_phase and one[0] is RuntimeError:
                 continue
             compared += 1
-            if not same(one, other, op.name not in LAST_BITS) and same(one, outcome(op, sample, way), True):
+            if not same(one, other, op.name not in last_bits) and same(one, outcome(op, sample, way), True):
                 differing.add((op.name, str(dtype), way))
     print(f"{compared} samples compared")
     assert compared > 100
@@ -197,7 +202,7 @@ def scaled(item, factor):
     return (item.detach() * factor).clamp(-limit, limit)
 
 
-def test_uncounted_ops_cannot_bear_a_non_finite_value(op_db):
+def test_uncounted_ops_cannot_produce_a_non_finite_value(op_db):
     mode = Uncounted()
     for op in op_db:
         grads = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")

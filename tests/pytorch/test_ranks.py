@@ -7,6 +7,8 @@ import pytest
 
 from commands import run
 
+pytestmark = pytest.mark.one_hook
+
 PROGRAM = Path(__file__).with_name("ranks.py")
 
 

@@ -7,6 +7,8 @@ import transformers
 import tensorsan as ts
 from tracing import clean
 
+pytestmark = pytest.mark.one_hook
+
 OVERFLOWING = "encoder.block.6.layer.1.DenseReluDense.wo"
 
 

@@ -169,11 +169,13 @@ def test_locate_and_a_call_that_raises():
 def test_the_tape_holds_no_tensor_alive(device):
     gc.disable()
     try:
-        with clean():
+        with clean() as trace:
             module = nn.Linear(2, 2)
             x = module(nan())
             references = [weakref.ref(x), weakref.ref(x.untyped_storage()), weakref.ref(module)]
             del x, module
+            # On a GPU the hook holds the storage of a small result until its census is launched.
+            assert not trace.report.findings
             assert [reference() for reference in references] == [None] * 3
     finally:
         gc.enable()
@@ -240,3 +242,27 @@ def test_torchscript_optimizes_a_function_with_python_numbers(function):
     with clean():
         traced = torch.jit.trace(function, x, check_trace=False)
         assert [traced(x).tolist() for _ in range(3)] == [function(x).tolist()] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_function_with_python_numbers_runs_with_gradients():
+    x = torch.ones(2, requires_grad=True)
+    with clean():
+        traced = torch.jit.trace(lambda x: (x * 3.0 + 1) / 2, x.detach())
+        for _ in range(4):
+            traced(x).sum().backward()
+    assert x.grad.tolist() == [6, 6]
+
+
+def test_one_lazy_layer_loads_the_state_of_another():
+    source, target = torch.nn.LazyLinear(4), torch.nn.LazyLinear(4)
+    with clean():
+        target.load_state_dict(source.state_dict())
+    assert target.has_uninitialized_params()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor_is_made_of_a_list():
+    with blamed("domain_error"):
+        bad = (-torch.ones(1, 3)).sqrt()  # origin
+        torch.nested.as_nested_tensor([torch.ones(2, 3), bad]).to_padded_tensor(0).tolist()

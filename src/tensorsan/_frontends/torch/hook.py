@@ -17,6 +17,7 @@ from tensorsan._frontends.torch.autograd_nodes import NODES_KEPT, AutogradNodes
 from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.dtypes import CODES, FORMATS, PROVABLE
+from tensorsan._frontends.torch.hook_errors import Resumption
 from tensorsan._frontends.torch.hook_plans import HookPlan, as_call, hook_plan_of
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.pending import Backlog
@@ -27,7 +28,6 @@ from tensorsan._frontends.torch.special_ops import allocation
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._frontends.torch.ways import steps_for
 from tensorsan._trace import bounds
-from tensorsan._trace.frames import hide_own_frames
 from tensorsan._trace.ops import RECOUNT
 from tensorsan._trace.patterns import ignore_blocks
 from tensorsan._trace.places import When
@@ -44,7 +44,7 @@ class NativeHook:
     module_call, run_backward, nodes_kept = private.MODULE_CALL, private.RUN_BACKWARD, NODES_KEPT
     counts_type, integers, booleans = Counts, storages.INTEGERS, storages.BOOLEANS
     count_on_cpu, rounding, variance_overflow = cpu.COUNT_ADDRESS, bounds.ROUNDING, VARIANCE_OVERFLOW
-    far_below_the_limit, ignore_blocks = counter.FAR_BELOW_THE_LIMIT, ignore_blocks.here
+    far_below_the_limit, ignore_blocks = counter.FAR_BELOW_THE_LIMIT, ignore_blocks
     formats = tuple(
         (dtype, CODES[f.name], f.is_complex, f.name in NARROW, f.name in PROVABLE, f.max, f.bits)
         for dtype, f in FORMATS.items()
@@ -79,6 +79,7 @@ class NativeHook:
     def close(self) -> None:
         self.native.close()
         self._undo.close()
+        hook_errors.restore_trace_function()
 
     @uncompiled
     def plan_of(self, name: str, overload: str) -> HookPlan:
@@ -155,15 +156,10 @@ class NativeHook:
             self.recorder.pending.settle(wait=False)
 
     @uncompiled
-    def deliver(self) -> type[BaseException] | None:
-        """Returns what the interpreter must raise. Where it cannot, the news waits for the next op or patch."""
-        if private.running_node() is None and hook_errors.can_raise_in(sys._getframe().f_back):
-            try:
-                self._session.deliver_news()
-            except BaseException as error:
-                hide_own_frames(error)
-                return hook_errors.raising(error)
-        return None
+    def deliver(self) -> None:
+        """Without a frame, as in the autograd engine's threads, the news waits for the next op or patch."""
+        if frame := sys._getframe().f_back:
+            Resumption.of(frame).then = self._session.deliver_news
 
     @uncompiled
     def raised(self, plan: Plan, values: Sequence[Any]) -> None:
@@ -180,15 +176,15 @@ class NativeHook:
             self._session.deliver_news()
 
         if frame is not None:
-            hook_errors.on_next_error(frame, on_error)
+            Resumption.of(frame).on_error = on_error
 
     @uncompiled
-    def failed(self, op: str | None, error: BaseException) -> type[BaseException] | None:
+    def failed(self, op: str | None, error: BaseException) -> None:
         """A call from the hook has raised. A fault goes into the report, and an interrupt on to the program."""
-        if not isinstance(error, Exception):
-            return hook_errors.raising(error)
-        self._session.give_up(op or "an op", error)
-        return None
+        if isinstance(error, Exception):
+            self._session.give_up(op or "an op", error)
+        elif frame := sys._getframe().f_back:
+            Resumption.of(frame).interrupt = error
 
     def _deliver_if_entered(self) -> None:
         if self.native.has_entered():

@@ -45,7 +45,7 @@ class _Unavailable(Exception):
 
 def native_hook() -> Hook:
     match os.environ.get(VARIABLE, "").strip().lower():
-        case "python" | "":
+        case "python":
             return Hook(None, f"{VARIABLE} is python")
         case "native" if _loaded().module is None:
             raise TensorsanError(f"{VARIABLE} is native, but {_loaded().why}")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dis
 import functools
 import sys
+import threading
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -18,38 +19,59 @@ from tensorsan._trace.frames import hide_own_frames
 # On a GPU these refuse a NaN with an assertion, after which the process cannot use the device.
 _ASSERTING = "multinomial", "binary_cross_entropy", "bernoulli", "bernoulli_", "poisson"
 _checks: list[Callable[[], None]] = []
+_dropped = threading.local()
 
 
-def can_raise_in(frame: FrameType | None) -> bool:
-    """The interpreter looks for a pending error at the end of each call.
+class Resumption:
+    """Runs code in the program's own frame as soon as that resumes after an op. There it may raise.
 
-    After an operator it would look only later, perhaps as the `__exit__` of a `with` begins, which then never runs.
+    It is a trace function for one event. An asynchronous exception would be swallowed by the first finalizer to run.
     """
-    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("CALL", "PRECALL"))
 
+    def __init__(self, frame: FrameType) -> None:
+        self.on_error: Callable[[BaseException], None] | None = None
+        """Called with the op's error, if that arrives."""
+        self.then: Callable[[], None] | None = None
+        """Called only where an error would be handled as one of the op's own, and no `__exit__` be skipped."""
+        self.interrupt: BaseException | None = None
+        self._offset = frame.f_lasti
+        self._before = sys.gettrace(), frame.f_trace, frame.f_trace_opcodes
+        frame.f_trace, frame.f_trace_opcodes = self, True
+        sys.settrace(_trace_nothing)
 
-def raising(error: BaseException) -> type[BaseException]:
-    """A pending error must be a class. The interpreter calls this one, and gets the error itself."""
-    return type(type(error).__name__, (type(error),), {"__new__": lambda *_: error})
+    @classmethod
+    def of(cls, frame: FrameType) -> Resumption:
+        return frame.f_trace if isinstance(frame.f_trace, cls) and sys.gettrace() is _trace_nothing else cls(frame)
 
-
-def on_next_error(frame: FrameType, handler: Callable[[BaseException], None]) -> None:
-    """Call the handler, which may raise another, if an error is the next thing that happens in this frame."""
-    outer, own = sys.gettrace(), frame.f_trace
-
-    def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+    @private.uncompiled
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> Any:
+        outer, own, frame.f_trace_opcodes = self._before
         frame.f_trace = own
         sys.settrace(outer)
-        if event == "exception":
-            try:
-                handler(argument[1])
-            except BaseException as error:
-                hide_own_frames(error)
-                raise
-        return own and own(frame, event, argument)
+        try:
+            if self.interrupt:
+                raise self.interrupt
+            if event == "exception" and self.on_error:
+                self.on_error(argument[1])
+            if self.then and _handler_at(frame.f_code, frame.f_lasti) == _handler_at(frame.f_code, self._offset):
+                self.then()
+        except BaseException as error:
+            _dropped.function = outer
+            hide_own_frames(error)
+            raise
+        return own and (own(frame, event, argument) if event != "opcode" or frame.f_trace_opcodes else own)
 
-    frame.f_trace = private.uncompiled(on_event)
-    sys.settrace(_trace_nothing)
+
+def restore_trace_function() -> None:
+    """Python drops a thread's trace function, such as a coverage tool's, when a `Resumption` raises."""
+    function, _dropped.function = getattr(_dropped, "function", None), None
+    if function not in (None, _trace_nothing) and sys.gettrace() is None:
+        sys.settrace(function)
+
+
+def _handler_at(code: CodeType, offset: int) -> int | None:
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    return next((each.target for each in entries if each.start <= offset < each.end), None)
 
 
 @private.uncompiled

@@ -27,7 +27,12 @@ class OpContext:
         self.places = places
         self.nodes = AutogradNodes()
         self.thread = _Thread()
+        self.saw_closure = False
         self.set_step(0)
+
+    def set_closure(self, given: bool) -> None:
+        self.saw_closure |= given
+        self.thread.has_closure = given
 
     def set_step(self, step: int) -> None:
         self.step = step

@@ -71,7 +71,7 @@ class Training:
         """What follows is one step of a longer run. It may be an optimizer's closure."""
         self.steps, self.is_replay = step, True
         self.recorder.op_context.set_step(step)
-        self.recorder.op_context.thread.has_closure = True
+        self.recorder.op_context.set_closure(True)
 
     def add_optimizer(self, optimizer: object, site: Site) -> None:
         self.optimizer_site = site
@@ -99,13 +99,11 @@ class Training:
     def end_step(self, optimizer: torch.optim.Optimizer, at: At) -> None:
         recorder, records = self.recorder, self.recorder.storages.records
         weights = _weights(optimizer)
-        before = self._before_step.pop(id(optimizer), [])
+        before = chain(self._before_step.pop(id(optimizer), []), repeat(None))
         values: list[TensorValue] = []
         in_hook: list[Tensor] = []
         with recorder.counter.batch():
-            for weight, serial, old in zip(
-                weights, records.serials(weights), chain(before, repeat(None)), strict=False
-            ):
+            for weight, serial, old in zip(weights, records.serials(weights), before, strict=False):
                 record = serial or self._record(weight)
                 if serial and serial != old:
                     in_hook.append(weight)
@@ -243,7 +241,7 @@ def hook_optimizers(find: Callable[[], Training | None]) -> Callable[[], None]:
         if torch.compiler.is_compiling() or (training := find()) is None or not training.recorder.watching:
             return
         recorder = training.recorder
-        recorder.op_context.thread.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        recorder.op_context.set_closure(any(map(callable, (*args[1:], *kwargs.values()))))
         with recorder.session.record_tracer_errors("an optimizer step"), private.no_torch_function():
             training.begin_step(optimizer, recorder.op_context.of(sys._getframe(1)))
 

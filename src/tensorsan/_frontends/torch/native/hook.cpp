@@ -48,21 +48,14 @@ bool is_finalizing() {
 #endif
 }
 
-// Holds the GIL, and gives Python the state that a dispatch mode would have. An observer cannot throw, so an error
-// for the program is left to the interpreter, which raises it when the running call returns.
+// Holds the GIL, and gives Python the state that a dispatch mode would have.
 class InPython {
   public:
     InPython() : gil_(PyGILState_Ensure()), below_(kAbovePython) {
         thread.in_python = true;
         PyErr_Fetch(&type_, &value_, &traceback_);
-        if (PyObject* pending = PyThreadState_Get()->async_exc) {
-            error = Object::borrow(pending);
-            PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), nullptr);
-        }
     }
     ~InPython() {
-        if (error) PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), error.get());
-        error = {};
         PyErr_Restore(type_, value_, traceback_);
         thread.in_python = false;
         PyGILState_Release(gil_);
@@ -80,17 +73,10 @@ class InPython {
         PyObject *type, *value, *traceback;
         PyErr_Fetch(&type, &value, &traceback);
         PyErr_NormalizeException(&type, &value, &traceback);
-        PyObject* interrupt = PyObject_CallMethod(host.get(), "failed", "ON", op ? op : Py_None, value);
+        Py_XDECREF(PyObject_CallMethod(host.get(), "failed", "ON", op ? op : Py_None, value));
         Py_XDECREF(type), Py_XDECREF(traceback);
-        if (interrupt) raise(Object::steal(interrupt));
-        else PyErr_Clear();
+        PyErr_Clear();
     }
-
-    void raise(const Object& kind) {
-        if (kind && !error) error = kind;
-    }
-
-    Object error;
 
   private:
     static constexpr c10::DispatchKeySet kAbovePython =
@@ -130,10 +116,10 @@ const OpPlan* plan_of(const at::RecordFunction& function) {
         const auto recorder = thread.trace->recorder;
         if (!recorder) return nullptr;
         python.run(recorder->host, nullptr, [&] {
-            if (const Object found = recorder->host.ATTRIBUTE(plan_of)(function.name(), key))
-                plan = &thread.trace->plans.emplace_back(function.name(), found);
+            const Object found = recorder->host.ATTRIBUTE(plan_of)(function.name(), key);
+            plan = &thread.trace->plans.emplace_back(function.name(), found);
         });
-        if (!plan && python.error) return nullptr;
+        if (!plan) return nullptr;
     }
     return thread.plans[key] = plan;
 }
@@ -221,13 +207,10 @@ void op_ends(const at::RecordFunction& function, at::ObserverContext*) {
         const OpPlan& plan = *call.plan;
         const c10::ArrayRef<c10::IValue> outputs = function.outputs();
         python.run(recorder->host, plan.name, [&] {
-            if (std::uncaught_exceptions() > own.exceptions || outputs.size() < plan.returns) {
-                // The op's own error is on its way, and a second one would break into the code that handles it.
-                python.error = {};
+            if (std::uncaught_exceptions() > own.exceptions || outputs.size() < plan.returns)
                 return void(recorder->host.ATTRIBUTE(raised)(plan.object, to_objects(call.arguments)));
-            }
             record(*recorder, call, outputs.slice(outputs.size() - plan.returns));
-            if (recorder->session.ATTRIBUTE(has_news).is_true()) python.raise(recorder->host.ATTRIBUTE(deliver)());
+            if (recorder->sessions_state.HAS(has_news)) recorder->host.ATTRIBUTE(deliver)();
         });
     }
     call.plan = nullptr, call.has_begun = false, call.arguments.clear(), call.ops.clear(), call.place = {},

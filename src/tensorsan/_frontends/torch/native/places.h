@@ -59,7 +59,9 @@ class Places {
     explicit Places(const Object& host)
         : module_call_(host.ATTRIBUTE(module_call)),
           run_backward_(host.ATTRIBUTE(run_backward)),
-          ignore_blocks_(host.ATTRIBUTE(ignore_blocks)),
+          ignore_blocks_(host.ATTRIBUTE(ignore_blocks).ATTRIBUTE(__dict__)),
+          own_blocks_(host.ATTRIBUTE(ignore_blocks).ATTRIBUTE(here)),
+          op_context_(host.ATTRIBUTE(recorder).ATTRIBUTE(op_context).ATTRIBUTE(__dict__)),
           thread_(host.ATTRIBUTE(recorder).ATTRIBUTE(op_context).ATTRIBUTE(thread)),
           nodes_kept_(host.ATTRIBUTE(nodes_kept).integer()) {}
 
@@ -69,8 +71,10 @@ class Places {
         const auto node = torch::autograd::get_current_node();
         const Ref<Place> forward = node ? maker_of(*node) : Ref<Place>();
         const bool grad_mode = c10::GradMode::is_enabled();
-        uint64_t key = bool(node) | grad_mode << 1 | thread_.ATTRIBUTE(has_closure).is_true() << 2 |
-                       ignore_blocks_.ATTRIBUTE(depth).is_true() << 3;
+        // A thread's own attributes are slow to read.
+        const bool has_closure = op_context_.HAS(saw_closure) && thread_.ATTRIBUTE(has_closure).is_true();
+        const bool ignored = ignore_blocks_.HAS(anywhere) && own_blocks_.ATTRIBUTE(depth).is_true();
+        uint64_t key = bool(node) | grad_mode << 1 | has_closure << 2 | ignored << 3;
         mix(key, op);
         if (forward) mix(key, forward->site.get()), mix(key, forward->op.get());
         decltype(Place::modules) modules;
@@ -156,7 +160,7 @@ class Places {
         freed_.clear();
     }
 
-    Object module_call_, run_backward_, ignore_blocks_, thread_;
+    Object module_call_, run_backward_, ignore_blocks_, own_blocks_, op_context_, thread_;
     uint64_t nodes_kept_;
     ska::flat_hash_map<uint64_t, Ref<Place>> known_;
     std::unordered_set<const void*> freed_;

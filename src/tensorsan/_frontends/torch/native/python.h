@@ -41,6 +41,13 @@ class Object {
     Object operator[](Py_ssize_t index) const { return steal(PySequence_GetItem(pointer_, index)); }
     Object attribute(PyObject* name) const { return steal(PyObject_GetAttr(pointer_, name)); }
 
+    // Of an object's `__dict__`, which is several times quicker to ask than the object: whether the attribute is set
+    // to anything but None or False.
+    bool has(PyObject* name) const {
+        PyObject* found = PyDict_GetItemWithError(pointer_, name);
+        return found && found != Py_None && found != Py_False;
+    }
+
     template <class... Arguments>
     Object operator()(const Arguments&... arguments) const;
 
@@ -54,12 +61,13 @@ class Object {
     PyObject* pointer_ = nullptr;
 };
 
-// `object.ATTRIBUTE(name)`, with the name interned once.
-#define ATTRIBUTE(name)                                                \
-    attribute([] {                                                     \
+#define INTERNED(name)                                                 \
+    [] {                                                               \
         static PyObject* interned = PyUnicode_InternFromString(#name); \
         return interned;                                               \
-    }())
+    }()
+#define ATTRIBUTE(name) attribute(INTERNED(name))
+#define HAS(name) has(INTERNED(name))
 
 template <class Item>
 Object to_python(const Item& item) {

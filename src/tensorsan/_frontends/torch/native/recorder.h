@@ -34,7 +34,8 @@ class Recorder {
     explicit Recorder(const Object& host)
         : host(host),
           recorder(host.ATTRIBUTE(recorder)),
-          session(recorder.ATTRIBUTE(session)),
+          recorders_state(recorder.ATTRIBUTE(__dict__)),
+          sessions_state(recorder.ATTRIBUTE(session).ATTRIBUTE(__dict__)),
           places(host),
           values(host),
           censuses(host, values),
@@ -44,8 +45,8 @@ class Recorder {
     // Reads the operands' values.
     bool begin(Call& call) {
         const OpPlan& plan = *call.plan;
-        if (plan.way == Way::python || recorder.ATTRIBUTE(capture) || recorder.ATTRIBUTE(setting)) return false;
-        if (plan.role == Role::read && session.ATTRIBUTE(wants_reads).is_true()) return false;
+        if (plan.way == Way::python || recorders_state.HAS(capture) || recorders_state.HAS(setting)) return false;
+        if (plan.role == Role::read && sessions_state.HAS(wants_reads)) return false;
         Visit visit(*this, call);
         call.ops.resize(visit.lanes);
         for (size_t lane = 0; lane < visit.lanes; ++lane)
@@ -75,7 +76,7 @@ class Recorder {
         return true;
     }
 
-    const Object host, recorder, session;
+    const Object host, recorder, recorders_state, sessions_state;
     Places places;
     Values values;
     Censuses censuses;
@@ -280,6 +281,7 @@ class Recorder {
 
         bool produce(Op& op, const at::TensorBase& tensor, bool fresh) {
             if (tensor.is_meta()) return true;
+            // A written tensor was looked at before the op, but may have been resized.
             if (!is_plain(tensor) || !may_replace(tensor, fresh)) return false;
             // A copy to the host may not have landed yet.
             if (on_device && !self.censuses.device_of(tensor)) return false;

@@ -51,6 +51,17 @@ struct Value : c10::intrusive_ptr_target {
     Object object;
     bool is_pythons = false;  // Python will settle its object, and the census is then read from there
 
+    // Several are made for each op, and die in bursts, which the heap handles badly. The GIL is the lock.
+    static inline std::vector<void*>& spare = *new std::vector<void*>;
+    static void* operator new(size_t size) {
+        if (spare.empty()) return ::operator new(size);
+        void* memory = spare.back();
+        return spare.pop_back(), memory;
+    }
+    static void operator delete(void* memory) {
+        spare.size() < 4096 ? spare.push_back(memory) : ::operator delete(memory);
+    }
+
     bool finite() const { return counted && !suspect; }
 
     void settle(const Counts& found) {

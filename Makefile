@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt $(shell find src/tensorsan/_census -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 
-.PHONY: demo test test-install lint
+.PHONY: demo test test-compiled test-install lint
 
 # Status 3 means a finding, which is what the demo is there to show.
 demo: $(VENV)/.built $(VENV)/.group-demo
@@ -23,6 +23,10 @@ demo: $(VENV)/.built $(VENV)/.group-demo
 # Hundreds of processes import the package, so its bytecode is kept; and each worker has one core to compute on.
 test: $(VENV)/.built $(DEV)
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Compiles each program that has a known answer, which takes about ten seconds apiece. Add ARGS=--gpu for CUDA too.
+test-compiled: $(VENV)/.built $(DEV)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto tests/programs/sweep_compiled.py $(ARGS)
 
 # Builds the package, and tries it in new environments. docs/install.md has the options.
 test-install: $(VENV)/.built $(DEV)

@@ -19,9 +19,12 @@ for step in range(4):
     opt.step()
 """
 COMPILED = """
+twice = torch.library.custom_op("tests::twice", lambda x: x * 2, mutates_args=(), schema="(Tensor x) -> Tensor")
+twice.register_fake(torch.empty_like)
+
 @torch.compile(backend="inductor")
 def root(x):
-    return (x - 10).sqrt() * 2
+    return twice((x - 10).sqrt())
 
 print(root(torch.rand(4) + float(sys.argv[1])).sum().item())
 """
@@ -77,11 +80,9 @@ def test_poison_shows_a_read_of_unwritten_memory(tmp_path, write):
     assert [finding.cause for finding in traced.report.findings] == ["unwritten_memory"]
 
 
-def test_compiled_code_is_unchecked_and_strict_minds(tmp_path, write):
-    program = write(COMPILED)
-    lenient, strict = run(program, "20", cwd=tmp_path), run("--strict", program, "20", cwd=tmp_path)
-    assert (lenient.status, lenient.report.verdict, strict.status) == (0, "incomplete", 2)
-    assert not any("process" in gap.what for gap in lenient.report.unchecked)
+def test_healthy_compiled_code_is_clean(tmp_path, write):
+    traced = run("--strict", write(COMPILED), "20", cwd=tmp_path)
+    assert (traced.status, traced.report.verdict) == (0, "clean"), traced.stderr
 
 
 def test_rerun_command_works_as_printed(tmp_path, write):

@@ -110,10 +110,18 @@ class Replay:
         """The traced replay was clean. More runs tell why."""
         step = self._step
         if self._fails(step.again(contextlib.nullcontext())):
-            return (findings.explained(blank, "unwatched" if self._fails(step.again(_eagerly())) else "compiled"),)
+            if self._fails(step.again(_eagerly())):
+                return (findings.explained(blank, "unwatched"),)
+            return self._in_compiled_code() or (findings.explained(blank, "compiled"),)
         if self._passes_unproven():
             return ()
         return (findings.explained(blank, "window" if self._earlier_calls else "once"),)
+
+    def _in_compiled_code(self) -> tuple[Finding, ...]:
+        """One more traced run, with the kernels that fail."""
+        tracer = Tracer(TraceOptions(sync=True, keep_going=True))
+        self._step.again(self._tracing(tracer), lambda bad: self._judge(tracer, bad))
+        return tuple(each for each in tracer.report().findings[:1] if each.cause == "compiler_mismatch")
 
     def _agreed(self, reason: str | None) -> str | None:
         return self._ranks.best(reason is not None, reason)[0]

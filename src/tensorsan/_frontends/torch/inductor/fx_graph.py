@@ -82,7 +82,8 @@ class Graph:
         self.subgraphs = {each.name: Graph(each, lines, stacks, each.name) for each in classes}
         forward = next(each for each in definition.body if isinstance(each, ast.FunctionDef))
         self.inputs = [each.arg for each in forward.args.args[1:]]
-        frame, line, frees = None, forward.lineno, []
+        frame, line = None, forward.lineno
+        frees: list[str] = []
         for statement in forward.body:
             for text in lines[line : statement.lineno - 1]:
                 if found := _SOURCE.search(text):

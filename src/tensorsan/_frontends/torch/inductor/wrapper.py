@@ -201,9 +201,9 @@ class _Finder(ast.NodeTransformer):
     def _generated(self, name: str, call: ast.Call) -> _Launch:
         """A kernel's signature tells what it writes. Of other arguments, it writes those that are still unwritten."""
         definition = self._definitions[name]
-        parameters = _parameters(definition.value, name)
+        parameters = itertools.chain(_parameters(definition.value, name), itertools.repeat("in_out_ptr"))
         reads, writes, scratch = [], [], []
-        for argument, parameter in zip(call.args, itertools.chain(parameters, itertools.repeat("in_out_ptr"))):
+        for argument, parameter in zip(call.args, parameters, strict=False):
             if _name_of(argument) is None or parameter.startswith("ws_ptr"):
                 continue
             unwritten = _name_of(argument) in self._unwritten and not parameter.startswith("in_")
@@ -257,7 +257,7 @@ def _parameters(definition: ast.expr, name: str) -> list[str]:
             declared = signature[1].split(",") if signature else []
             return [
                 "in_ptr" if "const " in ast.unparse(kind) else "in_out_ptr" if "in_out" in text else "out_ptr"
-                for kind, text in zip(types, itertools.chain(declared, itertools.repeat("")))
+                for kind, text in zip(types, itertools.chain(declared, itertools.repeat("")), strict=False)
             ]
     signature = re.search(rf"^def (?:triton_\w*|{name})\((.*)\):$", source, re.MULTILINE)
     names = re.findall(r"(?:^|, )(\w+)", signature[1]) if signature and name.startswith("triton_") else []

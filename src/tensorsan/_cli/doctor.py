@@ -3,12 +3,14 @@
 import importlib
 import importlib.metadata
 import platform
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import typer
 
+from tensorsan._cache import cache_directory
 from tensorsan._cli.exit_status import CLEAN, UNCHECKED
 from tensorsan._imports import is_installed
 from tensorsan._render import printable
@@ -39,6 +41,8 @@ def doctor() -> None:
             healthy = False
             _row(devices.__name__[1:], f"FAILED: {type(error).__name__}: {error}")
     _row("CUDA kernel", f"not in use: {reason}" if (reason := cuda.unavailable()) else _cuda_kernel())
+    if "torch" in sys.modules:
+        _row("PyTorch hook", _hook())
     raise typer.Exit(CLEAN if healthy else UNCHECKED)
 
 
@@ -57,7 +61,14 @@ def _cuda_kernel() -> str:
     from tensorsan._census import driver, nvrtc
 
     gpus = ", ".join(f"{driver.device_name(i)} (sm_{driver.architecture(i)})" for i in range(driver.device_count()))
-    return "NVRTC {}.{}, cached in {}; {}".format(*nvrtc.version(), nvrtc.cache_directory(), gpus)
+    return "NVRTC {}.{}, cached in {}; {}".format(*nvrtc.version(), cache_directory(), gpus)
+
+
+def _hook() -> str:
+    from tensorsan._frontends.torch.hook_build import native_hook
+
+    hook = native_hook()
+    return f"native, cached as {hook.why}" if hook.module else f"in Python, which is slower: {hook.why}"
 
 
 def _cpu() -> Iterator[Device]:

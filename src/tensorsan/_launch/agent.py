@@ -55,7 +55,9 @@ class Agent:
         self._lock = threading.RLock()
         self._name = f"{time.time_ns()}-{os.getpid()}"
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
-        earlier = tuple(thread.name for thread in threading.enumerate() if thread is not threading.current_thread())
+        # The native hook lists only those that compute.
+        threads = () if self._tracer.frontend.hook else threading.enumerate()
+        earlier = tuple(thread.name for thread in threads if thread is not threading.current_thread())
         self._part = Part(os.getpid(), program, Report(), earlier_threads=earlier)
         self._write()
         log.debug("tracing process %d (%s)", os.getpid(), program)

@@ -13,9 +13,14 @@ import torch
 from torch import Tensor
 
 from tensorsan._checks import on_failure
-from tensorsan._frontends.torch import compiled_code, graphs, host_reads, private, training, workers
+from tensorsan._frontends.torch import compiled_code, graphs, host_reads, other_threads, private, training, workers
 from tensorsan._frontends.torch.counter import Counter
 from tensorsan._frontends.torch.dispatch import TracingMode
+from tensorsan._frontends.torch.hook import NativeHook
+from tensorsan._frontends.torch.hook_build import native_hook
+from tensorsan._frontends.torch.inductor import private as inductor
+from tensorsan._frontends.torch.inductor.node_stacks import note_while_compiling
+from tensorsan._frontends.torch.inductor.watchers import CompiledCode, running_code
 from tensorsan._frontends.torch.leaves import results_in
 from tensorsan._frontends.torch.patches import Patch, Patches, Watch
 from tensorsan._frontends.torch.recorder import Recorder, current_recorder, watching
@@ -37,11 +42,15 @@ class TorchFrontend:
     def __init__(self, session: Session, options: TraceOptions) -> None:
         self.session = session
         self.recorder = Recorder(session, options, Counter())
+        # These look at every op from Python, and the last two also act before it runs.
+        in_python = session.inspects_every_op or options.sync or options.poison
+        self.hook = None if in_python else native_hook().module
+        """The native hook's module, if that serves."""
         self.recorder.interceptor = TracingMode(self.recorder)
         self.training = training.Training(self.recorder, self._stepped)
         self._outer: Recorder | None = None
-        self._thread: int | None = None
         self._undo = contextlib.ExitStack()
+        self.compiled_code = self._undo.enter_context(contextlib.closing(CompiledCode(self.training)))
 
     @property
     def ran_model(self) -> bool:
@@ -78,7 +87,7 @@ class TorchFrontend:
 
     def in_own_thread(self) -> bool:
         """Whether an error raised here reaches the code that started the trace."""
-        return threading.get_ident() == self._thread or private.running_node() is not None
+        return threading.get_ident() == self.recorder.thread or private.running_node() is not None
 
     def value_of(self, tensor: Tensor) -> Value:
         """What a tensor holds now. Ops that read it have this value as their input."""
@@ -105,13 +114,15 @@ class TorchFrontend:
     def _stepped(self) -> None:
         if not self.recorder.watching and self.training.steps >= self.recorder.options.from_step:
             self._watch()
-            for thread in threading.enumerate():
-                if thread is not threading.current_thread() and not thread.daemon:
-                    self.session.leave_unchecked(f"thread {thread.name}", "it was already running when tracing began")
+            if not self.hook:
+                other_threads.list_at_once(self.session)
 
     def _watch(self) -> None:
         recorder = self.recorder
-        recorder.watching, self._thread = True, threading.get_ident()
+        recorder.watching, recorder.thread = True, threading.get_ident()
+        if self.hook:
+            recorder.interceptor = NativeHook(recorder, self.hook)
+            self._undo.callback(other_threads.list_when_they_compute(self.session, self.hook))
         self._outer = current_recorder()
         if self._outer:
             self._outer.interceptor.leave()
@@ -130,6 +141,16 @@ def _watched_training() -> training.Training | None:
     return _open[recorder].training if recorder else None
 
 
+def _graphs_training() -> training.Training | None:
+    """Compiled code captures and replays CUDA graphs of its own, where no interceptor is active."""
+    return code.training if (code := running_code()) else _watched_training()
+
+
+def _watched_compiled_code() -> CompiledCode | None:
+    recorder = current_recorder()
+    return _open[recorder].compiled_code if recorder else None
+
+
 def _counted_training() -> training.Training | None:
     """Also that of a trace which is waiting for its first step."""
     return _watched_training() or next((each.training for each in _open.values() if not each.recorder.watching), None)
@@ -138,6 +159,11 @@ def _counted_training() -> training.Training | None:
 def _unwatched(recorder: Recorder, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
     with recorder.paused():
         yield
+
+
+def _flushed(recorder: Recorder, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    recorder.pending.backlog.flush()
+    yield
 
 
 def _subclass_made(recorder: Recorder, frame: FrameType, cls: type, *args: Any, **kwargs: Any) -> Watch:
@@ -151,6 +177,9 @@ def _after_fork() -> None:
         recorder.forked()
 
 
+# The hook holds small results until it counts them together. It must let go before memory is measured, and before
+# another stream may write to them.
+_NEED_A_FLUSH = ("torch.cuda.memory", "memory_stats_as_nested_dict"), ("torch.cuda", "Event.record")
 # With PYTORCH_JIT=0 these classes are empty.
 _SCRIPT_SAVES = [
     f"{kind}.{method}"
@@ -176,18 +205,22 @@ _PATCHES = Patches(
                 *((("torch.jit", path), host_reads.script_saved) for path in _SCRIPT_SAVES),
                 (("torch.export", "save"), host_reads.program_saved),
                 (("torch", "Tensor.__new__"), _subclass_made),
+                *((target, _unwatched) for target in private.COMPILING),
+                *((target, _flushed) for target in _NEED_A_FLUSH),
                 (("torch.jit", "trace"), _unwatched),
                 (("torch.jit", "trace_module"), _unwatched),
                 (("triton.runtime.jit", "JITFunction.run"), compiled_code.triton_kernel),
-                (("torch.cuda", "CUDAGraph.capture_begin"), graphs.capture_begin),
-                (("torch.cuda", "CUDAGraph.capture_end"), graphs.capture_end),
-                (("torch.cuda", "CUDAGraph.replay"), graphs.replay),
                 ((threading.__name__, "Thread.start"), workers.thread_started),
                 (("concurrent.futures.thread", "ThreadPoolExecutor.submit"), workers.job_submitted),
             )
         ),
+        Patch("torch.cuda", "CUDAGraph.capture_begin", graphs.capture_begin, _graphs_training),
+        Patch("torch.cuda", "CUDAGraph.capture_end", graphs.capture_end, _graphs_training),
+        Patch("torch.cuda", "CUDAGraph.replay", graphs.replay, _graphs_training),
         Patch(*private.BACKWARD, training.backward, _watched_training),
-        Patch(*private.COMPILED_GRAPH, compiled_code.compiled_graph, _watched_training),
+        Patch(*inductor.CALL, CompiledCode.call, _watched_compiled_code),
+        Patch(*inductor.GRAPH_RUN, CompiledCode.graph_run, running_code),
+        Patch(*inductor.COPY_INPUTS, CompiledCode.inputs_copied, running_code),
         Patch("torch.optim", "Optimizer.__init__", training.optimizer_made, _counted_training),
         Patch("torch.optim.lr_scheduler", "LRScheduler.__init__", training.schedule_made, _counted_training),
         Patch("torch.amp", "GradScaler.scale", training.loss_scaled, _counted_training),
@@ -195,6 +228,7 @@ _PATCHES = Patches(
     ],
     lambda: training.hook_optimizers(_counted_training),
     workers.send_origins,
+    note_while_compiling,
     lambda: on_failure(host_reads.check_failed),
 )
 

@@ -27,6 +27,8 @@ class Way(enum.Enum):
     ADOPT = enum.auto()
     """It gives a tensor memory that no op has written."""
     COPY_INTO = enum.auto()
+    INDEXED = enum.auto()
+    """It writes those elements of its first operand that an index names."""
     COLLECTIVE = enum.auto()
     HIGHER_ORDER = enum.auto()
 
@@ -37,6 +39,10 @@ _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", 
 _KEPT_WHOLE = {"matmul", "norm", "nuclear_norm", "linalg_norm", "linalg_matrix_norm", "linalg_cond"}
 _KEPT_WHOLE |= {"linalg_svdvals", "linalg_eigvalsh", "linalg_matrix_rank"}
 _ADOPTERS = {"lift_fresh", "set", "resize", "resize_as"}
+_INDEXED_WRITES = {"index_put_", "_index_put_impl_", "index_copy_", "index_add_", "index_fill_", "index_reduce_"}
+_INDEXED_WRITES |= {"scatter_", "scatter_add_", "scatter_reduce_", "put_", "embedding_renorm_"}
+_INDEXED_READS = {"index", "_unsafe_index", "index_select", "gather", "take", "embedding", "sparse_mask"}
+_INDEXED_READS |= {"_embedding_bag", "_embedding_bag_forward_only"}
 _COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "symm_mem"}
 _BOOKKEEPING = {"profiler", "prim"}
 # Their schemas do not say that they write these.
@@ -72,6 +78,8 @@ class Plan:
     copies: bool = False
     picks: bool = False
     """Whether it only picks among its operands' values, and so can produce no non-finite one."""
+    samples: bool = False
+    """Whether it reads only those elements of its first operand that an index names."""
     prepares: bool = False
     concludes: bool = False
     """Whether `SpecialOps.prepare` runs before it, and `SpecialOps.conclude` after it."""
@@ -110,9 +118,8 @@ def plan_for(func: Any) -> Plan:
 
 def _work_out(func: Any) -> Plan:
     if private.is_higher_order(func):
-        return Plan(
-            func, func.name(), OPAQUE, Way.HIGHER_ORDER, functools.partial(private.call_with_function_modes, func)
-        )
+        way = Way.UNFOLD if private.plain_body(func) else Way.HIGHER_ORDER
+        return Plan(func, func.name(), OPAQUE, way, functools.partial(private.call_with_function_modes, func))
     schema = private.schema_of(func)
     namespace, _, name = schema.name.partition("::")
     stem = name if name.endswith("__") else name.removesuffix("_")
@@ -140,12 +147,15 @@ def _work_out(func: Any) -> Plan:
         plan.way, plan.caller = Way.ADOPT, None
     elif plan.name == "aten.copy_":
         plan.way = Way.COPY_INTO
+    elif namespace == "aten" and name in _INDEXED_WRITES:
+        plan.way = Way.INDEXED
     elif namespace in _BOOKKEEPING or (namespace == "aten" and _makes_no_values(plan, stem)):
         plan.way = Way.PASS
     plan.basis = DATA if rule.random or rule is OPAQUE else MASKS
     plan.bounded = not plan.writes and rule.name in BOUNDS
     plan.copies = rule.role is Role.COPY
     plan.picks = (rule.role is Role.MOVE and not rule.ranks and not rule.clamps) or rule.name in ("neg", "cat")
+    plan.samples = namespace == "aten" and name in _INDEXED_READS and not plan.writes
     plan.prepares = (
         rule.role in (Role.CHOOSE, Role.TEST) or rule.validates or stem in ("scalar_tensor", "_linalg_slogdet")
     )

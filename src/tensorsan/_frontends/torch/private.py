@@ -23,6 +23,7 @@ modes_beneath: Callable[[], int] = _C._len_torch_dispatch_stack
 running_node: Callable[[], Any] = _C._current_autograd_node
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+address_of: Callable[[Any], int] = operator.attrgetter("_cdata")
 no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
 no_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
 push_mode: Callable[[TorchDispatchMode], None] = _C._push_on_torch_dispatch_stack
@@ -35,7 +36,7 @@ OPTIMIZER_STEP: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None)
 
 # Where to intercept what no public hook shows: (module, attribute path).
 BACKWARD = "torch.autograd", "_engine_run_backward"
-COMPILED_GRAPH = "torch._inductor.output_code", "CompiledFxGraph.__call__"
+COMPILING = ("torch._dynamo.convert_frame", "_compile"), ("torch._inductor.compile_fx", "_compile_fx_inner")
 WORKER_POOLS = (
     ("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._next_data", "_workers"),
     ("multiprocessing.pool", "Pool._check_running", "_pool"),
@@ -124,6 +125,23 @@ def is_higher_order(func: Any) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator)
 
 
+def plain_body(func: Any) -> Any:
+    """What a higher-order op runs eagerly, if that may run under a mode. PyTorch's own control flow refuses to."""
+    if func.name() in ("flex_attention", "flex_attention_backward"):
+        return func.py_kernels[_Key.CompositeExplicitAutograd]
+    return {"cond": _cond, "while_loop": _while_loop}.get(func.name())
+
+
+def _cond(test: Any, then: Any, otherwise: Any, operands: Any) -> Any:
+    return (then if test else otherwise)(*operands)
+
+
+def _while_loop(condition: Any, body: Any, carried: Any, others: Any) -> Any:
+    while condition(*carried, *others):
+        carried = body(*carried, *others)
+    return tuple(carried)
+
+
 def schema_of(func: Any) -> Any:
     return func._schema
 
@@ -131,6 +149,29 @@ def schema_of(func: Any) -> Any:
 def kernel_of(func: Any) -> Callable[..., Any]:
     """The op without its Python wrapper, whose frame would cost time and show in tracebacks."""
     return func if isinstance(func, torch._ops.TorchBindOpOverload) else func._op
+
+
+def op_named(name: str, overload: str) -> Any:
+    namespace, _, stem = name.partition("::")
+    return getattr(getattr(getattr(torch.ops, namespace), stem), overload or "default")
+
+
+def autocasts(func: Any) -> list[bool]:
+    """Whether autocast has a rule for the op: on the CPU, and on a GPU."""
+    if not _C._dispatch_has_kernel(func.name()):
+        return [False, False]
+    return [_C._dispatch_has_kernel_for_dispatch_key(func.name(), key) for key in _AUTOCASTS]
+
+
+def run_before_backend(func: Any, kernel: Callable[..., Any]) -> Callable[[], None]:
+    """The kernel takes a set of dispatch keys and the op's arguments, and goes on with `call_backend`."""
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library.impl(func, kernel, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
+    return library._destroy
+
+
+def call_backend(func: Any, keys: Any, args: Any, kwargs: Any) -> Any:
+    return func.redispatch(keys & _C._dispatch_keyset_full_after(_Key.BackendSelect), *args, **kwargs)
 
 
 def is_composite(func: Any) -> bool:
@@ -157,6 +198,8 @@ def unfold(func: Any, mode: Mode, args: Any, kwargs: Any) -> Any:
     push_mode(mode)
     try:
         with _as_the_caller_had_it(_LAZY_VALUES):
+            if is_higher_order(func):
+                return call_with_function_modes(plain_body(func), *args, **kwargs)
             return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
     finally:
         pop_mode()
@@ -208,6 +251,12 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def sparse_indices(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """One index for each sparse dimension. The public way refuses a tensor with repeats, as a gradient is."""
+    with unobserved():
+        return list(tensor._indices())
+
+
 _PLAIN_KEYS: set[int] = set()
 """The sets of dispatch keys that have turned out to mean a plain tensor."""
 
@@ -236,10 +285,6 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
             return [tensor.values()]
     _PLAIN_KEYS.add(_C._dispatch_keys(tensor).raw_repr())
     return [tensor] if has_memory(tensor, tensor.data_ptr()) else []
-
-
-def mutated_inputs(compiled_graph: Any) -> list[int]:
-    return list(compiled_graph.mutated_input_idxs)
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import re
-import weakref
 from collections.abc import Generator, Iterator, Sequence
 from types import FrameType
 from typing import Any, Protocol, cast
@@ -18,6 +17,7 @@ from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.call_sites import Places, Site
 from tensorsan._frontends.torch.counter import Counter
 from tensorsan._frontends.torch.dtypes import FORMATS, REALS, keeps_values
+from tensorsan._frontends.torch.graph_memory import Graphs
 from tensorsan._frontends.torch.inspector import Call, TensorInspector, copies_before
 from tensorsan._frontends.torch.op_context import At, OpContext
 from tensorsan._frontends.torch.pending import Pending
@@ -28,7 +28,7 @@ from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._trace.bounds import may_overflow_variance
 from tensorsan._trace.ops import Role, Rule
 from tensorsan._trace.options import TraceOptions
-from tensorsan._trace.places import Place
+from tensorsan._trace.places import Place, When
 from tensorsan._trace.records import ExternalWrite, UseKind
 from tensorsan._trace.session import Session
 from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED
@@ -47,7 +47,13 @@ class Capturing(Protocol):
 
     def record(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp: ...
 
-    def note(self, operands: Any, results: Any) -> list[Tensor]: ...
+    def before(self, plan: Plan, operands: Sequence[Any], written: Sequence[Any]) -> Recorder: ...
+
+    def backward(self, roots: Sequence[Tensor], at: At, *, scaled: bool) -> None: ...
+
+    def stepped(self, optimizer: object, weights: Sequence[Tensor], at: tuple[Place, When]) -> None: ...
+
+    def scaler_stepped(self, optimizer: object, at: At) -> None: ...
 
 
 class Interceptor(Protocol):
@@ -74,9 +80,10 @@ class Recorder:
         self.storages = Storages(self.pending)
         self.op_context = OpContext(Places(self.storages.values_in))
         self.watching = self.traced = self.stopped = False
+        self.thread: int | None = None
+        """The one in which it began to watch."""
         self.capture: Capturing | None = None
-        self.graphs: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
-        """What was noted at the capture of each CUDA graph."""
+        self.graphs = Graphs(self.storages)
         self.elements: dict[int, list[TensorValue]] = {}
         """By thread: the non-finite tensors in the list of which a new tensor is being made."""
         self.setting: tuple[str, Place] | None = None
@@ -114,7 +121,7 @@ class Recorder:
         before = self.before(plan, op, args, kwargs) if plan.writes else None
         result = yield op.complex
         with self.lock:
-            fresh, written = self._outputs(plan, op, args, kwargs, result)
+            fresh, written = self.outputs(plan, op, args, kwargs, result)
             if not (plan.concludes and self.special_ops.conclude(plan, op, operands, fresh, written, result)):
                 self.finish(plan, op, operands, fresh, written, before, (args, kwargs))
             self.pending.poll()
@@ -129,8 +136,8 @@ class Recorder:
             self.session.give_up(plan.name, error)
         return False
 
-    def begin(self, plan: Plan, operands: Sequence[Any], at: At) -> PendingOp:
-        """An op with its operands' values, and no outputs yet. The lock must be held."""
+    def begin(self, plan: Plan, operands: Sequence[Any], at: At, first: TensorValue | None = None) -> PendingOp:
+        """An op with its operands' values, of which the first may be given, and no outputs yet. Hold the lock."""
         inputs: list[TensorValue] = []
         op = PendingOp(plan.name, plan.rule, at[0], at[1], inputs)
         basis = plan.basis
@@ -139,7 +146,7 @@ class Recorder:
                 if type(operand) in (float, int, bool):
                     op.scalars = (*op.scalars, operand)
                 continue
-            value = self.storages.read(operand, at, plan.picks)
+            value = first if first and not inputs else self.storages.read(operand, at, plan.picks)
             op.complex |= operand.is_complex()
             inputs.append(value)
             if operand.requires_grad:
@@ -159,7 +166,7 @@ class Recorder:
             # An op on lists may overwrite all of a model's gradients at once.
             return copies_before(plan, args, kwargs, any_size=plan.way is not Way.FOREACH)
         for value in op.inputs:
-            if value.counted and not value.finite and (self.pending.sync or not self.counter.devices):
+            if value.counted and not value.finite and (self.pending.sync or self.pending.idle):
                 return copies_before(plan, args, kwargs)
         return None
 
@@ -212,11 +219,10 @@ class Recorder:
             op.inspector = TensorInspector(op.rule, operands, results, overwritten, call and Call(plan, *call))
         pending.emit(op)
 
-    def op_raised(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None, error: BaseException) -> None:
+    def op_raised(self, plan: Plan, args: Any, kwargs: Any, at: At, error: BaseException) -> None:
         """An op that fails on an accidental value is a symptom, unless its error is about something else."""
         if type(error) in _OP_ERRORS and not _NOT_ABOUT_VALUES.search(str(error)):
             with self.session.record_tracer_errors(plan.name), self.lock, private.no_torch_function():
-                at = self.op_context.of(frame)
                 op = self.begin(plan, values_of(plan.operands, args, kwargs), at)
                 self.pending.settle()
                 self.pending.use(UseKind.RAISED, [value for value in op.inputs if value.suspect], plan.name, at)
@@ -224,12 +230,13 @@ class Recorder:
     def forked(self) -> None:
         """The parent's GPU is out of a child's reach."""
         self.pending.ops.clear()
+        self.pending.backlog.forget()
         self.counter.devices.clear()
         self.counter.busy = self.traced = False
         self.session.forked()
         self.lock = self.session.lock
 
-    def _outputs(self, plan: Plan, op: PendingOp, args: Any, kwargs: Any, result: Any) -> tuple[Any, Any]:
+    def outputs(self, plan: Plan, op: PendingOp, args: Any, kwargs: Any, result: Any) -> tuple[Any, Any]:
         """The tensors that an op has made, and those that it has written to."""
         fresh, written = plan.outputs(args, kwargs, result)
         for index in plan.scratch:
@@ -248,8 +255,12 @@ class Recorder:
                 value = self._value_of(plan, op, part, FORMATS[part.dtype], part.dtype)
                 self.storages.write(part, value, fresh=fresh and part is tensor)
                 outputs.append(value)
-                if part.is_cpu and not value.finite and getattr(self.storages.record_of(part), "shared", False):
-                    self.in_numpy.append(value)
+                if not value.finite:
+                    self.note_if_in_numpy(part, value)
+
+    def note_if_in_numpy(self, tensor: Tensor, value: TensorValue) -> None:
+        if tensor.is_cpu and not value.finite and getattr(self.storages.record_of(tensor), "shared", False):
+            self.in_numpy.append(value)
 
     def _value_of(self, plan: Plan, op: PendingOp, tensor: Tensor, format: Format, dtype: torch.dtype) -> TensorValue:
         real = dtype if dtype in REALS else None
@@ -305,7 +316,7 @@ class Recorder:
             scratch = (
                 value.finite and value.counts is UNCOUNTED and parts and self.storages.record_of(parts[0]) is value
             )
-            known = scratch or (value.bad and tensor.numel() > DATA_SET)
+            known = scratch or value is op.checked or (value.bad and tensor.numel() > DATA_SET)
             if parts and tensor.numel() and not known and id(parts[0].untyped_storage()) not in changed:
                 inputs[position] = self.storages.recount(parts[0], (op.place, op.when), value.place)
         self.pending.settle()

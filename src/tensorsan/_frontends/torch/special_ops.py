@@ -17,8 +17,8 @@ from tensorsan._frontends.torch.plans import Plan
 from tensorsan._frontends.torch.storages import NO_DATA, Storages
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue, Writer
 from tensorsan._trace.bounds import may_overflow_variance
-from tensorsan._trace.ops import CAST_TO_INTEGER, UNDEFINED_LOGDET, Role
-from tensorsan._trace.places import Place
+from tensorsan._trace.ops import CAST_TO_INTEGER, UNDEFINED_LOGDET, Role, Rule
+from tensorsan._trace.places import Place, When
 from tensorsan._trace.records import ExternalWrite, UseKind
 from tensorsan._trace.values import MASKS
 
@@ -116,13 +116,17 @@ class SpecialOps:
         """New memory is counted when it is first read, for it is often filled by a kernel that is no op."""
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
             return
-        if op.rule.role is Role.EMPTY:
-            if self._poison and tensor.dtype in FORMATS:
-                tensor.fill_(math.nan)
-            self._storages.expose(tensor, ExternalWrite(op.name, op.place, op.when, "unwritten_memory"))
-        elif tensor.dtype in FORMATS:
-            writer: Writer = ExternalWrite(op.name, op.place, op.when, "unseen_kernel", (), _MAYBE_UNSEEN)
-            self._storages.expose(tensor, writer, MASKS).written = True
+        if op.rule.role is Role.EMPTY and self._poison and tensor.dtype in FORMATS:
+            tensor.fill_(math.nan)
+        if op.rule.role is Role.EMPTY or tensor.dtype in FORMATS:
+            self._storages.keep(tensor, self._storages.allocated(allocation(op.name, op.rule, (op.place, op.when))))
+
+
+def allocation(op: str, rule: Rule, at: tuple[Place, When]) -> Writer:
+    """What is blamed for a non-finite value in the memory of `empty` or `zeros`."""
+    if rule.role is Role.EMPTY:
+        return ExternalWrite(op, *at, "unwritten_memory")
+    return ExternalWrite(op, *at, "unseen_kernel", (), _MAYBE_UNSEEN)
 
 
 def _recount(storages: Storages, op: PendingOp, operands: Sequence[Any]) -> None:

@@ -9,7 +9,7 @@ from tensorsan._census import Counts
 from tensorsan._trace.inspector import Inspector
 from tensorsan._trace.ops import Rule
 from tensorsan._trace.places import Place, When
-from tensorsan._trace.records import ExternalWrite, Op
+from tensorsan._trace.records import ExternalWrite, FusedKernel, Op
 from tensorsan._trace.values import DATA, UNCOUNTED, Value
 from tensorsan.formats import Format
 
@@ -62,6 +62,8 @@ class PendingOp:
 
     after = 0
     """How many ops of the native hook's backlog come before it."""
+    is_many = False
+    """Whether it stands for many ops, which it emits itself with `unfold`."""
     complex = False
     differentiated = False
     writer: Writer | None = None
@@ -69,6 +71,9 @@ class PendingOp:
     setting: tuple[str, Place] | None = None
     reciprocals: TensorValue | None = None
     inspector: Inspector | None = None
+    kernel: FusedKernel | None = None
+    checked: TensorValue | None = None
+    """An input that was held against the op's result, and need not be counted again."""
 
     def __init__(
         self,
@@ -86,8 +91,15 @@ class PendingOp:
         self.inputs, self.outputs, self.scalars = inputs, outputs, scalars
         self.basis, self.learned = basis, learned
 
+    def is_ready(self, wait: bool) -> bool:
+        return not any(value.waiting for value in self.outputs)
+
+    def unfold(self) -> None:
+        raise NotImplementedError
+
     def record(self) -> Op[Value]:
         return Op(
             self.name, self.rule, self.place, self.when, self.inputs, self.outputs, self.scalars, self.basis,
             self.learned, self.differentiated, self.writer, self.rerun, self.setting, self.reciprocals, self.inspector,
+            self.kernel,
         )  # fmt: skip

@@ -72,6 +72,7 @@ def install(monkeypatch):
     monkeypatch.setattr(cuda, "unavailable", lambda: None)
     monkeypatch.setattr(private, "raw_stream", lambda index: 1)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
     monkeypatch.setattr(torch.cuda, "CUDAGraph", EmulatedGraph)
     monkeypatch.setattr(graph_capture, "is_gpu", lambda device: True)
     monkeypatch.setattr(graph_capture.Capture, "record", _logged(graph_capture.Capture.record))

@@ -368,6 +368,17 @@ def test_a_graph_from_before_the_trace_is_unchecked():
     assert trace.report.unchecked[0].why == "it was captured before the trace began"
 
 
+def test_a_graph_without_censuses_is_unchecked_and_its_results_are_counted(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    with blamed("unseen_kernel") as trace:
+        x = torch.rand(8) + 1
+        graph, y = captured(lambda: root_of(x))
+        x -= 1
+        graph.replay()  # origin
+        y.tolist()
+    assert "cudaMallocAsync" in trace.report.unchecked[0].why
+
+
 @pytest.mark.parametrize("option", ["eager", "sync"])
 def test_options_work_with_graphs(option):
     tracer = Tracer(TraceOptions(**{option: True}))

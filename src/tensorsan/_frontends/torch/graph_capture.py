@@ -188,6 +188,7 @@ class Capture:
         training, entries = self._training, self._recorder.pending.entries
         return Script(
             counter.index,
+            counter.obstacle,
             entries,
             training.events,
             counter.pages,

@@ -54,7 +54,9 @@ class GraphCounter(Counter):
     def __init__(self, outer: Counter, index: int, most_held: int) -> None:
         super().__init__()
         self.devices, self.index = outer.devices, index
-        self.works = self._open(index) is not None
+        self.obstacle = _obstacle()
+        """Why no census can be captured, if none can."""
+        self.works = self.obstacle is None and self._open(index) is not None
         self.pages: list[Page] = []
         self.rows: dict[TensorValue, tuple[int, int]] = {}
         """The page of each value's census, and its number there."""
@@ -137,6 +139,13 @@ class GraphCounter(Counter):
             self._open_pages[stream] = len(self.pages)
             self.pages.append(Page(self.index, self._memory[-1]))
         return self._open_pages[stream]
+
+
+def _obstacle() -> str | None:
+    # It unmaps a graph's temporaries before the replay ends, and the results of the censuses with them.
+    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        return "PyTorch's allocator is cudaMallocAsync"
+    return cuda.unavailable()
 
 
 def page_memory(index: int) -> torch.Tensor:

@@ -34,6 +34,8 @@ class Script(NamedTuple):
     """What a graph does. Its values have no counts, and its steps count from zero."""
 
     device: int
+    obstacle: str | None
+    """Why it has no censuses."""
     entries: list[PendingOp | Event]
     every_time: list[Event]
     """The entries that a healthy replay has too."""
@@ -174,9 +176,8 @@ class Replay(PendingOp):
         if not inputs and non_finite.count(0) == len(non_finite):
             return None
         kind = non_finite, inputs, self.place.deliberate
-        if all(kinds == NEGINF for _, kinds, _ in inputs) and non_finite.translate(_NO_MASK).count(0) == len(
-            non_finite
-        ):
+        only_masks = non_finite.translate(_NO_MASK).count(0) == len(non_finite)
+        if only_masks and all(kinds == NEGINF for _, kinds, _ in inputs):
             return kind
         return kind, hash(tuple(self.results.damage(signs))), self.when.step
 

@@ -93,7 +93,7 @@ def _why_unseen(recorder: Recorder, captured: Graph | None) -> str | None:
         return "it was replayed inside another graph's capture"
     if recorder.session.inspects_every_op:
         return "the operands of its ops cannot be inspected"
-    reason = cuda.unavailable()
+    reason = captured.script.obstacle
     return reason and f"only its results were counted, since {reason}"
 
 

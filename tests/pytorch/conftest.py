@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tensorsan._census import Counts, cpu
-from tensorsan._frontends.torch import counter, frontend, hook_build
+from tensorsan._frontends.torch import counter, frontend, hook_build, private
 from tensorsan._trace.values import finite_up_to
 
 
@@ -68,6 +68,7 @@ def device(request, monkeypatch):
         monkeypatch.setattr(frontend, "Counter", LateCounter)
         # A CUDA build of PyTorch would ask the driver for the stream, and there may be none.
         monkeypatch.setattr(counter, "raw_stream", int)
+        monkeypatch.setattr(private, "raw_stream", int)
     torch.manual_seed(0)
     with torch.device("cuda" if request.param == "cuda" else "cpu"):
         yield request.param

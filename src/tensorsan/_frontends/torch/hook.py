@@ -52,7 +52,7 @@ class NativeHook:
 
     def __init__(self, recorder: Recorder, module: Any) -> None:
         self.recorder, self._session, self._module = recorder, recorder.session, module
-        self.raw_stream, self.worth_a_launch = counter.raw_stream, counter.WORTH_A_PROOF
+        self.raw_stream, self.worth_a_launch = private.raw_stream, counter.WORTH_A_PROOF
         self.interests_in_recounts = recorder.session.interests_in(RECOUNT)
         self._dtypes = _dtypes_by_number(module)
         self._undo = contextlib.ExitStack()
@@ -108,7 +108,7 @@ class NativeHook:
     def new_value(
         self, dtype: torch.dtype | None, shape: Sequence[int], size: int, basis: int, site: Site, counts: Counts | None
     ) -> TensorValue:
-        value = TensorValue(self.recorder.owner, dtype and FORMATS[dtype], shape, size, basis, dtype, site)
+        value = TensorValue(self.recorder.owner, FORMATS.get(dtype), shape, size, basis, dtype, site)
         return value if counts is None else value.settle(counts)
 
     @uncompiled

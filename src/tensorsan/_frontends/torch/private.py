@@ -156,11 +156,10 @@ def op_named(name: str, overload: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), stem), overload or "default")
 
 
-def autocasts(func: Any) -> list[bool]:
-    """Whether autocast has a rule for the op: on the CPU, and on a GPU."""
-    if not _C._dispatch_has_kernel(func.name()):
-        return [False, False]
-    return [_C._dispatch_has_kernel_for_dispatch_key(func.name(), key) for key in _AUTOCASTS]
+def autocasts(func: Any, device: str) -> bool:
+    """Whether autocast has a rule for the op on "CPU" or "CUDA"."""
+    name = func.name()
+    return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, f"Autocast{device}"))
 
 
 def run_before_backend(func: Any, kernel: Callable[..., Any]) -> Callable[[], None]:

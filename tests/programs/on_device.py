@@ -31,14 +31,17 @@ class Relocate(ast.NodeTransformer):
 
 
 class CompileStatements(ast.NodeTransformer):
-    """Outside functions: the value of each assignment that is marked, or that names an infinity or a NaN."""
+    """Outside functions: the value of each assignment that is marked, or that names an infinity or a NaN.
+
+    A compiled `torch.empty` would not be filled with NaN under deterministic algorithms.
+    """
 
     def visit_FunctionDef(self, node):
         return node
 
     def visit_Assign(self, node):
         text = "\n".join(PROGRAM.read_text().splitlines()[node.lineno - 1 : node.end_lineno])
-        if re.search(r"# (origin|related|decoy)|\b(inf|nan)", text):
+        if re.search(r"# (origin|related|decoy)|\b(inf|nan)", text) and "torch.empty" not in text:
             wrapped = ast.parse("_compile(lambda: 0)()", mode="eval").body
             for each in ast.walk(wrapped):
                 ast.copy_location(each, node.value)

@@ -19,7 +19,7 @@ from tensorsan._frontends.torch.dispatch import TracingMode
 from tensorsan._frontends.torch.hook import NativeHook
 from tensorsan._frontends.torch.hook_build import native_hook
 from tensorsan._frontends.torch.inductor import private as inductor
-from tensorsan._frontends.torch.inductor.node_stacks import note_while_compiling
+from tensorsan._frontends.torch.inductor.notes import note_while_compiling
 from tensorsan._frontends.torch.inductor.watchers import CompiledCode, running_code
 from tensorsan._frontends.torch.leaves import results_in
 from tensorsan._frontends.torch.patches import Patch, Patches, Watch

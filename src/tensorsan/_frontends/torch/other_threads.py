@@ -41,6 +41,9 @@ def _op_ran() -> bool:
     """Returns whether this thread's later ops are no news."""
     if workers.is_traced() or any(each.thread == threading.get_ident() for each in watching):
         return False
+    # The autograd engine's thread for a GPU works for whichever thread called `backward`.
+    if isinstance(threading.current_thread(), threading._DummyThread) and private.running_node() is not None:
+        return True
     for session, threads in list(_older.items()):
         # A new thread may have got the number of one that has ended.
         if (thread := threads.get(threading.get_ident())) and thread.is_alive():

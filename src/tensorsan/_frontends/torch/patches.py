@@ -59,7 +59,8 @@ def _install(patches: Iterable[Patch], installers: Iterable[Callable[[], Undo]],
 def _wrap(original: Callable[..., Any], patch: Patch) -> Any:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        # `is_compiling` would also be true while another thread compiles.
+        if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
             return original(*args, **kwargs)
         watch = None
         try:

@@ -9,7 +9,7 @@ from typing import Any
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.inductor import candidates, private
 from tensorsan._frontends.torch.inductor.fx_graph import Graph
-from tensorsan._frontends.torch.inductor.node_stacks import stacks_of
+from tensorsan._frontends.torch.inductor.notes import notes_on
 from tensorsan._frontends.torch.inductor.source_lines import SourceLines
 from tensorsan._frontends.torch.inductor.wrapper import Kernel, Wrapper
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
@@ -30,7 +30,8 @@ class CompiledGraph:
         self.missed: set[object] = set()
         """The patterns of non-finite values that it showed when its inputs were gone."""
         self.wait_next_time = False
-        self._stacks = stacks_of(compiled)
+        self._notes = notes_on(compiled)
+        self.constants = {**self._notes.constants, **artifacts.constants}
         self._lines: dict[Site, SourceLines] = {}
         self._located: dict[tuple[Site, Kernel], tuple[Place, str | None, str, Place | None]] = {}
 
@@ -38,7 +39,7 @@ class CompiledGraph:
     def graph(self) -> Graph | None:
         """None if its text names something that only the compiler has."""
         try:
-            return Graph.parse(self.artifacts.graph, self._stacks)
+            return Graph.parse(self.artifacts.graph, self._notes.stacks)
         except (SyntaxError, AttributeError):
             return None
 

@@ -25,7 +25,7 @@ from tensorsan._trace.places import Place
 from tensorsan._trace.records import FusedKernel
 from tensorsan._trace.values import NEGINF
 
-_COPY, _MOVE = rule_for("clone"), rule_for("index")
+_COPY = rule_for("clone")
 _LOGARITHM = re.compile(r"_log(2|10|1p)?_(?!softmax)")
 _MOST_PATTERNS = 64
 _SMALL = 1 << 21
@@ -67,7 +67,7 @@ class Explanation:
         if self._only_masks and (known := self._compiled.replayed.get(self._pattern)) is not None:
             for result, value in zip(self._call.results, known, strict=True):
                 if value and result.value.bad:
-                    self._link(_MOVE, [value], result)
+                    self._link(_COPY, [value], result)
             return
         program = self._program()
         if program is None or not self._replay(program):
@@ -82,8 +82,9 @@ class Explanation:
             return None
         # The record of a storage describes one input, and a view may share it with another.
         suspect = {position for position, value in enumerate(call.inputs) if value and value.suspect}
-        artifacts = compiled.artifacts
-        return Program(compiled.graph, artifacts.constants, inputs, artifacts.mutated, compiled.overwritten | suspect)
+        return Program(
+            compiled.graph, compiled.constants, inputs, compiled.artifacts.mutated, compiled.overwritten | suspect
+        )
 
     def _replay(self, program: Program) -> bool:
         call = self._call
@@ -101,7 +102,7 @@ class Explanation:
             twins = [found[each.position] for each in call.results]
             for result, twin in zip(call.results, twins, strict=True):
                 if twin and (result.value.bad or (result.value.format is None and twin[1].suspect)):
-                    self._link(_COPY if result.value.format is None else _MOVE, [twin[1]], result, twin[0])
+                    self._link(_COPY, [twin[1]], result, twin[0])
         if self._only_masks and len(self._compiled.replayed) < _MOST_PATTERNS:
             self._compiled.replayed[self._pattern] = [twin and twin[1] for twin in twins]
         return True

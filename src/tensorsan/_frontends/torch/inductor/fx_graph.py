@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tensorsan._frontends.torch.call_sites import TORCH_CODE
 from tensorsan._frontends.torch.inductor import private
-from tensorsan._frontends.torch.inductor.node_stacks import Stacks
+from tensorsan._frontends.torch.inductor.notes import Stacks
 from tensorsan._frontends.torch.private import is_higher_order, plain_body, schema_of
 from tensorsan._report import Frame
 from tensorsan._trace.frames import is_users
@@ -63,6 +63,8 @@ class Node(NamedTuple):
     code: CodeType
     """Gives the op's arguments, or without an op the node's value."""
     frees: list[str]
+    borrowed: bool = False
+    """Whether its source is a later node's."""
 
 
 class Observer:
@@ -96,10 +98,11 @@ class Graph:
                     frees += map(ast.unparse, targets)
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                     node = _node(name, value, frame, getattr(statement, "annotation", None))
-                    self.nodes[name] = self._with_stack(node._replace(stack=stacks.get((path, name))))
+                    self.nodes[name] = node._replace(stack=stacks.get((path, name)))
                     frees = self.nodes[name].frees
                 case ast.Return(ast.expr() as value):
                     self._result = _compiled(value)
+        self._lend_sources()
 
     @classmethod
     def parse(cls, text: str, stacks: Stacks) -> Graph:
@@ -108,11 +111,26 @@ class Graph:
         definition = next(each for each in ast.parse(text).body if isinstance(each, ast.ClassDef))
         return cls(definition, text.splitlines(), stacks)
 
-    def _with_stack(self, node: Node) -> Node:
-        """A node that one of Inductor's passes has made may have no source. It gets that of an operand."""
-        operands = (self.nodes[name] for name in node.uses if name in self.nodes)
-        donor = None if node.frame or node.stack else next((each for each in operands if each.frame), None)
-        return node._replace(frame=donor.frame, stack=donor.stack) if donor else node
+    def _lend_sources(self) -> None:
+        """A node that one of Inductor's passes has made may have no source. It gets that of its first user.
+
+        That is sure only for a softmax, whose last op stays.
+        """
+        users: dict[str, Node] = {}
+        softmax: set[str] = set()
+        for node in self.nodes.values():
+            if not node.frame and (node.op == "prims.prepare_softmax_online" or not softmax.isdisjoint(node.uses)):
+                softmax.add(node.name)
+        last = None
+        for node in reversed(list(self.nodes.values())):
+            operands = (self.nodes[name] for name in node.uses if name in self.nodes)
+            donor = users.get(node.name) or last or next((each for each in operands if each.frame), None)
+            if donor and not node.frame:
+                node = node._replace(frame=donor.frame, stack=donor.stack, borrowed=node.name not in softmax)
+                self.nodes[node.name] = node
+            if node.frame:
+                last = node
+                users.update(dict.fromkeys(node.uses, node))
 
     @functools.cached_property
     def all_nodes(self) -> list[Node]:

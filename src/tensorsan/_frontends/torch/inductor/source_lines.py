@@ -72,6 +72,8 @@ class SourceLines:
 
     def doubt_about(self, node: Node, near: int) -> str | None:
         """If only a library's line is known of the node: the user's lines that may have led to it, likeliest first."""
+        if node.borrowed and (line := self.place_of(node, near).line):
+            return f"{line.file}:{line.line} or a line before it, which the compiler has rewritten"
         if node.stack or not node.frame or node.frame.user:
             return None
         places = self._guessed(node.frame, near)

@@ -97,11 +97,11 @@ class CompiledCode:
         del targets, sources
         yield
 
-    def graph_run(self, frame: FrameType, *args: Any) -> Watch:
+    def graph_run(self, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
         """The first run of a function is no CUDA graph yet, and launches its kernels one by one."""
         call = running.listener
         launches = len(call.launches)
-        del args
+        del args, kwargs
         result = yield
         if len(call.launches) == launches:
             with self.recorder.lock:

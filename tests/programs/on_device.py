@@ -16,6 +16,8 @@ from pathlib import Path
 import torch
 
 DEVICE, PROGRAM = sys.argv[1], Path(sys.argv[2]).resolve()
+COMPILED = sys.argv[3:] == ["compiled"]
+FACTORIES = {f"torch.{name}" for name in ("arange", "eye", "linspace", "ones", "zeros", "full")}
 
 
 class Relocate(ast.NodeTransformer):
@@ -25,6 +27,9 @@ class Relocate(ast.NodeTransformer):
     def visit_Call(self, node):
         self.generic_visit(node)
         method = getattr(node.func, "attr", None)
+        # Dynamo in PyTorch 2.11 puts some new tensors on the CPU, whatever the default device is.
+        if COMPILED and ast.unparse(node.func) in FACTORIES and "device" not in {each.arg for each in node.keywords}:
+            node.keywords.append(ast.keyword("device", ast.Constant(DEVICE)))
         if method == "numpy":
             node.func.value = moved(node.func.value, "cpu")
         return moved(node, DEVICE) if method == "from_numpy" else node
@@ -89,6 +94,6 @@ for name in ("uniform_", "normal_"):
     setattr(torch.Tensor, name, filled_on_cpu(getattr(torch.Tensor, name)))
 
 tree = ast.fix_missing_locations(Relocate().visit(ast.parse(PROGRAM.read_text())))
-if sys.argv[3:] == ["compiled"]:
+if COMPILED:
     compile_functions(tree)
 exec(compile(tree, str(PROGRAM), "exec"), {"__name__": "__main__", "__file__": str(PROGRAM), "_compile": torch.compile})

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from ctypes import POINTER, PYFUNCTYPE, Structure, c_bool, c_double, c_int64, c_uint64, c_void_p, cast
 
 import pytest
 import torch
@@ -11,13 +12,37 @@ from tensorsan._frontends.torch import counter, frontend, hook_build, private
 from tensorsan._trace.values import finite_up_to
 
 
+def structure(*types):
+    return type("Structure", (Structure,), {"_fields_": [(f"field_{i}", each) for i, each in enumerate(types)]})
+
+
+def fields_of(item):
+    return [getattr(item, name) for name, _ in item._fields_]
+
+
+class View(Structure):
+    _fields_ = (
+        ("address", c_uint64),
+        ("code", c_uint64),
+        ("rank", c_int64),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+    )
+
+    def arguments(self):
+        return self.address, self.code, tuple(self.shape[: self.rank]), tuple(self.strides[: self.rank])
+
+
+Claim, NativeCounts = structure(*[c_int64] * 2, *[c_double] * 4), structure(*[c_int64] * 6, c_double, c_int64)
+
+
 class LateQueue:
     """A GPU's queue on the CPU: results show only after later ones were asked for, or after a wait."""
 
     capacity = 256
 
     def __init__(self):
-        self.results, self.taken = [], 0
+        self.results, self.taken, self.ready = [], 0, 0
 
     def put(self, address, code, shape, strides, stream, proof=None):
         self.results.append(self.proven(*proof) if proof else None)
@@ -33,9 +58,31 @@ class LateQueue:
     def put_many(self, views, stream):
         return min([self.put(*view, stream) for view in views])
 
+    def wait(self):
+        self.ready = len(self.results)
+
     def take(self, wait):
         start, self.taken = self.taken, len(self.results) if wait else max(self.taken, len(self.results) - 20)
         return self.results[start : self.taken]
+
+    def addresses(self):
+        """For the native hook, as `native/api.h` declares them."""
+
+        def put(_, views, count, stream, claim):
+            proof = fields_of(claim[0]) if claim else None
+            return min([self.put(*view.arguments(), stream, proof) for view in views[:count]])
+
+        def take(_, counts):
+            if self.taken >= max(self.ready, len(self.results) - 20):
+                return False
+            counts[0], self.taken = NativeCounts(*self.results[self.taken]), self.taken + 1
+            return True
+
+        self.functions = (
+            PYFUNCTYPE(c_int64, c_void_p, POINTER(View), c_int64, c_uint64, POINTER(Claim))(put),
+            PYFUNCTYPE(c_bool, c_void_p, POINTER(NativeCounts))(take),
+        )
+        return 0, *(cast(function, c_void_p).value for function in self.functions)
 
 
 class LateCounter(counter.Counter):

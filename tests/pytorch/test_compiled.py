@@ -70,9 +70,14 @@ def test_a_healthy_step_is_clean_and_the_same_to_the_bit(step):
     assert not trace.report.warnings
 
 
-def test_a_mask_is_replayed_only_once(step, monkeypatch):
-    trials, trial = [], explanation.Trial
-    monkeypatch.setattr(explanation, "Trial", lambda *args: trials.append(args) or trial(*args))
+@pytest.fixture
+def trials(monkeypatch):
+    made, trial = [], explanation.Trial
+    monkeypatch.setattr(explanation, "Trial", lambda *args: made.append(args[1]) or trial(*args))
+    return made
+
+
+def test_a_mask_is_replayed_only_once(device, trials):
     with clean():
         for _ in range(3):
             masked(torch.rand(8)).softmax(0).tolist()
@@ -122,12 +127,15 @@ def test_without_its_operands_a_kernel_is_named_with_its_candidates(step, device
         step(shift=0.0)
 
 
-def test_a_fault_that_repeats_is_caught_the_next_time(step, device, monkeypatch):
+def test_a_fault_that_repeats_is_replayed_the_next_time(step, device, trials, monkeypatch):
+    if device == "cpu":
+        pytest.skip("the CPU has its operands the first time")
     monkeypatch.setattr(watchers, "GPU_BYTES", 0)
     with ts.trace(on_fault="record") as trace:
         step(shift=0.0)
         step(shift=0.0)
-    assert trace.report.findings[-1].cause == "singular_derivative" or len(trace.report.findings) == 1
+    assert {finding.origin.line for finding in trace.report.findings} == {distance.__code__.co_firstlineno + 2}
+    assert len(trials) == 1
 
 
 def test_eager_runs_no_kernel(step):
@@ -180,6 +188,55 @@ def test_a_cache_hit_names_the_line_as_it_is_now(tmp_path):
         origin = trace.report.findings[0].origin
         assert (origin.file, origin.line) == (str(path), 5 + blank_lines)
     assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
+
+
+def test_a_compiled_optimizer_is_replayed_on_copies(device):
+    weight = nn.Parameter(torch.ones(4))
+    weight.grad = torch.zeros(4)
+
+    @torch.compile
+    @torch.no_grad()
+    def update():
+        weight.sub_(weight.grad / (weight.grad.abs() * torch.tensor([1.0, 2, 3, 4])))  # origin
+
+    with blamed("division_by_zero", phase="optimizer", symptom="weight"):
+        update()
+
+
+def train(rows, width, bad_step):
+    model = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    @torch.compile(mode="reduce-overhead", dynamic=False)
+    def loss(x, gain):
+        hidden = model(x)
+        return (hidden * gain).square().sum(1).sqrt().mean()  # origin
+
+    for step in range(6):
+        loss(torch.rand(rows, width, device="cuda"), torch.tensor(float(step != bad_step), device="cuda")).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "width", "cause"), [(8, 16, "singular_derivative"), (8192, 1024, "unseen_kernel")])
+def test_a_derivative_in_a_cuda_graph_is_blamed_on_its_line(rows, width, cause):
+    with blamed(cause, phase="backward") as trace:
+        train(rows, width, bad_step=4)
+    assert trace.report.unchecked == ()
+
+
+@pytest.mark.gpu
+def test_masks_and_scratch_of_compiled_attention_raise_no_alarm():
+    @torch.compile
+    def attend(q, keep):
+        mask = torch.zeros_like(keep, dtype=q.dtype).masked_fill(~keep, -torch.inf)
+        return nn.functional.scaled_dot_product_attention(q, q, q, mask) + flex_attention(q, q, q, by_distance)
+
+    q = torch.rand(2, 2, 37, 16, device="cuda", requires_grad=True)
+    with clean():
+        attend(q, torch.ones(37, 37, dtype=torch.bool, device="cuda").tril()).sum().backward()
+        q.grad.tolist()
 
 
 def branches(x):

@@ -7,6 +7,7 @@ import os
 import queue
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorsan as ts
+from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.hook import NativeHook
 from tensorsan._trace.records import Op
 from tensorsan._trace.session import Session
@@ -123,6 +125,26 @@ def test_an_error_is_raised_at_the_read_and_not_lost_in_a_finalizer(device):
         accident().sum().item()
         reached.append("after")
     assert not reached
+
+
+@pytest.mark.parametrize("device", ["late", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("inference", [False, True])
+def test_an_op_that_would_assert_does_not_run(device, inference, monkeypatch):
+    monkeypatch.setattr(private, "call_backend", backend := mock.Mock(wraps=private.call_backend))
+    with pytest.raises(ts.NumericsError, match="multinomial"), ts.trace(), torch.inference_mode(inference):
+        assert torch.multinomial(torch.arange(2.0), 1) == 1
+        assert backend.call_count == 1
+        torch.multinomial(accident().softmax(0), 1)
+    assert backend.call_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("copy", [torch.Tensor.cpu, lambda x: torch.empty(4).copy_(x, non_blocking=True)])
+def test_a_copy_to_the_host_keeps_its_origin(copy):
+    with blamed("domain_error"):
+        with torch.device("cuda"):
+            x = accident()
+        (copy(x) * 2).tolist()
 
 
 def test_an_error_skips_no_exit():

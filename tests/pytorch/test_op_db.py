@@ -18,7 +18,7 @@ from tensorsan._analyses.blame.analysis import Blame
 from tensorsan._frontends.torch.dtypes import FORMATS, keeps_values
 from tensorsan._frontends.torch.leftovers import Leftovers
 from tensorsan._frontends.torch.plans import Way, plan_for, values_of
-from tensorsan._trace.bounds import BOUNDS, ROUNDING
+from tensorsan._trace.bounds import BOUNDS, ROUNDING, bound_of
 from tensorsan._trace.ops import Role
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.records import Program
@@ -177,8 +177,10 @@ class Uncounted(TorchDispatchMode):
                 self.wrong.add(plan.name)
         elif plan.bounded and None not in formats and 0 < len(inputs) <= 2 and outputs[0].dtype is torch.float32:
             scalars = [item for item in operands if type(item) in (int, float)]
-            bound = BOUNDS[plan.rule.name](len(inputs), scalars) if not any(t.is_complex() for t in inputs) else None
-            if bound and (most := bound.at(*before)) < torch.finfo().max / 4:
+            bound = (
+                bound_of(plan.rule.name, len(inputs), (*scalars,)) if not any(t.is_complex() for t in inputs) else None
+            )
+            if bound and (most := bound.at(before[0], before[-1])) < torch.finfo().max / 4:
                 self.bounded.add(plan.rule.name)
                 if (after := largest(outputs[0])) is None or after > most * ROUNDING:
                     self.wrong.add(plan.name)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 from tensorsan._census.codes import Counts
 
 COUNT_ADDRESS: int
-"""Of a `CountOnCpu` function, as `native/cpu.h` declares it."""
+"""Of a `CountOnCpu` function, as `native/api.h` declares it."""
 
 def count(
     address: int,
@@ -53,6 +53,8 @@ class Queue:
     def put_many(self, requests: list[Any], stream: int, alarm: int = 0) -> int: ...
     def take(self) -> list[Counts]: ...
     def wait(self, seconds: float, /) -> bool: ...
+    def addresses(self) -> tuple[int, int, int]:
+        """Of the queue, and of its `PutInQueue` and `TakeFromQueue` functions."""
     def outstanding(self) -> int: ...
     def restart(self) -> None: ...
 

@@ -3,6 +3,7 @@
 import os
 
 from tensorsan._census._native import (
+    COUNT_ADDRESS,
     count,
     crc32,
     crc32_combine,
@@ -13,6 +14,7 @@ from tensorsan._census._native import (
 )
 
 __all__ = [
+    "COUNT_ADDRESS",
     "count",
     "crc32",
     "crc32_combine",

@@ -122,9 +122,17 @@ class Queue:
 
     def take(self, wait: bool) -> list[Counts]:
         """Return the results not yet taken, in ticket order: all of them, or without waiting those that are ready."""
-        while wait and not self._native.wait(_SECONDS_BETWEEN_SIGNS_OF_LIFE):
-            self._device.ensure_alive()
+        if wait:
+            self.wait()
         return self._native.take()
+
+    def wait(self) -> None:
+        while not self._native.wait(_SECONDS_BETWEEN_SIGNS_OF_LIFE):
+            self._device.ensure_alive()
+
+    def addresses(self) -> tuple[int, int, int]:
+        """For native code: see `native/api.h`."""
+        return self._native.addresses()
 
     def _reuse(self) -> NativeQueue | None:
         try:

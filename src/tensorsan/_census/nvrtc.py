@@ -11,6 +11,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from tensorsan._cache import cache_directory
 from tensorsan._errors import TensorsanError
 from tensorsan._log import log
 
@@ -30,12 +31,6 @@ def version() -> tuple[int, int]:
 def architectures() -> list[int]:
     """Those for which the kernel compiles."""
     return [each for each in _call(nvrtc.nvrtcGetSupportedArchs)[0] if each >= _OLDEST_ARCHITECTURE]
-
-
-def cache_directory() -> Path:
-    if chosen := os.environ.get("TENSORSAN_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tensorsan")
 
 
 def cached_kernel(code: int, variant: int, architecture: int) -> bytes:

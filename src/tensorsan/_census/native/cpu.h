@@ -10,9 +10,6 @@ namespace tensorsan {
 
 Counts count_on_cpu(const Plan& plan);
 
-// The same for code that is compiled apart, such as the PyTorch hook. False if the request cannot describe memory.
-using CountOnCpu = bool (*)(u64 address, u64 code, int rank, const i64* shape, const i64* strides, Counts* counts);
-
 // Those that this CPU can run, the best first. The best is in use until `use_instruction_set` names another.
 std::vector<std::string> instruction_sets();
 void use_instruction_set(const std::string& name);

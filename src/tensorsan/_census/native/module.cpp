@@ -88,15 +88,35 @@ nb::tuple count(u64 address, u64 code, nb::tuple shape, nb::tuple strides, nb::h
     return to_tuple(counts);
 }
 
-bool count_for_hook(u64 address, u64 code, int rank, const i64* shape, const i64* strides, Counts* counts) try {
-    if (rank > kMaxAxes) return false;
+Plan plan_of(const View& view) {
+    if (view.rank > kMaxAxes) throw std::invalid_argument("an array can have at most 64 axes");
     Request request;
-    request.address = address, request.code = code, request.rank = rank;
-    std::copy_n(shape, rank, request.shape), std::copy_n(strides, rank, request.strides);
-    *counts = count_on_cpu(Plan(request));
-    return true;
+    request.address = view.address, request.code = view.code, request.rank = int(view.rank);
+    std::copy_n(view.shape, view.rank, request.shape), std::copy_n(view.strides, view.rank, request.strides);
+    return Plan(request);
+}
+
+bool count_view(const View* view, Counts* counts) try {
+    return *counts = count_on_cpu(plan_of(*view)), true;
 } catch (const std::exception&) {
     return false;
+}
+
+i64 put_views(void* queue, const View* views, i64 count, u64 stream, const Claim* claim) try {
+    std::vector<Job> jobs;
+    jobs.reserve(size_t(count));
+    for (i64 i = 0; i < count; ++i) jobs.emplace_back(plan_of(views[i]));
+    return i64(static_cast<Queue*>(queue)->put(jobs.data(), jobs.size(), pointer<void*>(stream), claim));
+} catch (nb::python_error& error) {
+    return error.restore(), -1;
+} catch (const std::exception& error) {
+    return PyErr_SetString(PyExc_RuntimeError, error.what()), -1;
+}
+
+bool take_counts(void* queue, Counts* counts) {
+    const auto taken = static_cast<Queue*>(queue)->take_one();
+    if (taken) *counts = *taken;
+    return taken.has_value();
 }
 
 u32 crc_at(u64 address, u64 size, u32 crc, unsigned widest) {
@@ -160,7 +180,7 @@ NB_MODULE(_native, module) {
 
     module.def("count", count, "address"_a, "code"_a, "shape"_a, "strides"_a, "band"_a = nb::none(), "offset"_a = 0,
                "indirect"_a = false);
-    module.attr("COUNT_ADDRESS") = reinterpret_cast<u64>(CountOnCpu(count_for_hook));
+    module.attr("COUNT_ADDRESS") = reinterpret_cast<u64>(CountOnCpu(count_view));
     module.def("use_counts_type",
                [](nb::type_object kind) { counts_type = reinterpret_cast<PyTypeObject*>(kind.release().ptr()); });
     module.def("crc32", crc_at, "address"_a, "size"_a, "crc"_a = 0, "widest"_a = 256);
@@ -187,6 +207,11 @@ NB_MODULE(_native, module) {
              [](const Queue& queue, double seconds) {
                  std::optional<nb::gil_scoped_release> unlocked;
                  return queue.wait(seconds, [&] { unlocked.emplace(); });
+             })
+        .def("addresses",
+             [](Queue& queue) {
+                 return nb::make_tuple(reinterpret_cast<u64>(&queue), reinterpret_cast<u64>(PutInQueue(put_views)),
+                                       reinterpret_cast<u64>(TakeFromQueue(take_counts)));
              })
         .def("outstanding", &Queue::outstanding)
         .def("restart", &Queue::restart);
@@ -215,10 +240,8 @@ NB_MODULE(_native, module) {
                  const Memory memory{pointer<Slot*>(slots), pointer<void*>(results)};
                  censuses.put(jobs.data(), jobs.size(), pointer<void*>(stream), memory);
              })
-        .def("counts",
-             [](const GraphCensuses& censuses, nb::bytes results, size_t number) {
-                 return to_tuple(censuses.counts(results_of(censuses, results), number));
-             })
+        .def("counts", [](const GraphCensuses& censuses, nb::bytes results,
+                          size_t number) { return to_tuple(censuses.counts(results_of(censuses, results), number)); })
         .def("signs", [](const GraphCensuses& censuses, nb::bytes results, double limit) {
             const std::string signs = censuses.signs(results_of(censuses, results), limit);
             return nb::bytes(signs.data(), signs.size());

@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "api.h"
 #include "launch.h"
 #include "plan.h"
 
@@ -70,11 +71,6 @@ class Gpu {
 struct Memory {
     Slot* slots;    // on the device, zeroed
     void* results;  // pinned host memory, which the device reaches at the same address
-};
-
-struct Claim {
-    i64 ticket_a, ticket_b;
-    double constant, per_a, per_b, per_ab;
 };
 
 class Queue {

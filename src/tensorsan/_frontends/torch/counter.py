@@ -114,6 +114,10 @@ class Counter:
                 busy |= bool(device.waiting)
         self.busy = busy
 
+    def is_late(self, tensor: torch.Tensor) -> bool:
+        """Whether its census would come later."""
+        return tensor.is_cuda or tensor.get_device() in self.devices
+
     def new_queue(self, index: int) -> Any:
         """None for the CPU, which is -1, and for a GPU that the kernel cannot run on."""
         return None if index < 0 or cuda.unavailable() else cuda.Queue(index)
@@ -146,7 +150,7 @@ def prove(value: TensorValue, maker: PendingOp, device: _Device) -> tuple[Any, .
     if bound is None:
         return None
     if known:
-        if (most := bound.at(a.max_abs, b.max_abs if len(inputs) == 2 else 0.0)) < FAR_BELOW_THE_LIMIT:
+        if (most := bound.at(a.max_abs, b.max_abs)) < FAR_BELOW_THE_LIMIT:
             value.settle(finite_up_to(most * ROUNDING))
         return None
     constant, first, second, product = bound
@@ -156,9 +160,9 @@ def prove(value: TensorValue, maker: PendingOp, device: _Device) -> tuple[Any, .
         constant, first, second, product = constant + first * a.max_abs, 0.0, second + product * a.max_abs, 0.0
     elif (ticket_a := _ticket_of(a, device.index, stream)) < 0:
         return None
-    if len(inputs) == 2 and b.finite:
+    if b.finite:
         constant, first, second, product = constant + second * b.max_abs, first + product * b.max_abs, 0.0, 0.0
-    elif len(inputs) == 2 and (ticket_b := _ticket_of(b, device.index, stream)) < 0:
+    elif (ticket_b := _ticket_of(b, device.index, stream)) < 0:
         return None
     return ticket_a, ticket_b, constant * ROUNDING, first * ROUNDING, second * ROUNDING, product * ROUNDING
 

@@ -28,21 +28,26 @@ from tensorsan._trace.records import ExternalWrite, UseKind
 _SHARED = "its memory was shared from here on, and code outside PyTorch wrote it some time later"
 
 
-def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> list[TensorValue]:
-    """What these tensors hold right now. The ops that made a non-finite value have been emitted."""
+def recounted(recorder: Recorder, tensors: list[Tensor], at: At) -> list[TensorValue]:
+    """What these tensors hold right now. On a GPU the censuses are still under way."""
     storages = recorder.storages
     with recorder.counter.batch():
-        found = [
+        return [
             storages.recount(part, at) if part.dtype in FORMATS else storages.read(part, at)
             for tensor in tensors
             for part in storages.parts(tensor)
         ]
+
+
+def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> list[TensorValue]:
+    """What these tensors hold right now. The ops that made a non-finite value have been emitted."""
+    found = recounted(recorder, tensors, at)
     # A finite value on the CPU is no reason to wait for a GPU.
     if not all(value.finite for value in found):
         recorder.pending.settle()
     elif not recorder.pending.idle:
         # Integers may have been chosen by a NaN, and reading them from a GPU waits anyway.
-        recorder.pending.settle(wait=any(tensor.get_device() in recorder.counter.devices for tensor in tensors))
+        recorder.pending.settle(wait=any(map(recorder.counter.is_late, tensors)))
     return found
 
 

@@ -12,11 +12,12 @@ from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._trace.inspector import Inspector
 from tensorsan._trace.ops import RECOUNT
 from tensorsan._trace.places import Place, When
-from tensorsan._trace.records import Use, UseKind
+from tensorsan._trace.records import Record, Use, UseKind
 from tensorsan._trace.session import Session
 from tensorsan._trace.values import UNCOUNTED, derive_counts
 
 _POLL_EVERY = 64
+_BEHIND = 256
 _NAP, _MOST_NAPS = 1e-4, 1000
 _MOST_PENDING = 16_384
 _READS = UseKind.READ, UseKind.EXPORT, UseKind.TO_NUMPY
@@ -46,6 +47,16 @@ class Backlog:
         """After a fork."""
 
 
+class _Queued(PendingOp):
+    is_many = True
+
+    def __init__(self, session: Session, queued: Record) -> None:
+        self.session, self.queued, self.outputs = session, queued, ()
+
+    def unfold(self) -> None:
+        self.session.emit(self.queued)
+
+
 class Pending:
     def __init__(self, session: Session, counter: Counter, *, sync: bool) -> None:
         self.session, self.counter = session, counter
@@ -71,9 +82,6 @@ class Pending:
 
     def emit(self, op: PendingOp) -> None:
         """Each of the op's outputs has been counted, or is a copy, or holds integers."""
-        if op.emit_instead:
-            op.emit_instead()
-            return
         if op.is_many:
             op.unfold()
             return
@@ -115,6 +123,19 @@ class Pending:
         if values:
             self.session.emit(Use(kind, values, how, *at, symptom, answer, inspector))
 
+    def emit_in_turn(self, record: Record) -> None:
+        """Once all that was submitted before it has been emitted."""
+        self.submit(_Queued(self.session, record))
+
+    def settle_up_to(self, record: Record) -> None:
+        """Wait until a queued record has been emitted, but not for what came after it."""
+        for _ in range(_MOST_NAPS):
+            self._collect(wait=False)
+            if not any(isinstance(op, _Queued) and op.queued is record for op in self.ops):
+                return
+            time.sleep(_NAP)
+        self.settle()
+
     def poll(self) -> None:
         """Emit what has finished, now and then."""
         if len(self.ops) >= self._poll_at:
@@ -128,7 +149,7 @@ class Pending:
         self._collect(wait=False)
         # While the GPU catches up there is time for the analyses; once it has, it idles until the host goes on.
         for _ in range(_MOST_NAPS if wait else 0):
-            if self.counter.batching or len(self.ops) < _POLL_EVERY:
+            if self.counter.batching or len(self.ops) + self.backlog.length() < _BEHIND:
                 break
             time.sleep(_NAP)
             self._collect(wait=False)

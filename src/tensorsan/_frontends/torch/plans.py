@@ -152,7 +152,7 @@ def _work_out(func: Any) -> Plan:
     elif namespace in _BOOKKEEPING or (namespace == "aten" and _makes_no_values(plan, stem)):
         plan.way = Way.PASS
     plan.basis = DATA if rule.random or rule is OPAQUE else MASKS
-    plan.bounded = not plan.writes and rule.name in BOUNDS
+    plan.bounded = not plan.writes and rule.name in BOUNDS and (rule.name != "div" or func.name() == "aten::div.Scalar")
     plan.copies = rule.role is Role.COPY
     plan.picks = (rule.role is Role.MOVE and not rule.ranks and not rule.clamps) or rule.name in ("neg", "cat")
     plan.samples = namespace == "aten" and name in _INDEXED_READS and not plan.writes

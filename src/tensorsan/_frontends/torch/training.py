@@ -20,7 +20,7 @@ from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.external_inputs import own_rank
-from tensorsan._frontends.torch.host_reads import fresh_values
+from tensorsan._frontends.torch.host_reads import recounted
 from tensorsan._frontends.torch.leftovers import Leftovers
 from tensorsan._frontends.torch.magnitudes import StepPeaks
 from tensorsan._frontends.torch.names import live_objects
@@ -179,18 +179,18 @@ class Training:
 
 
 def backward(training: Training, frame: FrameType, roots: Any, *args: Any, **kwargs: Any) -> Watch:
-    recorder = training.recorder
+    """A loss on a GPU is waited for only once the whole pass is queued, so that the GPU does not run dry."""
+    recorder, last = training.recorder, None
     if private.running_node() is None and recorder.capture is None:
         with recorder.lock:
             at = recorder.op_context.of(frame)
             training.backward_passes += 1
             clock = training.steps or training.backward_passes - 1
-            values = fresh_values(recorder, [root for root in roots if isinstance(root, Tensor)], at)
-            recorder.pending.settle()
+            values = recounted(recorder, [root for root in roots if isinstance(root, Tensor)], at)
             # A sampler takes `autograd.grad` of a proposal that it may yet reject.
             trains = kwargs.get("accumulate_grad", True) or training.is_training
             for value in values:
-                recorder.session.emit(Backward(value, *at, training.scaling, clock, trains))
+                recorder.pending.emit_in_turn(last := Backward(value, *at, training.scaling, clock, trains))
     elif recorder.capture is not None and private.running_node() is None and kwargs.get("accumulate_grad", True):
         with recorder.lock:
             tensors = [root for root in roots if isinstance(root, Tensor)]
@@ -202,6 +202,9 @@ def backward(training: Training, frame: FrameType, roots: Any, *args: Any, **kwa
         yield
     finally:
         recorder.op_context.nodes.leave_backward()
+    if last and recorder.records() and not recorder.pending.idle:
+        with recorder.lock:
+            recorder.pending.settle_up_to(last)
 
 
 def optimizer_made(training: Training, frame: FrameType, optimizer: Any, *args: Any, **kwargs: Any) -> Watch:

@@ -19,7 +19,7 @@ from tensorsan._frontends.torch.plans import Plan, Way
 from tensorsan._frontends.torch.recorder import Recorder
 from tensorsan._frontends.torch.storages import INTEGERS, NO_DATA
 from tensorsan._frontends.torch.tensor_values import TensorValue
-from tensorsan._trace.ops import OPAQUE
+from tensorsan._trace.ops import OPAQUE, Rule
 from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED, derive_counts
 from tensorsan._views.pytrees import flatten
 
@@ -27,7 +27,9 @@ NAME = "compiled code"
 # A launch costs more than counting this many bytes, so such buffers wait to be counted together.
 _SMALL_BYTES = 1 << 20
 _MOST_PUT_OFF = 16
-_ANY_KERNEL = Plan(None, NAME, OPAQUE, Way.RECORD, print, basis=DATA)
+# A kernel may add only a little to an input, as to a cache. A buffer that it takes over, it writes whole.
+_UPDATE = Plan(None, NAME, OPAQUE, Way.RECORD, print, basis=DATA)
+_REWRITE = Plan(None, NAME, Rule(NAME), Way.RECORD, print, basis=DATA)
 
 
 class Launch(NamedTuple):
@@ -54,7 +56,7 @@ class CompiledCall:
         (self.site, self.when), artifacts = at, compiled.artifacts
         if artifacts.backward:
             self.when = self.when._replace(phase="backward", derivative=True)
-        elif inputs and not artifacts.differentiated and any(type(inputs[at]) is Parameter for at in artifacts.mutated):
+        elif not artifacts.differentiated and any(type(inputs[at]) is Parameter for at in artifacts.mutated):
             self.when = self.when._replace(phase="optimizer")
         self.launches: list[Launch] = []
         self.results: list[Result] = []
@@ -65,7 +67,8 @@ class CompiledCall:
         self._contents: dict[int, tuple[weakref.ref[Any], list[TensorValue], bool]] = {}
         """By storage: its values, newest first, and whether this call has written it."""
         self._put_off: dict[int, tuple[TensorValue, Tensor]] = {}
-        read = recorder.storages.read
+        self._mutated = {id(inputs[position].untyped_storage()) for position in artifacts.mutated}
+        inputs, read = inputs if recorder.capture is None else (), recorder.storages.read
         with recorder.counter.batch():
             self.inputs = [read(each, at) if isinstance(each, Tensor) else None for each in inputs]
         for tensor, value in zip(inputs, self.inputs, strict=True):
@@ -76,8 +79,10 @@ class CompiledCall:
         recorder = self.recorder
         try:
             if recorder.capture is not None:
+                written = _tensors(overwritten)
+                updates = all(id(each.untyped_storage()) in self._mutated for each in written)
                 with recorder.lock:
-                    recorder.capture.before(_ANY_KERNEL, reads, _tensors(overwritten))
+                    recorder.capture.before(_UPDATE if updates else _REWRITE, reads, written)
             elif self._put_off and any(id(each.untyped_storage()) in self._put_off for each in _tensors(overwritten)):
                 self.returning()
         except Exception as error:

@@ -15,13 +15,16 @@ def nodes_of(kernel: Kernel, graph: Graph, lines: SourceLines) -> list[Node]:
     nodes = [node for node in graph.all_nodes if node.op and not getattr(node.func, "is_view", False)]
     if kernel.nodes:
         found = [node for node in nodes if node.name in kernel.nodes]
+        if users := [node for node in found if "triton_kernel" in node.op and not kernel.name.startswith("triton_")]:
+            return [node._replace(op=f"Triton kernel {kernel.name}") for node in users]
         # A template, such as flex_attention's, holds its subgraphs.
         inner = [graph.subgraphs[name] for node in found for name in node.uses if name in graph.subgraphs]
         return found + [node for each in inner for node in each.all_nodes if node.op]
     noted = {place.line for place in lines.noted_between(kernel.after, kernel.line)}
     here = [node for node in nodes if lines.place_of(node, kernel.line).line in noted]
-    if kernel.rule.role is not Role.OPAQUE:
-        return [node for node in here if node.op == kernel.name] or here
+    if same := [node for node in nodes if node.op == kernel.name]:
+        # Inductor notes no line inside a CUDA graph. It mostly keeps the order of its calls.
+        return [node for node in here if node.op == kernel.name] or same[kernel.namesakes :] + same[: kernel.namesakes]
     named = [node for node in nodes if f"_{_stem(node)}_" in kernel.name and _risk(node) > 1]
     return list({id(node): node for node in (*here, *named)}.values())
 

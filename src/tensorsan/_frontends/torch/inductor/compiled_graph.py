@@ -29,6 +29,7 @@ class CompiledGraph:
         """For each pattern of masks that it has shown: the values of its results in a replay."""
         self.missed: set[object] = set()
         """The patterns of non-finite values that it showed when its inputs were gone."""
+        self.large_replays = 0
         self.wait_next_time = False
         self._notes = notes_on(compiled)
         self.constants = {**self._notes.constants, **artifacts.constants}
@@ -45,7 +46,7 @@ class CompiledGraph:
 
     def lines(self, call: Site) -> SourceLines:
         if call not in self._lines:
-            self._lines[call] = SourceLines(call, self.artifacts.stacks)
+            self._lines[call] = SourceLines(call, self.artifacts.stacks, self.graph.all_nodes if self.graph else ())
         return self._lines[call]
 
     def locate(self, op: PendingOp, kernel: Kernel, call: Site, *, is_mask: bool = False) -> None:
@@ -54,8 +55,8 @@ class CompiledGraph:
             self._located[call, kernel] = self._locate(kernel, call)
         op.place, likeliest, others, mask = self._located[call, kernel]
         if kernel.rule is not OPAQUE:
-            return
-        if is_mask and mask:
+            op.kernel = FusedKernel(kernel.name, others) if others else None
+        elif is_mask and mask:
             op.place, op.name, op.rule, op.scalars = mask, "aten.full", rule_for("full"), (-math.inf,)
         else:
             op.name, op.kernel = likeliest or op.name, FusedKernel(kernel.name, others or None)

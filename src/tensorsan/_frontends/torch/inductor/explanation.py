@@ -28,6 +28,8 @@ from tensorsan._trace.values import NEGINF
 _COPY = rule_for("clone")
 _LOGARITHM = re.compile(r"_log(2|10|1p)?_(?!softmax)")
 _MOST_PATTERNS = 64
+_MOST_LARGE_REPLAYS = 16
+"""For one graph on a GPU. A program that holds a harmless NaN at every step must not pay for a replay each time."""
 _SMALL = 1 << 21
 """Elements of a graph's buffers up to which a replay takes no GPU memory to speak of."""
 
@@ -77,9 +79,11 @@ class Explanation:
         call, compiled = self._call, self._compiled
         size = sum(value.size for each in call.launches for value in each.writes)
         small = self._operands and self._operands.exact and (self._means.waited or size <= _SMALL)
-        inputs = self._operands.get() if self._operands and (small or not self._only_masks) else None
+        is_worth_it = small or (not self._only_masks and compiled.large_replays < _MOST_LARGE_REPLAYS)
+        inputs = self._operands.get() if self._operands and is_worth_it else None
         if inputs is None or compiled.graph is None or compiled.graph.unrepeatable:
             return None
+        compiled.large_replays += not small
         # The record of a storage describes one input, and a view may share it with another.
         suspect = {position for position, value in enumerate(call.inputs) if value and value.suspect}
         return Program(

@@ -235,7 +235,9 @@ def _fused_sum(node: Node, args: Any, kwargs: Any, factors: Mapping[str, Any], r
 
 def _call(node: Node, args: Any, kwargs: Any) -> Any:
     body = plain_body(node.func) if is_higher_order(node.func) else None
-    return (body or _IN_PLAIN_OPS.get(node.op, node.func))(*args, **kwargs)
+    result = (body or _IN_PLAIN_OPS.get(node.op, node.func))(*args, **kwargs)
+    # Where Inductor has put an in-place op on lists in the place of a pure one, later nodes still take its result.
+    return args[0] if result is None and node.op.endswith("_") else result
 
 
 def _softmax_statistics(scores: Tensor, dim: int) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,7 @@ from tensorsan._frontends.torch.inductor import private
 from tensorsan._frontends.torch.inductor.fx_graph import Graph, Node, Observer, Rounding
 from tensorsan._frontends.torch.op_context import At, OpContext
 from tensorsan._frontends.torch.plans import Plan
+from tensorsan._frontends.torch.private import dense_parts, unobserved
 from tensorsan._frontends.torch.recorder import Recorder
 from tensorsan._frontends.torch.storages import Records
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
@@ -80,14 +81,17 @@ class Trial(Observer):
 
 
 def _kinds_in(item: Any) -> int:
-    if not isinstance(item, Tensor) or item.dtype not in FORMATS:
+    """A `score_mod` runs under `vmap`, whose tensors cannot be asked themselves."""
+    parts = dense_parts(item) if isinstance(item, Tensor) and item.dtype in FORMATS else None
+    if not parts:
         return 0
-    values = torch.view_as_real(item.resolve_conj()) if item.is_complex() else item
-    values = values.float() if values.element_size() == 1 else values
-    if values.isfinite().all():
-        return 0
-    tests = (NAN, values.isnan), (POSINF, values.isposinf), (NEGINF, values.isneginf)
-    return sum(kind for kind, test in tests if test().any())
+    with unobserved():
+        values = torch.view_as_real(parts[0].resolve_conj()) if item.is_complex() else parts[0]
+        values = values.float() if values.element_size() == 1 else values
+        if values.isfinite().all():
+            return 0
+        tests = (NAN, values.isnan), (POSINF, values.isposinf), (NEGINF, values.isneginf)
+        return sum(kind for kind, test in tests if test().any())
 
 
 class _OwnRecords(Records):

@@ -10,6 +10,7 @@ import ast
 import contextlib
 import dataclasses
 import difflib
+import functools
 import linecache
 import os
 import re
@@ -31,8 +32,17 @@ _FAR = 1 << 30
 class NodePlace(Place):
     """The stack of a compiled call, with a node's own frames in the place of the compiler's."""
 
+    # No Python number becomes a tensor here, so its bytecode has nothing to tell.
+    constants: frozenset[float] = frozenset()
+    is_item_assignment = False
+
     def __init__(self, call: Site, frames: tuple[Frame, ...]) -> None:
         self._call, self.frames, self.deliberate = call, frames, call.deliberate
+
+    @functools.cached_property
+    def ignored(self) -> NodePlace:
+        """The same place inside `ts.ignore`."""
+        return NodePlace(self._call.ignored, self.frames)
 
     def module(self) -> str | None:
         return self._call.module()
@@ -44,14 +54,16 @@ class NodePlace(Place):
 class SourceLines:
     """For the calls of one graph from one place."""
 
-    def __init__(self, call: Site, stacks: Sequence[tuple[int, str]]) -> None:
+    def __init__(self, call: Site, stacks: Sequence[tuple[int, str]], nodes: Sequence[Node]) -> None:
         self._call = call
         self._stacks = [(line, frames) for line, text in stacks if (frames := printed_frames(text, TORCH_CODE))]
         self._places: dict[tuple[Frame, ...], Place] = {}
         self._known: dict[object, Place] = {}
         self._frames: dict[Frame, Frame] = {}
         self._code = code = _compiled_function(call)
-        self._root = self._stacks[0][1][0] if self._stacks else None
+        namesakes = (node.frame for node in nodes if code and node.frame and node.frame.function == code.co_name)
+        self._root = self._stacks[0][1][0] if self._stacks else next(namesakes, None)
+        """A frame of the compiled function, as it was recorded."""
         own = [at for at, frame in enumerate(call.frames) if code and frame.file == code.co_filename]
         self._outer = call.frames[: own[-1]] if own else call.frames
 

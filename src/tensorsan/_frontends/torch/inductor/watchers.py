@@ -66,7 +66,7 @@ class CompiledCode:
             with recorder.lock:
                 graph, at = self._graph_of(compiled), recorder.op_context.of(frame, NAME)
                 captured = recorder.capture is not None
-                call = CompiledCall(recorder, graph, at, () if captured else inputs)
+                call = CompiledCall(recorder, graph, at, inputs)
                 kept, waits = (None, False) if captured else self._keep(graph, inputs)
                 call.can_be_replayed = kept is not None
             # The graph empties the list, to free each input early.

@@ -6,6 +6,7 @@ Only the code objects of that module's functions are swapped, in memory. No kern
 from __future__ import annotations
 
 import ast
+import collections
 import itertools
 import re
 import threading
@@ -35,6 +36,8 @@ class Kernel(NamedTuple):
     """How many of the tensors that it writes are results. The rest is scratch."""
     after: int = 0
     """The line of the launch before it."""
+    namesakes: int = 0
+    """How many launches before it have its name."""
 
 
 class _Launch(NamedTuple):
@@ -125,6 +128,7 @@ class _Finder(ast.NodeTransformer):
         self._unwritten: set[str] = set()
         self._new: set[str] = set()
         """The buffers that are unwritten, and whose memory no other has had."""
+        self._launches: collections.Counter[str] = collections.Counter()
         self._bases: dict[str, str] = {}
         self.tree = ast.parse(source)
         functions = []
@@ -178,7 +182,9 @@ class _Finder(ast.NodeTransformer):
         self._unwritten -= written
         self._new -= written
         number = ast.Constant(len(self.kernels))
-        self.kernels.append(launch.kernel._replace(after=self.kernels[-1].line if self.kernels else 0))
+        after, name = self.kernels[-1].line if self.kernels else 0, launch.kernel.name
+        self.kernels.append(launch.kernel._replace(after=after, namesakes=self._launches[name]))
+        self._launches[name] += 1
         return [*before, node, _report("launched", node, number, _tuple(reads), _tuple(launch.writes))]
 
     def _launch(self, call: ast.Call, result: ast.Name | None) -> _Launch | None:

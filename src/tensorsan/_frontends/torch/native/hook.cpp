@@ -109,7 +109,8 @@ const OpPlan* plan_of(const at::RecordFunction& function) {
     // This points into the op's schema. That of a custom op may be freed, and its memory used for another.
     const char* key = function.overload_name();
     if (const auto found = thread.plans.find(key); found != thread.plans.end())
-        if (!found->second || found->second->schema_name == function.name()) return found->second;
+        if (!found->second || found->second->is_builtin || found->second->schema_name == function.name())
+            return found->second;
     const OpPlan* plan = nullptr;
     if (function.operator_name()) {
         InPython python;
@@ -213,8 +214,8 @@ void op_ends(const at::RecordFunction& function, at::ObserverContext*) {
             if (recorder->sessions_state.HAS(has_news)) recorder->host.ATTRIBUTE(deliver)();
         });
     }
-    call.plan = nullptr, call.has_begun = false, call.arguments.clear(), call.ops.clear(), call.place = {},
-    call.steps = {};
+    call.plan = nullptr, call.has_begun = call.on_device = false, call.arguments.clear(), call.ops.clear(),
+    call.place = {}, call.steps = {};
 }
 
 // Python is told, once for each listener that is added, of each thread that runs an op outside every hook.
@@ -324,12 +325,7 @@ Object peaks(Recorder& recorder, const Object& args) {
     });
 }
 
-Object flush(Recorder& recorder, const Object&) {
-    if (!recorder.censuses.holds_any()) return {};
-    const Locked locked(recorder.recorder.ATTRIBUTE(lock));
-    return recorder.censuses.flush(), Object();
-}
-
+Object flush(Recorder& recorder, const Object&) { return recorder.censuses.flush(), Object(); }
 Object collect(Recorder& recorder, const Object& args) {
     return recorder.censuses.collect(args[1].is_true()), Object();
 }

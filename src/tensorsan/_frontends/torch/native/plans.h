@@ -50,6 +50,7 @@ struct OpPlan {
     bool is_early() const { return !writes.empty() || validates || way == Way::python; }
 
     std::string schema_name;
+    bool is_builtin = schema_name.rfind("aten::", 0) == 0;
     PyObject *object, *name;  // Python keeps its plans for good
     Way way;
     Role role;

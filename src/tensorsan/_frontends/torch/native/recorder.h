@@ -26,7 +26,8 @@ struct Call {
     c10::SmallVector<Op, 1> ops;
     Ref<Place> place;
     bool has_begun = false;
-    Object steps;  // Python's, if it records the op
+    bool on_device = false;  // whether any of its tensors is, so that its censuses come late
+    Object steps;            // Python's, if it records the op
 };
 
 class Recorder {
@@ -51,7 +52,7 @@ class Recorder {
         call.ops.resize(visit.lanes);
         for (size_t lane = 0; lane < visit.lanes; ++lane)
             if (!visit.read_operands(call.ops[lane], lane) || !visit.may_write(lane)) return false;
-        if (visit.must_flush) visit.lock(), censuses.flush();
+        if (visit.must_flush) censuses.flush();
         return true;
     }
 
@@ -92,18 +93,14 @@ class Recorder {
         Call& call;
         const OpPlan& plan = *call.plan;
         size_t lanes = 1;
-        bool on_device = false, must_flush = false;
-        std::optional<Locked> locked;
+        bool& on_device = call.on_device;
+        bool must_flush = false;
         c10::SmallVector<std::pair<c10::StorageImpl*, Ref<Value>>, 2> written;
 
         Visit(Recorder& self, Call& call) : self(self), call(call) {
             const auto list =
                 std::find_if(call.arguments.begin(), call.arguments.end(), [](auto& each) { return each.isList(); });
             if (plan.way == Way::foreach && list != call.arguments.end()) lanes = list->toListRef().size();
-        }
-
-        void lock() {
-            if (!locked) locked.emplace(self.recorder.ATTRIBUTE(lock));
         }
 
         void append(Op op) {
@@ -147,7 +144,7 @@ class Recorder {
             const Format* format = self.values.format_of(tensor);
             if ((format && format->is_complex) || (tensor.numel() && !has_memory(tensor))) return false;
             if (!self.censuses.device_of(tensor)) return tensor.is_cpu();
-            return lock(), on_device = true;
+            return on_device = true;
         }
 
         // Sharding and offloading resize a storage, and keep its tensors.
@@ -236,7 +233,8 @@ class Recorder {
             for (i64 axis = 0; axis < tensor.dim(); ++axis)
                 if (!tensor.strides()[axis]) value->size /= std::exchange(value->shape[axis], 1);
             if (recorded) op.inputs.push_back(recorded);
-            const Bound part{0, 1, 0, 0, recorded ? original(*recorded) : nullptr, nullptr};
+            Value* whole = recorded ? original(*recorded) : nullptr;
+            const Bound part{0, 1, 0, 0, whole, whole};
             self.censuses.count(value, tensor, recorded && !recorded->allocation ? &part : nullptr, lanes > 1);
             must_flush |= lanes > 1;
             if (on_device) append(std::move(op));
@@ -331,25 +329,26 @@ class Recorder {
     std::optional<Bound> bound_of(const Op& op) {
         const size_t operands = op.inputs.size();
         if (operands < 1 || operands > 2 || !op.inputs[0]->format || !op.inputs.back()->format) return std::nullopt;
-        auto key = std::make_tuple(op.plan, operands, std::vector<double>(op.scalars.begin(), op.scalars.end()));
+        if (op.scalars.size() > 2) return std::nullopt;
+        std::array<double, 2> scalars{};
+        std::copy(op.scalars.begin(), op.scalars.end(), scalars.begin());
+        const auto key = std::make_tuple(op.plan, operands, op.scalars.size(), scalars);
         auto found = bounds_.find(key);
         if (found == bounds_.end()) {
             std::optional<Bound> bound;
             if (const Object terms = host.ATTRIBUTE(bound_of)(op.plan->object, operands, tuple_from(op.scalars)))
                 bound = Bound{terms[0].real(), terms[1].real(), terms[2].real(), terms[3].real(), nullptr, nullptr};
             if (bounds_.size() > kMostBounds) bounds_.clear();
-            found = bounds_.emplace(std::move(key), bound).first;
+            found = bounds_.emplace(key, bound).first;
         }
         std::optional<Bound> bound = found->second;
-        if (bound)
-            bound->a = Visit::original(*op.inputs[0]),
-            bound->b = operands == 2 ? Visit::original(*op.inputs[1]) : nullptr;
+        if (bound) bound->a = Visit::original(*op.inputs[0]), bound->b = Visit::original(*op.inputs.back());
         return bound;
     }
 
     Object op_context_;
     u64 poll_at_ = kPollEvery, serial_ = 0;
-    std::map<std::tuple<const OpPlan*, size_t, std::vector<double>>, std::optional<Bound>> bounds_;
+    std::map<std::tuple<const OpPlan*, size_t, size_t, std::array<double, 2>>, std::optional<Bound>> bounds_;
 };
 
 }  // namespace tensorsan

@@ -37,9 +37,11 @@ class Tape {
     void append(Op op) { ops_.push_back(std::move(op)); }
     void clear() { first_ += std::exchange(ops_, {}).size(); }
 
-    // All that it read has been counted. Gives its copies and integers their censuses, unless something is not finite.
+    // All that it read has been counted, or stands in for a CUDA graph's result. Gives its copies and integers their
+    // censuses, unless something is not finite.
     bool is_healthy(Op& op) const {
-        if (op.any_value([](const Value& value) { return value.suspect; })) return false;
+        if (op.any_value([](const Value& value) { return value.suspect || (value.is_pythons && !value.counted); }))
+            return false;
         for (const Ref<Value>& output : op.outputs)
             if (!output->counted) values_.settle(*output, derived(*output, op));
         return !is_wanted(op);

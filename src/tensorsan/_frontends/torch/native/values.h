@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "../../../_census/native/plan.h"
+#include "../../../_census/native/api.h"
 #include "places.h"
 
 namespace tensorsan {
@@ -21,7 +21,8 @@ inline Counts counts_from(const Object& counts) {
 
 // A dtype that can hold a non-finite value.
 struct Format {
-    Object dtype, code;
+    Object dtype;
+    u64 code;
     bool is_complex, is_narrow, is_provable;
     double max;
     i64 bits;
@@ -83,8 +84,9 @@ class Values {
         const Object rows = host.ATTRIBUTE(formats);
         for (Py_ssize_t i = 0; i < rows.size(); ++i) {
             const Object row = rows[i];
-            formats_.at(scalar_type_of(row[0])) = Format{
-                row[0], row[1], row[2].is_true(), row[3].is_true(), row[4].is_true(), row[5].real(), row[6].integer()};
+            formats_.at(scalar_type_of(row[0])) =
+                Format{row[0],           u64(row[1].integer()), row[2].is_true(), row[3].is_true(),
+                       row[4].is_true(), row[5].real(),         row[6].integer()};
         }
         integers_ = from_object(host.ATTRIBUTE(integers)), booleans_ = from_object(host.ATTRIBUTE(booleans));
     }

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from test_known_answers import ANSWERS, CLEAN, FAULTS, ON_DEVICE, each, marked
 from torch.nn.attention.flex_attention import flex_attention
 
 from commands import run
+from programs.test_known_answers import ANSWERS, CLEAN, FAULTS, ON_DEVICE, each, marked
 from tensorsan._render import plain_text
 from tracing import blamed
 

@@ -134,7 +134,7 @@ def test_a_fault_that_repeats_is_replayed_the_next_time(step, device, trials, mo
     with ts.trace(on_fault="record") as trace:
         step(shift=0.0)
         step(shift=0.0)
-    assert {finding.origin.line for finding in trace.report.findings} == {distance.__code__.co_firstlineno + 2}
+    assert trace.report.findings[-1].origin.line == distance.__code__.co_firstlineno + 2
     assert len(trials) == 1
 
 

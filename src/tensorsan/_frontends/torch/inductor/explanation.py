@@ -64,6 +64,7 @@ class Explanation:
             and not any(_LOGARITHM.search(each.kernel.name) for each in self._bad)
         )
         self._eager: Trial | None = None
+        self._eager_fits = False
 
     def emit(self) -> None:
         if self._only_masks and (known := self._compiled.replayed.get(self._pattern)) is not None:
@@ -117,7 +118,7 @@ class Explanation:
         lines, kernel = self._compiled.lines(self._call.site), self._kernel_of(node)
         name, near = (kernel.name, kernel.line) if kernel else (NAME, 0)
         kinds, differs = trial.nodes.get(id(node), 0), None
-        if kinds & ~self._eager.nodes.get(id(node), 0):
+        if not self._eager_fits and kinds & ~self._eager.nodes.get(id(node), 0):
             differs = "float32" if trial.rounding is Rounding.FLOAT32 else "fma"
         listed = lines.doubt_about(node, near) if kinds else None
         return lines.place_of(node, near), FusedKernel(name, listed, differs) if listed or differs else None
@@ -126,12 +127,16 @@ class Explanation:
         """The run that gives all that the kernels gave, and the least that they did not. Eager rounding comes first."""
         trials = []
         for rounding in _roundings(program):
+            # A fused multiply-add is tried only for what nothing else explains.
+            if rounding & ~Rounding.FLOAT32 and any(not self._misfit(each)[0] for each in trials):
+                break
             trial = Trial(program, rounding)
             self._eager = self._eager or trial
             if all(not each.value.kinds & ~trial.results[each.position] for each in self._call.results):
                 trials.append(trial)
                 if self._misfit(trial) == (False, 0):
                     break
+        self._eager_fits = self._eager in trials and not self._misfit(trials[0])[0]
         best = min(trials, key=self._misfit, default=None)
         # What no run explains in an inner buffer may be a kernel's scratch, if a result is explained.
         is_enough = best and (not self._misfit(best)[0] or any(each.value.bad for each in self._call.results))

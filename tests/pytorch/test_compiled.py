@@ -18,6 +18,12 @@ from tensorsan._tracers.torch import Tracer
 from tracing import blamed, clean
 
 
+@pytest.fixture(autouse=True)
+def compiles_once(hook):
+    if hook == "python" and torch.__version__ < "2.9":
+        pytest.skip("under a dispatch mode, PyTorch 2.8 compiles anew at each call")
+
+
 class Pool(nn.Module):
     def __init__(self):
         super().__init__()

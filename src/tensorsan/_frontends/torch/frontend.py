@@ -84,6 +84,7 @@ class TorchFrontend:
         if self.recorder.records():
             with self.recorder.lock:
                 self.recorder.pending.settle()
+                self.recorder.storages.records.drop_dead()
 
     def in_own_thread(self) -> bool:
         """Whether an error raised here reaches the code that started the trace."""

@@ -34,6 +34,9 @@ from tensorsan._trace.places import When
 from tensorsan._trace.thresholds import VARIANCE_OVERFLOW
 from tensorsan._trace.values import NARROW
 
+_KEEPS_DEAD_STORAGES = torch.__version__ < "2.10"
+"""There a weak reference of the hook's keeps a freed storage's Python object alive, though not its data."""
+
 Stamp = tuple[Site, When, int]
 """A place, its phase as it was first seen, and the step."""
 
@@ -75,6 +78,8 @@ class NativeHook:
         # What runs unseen may write to a tensor that is still to be counted.
         with self._session.record_tracer_errors("the last ops"):
             self.native.flush()
+            if _KEEPS_DEAD_STORAGES:
+                self.native.sweep()
 
     def close(self) -> None:
         self.native.close()

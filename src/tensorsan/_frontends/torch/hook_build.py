@@ -116,16 +116,19 @@ def _command() -> list[str]:
     if not shutil.which(compiler[0]):
         raise _Unavailable(f"the native hook needs a C++ compiler, and there is no {compiler[0]} on PATH")
     python_headers = Path(sysconfig.get_path("include"))
-    for header in (python_headers / "Python.h", _TORCH / "include" / "ATen" / "record_function.h"):
-        if not header.exists():
-            raise _Unavailable(f"the native hook needs the header {header}")
+    # Conda keeps PyTorch's headers beside those of its other packages.
+    torch_headers = _TORCH / "include", Path(sys.base_prefix, "include")
+    for header, folders in (("Python.h", (python_headers,)), ("ATen/record_function.h", torch_headers)):
+        if not any((folder / header).exists() for folder in folders):
+            raise _Unavailable(f"the native hook needs the header {folders[0] / header}")
     return [
         *compiler,
         f"-std=c++{20 if torch.__version__ >= '2.12' else 17}",
         *["-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-w", "-DNDEBUG"],
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *shlex.split(os.environ.get("CXXFLAGS", "")),
-        *(f"-I{folder}" for folder in (python_headers, _TORCH / "include")),
+        *(f"-I{folder}" for folder in (python_headers, torch_headers[0])),
+        f"-idirafter{torch_headers[1]}",
         str(_SOURCES / "hook.cpp"),
         f"-L{_TORCH / 'lib'}",
         *(f"-l{name}" for name in _LIBRARIES),

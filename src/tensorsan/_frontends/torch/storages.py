@@ -80,7 +80,7 @@ class Storages:
         except RuntimeError:  # a sparse tensor has no storage to ask
             record = None
         if type(record) is TensorValue and record.format is format and record.owner is self.owner:
-            if format is None:
+            if format is None or record.size == tensor.numel() == 0:
                 return record
             if tensor.numel() and (record.finite or (picks and not record.bad)):
                 return record

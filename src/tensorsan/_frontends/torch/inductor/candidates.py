@@ -34,6 +34,11 @@ def suspects(nodes: list[Node]) -> list[Node]:
     return sorted(filter(_risk, nodes), key=_risk, reverse=True) or nodes[-1:]
 
 
+def unplaced(kernel: Kernel, graph: Graph) -> list[Node]:
+    """A C++ kernel's name may leave ops out, so any likely node of the graph may be in it."""
+    return [node for node in graph.all_nodes if _risk(node) > 2] if kernel.name.startswith("cpp_") else []
+
+
 def mask_among(nodes: list[Node]) -> Node | None:
     """The node that writes an infinity on purpose, if no other is likely to make one."""
     if any(rule_for(_stem(node)).logarithm for node in nodes):

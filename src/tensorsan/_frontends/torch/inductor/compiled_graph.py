@@ -64,9 +64,10 @@ class CompiledGraph:
     def _locate(self, kernel: Kernel, call: Site) -> tuple[Place, str | None, str, Place | None]:
         lines = self.lines(call)
         nodes = candidates.nodes_of(kernel, self.graph, lines) if self.graph else []
-        if not nodes:
+        if not (nodes and self.graph):
             return (call, *lines.noted_between(0, kernel.line))[-1], None, "", None
         suspects, mask = candidates.suspects(nodes), candidates.mask_among(nodes)
+        suspects += candidates.unplaced(kernel, self.graph)
         is_certain = len({(lines.place_of(node, kernel.line), node.op) for node in suspects}) == 1
         return (
             lines.place_of(suspects[0], kernel.line),

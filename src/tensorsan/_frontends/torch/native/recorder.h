@@ -209,13 +209,17 @@ class Recorder {
             }
         }
 
+        Ref<Value> empty_value(const at::TensorBase& tensor, const Ref<Place>& place) const {
+            const Ref<Value> empty = new_value(tensor, kData);
+            empty->place = place;
+            return empty->settle({0, 0, 0, 0, 0, 0, 0, -1}), empty;
+        }
+
         Ref<Value> read(const at::TensorBase& tensor) {
             const Format* format = self.values.format_of(tensor);
-            if (format && !tensor.numel()) {
-                const Ref<Value> empty = new_value(tensor, kData);
-                return empty->settle({0, 0, 0, 0, 0, 0, 0, -1}), empty;
-            }
             const auto [known, value] = self.values.find(storage_of(tensor));
+            if (format && !tensor.numel())
+                return value && value->finite() && !value->size ? value : empty_value(tensor, {});
             if (known && !value) return {};
             if (!known || value->allocation) return format ? recount(tensor, value) : self.values.stand_in(tensor);
             if (value->format != format) return {};
@@ -283,7 +287,12 @@ class Recorder {
             if (!is_plain(tensor) || !may_replace(tensor, fresh)) return false;
             // A copy to the host may not have landed yet.
             if (on_device && !self.censuses.device_of(tensor)) return false;
-            if (!tensor.numel()) return true;
+            if (!tensor.numel()) {
+                // The mean of it is NaN, and the finding then shows where it was made.
+                if (self.values.format_of(tensor) && is_whole(tensor, 0))
+                    written.emplace_back(storage_of(tensor), empty_value(tensor, call.place));
+                return true;
+            }
             const Ref<Value> value = new_value(tensor, op.basis);
             if (plan.role == Role::allocate) {
                 value->allocation = plan.object, value->basis = plan.basis;

@@ -143,9 +143,9 @@ class Values {
 
     const Object& object_of(Value& value) const {
         if (!value.object)
-            value.object =
-                new_value_(value.format ? value.format->dtype : Object(), tuple_from(value.shape), value.size,
-                           value.basis, value.place->site, value.counted ? to_object(value.counts) : Object());
+            value.object = new_value_(value.format ? value.format->dtype : Object(), tuple_from(value.shape),
+                                      value.size, value.basis, value.place ? value.place->site : Object(),
+                                      value.counted ? to_object(value.counts) : Object());
         return value.object;
     }
 

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
 
 import tensorsan as ts
-from tensorsan._frontends.torch.inductor import explanation, watchers
+from tensorsan._frontends.torch.inductor import explanation, private, watchers
 from tensorsan._frontends.torch.inductor.fx_graph import Graph, Observer, Rounding
 from tensorsan._trace.options import TraceOptions
 from tensorsan._tracers.replay import replay
@@ -182,6 +182,29 @@ def test_a_graph_runs_with_a_product_left_unrounded(rounding, sign):
     x = torch.tensor(1 + 2**-12)
     text = make_fx(lambda x: x * x - x * x)(x).print_readable(print_output=False)
     assert Graph.parse(text, {}).run({}, rounding, Observer(), x).item() == sign * 2**-24
+
+
+def test_a_guard_names_the_kernel_that_alone_fails():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    @ts.guard(model, optimizer)
+    def step(x):
+        (model(x.float()[:, None]) * excess(x, x * x)).sum().backward()
+        optimizer.step()
+
+    with pytest.raises(ts.NumericsError) as raised:
+        step(torch.linspace(0, 1, 64).bfloat16())
+    (finding,) = raised.value.report.findings
+    assert (finding.cause, finding.origin.op) == ("compiler_mismatch", "aten.sqrt"), finding.explanation
+
+
+def test_kernels_that_are_out_of_reach_are_listed(step, monkeypatch):
+    monkeypatch.setattr(private, "namespaces_of", lambda compiled: [])
+    with ts.trace(on_fault="record") as trace:
+        step(shift=0.0)
+    assert trace.report.unchecked[0].what.startswith("compiled code at")
+    assert trace.report.findings[0].cause == "singular_derivative"
 
 
 def test_a_cache_hit_names_the_line_as_it_is_now(tmp_path):

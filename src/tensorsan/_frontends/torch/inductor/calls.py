@@ -62,7 +62,7 @@ class CompiledCall:
         self.results: list[Result] = []
         self.counted: list[TensorValue] = []
         """Every value whose census it waits for."""
-        self.can_be_replayed = self._was_graphed = False
+        self.can_be_replayed = self._was_graphed = self.was_seen = False
         self.learned = [at for at, each in enumerate(inputs) if getattr(each, "requires_grad", False)]
         self._contents: dict[int, tuple[weakref.ref[Any], list[TensorValue], bool]] = {}
         """By storage: its values, newest first, and whether this call has written it."""
@@ -84,7 +84,7 @@ class CompiledCall:
                 with recorder.lock:
                     recorder.capture.before(_UPDATE if updates else _REWRITE, reads, written)
             elif self._put_off and any(id(each.untyped_storage()) in self._put_off for each in _tensors(overwritten)):
-                self.returning()
+                self.launch_censuses()
         except Exception as error:
             recorder.session.give_up(NAME, error)
 
@@ -105,6 +105,10 @@ class CompiledCall:
             recorder.session.give_up(kernel.name, error)
 
     def returning(self) -> None:
+        self.was_seen = True
+        self.launch_censuses()
+
+    def launch_censuses(self) -> None:
         if self._put_off:
             put_off, self._put_off, counter = self._put_off, {}, self.recorder.counter
             with self.recorder.session.record_tracer_errors(NAME), self.recorder.lock, counter.batch():
@@ -117,7 +121,8 @@ class CompiledCall:
 
     def graph_wrote(self, tensors: Sequence[Tensor], *, mutated: bool = False) -> None:
         """A CUDA graph has run, whose kernels are on the tape already. A replay needs its results' counts too."""
-        storages, self._was_graphed = self.recorder.storages, True
+        storages = self.recorder.storages
+        self._was_graphed = self.was_seen = True
         with self.recorder.counter.batch():
             for tensor in tensors:
                 known = self._contents.get(id(storage := tensor.untyped_storage()))
@@ -155,7 +160,7 @@ class CompiledCall:
             reference, sources, written = self._contents.get(id(storage), (None, [], True))
             if reference is None or reference() is not storage:
                 sources = []
-            elif not written and fresh and self.wrappers:
+            elif not written and fresh and self.was_seen:
                 continue
             value, sources = self._new_value(tensor), sources if written else []
             if value.format is None:
@@ -171,7 +176,7 @@ class CompiledCall:
                     self._start_census(value, tensor)
                 self.recorder.storages.write(tensor, value, fresh=fresh)
             self.results.append(Result(position, value, sources, weakref.ref(tensor)))
-        self.returning()
+        self.launch_censuses()
 
     def _capture(self, kernel: Kernel, operands: list[Tensor], written: list[Tensor], scratch: list[Tensor]) -> None:
         assert self.recorder.capture is not None
@@ -218,7 +223,7 @@ class CompiledCall:
         if small and counter.devices.get(tensor.get_device()) and id(storage) not in self._put_off:
             self._put_off[id(storage)] = value, tensor
             if len(self._put_off) >= _MOST_PUT_OFF:
-                self.returning()
+                self.launch_censuses()
         else:
             counter.count(value, tensor)
 

@@ -125,7 +125,7 @@ class Explanation:
 
     def _fitting_trial(self, program: Program) -> Trial | None:
         """The run that gives all that the kernels gave, and the least that they did not. Eager rounding comes first."""
-        trials = []
+        trials: list[Trial] = []
         for rounding in _roundings(program):
             # A fused multiply-add is tried only for what nothing else explains.
             if rounding & ~Rounding.FLOAT32 and any(not self._misfit(each)[0] for each in trials):

@@ -77,8 +77,8 @@ class CompiledCode:
                 result = yield
             finally:
                 running.listener, running.code = outer
-                call.returning()
-            if not graph.wrappers or self.session.inspects_every_op:
+                call.launch_censuses()
+            if not call.was_seen or self.session.inspects_every_op:
                 why = "its results were counted, but not each op; --eager looks inside"
                 self.session.leave_unchecked(describe(NAME, call.site), why)
             with recorder.lock:

@@ -57,6 +57,9 @@ BUFFERS = {
 }
 
 
+on_the_cpu = pytest.mark.parametrize("device", ["cpu", "late"], indirect=True)
+
+
 def each(table):
     return pytest.mark.parametrize("op", table.values(), ids=table)
 
@@ -72,8 +75,6 @@ def ones():
 @pytest.fixture
 def counted(device, monkeypatch):
     """The size of each census that Python asks for."""
-    if device == "cuda":
-        pytest.skip("the late device asks for the same censuses")
     sizes, count = [], cpu.count
 
     def spy(address, code, shape, strides):
@@ -85,6 +86,7 @@ def counted(device, monkeypatch):
 
 
 @pytest.mark.parametrize("make", BUFFERS.values(), ids=BUFFERS)
+@on_the_cpu
 def test_writing_and_sampling_a_row_counts_only_rows(counted, monkeypatch, make):
     waits, collect = [], Pending._collect
     monkeypatch.setattr(Pending, "_collect", lambda self, *, wait: (waits.append(wait), collect(self, wait=wait)))
@@ -101,6 +103,7 @@ def test_writing_and_sampling_a_row_counts_only_rows(counted, monkeypatch, make)
         assert max(counted) == WIDTH and not any(waits)
 
 
+@on_the_cpu
 def test_a_mask_of_rows_counts_only_those(counted):
     with clean():
         buffer = torch.rand(ROWS, WIDTH)
@@ -109,6 +112,7 @@ def test_a_mask_of_rows_counts_only_those(counted):
         assert max(counted) == 2 * WIDTH
 
 
+@on_the_cpu
 def test_sampling_missing_labels_from_numpy_counts_only_rows(counted):
     labels = np.ones((ROWS, WIDTH), np.float32)
     labels[:, 0] = math.nan
@@ -122,6 +126,7 @@ def test_sampling_missing_labels_from_numpy_counts_only_rows(counted):
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad])
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
+@on_the_cpu
 def test_a_sparse_step_counts_only_rows(counted, kind):
     with clean():
         table = nn.Embedding(ROWS, WIDTH, sparse=True, max_norm=1.0)
@@ -201,9 +206,8 @@ def test_a_sample_is_blamed_on_the_origin_of_its_own_row(op):
 
 
 @each(READS)
+@on_the_cpu
 def test_a_nan_that_numpy_writes_later_is_found_when_it_is_sampled(device, op):
-    if device == "cuda":
-        pytest.skip("NumPy's memory is on the CPU")
     array = np.ones((ROWS, WIDTH), np.float32)
     with blamed("bad_input"):
         data = torch.from_numpy(array)  # origin

@@ -33,7 +33,9 @@ struct Thread {
     std::shared_ptr<Trace> trace;
     ska::flat_hash_map<const char*, const OpPlan*> plans;
     const at::RecordFunction* running = nullptr;  // the ops inside it are not looked at
-    bool in_python = false;
+    const OpPlan* running_plan = nullptr;
+    int inner_ops = 0;
+    bool switched_off = false, in_python = false;
     int exceptions = 0;  // that were on their way when the op began
     u64 reported = 0;    // the last `listeners_added` for which this thread was announced
     Call call;
@@ -153,7 +155,8 @@ void begin_in_python(Recorder& recorder, Call& call) {
 
 std::unique_ptr<at::ObserverContext> op_begins(const at::RecordFunction& function) {
     Thread& own = thread;
-    if (own.running || own.in_python) return nullptr;
+    if (own.in_python) return nullptr;
+    if (own.running) return ++own.inner_ops, nullptr;
     const auto local = c10::impl::tls_local_dispatch_key_set();
     // What PyTorch hides from dispatch modes is none of the program's work. Nor is that of a library's own threads.
     if (local.excluded_.has(Key::Python) || is_finalizing() || !PyGILState_GetThisThreadState()) return nullptr;
@@ -168,7 +171,9 @@ std::unique_ptr<at::ObserverContext> op_begins(const at::RecordFunction& functio
     // TorchScript passes its whole stack.
     const auto arguments = function.inputs().slice(function.inputs().size() - plan->arguments);
     if (is_redirected(*plan, arguments, local)) return nullptr;
-    own.running = &function;
+    own.running = &function, own.running_plan = plan, own.inner_ops = 0;
+    // PyTorch would box the arguments and results of each op inside, which takes longer than switching off and on.
+    if ((own.switched_off = plan->has_inner_ops.load(std::memory_order_relaxed))) at::disableCallback(own.handle);
     if (plan->way == Way::pass) return nullptr;
 
     Call& call = own.call;
@@ -201,6 +206,8 @@ void op_ends(const at::RecordFunction& function, at::ObserverContext*) {
     Thread& own = thread;
     if (own.running != &function) return;
     own.running = nullptr;
+    if (own.switched_off) at::reenableCallback(own.handle);
+    else if (own.inner_ops) own.running_plan->has_inner_ops.store(true, std::memory_order_relaxed);
     Call& call = own.call;
     if (!call.plan || is_finalizing()) return;
     InPython python;

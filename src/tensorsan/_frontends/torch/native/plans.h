@@ -1,6 +1,7 @@
 // What Python has worked out about an op, once, in the form that the hook needs. `hook_plans.py` describes the fields.
 #pragma once
 
+#include <atomic>
 #include <string>
 #include <vector>
 
@@ -49,6 +50,7 @@ struct OpPlan {
     // Whether its operands must be looked at before it runs.
     bool is_early() const { return !writes.empty() || validates || way == Way::python; }
 
+    mutable std::atomic<bool> has_inner_ops{false};
     std::string schema_name;
     bool is_builtin = schema_name.rfind("aten::", 0) == 0;
     PyObject *object, *name;  // Python keeps its plans for good

@@ -52,7 +52,8 @@ def _product(tensors: int, scalars: Sequence[float]) -> Bound | None:
 
 def _power(tensors: int, scalars: Sequence[float]) -> Bound | None:
     # The derivative of a square takes its operand to the power of 1.
-    return {(1,): Bound(first=1.0), (2,): Bound(product=1.0)}.get(tuple(scalars)) if tensors == 1 else None
+    exponent = scalars[0] if tensors == len(scalars) == 1 else None
+    return Bound(first=1.0) if exponent == 1 else Bound(product=1.0) if exponent == 2 else None
 
 
 def _quotient(tensors: int, scalars: Sequence[float]) -> Bound | None:

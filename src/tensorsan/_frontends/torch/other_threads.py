@@ -16,7 +16,9 @@ _older: dict[Session, dict[int | None, threading.Thread]] = {}
 
 
 def list_when_they_compute(session: Session, hook: Any) -> Callable[[], None]:
-    threads = {each.ident: each for each in threading.enumerate() if each is not threading.current_thread()}
+    # A thread that Python did not start, such as the autograd engine's for a GPU, works for the others.
+    others = (each for each in threading.enumerate() if not isinstance(each, threading._DummyThread))
+    threads = {each.ident: each for each in others if each is not threading.current_thread()}
     if not threads:
         return lambda: None
     _older[session] = threads
@@ -37,16 +39,12 @@ def list_at_once(session: Session) -> None:
 
 
 @private.uncompiled
-def _op_ran() -> bool:
-    """Returns whether this thread's later ops are no news."""
+def _op_ran() -> None:
+    """Called for a thread's first op outside the hook. A traced thread has such ops while its trace is paused."""
     if workers.is_traced() or any(each.thread == threading.get_ident() for each in watching):
-        return False
-    # The autograd engine's thread for a GPU works for whichever thread called `backward`.
-    if isinstance(threading.current_thread(), threading._DummyThread) and private.running_node() is not None:
-        return True
+        return
     for session, threads in list(_older.items()):
         # A new thread may have got the number of one that has ended.
         if (thread := threads.get(threading.get_ident())) and thread.is_alive():
             with session.lock:
                 session.leave_unchecked(f"thread {thread.name}", _WHY)
-    return True

@@ -241,7 +241,7 @@ def scaler_step(training: Training, frame: FrameType, scaler: Any, optimizer: An
 def hook_optimizers(find: Callable[[], Training | None]) -> Callable[[], None]:
     @private.uncompiled
     def before(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or (training := find()) is None or not training.recorder.watching:
+        if torch.compiler.is_dynamo_compiling() or (training := find()) is None or not training.recorder.watching:
             return
         recorder = training.recorder
         recorder.op_context.set_closure(any(map(callable, (*args[1:], *kwargs.values()))))
@@ -250,7 +250,7 @@ def hook_optimizers(find: Callable[[], Training | None]) -> Callable[[], None]:
 
     @private.uncompiled
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or (training := find()) is None:
+        if torch.compiler.is_dynamo_compiling() or (training := find()) is None:
             return
         recorder = training.recorder
         with recorder.session.record_tracer_errors("an optimizer step"):

@@ -100,10 +100,12 @@ at::RecordFunctionCallback observer() {
         .scopes({at::RecordScope::FUNCTION});
 }
 
+// The innermost trace's. There are several only if one was opened inside an op.
 at::CallbackHandle entered_handle() {
+    at::CallbackHandle handle = at::INVALID_CALLBACK_HANDLE;
     for (const auto& entry : at::get_record_function_tls_().sorted_tls_callbacks_)
-        if (entry.callback_.start() == op_begins) return entry.handle_;
-    return at::INVALID_CALLBACK_HANDLE;
+        if (entry.callback_.start() == op_begins) handle = entry.handle_;
+    return handle;
 }
 
 // Null for what is no op, such as the autograd engine's own records.
@@ -234,10 +236,8 @@ std::unique_ptr<at::ObserverContext> any_op_begins(const at::RecordFunction&) {
     if (own.reported == listeners_added || own.in_python || entered_handle()) return nullptr;
     if (is_finalizing() || !PyGILState_GetThisThreadState()) return nullptr;
     InPython python;
-    const u64 added = listeners_added;
-    PyObject* settled = PyObject_CallNoArgs(on_other_thread);
-    if (settled == Py_True) own.reported = added;
-    Py_XDECREF(settled), PyErr_Clear();
+    own.reported = listeners_added;
+    Py_XDECREF(PyObject_CallNoArgs(on_other_thread)), PyErr_Clear();
     return nullptr;
 }
 
@@ -269,7 +269,7 @@ Object leave(const Object& args) {
 }
 
 Object enter(const Object& args) {
-    if (entered_handle()) at::removeCallback(entered_handle());
+    if (entered_handle() == at::CallbackHandle(args[0].integer())) return {};
     at::RecordFunctionTLS state = at::get_record_function_tls_();
     state.sorted_tls_callbacks_.emplace_back(observer(), args[0].integer());
     at::set_record_function_tls_(state);

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
 
 import tensorsan as ts
-from tensorsan._frontends.torch.inductor import explanation, private, watchers
+from tensorsan._frontends.torch.inductor import calls, explanation, private, watchers
 from tensorsan._frontends.torch.inductor.fx_graph import Graph, Observer, Rounding
 from tensorsan._trace.options import TraceOptions
 from tensorsan._tracers.replay import replay
@@ -110,6 +110,27 @@ def test_the_line_and_the_op_are_named(step):
     assert 'float("-inf")' in finding.chain[0].source
 
 
+@torch.compile
+def gated(x, weight):
+    return (x @ weight).sigmoid() * x
+
+
+@pytest.mark.parametrize("device", ["late", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_large_product_is_proven_finite_or_else_counted(device, monkeypatch, no_copies):
+    monkeypatch.setattr(calls, "_SMALL_BYTES", 0)
+    x = torch.rand(4, 4) + 1
+    with clean():
+        gated(x, x + 1).tolist()
+    with blamed("domain_error"):
+        gated((-x).log(), x + 1).tolist()  # origin
+    with ts.trace(on_fault="record") as trace:
+        gated(x * 1e20, x * 1e20).tolist()
+        (part,) = trace.report.unchecked
+        assert "may have overflowed" in part.why
+        gated(x * 1e20, x * 1e20).tolist()
+    assert [each.op for each in (*trace.report.ignored, *(f.origin for f in trace.report.findings))] == ["aten.mm"]
+
+
 def test_a_derivative_is_blamed_on_its_forward_line(step):
     with blamed("singular_derivative", phase="backward") as trace:
         step(shift=0.0)
@@ -133,9 +154,8 @@ def test_without_its_operands_a_kernel_is_named_with_its_candidates(step, device
         step(shift=0.0)
 
 
+@pytest.mark.parametrize("device", ["late", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 def test_a_fault_that_repeats_is_replayed_the_next_time(step, device, trials, monkeypatch):
-    if device == "cpu":
-        pytest.skip("the CPU has its operands the first time")
     monkeypatch.setattr(watchers, "GPU_BYTES", 0)
     with ts.trace(on_fault="record") as trace:
         step(shift=0.0)

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from tensorsan._frontends.torch.compiled_code import describe
 from tensorsan._frontends.torch.dtypes import FORMATS, REALS
+from tensorsan._frontends.torch.inductor import products
 from tensorsan._frontends.torch.inductor.compiled_graph import CompiledGraph
 from tensorsan._frontends.torch.inductor.wrapper import Kernel
 from tensorsan._frontends.torch.op_context import At
@@ -27,6 +29,7 @@ NAME = "compiled code"
 # A launch costs more than counting this many bytes, so such buffers wait to be counted together.
 _SMALL_BYTES = 1 << 20
 _MOST_PUT_OFF = 16
+_TOO_LARGE = "its operands were so large that it may have overflowed; it was counted in later calls"
 # A kernel may add only a little to an input, as to a cache. A buffer that it takes over, it writes whole.
 _UPDATE = Plan(None, NAME, OPAQUE, Way.RECORD, print, basis=DATA)
 _REWRITE = Plan(None, NAME, Rule(NAME), Way.RECORD, print, basis=DATA)
@@ -66,6 +69,7 @@ class CompiledCall:
         self.learned = [at for at, each in enumerate(inputs) if getattr(each, "requires_grad", False)]
         self._contents: dict[int, tuple[weakref.ref[Any], list[TensorValue], bool]] = {}
         """By storage: its values, newest first, and whether this call has written it."""
+        self._products: dict[TensorValue, products.Product] = {}
         self._put_off: dict[int, tuple[TensorValue, Tensor]] = {}
         self._mutated = {id(inputs[position].untyped_storage()) for position in artifacts.mutated}
         inputs, read = inputs if recorder.capture is None else (), recorder.storages.read
@@ -98,7 +102,9 @@ class CompiledCall:
                     self._capture(kernel, operands, written[: kernel.results], scratch)
                     return
                 inputs = [value for each in operands for value in self._values_in(each)]
-                self.launches.append(Launch(kernel, inputs, list(map(self._count, written[: kernel.results]))))
+                proven = kernel.name in products.KERNELS and self._leave_to_a_proof(written[0], inputs, operands)
+                outputs = proven or list(map(self._count, written[: kernel.results]))
+                self.launches.append(Launch(kernel, inputs, outputs))
                 for tensor in scratch:
                     self._note(tensor, self._new_value(tensor).settle(UNCOUNTED))
         except Exception as error:
@@ -142,6 +148,11 @@ class CompiledCall:
 
     def settle(self) -> None:
         """The censuses have arrived, and all earlier ops are on the tape."""
+        for product in self._products.values():
+            if not product.settle():
+                self.compiled.counts_products = True
+                if product.value.finite:
+                    self.recorder.session.leave_unchecked(describe("a compiled matrix product", self.site), _TOO_LARGE)
         self.inputs = [value and resolved([value])[0] for value in self.inputs]
         for result in self.results:
             if (value := result.value).source and not value.counted:
@@ -170,6 +181,10 @@ class CompiledCall:
             else:
                 if sources and sources[0].counts is UNCOUNTED and sources[0].counted:
                     value.settle(UNCOUNTED)
+                elif sources and sources[0] in self._products:
+                    # It may be a weight's gradient, whose exact size goes into the report. One launch counts all.
+                    self.counted.append(value)
+                    self._put_off[id(value)] = value, tensor
                 elif sources and sources[0].size == value.size and sources[0].format is value.format and _fills(tensor):
                     value.source, sources = sources[0], sources[:1]
                 else:
@@ -215,6 +230,21 @@ class CompiledCall:
         if value.format:
             self._start_census(value, tensor)
         return value
+
+    def _leave_to_a_proof(
+        self, tensor: Tensor, inputs: list[TensorValue], operands: list[Tensor]
+    ) -> list[TensorValue] | None:
+        recorder = self.recorder
+        if self.compiled.counts_products or recorder.pending.sync or not self.compiled.has_one_stream:
+            return None
+        if tensor.nbytes <= _SMALL_BYTES or not recorder.counter.is_late(tensor):
+            return None
+        if (product := products.Product.of(self._new_value(tensor), inputs, operands)) is None:
+            return None
+        self._products[product.value] = product
+        self.counted.append(product.value)
+        self._note(tensor, product.value)
+        return [product.value]
 
     def _start_census(self, value: TensorValue, tensor: Tensor) -> None:
         self.counted.append(value)

@@ -31,6 +31,8 @@ class CompiledGraph:
         """The patterns of non-finite values that it showed when its inputs were gone."""
         self.large_replays = 0
         self.wait_next_time = False
+        self.counts_products = False
+        """Whether a proof that a matrix product is finite has failed."""
         self._notes = notes_on(compiled)
         self.constants = {**self._notes.constants, **artifacts.constants}
         self._lines: dict[Site, SourceLines] = {}

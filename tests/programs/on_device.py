@@ -1,7 +1,7 @@
 """Run a program that was written for the CPU on another device: `python on_device.py cuda program.py`.
 
 Random numbers are still drawn on the CPU, so that the program meets the same values and keeps its fault. Its lines
-keep their numbers, and no op that could bear a NaN is called from this file, which would count as the user's code.
+keep their numbers, and no op that could produce a NaN is called from this file, which would count as the user's code.
 
 With a last argument `compiled`, its functions and its marked statements also go through `torch.compile`.
 """
@@ -17,7 +17,7 @@ import torch
 
 DEVICE, PROGRAM = sys.argv[1], Path(sys.argv[2]).resolve()
 COMPILED = sys.argv[3:] == ["compiled"]
-FACTORIES = {f"torch.{name}" for name in ("arange", "eye", "linspace", "ones", "zeros", "full")}
+FACTORIES = {f"torch.{name}" for name in ("arange", "eye", "linspace", "ones", "zeros", "full", "tensor")}
 
 
 class Relocate(ast.NodeTransformer):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tensorsan._census import Counts, cpu
-from tensorsan._frontends.torch import counter, frontend, hook_build, private
+from tensorsan._frontends.torch import counter, frontend, hook_build, pending, private
 from tensorsan._trace.values import finite_up_to
 
 
@@ -113,6 +113,8 @@ def device(request, monkeypatch):
     monkeypatch.setattr(counter, "WORTH_A_PROOF", 8)
     if request.param == "late":
         monkeypatch.setattr(frontend, "Counter", LateCounter)
+        # Time alone brings no result here.
+        monkeypatch.setattr(pending, "_MOST_NAPS", 1)
         # A CUDA build of PyTorch would ask the driver for the stream, and there may be none.
         monkeypatch.setattr(counter, "raw_stream", int)
         monkeypatch.setattr(private, "raw_stream", int)

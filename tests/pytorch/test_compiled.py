@@ -240,13 +240,13 @@ def test_a_cache_hit_names_the_line_as_it_is_now(tmp_path):
 
 
 def test_a_compiled_optimizer_is_replayed_on_copies(device):
-    weight = nn.Parameter(torch.ones(4))
-    weight.grad = torch.zeros(4)
+    weight = nn.Parameter(torch.ones(2))
+    weight.grad = torch.zeros(2)
 
     @torch.compile
     @torch.no_grad()
     def update():
-        weight.sub_(weight.grad / (weight.grad.abs() * torch.tensor([1.0, 2, 3, 4])))  # origin
+        weight.sub_(weight.grad / (weight.grad.abs() * torch.tensor([1.0, 2], device=weight.device)))  # origin
 
     with blamed("division_by_zero", phase="optimizer", symptom="weight"):
         update()

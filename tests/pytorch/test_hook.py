@@ -17,6 +17,7 @@ from torch import nn
 import tensorsan as ts
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.hook import NativeHook
+from tensorsan._frontends.torch.training import Training
 from tensorsan._trace.records import Op
 from tensorsan._trace.session import Session
 from tracing import blamed, clean
@@ -95,6 +96,36 @@ def test_a_healthy_step_leaves_no_op_to_python(device, monkeypatch):
             optimizer.step()
             optimizer.zero_grad()
     assert not left
+
+
+@pytest.mark.parametrize("device", ["late", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(("eps", "is_safe"), [(1e-8, True), (0.0, False)])
+def test_only_a_safe_step_is_not_waited_for(device, eps, is_safe, monkeypatch):
+    monkeypatch.setattr(
+        Training,
+        "_judge_later",
+        later := mock.create_autospec(Training._judge_later, side_effect=Training._judge_later),
+    )
+    weight = nn.Parameter(torch.ones(4))
+    optimizer = torch.optim.AdamW([weight], eps=eps, foreach=True)
+    with clean() as trace:
+        for _ in range(4):
+            weight.square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert later.call_count == (3 if is_safe else 0)
+    assert [each.steps for each in trace.report.magnitudes] == [(0, 1, 2, 3)] * 2
+
+
+def test_a_bad_gradient_stops_the_program_at_its_step(device):
+    weight, steps = nn.Parameter(torch.ones(4)), []
+    optimizer = torch.optim.AdamW([weight], foreach=True)
+    with pytest.raises(ts.NumericsError, match="in the weights"), ts.trace():
+        for factor in (1, 1, 1, 0, 1):
+            (weight * factor).sqrt().sum().backward()
+            optimizer.step()
+            steps.append(factor)
+    assert steps == [1, 1, 1]
 
 
 def test_a_small_result_is_counted_before_it_is_overwritten(device):

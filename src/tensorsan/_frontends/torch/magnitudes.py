@@ -20,24 +20,28 @@ class StepPeaks:
         self._recorder = recorder
         self._names: weakref.WeakKeyDictionary[object, list[str]] = weakref.WeakKeyDictionary()
 
-    def add(self, step: int, optimizer: object, weights: Sequence[Tensor]) -> None:
-        """The tape must have settled."""
+    def add(self, kind: str, step: int, optimizer: object, weights: Sequence[Tensor]) -> float:
+        """Of the "weight"s or their "gradient"s, which must have been counted. Returns a bound on all of them."""
         names = self._names.get(optimizer, [])
         if len(names) != len(weights):
             models = outermost(self._recorder.op_context.places.modules())
             names = self._names[optimizer] = weight_names(weights, models)
-        self._add("weight", step, names, weights)
-        self._add("gradient", step, names, [weight.grad for weight in weights])
-
-    def _add(self, kind: str, step: int, names: list[str], tensors: Sequence[Tensor | None]) -> None:
-        counted, peaks = [], []
+        tensors = [weight.grad if kind == "gradient" else weight for weight in weights]
+        counted, peaks, bounds = [], [], [0.0]
         for name, tensor, peak in zip(names, tensors, self._recorder.storages.records.peaks(tensors), strict=True):
+            if peak is None and tensor is not None:
+                value = self._value_of(tensor)
+                bounds.append(value.max_abs if value and value.finite else math.inf)
+                if value and value.exact:
+                    peak = value.max_abs if value.finite else math.nan if value.counts.nan else math.inf
             if peak is not None:
                 counted.append(name)
                 peaks.append(peak)
-            elif (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter) and tensor.layout is torch.strided:
-                value = self._recorder.storages.record_of(tensor)
-                if type(value) is TensorValue and value.size == tensor.numel() and value.exact:
-                    counted.append(name)
-                    peaks.append(value.max_abs if value.finite else math.nan if value.counts.nan else math.inf)
         self._recorder.session.emit(LayerPeaks(kind, step, counted, peaks))
+        return max(bounds + peaks)
+
+    def _value_of(self, tensor: Tensor) -> TensorValue | None:
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+            return None
+        value = self._recorder.storages.record_of(tensor)
+        return value if type(value) is TensorValue and value.size == tensor.numel() else None

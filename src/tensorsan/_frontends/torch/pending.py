@@ -5,20 +5,20 @@ from __future__ import annotations
 import collections
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorsan._frontends.torch.counter import Counter
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._trace.inspector import Inspector
 from tensorsan._trace.ops import RECOUNT
 from tensorsan._trace.places import Place, When
-from tensorsan._trace.records import Record, Use, UseKind
+from tensorsan._trace.records import Use, UseKind
 from tensorsan._trace.session import Session
 from tensorsan._trace.values import UNCOUNTED, derive_counts
 
 _POLL_EVERY = 64
 _BEHIND = 256
-_NAP, _MOST_NAPS = 1e-4, 1000
+_NAP, _MOST_NAPS = 1e-4, 10_000
 _MOST_PENDING = 16_384
 _READS = UseKind.READ, UseKind.EXPORT, UseKind.TO_NUMPY
 
@@ -47,14 +47,17 @@ class Backlog:
         """After a fork."""
 
 
-class _Queued(PendingOp):
+class Queued(PendingOp):
+    """Work that is done in its turn among the ops."""
+
     is_many = True
 
-    def __init__(self, session: Session, queued: Record) -> None:
-        self.session, self.queued, self.outputs = session, queued, ()
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work, self.outputs, self.is_done = work, (), False
 
     def unfold(self) -> None:
-        self.session.emit(self.queued)
+        self.is_done = True
+        self._work()
 
 
 class Pending:
@@ -123,18 +126,20 @@ class Pending:
         if values:
             self.session.emit(Use(kind, values, how, *at, symptom, answer, inspector))
 
-    def emit_in_turn(self, record: Record) -> None:
-        """Once all that was submitted before it has been emitted."""
-        self.submit(_Queued(self.session, record))
+    def in_turn(self, work: Callable[[], None] = lambda: None) -> Queued:
+        """Do it once all that was submitted before has been emitted. It may emit, but not submit."""
+        self.submit(queued := Queued(work))
+        return queued
 
-    def settle_up_to(self, record: Record) -> None:
-        """Wait until a queued record has been emitted, but not for what came after it."""
-        for _ in range(_MOST_NAPS):
-            self._collect(wait=False)
-            if not any(isinstance(op, _Queued) and op.queued is record for op in self.ops):
-                return
+    def settle_up_to(self, queued: Queued) -> None:
+        """Wait for its turn, but not for what came after it."""
+        self._collect(wait=False)
+        deadline = time.monotonic() + _NAP * _MOST_NAPS
+        while not queued.is_done and time.monotonic() < deadline:
             time.sleep(_NAP)
-        self.settle()
+            self._collect(wait=False)
+        if not queued.is_done:
+            self.settle()
 
     def poll(self) -> None:
         """Emit what has finished, now and then."""

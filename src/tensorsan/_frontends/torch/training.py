@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 import weakref
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.optim import optimizer as optimizers
 
-from tensorsan._frontends.torch import private
+from tensorsan._frontends.torch import private, safe_updates
 from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.dtypes import FORMATS
@@ -26,6 +27,7 @@ from tensorsan._frontends.torch.magnitudes import StepPeaks
 from tensorsan._frontends.torch.names import live_objects
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.patches import Watch
+from tensorsan._frontends.torch.pending import Queued
 from tensorsan._frontends.torch.recorder import Recorder
 from tensorsan._frontends.torch.tensor_values import TensorValue
 from tensorsan._trace.frames import hide_own_frames
@@ -45,7 +47,9 @@ class Training:
         self.is_replay = False
         """Whether the trace is of one step that a guard runs again."""
         self.schedule_site: Site | None = None
-        self._before_step: dict[int, list[object]] = {}
+        self._before_step: dict[int, tuple[list[object], Queued]] = {}
+        """By optimizer: a version of each weight, and the point on the tape by which the gradients are counted."""
+        self._largest_weights: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakSet[object] = weakref.WeakSet()
         """Those that were made in the trace."""
         self._listed_optimizers: list[int] = []
@@ -86,7 +90,12 @@ class Training:
         self.recorder.setting = self._bad_setting(optimizer, at)
         weights = _weights(optimizer)
         serials = zip(self.recorder.storages.records.serials(weights), weights, strict=True)
-        self._before_step[id(optimizer)] = [serial or self._record(weight) for serial, weight in serials]
+        if self.recorder.capture is not None:
+            return
+        with self.recorder.lock:
+            self.recorder.pending.backlog.flush()
+            versions = [serial or self._record(weight) for serial, weight in serials]
+            self._before_step[id(optimizer)] = versions, self.recorder.pending.in_turn()
 
     def _bad_setting(self, optimizer: torch.optim.Optimizer, at: At) -> tuple[str, Place] | None:
         for group in optimizer.param_groups:
@@ -99,7 +108,8 @@ class Training:
     def end_step(self, optimizer: torch.optim.Optimizer, at: At) -> None:
         recorder, records = self.recorder, self.recorder.storages.records
         weights = _weights(optimizer)
-        before = chain(self._before_step.pop(id(optimizer), []), repeat(None))
+        versions, begun = self._before_step.pop(id(optimizer), ([], None))
+        before = chain(versions, repeat(None))
         values: list[TensorValue] = []
         in_hook: list[Tensor] = []
         with recorder.counter.batch():
@@ -113,12 +123,41 @@ class Training:
                     values.append(recorder.storages.at_most(weight))
                 elif weight.grad is not None:
                     values += self._count_unseen_update(optimizer, weight, at)
-        recorder.pending.settle()
-        peaks = records.peaks(in_hook)
-        values += [recorder.storages.read(each, at) for each, peak in zip(in_hook, peaks, strict=True) if peak is None]
-        self._emit_step(values, at, optimizer, [peak for peak in peaks if peak is not None])
-        self.magnitudes.add(self.steps, optimizer, weights)
+        if begun and in_hook and not values and self._is_safe(optimizer, weights, begun):
+            judge = functools.partial(self._judge_later, weakref.ref(optimizer), at, self.steps)
+            recorder.pending.in_turn(judge)
+        else:
+            recorder.pending.settle()
+            self.magnitudes.add("gradient", self.steps, optimizer, weights)
+            self._judge(optimizer, in_hook, values, at, self.steps)
         self._leftovers.after_step(at)
+
+    def _is_safe(self, optimizer: torch.optim.Optimizer, weights: list[Tensor], begun: Queued) -> bool:
+        """Otherwise the step is waited for, lest the program save a bad one over a good checkpoint."""
+        recorder, largest_weight = self.recorder, self._largest_weights.get(optimizer, math.inf)
+        if recorder.pending.idle or recorder.op_context.thread.has_closure:
+            return False
+        if not safe_updates.has_bounded_updates(optimizer, weights):
+            return False
+        recorder.pending.settle_up_to(begun)
+        largest_gradient = self.magnitudes.add("gradient", self.steps, optimizer, weights)
+        return not self.session.wants_reads and safe_updates.is_safe(largest_gradient, largest_weight)
+
+    def _judge_later(self, reference: weakref.ref[torch.optim.Optimizer], at: At, step: int) -> None:
+        if optimizer := reference():
+            with self.session.record_tracer_errors("an optimizer step"), private.no_torch_function():
+                self._judge(optimizer, _weights(optimizer), [], at, step)
+
+    def _judge(
+        self, optimizer: torch.optim.Optimizer, updated: list[Tensor], values: list[TensorValue], at: At, step: int
+    ) -> None:
+        """The step has written these weights, whose records tell what, and others that now hold these values."""
+        storages = self.recorder.storages
+        peaks = storages.records.peaks(updated)
+        rest = (storages.recorded(weight) for weight, peak in zip(updated, peaks, strict=True) if peak is None)
+        values = [*values, *(value for each in rest for value in each if value.counted)]
+        self._emit_step(values, at, optimizer, [peak for peak in peaks if peak is not None])
+        self._largest_weights[optimizer] = self.magnitudes.add("weight", step, optimizer, _weights(optimizer))
 
     def end_compiled_step(self, weights: list[Tensor], at: tuple[Place, When]) -> bool:
         """A compiled optimizer runs no hook, and shows only by the weights that it writes, in one graph or several.
@@ -127,6 +166,7 @@ class Training:
         """
         with self.recorder.lock:
             values = [self.recorder.storages.read(weight, at) for weight in weights]
+            self.recorder.pending.settle()
             self._emit_step(values, at)
         return self._passes_at_last_step != self.backward_passes
 
@@ -134,10 +174,8 @@ class Training:
         self, weights: list[TensorValue], at: tuple[Place, When], optimizer: object = None, peaks: Sequence[float] = ()
     ) -> None:
         """`peaks` are the largest magnitudes of further weights, which are finite."""
-        pending = self.recorder.pending
-        pending.settle()
         bad = [value for value in weights if not value.finite]
-        pending.use(UseKind.STATE, bad, "in the weights after an optimizer step", at, "weight")
+        self.recorder.pending.use(UseKind.STATE, bad, "in the weights after an optimizer step", at, "weight")
         self._list_optimizers()
         peaks = [*peaks, *(value.max_abs for value in weights)]
         self.session.emit(
@@ -190,7 +228,8 @@ def backward(training: Training, frame: FrameType, roots: Any, *args: Any, **kwa
             # A sampler takes `autograd.grad` of a proposal that it may yet reject.
             trains = kwargs.get("accumulate_grad", True) or training.is_training
             for value in values:
-                recorder.pending.emit_in_turn(last := Backward(value, *at, training.scaling, clock, trains))
+                record = Backward(value, *at, training.scaling, clock, trains)
+                last = recorder.pending.in_turn(functools.partial(recorder.session.emit, record))
     elif recorder.capture is not None and private.running_node() is None and kwargs.get("accumulate_grad", True):
         with recorder.lock:
             tensors = [root for root in roots if isinstance(root, Tensor)]
@@ -202,7 +241,7 @@ def backward(training: Training, frame: FrameType, roots: Any, *args: Any, **kwa
         yield
     finally:
         recorder.op_context.nodes.leave_backward()
-    if last and recorder.records() and not recorder.pending.idle:
+    if last and not last.is_done and recorder.records():
         with recorder.lock:
             recorder.pending.settle_up_to(last)
 

@@ -29,6 +29,7 @@ NAME = "compiled code"
 # A launch costs more than counting this many bytes, so such buffers wait to be counted together.
 _SMALL_BYTES = 1 << 20
 _MOST_PUT_OFF = 16
+_LEAVES = {Tensor, Parameter, int, type(None)}
 _TOO_LARGE = "its operands were so large that it may have overflowed; it was counted in later calls"
 # A kernel may add only a little to an input, as to a cache. A buffer that it takes over, it writes whole.
 _UPDATE = Plan(None, NAME, OPAQUE, Way.RECORD, print, basis=DATA)
@@ -69,7 +70,9 @@ class CompiledCall:
         self.learned = [at for at, each in enumerate(inputs) if getattr(each, "requires_grad", False)]
         self._contents: dict[int, tuple[weakref.ref[Any], list[TensorValue], bool]] = {}
         """By storage: its values, newest first, and whether this call has written it."""
-        self._products: dict[TensorValue, products.Product] = {}
+        self._products: dict[TensorValue, list[TensorValue]] = {}
+        """The operands of each matrix product that is left to a proof."""
+        self._may_prove = compiled.has_one_stream and not (compiled.counts_products or recorder.pending.sync)
         self._put_off: dict[int, tuple[TensorValue, Tensor]] = {}
         self._mutated = {id(inputs[position].untyped_storage()) for position in artifacts.mutated}
         inputs, read = inputs if recorder.capture is None else (), recorder.storages.read
@@ -98,12 +101,20 @@ class CompiledCall:
             with recorder.lock:
                 operands, written = [each for each in reads if isinstance(each, Tensor)], _tensors(writes)
                 scratch = [] if kernel.results is None else written[kernel.results :]
+                if scratch:
+                    del written[kernel.results :]
                 if recorder.capture is not None:
-                    self._capture(kernel, operands, written[: kernel.results], scratch)
+                    self._capture(kernel, operands, written, scratch)
                     return
-                inputs = [value for each in operands for value in self._values_in(each)]
-                proven = kernel.name in products.KERNELS and self._leave_to_a_proof(written[0], inputs, operands)
-                outputs = proven or list(map(self._count, written[: kernel.results]))
+                inputs: list[TensorValue] = []
+                for tensor in operands:
+                    inputs += self._values_in(tensor)
+                outputs = []
+                for tensor in written:
+                    outputs.append(value := self._new_value(tensor))
+                    self._note(tensor, value)
+                    if value.format and not (kernel.name in products.KERNELS and self._prove(value, tensor, inputs)):
+                        self._start_census(value, tensor)
                 self.launches.append(Launch(kernel, inputs, outputs))
                 for tensor in scratch:
                     self._note(tensor, self._new_value(tensor).settle(UNCOUNTED))
@@ -148,10 +159,10 @@ class CompiledCall:
 
     def settle(self) -> None:
         """The censuses have arrived, and all earlier ops are on the tape."""
-        for product in self._products.values():
-            if not product.settle():
+        for product, operands in self._products.items():
+            if not products.settle(product, operands):
                 self.compiled.counts_products = True
-                if product.value.finite:
+                if product.finite:
                     self.recorder.session.leave_unchecked(describe("a compiled matrix product", self.site), _TOO_LARGE)
         self.inputs = [value and resolved([value])[0] for value in self.inputs]
         for result in self.results:
@@ -160,7 +171,7 @@ class CompiledCall:
 
     def finish(self, returned: Any, mutated: Sequence[Any]) -> None:
         """Give each result a value. It takes its counts from a kernel's, if that wrote all of it and no more."""
-        results = flatten(returned)
+        results = _flat(returned)
         if self._was_graphed:
             self.graph_wrote(mutated, mutated=True)
             mutated = mutated if self.can_be_replayed else ()
@@ -179,17 +190,21 @@ class CompiledCall:
                     continue
                 self.recorder.storages.keep(tensor, value)
             else:
+                fills = tensor.nbytes == storage.nbytes()
                 if sources and sources[0].counts is UNCOUNTED and sources[0].counted:
                     value.settle(UNCOUNTED)
                 elif sources and sources[0] in self._products:
                     # It may be a weight's gradient, whose exact size goes into the report. One launch counts all.
                     self.counted.append(value)
                     self._put_off[id(value)] = value, tensor
-                elif sources and sources[0].size == value.size and sources[0].format is value.format and _fills(tensor):
+                elif sources and sources[0].size == value.size and sources[0].format is value.format and fills:
                     value.source, sources = sources[0], sources[:1]
                 else:
                     self._start_census(value, tensor)
-                self.recorder.storages.write(tensor, value, fresh=fresh)
+                if fresh and fills and sources:
+                    self.recorder.storages.records.set(storage, value)
+                else:
+                    self.recorder.storages.write(tensor, value, fresh=fresh)
             self.results.append(Result(position, value, sources, weakref.ref(tensor)))
         self.launch_censuses()
 
@@ -211,10 +226,10 @@ class CompiledCall:
 
     def _note(self, tensor: Tensor, value: TensorValue, *, written: bool = True) -> None:
         storage, values = tensor.untyped_storage(), [value]
-        found = self._contents.get(id(storage))
+        found = self._contents.get(key := id(storage))
         if found and found[0]() is storage and tensor.nbytes < storage.nbytes():
             values += found[1]
-        self._contents[id(storage)] = weakref.ref(storage), values, written
+        self._contents[key] = weakref.ref(storage), values, written
 
     def _new_value(self, tensor: Tensor) -> TensorValue:
         dtype, owner = tensor.dtype, self.recorder.owner
@@ -224,27 +239,15 @@ class CompiledCall:
             owner, format, tensor.shape, tensor.numel(), DATA, dtype if dtype in REALS else None, self.site
         )
 
-    def _count(self, tensor: Tensor) -> TensorValue:
-        value = self._new_value(tensor)
-        self._note(tensor, value)
-        if value.format:
-            self._start_census(value, tensor)
-        return value
-
-    def _leave_to_a_proof(
-        self, tensor: Tensor, inputs: list[TensorValue], operands: list[Tensor]
-    ) -> list[TensorValue] | None:
-        recorder = self.recorder
-        if self.compiled.counts_products or recorder.pending.sync or not self.compiled.has_one_stream:
-            return None
-        if tensor.nbytes <= _SMALL_BYTES or not recorder.counter.is_late(tensor):
-            return None
-        if (product := products.Product.of(self._new_value(tensor), inputs, operands)) is None:
-            return None
-        self._products[product.value] = product
-        self.counted.append(product.value)
-        self._note(tensor, product.value)
-        return [product.value]
+    def _prove(self, value: TensorValue, tensor: Tensor, operands: list[TensorValue]) -> bool:
+        """Leave a large product on a GPU to a proof, if its operands allow one."""
+        if not self._may_prove or tensor.nbytes <= _SMALL_BYTES or not self.recorder.counter.is_late(tensor):
+            return False
+        # The bound of a product of products would soon prove nothing.
+        if provable := products.is_provable(value, operands) and self._products.keys().isdisjoint(operands):
+            self._products[value] = operands
+            self.counted.append(value)
+        return provable
 
     def _start_census(self, value: TensorValue, tensor: Tensor) -> None:
         self.counted.append(value)
@@ -259,10 +262,9 @@ class CompiledCall:
 
 
 def _tensors(items: Sequence[Any]) -> list[Tensor]:
-    if len(items) == 1 and type(items[0]) is Tensor and items[0].layout is torch.strided:
-        return list(items)
-    return [each for each in flatten(items) if isinstance(each, Tensor) and each.layout is torch.strided]
+    return [each for each in _flat(items) if isinstance(each, Tensor) and each.layout is torch.strided]
 
 
-def _fills(tensor: Tensor) -> bool:
-    return tensor.nbytes == tensor.untyped_storage().nbytes()
+def _flat(items: Any) -> Sequence[Any]:
+    """Nearly always they are flat already, and walking them would cost more than a kernel's launch."""
+    return items if type(items) in (tuple, list) and _LEAVES.issuperset(map(type, items)) else flatten(items)

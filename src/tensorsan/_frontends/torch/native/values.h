@@ -122,10 +122,15 @@ class Values {
     }
 
     void set(c10::StorageImpl* storage, Ref<Value> value, Object pythons = {}) {
-        if ((writes_ += pythons ? kWeightOfAnObject : 1) > sweep_at_) sweep();
+        if ((writes_ += pythons ? kWeightOfAnObject : 0) > sweep_at_) sweep();
         Entry& entry = entries_[storage];
-        if (!entry.storage._unsafe_get_target()) entry.storage = Ref<c10::StorageImpl>::reclaim_copy(storage);
         std::swap(entry.value, value), std::swap(entry.pythons, pythons);
+        if (entry.storage._unsafe_get_target()) return;
+        entry.storage = Ref<c10::StorageImpl>::reclaim_copy(storage);
+        // Most storages die young. Dropping those while they are in the cache also keeps the heap compact.
+        const auto older = entries_.find(std::exchange(young_[added_++ % young_.size()], storage));
+        if (older != entries_.end() && older->second.storage.expired()) forget(older->first);
+        else ++writes_;
     }
 
     void forget(c10::StorageImpl* storage) {
@@ -161,7 +166,7 @@ class Values {
             if (each->second.storage.expired()) dropped.push_back(std::move(each->second)), each = entries_.erase(each);
             else ++each;
         }
-        writes_ = 0, sweep_at_ = 2 * entries_.size() + kFewestWritesBetweenSweeps;
+        writes_ = 0, sweep_at_ = entries_.size() / 2 + kFewestWritesBetweenSweeps;
     }
 
   private:
@@ -192,7 +197,8 @@ class Values {
     std::array<Format, size_t(c10::ScalarType::NumOptions)> formats_;
     Ref<Value> integers_, booleans_;
     ska::flat_hash_map<c10::StorageImpl*, Entry> entries_;
-    size_t writes_ = 0, sweep_at_ = kFewestWritesBetweenSweeps;
+    std::array<c10::StorageImpl*, 96> young_{};
+    size_t added_ = 0, writes_ = 0, sweep_at_ = kFewestWritesBetweenSweeps;
 };
 
 }  // namespace tensorsan

@@ -5,6 +5,7 @@ import concurrent.futures
 import math
 import os
 import queue
+import signal
 import sys
 import threading
 from unittest import mock
@@ -17,7 +18,7 @@ from torch import nn
 import tensorsan as ts
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.hook import NativeHook
-from tensorsan._frontends.torch.training import Training
+from tensorsan._frontends.torch.pending import Pending
 from tensorsan._trace.records import Op
 from tensorsan._trace.session import Session
 from tracing import blamed, clean
@@ -99,22 +100,34 @@ def test_a_healthy_step_leaves_no_op_to_python(device, monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["late", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize(("eps", "is_safe"), [(1e-8, True), (0.0, False)])
-def test_only_a_safe_step_is_not_waited_for(device, eps, is_safe, monkeypatch):
-    monkeypatch.setattr(
-        Training,
-        "_judge_later",
-        later := mock.create_autospec(Training._judge_later, side_effect=Training._judge_later),
-    )
-    weight = nn.Parameter(torch.ones(4))
+@pytest.mark.parametrize(("eps", "waits"), [(1e-8, 1), (0.0, 4)])
+def test_only_a_safe_step_is_not_waited_for(device, eps, waits, monkeypatch):
+    monkeypatch.setattr(Pending, "settle", settle := mock.create_autospec(Pending.settle, side_effect=Pending.settle))
+    monkeypatch.setattr(Pending, "settle_up_to", lambda self, queued: self._collect(wait=True))
+    weight, waited = nn.Parameter(torch.ones(4)), []
     optimizer = torch.optim.AdamW([weight], eps=eps, foreach=True)
     with clean() as trace:
         for _ in range(4):
             weight.square().sum().backward()
+            settle.reset_mock()
             optimizer.step()
+            waited.append(mock.call(mock.ANY) in settle.call_args_list)
             optimizer.zero_grad()
-    assert later.call_count == (3 if is_safe else 0)
+    assert sum(waited) == waits
     assert [each.steps for each in trace.report.magnitudes] == [(0, 1, 2, 3)] * 2
+
+
+def test_a_moment_that_the_program_has_written_stops_it_at_its_step(device):
+    weight, steps = nn.Parameter(torch.ones(4)), []
+    optimizer = torch.optim.AdamW([weight], foreach=True)
+    with pytest.raises(ts.NumericsError, match="in the weights"), ts.trace():
+        for step in range(5):
+            weight.square().sum().backward()
+            if step == 3:
+                optimizer.state[weight]["exp_avg_sq"].fill_(-1e6)
+            optimizer.step()
+            steps.append(step)
+    assert steps == [0, 1, 2]
 
 
 def test_a_bad_gradient_stops_the_program_at_its_step(device):
@@ -183,9 +196,10 @@ def test_an_error_skips_no_exit():
         with torch.no_grad():
             return accident().sum().item()
 
+    reached = []
     with pytest.raises(ts.NumericsError), ts.trace():
-        read()
-    assert torch.is_grad_enabled()
+        reached.append(read())
+    assert torch.is_grad_enabled() and not reached
 
 
 def test_a_trace_function_of_the_programs_stays():
@@ -199,7 +213,10 @@ def test_a_trace_function_of_the_programs_stays():
             with pytest.raises(RuntimeError, match="size"):
                 torch.ones(2) + torch.ones(3)
             assert sys.gettrace() is own
-            accident().sum().item()
+            with pytest.raises(ts.NumericsError):
+                accident().sum().item()
+            assert sys.gettrace() is own
+            (torch.rand(1) / 0).item()
         assert sys.gettrace() is own
     finally:
         sys.settrace(before)
@@ -212,6 +229,20 @@ def test_an_interrupt_inside_the_hook_reaches_the_program(monkeypatch):
     monkeypatch.setattr(NativeHook, "before", interrupted)
     with pytest.raises(KeyboardInterrupt), ts.trace():
         accident()
+
+
+def test_an_error_from_a_signals_handler_reaches_the_program():
+    def time_out(*args):
+        raise TimeoutError
+
+    square, before = torch.rand(1000, 1000), signal.signal(signal.SIGVTALRM, time_out)
+    try:
+        with clean(), pytest.raises(TimeoutError):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.004)
+            for _ in range(100):
+                square @ square
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
 
 
 def test_an_older_thread_is_listed_once_it_computes():

@@ -24,7 +24,7 @@ from tensorsan._frontends.torch.inductor.watchers import CompiledCode, running_c
 from tensorsan._frontends.torch.leaves import results_in
 from tensorsan._frontends.torch.patches import Patch, Patches, Watch
 from tensorsan._frontends.torch.recorder import Recorder, current_recorder, watching
-from tensorsan._frontends.torch.storages import NO_DATA
+from tensorsan._frontends.torch.storages import NO_DATA, InnerRecords
 from tensorsan._imports import when_imported
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.records import UseKind
@@ -121,10 +121,14 @@ class TorchFrontend:
     def _watch(self) -> None:
         recorder = self.recorder
         recorder.watching, recorder.thread = True, threading.get_ident()
-        if self.hook:
-            recorder.interceptor = NativeHook(recorder, self.hook)
-            self._undo.callback(other_threads.list_when_they_compute(self.session, self.hook))
         self._outer = current_recorder()
+        if self._outer:
+            # Only Python can tell the outer traces which storages this one writes.
+            recorder.storages.records = InnerRecords([each.storages.records for each in watching])
+        elif self.hook:
+            recorder.interceptor = NativeHook(recorder, self.hook)
+        if self.hook:
+            self._undo.callback(other_threads.list_when_they_compute(self.session, self.hook))
         if self._outer:
             self._outer.interceptor.leave()
         watching.append(recorder)
@@ -178,9 +182,13 @@ def _after_fork() -> None:
         recorder.forked()
 
 
-# The hook holds small results until it counts them together. It must let go before memory is measured, and before
-# another stream may write to them.
-_NEED_A_FLUSH = ("torch.cuda.memory", "memory_stats_as_nested_dict"), ("torch.cuda", "Event.record")
+# The hook holds small results until it counts them together. That must happen before memory is measured or freed, and
+# before another stream may write to them.
+_NEED_A_FLUSH = (
+    ("torch.cuda.memory", "memory_stats_as_nested_dict"),
+    ("torch", "UntypedStorage.resize_"),
+    ("torch.cuda", "Event.record"),
+)
 # With PYTORCH_JIT=0 these classes are empty.
 _SCRIPT_SAVES = [
     f"{kind}.{method}"

@@ -6,7 +6,8 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from tensorsan._frontends.torch.hook_errors import Resumption
 from tensorsan._frontends.torch.hook_plans import HookPlan, as_call, hook_plan_of
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.pending import Backlog
-from tensorsan._frontends.torch.plans import Plan, Way
+from tensorsan._frontends.torch.plans import Plan, Way, values_of
 from tensorsan._frontends.torch.private import no_torch_function, uncompiled
 from tensorsan._frontends.torch.recorder import NARROWING, AroundOp, Recorder
 from tensorsan._frontends.torch.special_ops import allocation
@@ -84,7 +85,6 @@ class NativeHook:
     def close(self) -> None:
         self.native.close()
         self._undo.close()
-        hook_errors.restore_trace_function()
 
     @uncompiled
     def plan_of(self, name: str, overload: str) -> HookPlan:
@@ -117,11 +117,12 @@ class NativeHook:
         return value if counts is None else value.settle(counts)
 
     @uncompiled
-    def before(self, plan: Plan, values: Sequence[Any]) -> AroundOp:
+    def before(self, plan: Plan, values: Sequence[Any], frame: FrameType | None) -> AroundOp:
         """The hook leaves this op to Python. If the op writes to no operand, it may have run already."""
         self.native.flush()
         with no_torch_function():
-            steps = steps_for(self.recorder, plan, *as_call(plan, values, self._dtypes), sys._getframe().f_back)
+            frame = frame or sys._getframe().f_back
+            steps = steps_for(self.recorder, plan, *as_call(plan, values, self._dtypes), frame)
             self.recorder.advance(steps, plan)
         return steps
 
@@ -129,6 +130,23 @@ class NativeHook:
     def after(self, plan: Plan, steps: AroundOp, returned: tuple[Any, ...]) -> None:
         with no_torch_function():
             self.recorder.advance(steps, plan, returned[0] if len(returned) == 1 else returned or None)
+
+    @uncompiled
+    def shown(self, plan: Plan, values: Sequence[Any], frame: FrameType | None, results: Sequence[Any]) -> None:
+        """Autograd is using some of an op's results before the op has returned. Nothing says which they are."""
+        recorder = self.recorder
+        if recorder.capture is None and plan.way is not Way.FOREACH:
+            with recorder.lock, no_torch_function():
+                operands = values_of(plan.operands, *as_call(plan, values, self._dtypes))
+                op = recorder.begin(plan, operands, recorder.op_context.of(frame, plan.name))
+                # What is not like the first operand is scratch, such as attention's statistics.
+                fresh = []
+                for each in results:
+                    if plan.scratch and (each.dtype, each.dim()) != (operands[0].dtype, operands[0].dim()):
+                        recorder.assume_finite(each)
+                    else:
+                        fresh.append(each)
+                recorder.finish(plan, op, operands, fresh, ())
 
     @uncompiled
     def emit(
@@ -157,19 +175,22 @@ class NativeHook:
 
     @uncompiled
     def poll(self) -> None:
-        with no_torch_function():
+        with self.recorder.lock, no_torch_function():
             self.recorder.pending.settle(wait=False)
 
     @uncompiled
     def deliver(self) -> None:
         """Without a frame, as in the autograd engine's threads, the news waits for the next op or patch."""
         if frame := sys._getframe().f_back:
-            Resumption.of(frame).then = self._session.deliver_news
+            Resumption.of(frame).deliver(self._session)
 
     @uncompiled
-    def raised(self, plan: Plan, values: Sequence[Any]) -> None:
+    def raised(self, plan: Plan, values: Sequence[Any], has_hooks: bool) -> None:
         """The op has failed, with an error that is not yet Python's."""
         recorder, frame = self.recorder, sys._getframe().f_back
+        # A checkpoint's hook for saved tensors raises in every healthy pass, and catching an error is slow.
+        if has_hooks and not plan.rule.validates:
+            return
         with no_torch_function():
             at = recorder.op_context.of(frame)
 
@@ -189,6 +210,12 @@ class NativeHook:
         if isinstance(error, Exception):
             self._session.give_up(op or "an op", error)
         elif frame := sys._getframe().f_back:
+            Resumption.of(frame).interrupt = error
+
+    @uncompiled
+    def interrupted(self, _: None, error: BaseException) -> None:
+        """A signal's handler has raised."""
+        if frame := sys._getframe().f_back:
             Resumption.of(frame).interrupt = error
 
     def _deliver_if_entered(self) -> None:
@@ -253,11 +280,15 @@ class _Records(storages.Records):
         super().set(storage, record)
         self._native.set(private.address_of(storage), weakref.ref(record) if is_value else None)
 
-    def serials(self, tensors: Sequence[torch.Tensor]) -> Sequence[int | None]:
+    def serials(self, tensors: Sequence[torch.Tensor | None]) -> Sequence[int | None]:
         return self._native.serials(tensors) or super().serials(tensors)
 
-    def peaks(self, tensors: Sequence[torch.Tensor | None]) -> Sequence[float | None]:
-        return self._native.peaks(tensors) or super().peaks(tensors)
+    def snapshot(self, tensors: Sequence[torch.Tensor | None]) -> Callable[[], Sequence[float | TensorValue | None]]:
+        held = self._native.snapshot(tensors)
+        return functools.partial(self._native.peaks, held) if held else super().snapshot(tensors)
+
+    def overridden(self, storage: Any) -> None:
+        self._native.set(private.address_of(storage), None)
 
     def drop_dead(self) -> None:
         self._native.sweep()

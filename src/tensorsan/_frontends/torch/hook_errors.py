@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import functools
 import sys
-import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
@@ -15,60 +14,85 @@ import torch
 from tensorsan._frontends.torch import private
 from tensorsan._patching import SharedPatches
 from tensorsan._trace.frames import hide_own_frames
+from tensorsan._trace.session import Session
 
 # On a GPU these refuse a NaN with an assertion, after which the process cannot use the device.
 _ASSERTING = "multinomial", "binary_cross_entropy", "bernoulli", "bernoulli_", "poisson"
 _checks: list[Callable[[], None]] = []
-_dropped = threading.local()
 
 
 class Resumption:
     """Runs code in the program's own frame as soon as that resumes after an op. There it may raise.
 
-    It is a trace function for one event. An asynchronous exception would be swallowed by the first finalizer to run.
+    It is a trace function for a moment. An asynchronous exception would be swallowed by the first finalizer to run.
     """
 
     def __init__(self, frame: FrameType) -> None:
         self.on_error: Callable[[BaseException], None] | None = None
         """Called with the op's error, if that arrives."""
-        self.then: Callable[[], None] | None = None
-        """Called only where an error would be handled as one of the op's own, and no `__exit__` be skipped."""
         self.interrupt: BaseException | None = None
+        self._session: Session | None = None
         self._offset = frame.f_lasti
         self._before = sys.gettrace(), frame.f_trace, frame.f_trace_opcodes
-        frame.f_trace, frame.f_trace_opcodes = self, True
-        sys.settrace(_trace_nothing)
+        self._arm(frame)
 
     @classmethod
     def of(cls, frame: FrameType) -> Resumption:
-        return frame.f_trace if isinstance(frame.f_trace, cls) and sys.gettrace() is _trace_nothing else cls(frame)
+        if not (isinstance(armed := frame.f_trace, cls) and sys.gettrace() is _trace_nothing):
+            return cls(frame)
+        armed._offset = frame.f_lasti
+        return armed
+
+    def deliver(self, session: Session) -> None:
+        """Its news, where an error is handled as one of the op's own, or else when the frame returns.
+
+        Anywhere else, the error might skip the `__exit__` of a `with` block.
+        """
+        self._session = session
 
     @private.uncompiled
     def __call__(self, frame: FrameType, event: str, argument: Any) -> Any:
         outer, own, frame.f_trace_opcodes = self._before
-        frame.f_trace = own
+        frame.f_trace, on_error, self.on_error = own, self.on_error, None
         sys.settrace(outer)
+        code, session = frame.f_code, self._session
         try:
             if self.interrupt:
                 raise self.interrupt
-            if event == "exception" and self.on_error:
-                self.on_error(argument[1])
-            if self.then and _handler_at(frame.f_code, frame.f_lasti) == _handler_at(frame.f_code, self._offset):
-                self.then()
+            if event == "exception" and on_error:
+                on_error(argument[1])
+            if session and (event == "return" or _handler_at(code, frame.f_lasti) == _handler_at(code, self._offset)):
+                session.deliver_news()
         except BaseException as error:
-            _dropped.function = outer
+            frame.f_trace = _PutBack(frame, outer, own)
             hide_own_frames(error)
             raise
-        return own and (own(frame, event, argument) if event != "opcode" or frame.f_trace_opcodes else own)
+        own = own and (own(frame, event, argument) if event != "opcode" or frame.f_trace_opcodes else own)
+        if not (session and session.has_news) or event == "return":
+            return own
+        self._arm(frame)
+        return self
+
+    def _arm(self, frame: FrameType) -> None:
+        frame.f_trace, frame.f_trace_opcodes = self, True
+        sys.settrace(_trace_nothing)
 
 
-def restore_trace_function() -> None:
-    """Python drops a thread's trace function, such as a coverage tool's, when a `Resumption` raises."""
-    function, _dropped.function = getattr(_dropped, "function", None), None
-    if function not in (None, _trace_nothing) and sys.gettrace() is None:
-        sys.settrace(function)
+class _PutBack:
+    """When a trace function raises, Python drops the thread's and then the frame's. A debugger's must come back."""
+
+    def __init__(self, frame: FrameType, outer: Any, own: Any) -> None:
+        self._frame, self._outer, self._own = frame, outer, own
+
+    def __call__(self, *args: Any) -> None:
+        pass
+
+    def __del__(self) -> None:
+        self._frame.f_trace = self._own
+        sys.settrace(self._outer)
 
 
+@functools.lru_cache(maxsize=256)
 def _handler_at(code: CodeType, offset: int) -> int | None:
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     return next((each.target for each in entries if each.start <= offset < each.end), None)

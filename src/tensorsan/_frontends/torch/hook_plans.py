@@ -12,7 +12,7 @@ import torch
 
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.indexed_ops import LARGE
-from tensorsan._frontends.torch.plans import PLANS, Argument, Plan, Way, plan_for
+from tensorsan._frontends.torch.plans import Argument, Plan, Way, plan_for
 from tensorsan._trace.ops import Role
 from tensorsan._trace.values import DATA
 
@@ -53,7 +53,7 @@ class HookPlan(NamedTuple):
 
 def hook_plan_of(name: str, overload: str) -> HookPlan:
     func = private.op_named(name, overload)
-    return _for_the_hook(PLANS.get(id(func)) or plan_for(func))
+    return _for_the_hook(plan_for(func))
 
 
 def _for_the_hook(plan: Plan) -> HookPlan:
@@ -65,6 +65,9 @@ def _for_the_hook(plan: Plan) -> HookPlan:
     elif rule.name in ("allclose", "_linalg_slogdet"):
         way = _PYTHON
     computes = rule.role is Role.ZEROS and plan.writes
+    has_beta = plan.name.startswith("aten.") and any(
+        each.name == "beta" and each.kwarg_only for each in schema.arguments
+    )
     scales = way == _FOREACH and {"grads", "grad_scale"} <= names.keys()
     return HookPlan(
         plan,
@@ -77,7 +80,7 @@ def _for_the_hook(plan: Plan) -> HookPlan:
         [0] if plan.results is None else _positions(plan.results),
         plan.scratch,
         DATA if rule.role is Role.EMPTY else plan.basis,
-        names["beta"] if any(each.name == "beta" and each.kwarg_only for each in schema.arguments) else -1,
+        names["beta"] if has_beta else -1,
         names["grads"] if scales else -1,
         names["grad_scale"] if scales else -1,
         LARGE if plan.way is Way.INDEXED else sys.maxsize,

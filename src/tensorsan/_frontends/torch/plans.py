@@ -112,8 +112,8 @@ def values_of(arguments: Sequence[Argument], args: Sequence[Any], kwargs: dict[s
 
 
 def plan_for(func: Any) -> Plan:
-    plan = PLANS[id(func)] = _work_out(func)
-    return plan
+    """The native hook points into a plan, so none is ever replaced, not even by another thread's."""
+    return PLANS.get(id(func)) or PLANS.setdefault(id(func), _work_out(func))
 
 
 def _work_out(func: Any) -> Plan:

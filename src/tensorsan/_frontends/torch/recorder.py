@@ -26,7 +26,7 @@ from tensorsan._frontends.torch.special_ops import SpecialOps
 from tensorsan._frontends.torch.storages import DATA_SET, Storages
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._trace.bounds import may_overflow_variance
-from tensorsan._trace.ops import Role, Rule
+from tensorsan._trace.ops import OPAQUE, Role, Rule
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.places import Place, When
 from tensorsan._trace.records import ExternalWrite, UseKind
@@ -112,7 +112,7 @@ class Recorder:
     def record(self, plan: Plan, args: Any, kwargs: Any, frame: FrameType | None) -> AroundOp:
         """The usual way to record an op."""
         operands = values_of(plan.operands, args, kwargs)
-        if kwargs and kwargs.get("beta") == 0:
+        if kwargs and plan.rule is not OPAQUE and kwargs.get("beta") == 0:
             del operands[0]
         with self.lock:
             op = self.begin(plan, operands, self.op_context.of(frame, plan.name))
@@ -240,7 +240,7 @@ class Recorder:
         """The tensors that an op has made, and those that it has written to."""
         fresh, written = plan.outputs(args, kwargs, result)
         for index in plan.scratch:
-            self._assume_finite(result[index])
+            self.assume_finite(result[index])
         if written and op.learned and torch.is_grad_enabled() and private.is_view(written[0]):
             # Autograd makes the node for a write through a view only after the op.
             self.op_context.nodes.claim(cast(Site, op.place), plan.name, ahead=1)
@@ -287,7 +287,7 @@ class Recorder:
         self.storages.keep(tensor, value)
         outputs.append(value)
 
-    def _assume_finite(self, scratch: Any) -> None:
+    def assume_finite(self, scratch: Any) -> None:
         if isinstance(scratch, Tensor) and scratch.dtype in FORMATS and not scratch.is_nested:
             value = TensorValue(self.storages.owner, FORMATS[scratch.dtype], scratch.shape, scratch.numel(), DATA)
             self.storages.keep(scratch, value.settle(UNCOUNTED))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,16 +48,35 @@ class Records:
         """A Buffer is also set again before each change to it."""
         storage._tensorsan = record
 
-    def serials(self, tensors: Sequence[Tensor]) -> Sequence[int | None]:
+    def serials(self, tensors: Sequence[Tensor | None]) -> Sequence[int | None]:
         """For each tensor whose record the native hook wrote: a number that changes with each write."""
         return [None] * len(tensors)
 
-    def peaks(self, tensors: Sequence[Tensor | None]) -> Sequence[float | None]:
-        """For each tensor that the native hook has counted and found finite: its largest magnitude."""
-        return [None] * len(tensors)
+    def snapshot(self, tensors: Sequence[Tensor | None]) -> Callable[[], Sequence[float | TensorValue | None]]:
+        """Call it once what these tensors hold now has been counted.
+
+        For each whose record the native hook wrote, it gives the largest magnitude, or the value if that is not finite
+        or not exact.
+        """
+        return functools.partial(list, [None] * len(tensors))
+
+    def overridden(self, storage: Any) -> None:
+        """An inner trace has written its own record."""
 
     def drop_dead(self) -> None:
         """Let go of the records of storages that have been freed."""
+
+
+class InnerRecords(Records):
+    """Of a trace inside others, whose records of the same storages are then out of date."""
+
+    def __init__(self, outer: Sequence[Records]) -> None:
+        self._outer = outer
+
+    def set(self, storage: Any, record: TensorValue | Buffer) -> None:
+        super().set(storage, record)
+        for each in self._outer:
+            each.overridden(storage)
 
 
 class Storages:
@@ -143,6 +163,8 @@ class Storages:
         if isinstance(record, Buffer) and len(replaced := [each for each in values if each in record.replaced]) > 1:
             values = [*(each for each in values if each not in record.replaced), self._merged(replaced)]
         value = self.count(tensor, record.basis, made_at or at[0])
+        if type(record) is TensorValue and _is_the_same(record, value) and not pending.session.inspects_every_op:
+            return record
         op = PendingOp("", RECOUNT, *at, values, [value])
         op.writer = _unseen_writer(record, at)
         if _is_whole(tensor):
@@ -329,6 +351,10 @@ def _is_current(record: TensorValue | Buffer | None) -> bool:
 
 def _unseen_writer(record: TensorValue | Buffer, at: tuple[Place, When]) -> Writer | None:
     return (record.writer or first_use(at)) if isinstance(record, Buffer) and not _is_current(record) else None
+
+
+def _is_the_same(old: TensorValue, new: TensorValue) -> bool:
+    return old.finite and new.finite and (old.counts, old.shape, old.format) == (new.counts, new.shape, new.format)
 
 
 def _is_whole(tensor: Tensor) -> bool:

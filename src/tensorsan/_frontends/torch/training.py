@@ -7,7 +7,6 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import chain, repeat
 from types import FrameType
 from typing import Any
 
@@ -16,23 +15,26 @@ import torch
 from torch import Tensor
 from torch.optim import optimizer as optimizers
 
-from tensorsan._frontends.torch import private, safe_updates
+from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.external_inputs import own_rank
 from tensorsan._frontends.torch.host_reads import recounted
 from tensorsan._frontends.torch.leftovers import Leftovers
-from tensorsan._frontends.torch.magnitudes import StepPeaks
+from tensorsan._frontends.torch.magnitudes import StepPeaks, largest
 from tensorsan._frontends.torch.names import live_objects
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.patches import Watch
 from tensorsan._frontends.torch.pending import Queued
 from tensorsan._frontends.torch.recorder import Recorder
+from tensorsan._frontends.torch.safe_updates import SafeUpdates
 from tensorsan._frontends.torch.tensor_values import TensorValue
 from tensorsan._trace.frames import hide_own_frames
 from tensorsan._trace.places import Place, When
 from tensorsan._trace.records import Backward, ExternalWrite, Optimizers, Program, ScalerStep, Step, UseKind
+
+_KINDS = "gradient", "weight"
 
 
 class Training:
@@ -49,7 +51,7 @@ class Training:
         self.schedule_site: Site | None = None
         self._before_step: dict[int, tuple[list[object], Queued]] = {}
         """By optimizer: a version of each weight, and the point on the tape by which the gradients are counted."""
-        self._largest_weights: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
+        self._updates: weakref.WeakKeyDictionary[object, SafeUpdates] = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakSet[object] = weakref.WeakSet()
         """Those that were made in the trace."""
         self._listed_optimizers: list[int] = []
@@ -95,6 +97,7 @@ class Training:
         with self.recorder.lock:
             self.recorder.pending.backlog.flush()
             versions = [serial or self._record(weight) for serial, weight in serials]
+            self._updates.setdefault(optimizer, SafeUpdates()).begin(optimizer, self.recorder.storages.records)
             self._before_step[id(optimizer)] = versions, self.recorder.pending.in_turn()
 
     def _bad_setting(self, optimizer: torch.optim.Optimizer, at: At) -> tuple[str, Place] | None:
@@ -109,55 +112,41 @@ class Training:
         recorder, records = self.recorder, self.recorder.storages.records
         weights = _weights(optimizer)
         versions, begun = self._before_step.pop(id(optimizer), ([], None))
-        before = chain(versions, repeat(None))
         values: list[TensorValue] = []
-        in_hook: list[Tensor] = []
+        in_hook: list[int] = []
         with recorder.counter.batch():
-            for weight, serial, old in zip(weights, records.serials(weights), before, strict=False):
+            for index, (weight, serial) in enumerate(zip(weights, records.serials(weights), strict=True)):
+                old = versions[index] if index < len(versions) else None
                 record = serial or self._record(weight)
                 if serial and serial != old:
-                    in_hook.append(weight)
+                    in_hook.append(index)
                 elif type(record) is TensorValue and record is not old:
                     values.append(record)
                 elif old is not None and record != old and self._updated_in_rows(weight):
                     values.append(recorder.storages.at_most(weight))
                 elif weight.grad is not None:
                     values += self._count_unseen_update(optimizer, weight, at)
-        if begun and in_hook and not values and self._is_safe(optimizer, weights, begun):
-            judge = functools.partial(self._judge_later, weakref.ref(optimizer), at, self.steps)
-            recorder.pending.in_turn(judge)
+        gradients, new_weights = (self.magnitudes.take(kind, self.steps, optimizer, weights) for kind in _KINDS)
+        pending, updates, number = recorder.pending, self._updates.setdefault(optimizer, SafeUpdates()), id(optimizer)
+
+        def judge() -> None:
+            peaks = new_weights()
+            updates.largest_weight = largest(peaks)
+            written = [peaks[index] for index in in_hook]
+            rest = [each for each in written if isinstance(each, TensorValue)]
+            self._emit_step(values + rest, at, number, [each for each in written if isinstance(each, float)])
+
+        # A step that may be bad is waited for, lest the program save it over a good checkpoint.
+        plain = in_hook and not (values or pending.idle or recorder.op_context.thread.has_closure)
+        safe = plain and updates.end(optimizer, weights, records)
+        if safe and begun:
+            pending.settle_up_to(begun)
         else:
-            recorder.pending.settle()
-            self.magnitudes.add("gradient", self.steps, optimizer, weights)
-            self._judge(optimizer, in_hook, values, at, self.steps)
+            pending.settle()
+        if not (updates.allow(largest(gradients())) and safe) or self.session.wants_reads:
+            pending.settle()
+        pending.in_turn(judge)
         self._leftovers.after_step(at)
-
-    def _is_safe(self, optimizer: torch.optim.Optimizer, weights: list[Tensor], begun: Queued) -> bool:
-        """Otherwise the step is waited for, lest the program save a bad one over a good checkpoint."""
-        recorder, largest_weight = self.recorder, self._largest_weights.get(optimizer, math.inf)
-        if recorder.pending.idle or recorder.op_context.thread.has_closure:
-            return False
-        if not safe_updates.has_bounded_updates(optimizer, weights):
-            return False
-        recorder.pending.settle_up_to(begun)
-        largest_gradient = self.magnitudes.add("gradient", self.steps, optimizer, weights)
-        return not self.session.wants_reads and safe_updates.is_safe(largest_gradient, largest_weight)
-
-    def _judge_later(self, reference: weakref.ref[torch.optim.Optimizer], at: At, step: int) -> None:
-        if optimizer := reference():
-            with self.session.record_tracer_errors("an optimizer step"), private.no_torch_function():
-                self._judge(optimizer, _weights(optimizer), [], at, step)
-
-    def _judge(
-        self, optimizer: torch.optim.Optimizer, updated: list[Tensor], values: list[TensorValue], at: At, step: int
-    ) -> None:
-        """The step has written these weights, whose records tell what, and others that now hold these values."""
-        storages = self.recorder.storages
-        peaks = storages.records.peaks(updated)
-        rest = (storages.recorded(weight) for weight, peak in zip(updated, peaks, strict=True) if peak is None)
-        values = [*values, *(value for each in rest for value in each if value.counted)]
-        self._emit_step(values, at, optimizer, [peak for peak in peaks if peak is not None])
-        self._largest_weights[optimizer] = self.magnitudes.add("weight", step, optimizer, _weights(optimizer))
 
     def end_compiled_step(self, weights: list[Tensor], at: tuple[Place, When]) -> bool:
         """A compiled optimizer runs no hook, and shows only by the weights that it writes, in one graph or several.
@@ -171,16 +160,18 @@ class Training:
         return self._passes_at_last_step != self.backward_passes
 
     def _emit_step(
-        self, weights: list[TensorValue], at: tuple[Place, When], optimizer: object = None, peaks: Sequence[float] = ()
+        self,
+        weights: list[TensorValue],
+        at: tuple[Place, When],
+        optimizer: int | None = None,
+        peaks: Sequence[float] = (),
     ) -> None:
         """`peaks` are the largest magnitudes of further weights, which are finite."""
         bad = [value for value in weights if not value.finite]
         self.recorder.pending.use(UseKind.STATE, bad, "in the weights after an optimizer step", at, "weight")
         self._list_optimizers()
         peaks = [*peaks, *(value.max_abs for value in weights)]
-        self.session.emit(
-            Step(at[1], None if optimizer is None else id(optimizer), max(peaks, default=0.0), idle=not peaks)
-        )
+        self.session.emit(Step(at[1], optimizer, max(peaks, default=0.0), idle=not peaks))
 
     def _list_optimizers(self) -> None:
         if (alive := sorted(map(id, self._optimizers))) != self._listed_optimizers:

@@ -14,7 +14,7 @@ namespace tensorsan {
 // |result| <= constant + first * A + second * B + product * A * B, for operands no larger than A and B.
 struct Bound {
     double constant, first, second, product;
-    Value *a, *b;  // the same, if there is one operand
+    Ref<Value> a, b;  // the same, if there is one operand
 };
 
 class Censuses {
@@ -162,21 +162,21 @@ class Censuses {
         std::vector<Held> batch = std::exchange(device.batch, {});
         device.batch.reserve(kMostInABatch), device.held_bytes = 0;
         const u64 stream = device.raw_stream;
-        // Sharding frees a storage's data. What was computed from it is still counted.
-        const auto freed =
-            std::partition(batch.begin(), batch.end(), [](Held& held) { return held.storage.data() == held.start; });
         c10::SmallVector<View, kMostInABatch> views;
-        for (auto held = batch.begin(); held != freed; ++held)
-            views.push_back(
-                view_of(*held->value, held->address, held->strides.empty() ? nullptr : held->strides.data()));
-        i64 ticket = views.empty() ? 0 : device.put(device.native, views.data(), views.size(), stream, nullptr);
-        if (ticket < 0) {
-            for (Held& held : batch) held.value->waiting = false;
-            throw PythonError();
+        std::vector<Ref<Value>> launched;
+        for (const Held& held : batch) {
+            if (held.storage.data() != held.start) continue;
+            views.push_back(view_of(*held.value, held.address, held.strides.empty() ? nullptr : held.strides.data()));
+            launched.push_back(held.value);
         }
-        for (auto held = batch.begin(); held != freed; ++held)
-            held->value->ticket = ticket++, device.waiting.push_back(held->value);
-        for (auto held = freed; held != batch.end(); ++held) values_.settle(*held->value, finite_up_to(0));
+        i64 ticket = views.empty() ? 0 : device.put(device.native, views.data(), views.size(), stream, nullptr);
+        for (const Held& held : batch) held.value->waiting = false;
+        if (ticket < 0) throw PythonError();
+        for (Ref<Value>& value : launched) {
+            value->waiting = true, value->ticket = ticket++;
+            device.waiting.push_back(std::move(value));
+        }
+        if (views.size() < batch.size()) throw std::runtime_error("an extension freed a result before it was counted");
     }
 
     // A kernel's scratch is taken as finite without a census, and so has no known size.

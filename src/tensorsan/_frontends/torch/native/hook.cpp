@@ -1,6 +1,6 @@
 // Observes each PyTorch op through `at::RecordFunction`, and enters Python only for those that `recorder.h` leaves.
 // `hook_build.py` compiles this against the user's own PyTorch, and `hook.py` is the host that it calls.
-#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <ATen/SavedTensorHooks.h>
 
 #include <atomic>
 #include <list>
@@ -28,17 +28,23 @@ struct Trace {
 std::map<at::CallbackHandle, std::shared_ptr<Trace>>& traces =
     *new std::map<at::CallbackHandle, std::shared_ptr<Trace>>;
 
+// An op that has begun and not ended. The ops inside its kernel are not looked at.
+struct Running {
+    const at::RecordFunction* function = nullptr;
+    const OpPlan* plan = nullptr;
+    int exceptions = 0;  // that were on their way when it began
+    bool has_inner_ops = false, switched_off = false;
+    Call call;
+};
+
 struct Thread {
     at::CallbackHandle handle = at::INVALID_CALLBACK_HANDLE;
     std::shared_ptr<Trace> trace;
     ska::flat_hash_map<const char*, const OpPlan*> plans;
-    const at::RecordFunction* running = nullptr;  // the ops inside it are not looked at
-    const OpPlan* running_plan = nullptr;
-    int inner_ops = 0;
-    bool switched_off = false, in_python = false;
-    int exceptions = 0;  // that were on their way when the op began
-    u64 reported = 0;    // the last `listeners_added` for which this thread was announced
-    Call call;
+    Running op;
+    std::vector<Running> outer_ops;  // those for which autograd runs `op`
+    bool in_python = false;
+    u64 reported = 0;  // the last `listeners_added` for which this thread was announced
 };
 thread_local Thread thread;
 
@@ -72,10 +78,15 @@ class InPython {
         } catch (const std::exception& failure) {
             PyErr_SetString(PyExc_RuntimeError, failure.what());
         }
+        pass_error(host, "failed", op);
+    }
+
+    static void pass_error(const Object& host, const char* method, PyObject* op) {
         PyObject *type, *value, *traceback;
         PyErr_Fetch(&type, &value, &traceback);
         PyErr_NormalizeException(&type, &value, &traceback);
-        Py_XDECREF(PyObject_CallMethod(host.get(), "failed", "ON", op ? op : Py_None, value));
+        if (traceback) PyException_SetTraceback(value, traceback);
+        Py_XDECREF(PyObject_CallMethod(host.get(), method, "ON", op ? op : Py_None, value));
         Py_XDECREF(type), Py_XDECREF(traceback);
         PyErr_Clear();
     }
@@ -113,7 +124,8 @@ const OpPlan* plan_of(const at::RecordFunction& function) {
     // This points into the op's schema. That of a custom op may be freed, and its memory used for another.
     const char* key = function.overload_name();
     if (const auto found = thread.plans.find(key); found != thread.plans.end())
-        if (!found->second || found->second->is_builtin || found->second->schema_name == function.name())
+        if (!found->second || !found->second->custom_schema ||
+            found->second->custom_schema == function.operator_schema())
             return found->second;
     const OpPlan* plan = nullptr;
     if (function.operator_name()) {
@@ -122,7 +134,7 @@ const OpPlan* plan_of(const at::RecordFunction& function) {
         if (!recorder) return nullptr;
         python.run(recorder->host, nullptr, [&] {
             const Object found = recorder->host.ATTRIBUTE(plan_of)(function.name(), key);
-            plan = &thread.trace->plans.emplace_back(function.name(), found);
+            plan = &thread.trace->plans.emplace_back(*function.operator_schema(), found);
         });
         if (!plan) return nullptr;
     }
@@ -132,12 +144,7 @@ const OpPlan* plan_of(const at::RecordFunction& function) {
 // Whether the dispatcher will hand the op to something that runs other ops, which are then observed instead.
 bool is_redirected(const OpPlan& plan, c10::ArrayRef<c10::IValue> arguments, c10::impl::LocalDispatchKeySet local) {
     c10::DispatchKeySet keys;
-    for (const c10::IValue& argument : arguments) {
-        if (argument.isTensor()) keys = keys | argument.toTensor().key_set();
-        else if (argument.isList())
-            for (const c10::IValue& item : argument.toListRef())
-                if (item.isTensor()) keys = keys | item.toTensor().key_set();
-    }
+    for_each_tensor(arguments, [&](const at::Tensor& tensor) { keys = keys | tensor.key_set(); });
     // A transform excludes its keys while its wrappers are still on their way to it.
     constexpr c10::DispatchKeySet kWrappers{Key::Python, Key::Functionalize, Key::Batched, Key::FuncTorchBatched,
                                             Key::FuncTorchGradWrapper};
@@ -149,20 +156,75 @@ bool is_redirected(const OpPlan& plan, c10::ArrayRef<c10::IValue> arguments, c10
            (plan.autocasts_on_gpu && active.has(Key::AutocastCUDA));
 }
 
+bool has_saved_tensor_hooks() { return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty(); }
+
+// An observer is called above autograd, which may run ops of its own before and after the kernel: a tangent's formula,
+// a hook that packs saved tensors, a custom op's `setup_context`, or a copy of what an op overwrites.
+bool autograd_may_run_ops(const OpPlan& plan, c10::ArrayRef<c10::IValue> arguments) {
+    bool requires_grad = false, has_tangent = false;
+    for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+        if (!tensor.unsafeGetTensorImpl()->autograd_meta()) return;
+        requires_grad |= tensor.requires_grad(), has_tangent |= tensor._fw_grad(0).defined();
+    });
+    if (has_tangent || !requires_grad || !c10::GradMode::is_enabled()) return has_tangent;
+    return !plan.writes.empty() || plan.custom_schema || has_saved_tensor_hooks();
+}
+
 Object to_objects(c10::ArrayRef<c10::IValue> values) { return tuple_from(values, torch::jit::toPyObject); }
 
 void begin_in_python(Recorder& recorder, Call& call) {
-    call.steps = recorder.host.ATTRIBUTE(before)(call.plan->object, to_objects(call.arguments));
+    call.steps = recorder.host.ATTRIBUTE(before)(call.plan->object, to_objects(call.arguments), call.frame);
+}
+
+void record(Recorder& recorder, Call& call, c10::ArrayRef<c10::IValue> returned) {
+    const OpPlan& plan = *call.plan;
+    if (!call.is_early) {
+        call.place = recorder.places.find(recorder.host, plan.name);
+        if (!recorder.begin(call)) begin_in_python(recorder, call);
+    } else if (!std::exchange(call.has_begun, false)) return;
+    else if (c10::GradMode::is_enabled()) recorder.places.claim(call.place);
+    if (!call.steps && recorder.finish(call, returned)) return;
+    if (!call.steps) begin_in_python(recorder, call);
+    recorder.host.ATTRIBUTE(after)(plan.object, call.steps, to_objects(returned));
+}
+
+// Records an op whose kernel has run, with the results that autograd has shown. The op itself may never return them.
+void record_shown(Recorder& recorder, Call& call) {
+    const OpPlan& plan = *call.plan;
+    const std::vector<c10::IValue> shown = std::exchange(call.shown, {});
+    if (!plan.writes.empty()) {
+        const c10::IValue& written = call.arguments[plan.writes[0]];
+        if (plan.results.empty() && written.isTensor() && written.toTensor()._version() != call.version)
+            record(recorder, call, std::vector(plan.returns, written));
+    } else if (plan.returns == 1 && plan.way == Way::record && shown.size() == 1) record(recorder, call, shown);
+    else if (!shown.empty())
+        recorder.host.ATTRIBUTE(shown)(plan.object, to_objects(call.arguments), call.frame, to_objects(shown));
+}
+
+// Autograd runs an op for another. An operand with no record, and none of the other's, is a result of that.
+void before_autograds_op(Recorder& recorder, Call& outer, const OpPlan& plan, c10::ArrayRef<c10::IValue> arguments) {
+    for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+        if (!is_dense(tensor.key_set()) || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+        bool known = recorder.values.find(storage_of(tensor)).known || !recorder.values.format_of(tensor);
+        auto compare = [&](const at::Tensor& other) {
+            known |= other.has_storage() && storage_of(other) == storage_of(tensor);
+        };
+        for_each_tensor(outer.arguments, compare), for_each_tensor(outer.shown, compare);
+        if (!known && outer.plan->writes.empty() && !tensor.is_view()) outer.shown.emplace_back(tensor);
+    });
+    if (plan.way != Way::pass) record_shown(recorder, outer);
 }
 
 std::unique_ptr<at::ObserverContext> op_begins(const at::RecordFunction& function) {
     Thread& own = thread;
     if (own.in_python) return nullptr;
-    if (own.running) return ++own.inner_ops, nullptr;
     const auto local = c10::impl::tls_local_dispatch_key_set();
-    // What PyTorch hides from dispatch modes is none of the program's work. Nor is that of a library's own threads.
-    if (local.excluded_.has(Key::Python) || is_finalizing() || !PyGILState_GetThisThreadState()) return nullptr;
+    const bool is_autograds = own.op.call.is_open && !local.excluded_.has(Key::AutogradCPU);
+    if (own.op.function && !is_autograds) return own.op.has_inner_ops = true, nullptr;
+    // What PyTorch hides from dispatch modes is none of the program's work.
+    if (local.excluded_.has(Key::Python) || is_finalizing()) return nullptr;
     if (const at::CallbackHandle handle = entered_handle(); handle != own.handle) {
+        if (own.op.function) return nullptr;
         InPython python;
         const auto found = traces.find(own.handle = handle);
         own.trace = found == traces.end() ? nullptr : found->second;
@@ -173,18 +235,39 @@ std::unique_ptr<at::ObserverContext> op_begins(const at::RecordFunction& functio
     // TorchScript passes its whole stack.
     const auto arguments = function.inputs().slice(function.inputs().size() - plan->arguments);
     if (is_redirected(*plan, arguments, local)) return nullptr;
-    own.running = &function, own.running_plan = plan, own.inner_ops = 0;
+    if (is_autograds) {
+        InPython python;
+        if (const auto recorder = own.trace->recorder)
+            python.run(recorder->host, plan->name,
+                       [&] { before_autograds_op(*recorder, own.op.call, *plan, arguments); });
+        own.outer_ops.push_back(std::exchange(own.op, {}));
+    }
+
+    Running& op = own.op;
+    Call& call = op.call;
+    op.function = &function, op.plan = plan, op.has_inner_ops = false;
+    call.is_open =
+        plan->way != Way::pass && !local.excluded_.has(Key::AutogradCPU) && autograd_may_run_ops(*plan, arguments);
     // PyTorch would box the arguments and results of each op inside, which takes longer than switching off and on.
-    if ((own.switched_off = plan->has_inner_ops.load(std::memory_order_relaxed))) at::disableCallback(own.handle);
+    // A collective would also carry the hook into its library's threads.
+    op.switched_off =
+        plan->way == Way::python || (plan->has_inner_ops.load(std::memory_order_relaxed) && !call.is_open);
+    if (op.switched_off) at::disableCallback(own.handle);
     if (plan->way == Way::pass) return nullptr;
 
-    Call& call = own.call;
-    call.plan = plan, own.exceptions = std::uncaught_exceptions();
+    call.plan = plan, op.exceptions = std::uncaught_exceptions();
     call.arguments.assign(arguments.begin(), arguments.end());
-    if (!plan->is_early()) return nullptr;
+    if (!(call.is_early = call.is_open || plan->is_early())) return nullptr;
     InPython python;
     if (const auto recorder = own.trace->recorder)
         python.run(recorder->host, plan->name, [&] {
+            if (call.is_open) {
+                call.frame = Object::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+                if (!plan->writes.empty() && arguments[plan->writes[0]].isTensor()) {
+                    const at::Tensor& written = arguments[plan->writes[0]].toTensor();
+                    call.version = written.defined() && !written.is_inference() ? written._version() : 0;
+                }
+            }
             call.place = recorder->places.find(recorder->host, plan->name);
             if (!recorder->begin(call)) begin_in_python(*recorder, call);
             call.has_begun = true;
@@ -192,39 +275,39 @@ std::unique_ptr<at::ObserverContext> op_begins(const at::RecordFunction& functio
     return nullptr;
 }
 
-void record(Recorder& recorder, Call& call, c10::ArrayRef<c10::IValue> returned) {
-    const OpPlan& plan = *call.plan;
-    if (!plan.is_early()) {
-        call.place = recorder.places.find(recorder.host, plan.name);
-        if (!recorder.begin(call)) begin_in_python(recorder, call);
-    } else if (!call.has_begun) return;
-    else if (c10::GradMode::is_enabled()) recorder.places.claim(call.place);
-    if (!call.steps && recorder.finish(call, returned)) return;
-    if (!call.steps) begin_in_python(recorder, call);
-    recorder.host.ATTRIBUTE(after)(plan.object, call.steps, to_objects(returned));
+void conclude(const Thread& own, Running& op, c10::ArrayRef<c10::IValue> outputs) {
+    InPython python;
+    Call& call = op.call;
+    if (const auto recorder = own.trace->recorder) {
+        const OpPlan& plan = *call.plan;
+        const Object& host = recorder->host;
+        // A debugger's prompt runs inside a trace function, where no other one would be called.
+        const bool can_raise = !PyThreadState_Get()->tracing;
+        // A signal that came during the op would be handled in the tracer's code, and its error pass for a fault.
+        if (can_raise && PyErr_CheckSignals()) python.pass_error(host, "interrupted", nullptr);
+        python.run(host, plan.name, [&] {
+            if (std::uncaught_exceptions() == op.exceptions && outputs.size() >= plan.returns) {
+                record(*recorder, call, outputs.slice(outputs.size() - plan.returns));
+                if (can_raise && recorder->sessions_state.HAS(has_news)) host.ATTRIBUTE(deliver)();
+                return;
+            }
+            // A checkpoint ends its recomputation with an error from its hook.
+            if (call.is_open) record_shown(*recorder, call);
+            if (can_raise) host.ATTRIBUTE(raised)(plan.object, to_objects(call.arguments), has_saved_tensor_hooks());
+        });
+    }
+    call.clear();
 }
 
 void op_ends(const at::RecordFunction& function, at::ObserverContext*) {
     Thread& own = thread;
-    if (own.running != &function) return;
-    own.running = nullptr;
-    if (own.switched_off) at::reenableCallback(own.handle);
-    else if (own.inner_ops) own.running_plan->has_inner_ops.store(true, std::memory_order_relaxed);
-    Call& call = own.call;
-    if (!call.plan || is_finalizing()) return;
-    InPython python;
-    if (const auto recorder = own.trace->recorder) {
-        const OpPlan& plan = *call.plan;
-        const c10::ArrayRef<c10::IValue> outputs = function.outputs();
-        python.run(recorder->host, plan.name, [&] {
-            if (std::uncaught_exceptions() > own.exceptions || outputs.size() < plan.returns)
-                return void(recorder->host.ATTRIBUTE(raised)(plan.object, to_objects(call.arguments)));
-            record(*recorder, call, outputs.slice(outputs.size() - plan.returns));
-            if (recorder->sessions_state.HAS(has_news)) recorder->host.ATTRIBUTE(deliver)();
-        });
-    }
-    call.plan = nullptr, call.has_begun = call.on_device = false, call.arguments.clear(), call.ops.clear(),
-    call.place = {}, call.steps = {};
+    Running& op = own.op;
+    if (op.function != &function) return;
+    op.function = nullptr;
+    if (op.switched_off) at::reenableCallback(own.handle);
+    else if (op.has_inner_ops) op.plan->has_inner_ops.store(true, std::memory_order_relaxed);
+    if (op.call.plan && !is_finalizing()) conclude(own, op, function.outputs());
+    if (!own.outer_ops.empty()) op = std::move(own.outer_ops.back()), own.outer_ops.pop_back();
 }
 
 // Python is told, once for each listener that is added, of each thread that runs an op outside every hook.
@@ -277,7 +360,7 @@ Object enter(const Object& args) {
 }
 
 Object is_active(const Object& args) {
-    const bool hidden = thread.running || thread.in_python;
+    const bool hidden = thread.op.function || thread.in_python;
     return to_python(!hidden && entered_handle() == at::CallbackHandle(args[0].integer()));
 }
 
@@ -307,29 +390,39 @@ Object set(Recorder& recorder, const Object& args) {
     return recorder.values.set(pointer_in<c10::StorageImpl>(args[1]), {}, args[2]), Object();
 }
 
-// For each tensor that one of the hook's own values describes whole, what `describe` makes of that value.
-template <class Describe>
-Object of_each(const Recorder& recorder, const Object& tensors, Describe describe) {
-    std::vector<Object> found(tensors.size());
+// For each tensor: the hook's own value, if one describes it whole.
+std::vector<Ref<Value>> values_of(const Recorder& recorder, const Object& tensors) {
+    std::vector<Ref<Value>> found(tensors.size());
     for (size_t i = 0; i < found.size(); ++i) {
         const Object object = tensors[i];
         const auto* tensor = object ? pointer_in<c10::TensorImpl>(object.ATTRIBUTE(_cdata)) : nullptr;
         if (!tensor || !is_dense(tensor->key_set()) || !tensor->has_storage()) continue;
-        const Value* value = recorder.values.own(tensor->storage().unsafeGetStorageImpl());
+        Value* value = recorder.values.own(tensor->storage().unsafeGetStorageImpl());
         if (value && value->serial && value->format && !value->allocation && value->size == tensor->numel())
-            found[i] = describe(*value);
+            found[i] = Ref<Value>::reclaim_copy(value);
     }
-    return tuple_from(found);
+    return found;
 }
 
 Object serials(Recorder& recorder, const Object& args) {
-    return of_each(recorder, args[1], [](const Value& value) { return to_python(value.serial); });
+    return tuple_from(values_of(recorder, args[1]),
+                      [](const Ref<Value>& value) { return value ? to_python(value->serial) : Object(); });
+}
+
+using Snapshot = std::vector<Ref<Value>>;
+
+Object snapshot(Recorder& recorder, const Object& args) {
+    auto free = [](PyObject* capsule) { delete static_cast<Snapshot*>(PyCapsule_GetPointer(capsule, nullptr)); };
+    return Object::steal(PyCapsule_New(new Snapshot(values_of(recorder, args[1])), nullptr, free));
 }
 
 Object peaks(Recorder& recorder, const Object& args) {
-    return of_each(recorder, args[1], [](const Value& value) {
-        return value.finite() && value.counts.at_max != kUnknown ? to_python(value.counts.max_abs) : Object();
-    });
+    return tuple_from(*static_cast<Snapshot*>(PyCapsule_GetPointer(args[1].get(), nullptr)),
+                      [&](const Ref<Value>& value) {
+                          if (value && value->finite() && value->counts.at_max != kUnknown)
+                              return to_python(value->counts.max_abs);
+                          return value ? recorder.values.object_of(*value) : Object();
+                      });
 }
 
 Object flush(Recorder& recorder, const Object&) { return recorder.censuses.flush(), Object(); }
@@ -401,6 +494,7 @@ PyMethodDef functions[] = {
     EXPORT(scalar_type),
     EXPORT(serials),
     EXPORT(peaks),
+    EXPORT(snapshot),
     EXPORT(maker_of_running_node),
     EXPORT(watch_other_threads),
     EXPORT(stop_watching),

@@ -1,8 +1,10 @@
 // What Python has worked out about an op, once, in the form that the hook needs. `hook_plans.py` describes the fields.
 #pragma once
 
+#include <ATen/core/function_schema.h>
+
 #include <atomic>
-#include <string>
+#include <optional>
 #include <vector>
 
 #include "python.h"
@@ -20,8 +22,8 @@ struct OpPlan {
         double omitted;  // a default, which does not count as a scalar operand
     };
 
-    OpPlan(const char* schema_name, const Object& plan)
-        : schema_name(schema_name),
+    OpPlan(const c10::FunctionSchema& schema, const Object& plan)
+        : custom_schema(schema.name().rfind("aten::", 0) ? std::optional(schema) : std::nullopt),
           object(plan.ATTRIBUTE(plan).get()),
           name(plan.ATTRIBUTE(plan).ATTRIBUTE(name).get()),
           way(Way(plan.ATTRIBUTE(way).integer())),
@@ -51,8 +53,7 @@ struct OpPlan {
     bool is_early() const { return !writes.empty() || validates || way == Way::python; }
 
     mutable std::atomic<bool> has_inner_ops{false};
-    std::string schema_name;
-    bool is_builtin = schema_name.rfind("aten::", 0) == 0;
+    std::optional<c10::FunctionSchema> custom_schema;
     PyObject *object, *name;  // Python keeps its plans for good
     Way way;
     Role role;

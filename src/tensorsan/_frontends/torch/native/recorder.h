@@ -19,15 +19,34 @@ inline bool is_dense(c10::DispatchKeySet keys) {
     return kDense.isSupersetOf(keys);
 }
 
+template <class Take>
+void for_each_tensor(c10::ArrayRef<c10::IValue> items, Take&& take) {
+    for (const c10::IValue& item : items) {
+        if (item.isList()) for_each_tensor(item.toListRef(), take);
+        else if (item.isTensor() && item.toTensor().defined()) take(item.toTensor());
+    }
+}
+
 // One run of an op. An op on lists makes one record for each position.
 struct Call {
     const OpPlan* plan = nullptr;
     std::vector<c10::IValue> arguments;
     c10::SmallVector<Op, 1> ops;
     Ref<Place> place;
-    bool has_begun = false;
-    bool on_device = false;  // whether any of its tensors is, so that its censuses come late
-    Object steps;            // Python's, if it records the op
+    Object steps;                              // Python's, if it records the op
+    bool is_early = false, has_begun = false;  // whether its operands are read before it runs, and have been
+    bool on_device = false;                    // whether any of its tensors is, so that its censuses come late
+
+    // If autograd may run ops for it: its caller, the version of what it writes, and the results that those ops took.
+    bool is_open = false;
+    Object frame;
+    int64_t version = 0;
+    std::vector<c10::IValue> shown;
+
+    void clear() {
+        plan = nullptr, has_begun = on_device = is_open = false;
+        arguments.clear(), ops.clear(), shown.clear(), place = {}, steps = {}, frame = {};
+    }
 };
 
 class Recorder {
@@ -237,7 +256,7 @@ class Recorder {
             for (i64 axis = 0; axis < tensor.dim(); ++axis)
                 if (!tensor.strides()[axis]) value->size /= std::exchange(value->shape[axis], 1);
             if (recorded) op.inputs.push_back(recorded);
-            Value* whole = recorded ? original(*recorded) : nullptr;
+            const Ref<Value> whole = recorded ? original(recorded) : recorded;
             const Bound part{0, 1, 0, 0, whole, whole};
             self.censuses.count(value, tensor, recorded && !recorded->allocation ? &part : nullptr, lanes > 1);
             must_flush |= lanes > 1;
@@ -248,7 +267,7 @@ class Recorder {
             return value;
         }
 
-        static Value* original(Value& value) { return value.source ? value.source.get() : &value; }
+        static const Ref<Value>& original(const Ref<Value>& value) { return value->source ? value->source : value; }
 
         bool may_write(size_t lane) {
             return each_written(lane, [&](const at::Tensor& tensor) {
@@ -330,7 +349,7 @@ class Recorder {
             }
             if (op.narrows |= op.inputs.empty()) return false;
             if (!finite && (op.inputs.size() == 1 ? size > output.size : size != output.size)) return false;
-            if (op.inputs.size() == 1) output.source = op.inputs[0]->source ? op.inputs[0]->source : op.inputs[0];
+            if (op.inputs.size() == 1) output.source = original(op.inputs[0]);
             return true;
         }
     };
@@ -346,12 +365,12 @@ class Recorder {
         if (found == bounds_.end()) {
             std::optional<Bound> bound;
             if (const Object terms = host.ATTRIBUTE(bound_of)(op.plan->object, operands, tuple_from(op.scalars)))
-                bound = Bound{terms[0].real(), terms[1].real(), terms[2].real(), terms[3].real(), nullptr, nullptr};
+                bound = Bound{terms[0].real(), terms[1].real(), terms[2].real(), terms[3].real(), {}, {}};
             if (bounds_.size() > kMostBounds) bounds_.clear();
             found = bounds_.emplace(key, bound).first;
         }
         std::optional<Bound> bound = found->second;
-        if (bound) bound->a = Visit::original(*op.inputs[0]), bound->b = Visit::original(*op.inputs.back());
+        if (bound) bound->a = Visit::original(op.inputs[0]), bound->b = Visit::original(op.inputs.back());
         return bound;
     }
 

@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt $(shell find src/tensorsan/_census -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 
-.PHONY: demo test test-compiled test-install lint
+.PHONY: demo test test-asan test-compiled test-install lint
 
 # Status 3 means a finding, which is what the demo is there to show.
 demo: $(VENV)/.built $(VENV)/.group-demo
@@ -27,6 +27,13 @@ test: $(VENV)/.built $(DEV)
 # Compiles each program that has a known answer, which takes about ten seconds apiece. Add ARGS=--gpu for CUDA too.
 test-compiled: $(VENV)/.built $(DEV)
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto tests/programs/sweep_compiled.py $(ARGS)
+
+# The native hook under AddressSanitizer. The C++ library is loaded first too, or no exception could be thrown.
+test-asan: $(VENV)/.built $(DEV)
+	CXXFLAGS='-fsanitize=address -g1' TENSORSAN_HOOK=native $(BIN)/python -c 'from tensorsan._frontends.torch.hook_build import _built; _built()'
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+	CXXFLAGS='-fsanitize=address -g1' TENSORSAN_HOOK=native OMP_NUM_THREADS=1 $(BIN)/python -m pytest --capture=sys \
+	$(patsubst %,tests/pytorch/test_%.py,hook inside_autograd blame symptoms foreach indexed) $(ARGS)
 
 # Builds the package, and tries it in new environments. docs/install.md has the options.
 test-install: $(VENV)/.built $(DEV)

@@ -74,7 +74,7 @@ def test_a_tangent(root):
     with blamed("division_by_zero"), forward_ad.dual_level():
         dual = forward_ad.make_dual(torch.rand(2) * 0, torch.rand(2) + 1)
         dual = root(dual)  # origin
-        forward_ad.unpack_dual(dual).tangent.tolist()
+        forward_ad.unpack_dual(dual * 2).tangent.tolist()
 
 
 @torch.library.custom_op("tests::root_of_size", mutates_args=())

@@ -1,6 +1,7 @@
 """PyTorch's own OpInfo samples: tracing changes no result, and what the tracer does not count cannot produce a NaN.
 
-A few samples of each op run by default; TENSORSAN_TEST_ALL_SAMPLES=1 runs them all.
+A few samples of each op run by default; TENSORSAN_TEST_ALL_SAMPLES=1 runs them all. That and
+TENSORSAN_TEST_ALL_WAYS=1 also run them with tangents, and with hooks that pack saved tensors.
 """
 
 import contextlib
@@ -11,6 +12,8 @@ import warnings
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -33,6 +36,9 @@ if torch.__version__ < "2.13":
     LAST_BITS |= {"masked.cumprod", "linalg.vander"}
 # Under any mode their derivative skips its check that the loss does not depend on an eigenvector's phase.
 UNCHECKED_PHASE = {"linalg.eig", "linalg.eigh"}
+WAYS = {"backward": contextlib.nullcontext, "inference": torch.inference_mode}
+if SAMPLES is None or os.environ.get("TENSORSAN_TEST_ALL_WAYS"):
+    WAYS |= {"tangent": forward_ad.dual_level, "packed": lambda: saved_tensors_hooks(torch.clone, torch.clone)}
 UNWRITTEN = {
     "empty",
     "empty_like",
@@ -78,15 +84,26 @@ def outcome(op, sample, way):
     torch.manual_seed(0)
     given = tree_map(copied, (sample.input, sample.args, sample.kwargs))
     try:
-        with torch.inference_mode() if way == "inference" else contextlib.nullcontext():
+        with WAYS[way]():
+            given = tree_map(with_tangent, given) if way == "tangent" else given
             results = tree_leaves(op(given[0], *given[1], **given[2]))
+            if way == "tangent":
+                return [
+                    part for each in results if isinstance(each, torch.Tensor) for part in forward_ad.unpack_dual(each)
+                ]
         roots = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad and r.layout is torch.strided]
         leaves = [t for t in tree_leaves(given) if isinstance(t, torch.Tensor) and t.requires_grad]
-        if way == "backward" and roots:
+        if way in ("backward", "packed") and roots:
             results += torch.autograd.grad(roots, leaves, list(map(torch.ones_like, roots)), allow_unused=True)
     except Exception as error:
         return [type(error)]
     return results
+
+
+def with_tangent(item):
+    if not isinstance(item, torch.Tensor) or item.layout is not torch.strided or not item.is_floating_point():
+        return item
+    return forward_ad.make_dual(item.clone(), torch.ones_like(item))
 
 
 def copied(item):
@@ -118,10 +135,8 @@ def test_results_are_the_same_traced(op_db, shard, hook, monkeypatch):
     monkeypatch.setattr(Tracer, "_program", lambda self: Program())
     last_bits, unchecked_phase = (LAST_BITS, UNCHECKED_PHASE) if hook == "python" else ((), ())
     differing, failures, compared = set(), set(), 0
-    for op, dtype, way in itertools.product(
-        op_db[shard::SHARDS], (torch.float32, torch.complex64), ("backward", "inference")
-    ):
-        grads = way == "backward" and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    for op, dtype, way in itertools.product(op_db[shard::SHARDS], (torch.float32, torch.complex64), WAYS):
+        grads = way in ("backward", "packed") and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
         cases = samples(op, dtype, grads)
         plain = [outcome(op, sample, way) for sample in cases]
         tracer = Tracer(TraceOptions(keep_going=True))

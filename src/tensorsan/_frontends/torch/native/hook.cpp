@@ -170,7 +170,14 @@ bool autograd_may_run_ops(const OpPlan& plan, c10::ArrayRef<c10::IValue> argumen
     return !plan.writes.empty() || plan.custom_schema || has_saved_tensor_hooks();
 }
 
-Object to_objects(c10::ArrayRef<c10::IValue> values) { return tuple_from(values, torch::jit::toPyObject); }
+Object to_objects(c10::ArrayRef<c10::IValue> values) {
+    return tuple_from(values, [](const c10::IValue& value) {
+        // The tangent of a Python number has no data, which PyTorch would read.
+        const bool is_zero = value.isTensor() && value.toTensor()._is_zerotensor() &&
+                             value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+        return is_zero ? to_python(0) : torch::jit::toPyObject(value);
+    });
+}
 
 void begin_in_python(Recorder& recorder, Call& call) {
     call.steps = recorder.host.ATTRIBUTE(before)(call.plan->object, to_objects(call.arguments), call.frame);

@@ -219,6 +219,8 @@ class Recorder {
         }
 
         static c10::Scalar number_in(const at::Tensor& wrapped) {
+            if (wrapped._is_zerotensor()) return 0;
+            if (!wrapped.is_cpu()) return NAN;
             const void* data = wrapped.const_data_ptr();
             switch (wrapped.scalar_type()) {
                 case at::kDouble: return *static_cast<const double*>(data);

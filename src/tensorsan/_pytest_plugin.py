@@ -27,6 +27,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER)
+    # A project that makes all warnings errors does not mean these, unless it goes on to name them.
+    filters = config.getini("filterwarnings")
+    if blanket := [at for at, line in enumerate(filters) if line.rstrip(":") == "error"]:
+        filters.insert(blanket[-1] + 1, "always:tensorsan:pytest.PytestWarning")
     if config.getoption("--tensorsan"):
         _project(config)
 

@@ -108,3 +108,9 @@ def test_a_malformed_table_is_a_usage_error(tmp_path):
     _, done = pytest_on("", tmp_path, "--tensorsan")
     assert done.returncode == 4
     assert f"{tmp_path}/pyproject.toml: [tool.tensorsan] has the unknown key 'ignores'" in done.stderr
+
+
+def test_a_blanket_filter_does_not_make_its_warnings_errors(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\nfilterwarnings =\n    error\n    ignore:Module already imported\n")
+    failed, done = pytest_on("import torch\ndef test_unused():\n    torch.zeros(2) / 0\n", tmp_path, "--tensorsan")
+    assert (failed, done.returncode) == (set(), 0) and "tensorsan: a NaN or Inf from aten.div" in done.stdout

@@ -181,6 +181,20 @@ def test_a_norm_that_overflows_inside_one_op(norm):
         norm(torch.rand(1, 8) + 1e19).tolist()
 
 
+def test_a_quotient_that_is_nan_has_absorbed_nothing():
+    with handled("own test"):
+        length = (torch.rand(3) + 3e19).square().sum().sqrt()  # origin
+        assert (length.sin() / length).isnan()
+
+
+def test_an_optimizer_of_other_weights_loses_no_step():
+    other = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    with handled("own test"):
+        x = torch.zeros((), requires_grad=True)
+        assert not torch.autograd.grad(x.sqrt(), [x])[0].isfinite()  # origin
+    assert not other.state
+
+
 def test_a_learning_rate_that_is_nan_is_blamed_on_its_schedule():
     weight = nn.Parameter(torch.ones(2))
     with blamed("bad_input", symptom="weight") as trace:

@@ -56,14 +56,13 @@ class Tracer:
 
     def stop(self, *, failed: bool = False) -> Report:
         """`failed` says that the traced code ended with an error."""
-        session, recorder = self.session, self.frontend.recorder
-        if not recorder.stopped:
-            self.frontend.stop()
-            if recorder.watching:
-                with session.record_tracer_errors("the end of the run"), session.lock, private.no_torch_function():
-                    # Looking for an optimizer walks the heap, and only an open test needs the answer.
-                    has_optimizer = bool(self._blame.tests.open) and self._program().has_optimizer
-                    session.emit(End(self.steps, failed, has_optimizer))
+
+        def end() -> None:
+            # Looking for an optimizer walks the heap, and only an open test needs the answer.
+            self.session.emit(End(self.steps, failed, bool(self._blame.tests.open) and self._trains()))
+
+        if not self.frontend.recorder.stopped:
+            self.frontend.stop(end)
             self._word_findings()
         return self.report()
 
@@ -128,6 +127,9 @@ class Tracer:
     def _program(self) -> Program:
         program = self.frontend.training.program()
         return program if self._numbered is None else dataclasses.replace(program, has_optimizer=self._numbered)
+
+    def _trains(self) -> bool:
+        return self.frontend.training.trains() if self._numbered is None else self._numbered
 
     def _mind_late_start(self, finding: Finding) -> Finding:
         first = self._options.from_step

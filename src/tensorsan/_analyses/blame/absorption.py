@@ -56,7 +56,8 @@ def _divided_by(op: ShadowOp) -> Taint | None:
     assert output.format is not None
     if not (divides_by_tensor(op) or (op.rule.power and any(exponent < 0 for exponent in op.scalars))):
         return None
-    for taint in _overflows(op.inputs[-1]):
+    # Where the numerator is NaN or Inf too, no finite number comes out.
+    for taint in _overflows(op.inputs[-1]) if output.finite or output.may_hold_zero else ():
         # The quotient came out as 0. Dividing by the largest finite value shows how much it could have been.
         numerator = op.inputs[-2].max_abs if len(op.inputs) > 1 and op.inputs[-2].format else 1.0
         limit = (taint.birth.link.census.format or output.format).max

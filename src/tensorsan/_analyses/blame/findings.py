@@ -41,7 +41,7 @@ def finding_of(symptom: TracedSymptom, program: Program, fixes: advice.Fixes = (
         uncertain = f"it may have been born at {kernel.candidates}"
     elif taint.unseen and birth.intent is not Intent.ACCIDENT:
         uncertain = f"the value went through {taint.unseen}, which may have dropped it and made another"
-    elif taint.picked and (rivals := _other_spots(taint.rivals, link)):
+    elif taint.picked and (rivals := _other_spots(taint.rivals, (link, *birth.related))):
         uncertain = f"values born at {' or '.join(rivals)} may have been in the same tensor, and only some were used"
         rerun = "--sync"
     if rerun == "--sync" and link.when.replayed:
@@ -85,9 +85,9 @@ def finding_of(symptom: TracedSymptom, program: Program, fixes: advice.Fixes = (
     )
 
 
-def _other_spots(rivals: tuple[ChainLink, ...], link: ChainLink) -> list[str]:
-    spots = dict.fromkeys(spot_of(rival.place) for rival in rivals)
-    return [node or f"{file}:{line}" for file, line, node in spots if (file, line, node) != spot_of(link.place)]
+def _other_spots(rivals: tuple[ChainLink, ...], shown: tuple[ChainLink, ...]) -> list[str]:
+    spots, known = dict.fromkeys(spot_of(each.place) for each in rivals), [spot_of(each.place) for each in shown]
+    return [node or f"{file}:{line}" for file, line, node in spots if (file, line, node) not in known]
 
 
 def _final_cause(symptom: TracedSymptom) -> str:

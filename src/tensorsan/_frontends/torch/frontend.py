@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -63,8 +64,8 @@ class TorchFrontend:
         if self.recorder.options.from_step <= 0:
             self._watch()
 
-    def stop(self) -> None:
-        """Emits the last ops, and what the program has left in its tensors."""
+    def stop(self, at_last: Callable[[], None] = lambda: None) -> None:
+        """Emits the last ops, and what the program has left in its tensors. `at_last` may still ask about those."""
         recorder = self.recorder
         recorder.stopped = True
         if recorder.watching:
@@ -74,7 +75,11 @@ class TorchFrontend:
                 self._outer.interceptor.enter()
             with self.session.record_tracer_errors("the last ops"), recorder.lock, private.no_torch_function():
                 recorder.pending.settle()
-                self.training.finish(recorder.op_context.of(sys._getframe()))
+                site, when = recorder.op_context.of(sys._getframe())
+                # Under pytest, or at exit, no line of the program's ends the trace.
+                self.training.finish((site if site.by_user else recorder.op_context.of(None)[0], when))
+            with self.session.record_tracer_errors("the end of the run"), recorder.lock, private.no_torch_function():
+                at_last()
         recorder.interceptor.close()
         _open.pop(recorder, None)
         self._undo.close()

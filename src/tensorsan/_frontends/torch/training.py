@@ -67,6 +67,12 @@ class Training:
         has_optimizer = bool(known) or next(live_objects(torch.optim.Optimizer), None) is not None
         return Program(has_optimizer, self.optimizer_site, own_rank())
 
+    def trains(self) -> bool:
+        """Whether there is an optimizer for the traced code. One for weights that no op has touched is another's."""
+        weights = (weight for each in live_objects(torch.optim.Optimizer) for weight in _weights(each))
+        storages = self.recorder.storages
+        return self.is_training or any(storages.record_of(part) for each in weights for part in storages.parts(each))
+
     def count_step(self) -> None:
         self.steps += 1
         self._passes_at_last_step = self.backward_passes
@@ -311,4 +317,5 @@ def hook_optimizers(find: Callable[[], Training | None]) -> Callable[[], None]:
 
 
 def _weights(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
+    """One whose constructor has failed has none."""
+    return [weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]]

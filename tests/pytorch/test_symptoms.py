@@ -181,6 +181,15 @@ def test_a_norm_that_overflows_inside_one_op(norm):
         norm(torch.rand(1, 8) + 1e19).tolist()
 
 
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_norms_own_statistics_are_no_unseen_write():
+    with blamed("singular_derivative"):
+        x = torch.zeros(1, 8, dtype=torch.half, requires_grad=True)
+        normed = nn.LayerNorm(8, eps=1e-12).half()(x)  # origin
+        normed.sum().backward()
+        x.grad.tolist()
+
+
 def test_a_quotient_that_is_nan_has_absorbed_nothing():
     with handled("own test"):
         length = (torch.rand(3) + 3e19).square().sum().sqrt()  # origin

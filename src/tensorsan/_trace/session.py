@@ -54,9 +54,9 @@ class Session:
         self._analyses, self._tape = analyses, tape
         self._unchecked: dict[Unchecked, None] = {}
 
-    def wants(self, rule: Rule, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
+    def wants(self, rule: Rule, inputs: Sequence[Value], outputs: Sequence[Value], scalars: Sequence[float]) -> bool:
         """A frontend may leave out an op whose values are all finite, unless this says that it is wanted."""
-        return self.inspects_every_op or interests.holds(self.interests_in(rule), inputs, outputs)
+        return self.inspects_every_op or interests.holds(self.interests_in(rule), inputs, outputs, scalars)
 
     def interests_in(self, rule: Rule) -> int:
         found = 0

@@ -60,7 +60,7 @@ class Blame(Analysis):
         if rule.takes_variance:
             return interests.HUGE_OPERAND
         recounts = rule.role is Role.RECOUNT
-        scales = interests.LONE_NUMBER if recounts or rule.symbol == "*" else 0
+        scales = interests.LONE_NUMBER if recounts else interests.SCALED_NUMBER if rule.symbol == "*" else 0
         return scales | (interests.NARROW_RESULT if recounts or rule.floors or rule.casts or rule.root else 0)
 
     def take(self, record: Record) -> None:
@@ -79,7 +79,7 @@ class Blame(Analysis):
 
     def op(self, record: Op[Value]) -> None:
         plain = all(value.finite for value in record.outputs) and not any(map(self.shadows.__contains__, record.inputs))
-        if plain and not interests.holds(self.interests_in(record.rule), record.inputs, record.outputs):
+        if plain and not interests.holds(self.interests_in(record.rule), record.inputs, record.outputs, record.scalars):
             return
         op = self.shadows.of_op(record)
         try:

@@ -32,8 +32,8 @@ from tensorsan._trace import bounds
 from tensorsan._trace.ops import RECOUNT
 from tensorsan._trace.patterns import ignore_blocks
 from tensorsan._trace.places import When
-from tensorsan._trace.thresholds import VARIANCE_OVERFLOW
-from tensorsan._trace.values import NARROW
+from tensorsan._trace.thresholds import LEAST_POWER_OF_TWO_LOSS_SCALE, VARIANCE_OVERFLOW
+from tensorsan._trace.values import NARROW, UNCOUNTED
 
 _KEEPS_DEAD_STORAGES = torch.__version__ < "2.10"
 """There a weak reference of the hook's keeps a freed storage's Python object alive, though not its data."""
@@ -49,6 +49,7 @@ class NativeHook:
     counts_type, integers, booleans = Counts, storages.INTEGERS, storages.BOOLEANS
     count_on_cpu, rounding, variance_overflow = cpu.COUNT_ADDRESS, bounds.ROUNDING, VARIANCE_OVERFLOW
     far_below_the_limit, ignore_blocks = counter.FAR_BELOW_THE_LIMIT, ignore_blocks
+    least_scale = LEAST_POWER_OF_TWO_LOSS_SCALE
     formats = tuple(
         (dtype, CODES[f.name], f.is_complex, f.name in NARROW, f.name in PROVABLE, f.max, f.bits)
         for dtype, f in FORMATS.items()
@@ -114,7 +115,7 @@ class NativeHook:
         self, dtype: torch.dtype | None, shape: Sequence[int], size: int, basis: int, site: Site, counts: Counts | None
     ) -> TensorValue:
         value = TensorValue(self.recorder.owner, FORMATS.get(dtype), shape, size, basis, dtype, site)
-        return value if counts is None else value.settle(counts)
+        return value if counts is None else value.settle(UNCOUNTED if counts == UNCOUNTED else counts)
 
     @uncompiled
     def before(self, plan: Plan, values: Sequence[Any], frame: FrameType | None) -> AroundOp:

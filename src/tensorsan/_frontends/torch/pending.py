@@ -106,7 +106,7 @@ class Pending:
                 self.non_finite.add(value)
         if suspect:
             _mark_used(op)
-        elif not self.session.wants(op.rule, op.inputs, op.outputs):
+        elif not self.session.wants(op.rule, op.inputs, op.outputs, op.scalars):
             return
         self.session.emit(op.record())
 

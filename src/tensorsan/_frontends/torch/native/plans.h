@@ -13,7 +13,7 @@ namespace tensorsan {
 
 enum class Way { pass, unfold, record, foreach, python };
 enum class Role { compute, copy, allocate, test, choose, read };
-enum Interest { kLoneNumber = 1, kNarrowResult = 2, kHugeOperand = 4 };
+enum Interest { kLoneNumber = 1, kNarrowResult = 2, kHugeOperand = 4, kScaledNumber = 8 };
 
 // It outlives the GIL, so it owns no Python object.
 struct OpPlan {

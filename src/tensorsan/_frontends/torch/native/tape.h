@@ -30,7 +30,8 @@ class Tape {
         : values_(values),
           emit_(host.ATTRIBUTE(emit)),
           interests_in_recounts_(int(host.ATTRIBUTE(interests_in_recounts).integer())),
-          variance_overflow_(host.ATTRIBUTE(variance_overflow).real()) {}
+          variance_overflow_(host.ATTRIBUTE(variance_overflow).real()),
+          least_scale_(host.ATTRIBUTE(least_scale).real()) {}
 
     size_t length() const { return ops_.size(); }
     u64 end() const { return first_ + ops_.size(); }
@@ -81,7 +82,14 @@ class Tape {
             return true;
         // Of an op with no scalars, on values that Python has never seen, an analysis could learn only the magnitudes.
         const bool has_a_past = !op.scalars.empty() || (first && first->object);
-        if (interests & kLoneNumber && first && op.outputs[0]->size == 1 && (op.plan || has_a_past)) return true;
+        if (interests & kLoneNumber && op.outputs[0]->size == 1 && has_a_past) return true;
+        if (interests & kScaledNumber && first && op.outputs[0]->size == 1) {
+            double largest = 0;
+            for (const double scalar : op.scalars) largest = std::max(largest, scalar);
+            for (const Ref<Value>& input : op.inputs)
+                if (input->basis != kData && input->format) largest = std::max(largest, input->counts.max_abs);
+            return largest >= least_scale_;
+        }
         for (const Ref<Value>& output : op.outputs)
             if (interests & kNarrowResult && output->format && output->format->is_narrow)
                 if (output->counts.at_max > 0 || (output->counts.zero && has_a_past)) return true;
@@ -106,7 +114,7 @@ class Tape {
     Values& values_;
     Object emit_;
     int interests_in_recounts_;
-    double variance_overflow_;
+    double variance_overflow_, least_scale_;
     std::deque<Op> ops_;
     u64 first_ = 0;
 };

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorsan._frontends.torch.graph_modules import with_traced_lines
+from tensorsan._frontends.torch.fx_modules import with_traced_lines
 from tensorsan._frontends.torch.names import dotted, path_of
 from tensorsan._frontends.torch.private import MODULE_CALL, MODULE_ENTRY, OPTIMIZER_STEP, RUN_BACKWARD, dense_parts
 from tensorsan._frontends.torch.tensor_values import TensorValue

@@ -21,6 +21,7 @@ def test_wheel(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not name.endswith("/")}
     (compiled,) = (name for name in names if name.startswith("tensorsan/_census/_native.") and name.endswith(".so"))
-    sources = {name for name in in_checkout(ROOT / "src") if not name.endswith(".cpp")}
+    # The census comes compiled. The hook comes as source, and is built against the user's PyTorch.
+    sources = {name for name in in_checkout(ROOT / "src") if not (name.endswith(".cpp") and "/_census/" in name)}
     assert {name for name in names if ".dist-info/" not in name} == {*sources, compiled}
     assert {name.partition("/licenses/")[2] for name in names} == {"", "LICENSE", "NOTICE"}

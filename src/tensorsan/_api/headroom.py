@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from tensorsan import formats
 from tensorsan._api.locate import locate
+from tensorsan._imports import require
 from tensorsan._report import Report
 from tensorsan._views.containers import is_module
 
@@ -34,6 +35,7 @@ def headroom(
     if conversion == "autocast" and (format.bits == 8 or not is_module(target)):
         raise ValueError('autocast is for PyTorch models in float16 or bfloat16; use conversion="cast"')
     if isinstance(target, str | os.PathLike):
+        require("onnx", "onnx", "an ONNX model")
         from tensorsan._headroom.onnx_subject import onnx_headroom
 
         return onnx_headroom(target, [(f"batch {n}", batch) for n, batch in enumerate(listed, 1)], format, write)

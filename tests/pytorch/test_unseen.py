@@ -39,6 +39,42 @@ def test_the_bodies_of_opaque_ops_keep_their_own_modes():
     assert trace.report.verdict == "clean"
 
 
+class Logged(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+class Redispatched(Logged):
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        with torch._C._DisableTorchDispatch():
+            return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("kind", [Logged, Redispatched])
+@pytest.mark.parametrize("compute", [lambda x: x.log(), lambda x: torch.cat([x, x]), lambda x: x.log_()])
+def test_a_subclass_that_hides_its_ops_is_listed(kind, compute):
+    x = torch.Tensor._make_subclass(kind, -torch.ones(4))
+    with ts.trace(on_fault="record") as trace:
+        torch.rand(2).exp()
+        compute(x)
+    assert trace.report.verdict == "incomplete"
+    assert [each.what for each in trace.report.unchecked] == [f"ops on tensors of type {kind.__name__}"]
+
+
+def test_wrappers_and_fake_tensors_hide_nothing():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    pair, rows = TwoTensor(torch.rand(4), torch.rand(4)), [torch.rand(2, 3), torch.rand(1, 3)]
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(2)
+    with clean():
+        pair[1:].exp(), fake.exp(), torch.nested.nested_tensor(rows, layout=torch.jagged).exp()
+
+
 def test_a_custom_op_is_named():
     with blamed("unseen_kernel") as trace:
         root(-torch.rand(2)).tolist()  # origin

@@ -55,6 +55,8 @@ class TracingMode(private.Mode):  # type: ignore[no-untyped-call]
                 if plan.way is _PASS or recorder.stopped or modes_beneath():
                     return plan.call(*args, **kwargs)
                 if types:
+                    with recorder.session.record_tracer_errors(plan.name):
+                        recorder.subclass_runs_op((args, kwargs))
                     # A subclass, such as DTensor, now runs its ops on the plain tensors inside.
                     return NotImplemented
                 if recorder.options.sync and recorder.capture is None:

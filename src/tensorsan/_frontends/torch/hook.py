@@ -150,6 +150,10 @@ class NativeHook:
                 recorder.finish(plan, op, operands, fresh, ())
 
     @uncompiled
+    def subclass_runs_op(self, values: Sequence[Any]) -> None:
+        self.recorder.subclass_runs_op(values)
+
+    @uncompiled
     def emit(
         self,
         plan: Plan | None,

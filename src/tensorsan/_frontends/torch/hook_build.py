@@ -140,7 +140,7 @@ def _compile(command: list[str], path: Path) -> None:
     failed = _Unavailable(f"the native hook failed to build; the compiler's errors are in {errors}")
     if errors.exists() and time.time() - errors.stat().st_mtime < _RETRY_AFTER_SECONDS:
         raise failed
-    print_to_stderr(f"tensorsan: building the native hook for PyTorch {torch.__version__}, once (about 15 s)")
+    print_to_stderr(f"tensorsan: building the native hook for PyTorch {torch.__version__}, once (about 20 s)")
     draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
     try:
         try:

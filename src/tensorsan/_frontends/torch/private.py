@@ -286,6 +286,11 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     return [tensor] if has_memory(tensor, tensor.data_ptr()) else []
 
 
+def dispatches_on_own_data(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass with a `__torch_dispatch__`, and is neither a wrapper nor fake."""
+    return bool(_C._dispatch_keys(tensor).has(_Key.Python) and _C._has_storage(tensor) and _C._data_address(tensor))
+
+
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
     """Safe for any module on the heap: a scripted or half-built one has none."""
     children = vars(module).get("_modules")

@@ -32,6 +32,7 @@ from tensorsan._trace.places import Place, When
 from tensorsan._trace.records import ExternalWrite, UseKind
 from tensorsan._trace.session import Session
 from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED
+from tensorsan._views.pytrees import flatten
 from tensorsan.formats import Format
 
 _NOT_ABOUT_VALUES = re.compile(r"size|shape|dimension|type|device|memory|index|implement|CUDA error", re.IGNORECASE)
@@ -218,6 +219,15 @@ class Recorder:
         if len(op.inputs) == sum(isinstance(operand, Tensor) for operand in operands):
             op.inspector = TensorInspector(op.rule, operands, results, overwritten, call and Call(plan, *call))
         pending.emit(op)
+
+    def subclass_runs_op(self, arguments: Any) -> None:
+        """A wrapper's ops show on the tensors inside. A subclass with data of its own has to hide them to run them."""
+        for each in flatten(arguments):
+            if isinstance(each, Tensor) and private.dispatches_on_own_data(each):
+                with self.lock:
+                    self.session.leave_unchecked(
+                        f"ops on tensors of type {type(each).__name__}", "its __torch_dispatch__ hides them"
+                    )
 
     def op_raised(self, plan: Plan, args: Any, kwargs: Any, at: At, error: BaseException) -> None:
         """An op that fails on an accidental value is a symptom, unless its error is about something else."""

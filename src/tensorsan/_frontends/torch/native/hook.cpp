@@ -156,6 +156,16 @@ bool is_redirected(const OpPlan& plan, c10::ArrayRef<c10::IValue> arguments, c10
            (plan.autocasts_on_gpu && active.has(Key::AutocastCUDA));
 }
 
+// A wrapper, such as DTensor, has no data of its own.
+bool has_subclass_with_data(c10::ArrayRef<c10::IValue> arguments) {
+    bool found = false;
+    for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+        if (tensor.key_set().has(Key::Python) && tensor.has_storage())
+            found |= storage_of(tensor)->_mutable_data_ptr_no_checks().get() != nullptr;
+    });
+    return found;
+}
+
 bool has_saved_tensor_hooks() { return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty(); }
 
 // An observer is called above autograd, which may run ops of its own before and after the kernel: a tangent's formula,
@@ -241,7 +251,14 @@ std::unique_ptr<at::ObserverContext> op_begins(const at::RecordFunction& functio
     if (!plan || plan->way == Way::unfold || function.inputs().size() < plan->arguments) return nullptr;
     // TorchScript passes its whole stack.
     const auto arguments = function.inputs().slice(function.inputs().size() - plan->arguments);
-    if (is_redirected(*plan, arguments, local)) return nullptr;
+    if (is_redirected(*plan, arguments, local)) {
+        if (plan->way == Way::pass || !has_subclass_with_data(arguments)) return nullptr;
+        InPython python;
+        if (const auto recorder = own.trace->recorder)
+            python.run(recorder->host, plan->name,
+                       [&] { recorder->host.ATTRIBUTE(subclass_runs_op)(to_objects(arguments)); });
+        return nullptr;
+    }
     if (is_autograds) {
         InPython python;
         if (const auto recorder = own.trace->recorder)

@@ -40,27 +40,20 @@ def combine(array: Array, counts: Sequence[Counts]) -> Census:
     array, counts = worst_replicas(array, counts)
     if not isinstance(array, Whole):
         (found,) = counts
-        return _census(array.size, found, unravel(found.first_bad, array.shape))
+        return Census(*census_fields(array.size, found, unravel(found.first_bad, array.shape)))
     parts, zeros = parts_of(array), array.implicit_zeros or 0
     firsts = [(part, unravel(each.first_bad, part.piece.shape)) for part, each in zip(parts, counts, strict=True)]
     first = min((part.place(index) for part, index in firsts if index is not None), default=None)
     size = zeros + sum(part.piece.size for part in parts)
-    return _census(size, total_of([*counts, Counts(zero=zeros)]), first)
+    return Census(*census_fields(size, total_of([*counts, Counts(zero=zeros)]), first))
 
 
-def _census(size: int, counts: Counts, first_bad: Index | None) -> Census:
-    return Census(
-        size,
-        counts.nan,
-        counts.posinf,
-        counts.neginf,
-        counts.zero,
-        counts.subnormal,
-        counts.at_max,
-        counts.max_abs,
-        first_bad,
-        first_bad is None,
-    )
+def census_fields(
+    size: int, counts: Counts, first_bad: Index | None
+) -> tuple[int, int, int, int, int, int, int, float, Index | None, bool]:
+    """In the order of `Census`, which a scan's `StoredTensor` shares."""
+    nan, posinf, neginf, zero, subnormal, at_max, max_abs, _ = counts
+    return size, nan, posinf, neginf, zero, subnormal, at_max, max_abs, first_bad, first_bad is None
 
 
 def as_counts(census: Census, shape: Index) -> Counts:

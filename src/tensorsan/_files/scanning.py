@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from tensorsan._census.result import census_fields
 from tensorsan._files import counting, quantized, series, state_files, unfinished
 from tensorsan._files.errors import UnreadableError, WrongCallError, cause_of
 from tensorsan._files.find import Survey
@@ -134,20 +135,7 @@ class Plan:
             if first is not None and tensor.first_of_block:
                 first = tensor.first_of_block(first)
             row = StoredTensor(
-                tensor.file,
-                tensor.name,
-                tensor.dtype,
-                tensor.shape,
-                size,
-                counts.nan,
-                counts.posinf,
-                counts.neginf,
-                counts.zero,
-                counts.subnormal,
-                counts.at_max,
-                counts.max_abs,
-                first,
-                first is None,
+                tensor.file, tensor.name, tensor.dtype, tensor.shape, *census_fields(size, counts, first)
             )
             self._judge.judge(row, tensor, steps.get(tensor.file))
             rows.append(row)

@@ -126,3 +126,8 @@ class Buffer:
         old = self.marks[:-_MOST_MARKS]
         self.marks[:-_MOST_MARKS] = [(region, value) for region, value in old if not value.bad]
         return [value for _, value in reversed(old) if value.bad]
+
+
+def uncounted_writer(record: TensorValue | Buffer | None) -> Writer | None:
+    """What may have written to a storage since it was last counted."""
+    return record.writer if isinstance(record, Buffer) and record.stale else None

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tensorsan._census import cuda
 from tensorsan._frontends.torch import private, ways
-from tensorsan._frontends.torch.buffers import Buffer
+from tensorsan._frontends.torch.buffers import uncounted_writer
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.graph_counter import SMALL, GraphCounter
 from tensorsan._frontends.torch.graph_memory import Input, Output, like, view_of
@@ -25,7 +25,7 @@ from tensorsan._frontends.torch.pending import Pending
 from tensorsan._frontends.torch.plans import Plan, Way, values_of
 from tensorsan._frontends.torch.recorder import AroundOp, Recorder
 from tensorsan._frontends.torch.special_ops import SpecialOps
-from tensorsan._frontends.torch.storages import Records, Storages
+from tensorsan._frontends.torch.storages import SeparateRecords, Storages
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._trace.inspector import Inspector
 from tensorsan._trace.ops import Role, Rule
@@ -35,19 +35,6 @@ from tensorsan._views.pytrees import flatten
 
 # A kernel that is given this many times more of a tensor than of all else only adds a little to it, as to a cache.
 _OUT_OF_PROPORTION = 8
-
-
-class _Records(Records):
-    """Apart from the trace's own, since nothing has run yet."""
-
-    def __init__(self) -> None:
-        self.all: weakref.WeakKeyDictionary[Any, TensorValue | Buffer] = weakref.WeakKeyDictionary()
-
-    def get(self, storage: Any) -> TensorValue | Buffer | None:
-        return self.all.get(storage)
-
-    def set(self, storage: Any, record: TensorValue | Buffer) -> None:
-        self.all[storage] = record
 
 
 class _Entries(Pending):
@@ -94,7 +81,7 @@ class _Recorder(Recorder):
     counter: GraphCounter
     pending: _Entries
 
-    def __init__(self, outer: Recorder, counter: GraphCounter, records: _Records) -> None:
+    def __init__(self, outer: Recorder, counter: GraphCounter, records: SeparateRecords) -> None:
         super().__init__(outer.session, outer.options, counter)
         self.op_context, self.pending = outer.op_context, _Entries(outer, counter)
         self.storages = Storages(self.pending)
@@ -117,7 +104,7 @@ class _Recorder(Recorder):
 
 class Capture:
     def __init__(self, outer: Recorder, counter: GraphCounter) -> None:
-        self._outer, self._counter, self._records = outer, counter, _Records()
+        self._outer, self._counter, self._records = outer, counter, SeparateRecords()
         self._recorder = _Recorder(outer, counter, self._records)
         self._training = self._recorder.pending.training
         self._inputs: list[Input] = []
@@ -227,7 +214,7 @@ class Capture:
     def _count_what_kernels_left(self, at: At) -> None:
         """What a Triton kernel or a collective wrote last has not been read, and so not counted."""
         for storage, record in list(self._records.all.items()):
-            writer = record.writer if isinstance(record, Buffer) and record.stale else None
+            writer = uncounted_writer(record)
             if writer and writer.cause != "unwritten_memory" and (dtype := self._dtypes.get(storage)):
                 whole = view_of(storage, dtype, (storage.nbytes() // dtype.itemsize,), (1,))
                 self._recorder.storages.recount(whole, at)

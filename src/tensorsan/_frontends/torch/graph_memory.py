@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tensorsan._census import Counts
-from tensorsan._frontends.torch.buffers import Buffer
+from tensorsan._frontends.torch.buffers import Buffer, uncounted_writer
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.private import unobserved
 from tensorsan._frontends.torch.storages import DATA_SET, Storages
@@ -41,7 +41,7 @@ class Output:
         self.marks = [(region, value, like(value, owner)) for region, value in marks]
         """Each write, oldest first, with its value in the capture and its stand-in."""
         self.stand_ins = [stand_in for _, _, stand_in in self.marks]
-        writer = record.writer if isinstance(record, Buffer) and record.stale else None
+        writer = uncounted_writer(record)
         self.unwritten = writer if writer and writer.cause == "unwritten_memory" else None
         """For memory that the graph allocated, and that no op wrote whole."""
         self.counts_of: Callable[[TensorValue], Counts] = lambda value: UNCOUNTED
@@ -77,7 +77,7 @@ class Output:
 def leave(stand_in: TensorValue, value: TensorValue | None) -> None:
     """None stands for a finite value."""
     stand_in.source = value or like(stand_in, stand_in.owner).settle(UNCOUNTED)
-    # The look at what a program has left in its tensors goes by these.
+    # `Leftovers` reads these counts to find a NaN that no op has used.
     stand_in.counts = stand_in.source.counts
 
 

@@ -10,13 +10,13 @@ import torch
 from tensorsan._census import cuda
 from tensorsan._census.downloads import ring_of
 from tensorsan._frontends.torch import private
+from tensorsan._frontends.torch.compiled_code import describe
 from tensorsan._frontends.torch.graph_capture import Capture
 from tensorsan._frontends.torch.graph_counter import GraphCounter
 from tensorsan._frontends.torch.graph_replays import Graph, Replay
 from tensorsan._frontends.torch.patches import Watch
 from tensorsan._frontends.torch.recorder import Recorder
 from tensorsan._frontends.torch.training import Training
-from tensorsan._trace.places import Place
 
 # Results are held until their censuses are launched together, which makes a graph's pool larger by this much.
 _MOST_HELD, _FEW_POOLS = 4 << 20, 4
@@ -62,7 +62,7 @@ def replay(training: Training, frame: FrameType, graph: Any) -> Watch:
     captured: Graph | None = recorder.graphs.captured.get(graph)
     at = recorder.op_context.of(frame)
     if why := _why_unseen(recorder, captured):
-        recorder.session.leave_unchecked(_describe(at[0]), why)
+        recorder.session.leave_unchecked(describe("CUDA graph", at[0]), why)
     if captured is None or recorder.capture is not None:
         with recorder.paused():
             yield
@@ -95,7 +95,3 @@ def _why_unseen(recorder: Recorder, captured: Graph | None) -> str | None:
         return "the operands of its ops cannot be inspected"
     reason = captured.script.obstacle
     return reason and f"only its results were counted, since {reason}"
-
-
-def _describe(place: Place) -> str:
-    return f"CUDA graph at {place.line.file}:{place.line.line}" if place.line else "CUDA graph"

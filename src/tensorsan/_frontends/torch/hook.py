@@ -56,13 +56,12 @@ class NativeHook:
     )
 
     def __init__(self, recorder: Recorder, module: Any) -> None:
-        self.recorder, self._session, self._module = recorder, recorder.session, module
+        self.recorder, self._session = recorder, recorder.session
         self.raw_stream, self.worth_a_launch = private.raw_stream, counter.WORTH_A_PROOF
         self.interests_in_recounts = recorder.session.interests_in(RECOUNT)
         self._dtypes = _dtypes_by_number(module)
         self._undo = contextlib.ExitStack()
-        self._handle = module.open(self)
-        self.native = _Bound(module, self._handle)
+        self.native = _Bound(module, module.open(self))
         recorder.pending.backlog = _Backlog(self.native)
         recorder.storages.records = _Records(self.native, recorder.storages)
         recorder.op_context.nodes = _Nodes(self.native)
@@ -167,7 +166,7 @@ class NativeHook:
         narrows: bool,
         allocated: tuple[Plan, Site, When, int] | None,
     ) -> None:
-        """An op of the backlog that is not healthy. Without a plan it is a recount."""
+        """Emit an op that the hook held back and found not finite, or of interest. A recount has no plan."""
         name, rule, at = plan.name if plan else "", plan.rule if plan else RECOUNT, _at(*stamp)
         op = PendingOp(name, NARROWING if narrows else rule, *at, inputs, outputs, scalars, basis, learned)
         op.differentiated = differentiated

@@ -44,7 +44,7 @@ class Resumption:
         return armed
 
     def deliver(self, session: Session) -> None:
-        """Its news, where an error is handled as one of the op's own, or else when the frame returns.
+        """Raise the session's findings where the op's own error would be caught, or else when the frame returns.
 
         Anywhere else, the error might skip the `__exit__` of a `with` block.
         """

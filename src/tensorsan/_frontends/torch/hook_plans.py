@@ -52,11 +52,7 @@ class HookPlan(NamedTuple):
 
 
 def hook_plan_of(name: str, overload: str) -> HookPlan:
-    func = private.op_named(name, overload)
-    return _for_the_hook(plan_for(func))
-
-
-def _for_the_hook(plan: Plan) -> HookPlan:
+    plan = plan_for(private.op_named(name, overload))
     schema, rule = private.schema_of(plan.func), plan.rule
     names = {argument.name: position for position, argument in enumerate(schema.arguments)}
     way = _WAYS.get(plan.way, _PYTHON)

@@ -221,7 +221,7 @@ class Recorder:
         pending.emit(op)
 
     def subclass_runs_op(self, arguments: Any) -> None:
-        """A wrapper's ops show on the tensors inside. A subclass with data of its own has to hide them to run them."""
+        """List a subclass that holds its own data as unchecked: it turns dispatch off to run an op, which hides it."""
         for each in flatten(arguments):
             if isinstance(each, Tensor) and private.dispatches_on_own_data(each):
                 with self.lock:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from tensorsan._frontends.torch.buffers import Buffer, Region
+from tensorsan._frontends.torch.buffers import Buffer, Region, uncounted_writer
 from tensorsan._frontends.torch.counter import EMPTY
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.inspector import TensorInspector
@@ -79,6 +80,19 @@ class InnerRecords(Records):
             each.overridden(storage)
 
 
+class SeparateRecords(Records):
+    """For a capture or a replay, which must not change the records of the program's own run."""
+
+    def __init__(self) -> None:
+        self.all: weakref.WeakKeyDictionary[Any, TensorValue | Buffer] = weakref.WeakKeyDictionary()
+
+    def get(self, storage: Any) -> TensorValue | Buffer | None:
+        return self.all.get(storage)
+
+    def set(self, storage: Any, record: TensorValue | Buffer) -> None:
+        self.all[storage] = record
+
+
 class Storages:
     def __init__(self, pending: Pending) -> None:
         self.records = Records()
@@ -144,8 +158,7 @@ class Storages:
 
     def given_to_kernel(self, tensor: Tensor) -> bool:
         """Whether a kernel that is no op may have written a plain tensor since it was last counted."""
-        record = self.record_of(tensor)
-        writer = record.writer if isinstance(record, Buffer) and record.stale else None
+        writer = uncounted_writer(self.record_of(tensor))
         return writer is not None and writer.cause == "unseen_kernel"
 
     def recorded(self, tensor: Tensor) -> list[TensorValue]:
@@ -185,7 +198,7 @@ class Storages:
 
     def counts_at_once(self, tensor: Tensor) -> bool:
         """Whether the census of such a tensor is there as soon as it is asked for."""
-        return self._pending.sync or not (tensor.is_cuda or self._pending.counter.devices.get(tensor.get_device()))
+        return self._pending.sync or not self._pending.counter.is_late(tensor)
 
     def count_if_stale(self, tensor: Tensor, at: tuple[Place, When]) -> None:
         """Count a plain tensor if that makes its record good from now on."""

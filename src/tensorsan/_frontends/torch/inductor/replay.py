@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, cast
@@ -12,7 +11,6 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.counter import Counter
 from tensorsan._frontends.torch.dispatch import TracingMode
@@ -23,7 +21,7 @@ from tensorsan._frontends.torch.op_context import At, OpContext
 from tensorsan._frontends.torch.plans import Plan
 from tensorsan._frontends.torch.private import dense_parts, unobserved
 from tensorsan._frontends.torch.recorder import Recorder
-from tensorsan._frontends.torch.storages import Records
+from tensorsan._frontends.torch.storages import SeparateRecords
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.places import Place, When
@@ -94,19 +92,6 @@ def _kinds_in(item: Any) -> int:
         return sum(kind for kind, test in tests if test().any())
 
 
-class _OwnRecords(Records):
-    """The program's storages keep the records that they have."""
-
-    def __init__(self) -> None:
-        self._records: weakref.WeakKeyDictionary[Any, TensorValue | Buffer] = weakref.WeakKeyDictionary()
-
-    def get(self, storage: Any) -> TensorValue | Buffer | None:
-        return self._records.get(storage)
-
-    def set(self, storage: Any, record: TensorValue | Buffer) -> None:
-        self._records[storage] = record
-
-
 class _NodeContext(OpContext):
     at: At
 
@@ -127,7 +112,7 @@ class Recording(Recorder, Observer):
         super().__init__(recorder.session, TraceOptions(), counter)
         self.pending.sync = True
         self.owner = self.storages.owner = recorder.storages.owner
-        self.storages.records = _OwnRecords()
+        self.storages.records = SeparateRecords()
         self.op_context = self._context = _NodeContext(self.op_context.places)
         self._when, self._locate = when, locate
         self._learned: set[str] = set()

@@ -28,6 +28,8 @@ READS = {
     "numpy": lambda x: x.cpu().numpy(),
     "asarray": lambda x: np.asarray(x.cpu()),
     "dlpack": lambda x: np.from_dlpack(x.cpu()),
+    "to_dlpack": lambda x: torch.to_dlpack(x),
+    "utils.dlpack": lambda x: torch.utils.dlpack.to_dlpack(x),
     "pickle": pickle.dumps,
     "save": lambda x: torch.save({"x": nn.Parameter(x)}, io.BytesIO()),
     "safetensors": lambda x: save({"x": x}),

@@ -212,6 +212,8 @@ _PATCHES = Patches(
                 (("torch", "Tensor.__complex__"), host_reads.made_an_element),
                 (("torch", "Tensor.numpy"), host_reads.shared_with("NumPy")),
                 (("torch", "Tensor.__dlpack__"), host_reads.shared_with("DLPack")),
+                (("torch", "to_dlpack"), host_reads.shared_with("DLPack")),
+                (("torch.utils.dlpack", "to_dlpack"), host_reads.shared_with("DLPack")),
                 (("torch", "Tensor.__cuda_array_interface__"), host_reads.shared_with("the CUDA array interface")),
                 (("torch", "Tensor.__reduce_ex__"), host_reads.pickled),
                 (("safetensors.torch", "serialize"), host_reads.serialized),

@@ -121,6 +121,19 @@ def test_a_checkpoint_shows_by_itself_that_it_is_unfinished(tmp_path, monkeypatc
         assert_unfinished(ts.scan(path), why)
 
 
+@pytest.mark.parametrize("top", ["", "checkpoint-5/"])
+@pytest.mark.parametrize("case", [*ALONE, "NeMo", "NeMo with parallel ranks", "Megatron", "DeepSpeed"])
+def test_it_shows_that_inside_a_tar_too(tmp_path, case, top):
+    files, why = (ALONE | UNFINISHED)[case]
+    tar = write_tar(tmp_path / "checkpoint-5.tar", {top + name: content for name, content in files.items()})
+    assert_unfinished(ts.scan(tar), why)
+
+
+def test_a_whole_checkpoint_in_a_tar_is_healthy(tmp_path):
+    files = M | TRAINER | ranks(ZERO, range(3)) | {"global_step3/m.pt": MODEL, "latest": b"global_step3"}
+    assert ts.scan(write_tar(tmp_path / "checkpoint-5.tar", files)).verdict == "clean"
+
+
 FINISHED = {
     "fewer ranks share the values": steps(
         ranks(ZERO, range(4)) | ranks("rng_state_{}.pth", range(4), RANDOM),

@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tensorsan._files import errors, series
+from tensorsan._files.folders import Folders
 from tensorsan._files.listing import Listing
 from tensorsan._files.state_files import read_json
 
 Sign = tuple[str, str]
 """A path, and what is wrong with it."""
+_DISK = Folders()
 _UNFINISHED = "the save did not finish"
 # The names under which Orbax, Hugging Face's Trainer and Flax write until they are done.
 _LIBRARYS_TEMPORARY = r".*\.(orbax-checkpoint-tmp.*|partial_save)|tmp-checkpoint-\d+.*|checkpoint_tmp"
@@ -44,7 +46,7 @@ def signs(
     failed = {listing.path for listing in listings if listing.unchecked}
     found = {path: why for path, why in broken.items() if path not in failed}
     known = {outer for path in (*failed, *found) for outer in series.way_up(path)}
-    for path, why in (*_own_signs(paths, listings, roots), *_inferred_signs(runs)):
+    for path, why in (*own_signs(paths, listings, roots, _DISK), *_inferred_signs(runs)):
         if path not in known:
             found[path] = why
             known.update(series.way_up(path))
@@ -58,21 +60,24 @@ def _inferred_signs(runs: list[list[series.Member]]) -> Iterator[Sign]:
         yield from ((member.path, f"it may be unfinished: {why}") for member, why in lacking(run))
 
 
-def _own_signs(paths: Sequence[str], listings: Sequence[Listing], roots: Sequence[str]) -> Iterator[Sign]:
+def own_signs(
+    paths: Sequence[str], listings: Sequence[Listing], roots: Sequence[str], around: Folders
+) -> Iterator[Sign]:
+    """Those that a checkpoint shows without being compared with other steps."""
     for path in paths:
-        if why := _temporary(path, named=[path] == list(roots)) or _uncommitted(path):
+        if why := _temporary(path, named=[path] == list(roots)) or _uncommitted(path, around):
             yield path, why
-    yield from _without_weights(paths, listings)
+    yield from _without_weights(paths, listings, around)
     folders: dict[str, list[str]] = {}
     for path in paths:
         folders.setdefault(os.path.dirname(path), []).append(path)
     declared = {listing.path: listing.ranks for listing in listings if listing.ranks}
     among, named = set(paths), Counter(map(os.path.dirname, roots))
     for folder, held in folders.items():
-        yield from _past_the_tracker(folder, held)
+        yield from _past_the_tracker(folder, held, around)
         # One file that is named by itself says nothing of its neighbours.
         if (folder or ".") in among or named[folder] > 1:
-            yield from _missing_ranks(folder, held, declared)
+            yield from _missing_ranks(folder, held, declared, around)
 
 
 def paths_around(listings: Sequence[Listing], roots: Sequence[str]) -> list[str]:
@@ -93,31 +98,36 @@ def _temporary(path: str, *, named: bool) -> str | None:
     return None
 
 
-def _uncommitted(path: str) -> str | None:
+def _uncommitted(path: str, around: Folders) -> str | None:
     whole = os.path.abspath(path)
     # NeMo's marker stands for all ranks, and lies beside their folders.
     folder, name = os.path.split(whole)
     if re.search(r"[mt]p_rank|fsdp_shard", os.path.basename(folder)):
         folder = os.path.dirname(folder)
     marker = re.sub(r"(-EMA)?(\.ckpt)?(\.nemo)?$", "", name, count=1) + "-unfinished"
-    if os.path.isfile(os.path.join(folder, marker)):
+    if around.is_file(os.path.join(folder, marker)):
         return f"NeMo has not removed {marker}: {_UNFINISHED}"
-    if not os.path.isdir(path):
+    if not around.is_folder(path):
         return None
+    if _is_trainers(whole, around) and not around.has(f"{path}/trainer_state.json"):
+        return f"it has no trainer_state.json, which the Trainer writes last: {_UNFINISHED}"
+    # Inside an archive, an Orbax checkpoint is unchecked in any case.
+    return _uncommitted_by_orbax(whole) if around is _DISK else None
+
+
+def _uncommitted_by_orbax(whole: str) -> str | None:
     # A step's items are committed one by one, and then the step.
     if _orbax_is_writing(whole) or (os.path.exists(f"{whole}/_METADATA") and _orbax_is_writing(os.path.dirname(whole))):
         return f"Orbax has not committed it with a commit_success.txt: {_UNFINISHED}"
-    if _is_trainers(whole) and not os.path.lexists(f"{path}/trainer_state.json"):
-        return f"it has no trainer_state.json, which the Trainer writes last: {_UNFINISHED}"
     return _broken_orbax_item(whole)
 
 
-def _is_trainers(path: str) -> bool:
+def _is_trainers(path: str, around: Folders) -> bool:
     is_named_so = re.fullmatch(r"checkpoint-\d+", os.path.basename(os.path.abspath(path)))
-    return bool(is_named_so) and os.path.exists(f"{path}/training_args.bin")
+    return bool(is_named_so) and around.has(f"{path}/training_args.bin")
 
 
-def _without_weights(paths: Sequence[str], listings: Sequence[Listing]) -> Iterator[Sign]:
+def _without_weights(paths: Sequence[str], listings: Sequence[Listing], around: Folders) -> Iterator[Sign]:
     with_a_model = set()
     for listing in listings:
         name = os.path.basename(listing.path)
@@ -128,7 +138,7 @@ def _without_weights(paths: Sequence[str], listings: Sequence[Listing]) -> Itera
         if (first := next(hollow, None)) and not re.search(_RANK, name):
             yield listing.path, f"{first} has the shape [0]: a sharded model was saved without gathering its weights"
     for path in paths:
-        if path not in with_a_model and _is_trainers(path):
+        if path not in with_a_model and _is_trainers(path, around):
             yield path, "it has the Trainer's state, but no weights"
 
 
@@ -173,14 +183,13 @@ def _orbax_is_writing(folder: str) -> bool:
         return True
 
 
-def _past_the_tracker(folder: str, paths: list[str]) -> Iterator[Sign]:
+def _past_the_tracker(folder: str, paths: list[str], around: Folders) -> Iterator[Sign]:
     steps = {path: step for path in paths if (step := series.step_in(os.path.basename(path))) is not None}
     for name in _TRACKERS if steps else ():
-        if not os.path.isfile(tracker := os.path.join(folder, name)):
+        if not around.is_file(tracker := os.path.join(folder, name)):
             continue
         try:
-            with open(tracker, "rb") as file:
-                text = file.read(256).decode(errors="replace").strip()
+            text = around.head(tracker, 256).decode(errors="replace").strip()
         except OSError as error:
             yield tracker, errors.cause_of(error)
             continue
@@ -189,11 +198,11 @@ def _past_the_tracker(folder: str, paths: list[str]) -> Iterator[Sign]:
         elif text.isprintable() and (last := series.step_in(text)) is not None:
             for path, step in steps.items():
                 is_tracked = text.isdigit() or series.unnumbered(text) == series.unnumbered(os.path.basename(path))
-                if step > last and is_tracked and os.path.isdir(path):
+                if step > last and is_tracked and around.is_folder(path):
                     yield path, f"{name}, which is written last, still says {text}: {_UNFINISHED}"
 
 
-def _missing_ranks(folder: str, paths: list[str], declared: dict[str, int]) -> Iterator[Sign]:
+def _missing_ranks(folder: str, paths: list[str], declared: dict[str, int], around: Folders) -> Iterator[Sign]:
     """Ranks are numbered from 0 without a gap, and some names and files say how many there are."""
     # By what comes before and after the rank in a name: one such path, and the number of ranks if it is stated.
     sets: dict[tuple[str, str], tuple[str, int]] = {}
@@ -204,7 +213,7 @@ def _missing_ranks(folder: str, paths: list[str], declared: dict[str, int]) -> I
         for number, match in enumerate(re.finditer(_RANK, name)):
             sets.setdefault((name[: match.start(1)], name[match.end(1) :]), (path, 0 if number else size))
     try:
-        entries = os.listdir(folder or ".") if sets else []
+        entries = around.names_in(folder) if sets else []
     except OSError:
         return
     found: dict[tuple[str, str], dict[int, str]] = {}

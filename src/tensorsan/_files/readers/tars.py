@@ -7,7 +7,8 @@ import tarfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorsan._files import errors, kinds, limits, names, scratch, state_files
+from tensorsan._files import errors, kinds, limits, names, scratch, state_files, unfinished
+from tensorsan._files.folders import ArchiveFolders
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers.json_object import load_json
 from tensorsan._files.regions import Cursor, Region
@@ -48,19 +49,36 @@ class _Archive:
         self._top = posixpath.commonpath([*map(posixpath.dirname, self._by_path)] or [""])
         self._passed_over: dict[str, kinds.NotACheckpointError] = {}
         self._shard_sets: set[str] = set()
+        # `tar -C checkpoint-5 .` leaves the folder's name only in the archive's own.
+        self._root = "/" + (posixpath.basename(name or listing.path).partition(".")[0] or "archive")
 
     def read(self) -> None:
         split, tensors = self._split_checkpoints(), len(self._listing.tensors)
+        checkpoints = []
         for member in sorted(self._members, key=lambda member: member.target is not None):
             if member.path not in split:
+                before = len(self._listing.tensors)
                 with self._listing.reading(joined(self._name, self._short(member.path))):
                     self._read(member)
+                if found := self._listing.tensors[before:]:
+                    checkpoints.append(own := Listing(f"{self._root}/{member.path}", self._listing.shown))
+                    own.tensors, own.ranks = found, self._listing.ranks
         # An archive with no tensors is no checkpoint, whatever its config.json holds.
         for path, data, _ in self._members if len(self._listing.tensors) > tensors else ():
             if data is not None and state_files.is_state(posixpath.basename(path)):
                 with self._listing.reading(name := joined(self._name, self._short(path))):
                     for setting, number in state_files.bad_settings(state_files.parse(data)):
                         self._listing.add_number(joined(name, setting), number)
+        if checkpoints and not self._listing.unchecked:
+            self._report_unfinished(checkpoints)
+
+    def _report_unfinished(self, checkpoints: list[Listing]) -> None:
+        """The first sign is enough, since the archive counts as one checkpoint."""
+        root = self._root
+        folders = ArchiveFolders({f"{root}/{path}": data for path, data, _ in self._members if path})
+        paths = unfinished.paths_around(checkpoints, [root])
+        if sign := next(unfinished.own_signs(paths, checkpoints, [root], folders), None):
+            self._listing.fail(sign[1], joined(self._name, sign[0][len(root) + 1 :]))
 
     def _short(self, path: str) -> str:
         return path[len(self._top) :].lstrip("/")

@@ -129,6 +129,11 @@ def test_it_shows_that_inside_a_tar_too(tmp_path, case, top):
     assert_unfinished(ts.scan(tar), why)
 
 
+@pytest.mark.parametrize("case", ["two of four ranks", "no optimizer", "a weight", "ranks side by side"])
+def test_a_run_in_a_tar_is_not_called_healthy(tmp_path, case):
+    assert_unfinished(ts.scan(write_tar(tmp_path / "run.tar", UNFINISHED[case][0])), "several steps")
+
+
 def test_a_whole_checkpoint_in_a_tar_is_healthy(tmp_path):
     files = M | TRAINER | ranks(ZERO, range(3)) | {"global_step3/m.pt": MODEL, "latest": b"global_step3"}
     assert ts.scan(write_tar(tmp_path / "checkpoint-5.tar", files)).verdict == "clean"

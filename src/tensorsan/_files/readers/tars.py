@@ -7,7 +7,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorsan._files import errors, kinds, limits, names, scratch, state_files, unfinished
+from tensorsan._files import errors, kinds, limits, names, scratch, series, state_files, unfinished
 from tensorsan._files.folders import ArchiveFolders
 from tensorsan._files.listing import Listing, joined
 from tensorsan._files.readers.json_object import load_json
@@ -79,6 +79,9 @@ class _Archive:
         paths = unfinished.paths_around(checkpoints, [root])
         if sign := next(unfinished.own_signs(paths, checkpoints, [root], folders), None):
             self._listing.fail(sign[1], joined(self._name, sign[0][len(root) + 1 :]))
+        elif _has_several_steps(paths):
+            why = "it holds several steps of a run, which are compared only in a folder; unpack it first"
+            self._listing.fail(why, self._name)
 
     def _short(self, path: str) -> str:
         return path[len(self._top) :].lstrip("/")
@@ -136,6 +139,15 @@ class _Archive:
         is_inside = path in self._linked_folders or (member is not None and member.target is None)
         if not is_inside and not names.is_companion(link.path):
             raise errors.UnreadableError(f"a link to {str(link.target)[:300]}, which is not in the archive")
+
+
+def _has_several_steps(paths: list[str]) -> bool:
+    """A bare number does not count, since the samples of a data set are named so."""
+    first: dict[str, int] = {}
+    for folder, name in map(posixpath.split, paths):
+        if (step := series.step_in(name, bare=False)) is not None and first.setdefault(folder, step) != step:
+            return True
+    return False
 
 
 def _around(path: str) -> Iterator[str]:

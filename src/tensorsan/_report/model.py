@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tensorsan._report.comparison import Difference
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -128,6 +130,8 @@ class Finding:
     """When the symptom was seen, in seconds since the epoch. It orders the findings of several processes."""
     entry: str | None = None
     """The entry of `[tool.tensorsan] ignore` that would suppress it."""
+    difference: Difference | None = None
+    """For a finding of `compare`."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from tensorsan._errors import TensorsanError
 from tensorsan._report.codec import decode, dumps, fields_of
+from tensorsan._report.comparison import Comparison
 from tensorsan._report.headroom import Headroom
 from tensorsan._report.model import Finding, Ignored, Magnitudes, Note, StoredTensor, Unchecked
 from tensorsan._report.outputs import JSON, write_output
@@ -43,6 +44,7 @@ class Report:
     magnitudes: tuple[Magnitudes, ...] = ()
     scan: Scan | None = None
     headroom: Headroom | None = None
+    comparison: Comparison | None = None
     statuses: tuple[Explanation, ...] = ()
     """The GPU errors that the program died of, root cause first."""
 

@@ -1,0 +1,131 @@
+"""Fills the tape of a comparison, for a frontend of any framework."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsan._census.sketch import Sketcher
+from tensorsan._report import Unchecked
+from tensorsan._trace.places import Place, When
+from tensorsan._trace.results import Array, Kind, Output, Recording, Result, ResultTape
+
+MOST_ROWS = 512
+MOST_ELEMENTS_IN_ROWS = 1 << 21
+_SHORTEST_ROW = 4
+_LEAST_MASK = 1000.0
+_MOST_GAPS = 100
+
+
+class ResultWriter:
+    """An array is whatever `census` takes. Frontends of several frameworks may share one writer."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.tape = ResultTape()
+        self.sketcher = Sketcher()
+        self.records_results = not recording.lanes
+
+    def add(
+        self,
+        op: str,
+        kind: Kind,
+        at: tuple[Place, When],
+        parents: Sequence[int],
+        real: Any,
+        wide: Any = None,
+        *,
+        dtype: str,
+        epsilon: float = 0.0,
+        arguments: tuple[object, ...] = (),
+    ) -> int:
+        """Record a result, and return its id, or -1 if results are not recorded."""
+        if not self.records_results:
+            return -1
+        take = self.unmasked if self.recording.close else lambda arrays: list(map(self.sketcher.add, arrays))
+        slots = take([real] if wide is None else [real, wide])
+        results = self.tape.results
+        results.append(
+            Result(op, kind, *at, tuple(parents), tuple(real.shape), dtype, arguments, epsilon, slots[0], slots[-1])
+        )
+        if self.wants_rows(real.shape):
+            self.add_rows(len(results) - 1, real if wide is None else wide)
+        return len(results) - 1
+
+    def add_output(
+        self,
+        kind: str,
+        how: str,
+        result: int,
+        at: tuple[Place, When],
+        real: Any,
+        shadows: Sequence[Any] = (),
+        *,
+        dtype: str,
+        before: tuple[int, ...] = (),
+        scale: float = 1.0,
+    ) -> None:
+        """`shadows` has the wide shadow and then each lane's, or nothing if the real value is as wide."""
+        slots = self.sketch_all(real, shadows, masked=kind in ("value", "scores"))
+        self.tape.outputs.append(Output(kind, how, result, *at, tuple(real.shape), dtype, slots, before, scale))
+
+    def sketch_all(self, real: Any, shadows: Sequence[Any], *, masked: bool = False) -> tuple[int, ...]:
+        """The slots for `Output.sketches` or `Output.before`."""
+        arrays = [real, *shadows]
+        slots = self.unmasked(arrays) if masked else list(map(self.sketcher.add, arrays))
+        return tuple(slots) if shadows else (slots[0],) * (2 + len(self.recording.lanes))
+
+    def unmasked(self, arrays: Sequence[Any]) -> list[int]:
+        """Sketch one value's arrays. A mask's fill, such as -1e9, would drown the rest, so it is left out."""
+        slot = self.sketcher.add(arrays[0])
+        found = self.sketcher.get(slot)
+        fill = float(found["max_abs"])
+        # Only if nearly all of the energy lies in elements that equal the negative extreme.
+        is_mask = fill >= _LEAST_MASK and abs(found["total"] * fill + found["squares"]) < 1e-2 * found["squares"]
+        floor = -fill / 2 if is_mask and self._has_others(found, arrays[0]) else -math.inf
+        first = slot if floor == -math.inf else self.sketcher.add(arrays[0], floor)
+        return [first, *(self.sketcher.add(array, floor) for array in arrays[1:])]
+
+    @staticmethod
+    def _has_others(found: np.void, array: Any) -> bool:
+        """Large negative numbers that are all alike are data, such as summed log-probabilities."""
+        return bool(found["squares"] / found["max_abs"] ** 2 < 0.98 * math.prod(array.shape))
+
+    def wants_rows(self, shape: Sequence[int]) -> bool:
+        if not self.recording.close or not shape or shape[-1] < _SHORTEST_ROW:
+            return False
+        return 0 < math.prod(shape[:-1]) <= MOST_ROWS and math.prod(shape) <= MOST_ELEMENTS_IN_ROWS
+
+    def add_rows(self, result: int, array: Any) -> None:
+        values = np.asarray(array.detach().cpu().double() if hasattr(array, "detach") else array)
+        if values.dtype.kind != "c":
+            rows = values.reshape(-1, values.shape[-1]).astype(np.float64, copy=False)
+            with np.errstate(all="ignore"):
+                self.tape.rows[result] = (rows @ _projections(rows.shape[1])).astype(np.float32)
+
+    def leave_unchecked(self, what: str, why: str) -> None:
+        if (gap := Unchecked(what, why)) not in self.tape.gaps and len(self.tape.gaps) < _MOST_GAPS:
+            self.tape.gaps.append(gap)
+
+    def finish(self) -> ResultTape:
+        self.tape.sketches = self.sketcher.collect()
+        return self.tape
+
+
+@functools.lru_cache(maxsize=64)
+def _projections(length: int) -> Array:
+    return np.random.default_rng(length).standard_normal((length, 3))
+
+
+def with_error(lane: Any, exact: Any, real: Any, xp: Any) -> Any:
+    """A lane's result with the error that the real op made. `exact` is the wide op's result on the real operands.
+
+    Where the lane's value is the smaller, the error shrinks with it, so that a variance stays positive.
+    """
+    error = xp.where(real == exact, xp.zeros_like(exact), real - exact)
+    ratio = xp.where(abs(lane) < abs(exact), lane / exact, xp.ones_like(exact))
+    return xp.where(xp.isfinite(error), lane + error * ratio, real)

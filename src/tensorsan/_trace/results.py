@@ -1,0 +1,178 @@
+"""The tape of a comparison: a sketch of each result of a run, and of each value that the run gave out."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsan._render.phrases import is_frameworks
+from tensorsan._report import Unchecked
+from tensorsan._trace.places import Place, When
+
+Array = np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One more shadow, in which some lines make the rounding errors that they really made, and no other line does."""
+
+    lines: tuple[str, ...]
+    """As `line_key` gives them."""
+    inverted: bool = False
+    """Whether it is every other line that rounds."""
+
+    @functools.cached_property
+    def _set(self) -> frozenset[str]:
+        return frozenset(self.lines)
+
+    def rounds(self, line: str) -> bool:
+        return (line in self._set) != self.inverted
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What a frontend is asked to record of one run."""
+
+    shadow: str | None = None
+    """"float32" or "float64": compute each value in that format too. "cpu": compute it on the CPU too."""
+    lanes: tuple[Lane, ...] = ()
+    """With lanes, only the outputs are recorded."""
+    close: bool = False
+    """A close look, for pairing with another program. Views, rows and the insides of fused ops are recorded too, and
+    the program is given its shadow's choices and numbers, so that no near tie sends the two programs apart."""
+    eager: bool = False
+    """Whether compiled code runs op by op. It always does under a shadow."""
+    kernels: bool = False
+    """Whether each kernel of compiled code is recorded, and not only the whole call."""
+    steps: int | None = None
+    """The run ends after this many optimizer steps."""
+
+
+class Kind(enum.IntEnum):
+    INPUT = enum.auto()
+    """No recorded op made it: data, a constant, or a weight that is older than the recording."""
+    UNINITIALIZED = enum.auto()
+    RANDOM = enum.auto()
+    VIEW = enum.auto()
+    MOVE = enum.auto()
+    """It copies, casts or picks among its operands' values."""
+    COMPUTE = enum.auto()
+    CHOICE = enum.auto()
+    """Indices that rank or sample floats."""
+    KERNEL = enum.auto()
+    """Several ops that a compiler fused."""
+
+
+class Result(NamedTuple):
+    """One tensor that an op made or wrote. Its id is its position on the tape, and its parents come before it."""
+
+    op: str
+    kind: Kind
+    place: Place
+    when: When
+    parents: tuple[int, ...]
+    """In the order of the op's operands."""
+    shape: tuple[int, ...]
+    dtype: str
+    arguments: tuple[object, ...]
+    """The op's other arguments, as plain numbers, strings and tuples."""
+    epsilon: float
+    """That of the format to which it rounds; 0 for integers."""
+    sketch: int
+    """A position in `ResultTape.sketches`."""
+    wide: int
+    """That of its shadow's sketch, or `sketch` again if it has none."""
+
+
+class Output(NamedTuple):
+    """A value that the verdict is about."""
+
+    kind: str
+    """"value" (it left the framework), "loss", "gradient", "update", or "scores" (a choice among them flipped)."""
+    how: str
+    """For a value, as in "printed" or "returned"; otherwise the weight's name, if any."""
+    result: int
+    """-1 if results were not recorded."""
+    place: Place
+    when: When
+    shape: tuple[int, ...]
+    dtype: str
+    sketches: tuple[int, ...]
+    """The real value's, then its shadow's, then one for each lane."""
+    before: tuple[int, ...] = ()
+    """For an update: the same for the weight before the first step, which is subtracted."""
+    scale: float = 1.0
+    """The loss scale by which it is still multiplied."""
+
+
+class Flip(NamedTuple):
+    """A choice that fell otherwise in the shadow."""
+
+    op: str
+    place: Place
+    when: When
+    count: int
+    size: int
+
+
+class Rounding(NamedTuple):
+    """An op that rounds, standing for its line. The figures are measured only where a lane has just a few lines."""
+
+    op: str
+    place: Place
+    when: When
+    dtype: str
+    error: float = 0.0
+    """Its relative distance from the same op in the shadow's format, on the same operands. Inf if it overflowed."""
+    max_abs: float = 0.0
+    flushed: float = 0.0
+    """The share of its non-zero results that were below the format's smallest normal number."""
+
+
+@dataclass
+class ResultTape:
+    results: list[Result] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
+    sketches: Array = field(default_factory=lambda: np.empty(0))
+    rows: dict[int, Array] = field(default_factory=dict)
+    """For small results in a close look: three projections of each row along the last axis."""
+    weights: dict[int, str] = field(default_factory=dict)
+    """The results that are weights, buffers or initializers, with their names where known."""
+    coarse: dict[int, float] = field(default_factory=dict)
+    """The relative size of a rounding that the shadow could not undo, as in quantization or a custom kernel."""
+    fused: dict[int, tuple[Place, ...]] = field(default_factory=dict)
+    """For a kernel's result: the places of the ops that it fuses."""
+    lines: dict[str, Rounding] = field(default_factory=dict)
+    """Under a shadow: each line that rounds more coarsely than the shadow does, in order, with its worst op."""
+    flips: list[Flip] = field(default_factory=list)
+    gaps: list[Unchecked] = field(default_factory=list)
+    failure: str | None = None
+    """Why the recording was given up, as when the shadow does not fit."""
+    shadow_bytes: int = 0
+    """The most memory that one shadow held."""
+    spare_bytes: int = 0
+    """The least memory that was left beside it."""
+    rank: int | None = None
+
+    def sketches_of(self, output: Output) -> Array:
+        """One for each of `output.sketches`. An update has only its sums, and the norm that they estimate."""
+        found = self.sketches[list(output.sketches)]
+        if output.before:
+            before = self.sketches[list(output.before)]
+            found["sums"] -= before["sums"]
+            found["squares"] = np.square(found["sums"]).sum(-1)
+        if output.scale != 1:
+            found["sums"] /= output.scale
+            found["squares"] /= output.scale**2
+        return found
+
+
+def line_key(place: Place, when: When) -> str:
+    """Names a line in every run of a program: the user's, the library's beneath it, a graph's node and the direction."""
+    library = next((frame for frame in reversed(place.frames) if frame.user or not is_frameworks(frame)), None)
+    lines = (f"{frame.file}:{frame.line}" for frame in (place.line, library) if frame)
+    return "|".join((*lines, place.node or "", "backward" if when.phase == "backward" else ""))

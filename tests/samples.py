@@ -1,6 +1,7 @@
 """Reports of each kind, with every field in use."""
 
 import math
+from dataclasses import replace
 
 from tensorsan._report import (
     Damage,
@@ -17,6 +18,7 @@ from tensorsan._report import (
     Unchecked,
     Values,
 )
+from tensorsan._report.comparison import Compared, Comparison, Computed, Difference, ErrorAt
 from tensorsan._report.headroom import Headroom, Layer
 from tensorsan._report.scan import Checkpoint, Scan
 
@@ -116,5 +118,50 @@ HEADROOM = Report(
         held_out=4,
         converted=0.85,
         written="mixed.onnx",
+    ),
+)
+
+SCORES = Computed(
+    "aten.bmm", "port.py", 14, "scores = q @ k.mT", "block.1.attn", None, "forward", None, "float32", (2, 8, 8)
+)
+DIFFERENCE = Finding(
+    origin=Origin(file="port.py", line=40, op="aten.div", module="block.1.attn", phase="forward"),
+    cause="different_computation",
+    explanation="From equal scores, the two programs compute different values.",
+    fix="Make this line compute what the reference's does.",
+    symptom=Symptom("difference", "The printed value is 21% off the reference", "port.py", 41, "print(logits)"),
+    stack=(
+        Frame("port.py", 40, "<module>", "logits = model(ids)"),
+        Frame(T5, 15, "forward", "scores = scores / width", user=False),
+    ),
+    entry="port.py:40",
+    difference=Difference(
+        agreed=(replace(SCORES, error=3e-7),),
+        program=(replace(SCORES, op="aten.div", file=T5, line=15, source="scores = scores / width", error=0.75),),
+        reference=(
+            Computed("Sqrt", node="/block.1/attn/Sqrt", dtype="float32"),
+            Computed("Div", node="/block.1/attn/Div", dtype="float32", shape=(2, 8, 8), error=0.75),
+        ),
+        how="The program's values are 0.25 times the reference's.",
+        proof="With both sides in float64, the error stays at 21%.",
+    ),
+)
+COMPARISON = Report(
+    findings=(DIFFERENCE,),
+    comparison=Comparison(
+        "python reference.py",
+        runs=4,
+        compared=(Compared("value", 1, 0.21), Compared("gradient", 12, 3.2e-7)),
+        widened_error=0.004,
+        flip=Computed("aten.topk", "port.py", 22, "chosen = gates.topk(2)", "block.0.router"),
+        error_after_flip=0.34,
+        curve=tuple(
+            ErrorAt(at, 0.75 - at / 120 if at >= 30 else at * 1e-8, 1e-6 + at * 2e-7, f"port.py:{at}", at == 30)
+            for at in range(60)
+        ),
+        shadow="float64",
+        shadow_bytes=3 << 20,
+        shadow_seconds=12.3,
+        plain_seconds=1.52,
     ),
 )

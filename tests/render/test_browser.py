@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from samples import FINDING, HEADROOM, REPORT, SCAN
+from samples import COMPARISON, FINDING, HEADROOM, REPORT, SCAN
 from tensorsan._render.html import html_page
 from tensorsan._report import Report, StoredTensor
 from tensorsan.status import Explanation
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.chromium
 QUIET = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
 MARKUP = "</script></title></iframe>\"'><script>window.ran = 1</script><img src=x onerror=window.ran=1><!--{{ 7 * 7 }}"
 CRASH = Report(program_status=1, statuses=(Explanation("cuda", "cudaErrorAssert", 710, meaning="An assert failed."),))
-KINDS = {"trace": REPORT, "scan": SCAN, "headroom": HEADROOM, "crash": CRASH}
+KINDS = {"trace": REPORT, "scan": SCAN, "headroom": HEADROOM, "compare": COMPARISON, "crash": CRASH}
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The terminal's rows for a finding that has an origin and a chain."""
+"""The terminal's rows for a finding that has an origin, and a chain or a difference."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorsan._render import phrases
+from tensorsan._render.differences import difference_rows
 from tensorsan._render.row import Row, section
 from tensorsan._report import Finding, Frame, Link
+from tensorsan._report.comparison import Computed
 
 _MOST_LINKS = 5
 _MOST_GROWTH_POINTS = 6
@@ -24,9 +26,11 @@ def findings_rows(findings: Sequence[Finding], verbose: bool) -> Iterator[Row]:
 
 
 def finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:
-    yield from section("born", _birth_rows(finding))
+    yield from section("origin" if finding.difference else "born", _birth_rows(finding))
     yield from section("before", (row for link in finding.chain if link.role == "wrote" for row in _link_rows(link)))
     yield Row(f"{finding.explanation} [{finding.cause}]", "why", prose=True)
+    if finding.difference:
+        yield from difference_rows(finding.difference, verbose)
     if finding.growth:
         yield Row(_growth(finding.growth, verbose), "growth", prose=True)
     yield from section("then", _chain_rows(finding.chain, verbose))
@@ -65,7 +69,8 @@ def birth_frames(finding: Finding) -> Iterator[Frame]:
     """The user's line that led to the birth, then the library's."""
     origin = finding.origin
     if origin.file:
-        lines: tuple[Frame | Link, ...] = (*finding.stack, *finding.chain)
+        computed = finding.difference.program if finding.difference else ()
+        lines: tuple[Frame | Link | Computed, ...] = (*finding.stack, *finding.chain, *computed)
         source = next((at.source for at in lines if (at.file, at.line) == (origin.file, origin.line)), "")
         yield Frame(origin.file, origin.line or 0, source=source)
     if library := phrases.library_frame(finding):

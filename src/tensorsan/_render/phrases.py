@@ -18,12 +18,12 @@ def headline(finding: Finding) -> str:
 
 
 def harm(finding: Finding) -> str:
-    return finding.symptom.what or "A non-finite value"
+    return finding.symptom.what or ("A difference" if finding.difference else "A non-finite value")
 
 
 def birth(finding: Finding) -> tuple[str, str]:
-    """Such as "born as Inf in", and the name or place that follows."""
-    origin, text = finding.origin, "born"
+    """Such as "born as Inf in" or "starting at", and the name or place that follows."""
+    origin, text = finding.origin, "starting" if finding.difference else "born"
     if finding.symptom.kind == "stored":
         return "stored in", place(origin.file, None)
     if held := kinds(finding.values):
@@ -118,12 +118,36 @@ def operand(values: Values) -> str:
     return join(f"{values.dtype} {list(values.shape)}", *(_counts(values) or ["finite"]), largest)
 
 
+def error(distance: float) -> str:
+    """A relative distance: a small one as 3e-07, and a large one as 21%."""
+    if not math.isfinite(distance):
+        return "not finite"
+    if 0.00095 <= distance < 100:
+        return f"{distance * 100:.2g}%" if distance < 0.1 else f"{distance:,.0%}"
+    return f"{distance:.0e}" if distance else "0"
+
+
+def distance(relative: float) -> str:
+    """Such as "21% off"."""
+    if not math.isfinite(relative):
+        return "off by no finite amount"
+    return f"{error(relative)} off" if relative else "equal"
+
+
 def passed_on(ops: int) -> str:
     return "1 op passes it on" if ops == 1 else f"{ops:,} ops pass it on"
 
 
 def count(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def size(number: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if number < 999.5:
+            return f"{number:.3g} {unit}"
+        number /= 1000
+    return f"{number:,.2f} TB"
 
 
 def join(*parts: str | None) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tensorsan._render import phrases
 from tensorsan._render.caveats import caveat_rows, harmless
+from tensorsan._render.comparison import comparison_rows, no_difference
 from tensorsan._render.findings import findings_rows
 from tensorsan._render.row import Row
 from tensorsan._report import Report
@@ -26,7 +27,11 @@ def report_rows(report: Report, verbose: bool) -> Iterator[Row]:
 
 def _trace_rows(report: Report, verbose: bool) -> Iterator[Row]:
     yield from findings_rows(report.findings, verbose)
-    if not report.findings:
+    if report.comparison:
+        if not report.findings:
+            yield from (no_difference(report, report.comparison), Row())
+        yield from comparison_rows(report.comparison)
+    elif not report.findings:
         yield _no_finding(report, verbose)
     yield from caveat_rows(report, verbose)
     if report.findings and harmless(report) and not verbose:

@@ -52,7 +52,7 @@ def _verdict(report: Report, scan: Scan) -> Row:
     tensors = phrases.count(len(report.tensors), "tensor")
     allowed = f"{len(report.ignored):,} allowed" if report.ignored else None
     filtered = f"{scan.filtered:,} left out by name" if scan.filtered else None
-    extent = f"({phrases.join(_size(scan.bytes), phrases.count(scan.files, 'file'), allowed, filtered)})"
+    extent = f"({phrases.join(phrases.size(scan.bytes), phrases.count(scan.files, 'file'), allowed, filtered)})"
     if report.findings:
         rest = ", and not everything could be checked" if report.unchecked else ""
         return Row(f"Unhealthy: {_faults(report.findings, tensors)} {extent}{rest}.", tone="bad")
@@ -91,14 +91,6 @@ def doubt_of(report: Report) -> tuple[str, str] | None:
 def verdict_of(checkpoint: Checkpoint) -> tuple[str, Tone]:
     word, tone = _VERDICTS.get(checkpoint.verdict, (checkpoint.verdict, "plain"))
     return _FAULTS[checkpoint.cause][1] if checkpoint.cause in _FAULTS else word, tone
-
-
-def _size(size: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.2f} TB"
 
 
 def _finding_rows(findings: Sequence[Finding], most: int, verbose: bool) -> Iterator[Row]:

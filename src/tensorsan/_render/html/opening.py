@@ -23,7 +23,7 @@ class Tile:
 def verdict_line(report: Report) -> str:
     """The terminal's first line."""
     text = next(report_rows(report, verbose=True)).text.removeprefix("tensorsan: ").removeprefix(_counter(report))
-    return text.replace("no finding", "No finding", 1) if text.startswith("no finding") else text
+    return text if report.findings or report.scan else text[:1].upper() + text[1:]
 
 
 def _counter(report: Report) -> str:

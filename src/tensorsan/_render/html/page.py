@@ -15,8 +15,8 @@ from markupsafe import Markup
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Number, Operator, String
 
-from tensorsan._render import findings, phrases, scan, statuses
-from tensorsan._render.html import chain, grids, layers, notes, opening, plots, scale, table, tensors
+from tensorsan._render import comparison, differences, findings, phrases, scan, statuses
+from tensorsan._render.html import chain, errors, grids, layers, notes, opening, plots, scale, table, tensors
 from tensorsan._render.text import printable
 from tensorsan._report import Report
 
@@ -42,10 +42,11 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         tokens=_tokens, segments=_SEGMENT_END.split, at=lambda share: f"{share * 100:.2f}%", printable=printable
     )
-    modules = (chain, findings, grids, layers, notes, opening, phrases, plots, scale, scan, statuses, table, tensors)
+    words = (comparison, differences, findings, phrases, scan, statuses)
+    figures = (chain, errors, grids, layers, notes, opening, plots, scale, table, tensors)
     script = _read("page.js")
     environment.globals.update(
-        {module.__name__.rpartition(".")[2]: module for module in modules},
+        {module.__name__.rpartition(".")[2]: module for module in (*words, *figures)},
         style=Markup(_read("page.css") + _read("figures.css")),
         script=Markup(script),
         # The page's policy lets this one script run, and nothing be fetched.

@@ -120,8 +120,6 @@ class TorchFrontend:
     def _stepped(self) -> None:
         if not self.recorder.watching and self.training.steps >= self.recorder.options.from_step:
             self._watch()
-            if not self.hook:
-                other_threads.list_at_once(self.session)
 
     def _watch(self) -> None:
         recorder = self.recorder
@@ -134,6 +132,8 @@ class TorchFrontend:
             recorder.interceptor = NativeHook(recorder, self.hook)
         if self.hook:
             self._undo.callback(other_threads.list_when_they_compute(self.session, self.hook))
+        elif not self.session.inspects_every_op:
+            self._undo.callback(other_threads.list_if_they_run(self.session))
         if self._outer:
             self._outer.interceptor.leave()
         watching.append(recorder)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from types import FrameType
@@ -25,17 +26,13 @@ from tensorsan._trace.places import When
 from tensorsan._trace.records import Received
 from tensorsan._trace.values import DATA
 
-
-class _Thread(threading.local):
-    traces = 0
-
-
-_thread = _Thread()
+_traces: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
+"""By thread: how many traces have been carried into it."""
 
 
-def is_traced() -> bool:
-    """Whether a trace has been carried into this thread, also if it is paused."""
-    return _thread.traces > 0
+def is_traced(thread: threading.Thread) -> bool:
+    """Whether a trace has been carried into the thread, also if it is paused."""
+    return _traces.get(thread, 0) > 0
 
 
 def thread_started(recorder: Recorder, frame: FrameType, thread: threading.Thread) -> Watch:
@@ -58,10 +55,11 @@ def job_submitted(recorder: Recorder, frame: FrameType, pool: Any, job: Any, /, 
 def _traced(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., Any]:
     def traced(*args: Any, **kwargs: Any) -> Any:
         enters = current_recorder() is None and not recorder.stopped
+        thread = threading.current_thread()
         if enters:
             recorder.interceptor.enter()
             recorder.op_context.nodes.enter_thread()
-            _thread.traces += 1
+            _traces[thread] = _traces.get(thread, 0) + 1
         try:
             return function(*args, **kwargs)
         except BaseException as error:
@@ -70,7 +68,7 @@ def _traced(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., A
         finally:
             if enters:
                 recorder.interceptor.leave()
-                _thread.traces -= 1
+                _traces[thread] -= 1
 
     return traced
 

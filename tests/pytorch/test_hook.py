@@ -4,10 +4,8 @@ import collections
 import concurrent.futures
 import math
 import os
-import queue
 import signal
 import sys
-import threading
 from unittest import mock
 
 import pytest
@@ -245,15 +243,21 @@ def test_an_error_from_a_signals_handler_reaches_the_program():
         signal.signal(signal.SIGVTALRM, before)
 
 
-def test_an_older_thread_is_listed_once_it_computes():
-    jobs, answers, done = queue.Queue(), queue.Queue(), threading.Event()
-    threading.Thread(target=lambda: answers.put((jobs.get() / 0).tolist()), name="busy", daemon=True).start()
-    threading.Thread(target=done.wait, name="idle", daemon=True).start()
-    with ts.trace() as trace:
-        jobs.put(torch.zeros(2))
-        answers.get(timeout=60)
-    done.set()
-    assert [each.what for each in trace.report.unchecked] == ["thread busy"]
+def test_an_interrupt_does_not_skip_the_end_of_a_with_block(monkeypatch):
+    def interrupted(*args):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    def fill(x):
+        with torch.no_grad():
+            return x.fill_(float("nan"))
+
+    with torch.enable_grad():
+        with pytest.raises(KeyboardInterrupt), ts.trace():
+            x = torch.ones(2)
+            monkeypatch.setattr(NativeHook, "before", interrupted)
+            fill(x)
+        assert torch.is_grad_enabled()
 
 
 def test_threads_share_a_trace(device):

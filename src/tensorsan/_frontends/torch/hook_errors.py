@@ -18,6 +18,7 @@ from tensorsan._trace.session import Session
 
 # On a GPU these refuse a NaN with an assertion, after which the process cannot use the device.
 _ASSERTING = "multinomial", "binary_cross_entropy", "bernoulli", "bernoulli_", "poisson"
+_INTERRUPTIBLE = "CALL", "JUMP_BACKWARD"
 _checks: list[Callable[[], None]] = []
 
 
@@ -33,6 +34,7 @@ class Resumption:
         self.interrupt: BaseException | None = None
         self._session: Session | None = None
         self._offset = frame.f_lasti
+        self._last_call: int | None = self._offset
         self._before = sys.gettrace(), frame.f_trace, frame.f_trace_opcodes
         self._arm(frame)
 
@@ -40,7 +42,7 @@ class Resumption:
     def of(cls, frame: FrameType) -> Resumption:
         if not (isinstance(armed := frame.f_trace, cls) and sys.gettrace() is _trace_nothing):
             return cls(frame)
-        armed._offset = frame.f_lasti
+        armed._offset = armed._last_call = frame.f_lasti
         return armed
 
     def deliver(self, session: Session) -> None:
@@ -57,7 +59,7 @@ class Resumption:
         sys.settrace(outer)
         code, session = frame.f_code, self._session
         try:
-            if self.interrupt:
+            if self.interrupt and self._may_interrupt(frame, event):
                 raise self.interrupt
             if event == "exception" and on_error:
                 on_error(argument[1])
@@ -68,10 +70,20 @@ class Resumption:
             hide_own_frames(error)
             raise
         own = own and (own(frame, event, argument) if event != "opcode" or frame.f_trace_opcodes else own)
-        if not (session and session.has_news) or event == "return":
+        if not (self.interrupt or (session and session.has_news)) or event == "return":
             return own
         self._arm(frame)
         return self
+
+    def _may_interrupt(self, frame: FrameType, event: str) -> bool:
+        """Python itself raises a signal's error only at a call or a loop's turn, so it never skips an `__exit__`."""
+        code, offset = frame.f_code, frame.f_lasti
+        if event in ("return", "exception"):
+            return True
+        last = self._last_call
+        if event == "opcode":
+            self._last_call = offset if dis.opname[code.co_code[offset]].startswith(_INTERRUPTIBLE) else None
+        return last is not None and _handler_at(code, last) == _handler_at(code, offset)
 
     def _arm(self, frame: FrameType) -> None:
         frame.f_trace, frame.f_trace_opcodes = self, True

@@ -165,6 +165,21 @@ def test_scrubbing_is_harm_if_it_wipes_out_the_whole_tensor(scrub):
         scrub(accident()).tolist()
 
 
+@pytest.mark.parametrize("scrub", [torch.nan_to_num, lambda x: x.index_put_((x.isnan(),), torch.zeros(()))])
+def test_a_single_number_or_a_ratio_of_counts_may_be_replaced_whole(scrub):
+    def share(x):
+        return x / x.sum()  # origin
+
+    with handled("was replaced"):
+        scrub(share(torch.rand(1).floor())).tolist()
+    with handled("was replaced"):
+        scrub(share(torch.zeros(3, dtype=torch.long).float())).tolist()
+    with blamed("division_by_zero", symptom="scrubbed"):
+        scrub(share((torch.rand(3) - 200).exp())).tolist()
+    with blamed("division_by_zero", symptom="scrubbed"):
+        scrub(share(torch.zeros(3, dtype=torch.long)) * torch.rand(3)).tolist()
+
+
 def test_an_overflow_that_an_exponential_levels_into_a_wrong_number():
     with blamed("absorbed_overflow", symptom="absorbed", sync=True):
         squares = (torch.rand(4) + 300).half().square()  # origin
@@ -295,6 +310,101 @@ def test_an_absorbed_overflow_that_does_not(formula):
     assert trace.report.ignored or trace.report.warnings
 
 
+def normalised_rows():
+    """The squares of the second row overflow, so it comes out as zeros."""
+    x = torch.rand(3, 4) + torch.tensor([[1.0], [1e20], [1.0]])
+    return x * (x * x).sum(1, keepdim=True).rsqrt()  # origin
+
+
+def overwritten(rows, index, number):
+    rows[index] = number
+    return rows
+
+
+def copied_into_a_buffer(rows):
+    buffer = torch.zeros(2, 3, 4)
+    buffer[1] = rows
+    return buffer
+
+
+LEAVE_OUT = {
+    "where": lambda rows, row: torch.where(torch.arange(3)[:, None] == row, 1.0, rows * 2),
+    "mask": lambda rows, row: rows[torch.arange(3) != row],
+    "mark": lambda rows, row: overwritten(rows.T.exp().T, torch.arange(3) == row, math.nan).nansum(),
+    "overwrite": lambda rows, row: overwritten(rows, row, 0) @ torch.ones(4),
+    "slice": lambda rows, row: rows[1 - row :: 2].sum(),
+    "view": lambda rows, row: rows[1 - row],
+    "element": lambda rows, row: torch.tensor(rows[1 - row, 0].item()),
+    "compare": lambda rows, row: rows[1 - row] > 0,
+    "buffer": lambda rows, row: copied_into_a_buffer(rows)[1, 1 - row].sum(),
+}
+
+
+@pytest.mark.parametrize("leave_out", LEAVE_OUT.values(), ids=LEAVE_OUT)
+def test_an_absorbed_overflow_is_no_harm_if_its_elements_are_left_out(leave_out):
+    with handled("then left out", sync=True):
+        leave_out(normalised_rows(), 1).tolist()
+    with blamed("absorbed_overflow", symptom="absorbed", sync=True):
+        leave_out(normalised_rows(), 0).tolist()
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("leave_out", LEAVE_OUT.values(), ids=LEAVE_OUT)
+def test_wrong_numbers_that_are_left_out_once_are_still_followed(leave_out):
+    with handled("then left out"):
+        leave_out(normalised_rows(), 1).tolist()
+    with blamed("absorbed_overflow", symptom="absorbed"):
+        rows = normalised_rows()
+        leave_out(rows.clone(), 1).tolist()
+        leave_out(rows, 0).tolist()
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_a_wrong_number_may_not_leave(read):
+    with blamed("absorbed_overflow", symptom="absorbed"):
+        rows = normalised_rows()
+        rows[0].tolist()
+        read(rows[1])
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_wrong_numbers_in_training():
+    weight = nn.Parameter(torch.ones(4))
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with handled("then left out"):
+        for _ in range(3):
+            (normalised_rows() * weight)[[0, 2]].sum().backward()
+            optimizer.step()
+    with blamed("absorbed_overflow", symptom="absorbed"):
+        for kept in ([0, 2], [0, 1]):
+            (normalised_rows() * weight)[kept].sum().backward()
+            optimizer.step()
+
+
+def test_wrong_numbers_that_nothing_discards_are_harm():
+    with blamed("absorbed_overflow", symptom="absorbed"):
+        normalised_rows()
+
+
+@pytest.mark.parametrize("index", [[True, False, True], [0, 2], slice(2), 1], ids=str)
+def test_a_nan_number_that_is_multiplied_into_chosen_elements_may_be_a_mark(index):
+    def marked():
+        x = torch.rand(3, 2)
+        x[index] *= math.nan  # origin
+        return x
+
+    with handled("may mark them as missing"):
+        marked().tolist()
+        marked().nansum().item()
+    with blamed("misused_sentinel"):
+        marked().mean().item()  # origin
+    with blamed("bad_input"):
+        x = torch.rand(3)
+        x *= math.nan  # origin
+        x.tolist()
+
+
 def test_an_overflow_in_a_fused_optimizers_state(device):
     weight = nn.Parameter(torch.ones(4))
     optimizer = torch.optim.Adam([weight], fused=True)
@@ -342,8 +452,35 @@ def test_running_statistics_without_a_backward_pass():
     ],
 )
 def test_an_op_that_fails_on_an_accident(op):
-    with blamed("domain_error"), pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError), ts.trace(on_fault="record") as trace:
         op(accident())
+    assert [finding.cause for finding in trace.report.findings] == ["domain_error"]
+    assert not trace.report.warnings
+
+
+@pytest.mark.parametrize("device", ["cpu", "late"], indirect=True)
+@pytest.mark.parametrize("op", [torch.linalg.svd, torch.linalg.pinv, torch.linalg.cholesky, torch.linalg.eig])
+def test_a_refusal_is_harm_only_if_it_ends_the_program(op):
+    with handled("the program went on"), pytest.raises(RuntimeError):
+        op(accident().view(2, 2))
+    with pytest.raises(RuntimeError) as raised, ts.trace() as trace:
+        op(accident().view(2, 2))
+    assert [finding.symptom.kind for finding in trace.report.findings] == ["refusal"]
+    assert "domain_error" in raised.value.__notes__[-1]
+
+
+@pytest.mark.parametrize("device", ["cpu", "late"], indirect=True)
+def test_a_caught_refusal_that_costs_every_step_is_harm():
+    weight = nn.Parameter(torch.ones(2, 2))
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with blamed("domain_error", symptom="refusal"):
+        for _ in range(2):
+            try:
+                loss = torch.linalg.svdvals((-weight).sqrt()).sum()  # origin
+            except RuntimeError:
+                continue
+            loss.backward()
+            optimizer.step()
 
 
 def test_an_op_that_fails_for_another_reason():

@@ -89,6 +89,8 @@ class Rule:
     """Takes the element that an index names, as the score of a label is taken."""
     validates: bool = False
     """Refuses a NaN, on a GPU with an assertion that ends the process's use of the device."""
+    factorises: bool = False
+    """Its refusal is an ordinary error on every device, which programs catch to try another way."""
     passes_over: int = 0
     """For a choice: the kinds of infinity that are never chosen, as -Inf is not by `argmax`."""
     orders: bool = False
@@ -221,6 +223,7 @@ _TABLE: tuple[tuple[dict[str, Any], str], ...] = (
         {"validates": True},
         "multinomial binary_cross_entropy bernoulli normal poisson histc _linalg_svd _linalg_eigh linalg_cholesky_ex",
     ),
+    ({"factorises": True}, "_linalg_svd _linalg_eigh linalg_cholesky_ex"),
     ({"results": 1}, f"{_ATTENTION} {_BATCH_NORMS} _ctc_loss nll_loss_forward nll_loss2d_forward log_sigmoid_forward"),
     ({"results": 1}, "native_layer_norm native_group_norm _fused_rms_norm"),
     ({"results": 2}, "_thnn_fused_lstm_cell"),

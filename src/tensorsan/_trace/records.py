@@ -95,6 +95,8 @@ class UseKind(enum.Enum):
     """A guard has found it not finite, so no loss scaler will skip the step."""
     VALIDATED = enum.auto()
     """An op that takes no NaN is about to run on it."""
+    FACTORISED = enum.auto()
+    """The same, for an op whose error the program can catch on every device."""
     RAISED = enum.auto()
     """An op has raised an error on it."""
 

@@ -31,6 +31,10 @@ class Analysis:
         """The conditions of `interests.py` under which it needs such an op although all its values are finite."""
         return 0
 
+    def follows(self, value: Value) -> bool:
+        """Whether it needs every op and every use of a result that it has just seen, even if that is finite."""
+        return False
+
     def take(self, record: Record) -> None:
         raise NotImplementedError
 
@@ -63,6 +67,9 @@ class Session:
         for analysis in self._analyses:
             found |= analysis.interests_in(rule)
         return found
+
+    def follows(self, value: Value) -> bool:
+        return any(analysis.follows(value) for analysis in self._analyses)
 
     def emit(self, record: Record) -> None:
         if self._tape is None:

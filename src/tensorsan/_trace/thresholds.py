@@ -25,6 +25,8 @@ MOST_TURNS_ON_NAN = 1100
 """A loop that halves its step until a NaN is gone has come to a step of 0 by then, even in float64."""
 READS_BEFORE_NUMPY_KEEPS_IT = 4096
 """A value that has not come back from NumPy after this many other reads has left for good."""
+STEPS_OF_A_TRAIL = 256
+"""Ops and reads for which a wrong finite number is followed. A program that discards one does so much sooner."""
 
 MOST_ORIGINS = 12
 """In one tensor. Telling them apart costs one rerun of an op for each."""

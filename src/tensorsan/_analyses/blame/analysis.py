@@ -16,6 +16,7 @@ from tensorsan._analyses.blame.shadows import Shadow, ShadowOp, Shadows
 from tensorsan._analyses.blame.taints import TracedSymptom
 from tensorsan._analyses.blame.uses import Uses
 from tensorsan._analyses.blame.verdicts import Verdicts
+from tensorsan._analyses.blame.wrong_numbers import WrongNumbers
 from tensorsan._report import Finding, Report
 from tensorsan._trace import interests, records
 from tensorsan._trace.bounds import may_overflow_variance
@@ -31,6 +32,8 @@ class Blame(Analysis):
 
     fixes: advice.Fixes = ()
     """Advice in a frontend's own terms, by its own names for ops."""
+    follows_wrong_numbers = True
+    """Whether the frontend asks `follows`. Otherwise an absorbed overflow is harm at once."""
 
     def __init__(self, ignore: Iterable[str] = (), *, keep_going: bool = True) -> None:
         self.ledger = Ledger(ignore)
@@ -41,6 +44,7 @@ class Blame(Analysis):
         self._keep_going = keep_going
         self._handed = HandedToNumpy(self.verdicts.convict)
         self._uses = Uses(self.verdicts, self.tests, self._handed)
+        self._wrong = WrongNumbers(self.verdicts)
         self._scaling = loss_scaling.LossScaling(self.verdicts)
         self._takers: dict[type[Record], Callable[[Any], None]] = {
             Op: self.op,
@@ -63,13 +67,17 @@ class Blame(Analysis):
         scales = interests.LONE_NUMBER if recounts else interests.SCALED_NUMBER if rule.symbol == "*" else 0
         return scales | (interests.NARROW_RESULT if recounts or rule.floors or rule.casts or rule.root else 0)
 
+    def follows(self, value: Value) -> bool:
+        return self.shadows.has_wrong_numbers(value)
+
     def take(self, record: Record) -> None:
         if taker := self._takers.get(type(record)):
             try:
                 taker(record)
             finally:
                 self.has_news = bool(self.verdicts.convicted)
-                self.wants_reads = bool(self.tests.open or self._handed.open or self.verdicts.holds_absorbed)
+                waiting = self.tests.open or self._handed.open or self._wrong.open
+                self.wants_reads = bool(waiting or self.verdicts.holds_absorbed)
 
     def pack(self, value: Value) -> bytes:
         return pickle.dumps(self.shadows.of(value).taints)
@@ -103,16 +111,23 @@ class Blame(Analysis):
                 output.factor = loss_scaling.factor_of(op)
         if rule.takes_variance and not op.reciprocals and may_overflow_variance(op.inputs[0]):
             self._check_variance(op)
+        if any(value.wrong for value in op.inputs):
+            self._wrong.pass_on(op)
         if rule.role is Role.RECOUNT or not any(each.taints or each.flags for each in (*op.inputs, *op.outputs)):
             return
         if rule.unscales:
             self._scaling.unscaled(op)
-        look_for_harm(self.verdicts, op)
+        look_for_harm(self.verdicts, op, self._absorbed)
 
     def use(self, use: Use) -> None:
-        self._uses.judge(use, list(map(self.shadows.of, use.values)))
+        values = list(map(self.shadows.of, use.values))
+        for value in values:
+            self._wrong.used(value)
+        self._wrong.count_read()
+        self._uses.judge(use, values)
 
     def end(self, end: End) -> None:
+        self._wrong.close()
         self.verdicts.release_absorbed(all=True)
         self._handed.close()
         self.tests.close(failed=end.failed, has_optimizer=end.has_optimizer)
@@ -120,6 +135,12 @@ class Blame(Analysis):
 
     def finding(self, symptom: TracedSymptom, program: Program) -> Finding:
         return finding_of(symptom, program, self.fixes)
+
+    def _absorbed(self, op: ShadowOp, symptom: TracedSymptom) -> None:
+        if self.follows_wrong_numbers:
+            self._wrong.start(op, symptom)
+        else:
+            self.verdicts.absorbed(symptom)
 
     def _word_findings(self, program: Program) -> None:
         convicted = self.verdicts.convicted
@@ -132,6 +153,8 @@ class Blame(Analysis):
         root = self.shadows.of(backward.root)
         scaled = self.ledger.scaling = backward.scaled or loss_scaling.is_scaled_by_hand(root)
         self._handed.close()
+        self._wrong.used(root)
+        self._wrong.close()
         self.tests.began_backward()
         self.verdicts.began_backward()
         if root.finite:
@@ -153,6 +176,7 @@ class Blame(Analysis):
         self.ledger.weights.add(step.when.step, step.largest_weight)
         self.verdicts.stepped()
         self._handed.close()
+        self._wrong.close()
         self.tests.stepped(step.optimizer, idle=step.idle)
         self.verdicts.release_absorbed()
 
@@ -169,7 +193,7 @@ class Blame(Analysis):
         """A child keeps what is known of the tensors that it inherits."""
         self.findings.clear()
         self.tests.open.clear()
-        for account in (self.verdicts, self._handed, self.ledger):
+        for account in (self.verdicts, self._handed, self._wrong, self.ledger):
             account.forget()
 
     def _variance_overflowed(self, op: ShadowOp, result: Shadow, count: int) -> None:

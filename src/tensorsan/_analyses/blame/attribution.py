@@ -87,6 +87,7 @@ class Attribution:
         kinds = output.kinds
         written = scalar_kinds(op.scalars) & kinds
         taints = [taint.onward(taint.kinds & kinds) for taint in sources if taint.kinds & kinds]
+        taints = [self._as_mark(op, output, taint) if _is_stored_back(op, taint) else taint for taint in taints]
         for taint in taints if op.rule.looks_up else ():
             taint.looked_up = True
         if written and not (self._parts and taints):
@@ -98,6 +99,11 @@ class Attribution:
         if unexplained or (op.rule.casts and overflows_in_cast(op, output)):
             taints.append(self._born(op, output, unexplained or kinds & INF or kinds))
         return taints
+
+    def _as_mark(self, op: ShadowOp, output: Shadow, taint: Taint) -> Taint:
+        """`x[m] *= nan` marks values, but `x[m] *= rate` looks the same. So it is a sentinel, with a warning."""
+        self._ledger.handle(taint.birth, "was stored in the place of chosen elements, which may mark them as missing")
+        return self._register(op, output, taint.kinds, "misused_sentinel", Intent.SENTINEL)
 
     def _computed(self, op: ShadowOp, output: Shadow, sources: list[Taint]) -> list[Taint]:
         kinds = output.kinds
@@ -309,6 +315,16 @@ _ENTERS = {
     "optimizer": "the optimizer applies it",
     "forward": "it is used after the backward pass",
 }
+
+
+def _is_stored_back(op: ShadowOp, taint: Taint) -> bool:
+    """Whether the op ends an augmented assignment to an index, whose right side was a NaN number."""
+    birth = taint.birth
+    in_place = birth.link.op.endswith("_") and birth.rule.symbol is not None
+    stores = op.name.endswith("_") and op.rule.name in ("index_put", "_index_put_impl", "copy", "fill")
+    # Only the arithmetic and the store have passed it on.
+    at_once = taint.passed <= 2 and birth.link.place.line == op.place.line and op.when.phase == "forward"
+    return birth.number is not None and taint.reportable and in_place and stores and at_once and not taint.learned
 
 
 def _is_layer(op: ShadowOp, source: Taint) -> bool:

@@ -21,6 +21,7 @@ from tensorsan._trace.values import DATA, NAN, Value, kind_names
 
 class JaxBlame(Blame):
     fixes = jax_advice.FIXES
+    follows_wrong_numbers = False
 
     def __init__(self, ignore: Iterable[str] = ()) -> None:
         super().__init__(ignore)

@@ -26,6 +26,7 @@ class OnnxBlame(Blame):
     """A run goes on after a finding. `has_news` stops it only for a loop that might never end."""
 
     fixes = onnx_advice.FIXES
+    follows_wrong_numbers = False
 
     def __init__(self, ignore: Iterable[str] = ()) -> None:
         super().__init__(ignore)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
+import time
+from collections.abc import Callable
 
 from tensorsan._analyses.blame import absorption, flags, padding
 from tensorsan._analyses.blame.counts import link_of, sources_of
 from tensorsan._analyses.blame.shadows import ShadowOp
-from tensorsan._analyses.blame.taints import ChainLink, Flag
+from tensorsan._analyses.blame.taints import ChainLink, Flag, TracedSymptom
 from tensorsan._analyses.blame.verdicts import Verdicts
 from tensorsan._trace.ops import Role
-from tensorsan._trace.values import NAN, kind_names
+from tensorsan._trace.values import DATA, NAN, kind_names
+
+OnAbsorbed = Callable[[ShadowOp, TracedSymptom], None]
 
 
-def look_for_harm(verdicts: Verdicts, op: ShadowOp) -> None:
+def look_for_harm(verdicts: Verdicts, op: ShadowOp, on_absorbed: OnAbsorbed) -> None:
     rule = op.rule
     for flag in flags.pass_on(op):
         decided(verdicts, flag)
@@ -27,8 +31,9 @@ def look_for_harm(verdicts: Verdicts, op: ShadowOp) -> None:
     elif rule.keeps_state:
         for taint in (taint for value in op.outputs for taint in value.taints):
             if taint.reportable and not taint.passed and not op.outputs[0].taints:
-                verdicts.absorbed("Inf in the optimizer's state", op.place, op.when, taint)
-    _check_absorption(verdicts, op)
+                what = "Inf in the optimizer's state"
+                verdicts.absorbed(TracedSymptom("absorbed", what, op.place, op.when, taint, time.time()))
+    _check_absorption(verdicts, op, on_absorbed)
     if op.outputs and all(value.finite for value in op.outputs) and op.outputs[0].format:
         for taint in sources_of(op):
             if taint.birth.dropped is None and taint.birth.link.when.phase == op.when.phase:
@@ -52,11 +57,12 @@ def decided(verdicts: Verdicts, flag: Flag) -> None:
         verdicts.harm("choice", f"{kind_names(taint.kinds)} decides {link.op}", link.place, link.when, taint)
 
 
-def _check_absorption(verdicts: Verdicts, op: ShadowOp) -> None:
+def _check_absorption(verdicts: Verdicts, op: ShadowOp, on_absorbed: OnAbsorbed) -> None:
     if (absorbed := absorption.harmful(op)) is not None:
         absorbed = absorbed.onward(absorbed.kinds)
         absorbed.turn(link_of(op, op.outputs[0], "makes a wrong finite number of it", "absorbed"))
-        verdicts.absorbed(f"An overflow is absorbed by {op.name}", op.place, op.when, absorbed)
+        what = f"An overflow is absorbed by {op.name}"
+        on_absorbed(op, TracedSymptom("absorbed", what, op.place, op.when, absorbed, time.time()))
     elif op.rule.role is Role.MOVE and not op.when.derivative:
         _check_scrubbing(verdicts, op)
     elif (levelled := absorption.undecided(op)) is not None:
@@ -74,7 +80,9 @@ def _check_scrubbing(verdicts: Verdicts, op: ShadowOp) -> None:
             birth = taint.birth
             if not taint.reportable or birth.masklike or birth.missing or birth.log_of_zero:
                 continue
-            if value.size > 1 or taint.last.when.phase in ("backward", "optimizer"):
+            # A ratio of counts is 0/0 where there was nothing to count, so no data is lost with it.
+            of_counts = birth.cause == "division_by_zero" and value.basis != DATA
+            if (value.size > 1 and not of_counts) or taint.last.when.phase in ("backward", "optimizer"):
                 what = f"{kind_names(value.kinds)} throughout a tensor that {op.name} then wipes out"
                 verdicts.harm("scrubbed", what, op.place, op.when, taint)
             else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import weakref
 
-from tensorsan._analyses.blame.taints import Flag, Taint
+from tensorsan._analyses.blame.taints import Flag, Taint, Trail
 from tensorsan._trace.inspector import Array, Layout
 from tensorsan._trace.places import Place
 from tensorsan._trace.records import ExternalWrite, Op
@@ -15,7 +15,7 @@ from tensorsan._trace.values import Value
 class Shadow(Value):
     """A copy of a value's facts, with what the blame has concluded about it."""
 
-    __slots__ = ("factor", "flags", "layout", "lost_epsilon", "tags", "taints", "wide")
+    __slots__ = ("factor", "flags", "layout", "lost_epsilon", "tags", "taints", "wide", "wrong")
 
     def __init__(self, value: Value) -> None:
         super().__init__(value.format, value.shape, value.size, value.basis, value.counts, value.place)
@@ -26,6 +26,8 @@ class Shadow(Value):
         """With several origins: for each element, its position in `taints`."""
         self.wide: Array | None = None
         """With an overflow: the values as they are in float64."""
+        self.wrong: tuple[tuple[Trail, Array], ...] = ()
+        """After an overflow was absorbed: which elements are finite but wrong."""
         self.lost_epsilon: tuple[float, Place] | None = None
         self.factor = 1.0
         """For a scalar product: the constant that it was multiplied by, which may be a loss scale."""
@@ -51,8 +53,11 @@ class Shadows:
     def of(self, value: Value) -> Shadow:
         return self._kept.get(value) or Shadow(value)
 
+    def has_wrong_numbers(self, value: Value) -> bool:
+        return (shadow := self._kept.get(value)) is not None and bool(shadow.wrong)
+
     def keep(self, value: Value, shadow: Shadow) -> None:
-        if shadow.taints or shadow.flags or shadow.lost_epsilon or shadow.factor != 1:
+        if shadow.taints or shadow.flags or shadow.wrong or shadow.lost_epsilon or shadow.factor != 1:
             self._kept[value] = shadow
 
     def of_op(self, op: Op[Value]) -> ShadowOp:

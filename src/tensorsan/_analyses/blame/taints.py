@@ -171,6 +171,15 @@ class TracedSymptom(NamedTuple):
     time: float
 
 
+@dataclasses.dataclass(slots=True, eq=False)
+class Trail:
+    """The finite, wrong numbers that one op has made of an overflow, on their way through later ops."""
+
+    symptom: TracedSymptom
+    steps: int = 0
+    closed: bool = False
+
+
 def origin_key(birth: Birth) -> object:
     """Equal for the births that are reported as one origin."""
     place = birth.link.place

@@ -29,7 +29,7 @@ class Uses:
         }
 
     def judge(self, use: Use, values: Sequence[Shadow]) -> None:
-        if use.kind is UseKind.VALIDATED:
+        if use.kind in (UseKind.VALIDATED, UseKind.FACTORISED):
             self._refused(use, values)
         elif use.kind is UseKind.RAISED:
             self._refused(use, [each for each in values if each.flags or any(s.reportable for s in each.taints)])
@@ -136,7 +136,12 @@ class Uses:
         for taint in most_suspect(taint for value in values for taint in value.taints):
             if taint.kinds & NAN or (taint.reportable and taint.kinds & POSINF):
                 what = f"{kind_names(taint.kinds)} reaches {use.how}"
-                self._verdicts.harm("refusal", what, use.place, use.when, taint)
+                if use.kind is UseKind.VALIDATED:
+                    self._verdicts.harm("refusal", what, use.place, use.when, taint)
+                elif symptom := self._verdicts.symptom("refusal", what, use.place, use.when, taint):
+                    # An error that the program catches is its own test of the value.
+                    self._verdicts.handled(taint, f"reached {use.how}, and the program went on")
+                    self._tests.add(symptom, guards_step=taint.differentiated or taint.in_gradients, compares=False)
                 return
 
     def _harm(self, use: Use, kind: str, taint: Taint) -> None:

@@ -28,30 +28,31 @@ class Verdicts:
 
     def harm(self, kind: str, what: str, place: Place, when: When, taint: Taint) -> None:
         """A value has done harm here."""
+        if symptom := self.symptom(kind, what, place, when, taint):
+            # Findings go in the order of their symptoms, and an absorbed overflow came first.
+            self._absorbed.pop(origin_key(symptom.taint.birth), None)
+            self.release_absorbed()
+            self.convict(symptom)
+
+    def symptom(self, kind: str, what: str, place: Place, when: When, taint: Taint) -> TracedSymptom | None:
+        """With the origin to blame. None if that is suppressed, or if a loss scaler may still deal with it."""
         if self.ledger.suppresses(taint.birth):
-            return
+            return None
         if taint.birth.scaled and kind not in ("weight", "collapse"):
             _hold(self._scaled, TracedSymptom(kind, what, place, when, taint, time.time()))
-            return
-        if taint.birth.intent >= Intent.SENTINEL:
-            misuse = self._misuse(kind, place, when, taint)
-            if misuse is None:
-                return
-            taint = misuse
-        # Findings go in the order of their symptoms, and an absorbed overflow came first.
-        self._absorbed.pop(origin_key(taint.birth), None)
-        self.release_absorbed()
-        self.convict(TracedSymptom(kind, what, place, when, taint, time.time()))
+            return None
+        blamed = self._misuse(kind, place, when, taint) if taint.birth.intent >= Intent.SENTINEL else taint
+        return None if blamed is None else TracedSymptom(kind, what, place, when, blamed, time.time())
 
     def handled(self, taint: Taint, how: str) -> None:
         """The program has dealt with a value itself."""
         if not taint.birth.scaled:
             self.ledger.handle(taint.birth, how)
 
-    def absorbed(self, what: str, place: Place, when: When, taint: Taint) -> None:
+    def absorbed(self, symptom: TracedSymptom) -> None:
         """An overflow has become a wrong finite number."""
-        if not taint.birth.scaled:
-            _hold(self._absorbed, TracedSymptom("absorbed", what, place, when, taint, time.time()))
+        if not symptom.taint.birth.scaled:
+            _hold(self._absorbed, symptom)
 
     def convict(self, symptom: TracedSymptom) -> None:
         birth = symptom.taint.birth

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorsan._frontends.torch.tensor_values import TensorValue, Writer
+from tensorsan._trace.inspector import Layout
 from tensorsan._trace.values import MASKS
 
 _MOST_MARKS = 64
@@ -39,6 +40,13 @@ class Region(NamedTuple):
             span += stride * (length - 1)
         gapped = () if dense else tuple((stride * itemsize, length) for stride, length in axes)
         return cls(offset * itemsize, (offset + span) * itemsize, pitch * itemsize, width * itemsize, gapped)
+
+    def layout(self, itemsize: int) -> Layout | None:
+        """The same elements, in any order."""
+        axes = self.axes or ((itemsize, (self.stop - self.start) // itemsize),)
+        if self.scattered:
+            return None
+        return Layout(self.start // itemsize, tuple(n for _, n in axes), tuple(step // itemsize for step, _ in axes))
 
     def overlaps(self, other: Region) -> bool:
         """False only if the two share no byte."""
@@ -116,7 +124,7 @@ class Buffer:
 
     def _tidy(self) -> None:
         self.max_abs = max([self.max_abs, *(value.max_abs for _, value in self.marks if value.finite)])
-        self.marks = [(region, value) for region, value in self.marks if not value.finite]
+        self.marks = [(region, value) for region, value in self.marks if value.followed or not value.finite]
         self._tidy_at = 2 * len(self.marks) + 8
 
     def take_oldest(self) -> list[TensorValue]:
@@ -124,8 +132,8 @@ class Buffer:
         if len(self.marks) <= 2 * _MOST_MARKS:
             return []
         old = self.marks[:-_MOST_MARKS]
-        self.marks[:-_MOST_MARKS] = [(region, value) for region, value in old if not value.bad]
-        return [value for _, value in reversed(old) if value.bad]
+        self.marks[:-_MOST_MARKS] = [(region, value) for region, value in old if not (value.bad or value.followed)]
+        return [value for _, value in reversed(old) if value.bad or value.followed]
 
 
 def uncounted_writer(record: TensorValue | Buffer | None) -> Writer | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import contextlib
 import sys
 import threading
 from collections.abc import Iterable
@@ -31,7 +32,8 @@ _SHARED = "its memory was shared from here on, and code outside PyTorch wrote it
 def recounted(recorder: Recorder, tensors: list[Tensor], at: At) -> list[TensorValue]:
     """What these tensors hold right now. On a GPU the censuses are still under way."""
     storages = recorder.storages
-    with recorder.counter.batch():
+    # Censuses that are put off give no look at the elements.
+    with contextlib.nullcontext() if recorder.options.sync else recorder.counter.batch():
         return [
             storages.recount(part, at) if part.dtype in FORMATS else storages.read(part, at)
             for tensor in tensors

@@ -108,7 +108,8 @@ def _is_large(recorder: Recorder, tensor: Tensor) -> bool:
     parts = recorder.storages.parts(tensor)
     if recorder.session.inspects_every_op or not parts or parts[0] is not tensor:
         return False
-    return all(value.format is FORMATS[tensor.dtype] for value in recorder.storages.recorded(tensor))
+    values = recorder.storages.recorded(tensor)
+    return all(value.format is FORMATS[tensor.dtype] and not value.followed for value in values)
 
 
 def _is_few(size: int, tensor: Tensor) -> bool:

@@ -19,7 +19,7 @@ from tensorsan._report import Damage
 from tensorsan._trace.damage import damage_of
 from tensorsan._trace.evidence import number_text, phrase
 from tensorsan._trace.inspector import Array, Inspector, Layout, SavedCall
-from tensorsan._trace.ops import Role, Rule
+from tensorsan._trace.ops import RECOUNT, Role, Rule
 from tensorsan._trace.thresholds import MOST_ELEMENTS
 from tensorsan._views.pytrees import tree_map
 
@@ -161,6 +161,17 @@ class TensorInspector(Inspector):
         gpus = {operand.device for operand in self._operands if operand.is_cuda}
         with torch.random.fork_rng(list(gpus), enabled=torch.Tag.nondeterministic_seeded in call.plan.func.tags):
             yield
+
+
+class RecountInspector(TensorInspector):
+    """The operands of a recount are earlier writes to the memory, of which only the places are known."""
+
+    def __init__(self, tensor: Tensor, written: Sequence[Layout | None]) -> None:
+        super().__init__(RECOUNT, (), [tensor], {})
+        self._written = written
+
+    def operand_layout(self, position: int) -> Layout | None:
+        return self._written[position] if position < len(self._written) else None
 
 
 def copies_before(plan: Plan, args: Any, kwargs: Any, *, any_size: bool = False) -> dict[int, Tensor]:

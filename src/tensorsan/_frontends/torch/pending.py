@@ -109,6 +109,9 @@ class Pending:
         elif not self.session.wants(op.rule, op.inputs, op.outputs, op.scalars):
             return
         self.session.emit(op.record())
+        for value in op.outputs if op.inspector else ():
+            if self.session.follows(value):
+                value.followed = value.suspect = True
 
     def use(
         self,

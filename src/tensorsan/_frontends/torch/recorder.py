@@ -167,7 +167,7 @@ class Recorder:
             # An op on lists may overwrite all of a model's gradients at once.
             return copies_before(plan, args, kwargs, any_size=plan.way is not Way.FOREACH)
         for value in op.inputs:
-            if value.counted and not value.finite and (self.pending.sync or self.pending.idle):
+            if value.counted and (value.followed or not value.finite) and (self.pending.sync or self.pending.idle):
                 return copies_before(plan, args, kwargs)
         return None
 
@@ -206,7 +206,7 @@ class Recorder:
                 break
         else:
             for value in op.inputs:
-                if not value.finite:
+                if value.followed or not value.finite:
                     break
             else:
                 if not (

@@ -42,7 +42,8 @@ class SpecialOps:
             op.name, op.rule = "aten.logdet", UNDEFINED_LOGDET
         if rule.validates and not all(value.finite for value in op.inputs):
             self._pending.settle()
-            self._pending.use(UseKind.VALIDATED, op.inputs, plan.name, (op.place, op.when))
+            kind = UseKind.FACTORISED if rule.factorises else UseKind.VALIDATED
+            self._pending.use(kind, op.inputs, plan.name, (op.place, op.when))
 
     def conclude(
         self,
@@ -81,7 +82,7 @@ class SpecialOps:
 
     def _read(self, op: PendingOp, tensor: Tensor, number: Any) -> None:
         pending, at, value = self._pending, (op.place, op.when), op.inputs[0]
-        if not (math.isfinite(number.real) and math.isfinite(number.imag)):
+        if value.followed or not (math.isfinite(number.real) and math.isfinite(number.imag)):
             value = self._storages.recount(self._storages.parts(tensor)[0], at)
         elif value.format:
             value = NO_DATA

@@ -15,10 +15,11 @@ from torch.nn.parameter import is_lazy
 from tensorsan._frontends.torch.buffers import Buffer, Region, uncounted_writer
 from tensorsan._frontends.torch.counter import EMPTY
 from tensorsan._frontends.torch.dtypes import FORMATS
-from tensorsan._frontends.torch.inspector import TensorInspector
+from tensorsan._frontends.torch.inspector import RecountInspector
 from tensorsan._frontends.torch.pending import Pending
 from tensorsan._frontends.torch.private import dense_parts, no_dispatch
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue, Writer
+from tensorsan._trace.inspector import Layout
 from tensorsan._trace.ops import RECOUNT
 from tensorsan._trace.places import Place, When
 from tensorsan._trace.records import ExternalWrite
@@ -184,8 +185,8 @@ class Storages:
             self.write(tensor, value)
             if isinstance(record, Buffer) and all(each.finite or each is record.from_outside for each in values):
                 record.from_outside = value
-        if pending.idle and (not value.finite or pending.session.inspects_every_op):
-            op.inspector = TensorInspector(RECOUNT, (), [tensor], {})
+        if pending.idle and (not value.finite or pending.session.inspects_every_op or any_followed(values)):
+            op.inspector = RecountInspector(tensor, _layouts(record, values, tensor.itemsize))
         pending.submit(op)
         return value
 
@@ -350,11 +351,24 @@ class Storages:
         everything = isinstance(record, TensorValue) or record.whole
         if everything and values[0].size == _distinct(tensor):
             return values[0]
-        return self.finite_part(tensor) if all(value.finite for value in values) else self.recount(tensor, at)
+        plain = all(value.finite for value in values) and not any_followed(values)
+        return self.finite_part(tensor) if plain else self.recount(tensor, at)
+
+
+def any_followed(values: Sequence[TensorValue]) -> bool:
+    return any(value.followed for value in values)
 
 
 def first_use(at: tuple[Place, When]) -> Writer:
     return ExternalWrite(FIRST_USE, at[0], When("input", at[1].step), "bad_input", (), _MADE_OUTSIDE)
+
+
+def _layouts(record: TensorValue | Buffer, values: Sequence[TensorValue], itemsize: int) -> list[Layout | None]:
+    """Where each value was written, if that may have been over a followed one."""
+    if not (isinstance(record, Buffer) and any_followed(values)):
+        return []
+    layouts = {value: region.layout(itemsize) for region, value in record.marks if region}
+    return [layouts.get(value) for value in values]
 
 
 def _is_current(record: TensorValue | Buffer | None) -> bool:

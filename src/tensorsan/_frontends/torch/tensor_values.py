@@ -17,7 +17,9 @@ from tensorsan.formats import Format
 class TensorValue(Value):
     """It goes into a record only once it is `counted`."""
 
-    __slots__ = ("counted", "device", "dtype", "owner", "source", "stream", "suspect", "ticket", "used", "waiting")
+    __slots__ = (
+        "counted", "device", "dtype", "followed", "owner", "source", "stream", "suspect", "ticket", "used", "waiting",
+    )  # fmt: skip
 
     device: int | None
     stream: int
@@ -42,6 +44,8 @@ class TensorValue(Value):
         self.finite = self.counted = self.waiting = False
         self.suspect = True
         """Whether it may be non-finite, or is integers that were worked out from a value that was."""
+        self.followed = False
+        """Whether an analysis wants all that is done with it, even if it is finite. It is then suspect too."""
         self.used = False
         """Whether an op or a read has taken its non-finite values."""
         self.source: TensorValue | None = None

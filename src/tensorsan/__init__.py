@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tensorsan import tensorrt as tensorrt
     from tensorsan._api.guard import guard as guard
     from tensorsan._api.headroom import headroom as headroom
+    from tensorsan._api.headroom import keep_in_float32 as keep_in_float32
     from tensorsan._api.locate import locate as locate
     from tensorsan._api.scan import scan as scan
     from tensorsan._api.trace import trace as trace
@@ -49,6 +50,7 @@ _HOMES = {
     "headroom": "_api.headroom",
     "ignore": "_trace.patterns",
     "integrations": "integrations",
+    "keep_in_float32": "_api.headroom",
     "layout": "layout",
     "locate": "_api.locate",
     "scan": "_api.scan",

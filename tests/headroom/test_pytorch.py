@@ -4,7 +4,6 @@ import collections
 import copy
 import dataclasses
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -62,6 +61,15 @@ def test_magnitudes_are_only_evidence():
     report = right(ts.headroom(between_layers(lambda x: norm(x.float()).to(x.dtype), 1000), [X]))
     assert max(each.max_abs for each in report.headroom.layers) > 1e6
     assert (report.verdict, report.headroom.keep) == ("clean", ())
+    assert [each.op for each in report.headroom.layers if each.wide][:2] == ["aten.pow", "aten.mean"]
+    assert "aten.pow" not in plain_text(report)
+    assert re.search(r"float32 .* 1 \(aten.pow\)", plain_text(report, verbose=True))
+
+
+def test_a_float32_result_that_is_cast_down_is_among_the_largest():
+    report = ts.headroom(between_layers(lambda x: x.float().pow(2).to(x.dtype), 1000), [X])
+    assert not any(each.wide for each in report.headroom.layers)
+    assert re.search(r"largest .* 1 \(aten.pow\)", plain_text(report))
 
 
 @pytest.mark.parametrize("conversion", ["cast", "autocast"])
@@ -159,9 +167,46 @@ def test_a_result_that_is_no_tensor_is_compared_too(handed_out):
     assert right(ts.headroom(model, [(X,)])).findings[0].symptom.kind == "error"
 
 
-def test_a_result_that_cannot_be_compared_is_named():
-    report = ts.headroom(Step(lambda x: (x, None, torch.distributions.Normal(x, 1))), [(X,)])
-    assert "the Normal in the result was not compared" in plain_text(report)
+class Box:
+    def __init__(self, value):
+        self.value, self.itself, self.label = value, self, "a box"
+
+
+class Slotted:
+    __slots__ = ("unset", "value")
+
+    def __init__(self, value):
+        self.value = value
+
+
+def variance(x):
+    """It cancels in float16, with no NaN or Inf."""
+    x = x + 100
+    return x.square().mean(-1) - x.mean(-1).square()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda value: torch.distributions.Normal(value, 1.0),
+        lambda value: torch.distributions.Independent(torch.distributions.LogNormal(value, 1.0), 1),
+        dataclasses.make_dataclass("Result", ["value"]),
+        Box,
+        Slotted,
+        lambda value: lambda: value,
+        lambda value: value.to_sparse(),
+        lambda value: "wide" if value.sum() > 1 else "narrow",
+    ],
+    ids=["distribution", "transformed", "dataclass", "object", "slots", "closure", "sparse", "text"],
+)
+def test_a_result_of_any_type_is_compared(wrap):
+    assert right(ts.headroom(Step(lambda x: (x, wrap(variance(x)))), [(X,)])).findings
+    assert right(ts.headroom(Step(lambda x: (x, wrap(x.abs().sum(-1)))), [(X,)])).verdict == "clean"
+
+
+def test_a_result_that_cannot_be_compared_is_no_all_clear():
+    report = ts.headroom(Step(lambda x: {"x": x, "rows": iter([variance(x)])}), [(X,)])
+    assert (report.verdict, report.unchecked[0].what) == ("incomplete", "the list_iterator at result['rows']")
 
 
 @pytest.mark.parametrize(
@@ -238,17 +283,12 @@ def test_flan_t5_needs_its_output_projections(conversion):
     assert report.findings[0].origin.module == "encoder.block.6.layer.1.DenseReluDense.wo"
     assert "encoder.block.6.layer.1.DenseReluDense.wo" in report.headroom.keep
     assert report.headroom.converted > 0.9
-    if conversion == "cast":
-        assert error_by_the_documented_way(model, report.headroom.keep, batches[0]) <= report.headroom.error * 1.01
-
-
-@torch.no_grad()
-def error_by_the_documented_way(model, keep, batch):
-    names, page = {"torch": torch}, (Path(__file__).parents[2] / "docs/headroom.md").read_text()
-    exec(re.search(r"def apply.*?(?=```)", page, re.DOTALL)[0], names)
-    reference = model(**batch).logits
-    names["apply"](model, keep)
-    return (model(**batch).logits - reference).norm() / reference.norm()
+    assert re.search(r"largest .* encoder.block.6.layer.1.DenseReluDense.wo", plain_text(report))
+    with torch.no_grad():
+        reference = model(**batches[0]).logits
+        logits = ts.keep_in_float32(model, report.headroom.keep, conversion=conversion)(**batches[0]).logits
+    assert (logits - reference).norm() / reference.norm() <= report.headroom.error * 1.001
+    assert model.generate(batches[0]["input_ids"], max_new_tokens=2).shape == (1, 3)
 
 
 def test_t5_has_no_finding():

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from tensorsan._report.headroom import Layer
@@ -50,6 +50,7 @@ class Magnitude(NamedTuple):
     finite: bool = True
     part: str | None = None
     """The node or module that made it."""
+    op: str | None = None
 
     @property
     def is_mask(self) -> bool:
@@ -83,9 +84,9 @@ class _LayerTotals:
     nonzero: int = 0
     large: set[frozenset[MaskCandidate]] = dataclasses.field(default_factory=set)
 
-    def layer(self, name: str, op: str, kept: bool) -> Layer:
+    def layer(self, name: str, op: str, kept: bool, wide: bool = False) -> Layer:
         mask = bool(self.large) and all(Magnitude(candidates=each).is_mask for each in self.large)
-        return Layer(name, op, self.max_abs, self.flushed / (self.nonzero or 1), mask, kept)
+        return Layer(name, op, self.max_abs, self.flushed / (self.nonzero or 1), mask, kept, wide=wide)
 
 
 class Ranges(Analysis):
@@ -109,6 +110,7 @@ class Ranges(Analysis):
         self._part_of, self._counts_flushed, self._stops_at = part_of, counts_flushed, stops_at
         self._layers: dict[tuple[str, str], _LayerTotals] = {}
         self._constants: dict[tuple[str, str], _LayerTotals] = {}
+        self._narrow_layers: set[tuple[str | None, str | None]] = set()
         self._counted_constants: dict[tuple[str, Hashable], Magnitude] = {}
         self._magnitudes: weakref.WeakKeyDictionary[Value, Magnitude] = weakref.WeakKeyDictionary()
 
@@ -123,8 +125,15 @@ class Ranges(Analysis):
                 for candidate in magnitude.candidates if magnitude.max_abs < LEAST_MASK else ():
                     candidate.is_number = True
 
-    def layers(self, is_kept: Callable[[str], bool] = lambda name: False) -> tuple[Layer, ...]:
-        return tuple(totals.layer(name, op, is_kept(name)) for (name, op), totals in self._layers.items())
+    def layers(
+        self, is_kept: Callable[[str], bool] = lambda name: False, wide: Collection[tuple[str, str]] = ()
+    ) -> tuple[Layer, ...]:
+        totals = self._layers.items()
+        return tuple(each.layer(name, op, is_kept(name), (name, op) in wide) for (name, op), each in totals)
+
+    def wide_layers(self) -> set[tuple[str, str]]:
+        """The name and op of each layer whose results were neither in the narrow format nor cast to it."""
+        return self._layers.keys() - self._narrow_layers
 
     def constants(self, is_kept: Callable[[str], bool] = lambda name: False) -> tuple[Layer, ...]:
         """The constants and weights that do not fit the format."""
@@ -165,8 +174,10 @@ class Ranges(Analysis):
         may_overflow = all(operand.finite for operand in operands) and not (rule.domain or rule.divides)
         for at, value in results.items():
             totals = self._layers.setdefault((part, op.name), _LayerTotals())
+            if value.format is self.format:
+                self._narrow_layers |= {(part, op.name), *((each.part, each.op) for each in tensors if rule.casts)}
             magnitude = self._add(totals, self._measure(value, inspector, at), candidates, may_overflow)
-            self._magnitudes[value] = magnitude._replace(part=part)
+            self._magnitudes[value] = magnitude._replace(part=part, op=op.name)
             # A cast to float8 saturates, so what it was given counts too.
             largest = _largest([magnitude, *operands]) if rule.casts else magnitude
             if largest.max_abs > self._near:

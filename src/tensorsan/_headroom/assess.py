@@ -75,7 +75,7 @@ class _Assessment:
             findings=findings,
             warnings=_distinct((*self._notes, *self._warnings_of(plain, keep))),
             ignored=plain[0].report.ignored,
-            unchecked=_distinct(part for report in ended for part in report.unchecked),
+            unchecked=_distinct((*(part for each in ended for part in each.unchecked), *self._subject.unchecked())),
         )
         if not any(output.size for outputs in self._references for output in outputs):
             nothing = Unchecked("the model's result", "it holds no value to compare with float32")
@@ -191,11 +191,13 @@ class _Assessment:
     ) -> Report:
         subject = self._subject
         is_kept = functools.partial(subject.is_kept, keep=keep)
+        # Nothing computes in float8, and any result may be rounded to it as an operand.
+        wide = subject.wide_layers() if error is not None and self._format.bits > 8 else ()
         headroom = Headroom(
             self._format.name,
             subject.conversion,
             self._format.max,
-            layers=subject.ranges.layers(is_kept),
+            layers=subject.ranges.layers(is_kept, wide),
             keep=subject.listed(keep),
             error=error,
             constants=subject.ranges.constants(is_kept),

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from tensorsan._frontends.onnx.saving import refuse_as_target, save
 from tensorsan._frontends.onnx.seeds import Shapes
 from tensorsan._headroom.assess import assess
 from tensorsan._headroom.subject import Keep, Outputs, Run
-from tensorsan._report import Note, Origin, Report
+from tensorsan._report import Note, Origin, Report, Unchecked
 from tensorsan._report.headroom import Layer
 from tensorsan._trace.onnx_records import ConvertedModel
 from tensorsan._trace.places import line_of
@@ -107,6 +107,13 @@ class OnnxSubject:
             if each.part in by_node and (by_node[each.part].outputs or each.result_format is None)
         )
 
+    def wide_layers(self) -> Collection[tuple[str, str]]:
+        narrow = self._narrowings.by_node.keys()
+        # A float32 node's result is cast if a narrow node reads it.
+        cast = {each.magnitude.part for large in self._large.values() for each in large if each.part in narrow}
+        wide = self._steps.keys() - narrow - cast
+        return {(layer.name, layer.op) for layer in self.ranges.layers() if layer.name in wide}
+
     def parts(self) -> dict[str, int]:
         return dict.fromkeys(self._narrowings.by_node, 1)
 
@@ -133,6 +140,9 @@ class OnnxSubject:
         opset, name = self._model.kernels.opsets.get(""), self.ranges.format.name
         notes = [f"these ops stay float32, since opset {opset} gives them no {name}: {listed}"] if refused else []
         return list(map(Note, notes))
+
+    def unchecked(self) -> Sequence[Unchecked]:
+        return ()
 
     @functools.cached_property
     def _narrowings(self) -> Narrowings:

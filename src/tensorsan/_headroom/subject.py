@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tensorsan._analyses.ranges import LEAST_MASK, MARGIN, Ranges
-from tensorsan._report import Note, Origin, Report
+from tensorsan._report import Note, Origin, Report, Unchecked
 
 Outputs = Sequence[np.ndarray[Any, Any]]
 Keep = frozenset[str]
@@ -38,6 +38,9 @@ class Subject(Protocol):
     def without_margin(self, batches: Sequence[int]) -> Keep:
         """The parts whose values come too near the limit."""
 
+    def wide_layers(self) -> Collection[tuple[str, str]]:
+        """The name and op of each layer whose results are float32 even with everything converted."""
+
     def parts(self) -> dict[str, int]:
         """Each part that could be kept, and how many parts keeping it covers, itself included."""
 
@@ -51,6 +54,9 @@ class Subject(Protocol):
     def share_converted(self, keep: Keep) -> float | None: ...
 
     def notes(self) -> Sequence[Note]: ...
+
+    def unchecked(self) -> Sequence[Unchecked]:
+        """The parts of the results that could not be compared."""
 
 
 def is_finite(output: np.ndarray[Any, Any]) -> bool:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,19 +15,18 @@ from tensorsan._analyses.ranges import LargeValue, Ranges
 from tensorsan._frontends.torch.frontend import TorchFrontend
 from tensorsan._frontends.torch.inspector import TensorInspector
 from tensorsan._headroom.subject import Keep, Outputs, Run
+from tensorsan._headroom.torch_conversion import require_float32
 from tensorsan._headroom.torch_mixed import INPUTS, Mixed
-from tensorsan._report import Finding, Note, Origin, Report, Symptom
+from tensorsan._headroom.torch_results import ResultWalk
+from tensorsan._report import Finding, Note, Origin, Report, Symptom, Unchecked
 from tensorsan._trace.model_records import ModelOutput, ModelTensor
 from tensorsan._trace.ops import RECOUNT
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.places import Place, When
 from tensorsan._trace.records import UseKind
 from tensorsan._trace.session import Session
-from tensorsan._views.containers import is_inert
-from tensorsan._views.pytrees import TreeWalker
+from tensorsan._views.pytrees import Leaves
 from tensorsan.formats import Format
-
-_NUMBERS = np.ndarray | np.generic | int | float | complex
 
 
 class _NoMargin(BaseException):
@@ -46,27 +44,22 @@ class TorchSubject:
         conversion: str,
         locate: Callable[[Callable[[], object]], Report],
     ) -> None:
-        if isinstance(model, torch.jit.ScriptModule):
-            raise TypeError(
-                "headroom cannot convert the modules inside TorchScript; give it the model before scripting"
-            )
-        narrow = (f"{name} is {each.dtype}" for name, each in model.named_parameters() if _is_narrow(each))
-        if which := next(narrow, None):
-            raise ValueError(f"headroom starts from a float32 model, but {which}; ts.locate checks a model as it is")
+        require_float32(model, "headroom")
         self.conversion, self.batches = conversion, batches
         self._mixed, self._locate = Mixed(model, format, conversion), locate
         self.ranges = Ranges(format, lambda op: self._mixed.innermost)
-        self._opaque: dict[str, None] = {}
+        self._opaque: dict[str, str] = {}
+        self._batches_with_new_layers: list[int] = []
 
     def measure(self, batch: int) -> Outputs:
+        known = len(self.ranges.layers())
         result = self._run_with(self.ranges, batch)
-        for _, leaf in TreeWalker().visit(result):
-            if not (isinstance(leaf, Tensor | _NUMBERS) or is_inert(leaf)):
-                self._opaque[type(leaf).__name__] = None
-        return _arrays(result)
+        if len(self.ranges.layers()) > known:
+            self._batches_with_new_layers.append(batch)
+        return _arrays(self._leaves(result))
 
     def run(self, batch: int, keep: Keep | None) -> Run:
-        self._mixed.convert(keep)
+        self._mixed.apply(keep)
         results = []
 
         def call() -> object:
@@ -79,7 +72,7 @@ class TorchSubject:
             return Run(Report(findings=(self._refusal(error),)), None)
         if keep is not None:
             report = dataclasses.replace(report, findings=tuple(map(self._after_conversion, report.findings)))
-        return Run(report, _arrays(results[0]) if results else None)
+        return Run(report, _arrays(self._leaves(results[0])) if results else None)
 
     def without_margin(self, batches: Sequence[int]) -> Keep:
         """Float32 magnitudes cannot tell, since a model may widen values itself. So look at the converted run."""
@@ -91,6 +84,14 @@ class TorchSubject:
             while part := self._first_without_margin(batch, keep):
                 keep |= {part}
         return keep - {INPUTS}
+
+    def wide_layers(self) -> Collection[tuple[str, str]]:
+        self._mixed.apply(frozenset())
+        ranges = Ranges(self.ranges.format, lambda op: self._mixed.innermost, counts_flushed=False)
+        for batch in self._batches_with_new_layers:
+            with contextlib.suppress(Exception):  # `run` reports a model that refuses the format.
+                self._run_with(ranges, batch)
+        return ranges.wide_layers()
 
     def parts(self) -> dict[str, int]:
         return {name: len(list(module.modules())) for name, module in self._mixed.modules.items()}
@@ -111,11 +112,21 @@ class TorchSubject:
         return sum(size for name, size in sizes.items() if not self.is_kept(name, keep)) / whole if whole else None
 
     def notes(self) -> Sequence[Note]:
-        return [Note(f"the {name} in the result was not compared with float32") for name in self._opaque]
+        return ()
+
+    def unchecked(self) -> Sequence[Unchecked]:
+        why = "its values cannot be reached, so they were not compared with float32; return them as tensors"
+        return [Unchecked(f"the {name} at result{path}", why) for name, path in self._opaque.items()]
+
+    def _leaves(self, result: object) -> Leaves:
+        walk = ResultWalk(closed=self._mixed.modules.values())
+        walk.visit(result)
+        self._opaque = walk.opaque | self._opaque
+        return walk.leaves
 
     def _first_without_margin(self, batch: int, keep: Keep) -> str | None:
         """The first module with a value near the limit. Keeping it changes the values of all later modules."""
-        self._mixed.convert(keep)
+        self._mixed.apply(keep)
         format, mixed, refusing = self.ranges.format, self._mixed, []
 
         def settles_it(large: LargeValue) -> bool:
@@ -143,7 +154,7 @@ class TorchSubject:
                 inspector = TensorInspector(RECOUNT, (), [tensor], {})
                 session.emit(ModelTensor(name, "weight", frontend.value_of(tensor), Place(), inspector))
             result = self._mixed(self.batches[batch])
-            for _, leaf in TreeWalker().visit(result):
+            for _, leaf in self._leaves(result):
                 if isinstance(leaf, Tensor):
                     value = frontend.value_of(leaf)
                     session.emit(ModelOutput(UseKind.READ, [value], "in the result", Place(), When("forward", 0)))
@@ -175,15 +186,15 @@ def _stop_the_run() -> None:
     raise _NoMargin
 
 
-def _is_narrow(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.dtype is not torch.float32
+def _arrays(leaves: Leaves) -> Outputs:
+    return [array for _, leaf in leaves for array in _dense(leaf)]
 
 
-def _arrays(result: Any) -> Outputs:
-    return [_array(leaf) for _, leaf in TreeWalker().visit(result) if isinstance(leaf, Tensor | _NUMBERS)]
-
-
-def _array(leaf: Any) -> np.ndarray[Any, Any]:
+def _dense(leaf: Any) -> Outputs:
     if not isinstance(leaf, Tensor):
-        return np.asarray(leaf)
-    return (leaf.float() if leaf.is_floating_point() else leaf).numpy(force=True)
+        return [leaf]
+    if leaf.is_nested:
+        return [array for part in leaf.unbind() for array in _dense(part)]
+    leaf = leaf.dequantize() if leaf.is_quantized else leaf.to_dense()
+    wide = torch.complex64 if leaf.is_complex() else torch.float32 if leaf.is_floating_point() else leaf.dtype
+    return [leaf.to(wide, copy=True).numpy(force=True)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tensorsan._render import phrases
 from tensorsan._render.caveats import caveat_rows
@@ -27,14 +27,20 @@ def headroom_rows(report: Report, verbose: bool) -> Iterator[Row]:
     yield from findings_rows(shown, verbose)
     if more := len(report.findings) - len(shown):
         yield from (Row(f"  And {phrases.count(more, 'more finding')} (--verbose lists them).", tone="aside"), Row())
-    real = sorted((layer for layer in headroom.layers if not layer.mask), key=lambda layer: -layer.max_abs)
-    flushing = sorted((each for each in headroom.layers if each.flushed >= _WORTH_TELLING), key=lambda x: -x.flushed)
+    ordered = [headroom.layers[at] for at in gravest_first(report, headroom.layers)]
+    real = [layer for layer in ordered if not layer.mask and not layer.wide]
+    flushing = sorted((x for x in ordered if x.flushed >= _WORTH_TELLING and not x.wide), key=lambda x: -x.flushed)
+    wide = [layer for layer in ordered if layer.wide and not layer.mask and layer.max_abs > headroom.limit]
     masks = [layer for layer in headroom.layers if layer.mask]
     yield from section("largest", shortened([_magnitude(layer, headroom) for layer in real], _MOST_LAYERS, verbose))
     yield from section("to zero", shortened([_flushing(layer) for layer in flushing], _MOST_LAYERS, verbose))
-    yield from section(
-        "constants", shortened([_unfit(each, headroom) for each in headroom.constants], _MOST_LAYERS, verbose)
-    )
+    constants = sorted(headroom.constants, key=lambda each: each.mask)
+    yield from section("constants", shortened([_unfit(each, headroom) for each in constants], _MOST_LAYERS, verbose))
+    if wide and verbose:
+        yield from section("float32", (_magnitude(layer, headroom) for layer in wide))
+    elif wide:
+        ops = phrases.count(len(wide), "op")
+        yield Row(f"values pass the limit in {ops} that the model computes in float32 anyway", "float32")
     if masks and verbose:
         yield from section("masks", (_magnitude(layer, headroom) for layer in masks))
     elif masks:
@@ -44,6 +50,20 @@ def headroom_rows(report: Report, verbose: bool) -> Iterator[Row]:
     if headroom.written:
         yield Row(headroom.written, "written", "good")
     yield from caveat_rows(report, verbose)
+
+
+def gravest_first(report: Report, layers: Sequence[Layer]) -> list[int]:
+    """The layers' positions: the overflows that findings name, the others by magnitude, and the harmless ones last."""
+    assert report.headroom is not None
+    limit = report.headroom.limit
+    blamed = {(each.origin.node or each.origin.module, each.origin.op) for each in report.findings}
+
+    def rank(at: int) -> tuple[bool, bool, bool, float]:
+        layer = layers[at]
+        fails = layer.max_abs > limit and (layer.name, layer.op) in blamed
+        return layer.mask, layer.wide, not fails, -layer.max_abs
+
+    return sorted(range(len(layers)), key=rank)
 
 
 def _verdict(report: Report, headroom: Headroom) -> Row:
@@ -92,7 +112,7 @@ def _errors(headroom: Headroom) -> Iterator[Row]:
 
 def _magnitude(layer: Layer, headroom: Headroom) -> Row:
     share = layer.max_abs / headroom.limit
-    tone: Tone = "doubt" if share > 1 and not layer.mask else "plain"
+    tone: Tone = "doubt" if share > 1 and not (layer.mask or layer.wide) else "plain"
     return Row(f"{layer.max_abs:<10.3g}{_against_the_limit(share):<22}{_named(layer)}", tone=tone)
 
 

@@ -20,6 +20,8 @@ class Layer:
     """Whether it lies in one of `Headroom.keep`."""
     module: str | None = None
     """For a node: the module that it was exported from."""
+    wide: bool = False
+    """Whether its results are float32 even with everything converted, so that the limit does not bind them."""
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tensorsan._render import phrases
+from tensorsan._render.headroom import gravest_first
 from tensorsan._render.html.opening import Tile
 from tensorsan._render.html.plots import Bar, Profile, profile
 from tensorsan._render.html.scale import LogScale, number, percent, rank
 from tensorsan._render.html.table import Table, column, counts, magnitudes, table, words
+from tensorsan._report import Report
 from tensorsan._report.headroom import Headroom, Layer
 
 _MARGIN = 2
-_REMARKS = {"mask": "a harmless mask", "inf": "over the limit", "near": f"within {_MARGIN}x of the limit", "fine": ""}
+_REMARKS = {
+    "mask": "a harmless mask",
+    "wide": "computed in float32 anyway",
+    "inf": "over the limit",
+    "near": f"within {_MARGIN}x of the limit",
+    "fine": "",
+}
 
 
 def headroom_tiles(headroom: Headroom) -> Iterator[Tile]:
@@ -48,9 +56,9 @@ def layer_profile(headroom: Headroom) -> Profile | None:
     return profile(bars, headroom.limit)
 
 
-def layer_table(headroom: Headroom, layers: Sequence[Layer], noun: str) -> Table | None:
-    """The nearest to the limit first, and the masks last."""
-    order = sorted(range(len(layers)), key=lambda at: (not layers[at].mask, rank(layers[at].max_abs)), reverse=True)
+def layer_table(report: Report, layers: Sequence[Layer], noun: str) -> Table | None:
+    headroom, order = report.headroom, gravest_first(report, layers)
+    assert headroom is not None
     rows = [layers[at] for at in order]
     scale = LogScale.over([1e-2, headroom.limit, *(row.max_abs for row in rows if row.max_abs > 1 and not row.mask)])
     room = [headroom.limit / row.max_abs if row.max_abs else math.inf for row in rows]
@@ -87,6 +95,8 @@ def _times(room: float) -> str:
 def _tone(layer: Layer, headroom: Headroom) -> str:
     if layer.mask:
         return "mask"
+    if layer.wide and layer.max_abs * _MARGIN > headroom.limit:
+        return "wide"
     return "fine" if layer.max_abs * _MARGIN <= headroom.limit else "near" if layer.max_abs <= headroom.limit else "inf"
 
 

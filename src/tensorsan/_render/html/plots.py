@@ -13,7 +13,7 @@ from tensorsan._render.html.scale import LogScale, Tick, number, pools, rank, sp
 _MOST_BARS = 320
 _RANGE_BELOW_MEDIAN = 1000
 # Where several share a bar, the last of these that any has is shown.
-_TONES = ("mask", "fine", "near", "inf", "nan")
+_TONES = ("mask", "wide", "fine", "near", "inf", "nan")
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import numpy as np
 from tensorsan import formats
 from tensorsan._census import census
 from tensorsan._census.result import as_counts
+from tensorsan._frontends.host_results.values import Shadowed
 from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._trace.values import DATA, MASKS, NUMBERS, Value
 from tensorsan.formats import Format
@@ -37,6 +38,8 @@ class ArrayState:
     """Whether it comes from a backward pass."""
     single: bool = False
     """Whether it is one number, which may have been broadcast."""
+    known: Shadowed | None = None
+    """In a comparison, it stands in for `value`."""
 
 
 class TrackedArray(NamedTuple):

@@ -1,11 +1,10 @@
-"""Runs jaxprs one primitive at a time, through calls, loops and branches."""
+"""Runs the primitives of a jaxpr, and records them for the blame."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,46 +12,36 @@ import numpy as np
 from jax.extend import core
 
 from tensorsan._checks.jitted import CHECK
-from tensorsan._frontends.jax import kernels, ops, private
-from tensorsan._frontends.jax.arrays import ArrayState, TrackedArray, literal
+from tensorsan._frontends.jax import kernels, ops
+from tensorsan._frontends.jax.arrays import TrackedArray
 from tensorsan._frontends.jax.call_sites import JaxPlace
+from tensorsan._frontends.jax.control import JaxprWalker, Params, holds_code, layer_of
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
 from tensorsan._trace.jax_records import BranchUse
 from tensorsan._trace.records import Use, UseKind
 from tensorsan._trace.values import NAN, Value
 
-Params = Mapping[str, Any]
 OnFailedCheck = Callable[[Value, Callable[[], None]], None]
 """Takes the value that failed a check in compiled code, and a function that makes the next flush raise for it."""
 
 
-class JaxprInterpreter:
+class JaxprInterpreter(JaxprWalker):
     def __init__(self, recorder: PrimitiveRecorder, on_failed_check: OnFailedCheck) -> None:
+        super().__init__()
         self._recorder, self._on_failed_check = recorder, on_failed_check
-        self._last_uses = functools.cache(_last_uses)
-        self._control: dict[str, Callable[[Params, Sequence[TrackedArray], JaxPlace], list[TrackedArray]]] = {
-            "scan": self._scan,
-            "while": self._while,
-            "cond": self._cond,
-            CHECK.name: self._check,
-        }
+        self._control[CHECK.name] = self._check
 
-    def apply(
+    def _primitive(
         self, primitive: Any, params: Params, operands: Sequence[TrackedArray], site: JaxPlace
     ) -> list[TrackedArray]:
-        """Run one primitive. Nothing is donated, so the caller's arrays stay as they are."""
         name, recorder = primitive.name, self._recorder
-        if body := params.get(ops.CALLS.get(name, "")):
-            return self._call(body, operands, site)
-        if name in self._control:
-            return self._control[name](params, operands, site)
-        holds_code = any(core.jaxprs_in_params(params)) and not name.startswith(ops.COMBINERS)
-        results = kernels.run(primitive, params, [tracked.array for tracked in operands], holds_code)
+        closed = holds_code(primitive, params)
+        results = kernels.run(primitive, params, [tracked.array for tracked in operands], closed)
         if name in ops.PRINTS:
             for tracked in operands:
                 value = recorder.value(tracked, site)
                 recorder.session.emit(Use(UseKind.READ, [value], "printed", site, recorder.when(site)))
-        if opaque := holds_code or name in ops.KERNELS:
+        if opaque := closed or name in ops.KERNELS:
             self.leave_unchecked(name, site)
         scrubs_nothing = name == "select_n" and self._select(operands, results[0], site)
         repeatable = not opaque and name != "bitcast_convert_type" and not _has_effects(params)
@@ -70,44 +59,8 @@ class JaxprInterpreter:
         where = f" at {site.line.file}:{site.line.line}" if site.line else ""
         self._recorder.session.leave_unchecked(f"the inside of {name}{where}", why)
 
-    def _call(self, function: Any, operands: Sequence[TrackedArray], caller: JaxPlace) -> list[TrackedArray]:
-        jaxpr, constants = getattr(function, "jaxpr", function), getattr(function, "consts", ())
-        arrays = dict(zip(jaxpr.invars, operands, strict=True))
-        arrays |= {
-            variable: TrackedArray(array, ArrayState())
-            for variable, array in zip(jaxpr.constvars, constants, strict=True)
-        }
-
-        def read(atom: Any, site: JaxPlace) -> TrackedArray:
-            return literal(atom.val, site) if isinstance(atom, core.Literal) else arrays[atom]
-
-        for equation, spent in zip(jaxpr.eqns, self._last_uses(jaxpr), strict=True):
-            site = caller.inside(equation)
-            with private.settings_of(equation):
-                operands = [read(atom, site) for atom in equation.invars]
-                results = self.apply(equation.primitive, equation.params, operands, site)
-            arrays.update(zip(equation.outvars, results, strict=True))
-            for variable in spent:
-                del arrays[variable]
-        return [read(atom, caller) for atom in jaxpr.outvars]
-
-    def _scan(self, params: Params, operands: Sequence[TrackedArray], site: JaxPlace) -> list[TrackedArray]:
-        fixed, carried = private.scan_layout(params)
-        constants, carry, stacks = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
-        body, order = params["jaxpr"], range(params["length"])[:: -1 if params["reverse"] else 1]
-        rows: dict[int, list[TrackedArray]] = {}
-        for index in order:
-            with self._iteration(index):
-                results = self._call(body, [*constants, *carry, *(self._layer(s, index, site) for s in stacks)], site)
-            carry, rows[index] = results[:carried], results[carried:]
-        if not rows:
-            empty = (jax.numpy.zeros((0, *row.shape), row.dtype) for row in body.out_avals[carried:])
-            return [*carry, *(TrackedArray(array, ArrayState()) for array in empty)]
-        columns = zip(*(rows[index] for index in sorted(rows)), strict=True)
-        return [*carry, *(self._stack(column, site) for column in columns)]
-
     def _layer(self, stack: TrackedArray, index: int, site: JaxPlace) -> TrackedArray:
-        array = _layer_of(stack.array, index)
+        array = layer_of(stack.array, index)
         if stack.state.layers:
             return TrackedArray(array, stack.state.layers[index])
         # The op lists the whole stack as its input, but its inspector has only this row to copy.
@@ -121,30 +74,6 @@ class JaxprInterpreter:
         if stack.state.value and not stack.state.value.finite:
             stack.state.layers = [tracked.state for tracked in layers]
         return stack
-
-    def _while(self, params: Params, operands: Sequence[TrackedArray], site: JaxPlace) -> list[TrackedArray]:
-        tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carry, index = list(operands[fixed:]), 0
-        while True:
-            with self._iteration(index):
-                (going,) = self._call(params["cond_jaxpr"], [*operands[:tested], *carry], site)
-                if not self._decide(going, site).any():
-                    return carry
-                results = self._call(params["body_jaxpr"], [*operands[tested:fixed], *carry], site)
-                # Under vmap the loop runs until every example is done, and those that are keep what they have.
-                if np.ndim(going.array):
-                    results = [self._pick(going, old, new, site) for old, new in zip(carry, results, strict=True)]
-            carry = results
-            index += 1
-
-    def _pick(self, going: TrackedArray, old: TrackedArray, new: TrackedArray, site: JaxPlace) -> TrackedArray:
-        array = jax.lax.broadcast_in_dim(going.array, old.array.shape, range(going.array.ndim))
-        which = TrackedArray(array, ArrayState(going.state.value))
-        return self.apply(core.primitives.select_n_p, {}, [which, old, new], site)[0]
-
-    def _cond(self, params: Params, operands: Sequence[TrackedArray], site: JaxPlace) -> list[TrackedArray]:
-        branch = int(self._decide(operands[0], site))
-        return self._call(params["branches"][min(max(branch, 0), len(params["branches"]) - 1)], operands[1:], site)
 
     def _select(self, operands: Sequence[TrackedArray], result: Any, site: JaxPlace) -> bool:
         """A selection between whole arrays is a branch. Returns whether this one scrubs nothing."""
@@ -206,22 +135,3 @@ def _only_number(array: Any) -> Any:
 
 def _holds_nan(arrays: Sequence[TrackedArray]) -> bool:
     return any(tracked.state.value and tracked.state.value.kinds & NAN for tracked in arrays)
-
-
-@jax.jit
-def _layer_of(stack: Any, index: int) -> Any:
-    return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
-
-
-def _last_uses(jaxpr: Any) -> list[list[Any]]:
-    """For each equation, the variables that are not needed after it."""
-    last = {}
-    for number, equation in enumerate(jaxpr.eqns):
-        last.update({a: number for a in (*equation.invars, *equation.outvars) if not isinstance(a, core.Literal)})
-    for atom in jaxpr.outvars:
-        if not isinstance(atom, core.Literal):
-            last.pop(atom, None)
-    spent = collections.defaultdict(list)
-    for variable, number in last.items():
-        spent[number].append(variable)
-    return [spent[number] for number in range(len(jaxpr.eqns))]

@@ -11,10 +11,11 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from tensorsan._frontends.host_results.arrays import at_least
 from tensorsan._frontends.jax import ops
-from tensorsan._frontends.jax.arrays import widened
 
 _SMALL = 2**16
+_FLOAT64 = np.dtype(np.float64)
 _HASTE = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
@@ -32,28 +33,38 @@ def run(primitive: Any, params: Mapping[str, Any], arrays: Sequence[Any], holds_
     return _binding(primitive, params)(*arrays)
 
 
+def bind(primitive: Any, params: Mapping[str, Any], arrays: Sequence[Any]) -> list[Any]:
+    """Run it as JAX would."""
+    return _binding(primitive, params)(*arrays)
+
+
 def rerun(primitive: Any, params: Mapping[str, Any], arrays: Sequence[Any], wide: bool) -> list[Any] | None:
-    """With `wide` the operands are in float64, and so must be each format that the parameters name."""
-    if wide and primitive.name == "reduce_precision":
+    """With `wide` the operands are in float64."""
+    return run_wide(primitive, params, arrays, _FLOAT64) if wide else run(primitive, params, arrays, False)
+
+
+def run_wide(primitive: Any, params: Mapping[str, Any], arrays: Sequence[Any], wide: np.dtype[Any]) -> list[Any] | None:
+    """The operands are in this format, and so must be each format that the parameters name."""
+    if primitive.name == "reduce_precision":
         return list(arrays)
     # A solver holds functions that were traced for its own format.
-    if wide and primitive.name == "custom_linear_solve":
+    if primitive.name == "custom_linear_solve":
         return None
-    return run(primitive, {name: _widened(each) for name, each in params.items()} if wide else params, arrays, False)
+    return run(primitive, {name: _widened(each, wide) for name, each in params.items()}, arrays, False)
 
 
-def _widened(param: Any) -> Any:
+def _widened(param: Any, wide: np.dtype[Any]) -> Any:
     if isinstance(param, core.Jaxpr):
-        return _widened_combiner(param)
+        return _widened_combiner(param, wide)
     if isinstance(param, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return None
-    return widened(param) if isinstance(param, np.dtype) else param
+    return at_least(param, wide) if isinstance(param, np.dtype) else param
 
 
 @functools.lru_cache(256)
-def _widened_combiner(jaxpr: Any) -> Any:
+def _widened_combiner(jaxpr: Any, wide: np.dtype[Any]) -> Any:
     """The function with which a scatter or a reduction joins two numbers."""
-    operands = (np.zeros(each.aval.shape, widened(each.aval.dtype)) for each in jaxpr.invars)
+    operands = (np.zeros(each.aval.shape, at_least(each.aval.dtype, wide)) for each in jaxpr.invars)
     return jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, jaxpr, ()))(*operands).jaxpr
 
 

@@ -7,10 +7,11 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from types import CodeType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax._src import api as _api
 from jax._src import array as _array
 from jax._src import core as _core
@@ -18,6 +19,7 @@ from jax._src import source_info_util as _source_info
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lax import lax as _lax
+from jax._src.lax.control_flow import solves as _solves
 from jax.experimental import xla_metadata as _metadata
 
 from tensorsan._patching import replace, wrap
@@ -41,6 +43,10 @@ LIBRARY = tuple(
 )
 """How the paths start of the functions that are written in primitives, unlike the machinery that transforms them."""
 
+READS = "_value", "__dlpack__"
+"""The attributes through which Python gets at an array's values."""
+
+_T = TypeVar("_T")
 _lock = threading.RLock()
 
 
@@ -79,13 +85,17 @@ def is_tracing() -> bool:
     return not isinstance(core.trace_ctx.trace, core.EvalTrace)
 
 
+def is_intercepted() -> bool:
+    return isinstance(core.trace_ctx.trace, Interceptor)
+
+
 @contextlib.contextmanager
-def intercepting(interceptor: Interceptor, on_read: Callable[[Any], None]) -> Iterator[None]:
+def intercepting(interceptor: Interceptor, on_read: Callable[[Any], None] | None = None) -> Iterator[None]:
     """Send this thread's primitives to the interceptor, and each array whose values it reads to `on_read`."""
 
     def reporting_reads(value_of: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def read(self: Any) -> Any:
-            if core.trace_ctx.trace is interceptor:
+            if on_read and core.trace_ctx.trace is interceptor:
                 with unobserved():
                     on_read(self)
             return value_of(self)
@@ -147,6 +157,23 @@ def _with_own_lines(transpose: Callable[..., Any]) -> Callable[..., Any]:
             state.context = before
 
     return wrapper
+
+
+def uncast(operand: Any, frame: FrameType) -> Any:
+    """What the program gave for the operand of a cast that this frame calls. `jnp.array` casts with NumPy first."""
+    is_constructor = frame.f_code.co_name == "array" and frame.f_code.co_filename.endswith("array_constructors.py")
+    return frame.f_locals["object"] if is_constructor and isinstance(operand, np.ndarray) else operand
+
+
+def solver_of(params: Mapping[str, Any], operands: Sequence[_T]) -> tuple[Any, list[_T]]:
+    """The function that a `custom_linear_solve` runs, and its operands."""
+    own, given = _solves._split_linear_solve_args(operands, params["const_lengths"])  # type: ignore[no-untyped-call]
+    return params["jaxprs"].solve, [*own.solve, *given]
+
+
+def file_of(function: Any) -> str:
+    """Where the function of a jaxpr was written."""
+    return getattr(function, "jaxpr", function).debug_info.func_filename or ""
 
 
 def here() -> Any:

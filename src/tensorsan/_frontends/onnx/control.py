@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
 from tensorsan._frontends.onnx.plan import GraphPlan, PlanStep
-from tensorsan._frontends.onnx.recorder import NodeRecorder
+from tensorsan._frontends.onnx.recorder import GraphRecorder
 from tensorsan._frontends.onnx.reruns import NumpyRerunner
 from tensorsan._frontends.onnx.tensors import GraphTensor, Item, Rerunner
 
@@ -21,7 +21,7 @@ Items = list[Any]
 class Caller(Protocol):
     """The graph in which a control op stands, and which runs its subgraphs."""
 
-    recorder: NodeRecorder
+    recorder: GraphRecorder
     opset: int
 
     def call(self, body: GraphPlan, arguments: Sequence[Item]) -> list[Item]: ...

@@ -50,9 +50,9 @@ def prepare(
 ) -> tuple[dict[str, Any], tuple[Note, ...]]:
     """The feed as the model takes it, and a note if it had to be made up. `what` names it in an error."""
     try:
-        if feed or not _required(model):
+        if feed or not required_inputs(model):
             return _checked(model, feed or {}), ()
-        made = _checked(model, seeded_feed(model, _required(model), shapes or {}))
+        made = _checked(model, seeded_feed(model, required_inputs(model), shapes or {}))
     except FeedError as error:
         raise FeedError(f"{what}{': ' if what else ''}{error}. {_expectations(model)}") from None
     listed = ", ".join(f"{name} {list(np.shape(value))}" for name, value in made.items())
@@ -64,13 +64,13 @@ def with_expectations(error: ModelError, model: OnnxModel) -> ModelError:
     return NodeError(f"{str(error).rstrip('.')}. {_expectations(model)}") if isinstance(error, NodeError) else error
 
 
-def _required(model: OnnxModel) -> dict[str, TypeProto]:
+def required_inputs(model: OnnxModel) -> dict[str, TypeProto]:
     """An input that has an initializer may be left out."""
     return {each.name: each.type for each in model.proto.graph.input if each.name not in model.plan.constants}
 
 
 def _checked(model: OnnxModel, feed: Mapping[str, Any] | Sequence[Any]) -> dict[str, Any]:
-    required, declared = _required(model), {each.name: each.type for each in model.proto.graph.input}
+    required, declared = required_inputs(model), {each.name: each.type for each in model.proto.graph.input}
     if not isinstance(feed, Mapping):
         if len(feed) != len(required):
             raise FeedError(f"{len(feed)} unnamed inputs were given for {len(required)}")
@@ -119,7 +119,7 @@ def _as_array(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
 
 
 def _expectations(model: OnnxModel) -> str:
-    inputs = "; ".join(f"{name}: {_described(type)}" for name, type in _required(model).items())
+    inputs = "; ".join(f"{name}: {_described(type)}" for name, type in required_inputs(model).items())
     return f"{model.path} expects {inputs or 'no inputs'}"
 
 

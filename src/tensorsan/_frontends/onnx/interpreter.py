@@ -11,45 +11,29 @@ from tensorsan._frontends.onnx.control import CONTROL
 from tensorsan._frontends.onnx.errors import ModelError
 from tensorsan._frontends.onnx.model import OnnxModel
 from tensorsan._frontends.onnx.plan import GraphPlan, PlanStep
-from tensorsan._frontends.onnx.recorder import NodeRecorder
+from tensorsan._frontends.onnx.recorder import GraphRecorder, NodeRecorder
 from tensorsan._frontends.onnx.reruns import NodeRerunner
 from tensorsan._frontends.onnx.tensors import GraphTensor, Item, tensors_in, unwrap, wrap
 from tensorsan._trace.session import Session
 
 
-class GraphInterpreter:
-    """Runs a model once."""
+class GraphRunner:
+    """Runs a model, and tells a recorder of each node."""
 
-    def __init__(self, model: OnnxModel, session: Session) -> None:
-        self.model, self.recorder = model, NodeRecorder(session)
+    def __init__(self, model: OnnxModel, recorder: GraphRecorder) -> None:
+        self.model, self.recorder = model, recorder
         self.dtypes: dict[str, np.dtype[Any]] = {}
         """The dtype of each node's output, by name."""
         self.entered: set[GraphPlan] = set()
         self._inner_constants: dict[tuple[GraphPlan, str], GraphTensor] = {}
         """The constants of subgraphs, which a loop would otherwise load again in each turn."""
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """The model's outputs."""
-        try:
-            outputs = self._run_nodes(feed)
-        except ModelError:
-            self.recorder.stopped()
-            raise
-        for name, item in outputs.items():
-            for tensor in tensors_in([item]):
-                self.recorder.returned(name, tensor)
-        for step in self.model.plan.all_steps():
-            for name, body in step.bodies.items():
-                if body not in self.entered:
-                    self.recorder.never_entered(step, name)
-        return {name: unwrap(item) for name, item in outputs.items()}
-
-    def _run_nodes(self, feed: Mapping[str, Any]) -> dict[str, Item]:
+    def run_nodes(self, feed: Mapping[str, Item]) -> dict[str, Item]:
         plan = self.model.plan
         if plan.captures:
             raise ModelError(f"{self.model.path} is damaged: nothing in its graph makes {plan.captures[0]!r}")
         self.model.kernels.restart()
-        scope = GraphScope(self, plan, None, {name: wrap(value) for name, value in feed.items()})
+        scope = GraphScope(self, plan, None, dict(feed))
         for name in feed:
             for tensor in tensors_in([scope.values[name]]):
                 self.recorder.fed(name, tensor)
@@ -62,18 +46,41 @@ class GraphInterpreter:
         tensor = self._inner_constants.get((plan, name))
         if tensor is None:
             tensor = GraphTensor(self.model.weights.array(plan.constants[name]))
-            self.recorder.loaded(name, tensor, user, literal=name in plan.literals)
+            self.recorder.loaded(name, tensor, user, literal=plan.literals.get(name))
             if plan is not self.model.plan:
                 self._inner_constants[plan, name] = tensor
         return tensor
 
 
+class GraphInterpreter(GraphRunner):
+    """Runs a model once, for a session's analyses."""
+
+    recorder: NodeRecorder
+
+    def __init__(self, model: OnnxModel, session: Session) -> None:
+        super().__init__(model, NodeRecorder(session))
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's outputs."""
+        try:
+            outputs = self.run_nodes({name: wrap(value) for name, value in feed.items()})
+        except ModelError:
+            self.recorder.stopped()
+            raise
+        for name, item in outputs.items():
+            for tensor in tensors_in([item]):
+                self.recorder.returned(name, tensor)
+        for step in self.model.plan.all_steps():
+            for name, body in step.bodies.items():
+                if body not in self.entered:
+                    self.recorder.never_entered(step, name)
+        return {name: unwrap(item) for name, item in outputs.items()}
+
+
 class GraphScope:
     """The live values of one graph."""
 
-    def __init__(
-        self, run: GraphInterpreter, plan: GraphPlan, outer: GraphScope | None, values: dict[str, Item]
-    ) -> None:
+    def __init__(self, run: GraphRunner, plan: GraphPlan, outer: GraphScope | None, values: dict[str, Item]) -> None:
         self._run, self._plan, self._outer, self.values = run, plan, outer, values
         self.recorder = run.recorder
         self.opset = run.model.kernels.opsets.get("", 0)

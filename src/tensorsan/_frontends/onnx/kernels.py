@@ -10,7 +10,7 @@ import ctypes
 import itertools
 import re
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,8 @@ class Kernels:
         self._ir_version = max(model.ir_version, 4)
         self._weights = weights
         self._kernels: dict[Hashable, _Kernel] = {}
+        self._refused: dict[Hashable, str] = {}
+        """Why a kernel cannot be built. A shadow asks for each that float64 lacks again and again."""
         self._random: dict[Hashable, _Kernel] = {}
         """One for each node, since a session keeps the state of its random numbers."""
 
@@ -56,14 +58,17 @@ class Kernels:
         key = step.name if random else step.signature, threaded, *map(_kind, operands)
         kernel = kernels.get(key)
         if kernel is None or (kernel.shapes is not None and kernel.shapes != _shapes(operands)):
-            kernel = kernels[key] = self._build(step, operands, threaded)
+            kernel = kernels[key] = self._build(step, operands, threaded, (key, *_shapes(operands)))
         try:
             results = iter(kernel.run([operand for operand in operands if operand is not None]))
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise NodeError(f"the node {_described(step, operands)} failed: {_reason(error)}") from None
         return [next(results) if name else None for name in step.outputs]
 
-    def _build(self, step: PlanStep, operands: Sequence[Any], threaded: bool) -> _Kernel:
+    def _build(self, step: PlanStep, operands: Sequence[Any], threaded: bool, key: Hashable) -> _Kernel:
+        what = f"the node {_described(step, operands)} is unsupported by ONNX Runtime {ort.__version__}"
+        if key in self._refused:
+            raise ModelError(f"{what}: {self._refused[key]}")
         node = NodeProto(op_type=step.node.op_type, name=step.name, attribute=step.node.attribute)
         node.domain = "" if is_standard(step.node) else step.node.domain
         node.input.extend("" if operands[index] is None else f"<in {index}>" for index in range(len(step.inputs)))
@@ -84,8 +89,8 @@ class Kernels:
                 return _Kernel(model, threaded, _shapes(operands) if exact else None)
             except Exception as error:
                 reasons.append(_reason(error))
-        what = f"the node {_described(step, operands)}"
-        raise ModelError(f"{what} is unsupported by ONNX Runtime {ort.__version__}: {reasons[1]}")
+        self._refused[key] = reasons[1]
+        raise ModelError(f"{what}: {reasons[1]}")
 
     def _model(self, nodes: list[NodeProto], inputs: list[ValueInfoProto], outputs: list[ValueInfoProto]) -> bytes:
         # ONNX Runtime refuses a model that names an opset newer than it knows, so name only those in use.
@@ -114,7 +119,27 @@ class Kernels:
         return [*before, node, *after]
 
 
-class _Kernel:
+class RuntimeSession:
+    """A session on the CPU that also takes and gives the formats that NumPy lacks."""
+
+    def __init__(self, model: bytes | str, options: Any) -> None:
+        self._session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        self._outputs = [each.name for each in self._session.get_outputs()]
+        declared = (*self._session.get_inputs(), *self._session.get_outputs())
+        self._raw = any(_BEYOND_NUMPY.match(each.type) for each in declared)
+
+    def run(self, operands: list[Any]) -> list[Any]:
+        return self.run_by_name(dict(zip(self._inputs, operands, strict=True)))
+
+    def run_by_name(self, feed: Mapping[str, Any]) -> list[Any]:
+        if not self._raw:
+            return list(self._session.run(self._outputs, feed))
+        raw = {name: _to_runtime(array) for name, array in feed.items()}
+        return [from_runtime(value) for value in self._session.run_with_ort_values(self._outputs, raw)]
+
+
+class _Kernel(RuntimeSession):
     def __init__(self, model: bytes, threaded: bool, shapes: list[object] | None) -> None:
         self.shapes = shapes
         """The only ones that it takes, if it is so particular."""
@@ -125,17 +150,7 @@ class _Kernel:
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.intra_op_num_threads = thread_limit() if threaded else 1
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
-        self._inputs = [each.name for each in self._session.get_inputs()]
-        self._outputs = [each.name for each in self._session.get_outputs()]
-        declared = (*self._session.get_inputs(), *self._session.get_outputs())
-        self._raw = any(_BEYOND_NUMPY.match(each.type) for each in declared)
-
-    def run(self, operands: list[Any]) -> list[Any]:
-        if not self._raw:
-            return list(self._session.run(self._outputs, dict(zip(self._inputs, operands, strict=True))))
-        feed = dict(zip(self._inputs, map(_to_runtime, operands), strict=True))
-        return [_from_runtime(value) for value in self._session.run_with_ort_values(self._outputs, feed)]
+        super().__init__(model, options)
 
 
 def _to_runtime(array: Array) -> Any:
@@ -146,7 +161,7 @@ def _to_runtime(array: Array) -> Any:
     return value
 
 
-def _from_runtime(value: Any) -> Array:
+def from_runtime(value: Any) -> Array:
     data_type, shape = value.element_type(), tuple(value.shape())
     raw = np.empty(byte_size(data_type, shape), np.uint8)
     if raw.size:

@@ -33,9 +33,10 @@ class OnnxModel:
         return GraphPlan(self.proto.graph, self.weights)
 
 
-def load(path: str | os.PathLike[str]) -> OnnxModel:
+def load(path: str | os.PathLike[str], content: bytes | None = None) -> OnnxModel:
+    """With `content`, the path only names the model and says where its external data lies."""
     path = Path(path)
-    proto, weights = _parse(path), Weights()
+    proto, weights = _parse(path) if content is None else ModelProto.FromString(content), Weights()
     nodes = [node for function in proto.functions for node in function.node]
     for tensor in (*tensors_of_graph(proto.graph), *tensors_of_nodes(nodes)):
         try:

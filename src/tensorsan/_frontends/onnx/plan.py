@@ -63,13 +63,13 @@ class GraphPlan:
         self.outputs = [each.name for each in graph.output]
         self.constants = {tensor.name: tensor for tensor in graph.initializer}
         self.constants |= {sparse.values.name: weights.dense(sparse) for sparse in graph.sparse_initializer}
-        self.literals: set[str] = set()
+        self.literals: dict[str, NodeProto] = {}
         """The constants that are nodes: the program wrote them, and did not learn them."""
         steps = []
         for node in graph.node:
             if op_of(node) == "Constant" and len(node.attribute) == len(node.output) == 1:
                 self.constants[node.output[0]] = _literal(node, weights)
-                self.literals.add(node.output[0])
+                self.literals[node.output[0]] = node
             else:
                 steps.append(PlanStep(node, weights))
         self.steps = self._needed(_in_order(steps))

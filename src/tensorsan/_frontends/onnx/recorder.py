@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
+from onnx import NodeProto
 
 from tensorsan._census import count
 from tensorsan._frontends.onnx import ops
@@ -30,6 +31,17 @@ _OUTSIDE = Place()
 _NUMBERS = {NAN: math.nan, POSINF: math.inf, NEGINF: -math.inf}
 
 
+class GraphRecorder(Protocol):
+    """Is told what a running graph does. `NodeRecorder` describes the methods."""
+
+    def fed(self, name: str, tensor: GraphTensor) -> None: ...
+    def loaded(self, name: str, tensor: GraphTensor, user: PlanStep | None, *, literal: NodeProto | None) -> None: ...
+    def ran(
+        self, step: PlanStep, op: str, inputs: Sequence[GraphTensor], outputs: Sequence[GraphTensor], rerun: Rerunner
+    ) -> None: ...
+    def decides(self, step: PlanStep, condition: GraphTensor) -> None: ...
+
+
 class NodeRecorder:
     """Gives each tensor its Value."""
 
@@ -47,11 +59,11 @@ class NodeRecorder:
             self._came_in(f"the input {name}", tensor.value, _OUTSIDE)
         self._named(name, "input", tensor, _OUTSIDE)
 
-    def loaded(self, name: str, tensor: GraphTensor, user: PlanStep | None, *, literal: bool) -> None:
-        """A constant, just before its first use."""
-        is_constant = literal or tensor.array.size == 1
+    def loaded(self, name: str, tensor: GraphTensor, user: PlanStep | None, *, literal: NodeProto | None) -> None:
+        """A constant, just before its first use. `literal` is its node, unless it is an initializer."""
+        is_constant = literal is not None or tensor.array.size == 1
         value, place = self._count(tensor, NUMBERS if is_constant else DATA), user.place if user else _OUTSIDE
-        tensor.learned = _is_weight(tensor, user, literal=literal)
+        tensor.learned = _is_weight(tensor, user, literal=literal is not None)
         if value.size == 1 and tensor.array.dtype.kind not in "Oc":
             self._numbers[value] = float(tensor.array.item())
         if not value.finite:

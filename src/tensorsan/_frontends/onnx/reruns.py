@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, defs, helper
 
+from tensorsan._frontends.host_results.arrays import at_least, distance, epsilon_of
+from tensorsan._frontends.host_results.values import WideResults
 from tensorsan._frontends.onnx import ops
 from tensorsan._frontends.onnx.errors import ModelError
 from tensorsan._frontends.onnx.model import OnnxModel
@@ -19,6 +21,9 @@ from tensorsan._trace.values import NARROW
 
 # ONNX's reference loops over elements in Python for pooling and the like.
 _MOST_FOR_REFERENCE = 1 << 14
+# Further from ONNX Runtime's result than this, the reference may have understood the op otherwise.
+_MOST_FROM_REFERENCE = 1e-4
+_FLOAT32 = np.dtype(np.float32)
 # The squares of numbers below the first cannot overflow float32. Beside those above the second, no epsilon counts.
 _LARGEST_IN_NORM, _LEAST_IN_NORM = 2.0**40, 2.0**22
 
@@ -36,6 +41,9 @@ class NumpyRerunner(Rerunner):
 
     def wider(self, substitutes: Substitutes) -> list[Any]:
         return [self._function(*_operands(self._inputs, substitutes, lambda tensor: np.float64))]
+
+    def in_format(self, substitutes: Substitutes, wide: np.dtype[Any]) -> WideResults:
+        return WideResults([np.asarray(self._function(*(substitutes[tensor] for tensor in self._inputs)))])
 
 
 class NodeRerunner(Rerunner):
@@ -59,6 +67,48 @@ class NodeRerunner(Rerunner):
         # The reference comes last, since its results may differ from ONNX Runtime's by more than rounding.
         return self._on_runtime(step, doubles) or self._from_narrow(substitutes) or self._on_reference(doubles)
 
+    def in_format(self, substitutes: Substitutes, wide: np.dtype[Any]) -> WideResults | None:
+        if self._step.op == "Cast":
+            (tensor,) = tensors_in(self._inputs)
+            to = helper.tensor_dtype_to_np_dtype(self._step.attributes["to"])
+            if epsilon_of(to) and tensor.array.dtype.kind != "O":
+                return WideResults([substitutes[tensor].astype(at_least(to, wide))])
+        if results := self._on_runtime(self._step, operands := self._shadows_in(substitutes, wide)):
+            return WideResults(results, _coarsest(results, wide))
+        # A narrower format still carries the shadow's operands on, which taking the real result would not.
+        results = self._on_runtime(self._step, self._shadows_in(substitutes, _FLOAT32)) if wide != _FLOAT32 else None
+        results = results or self._on_runtime(self._step, self._shadows_in(substitutes, None))
+        if not results:
+            return None
+        exact = self._on_reference(operands) if wide != _FLOAT32 else None
+        if exact and len(exact) == len(results) and all(map(_is_finer, exact, results)):
+            return WideResults(exact)
+        return WideResults(results, _coarsest(results, wide))
+
+    def _shadows_in(self, substitutes: Substitutes, dtype: np.dtype[Any] | None) -> list[Any]:
+        """With their floats in this format where the op allows it, and otherwise in that of the real operand."""
+
+        def operand(tensor: GraphTensor, fixed: bool) -> Any:
+            if not tensor.format:
+                return substitutes[tensor]
+            own = tensor.array.dtype
+            return substitutes[tensor].astype(own if fixed or dtype is None else at_least(own, dtype), copy=False)
+
+        fixed = self._never_in("float" if dtype == _FLOAT32 else "double")
+        return [
+            [operand(each, False) for each in item] if isinstance(item, list) else item and operand(item, at in fixed)
+            for at, item in enumerate(self._inputs)
+        ]
+
+    def _never_in(self, type_name: str) -> set[int]:
+        """The operands that cannot have this type when the others do, as the scales of Resize cannot."""
+        node = self._step.node
+        if self._step.op != node.op_type or not defs.has(node.op_type, version := self._model.kernels.opsets[""]):
+            return set()
+        schema = defs.get_schema(node.op_type, version)
+        allowed = constraints_that_allow(schema, type_name)
+        return {at for at, each in enumerate(constraints_of(node, schema)[0]) if allowed and each not in allowed}
+
     def _on_runtime(self, step: PlanStep, operands: Sequence[Any]) -> list[Any] | None:
         if ops.is_random(step.op, len(step.inputs)):
             return None
@@ -68,14 +118,10 @@ class NodeRerunner(Rerunner):
             return None
 
     def _in_float64(self, substitutes: Substitutes) -> list[Any]:
-        """Some operands take only one format, as the scales of Resize do."""
-        node, operands = self._step.node, _operands(self._inputs, substitutes, lambda tensor: np.float64)
-        if self._step.op == node.op_type and defs.has(node.op_type, version := self._model.kernels.opsets[""]):
-            schema = defs.get_schema(node.op_type, version)
-            allowed = constraints_that_allow(schema, "double")
-            for index, constraint in enumerate(constraints_of(node, schema)[0]):
-                if allowed and constraint not in allowed and isinstance(item := self._inputs[index], GraphTensor):
-                    operands[index] = item.array
+        operands = _operands(self._inputs, substitutes, lambda tensor: np.float64)
+        for index in self._never_in("double"):
+            if isinstance(item := self._inputs[index], GraphTensor):
+                operands[index] = item.array
         return operands
 
     def _from_narrow(self, substitutes: Substitutes) -> list[Any] | None:
@@ -148,6 +194,21 @@ def _operands(items: Sequence[Item], substitutes: Substitutes, dtype_of: Callabl
 
     with np.errstate(over="ignore", invalid="ignore"):
         return [list(map(operand, item)) if isinstance(item, list) else operand(item) for item in items]
+
+
+def _coarsest(results: Sequence[Any], wide: np.dtype[Any]) -> float:
+    """The epsilon of the first result, if it is narrower than the shadow. Later ones may be statistics in float32."""
+    first = results[0]
+    return (
+        epsilon_of(first.dtype) if isinstance(first, np.ndarray) and at_least(first.dtype, wide) != first.dtype else 0.0
+    )
+
+
+def _is_finer(exact: Any, result: Any) -> bool:
+    """Whether the reference computed what ONNX Runtime did, and truly in float64."""
+    if exact is None or exact.shape != result.shape or (exact == exact.astype(np.float32)).all():
+        return False
+    return distance(result, exact) < _MOST_FROM_REFERENCE
 
 
 def _at_least_float32(tensor: GraphTensor) -> Any:

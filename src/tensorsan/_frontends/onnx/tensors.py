@@ -9,14 +9,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorsan import formats
+from tensorsan._frontends.host_results.values import Shadowed, WideResults
 from tensorsan._trace.values import Value
 
 
 class GraphTensor:
-    __slots__ = ("array", "learned", "value")
+    __slots__ = ("array", "known", "learned", "value")
 
     value: Value
     """Stands for it in the records."""
+    known: Shadowed
+    """The same in a comparison."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -45,6 +48,10 @@ class Rerunner:
 
     def wider(self, substitutes: Mapping[GraphTensor, Any]) -> list[Any] | None:
         """With more range than the op's own format has. An output that cannot be had so is None."""
+        return None
+
+    def in_format(self, substitutes: Mapping[GraphTensor, Any], wide: np.dtype[Any]) -> WideResults | None:
+        """For a shadow: on substitutes for all operands, whose floats are in this format."""
         return None
 
 

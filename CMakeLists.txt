@@ -12,15 +12,16 @@ find_package(Threads REQUIRED)
 
 set(native src/tensorsan/_census/native)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE
-  ${native}/module.cpp ${native}/cpu.cpp ${native}/crc.cpp ${native}/plan.cpp ${native}/queue.cpp)
+  ${native}/module.cpp ${native}/cpu.cpp ${native}/crc.cpp ${native}/plan.cpp ${native}/queue.cpp
+  ${native}/sketch_cpu.cpp ${native}/sketch_module.cpp ${native}/sketch_ring.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
-# One source, compiled once for each instruction set. The module picks among them when it is loaded.
+# The CPU kernels, compiled once for each instruction set. The module picks among them when it is loaded.
 function(add_cpu_kernel name)
-  add_library(${name} OBJECT ${native}/cpu_kernel.cpp)
+  add_library(${name} OBJECT ${native}/cpu_kernel.cpp ${native}/sketch_cpu_kernel.cpp)
   target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name})
-  target_compile_options(${name} PRIVATE -Wall -Wextra ${ARGN})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=off ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 

@@ -1,4 +1,4 @@
-// Runs the real CUDA kernel on the host. Each thread of a block is a fiber, and they advance in lockstep.
+// Runs the real CUDA kernels on the host. Each thread of a block is a fiber, and they advance in lockstep.
 #include <ucontext.h>
 
 #include <algorithm>
@@ -85,33 +85,45 @@ static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
     return result;
 }
 
+#ifdef VARIANT
+#include "sketch_kernel.cu"
+#else
 #define VARIANT 0
+#define CENSUS
 #include "cuda_kernel.cu"
+#endif
 
 using namespace tensorsan;
 
 static const void* argument;
+static int launched_variant;
 static bool finished[kThreads];
 alignas(16) static char stacks[kThreads][32 << 10];
 
-template <class Type>
+// One library has all of a census's variants, or one of a sketch's.
 static void thread_main() {
-    run(*static_cast<const Type*>(argument));
+#ifdef CENSUS
+    if (launched_variant == 0) run(*static_cast<const Single*>(argument));
+    else run(*static_cast<const Table<kLongTable>*>(argument));
+#else
+    tensorsan_sketch(*static_cast<const Argument*>(argument));
+#endif
     finished[threadIdx.x] = true;
 }
 
 extern "C" size_t argument_bytes(int variant) {
-    return variant == 0 ? sizeof(Single) : variant == 1 ? sizeof(Table<kShortTable>) : sizeof(Table<kLongTable>);
+    if (variant == VARIANT) return sizeof(Argument);
+    return variant == 1 ? sizeof(Table<kShortTable>) : sizeof(Table<kLongTable>);
 }
 
 extern "C" void launch(int variant, unsigned blocks, const void* given) {
-    argument = given, gridDim.x = blocks;
+    argument = given, launched_variant = variant, gridDim.x = blocks;
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
         for (unsigned thread = 0; thread < kThreads; ++thread) {
             getcontext(&fibers[thread]);
             fibers[thread].uc_stack = {stacks[thread], 0, sizeof stacks[thread]};
             fibers[thread].uc_link = &scheduler;
-            makecontext(&fibers[thread], variant == 0 ? thread_main<Single> : thread_main<Table<kLongTable>>, 0);
+            makecontext(&fibers[thread], thread_main, 0);
             finished[thread] = false;
         }
         for (; std::count(finished, finished + kThreads, false); ++round_number)

@@ -1,4 +1,4 @@
-"""A device that runs the real CUDA kernel, and the real queue, on host memory."""
+"""A device that runs the real CUDA kernels, and the real queues, on host memory."""
 
 import ctypes
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorsan._census import _native, cuda
+from tensorsan._census import _native, cuda, nvrtc
 
 NATIVE = Path(cuda.__file__).parent / "native"
 _POINTER = ctypes.c_void_p
@@ -73,11 +73,13 @@ class EmulatedDevice:
         return wait or not self.held
 
     def _load_kernel(self, code, variant):
-        built = self._directory / f"{code}.so"
+        sketches = variant in nvrtc.SKETCH_VARIANTS
+        built = self._directory / f"{code}-{variant if sketches else 'census'}.so"
         if not built.exists():
             # Both ways of taking a maximum get their turn.
             architecture = 800 if bin(code).count("1") % 2 else 900
             flags = f"-std=c++17 -shared -fPIC -w -DFORMAT_CODE={code}ull -D__CUDA_ARCH__={architecture}".split()
+            flags += [f"-DVARIANT={variant}"] if sketches else []
             source = Path(__file__).with_suffix(".cpp")
             subprocess.run(
                 ["c++", *flags, "-fvisibility-inlines-hidden", "-I", NATIVE, source, "-o", built], check=True

@@ -22,20 +22,25 @@ CASES = [
     ("complex32", codes.NEGATED_IMAGINARY, 0),
     ("float64", codes.SWAPPED, 0),
     ("int4", codes.PACKED, 0),
+    ("float16", 0, 4),
+    ("int64", 0, 5),
+    ("float8_e4m3fn", 0, 6),
 ]
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 @pytest.mark.parametrize(("name", "flags", "variant"), CASES)
 def test_compiles(name, flags, variant, architecture):
-    assert nvrtc.KERNEL_NAME in nvrtc.compile_kernel(kernel_code(formats.get(name)) | flags, variant, architecture)
+    code = kernel_code(formats.get(name)) | flags
+    assert nvrtc.kernel_name(variant) in nvrtc.compile_kernel(code, variant, architecture)
 
 
 def test_compiles_for_gpus_without_warp_reductions():
-    assert nvrtc.KERNEL_NAME in nvrtc.compile_kernel(FLOAT32, 0, 75)
+    assert nvrtc.kernel_name(0) in nvrtc.compile_kernel(FLOAT32, 0, 75)
 
 
-def test_the_oldest_nvrtc_compiles_for_the_oldest_gpu():
+@pytest.mark.parametrize(("kind", "variant"), [("census", 0), ("sketch", 4)])
+def test_the_oldest_nvrtc_compiles_for_the_oldest_gpu(kind, variant):
     """The bindings load only their own major version of NVRTC, so this one is called directly."""
     files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")
     paths = {file.name: str(file.locate()) for file in files}
@@ -45,9 +50,9 @@ def test_the_oldest_nvrtc_compiles_for_the_oldest_gpu():
     def strings(items):
         return (ctypes.c_char_p * len(items))(*items)
 
-    (main, *headers), (name, *names) = nvrtc._sources(), [name.encode() for name in nvrtc._FILES]
+    (main, *headers), (name, *names) = nvrtc._sources(kind), [name.encode() for name in nvrtc._FILES[kind]]
     assert old.nvrtcCreateProgram(ctypes.byref(program), main, name, len(names), strings(headers), strings(names)) == 0
-    options = nvrtc._options(kernel_code(formats.get("bfloat16")), 0, nvrtc._OLDEST_ARCHITECTURE)
+    options = nvrtc._options(kernel_code(formats.get("bfloat16")), variant, nvrtc._OLDEST_ARCHITECTURE)
     encoding = locale.getencoding()
     with nvrtc._keeping_locale():
         assert old.nvrtcCompileProgram(program, len(options), strings(options)) == 0
@@ -84,4 +89,4 @@ def test_processes_share_the_cache_and_a_damaged_entry_is_replaced(tmp_path, mon
 def test_a_cache_that_cannot_be_written_is_no_obstacle(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TENSORSAN_CACHE", str(tmp_path / "file" / "cache"))
-    assert nvrtc.KERNEL_NAME in nvrtc.cached_kernel(FLOAT32, 0, 90)
+    assert nvrtc.kernel_name(0) in nvrtc.cached_kernel(FLOAT32, 0, 90)

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from tensorsan._census.codes import Counts
@@ -74,3 +74,41 @@ class GraphCensuses:
     def counts(self, results: bytes, number: int, /) -> Counts: ...
     def signs(self, results: bytes, limit: float, /) -> bytes:
         """A byte for each census. Its bits: NaN, +Inf, -Inf, nothing finite, at the maximum, max_abs * size > limit."""
+
+class SketchRing:
+    CAPACITY: ClassVar[int]
+    SLOT_BYTES: ClassVar[int]
+    RESULT_BYTES: ClassVar[int]
+    def __init__(
+        self, gpu: Gpu, device_memory: int, host_memory: int, capacity: int, ensure_alive: Callable[[], None], /
+    ) -> None: ...
+
+class Sketches:
+    def __init__(
+        self, codes: Mapping[str, int], ring_of: Callable[[int], SketchRing], capturing_error: type[Exception], /
+    ) -> None: ...
+    def add_strided(
+        self,
+        address: int,
+        dtype: str,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        device: int,
+        stream: int,
+        floor: float = ...,
+    ) -> int: ...
+    def _add_coded(
+        self,
+        address: int,
+        code: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        offset: int,
+        device: int,
+        stream: int,
+        floor: float,
+        /,
+    ) -> int: ...
+    def _slots(self) -> int: ...
+    def _read(self, first: int, count: int, address: int, /) -> None:
+        """Copy sketches to an address, once they have arrived."""

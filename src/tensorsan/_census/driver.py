@@ -134,7 +134,8 @@ class Device:
     def _load_kernel(self, code: int, variant: int) -> int:
         cubin = nvrtc.cached_kernel(code, variant, self._architecture)
         with self._current():
-            return int(call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, cubin), nvrtc.KERNEL_NAME))
+            module = call(driver.cuModuleLoadData, cubin)
+            return int(call(driver.cuModuleGetFunction, module, nvrtc.kernel_name(variant)))
 
     def _current(self) -> contextlib.AbstractContextManager[None]:
         return made_current(self._context)

@@ -1,19 +1,30 @@
-"""Sketches: a few numbers for each tensor, from which the distance between two tensors can be estimated."""
+"""Sketches: a few numbers for each tensor, from which the distance between two tensors can be estimated.
+
+Each value is added, with a pseudo-random sign, to one of 64 sums. The sign and the sum depend only on its row-major
+index, so `norm(a["sums"] - b["sums"])` estimates `norm(a - b)` whatever the shapes, strides, formats and devices. The
+estimate is exact for up to 64 values. Otherwise its standard error is 9%, or 25% if the difference is in one column.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import math
-import threading
-from collections.abc import Sequence
-from typing import Any
+import os
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from tensorsan import formats
-from tensorsan._census.backends import has_kernel
+from tensorsan._census import cuda
+from tensorsan._census._native import Sketches, SketchRing
+from tensorsan._census.backends import CapturingError, has_kernel, lane_of
+from tensorsan._census.codes import kernel_code, storage_code
 from tensorsan._errors import TensorsanError
-from tensorsan._views import StridedView, adapt, decode
+from tensorsan._views import Array, Foreign, Piece, StridedView, Whole, adapt, storage
+from tensorsan._views.dynamo import uncompiled
+from tensorsan._views.strided import dense_strides
+
+if TYPE_CHECKING:
+    from tensorsan._census.driver import Device
 
 SUMS = 64
 SKETCH = np.dtype(
@@ -29,60 +40,48 @@ SKETCH = np.dtype(
         ("fingerprint", "u8"),
     ]
 )
+"""NaN, Inf, magnitudes from 2**60 and values at or below the floor are `skipped`, and taken as 0 in the float fields.
+The `fingerprint` hashes all the bits at their row-major indices. A complex value counts as two."""
+
+_rings: dict[Device, SketchRing] = {}
+os.register_at_fork(after_in_child=_rings.clear)
 
 
-class Sketcher:
-    """Sketches many tensors, and keeps each result in a slot. Slots count from zero."""
+class Sketcher(Sketches):
+    """Sketches many tensors, on any mix of devices, streams and threads. Each gets a slot, counted from zero.
+
+    `add_strided(address, dtype, shape, strides, device, stream, floor=-inf)` is the fast way in: one native call, with
+    strides in elements and device -1 for the CPU. On a GPU it launches on the stream and returns.
+    """
 
     def __init__(self) -> None:
-        self._sketches: list[np.void] = []
-        self._lock = threading.Lock()
+        super().__init__(_CODES, _ring_of, CapturingError)
 
+    @uncompiled
     def add(self, array: object, floor: float = -math.inf) -> int:
-        view = adapt(array, has_kernel)
-        if not isinstance(view, StridedView) or view.gpu is not None or view.storage.packed:
-            raise TensorsanError(f"{view!r} cannot be sketched: it is not one dense array")
-        strides = [stride * view.storage.stride_bits // 8 for stride in view.strides]
-        return self._add(view.address, view.format, view.shape, strides, floor)
-
-    def add_strided(
-        self,
-        address: int,
-        dtype: str,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        device: int,
-        stream: int,
-        floor: float = -math.inf,
-    ) -> int:
-        try:
-            format = formats.get(dtype)
-        except ValueError:
-            raise TensorsanError(f"{dtype!r} is not a format that can be sketched") from None
-        if device != -1:
-            raise TensorsanError("only memory on the CPU can be sketched")
-        return self._add(address, format, shape, [stride * max(format.bits // 8, 1) for stride in strides], floor)
+        """Sketch a View, or any dense array that `census` takes, and return its slot."""
+        view = _dense_view(adapt(array, has_kernel))
+        device, stream = (-1, 0) if view.gpu is None else lane_of(view)
+        code = storage_code(view.storage)
+        slot = self._add_coded(view.address, code, view.shape, view.strides, view.offset, device, stream, floor)
+        if view.lent and device != -1:  # its library may reuse the memory without regard to the stream
+            self.get(slot)
+        return slot
 
     def get(self, slot: int) -> np.void:
-        return self._sketches[slot]
+        """Return one sketch, waiting for it if need be."""
+        if not 0 <= slot < self._slots():
+            raise IndexError(f"there is no slot {slot}: {self._slots()} tensors have been sketched")
+        return cast("np.void", self._copy(slot, 1)[0])
 
     def collect(self) -> np.ndarray:
-        return np.array(self._sketches, SKETCH)
+        """Wait for all the sketches so far, and return a copy of them by slot."""
+        return self._copy(0, self._slots())
 
-    def _add(self, address: int, format: formats.Format, shape: Any, strides: list[int], floor: float) -> int:
-        width = max(format._part_bits // 8, 1)
-        shape, strides = (*shape, 1 + format.is_complex), [*strides, width]
-        patterns = np.zeros(0, f"u{width}")
-        if all(shape):
-            spans = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-            low, high = sum(span for span in spans if span < 0), sum(span for span in spans if span > 0) + width
-            memory: Any = (ctypes.c_char * (high - low)).from_address(address + low)
-            patterns = np.ndarray(shape, patterns.dtype, memory, -low, strides).reshape(-1)
-        with np.errstate(invalid="ignore"):
-            found = _sketch(patterns, np.real(decode(format, [patterns] * (1 + format.is_complex))).astype("f8"), floor)
-        with self._lock:
-            self._sketches.append(found)
-            return len(self._sketches) - 1
+    def _copy(self, first: int, count: int) -> np.ndarray:
+        sketches = np.empty(count, SKETCH)
+        self._read(first, count, sketches.ctypes.data)
+        return sketches
 
 
 def sketch(array: object, floor: float = -math.inf) -> np.void:
@@ -90,23 +89,52 @@ def sketch(array: object, floor: float = -math.inf) -> np.void:
     return sketcher.get(sketcher.add(array, floor))
 
 
-def _sketch(patterns: np.ndarray, values: np.ndarray, floor: float) -> np.void:
-    octets = np.arange(-(-values.size // 8), dtype="u4")
-    group = (octets >> 3) * 0x9E3779B1 + 0x7F4A7C15
-    group = (group ^ group >> 15) * 0x85EBCA6B
-    home = octets & 7 ^ group >> 29
-    key = group + home * 0x27D4EB2F
-    key = (key ^ key >> 16) * 0x7FEB352D
-    lanes = np.arange(8, dtype="u4")
-    buckets = (8 * home[:, None] + lanes).reshape(-1)[: values.size]
-    signs = 1.0 - 2.0 * (key[:, None] >> 24 + lanes & 1).reshape(-1)[: values.size]
-    words = np.pad(patterns, (0, -values.size % 8)).view("u4").reshape(-1, 2 * patterns.itemsize)
-    factors = np.array([pow(0x2C1B3C6D, word, 1 << 32) for word in range(words.shape[1])], "u4")
-    fingerprint = int((words.astype("u8") * ((key | 1)[:, None] * factors)).sum(dtype="u8"))
-    fingerprint = (fingerprint + values.size * 0x9E3779B97F4A7C15) % (1 << 64)
-    skipped = ~(np.abs(values) < 2.0**60) | (values <= floor)
-    kept = np.where(skipped, 0.0, values)
-    sums = np.bincount(buckets, signs * kept, SUMS)
-    moments = kept.sum(), np.abs(kept).sum(), (kept * kept).sum(), np.abs(kept).max(initial=0)
-    counts = np.isnan(values).sum(), np.isinf(values).sum(), skipped.sum()
-    return np.array([(sums, *moments, *counts, fingerprint)], SKETCH)[0]  # type: ignore[no-any-return]
+class _Codes(dict[str, int]):
+    def __missing__(self, name: str) -> int:
+        try:
+            format = formats.get(name)
+        except (TypeError, ValueError):
+            raise TensorsanError(f"{name!r} cannot be sketched: it is not a format that tensorsan knows") from None
+        if format.bits < 8:
+            raise TensorsanError(f"{name!r} cannot be sketched by address, since it may be packed; pass the array")
+        return self.setdefault(name, kernel_code(format))
+
+
+_CODES = _Codes()
+
+
+def _ring_of(number: int) -> SketchRing:
+    device, places = cuda.device(number), SketchRing.CAPACITY
+    if device not in _rings:
+        memory = device.allocate(places * SketchRing.SLOT_BYTES, places * SketchRing.RESULT_BYTES)
+        _rings.setdefault(device, SketchRing(device.gpu, *memory, places, device.ensure_alive))
+    return _rings[device]
+
+
+def _dense_view(array: Array) -> StridedView:
+    piece = _only_piece(array) if isinstance(array, Whole) else array
+    if isinstance(piece, StridedView) and piece.band is None and not piece.indirect:
+        return piece
+    if isinstance(piece, Foreign) and piece.kept() is None:
+        return _downloaded(piece)
+    raise TensorsanError(f"an array of shape {tuple(array.shape)} cannot be sketched: it is not one dense array")
+
+
+def _only_piece(whole: Whole) -> Piece | None:
+    """Return the piece that holds all the values, as the first replica or this rank's shard does."""
+    if not whole.parts or whole.implicit_zeros is not None:
+        return None
+    first = whole.parts[0]
+    return first.piece if not first.label and tuple(first.piece.shape) == tuple(whole.shape) else None
+
+
+def _downloaded(piece: Foreign) -> StridedView:
+    """Copy an array that no kernel can read to the host, bit for bit."""
+    library, bits = piece.library, max(piece.format._part_bits, 8)
+    parts = np.zeros((*piece.shape, 1 + piece.format.is_complex), f"int{bits}")
+    if parts.size:
+        with library.working_on(piece.array):
+            for number, part in enumerate(piece.patterns()):
+                parts[..., number] = library.download(library.cast(part, f"int{bits}"))
+    stored = storage(piece.format, max(piece.format.bits, 8))
+    return StridedView(parts.ctypes.data, stored, piece.shape, dense_strides(piece.shape), parts)

@@ -23,25 +23,26 @@ constexpr u64 kBytesPerThread = 4 << 20;
 constexpr u64 kShareBytes = 2 << 20;
 static_assert(kShareBytes >= kBeyondL2Bytes, "a thread's share must be long enough to be prefetched to L2");
 
-struct InstructionSet {
+struct Build {
     const char* name;
+    InstructionSet set;
     CpuKernel* kernel;
 };
 
-std::vector<InstructionSet> detect_instruction_sets() {
-    std::vector<InstructionSet> sets;
+std::vector<Build> detect_instruction_sets() {
+    std::vector<Build> sets;
 #ifdef TENSORSAN_X86
     __builtin_cpu_init();
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-        sets.push_back({"avx512", avx512::tally});
-    if (__builtin_cpu_supports("avx2")) sets.push_back({"avx2", avx2::tally});
+        sets.push_back({"avx512", InstructionSet::avx512, avx512::tally});
+    if (__builtin_cpu_supports("avx2")) sets.push_back({"avx2", InstructionSet::avx2, avx2::tally});
 #endif
-    sets.push_back({"baseline", baseline::tally});
+    sets.push_back({"baseline", InstructionSet::baseline, baseline::tally});
     return sets;
 }
 
-const std::vector<InstructionSet> supported = detect_instruction_sets();
-std::atomic<CpuKernel*> kernel{supported.front().kernel};
+const std::vector<Build> supported = detect_instruction_sets();
+std::atomic<const Build*> in_use{&supported.front()};
 std::atomic<unsigned> max_threads{0};
 
 template <int bytes>
@@ -146,7 +147,7 @@ class Walker final : Locator {
 
     void tally(const u8* data, u64 count, u64 position) {
         data_ = data, data_position_ = position;
-        kernel.load(std::memory_order_relaxed)(encoding_, data, count * value_bytes_, words, *this);
+        in_use.load(std::memory_order_relaxed)->kernel(encoding_, data, count * value_bytes_, words, *this);
     }
 
     void search(u64 first_byte, u64 bytes) override {
@@ -186,10 +187,9 @@ class Walker final : Locator {
     alignas(64) u8 buffer_[kBufferBytes];
 };
 
-// Threads live for one census, which leaves nothing for a fork to break.
 void count_in_parallel(const Plan& plan, u64 positions, u64 share, unsigned threads, u64* words) {
     std::atomic<u64> next{0}, merged[kFields] = {};
-    auto work = [&] {
+    run_on_threads(threads, [&] {
         Walker walker(plan);
         for (u64 begin; (begin = next.fetch_add(share)) < positions;)
             walker.walk(begin, std::min(begin + share, positions));
@@ -197,16 +197,7 @@ void count_in_parallel(const Plan& plan, u64 positions, u64 share, unsigned thre
         for (int field : {kPeak, kFirst})
             for (u64 seen = merged[field]; seen < walker.words[field];)
                 merged[field].compare_exchange_weak(seen, walker.words[field]);
-    };
-    std::vector<std::thread> helpers;
-    helpers.reserve(threads);
-    try {
-        while (helpers.size() + 1 < threads) helpers.emplace_back(work);
-    } catch (const std::system_error&) {
-        // Out of threads: those that did start take all the shares.
-    }
-    work();
-    for (std::thread& helper : helpers) helper.join();
+    });
     std::copy(merged, merged + kFields, words);
 }
 
@@ -227,14 +218,28 @@ Counts count_on_cpu(const Plan& plan) {
 
 std::vector<std::string> instruction_sets() {
     std::vector<std::string> names;
-    for (const InstructionSet& set : supported) names.push_back(set.name);
+    for (const Build& build : supported) names.push_back(build.name);
     return names;
 }
 
 void use_instruction_set(const std::string& name) {
-    for (const InstructionSet& set : supported)
-        if (name == set.name) return kernel.store(set.kernel);
+    for (const Build& build : supported)
+        if (name == build.name) return in_use.store(&build);
     throw std::invalid_argument("this CPU cannot run the instruction set " + name);
+}
+
+InstructionSet instruction_set() { return in_use.load(std::memory_order_relaxed)->set; }
+
+void run_on_threads(unsigned threads, const std::function<void()>& work) {
+    std::vector<std::thread> helpers;
+    helpers.reserve(threads);
+    try {
+        while (helpers.size() + 1 < threads) helpers.emplace_back(work);
+    } catch (const std::system_error&) {
+        // Out of threads: those that did start take all the shares.
+    }
+    work();
+    for (std::thread& helper : helpers) helper.join();
 }
 
 void limit_threads(unsigned count) { max_threads = count; }

@@ -1,5 +1,6 @@
 // The CUDA kernel: walks a tensor, merges its threads' tallies and publishes the result to the host.
 // Compiled by NVRTC with FORMAT_CODE and VARIANT defined.
+#include "cuda_grid.h"
 #include "cuda_tally.h"
 
 namespace tensorsan {
@@ -260,17 +261,6 @@ inline u64 merge_block(const Tally& tally) {
     return merged;
 }
 
-// Returns how many came before, and orders memory as a fence on each side would, for less.
-inline u32 arrive(u32* arrivals, u32 blocks) {
-#ifdef __CUDACC_RTC__
-    u32 before;
-    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(arrivals), "r"(blocks - 1) : "memory");
-    return before;
-#else
-    return atomicInc(arrivals, blocks - 1);
-#endif
-}
-
 // Called by the first warp. Returns true in the last block to arrive, whose `word` is then that of the whole tensor.
 inline bool merge_grid(u64& word, Slot* slot, u32 blocks) {
     if (blocks == 1) return true;
@@ -321,13 +311,6 @@ inline bool proved(const Proof& proof, Slot* slot, Result* result) {
         result->words[threadIdx.x] = threadIdx.x == kNonzero ? kProved : u64(__double_as_longlong(bound));
     }
     return true;
-}
-
-// From Hopper on, the launch overlaps the end of the kernel before it, whose writes are seen only after this.
-inline void wait_for_producer() {
-#if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
 }
 
 inline void run(const Single& single) {

@@ -93,6 +93,6 @@ constexpr int kShortTable = 64, kLongTable = 2032;
 constexpr int kGraphTable = 400;
 
 // Each is compiled for one format, on first use.
-enum class Variant { single, short_table, long_table, graph_table };
+enum class Variant { single, short_table, long_table, graph_table, sketch_dense, sketch_rows, sketch_gather };
 
 }  // namespace tensorsan

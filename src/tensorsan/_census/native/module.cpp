@@ -7,46 +7,23 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "arguments.h"
 #include "cpu.h"
 #include "crc.h"
 #include "queue.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
+namespace tensorsan {
+void bind_sketches(nb::module_& module);
+}
+
+using namespace nanobind::literals;
 using namespace tensorsan;
 
 namespace {
 
-// Below this, other threads would get less time than handing over the GIL takes.
-constexpr u64 kValuesWorthUnlocking = 1 << 16;
-
-template <class Pointer>
-Pointer pointer(u64 address) {
-    return reinterpret_cast<Pointer>(address);
-}
-
-i64 integer(nb::handle number) {
-    const i64 value = PyLong_AsLongLong(number.ptr());
-    if (value == -1 && PyErr_Occurred()) throw nb::python_error();
-    return value;
-}
-
-int read_axes(const nb::tuple& numbers, i64* axes) {
-    const size_t count = numbers.size();
-    if (count > kMaxAxes) throw std::invalid_argument("an array can have at most 64 axes");
-    for (size_t i = 0; i < count; ++i) axes[i] = integer(numbers[i]);
-    return int(count);
-}
-
 Plan make_plan(u64 address, u64 code, const nb::tuple& shape, const nb::tuple& strides, nb::handle band = nb::none(),
                i64 offset = 0, bool indirect = false) {
-    const int width = Encoding(code).width;
-    if (width == 0 || (width > 8 && width != 16 && width != 32 && width != 64))
-        throw std::invalid_argument("not the code of a format");
-    Request request;
-    request.address = address, request.code = code, request.rank = read_axes(shape, request.shape);
-    if (read_axes(strides, request.strides) != request.rank)
-        throw std::invalid_argument("the shape and the strides differ in length");
+    Request request = read_request(address, code, shape, strides);
     if ((request.banded = !band.is_none())) request.band_low = integer(band[0]), request.band_high = integer(band[1]);
     request.offset = offset, request.indirect = indirect;
     return Plan(request);
@@ -193,6 +170,8 @@ NB_MODULE(_native, module) {
     nb::class_<Gpu>(module, "Gpu").def("__init__", init_gpu).def("is_capturing", [](Gpu& gpu, u64 stream) {
         return gpu.is_capturing(pointer<void*>(stream));
     });
+
+    bind_sketches(module);
 
     bind_owner_of_memory<Queue>(module, "Queue", Queue::kSlots, sizeof(Result))
         .def("put", put, "address"_a, "code"_a, "shape"_a, "strides"_a, "stream"_a, "proof"_a = nb::none())

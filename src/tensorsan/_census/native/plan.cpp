@@ -10,6 +10,9 @@ namespace {
 
 static_assert(offsetof(Plan, axes) == offsetof(Plan, layout) + sizeof(Layout), "Layout::axes() relies on this");
 
+// Slices interleave if they start within a GPU's sector of each other. Shorter ones stay in the cache anyway.
+constexpr i64 kInterleavedBits = 256, kShortestSlice = 64;
+
 i64 bounded(__int128 number) {
     if (number >= __int128(kMaxSize) || number <= -__int128(kMaxSize))
         throw std::invalid_argument("the shape and strides overflow: they describe more memory than can exist");
@@ -117,6 +120,33 @@ Plan::Plan(const Request& request)
     }
     layout.rows = positions / layout.length;
     summary.size = request.banded ? layout.rows / axes[1].extent.value * in_band : positions;
+}
+
+OrderedPlan::OrderedPlan(const Request& request)
+    : address(reinterpret_cast<const u8*>(request.address)), code(request.code) {
+    if (is_empty(request)) return;
+    if (!address) throw std::invalid_argument("the address is null, but the shape has elements");
+    const Encoding encoding(code);
+    start = bounded(request.offset);
+    i64 weight = 1, span = std::abs(start);
+    // Each axis that is kept doubles the size, which overflows before the axes can.
+    auto keep = [&](i64 length, i64 stride) {
+        axes[axis_count++] = {{u64(length), 0}, stride, weight};
+        weight = product(weight, length);
+        span = bounded(span + __int128(std::abs(stride)) * (length - 1));
+    };
+    if (encoding.parts == 2) keep(2, encoding.stored_width());
+    for (int i = request.rank - 1; i >= 0; --i)
+        if (request.shape[i] > 1) keep(request.shape[i], product(request.strides[i], stride_unit(encoding)));
+    if (!axis_count) keep(1, encoding.stored_width());
+    size = u64(weight), axis_count = merge(axes, axis_count);
+
+    i64 nearest = kInterleavedBits;
+    for (int i = 0; i < axis_count; ++i) {
+        axes[i].extent.reciprocal = ~0ull / axes[i].extent.value;
+        const i64 distance = std::abs(axes[i].stride);
+        if (axes[i].weight >= kShortestSlice && distance && distance < nearest) nearest = distance, interleaved = i;
+    }
 }
 
 Counts Summary::counts(const u64* words) const {

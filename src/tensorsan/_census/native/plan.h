@@ -40,4 +40,20 @@ struct Plan {
     Axis axes[kMaxAxes];
 };
 
+// The fewest axes that keep the row-major order, for a kernel whose result depends on each value's index.
+// The two parts of a complex value count as two values. It takes no band and no table of pointers.
+struct OrderedPlan {
+    // Throws as Plan does.
+    explicit OrderedPlan(const Request& request);
+
+    const u8* address;
+    u64 code;
+    i64 start = 0;
+    u64 size = 0;
+    int axis_count = 0;
+    // An outer axis whose slices lie between each other in memory, as the rows of a transposed matrix do; or 0.
+    int interleaved = 0;
+    Axis axes[kMaxAxes];  // innermost first
+};
+
 }  // namespace tensorsan

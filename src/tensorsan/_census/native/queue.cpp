@@ -129,7 +129,7 @@ bool Gpu::is_capturing(void* stream) {
 }
 
 void* Gpu::kernel(u64 code, Variant variant) {
-    const u64 key = code << 2 | u64(variant);
+    const u64 key = code << 3 | u64(variant);
     if (const auto found = kernels_.find(key); found != kernels_.end()) return found->second;
     void* loaded = driver_.load_kernel(code, variant);
     return kernels_[key] = loaded;
@@ -145,6 +145,11 @@ void Gpu::start(u64 code, Variant variant, u64 blocks, void* stream, void* argum
                               overlaps_launches_};
     if (const int status = driver_.launch(&config, kernel(code, variant), &argument, nullptr))
         driver_.fail("cuLaunchKernelEx", status);
+}
+
+void Gpu::launch_alone(u64 code, Variant variant, u64 blocks, void* stream, void* argument) {
+    const CurrentContext current(*this);
+    start(code, variant, blocks, stream, argument);
 }
 
 // One wave of blocks is the cheapest to start, to merge and to skip. More waves even out the end of a long read.

@@ -52,6 +52,9 @@ class Gpu {
     // May compile, and let other threads run meanwhile: call it before tickets are given out.
     void prepare(const Job* jobs, size_t count, const Target& target);
     void launch(const Job* jobs, size_t count, void* stream, const Target& target, const Proof& proof = {});
+    // For a kernel that lays out its own argument. It too may compile.
+    void launch_alone(u64 code, Variant variant, u64 blocks, void* stream, void* argument);
+    u32 resident_blocks() const { return resident_blocks_; }
 
   private:
     class CurrentContext;

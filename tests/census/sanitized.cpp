@@ -1,10 +1,11 @@
-// Counts random layouts in buffers of exactly their size, for ASan and UBSan. Arguments: the formats' codes.
+// Counts and sketches random layouts in buffers of exactly their size, for ASan and UBSan. Arguments: the formats' codes.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <random>
 
 #include "cpu.h"
+#include "sketch_cpu.h"
 
 using namespace tensorsan;
 
@@ -30,10 +31,13 @@ static bool instruction_sets_agree(u64 code, i64 long_axis) {
 
     const Plan plan(request);
     std::vector<Counts> found;
+    std::vector<u64> fingerprints;
     for (const std::string& name : instruction_sets()) {
         use_instruction_set(name);
         found.push_back(count_on_cpu(plan));
+        fingerprints.push_back(sketch_on_cpu(OrderedPlan(request), -1).fingerprint);
     }
+    if (fingerprints.front() != fingerprints.back()) return false;
     if (Encoding(code).first_bad_only) return found.front().first_bad == found.back().first_bad;
     return !std::memcmp(&found.front(), &found.back(), sizeof(Counts));
 }

@@ -117,11 +117,14 @@ def test_clean_under_asan_and_ubsan(tmp_path):
     compiler = ["c++", "-std=c++17", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-I", NATIVE]
     flags = {"baseline": [], "avx2": ["-mavx2"], "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
     x86 = os.uname().machine == "x86_64"
-    objects = [tmp_path / f"{name}.o" for name in (flags if x86 else ["baseline"])]
-    for built in objects:
-        options = [*flags[built.stem], f"-DINSTRUCTION_SET={built.stem}"]
-        subprocess.run([*compiler, *options, "-c", NATIVE / "cpu_kernel.cpp", "-o", built], check=True)
-    sources = [os.path.join(os.path.dirname(__file__), "sanitized.cpp"), NATIVE / "cpu.cpp", NATIVE / "plan.cpp"]
+    objects = []
+    for name in flags if x86 else ["baseline"]:
+        for kernel in ("cpu_kernel", "sketch_cpu_kernel"):
+            objects.append(tmp_path / f"{kernel}_{name}.o")
+            options = [*flags[name], f"-DINSTRUCTION_SET={name}"]
+            subprocess.run([*compiler, *options, "-c", NATIVE / f"{kernel}.cpp", "-o", objects[-1]], check=True)
+    sources = [os.path.join(os.path.dirname(__file__), "sanitized.cpp")]
+    sources += [NATIVE / name for name in ("cpu.cpp", "plan.cpp", "sketch_cpu.cpp")]
     program = tmp_path / "sanitized"
     subprocess.run([*compiler, *["-DTENSORSAN_X86"] * x86, *objects, *sources, "-pthread", "-o", program], check=True)
     plain = [kernel_code(format) for format in ts.formats.FORMATS]

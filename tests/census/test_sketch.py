@@ -22,6 +22,7 @@ LAYOUTS = {
     "misaligned": lambda x: x.reshape(-1)[3:-2],
     "heads": lambda x: x.transpose(0, 2, 1, 3),
     "padded rows": lambda x: x.reshape(-1, 1280)[:, :1048],
+    "rows of eight": lambda x: x[:, ::-1, :37, 8:16],
     "ragged rows": lambda x: x[..., 1:38],
     "transposed": lambda x: x.reshape(-1, 40).T,
     "transposed, ragged": lambda x: x.reshape(-1, 40)[:333, :37].T,
@@ -55,6 +56,8 @@ def check(kernel, array, floor=-np.inf):
 def test_every_format(kernel, share):
     for name in {"emulated": FEW + MORE}.get(kernel.name, kernel.names)[share::6]:
         check(kernel, any_bits(name, 9001))
+        if name in ("int8", "float64") or not kernel.gpu:
+            check(kernel, any_bits(name, 70 * 48).reshape(7, 10, 48).transpose(1, 0, 2))
         if name in PARTS or not kernel.gpu:
             check(kernel, any_bits(name, 70 * 9).reshape(70, 9).T)
 

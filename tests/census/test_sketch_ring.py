@@ -53,6 +53,7 @@ def test_threads_share_a_sketcher(gpu):
     assert sketcher.collect()["max_abs"][list(slots)].tolist() == list(peaks) == list(range(40))
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_capture_is_refused_and_left_whole(gpu):
     (address, _owner), sketcher = upload(gpu), Sketcher()
 
@@ -119,6 +120,8 @@ def test_indices_beyond_32_bits():
     dense, gathered = sketch(tensor), sketch(torch.cat([tensor[:1], tensor])[1:])
     assert (dense["total"], np.abs(dense["sums"]).max()) == (300, 6)
     assert dense == gathered
+    rows = tensor.view(-1, 128)[:, 64:].expand(3, -1, -1)
+    assert sketch(rows) == sketch(rows.contiguous())
 
 
 @pytest.mark.gpu

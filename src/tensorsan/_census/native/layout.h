@@ -27,14 +27,6 @@ struct Divisor {
         number = quotient;
         return remainder;
     }
-
-    // The same in a third of the instructions, for a value that fits in 32 bits too.
-    u32 split(u32& number) const {
-        const u32 quotient = u32(u64(number) * u32(reciprocal >> 32) >> 32), remainder = number - quotient * u32(value);
-        const bool over = remainder >= u32(value);
-        number = quotient + over;
-        return over ? remainder - u32(value) : remainder;
-    }
 };
 
 struct Axis {

@@ -21,7 +21,7 @@ constexpr int kOctets = octets_in_flight(format(), kVariant);
 
 using Real = Choice<needs_float64(format()), double, float>::type;
 using Pattern = Choice<(kBytes > 2), Choice<kBytes == 8, u64, u32>::type, Choice<kBytes == 2, u16, u8>::type>::type;
-using Argument = SketchArgument<kVariant == Variant::sketch_dense ? 1 : kMaxAxes>;
+using Argument = SketchArgument<sketch_capacity(kVariant)>;
 
 inline float widen_half(u32 word, int half) {
 #ifdef __CUDACC_RTC__
@@ -102,19 +102,17 @@ inline Octet gather(const Argument& view, u64 first, int count) {
     return octet;
 }
 
-// Turns octets' numbers into their distances in bytes. All go through each axis together, which is read once.
-inline void locate_in_rows(const Argument& view, const u64* numbers, i64* offsets) {
+// Turns octets' numbers into their distances in vectors. All go through each axis together, which is read once.
+inline void locate_in_rows(const Argument& view, const u64* numbers, u32* offsets) {
     u32 left[kOctets];
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i) left[i] = u32(numbers[i]), offsets[i] = 0;
+    for (int i = 0; i < kOctets; ++i) left[i] = u32(numbers[i]), offsets[i] = left[i] * view.octet_step;
 #pragma unroll 1
     for (int axis = 0; axis + 1 < view.axis_count; ++axis) {
-        const Axis along = view.axes[axis];
+        const Wrap wrap = view.wraps[axis];
 #pragma unroll
-        for (int i = 0; i < kOctets; ++i) offsets[i] += i64(along.extent.split(left[i])) * (along.stride >> 3);
+        for (int i = 0; i < kOctets; ++i) left[i] = wrap.count_in(left[i]), offsets[i] += left[i] * wrap.jump;
     }
-#pragma unroll
-    for (int i = 0; i < kOctets; ++i) offsets[i] += i64(left[i]) * (view.axes[view.axis_count - 1].stride >> 3);
 }
 
 // The group that is read in the nth place. In a transposed view, that puts neighbours in memory side by side.
@@ -214,14 +212,14 @@ inline void add_tile(const Argument& view, u64 tile, Tally& tally) {
         const i64 left = i64(view.size - numbers[i] * kOctet);
         counts[i] = whole || left >= kOctet ? kOctet : left > 0 ? int(left) : 0;
     }
-    i64 offsets[kOctets];
+    u32 offsets[kOctets];
     if constexpr (kVariant == Variant::sketch_rows) locate_in_rows(view, numbers, offsets);
     const u8* origin = view.address + tile * kOctets * kThreads * sizeof(Octet);
     Octet octets[kOctets];
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
         if constexpr (kVariant == Variant::sketch_rows)
-            octets[i] = counts[i] ? load_whole(view.address + offsets[i]) : Octet{};
+            octets[i] = counts[i] ? load_whole(view.address + i64(int(offsets[i])) * vector_bytes(format())) : Octet{};
         else if constexpr (kVariant == Variant::sketch_dense && whole)
             octets[i] = load_whole(origin + i * kThreads * sizeof(Octet) + places[i] * u32(sizeof(Octet)));
         else octets[i] = gather(view, numbers[i] * kOctet, counts[i]);
@@ -247,18 +245,22 @@ inline Tally walk(const Argument& view) {
     return tally;
 }
 
+// As a tree, whose steps wait less for each other than a chain's.
+template <int count, class Number, class Join>
+inline Number fold(const u64* words, int spacing, Join join) {
+    if constexpr (count == 1) return bits_as<Number>(*words);
+    else
+        return join(fold<count / 2, Number>(words, spacing, join),
+                    fold<count / 2, Number>(words + count / 2 * spacing, spacing, join));
+}
+
 // Doubles that are not negative are ordered as their bits are.
 template <int count>
 inline u64 join(int field, const u64* words, int spacing) {
-    double real = 0;
-    u64 largest = 0, sum = 0;
-#pragma unroll
-    for (int i = 0; i < count; ++i) {
-        const u64 word = words[i * spacing];
-        if (field < kMaxAbs) real += bits_as<double>(word);
-        largest = word > largest ? word : largest, sum += word;
-    }
-    return field < kMaxAbs ? bits_as<u64>(real) : field == kMaxAbs ? largest : sum;
+    const auto sum = [](auto a, auto b) { return a + b; };
+    if (field < kMaxAbs) return bits_as<u64>(fold<count, double>(words, spacing, sum));
+    if (field > kMaxAbs) return fold<count, u64>(words, spacing, sum);
+    return fold<count, u64>(words, spacing, [](u64 a, u64 b) { return a > b ? a : b; });
 }
 
 // Thread i returns word i of the block's sketch.

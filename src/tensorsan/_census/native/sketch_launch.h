@@ -30,7 +30,22 @@ constexpr int octets_in_flight(const Encoding& encoding, Variant variant) {
 }
 constexpr u32 kGroupsAtOnce = kThreads / kOctet;
 
-// The plan's axes follow. For `sketch_rows` the innermost counts octets, and not values.
+// The widest load that an octet fills.
+constexpr int vector_bytes(const Encoding& encoding) { return encoding.width > 8 ? 16 : 8; }
+
+// The end of an axis, for `sketch_rows`. Each time an octet's number passes it, the octet lies `jump` vectors further
+// on. The number is under 2**31, so one multiplication divides it exactly.
+struct Wrap {
+    u32 reciprocal, shift, jump;
+
+    u32 count_in(u32 number) const { return u32(u64(number) * reciprocal >> 32) >> shift; }
+};
+
+// A smaller argument is launched sooner.
+constexpr int sketch_capacity(Variant variant) {
+    return variant == Variant::sketch_dense ? 1 : variant == Variant::sketch_rows ? 16 : kMaxAxes;
+}
+
 template <int capacity>
 struct SketchArgument {
     const u8* address;
@@ -44,7 +59,11 @@ struct SketchArgument {
     int slice_bits;
     bool aligned;  // each value is at a multiple of its width
     int axis_count;
-    Axis axes[capacity];
+    u32 octet_step;  // in vectors, along the innermost axis
+    union {
+        Axis axes[capacity];
+        Wrap wraps[2 * capacity];  // of all but the outermost
+    };
 };
 
 }  // namespace tensorsan

@@ -22,13 +22,29 @@ bool is_aligned(const OrderedPlan& plan, int first, int bits) {
 Variant variant_for(const OrderedPlan& plan) {
     const Encoding encoding(plan.code);
     const Axis& inner = plan.axes[0];
-    if (!is_plain(encoding) || inner.stride != encoding.width ||
-        !is_aligned(plan, 1, std::min(128, kOctet * encoding.width)))
+    if (!is_plain(encoding) || inner.stride != encoding.width || !is_aligned(plan, 1, 8 * vector_bytes(encoding)))
         return Variant::sketch_gather;
     if (plan.axis_count == 1) return Variant::sketch_dense;
-    // The kernel divides the numbers of octets in 32 bits.
-    return inner.extent.value % kOctet == 0 && plan.size / kOctet >> 31 == 0 ? Variant::sketch_rows
-                                                                             : Variant::sketch_gather;
+    // The kernel counts octets and vectors in 31 bits.
+    u64 span = 0;
+    for (int i = 0; i < plan.axis_count; ++i)
+        span += u64(std::abs(plan.axes[i].stride)) * (plan.axes[i].extent.value - 1);
+    const bool fits = std::max(plan.size / kOctet, span / 8 / u64(vector_bytes(encoding)) + kOctet) >> 31 == 0;
+    return fits && inner.extent.value % kOctet == 0 ? Variant::sketch_rows : Variant::sketch_gather;
+}
+
+// Distances wrap around in 32 bits, and the sums that the kernel makes of them come out right.
+void set_wraps(const OrderedPlan& plan, SketchArgument<kMaxAxes>& argument) {
+    const int unit = 8 * vector_bytes(Encoding(plan.code));
+    auto extent = [&](int i) { return plan.axes[i].extent.value / (i ? 1 : kOctet); };
+    auto step = [&](int i) { return u32(plan.axes[i].stride * (i ? 1 : kOctet) / unit); };
+    const int first = extent(0) == 1;
+    argument.axis_count = plan.axis_count - first, argument.octet_step = step(first);
+    for (int i = first; i + 1 < plan.axis_count; ++i) {
+        const u32 shift = 63 - u32(__builtin_clzll(extent(i) - 1));
+        const u32 reciprocal = u32(div_up(1ull << (32 + shift), extent(i)));
+        argument.wraps[i - first] = {reciprocal, shift, step(i + 1) - u32(extent(i)) * step(i)};
+    }
 }
 
 // No float32 lies between a floor and this one, so both skip the same values.
@@ -47,11 +63,8 @@ SketchJob::SketchJob(const OrderedPlan& plan, double floor)
     argument.address = plan.address + (gathers ? 0 : plan.start >> 3), argument.start = gathers ? plan.start : 0;
     argument.size = plan.size, argument.floor = needs_float64(encoding) ? floor : rounded_down(floor);
     argument.aligned = is_aligned(plan, 0, encoding.width), argument.axis_count = plan.axis_count;
-    std::copy_n(plan.axes, plan.axis_count, argument.axes);
-    if (variant == Variant::sketch_rows) {
-        const u64 octets = plan.axes[0].extent.value / kOctet;
-        argument.axes[0] = {{octets, ~0ull / octets}, kOctet * encoding.width, 0};
-    }
+    if (variant == Variant::sketch_rows) set_wraps(plan, argument);
+    else std::copy_n(plan.axes, plan.axis_count, argument.axes);
     u64 groups = div_up(plan.size, kSums);
     argument.slice_groups = {}, argument.slice_bits = 0;
     if (gathers && plan.interleaved) {

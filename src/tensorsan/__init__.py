@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tensorsan import layout as layout
     from tensorsan import status as status
     from tensorsan import tensorrt as tensorrt
+    from tensorsan._api.compare import compare as compare
     from tensorsan._api.guard import guard as guard
     from tensorsan._api.headroom import headroom as headroom
     from tensorsan._api.headroom import keep_in_float32 as keep_in_float32
@@ -43,6 +44,7 @@ _HOMES = {
     "census": "_census",
     "check": "_checks.check",
     "checked": "_checks.checked",
+    "compare": "_api.compare",
     "describe": "_checks.describe",
     "flush": "_checks.deferred",
     "formats": "formats",

@@ -13,12 +13,13 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
+from tensorsan._api.exit_handlers import call_before_exit
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.patches import Patch, Patches, Watch
 from tensorsan._frontends.torch.recorder import Recorder, current_recorder
-from tensorsan._patching import replace, wrap
+from tensorsan._patching import replace
 from tensorsan._report import Report
 from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, encode
@@ -87,24 +88,6 @@ class Children:
     def _finish_fork(self) -> None:
         self._tracer.stop()
         self.send()
-
-
-def call_before_exit(finish: Callable[[], object]) -> None:
-    """Every forked worker ends by `os._exit`, which runs no exit handler."""
-    wrap(os, "_exit", functools.partial(_finishing_first, finish))
-
-
-def _finishing_first(finish: Callable[[], object], leave: Callable[[int], NoReturn]) -> Callable[[int], NoReturn]:
-    @functools.wraps(leave)
-    def finish_and_leave(status: int) -> NoReturn:
-        try:
-            finish()
-        finally:
-            leave(status)
-
-    # Pickle finds a function by its module and name, and `posix` still has the original.
-    finish_and_leave.__module__ = "os"
-    return finish_and_leave
 
 
 def _process_started(recorder: Recorder, frame: FrameType, process: BaseProcess) -> Watch:

@@ -15,7 +15,7 @@ from tensorsan._report import ReportError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 # Each is a module here, with a function of the same name, and perhaps a USAGE and a CONTEXT.
-_COMMANDS = ("run", "scan", "headroom", "explain", "show", "doctor")
+_COMMANDS = ("run", "compare", "scan", "headroom", "explain", "show", "doctor")
 
 
 class _Command(TyperCommand):
@@ -36,7 +36,7 @@ class _Command(TyperCommand):
         """It comes before the parser, so that no way of failing leaves an earlier result in the files."""
         options: list[Any] = [each for each in self.params if each.param_type_name == "option"]
         takes_value = {flag: not option.is_flag for option in options for flag in option.opts}
-        outputs, others = outputs_and_others(words, takes_value, KINDS, runs_a_program=self.name == "run")
+        outputs, others = outputs_and_others(words, takes_value, KINDS, runs_a_program=self.name in ("run", "compare"))
         try:
             # The JSON of `explain` is a list of statuses, and an empty list would read as an all-clear.
             claim(outputs, [*others, "/dev/stdin"], as_reports=self.name != "explain")

@@ -16,7 +16,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 from tensorsan._analyses.blame.entries import with_entry
-from tensorsan._api.children import call_before_exit
+from tensorsan._api.exit_handlers import call_before_exit
 from tensorsan._frontends.torch import failures
 from tensorsan._frontends.torch.saved_files import is_computing
 from tensorsan._launch.mailbox import STOP_STATUS, Mailbox
@@ -40,6 +40,8 @@ class Agent:
     def start(self) -> None:
         self._open_part()
         self._tracer.start()
+        if self._settings.steps:
+            self._tracer.frontend.end_after(self._settings.steps)
         failures.listeners.append(self._on_gpu_error)
         # Handlers run last in, first out, so the program's own are still traced.
         atexit.register(self._finish)

@@ -32,6 +32,8 @@ class Mailbox:
         self.folder = folder
         self.parts = os.path.join(folder, "parts")
         self.settings = os.path.join(folder, "settings.json")
+        self.recording = os.path.join(folder, "recording.json")
+        """It is there in place of the settings if the run is recorded for `compare`."""
         self.debugger_lock = os.path.join(folder, "debugger")
         self.exit_lock = os.path.join(folder, "exit")
         """The launcher holds it until no process is saving."""

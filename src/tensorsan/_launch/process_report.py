@@ -17,6 +17,8 @@ from tensorsan.status import Explanation
 class Settings:
     trace: TraceOptions
     pdb: bool = False
+    steps: int | None = None
+    """The program is ended after this many optimizer steps."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ _WITNESS_WAIT_SECONDS = 0.25
 class SignalRelay:
     def __init__(self) -> None:
         self._received: set[int] = set()
+        self.was_told_to_end = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -54,6 +55,7 @@ class SignalRelay:
 
     def _receive(self, number: int, _frame: FrameType | None) -> None:
         self._received.add(number)
+        self.was_told_to_end |= number not in (signal.SIGUSR1, signal.SIGUSR2)
 
 
 def _start_witness() -> subprocess.Popen[bytes]:

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from tensorsan._launch.command import LaunchError
 from tensorsan._launch.crash_errors import gpu_errors, with_one_gap
@@ -32,7 +33,11 @@ _PR_SET_PDEATHSIG = 1
 
 
 def supervise(
-    command: Sequence[str], settings: Settings, on_news: Callable[[Evidence], None], on_end: Callable[[Evidence], int]
+    command: Sequence[str],
+    settings: Settings,
+    on_news: Callable[[Evidence], None],
+    on_end: Callable[[Evidence], int],
+    **streams: Any,
 ) -> int:
     """Run the program, and return what `on_end` does.
 
@@ -44,18 +49,18 @@ def supervise(
         write_settings(mailbox, settings)
         with open(mailbox.exit_lock, "wb") as exit_lock:
             fcntl.flock(exit_lock, fcntl.LOCK_EX)
-            run = _Run(_start(command, mailbox), mailbox, relay, settings)
+            run = _Run(start(command, mailbox, **streams), mailbox, relay, settings)
             run.follow(on_news, release=exit_lock.close)
         return on_end(run.evidence())
 
 
-def _start(command: Sequence[str], mailbox: Mailbox) -> subprocess.Popen[bytes]:
+def start(command: Sequence[str], mailbox: Mailbox, **streams: Any) -> subprocess.Popen[bytes]:
     search_path = os.pathsep.join(filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": search_path, VARIABLE: mailbox.folder}
     log.debug("starting %s", shlex.join(command))
     try:
         # Descriptors stay open for the sake of `3< data` and `<(...)`.
-        return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_die_with_launcher)
+        return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_die_with_launcher, **streams)
     except OSError as error:
         raise LaunchError(f"cannot run {command[0]}: {error.strerror}") from error
 
@@ -66,7 +71,7 @@ def _die_with_launcher() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
-def _signal_name(number: int) -> str:
+def signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
@@ -108,7 +113,7 @@ class _Run:
         return Evidence(
             parts=list(map(with_one_gap, parts)) if statuses else parts,
             status=128 + killer if killer else code,
-            signal=_signal_name(killer) if killer else None,
+            signal=signal_name(killer) if killer else None,
             root=self._program.pid,
             from_step=self._settings.trace.from_step,
             stopped=self._mailbox.stop_requested(),

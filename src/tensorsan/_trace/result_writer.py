@@ -73,6 +73,13 @@ class ResultWriter:
         slots = self.sketch_all(real, shadows, masked=kind in ("value", "scores"))
         self.tape.outputs.append(Output(kind, how, result, *at, tuple(real.shape), dtype, slots, before, scale))
 
+    def add_returned_array(
+        self, path: str, array: Array, at: tuple[Place, When], *, dtype: str, epsilon: float
+    ) -> None:
+        """NumPy's or Python's own numbers, whose way from the framework was not seen."""
+        result = self.add("returned", Kind.VIEW, at, (), array, dtype=dtype, epsilon=epsilon)
+        self.add_output("value", f"returned{path}", result, at, array, dtype=dtype)
+
     def sketch_all(self, real: Any, shadows: Sequence[Any], *, masked: bool = False) -> tuple[int, ...]:
         """The slots for `Output.sketches` or `Output.before`."""
         arrays = [real, *shadows]

@@ -48,8 +48,15 @@ class Recording:
     """Whether compiled code runs op by op. It always does under a shadow."""
     kernels: bool = False
     """Whether each kernel of compiled code is recorded, and not only the whole call."""
+    rounded: tuple[tuple[int, str], ...] = ()
+    """The fingerprints of inputs that the other program has in a narrower format, each with that format. Their
+    shadows start from the rounded values, so that both start alike."""
     steps: int | None = None
     """The run ends after this many optimizer steps."""
+
+
+class EndOfRecording(SystemExit):
+    """Raised into the program when the rest of its run is not wanted."""
 
 
 class Kind(enum.IntEnum):
@@ -148,6 +155,8 @@ class ResultTape:
     """For a kernel's result: the places of the ops that it fuses."""
     lines: dict[str, Rounding] = field(default_factory=dict)
     """Under a shadow: each line that rounds more coarsely than the shadow does, in order, with its worst op."""
+    margins: dict[int, float] = field(default_factory=dict)
+    """For a choice in a close look: the least gap between two scores that decides it, as a share of the largest."""
     flips: list[Flip] = field(default_factory=list)
     gaps: list[Unchecked] = field(default_factory=list)
     failure: str | None = None

@@ -32,3 +32,38 @@ MOST_ORIGINS = 12
 """In one tensor. Telling them apart costs one rerun of an op for each."""
 MOST_ELEMENTS = 1 << 24
 """Of a tensor that is copied to follow its elements. Larger ones are judged by their counts."""
+
+# Those of `compare`. An error is a relative L2 distance.
+LEAST_DIFFERENCE = 2e-5
+"""Outputs that are nearer agree. Faults were seen from 2e-4 on, and float32's rounding stays near 1e-6."""
+LEAST_DISAGREEMENT = 2e-6
+"""The same for a result on the way, whose error later ops may amplify."""
+NOISE_OF_WIDE_RUNS, NOISE_OF_REAL_RUNS = 8, 4
+"""Two runs agree within this many times their measured noise, which is one sample of the rounding."""
+UNMEASURED_EPSILONS = 8
+"""Where no shadow fits, rounding is taken to explain this many epsilons. SmolLM2-135M in bfloat16 needs 5."""
+ERROR_LEAP = 4
+"""Past a quantization, an op whose result is this many times as far off as its operands did more than pass that on."""
+MOST_ERROR_OF_ROUNDING = 0.5
+"""A result that is further off has little left of its value, however coarse its format."""
+MOST_ERROR_OF_REARRANGED = 1e-4
+"""A few sums tell less than a sketch, so they must match this closely however noisy the result."""
+NEAR_MISS = 0.7
+"""Unrelated results of one norm are 1.4 apart. Nearer than half of that, two are taken for counterparts."""
+NEAR_TIES = 8
+"""A choice is a near tie within this many epsilons, and a comparison flips at most this many epsilons of its elements."""
+
+
+def healthy_error(kind: str, epsilon: float) -> float:
+    """What one line's rounding may cost an output. Healthy lines cost under 1 epsilon, and faulty ones 8 or more.
+
+    ReLU's corner and Adam's division turn an error of epsilon in a few elements into whole ones, which adds up to its
+    root. Float32 has digits to spare, so less than 1e-4 never matters.
+    """
+    limits = {"gradient": 1.5 * epsilon**0.5, "update": 3 * epsilon**0.5, "scores": 8 * epsilon}
+    return min(max(limits.get(kind, 4 * epsilon), 1e-4), MOST_ERROR_OF_ROUNDING)  # type: ignore[no-any-return]
+
+
+def spread_error(epsilon: float) -> float:
+    """What the rounding of many lines together may cost. It grows with a model's depth."""
+    return min(max(32 * epsilon, 0.01), NEAR_MISS)

@@ -49,8 +49,8 @@ class TracingMode(private.Mode):  # type: ignore[no-untyped-call]
         plan = PLANS.get(id(func)) or self._plan_for(func)
         try:
             with no_torch_function():
-                if plan.name in _ASKED_OF_CONSTANTS and not all(isinstance(each, Tensor) for each in args):
-                    return plan.call(*map(_as_tensor, args))
+                if (completed := with_tensor_constants(plan, args)) is not args:
+                    return plan.call(*completed)
                 # Only PyTorch's own modes lie beneath this one, and under those the tensors are fake.
                 if plan.way is _PASS or recorder.stopped or modes_beneath():
                     return plan.call(*args, **kwargs)
@@ -96,5 +96,7 @@ class TracingMode(private.Mode):  # type: ignore[no-untyped-call]
         return result
 
 
-def _as_tensor(constant: Any) -> Any:
-    return constant if isinstance(constant, Tensor) else torch.from_numpy(np.array(constant))
+def with_tensor_constants(plan: Plan, args: Any) -> Any:
+    if plan.name not in _ASKED_OF_CONSTANTS or all(isinstance(each, Tensor) for each in args):
+        return args
+    return [each if isinstance(each, Tensor) else torch.from_numpy(np.array(each)) for each in args]

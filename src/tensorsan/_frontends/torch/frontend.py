@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tensorsan._checks import on_failure
 from tensorsan._frontends.torch import compiled_code, graphs, host_reads, other_threads, private, training, workers
@@ -83,6 +84,15 @@ class TorchFrontend:
         recorder.interceptor.close()
         _open.pop(recorder, None)
         self._undo.close()
+
+    def end_after(self, steps: int) -> None:
+        """End the program in good order once it has taken this many optimizer steps."""
+
+        def stepped(*_: object) -> None:
+            if self.training.steps >= steps:
+                raise SystemExit
+
+        self._undo.enter_context(register_optimizer_step_post_hook(stepped))
 
     def settle(self) -> None:
         """Wait until the devices have caught up."""

@@ -241,6 +241,26 @@ def call_with_autocast(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
 
+def call_and_wait(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run a collective to its end. It returns either a handle to wait on, or tensors that are still on their way."""
+    result = call(*args, **kwargs)
+    items = result if isinstance(result, list | tuple) else [result]
+    handles = [item for item in items if isinstance(item, torch.ScriptObject)]
+    for handle in handles:
+        if work := torch.distributed.Work.unbox(handle):
+            work.wait()
+    for item in () if handles else items:
+        if isinstance(item, torch.Tensor):
+            torch.ops._c10d_functional.wait_tensor(item)
+    return result
+
+
+def decomposition_of(func: Any) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(func)
+
+
 def to_numpy(tensor: torch.Tensor) -> Any:
     """Past the wrapper that a trace puts on `Tensor.numpy`."""
     return _C.TensorBase.numpy(tensor, force=True)

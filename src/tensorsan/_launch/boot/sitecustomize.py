@@ -50,6 +50,18 @@ def _start_agent(_tracer: object) -> None:
         _mark_unarmed(error)
 
 
+def _start_recording(_framework: object) -> None:
+    if _recording:
+        return
+    _recording.append(True)
+    try:
+        from tensorsan._launch.recording_agent import RecordingAgent
+
+        RecordingAgent(_mailbox.folder).start()
+    except Exception as error:
+        _mark_unarmed(error)
+
+
 def _mark_unarmed(error: Exception) -> None:
     why = f"{sys.executable} could not start tensorsan ({type(error).__name__}: {error})"
     if isinstance(error, ImportError):
@@ -175,7 +187,14 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 _protocol = _load("..", "mailbox.py")
 _mailbox = _protocol.Mailbox(os.environ.get(_protocol.VARIABLE, ""))
 
-if _mailbox.folder:
+_recording: list[bool] = []
+
+if _mailbox.folder and os.path.exists(_mailbox.recording):
+    atexit.register(_mark_if_died)
+    _when_imported = _load("..", "..", "_imports.py").when_imported
+    for _name in ("torch", "jax", "onnxruntime"):
+        _when_imported(_name, _start_recording)
+elif _mailbox.folder:
     _mark_booted()
     os.register_at_fork(after_in_child=_mark_booted)
     atexit.register(_mark_if_died)

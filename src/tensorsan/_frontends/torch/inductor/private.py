@@ -16,6 +16,8 @@ _C: Any = torch._C
 
 CALL = "torch._inductor.output_code", "CompiledFxGraph.__call__"
 COMPILER, COMPILE_FUNCTION, COMPILE_GRAPH = "torch._inductor.compile_fx", "compile_fx", "_compile_fx_inner"
+CONFIG = "torch._inductor.config"
+GRAPH_TREES, MAKE_GRAPHS = "torch._inductor.cudagraph_trees", "cudagraphify_impl"
 GRAPH_RUN = "torch._inductor.cudagraph_trees", "CUDAGraphTreeManager.run"
 COPY_INPUTS = "torch._inductor.cudagraph_trees", "CUDAGraphNode._copy_inputs_and_remove_from_src"
 

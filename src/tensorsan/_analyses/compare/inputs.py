@@ -1,0 +1,106 @@
+"""Tells runs that were given different data, seeds or weights from runs that compute differently."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorsan._analyses.compare.nearest import by_size, nearest
+from tensorsan._analyses.compare.pairing import Match
+from tensorsan._analyses.compare.side import Side, norm
+from tensorsan._analyses.compare.stretch import Disagreement
+from tensorsan._analyses.compare.wording import percent, where
+from tensorsan._trace.results import Kind, ResultTape
+
+_LARGEST_CONSTANT = 16
+"""An input with no more elements may be a constant that is written in the code."""
+
+
+class Draw(NamedTuple):
+    """Random numbers that only one run draws."""
+
+    result: int
+    is_programs: bool
+
+
+def different_input(disagreement: Disagreement) -> str | None:
+    """Says which input is the first to differ, if that is why the runs disagree."""
+    pairing = disagreement.pairing
+    side, other = pairing.program.side, pairing.reference.side
+    ours, theirs = _sources(pairing.program, disagreement.ours), _sources(pairing.reference, disagreement.theirs)
+    weights, other_weights = _weights(side), _weights(other)
+    few_weights_differ = 2 * sum(not pairing.program.is_explained[each] for each in weights) <= len(weights)
+    computed_alike = any(side.results[each].kind is Kind.COMPUTE for each in side.parents_outside(disagreement.ours))
+    for source in ours:
+        one = side.results[source]
+        if source in weights and few_weights_differ:
+            continue
+        rivals = [each for each in theirs if (each in other_weights) == (source in weights)]
+        same_size = [each for each in rivals if other.size[each] == side.size[source]]
+        if one.kind is Kind.RANDOM:
+            drawn = [each for each in same_size if other.results[each].op == one.op]
+            if any(other.results[each].arguments == one.arguments for each in drawn):
+                return (
+                    f"the runs draw different random numbers, first in {one.op} {where(one.place)}; give both the same "
+                    "seed, and have them draw in the same order and format"
+                )
+            continue
+        is_large = side.size[source] > _LARGEST_CONSTANT
+        rivals = same_size or [each for each in rivals if is_large and other.size[each] > _LARGEST_CONSTANT]
+        if rivals and (is_large or not computed_alike) and (same_size or not computed_alike):
+            error = min(pairing.error(source, each) for each in rivals)
+            what = f"the weight {weights[source]}".strip() if source in weights else f"a {one.dtype} input"
+            differs = f"is {percent(error)} off the reference's" if np.isfinite(error) else "has another size there"
+            data = "weights" if source in weights else "data"
+            return f"the runs read different {data}: {what} of shape {list(one.shape)}, first used {where(one.place)}, {differs}"
+    return None
+
+
+def lone_draw(disagreement: Disagreement) -> Draw | None:
+    """Dropout that is left on in one run is a fault wherever it is, whatever else differs before it."""
+    pairing = disagreement.pairing
+    draws = [
+        [each for each in _sources(match, results) if match.side.results[each].kind is Kind.RANDOM]
+        for match, results in ((pairing.program, disagreement.ours), (pairing.reference, disagreement.theirs))
+    ]
+    if bool(draws[0]) == bool(draws[1]):
+        return None
+    return Draw((draws[0] or draws[1])[0], bool(draws[0]))
+
+
+def _sources(match: Match, results: list[int]) -> list[int]:
+    kinds = Kind.INPUT, Kind.RANDOM
+    return [
+        each
+        for each in results
+        if match.side.results[each].kind in kinds and not match.is_explained[each] and match.harmless[each] < 2
+    ]
+
+
+def _weights(side: Side) -> dict[int, str]:
+    """The inputs and draws that are weights, or were copied into weights, with the names."""
+    found = {}
+    for result, name in side.tape.weights.items():
+        while side.rearranges(result) and side.results[result].parents:
+            result = side.results[result].parents[0]
+        if side.results[result].kind in (Kind.INPUT, Kind.RANDOM):
+            found[result] = name
+    return found
+
+
+def inputs_rounded_in(narrow: ResultTape, wide: ResultTape) -> Iterator[tuple[int, str]]:
+    """The fingerprint of each input of `wide` that `narrow` reads in a narrower format, with that format."""
+    ours, theirs = (
+        [each for each in tape.results if each.kind is Kind.INPUT and each.epsilon] for tape in (wide, narrow)
+    )
+    sizes = (np.array([math.prod(each.shape) for each in results], np.int64) for results in (ours, theirs))
+    for some, others in by_size(*sizes):
+        sketches = wide.sketches[[ours[at].sketch for at in some]]
+        there, apart = nearest(sketches["sums"], narrow.sketches["sums"][[theirs[at].sketch for at in others]])
+        for sketch, at, other, distance in zip(sketches, some, others[there], apart, strict=True):
+            epsilon = theirs[other].epsilon
+            if epsilon > ours[at].epsilon and 0 < distance <= epsilon * norm(sketch["sums"]):
+                yield int(sketch["fingerprint"]), theirs[other].dtype

@@ -1,0 +1,152 @@
+"""Pairs the outputs of two runs, and says how far apart each pair is and how much of that rounding explains."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorsan._analyses.compare.nearest import nearest
+from tensorsan._analyses.compare.pairing import Match, Pairing
+from tensorsan._analyses.compare.side import Side, norm, relative
+from tensorsan._trace import thresholds
+from tensorsan._trace.results import Array, Output, ResultTape
+
+KINDS = "value", "loss", "gradient", "update"
+
+
+class Sketched(NamedTuple):
+    output: Output
+    real: np.void
+    wide: np.void
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.output.shape)
+
+
+class Pair(NamedTuple):
+    ours: Sketched
+    theirs: Sketched
+
+    @property
+    def is_identical(self) -> bool:
+        one, other = self.ours, self.theirs
+        same_bits = one.real["fingerprint"] == other.real["fingerprint"] and one.output.dtype == other.output.dtype
+        return bool(same_bits and (not one.output.before or np.array_equal(one.real["sums"], other.real["sums"])))
+
+    @property
+    def real_error(self) -> float:
+        return self._error(self.ours.real, self.theirs.real)
+
+    @property
+    def wide_error(self) -> float:
+        return self._error(self.ours.wide, self.theirs.wide)
+
+    def _error(self, ours: np.void, theirs: np.void) -> float:
+        sums = ours["sums"]
+        if self.ours.output.kind == "loss" and (factor := _power_of_two(ours["total"], theirs["total"])):
+            # A loss scale is no difference, and the gradients show whether it was taken out again.
+            sums = sums / factor
+        size = norm(theirs["sums"]) or norm(sums)
+        error = float(relative(norm(sums - theirs["sums"]), size, 0.0))
+        return error if ours["skipped"] == theirs["skipped"] else max(error, 1.0)
+
+
+class OutputPairs:
+    def __init__(self, program: ResultTape, reference: ResultTape) -> None:
+        self.pairs: list[Pair] = []
+        self.only_ours: list[Sketched] = []
+        self.only_theirs: list[Sketched] = []
+        ours, theirs = _grouped(program), _grouped(reference)
+        for key in ours | theirs:
+            self._pair(ours.get(key, []), theirs.get(key, []))
+        order = {id(output): position for position, output in enumerate(program.outputs)}
+        self.pairs.sort(key=lambda pair: (pair.ours.output.result, order[id(pair.ours.output)]))
+
+    def _pair(self, ours: list[Sketched], theirs: list[Sketched]) -> None:
+        kind = (ours or theirs)[0].output.kind
+        if kind == "loss" and len(ours) != len(theirs):
+            # One side splits its batches, and only the gradients add up to the same.
+            return
+        in_order = list(map(Pair, ours, theirs))
+        if len(ours) == len(theirs) and all(pair.wide_error < thresholds.NEAR_MISS / 10 for pair in in_order):
+            self.pairs += in_order
+            return
+        # The order may differ, or one side may give out more. What is left after the near ones pairs in order.
+        if ours and theirs:
+            sums = [np.array([each.wide["sums"] for each in side]) for side in (ours, theirs)]
+            (there, apart), (back, _) = nearest(*sums), nearest(*sums[::-1])
+            # Single numbers lie near each other by chance.
+            limit = (
+                thresholds.NEAR_MISS if ours[0].size >= 8 or len(ours) != len(theirs) else thresholds.LEAST_DIFFERENCE
+            )
+            near = (back[there] == np.arange(len(ours))) & (apart <= limit * norm(sums[0]))
+            self.pairs += [Pair(ours[at], theirs[there[at]]) for at in np.flatnonzero(near)]
+            taken = set(there[near].tolist())
+            ours = [each for each, is_near in zip(ours, near, strict=True) if not is_near]
+            theirs = [each for at, each in enumerate(theirs) if at not in taken]
+        self.pairs += map(Pair, ours, theirs)
+        self.only_ours += ours[len(theirs) :]
+        self.only_theirs += theirs[len(ours) :]
+
+
+def tolerance_of(pair: Pair, pairing: Pairing) -> float:
+    """The relative error that rounding explains."""
+    sides = (pair.ours, pairing.program), (pair.theirs, pairing.reference)
+    epsilons = [_at(match.side.epsilon, each) for each, match in sides]
+    noises = [float(norm(each.real["sums"] - each.wide["sums"])) for each, _ in sides]
+    size, kind = float(norm(pair.theirs.wide["sums"]) or norm(pair.ours.wide["sums"])), pair.ours.output.kind
+    if pair.ours.output.when.step and max(noises) > thresholds.MOST_ERROR_OF_ROUNDING * size:
+        # Training has amplified the rounding until the run no longer follows its own shadow.
+        return math.inf
+    allowed = float(relative(pairing.allowance(np.array(noises), np.array(epsilons)).sum(), size, 0.0))
+    coarse = max(_at(match.coarse, each) for each, match in sides)
+    least = float(pairing.least_tolerance(np.array(max(epsilons)))) if _is_float(pair, pairing.program.side) else 0.0
+    if not (pairing.program.side.widened or pairing.reference.side.widened):
+        least = max(least, thresholds.healthy_error(kind, max(epsilons))) if least else 0.0
+    if coarse:
+        least = max(least, min(2 * thresholds.healthy_error(kind, coarse), thresholds.MOST_ERROR_OF_ROUNDING))
+    return max(allowed, least, thresholds.LEAST_DIFFERENCE)
+
+
+def unexplained(left: list[Sketched], match: Match) -> Iterator[Sketched]:
+    """Of the outputs with no counterpart, those that the program asked for and that the other run never computed."""
+    for each in left:
+        result, line = each.output.result, each.output.place.frames[-1:]
+        is_own = each.output.kind != "value" or each.size > 1 or not line or line[0].user
+        if is_own and result >= 0 and not match.is_explained[result] and match.side.epsilon[result]:
+            yield each
+
+
+def sketched(tape: ResultTape) -> Iterator[Sketched]:
+    for output in tape.outputs:
+        real, wide = tape.sketches_of(output)[:2]
+        # A loss scaler skips such a step. Where none does, the run under the tracer reports it.
+        if output.kind in KINDS and not (output.kind == "gradient" and real["nan"] + real["inf"]):
+            yield Sketched(output, real, wide)
+
+
+def _grouped(tape: ResultTape) -> dict[tuple[str, int, int], list[Sketched]]:
+    groups: dict[tuple[str, int, int], list[Sketched]] = {}
+    for each in sketched(tape):
+        step = 0 if each.output.kind == "value" else each.output.when.step
+        groups.setdefault((each.output.kind, step, each.size), []).append(each)
+    return groups
+
+
+def _at(values: Array, each: Sketched) -> float:
+    return float(values[each.output.result]) if each.output.result >= 0 else 0.0
+
+
+def _is_float(pair: Pair, side: Side) -> bool:
+    return pair.ours.output.result < 0 or side.is_float(pair.ours.output.result)
+
+
+def _power_of_two(ours: float, theirs: float) -> float | None:
+    if not theirs or not ours / theirs > 0:
+        return None
+    factor: float = 2.0 ** round(math.log2(ours / theirs))
+    return factor if max(factor, 1 / factor) >= thresholds.LEAST_POWER_OF_TWO_LOSS_SCALE else None

@@ -1,0 +1,173 @@
+"""Finds the line whose rounding costs the answer, by letting groups of lines round in an otherwise wide shadow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tensorsan._analyses.compare import wording
+from tensorsan._analyses.compare.outcome import Outcome, curve_of
+from tensorsan._analyses.compare.precision_advice import Blamed, precision_finding
+from tensorsan._analyses.compare.programs import why_nothing_to_compare
+from tensorsan._analyses.compare.shadow_errors import measure
+from tensorsan._analyses.compare.side import Side, relative
+from tensorsan._report import Note
+from tensorsan._trace import thresholds
+from tensorsan._trace.places import Place, line_of
+from tensorsan._trace.results import Array, Kind, Lane, ResultTape, Rounding
+
+_MOST_SUSPECTS = 3
+_MOST_LANES = 12
+
+Rerun = Callable[[tuple[Lane, ...]], Sequence[ResultTape]]
+"""Runs the program once more with these lanes, and gives the tape of each rank."""
+
+
+class Precision:
+    """`tapes` are those of a run with a shadow and no lanes. A line for which `is_allowed` holds is never blamed."""
+
+    def __init__(
+        self, tapes: Sequence[ResultTape], shadow: str, rerun: Rerun, is_allowed: Callable[[Place], bool]
+    ) -> None:
+        self._tapes, self._shadow, self._rerun, self._is_allowed = tapes, shadow, rerun, is_allowed
+        self._sides = [Side(tape, widened=True) for tape in tapes]
+        self._lines: dict[str, Rounding] = {line: each for tape in tapes for line, each in tape.lines.items()}
+        self._measured = measure(tapes)
+        self._epsilons = {key: self._epsilon_of(each.output) for key, each in self._measured.items()}
+        self._limits = {
+            key: thresholds.healthy_error(each.output.kind, self._epsilons[key])
+            for key, each in self._measured.items()
+            if not each.is_zero
+        }
+        self._failing = [key for key, limit in self._limits.items() if self._measured[key].errors[0] > limit]
+        self._outcome = Outcome()
+
+    def judge(self) -> Outcome:
+        outcome, tape = self._outcome, self._tapes[0]
+        if all(map(why_nothing_to_compare, self._tapes)):
+            return outcome.refuse(f"the program {why_nothing_to_compare(tape)}")
+        if not self._lines and not any(each.gaps for each in self._tapes):
+            return outcome.refuse(_nothing_differs(self._shadow))
+        for each in self._measured.values():
+            if each.is_zero:
+                what = f"this number is zero but for rounding, so its digits differ {_in(self._shadow)}"
+                outcome.warnings.append(Note(what, *line_of(each.output.place)))
+            elif each.output.kind != "scores":
+                outcome.errors += [(each.output.kind, float(each.errors[0]))] * each.count
+        if flip := next((flip for each in self._tapes for flip in each.flips), None):
+            outcome.flip = wording.computed(flip.op, flip.place, flip.when)
+        blamed = self._search() if self._failing else None
+        origin = None
+        if blamed:
+            finding = precision_finding(blamed, self._shadow, tape)
+            outcome.findings.append((finding, blamed.lines[0].place))
+            origin = _result_of(blamed.lines[0], tape)
+        side = self._sides[0]
+        floats = np.array([each.epsilon > 0 and each.kind is not Kind.VIEW for each in side.results], bool)
+        band = np.array([thresholds.healthy_error("value", each) for each in side.epsilon])
+        outcome.curve = curve_of(side.results, floats, relative(side.noise, side.norm, 0.0), band, origin)
+        return outcome
+
+    def _epsilon_of(self, output: object) -> float:
+        """That of the narrowest format on the way to it. Scores are no result, so all of their run counts."""
+        for side in self._sides:
+            if found := next((each for each in side.tape.outputs if each is output), None):
+                return float(side.epsilon[found.result] if found.result >= 0 else side.epsilon.max(initial=0))
+        return 0.0
+
+    def _search(self) -> Blamed | None:
+        allowed = tuple(line for line, each in self._lines.items() if self._is_allowed(each.place))
+        groups = [[line for line in self._lines if line not in allowed]]
+        costs: dict[tuple[str, ...], Array] = {}
+        limits = np.array([self._limits[key] for key in self._failing])
+        best: tuple[str, ...] = ()
+        while groups and groups[0] and any(len(group) > 1 or tuple(group) not in costs for group in groups):
+            pieces = max(2, _MOST_LANES // len(groups))
+            parts = [tuple(part) for group in groups for part in _split(group, pieces)]
+            untried = [part for part in parts if part not in costs]
+            costs |= zip(untried, self._try([Lane(part) for part in untried]), strict=True)
+            scores = {part: float((costs[part] / limits).max()) for part in parts}
+            ranked = sorted(parts, key=scores.__getitem__, reverse=True)
+            best = ranked[0]
+            if scores[best] <= 1 and not self._is_far_off():
+                return None
+            groups = [list(part) for part in ranked[:_MOST_SUSPECTS] if part == best or scores[part] > scores[best] / 4]
+        if not best:
+            return None
+        at = int((costs[best] / limits).argmax())
+        suspects = self._in_order(
+            [group[0] for group in groups], {line[0]: cost[at] for line, cost in costs.items() if len(line) == 1}
+        )
+        return self._prove(suspects, at, float(costs[suspects[:1]][at]), allowed)
+
+    def _in_order(self, lines: list[str], costs: dict[str, float]) -> tuple[str, ...]:
+        """The costliest first. Among those that cost about as much, the earliest, where the digits were first lost."""
+        most = max(min(costs[line], 1.0) for line in lines)
+        position = {line: at for at, line in enumerate(self._lines)}
+        return tuple(
+            sorted(lines, key=lambda line: (-most if costs[line] > 0.7 * most else -costs[line], position[line]))
+        )
+
+    def _prove(self, suspects: tuple[str, ...], at: int, alone: float, allowed: tuple[str, ...]) -> Blamed | None:
+        key = self._failing[at]
+        measured = self._measured[key]
+        widened = [Lane((*suspects[:count], *allowed), inverted=True) for count in range(1, len(suspects) + 1)]
+        rests = [float(each[at]) for each in self._try(widened)]
+        total = float(measured.errors[0])
+        enough = max(self._limits[key], 1.5 * min(rests))
+        count = next(count for count, rest in enumerate(rests, 1) if rest <= enough)
+        is_proved = alone > self._limits[key] and rests[count - 1] <= total / 2
+        if not is_proved and (allowed or not self._is_far_off()) and not (allowed and alone > self._limits[key]):
+            return None
+        lines = [self._lines[line] for line in suspects[:count]]
+        return Blamed(lines, measured.output, total, alone, rests[count - 1], is_proved)
+
+    def _is_far_off(self) -> bool:
+        """Whether the error is too large to pass, even if it is spread over many lines."""
+        return any(
+            self._measured[key].errors[0] > max(thresholds.spread_error(self._epsilons[key]), 2 * self._limits[key])
+            for key in self._failing
+        )
+
+    def _try(self, lanes: list[Lane]) -> list[Array]:
+        """For each lane, the error of each failing output."""
+        found: list[Array] = []
+        room = min(
+            (tape.spare_bytes // (2 * tape.shadow_bytes + 1) for tape in self._tapes if tape.spare_bytes),
+            default=_MOST_LANES,
+        )
+        for start in range(0, len(lanes), at_once := max(1, min(room, _MOST_LANES))):
+            some = tuple(lanes[start : start + at_once])
+            tapes = self._rerun(some)
+            for line, rounding in (item for tape in tapes for item in tape.lines.items()):
+                if line in self._lines and rounding.error > self._lines[line].error:
+                    self._lines[line] = rounding
+            measured = measure(tapes)
+            errors = [measured[key].errors[1:] if key in measured else np.zeros(len(some)) for key in self._failing]
+            found += list(np.transpose(errors))
+        return found
+
+
+def _split(lines: list[str], pieces: int) -> list[list[str]]:
+    size = math.ceil(len(lines) / pieces)
+    return [lines[start : start + size] for start in range(0, len(lines), size)]
+
+
+def _result_of(rounding: Rounding, tape: ResultTape) -> int | None:
+    frames = rounding.place.frames
+    return next(
+        (at for at, each in enumerate(tape.results) if each.op == rounding.op and each.place.frames == frames), None
+    )
+
+
+def _in(shadow: str) -> str:
+    return "on the CPU" if shadow == "cpu" else f"in {shadow}"
+
+
+def _nothing_differs(shadow: str) -> str:
+    if shadow == "cpu":
+        return "the program computed nothing on a GPU, so there is nothing to compare with the CPU"
+    advice = "; compare it against float64" if shadow == "float32" else ""
+    return f"the program computes nothing in a format narrower than {shadow}{advice}"

@@ -1,0 +1,104 @@
+"""How far a run's outputs are from their shadow's, and how far they would be with only some lines rounding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorsan._analyses.compare.side import norm
+from tensorsan._trace.results import Array, Output, ResultTape, line_key
+
+_LEAST_SIZE_ALONE = 8
+"""Smaller values from one place count together, since any one of them may be near zero by chance."""
+_ONLY_NOISE = 1e-2
+_MOST_ERROR = 1e3
+
+Key = tuple[object, ...]
+
+
+class Measured(NamedTuple):
+    output: Output
+    """The worst of the group."""
+    errors: Array
+    """The real run's, then each lane's."""
+    count: int
+    is_zero: bool = False
+    """Whether it is a single number that is zero but for rounding, such as the difference of two equal results."""
+
+
+def measure(tapes: Sequence[ResultTape]) -> dict[Key, Measured]:
+    """By keys that are the same in every run of the program. Of several ranks, the worst counts."""
+    found: dict[Key, Measured] = {}
+    for tape in tapes:
+        for key, members in _groups(tape).items():
+            measured = _joined(members)
+            if known := found.get(key):
+                worst = max(known, measured, key=lambda each: each.errors[0])
+                measured = worst._replace(errors=np.maximum(known.errors, measured.errors))
+            found[key] = measured
+    return found
+
+
+class _Member(NamedTuple):
+    output: Output
+    apart: Array
+    size: float
+    real_size: float
+
+    @property
+    def errors(self) -> Array:
+        found: Array = np.minimum(self.apart / (self.size or self.real_size or 1.0), _MOST_ERROR)
+        return found
+
+
+def _groups(tape: ResultTape) -> dict[Key, list[_Member]]:
+    last_updates = {output.before: output for output in tape.outputs if output.kind == "update"}
+    groups, calls = dict[Key, list[_Member]](), dict[str, dict[object, int]]()
+    for output in tape.outputs:
+        sketches = tape.sketches_of(output)
+        bad = sketches["nan"] + sketches["inf"]
+        # A loss scaler skips such a step. An update is counted from the first step, so the last says it all.
+        if (output.kind == "gradient" and bad[0]) or (
+            output.kind == "update" and last_updates[output.before] is not output
+        ):
+            continue
+        others = [0, *range(2, len(sketches))]
+        apart = norm(sketches["sums"][others] - sketches["sums"][1])
+        size = float(norm(sketches["sums"][1]))
+        apart[bad[others] > bad[1]] = _MOST_ERROR * (size or 1.0)
+        key: Key = (output.kind,)
+        if output.kind not in ("gradient", "update"):
+            line = line_key(output.place, output.when)
+            places = calls.setdefault(line, {})
+            shape = () if output.how == "saved" or output.kind == "scores" else output.shape
+            key = output.kind, line, places.setdefault(output.place, len(places)), output.how, shape
+        groups.setdefault(key, []).append(_Member(output, apart, size, float(norm(sketches["sums"][0]))))
+    return groups
+
+
+def _joined(members: list[_Member]) -> Measured:
+    first = members[0].output
+    if first.kind in ("gradient", "update"):
+        # A weight to which the loss is indifferent gets a gradient of pure noise, and Adam makes steps of that.
+        members = [each for each in members if each.size > _ONLY_NOISE * each.real_size] or members
+        sizes = np.array([math.prod(each.output.shape) for each in members], float)
+        squares = np.array([np.minimum(each.errors, 1.0) ** 2 for each in members])
+        worst = members[int((sizes * squares[:, 0]).argmax())]
+        return Measured(worst.output, np.sqrt(sizes @ squares / sizes.sum()), len(members))
+    if first.kind == "value" and first.how != "saved" and math.prod(first.shape) >= _LEAST_SIZE_ALONE:
+        worst = max(members, key=lambda each: each.errors[0])
+        return Measured(worst.output, np.max([each.errors for each in members], 0), len(members))
+    size, real_size = (
+        math.hypot(*each) for each in zip(*((each.size, each.real_size) for each in members), strict=True)
+    )
+    whole = _Member(
+        max(members, key=lambda each: each.apart[0]).output,
+        norm(np.array([each.apart for each in members]).T),
+        size,
+        real_size,
+    )
+    is_zero = math.prod(first.shape) == 1 and size < _ONLY_NOISE**2 * 10 * real_size
+    return Measured(whole.output, whole.errors, len(members), is_zero)

@@ -1,0 +1,97 @@
+"""One run's tape as arrays, with the noise that was measured for each result."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tensorsan._trace.results import Array, Kind, ResultTape
+
+FLOAT32_EPSILON = 2.0**-23
+_BLOCK = 1 << 15
+_REARRANGES = Kind.VIEW, Kind.MOVE
+
+
+class Side:
+    """With `widened`, each result stands for its shadow's values."""
+
+    def __init__(self, tape: ResultTape, *, widened: bool) -> None:
+        self.tape, self.results, self.widened = tape, tape.results, widened
+        self._real = np.array([result.sketch for result in tape.results], np.intp)
+        self.slots = np.array([result.wide for result in tape.results], np.intp) if widened else self._real
+        self.size = np.array([math.prod(result.shape) for result in tape.results], np.int64)
+        self.norm, self.noise = np.zeros(len(self)), np.zeros(len(self))
+        """The noise is the distance of the real values from the shadow's."""
+        for start in range(0, len(self), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            sums = self.sums(block)
+            self.norm[block] = norm(sums)
+            if widened:
+                self.noise[block] = norm(tape.sketches["sums"][self._real[block]] - sums)
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def sums(self, results: int | slice | Array) -> Array:
+        found: Array = self.tape.sketches["sums"][self.slots[results]]
+        return found
+
+    def field(self, name: str) -> Array:
+        found: Array = self.tape.sketches[name][self.slots]
+        return found
+
+    def sketch(self, result: int) -> np.void:
+        found: np.void = self.tape.sketches[self.slots[result]]
+        return found
+
+    @functools.cached_property
+    def epsilon(self) -> Array:
+        """That of the narrowest format on the way to each result."""
+        found: list[float] = []
+        for result in self.results:
+            found.append(max([result.epsilon, *(found[parent] for parent in result.parents)]))
+        return np.array(found)
+
+    @functools.cached_property
+    def depth(self) -> list[int]:
+        """The longest chain of arithmetic that leads to each result."""
+        found: list[int] = []
+        for result in self.results:
+            found.append(
+                max((found[parent] for parent in result.parents), default=0) + (result.kind not in _REARRANGES)
+            )
+        return found
+
+    def rearranges(self, result: int) -> bool:
+        return self.results[result].kind in _REARRANGES
+
+    def is_float(self, result: int) -> bool:
+        return self.results[result].epsilon > 0
+
+    def ancestors(self, start: int, passes: Callable[[int], object]) -> list[int]:
+        """`start`, and all that is reached from it through results that pass, in the order of the tape."""
+        found, stack = {start}, [start]
+        while stack:
+            for parent in self.results[stack.pop()].parents:
+                if parent not in found and passes(parent):
+                    found.add(parent)
+                    stack.append(parent)
+        return sorted(found)
+
+    def parents_outside(self, results: list[int]) -> Iterator[int]:
+        inside = set(results)
+        return iter(sorted({parent for each in results for parent in self.results[each].parents} - inside))
+
+
+def norm(sums: Array) -> Array:
+    found: Array = np.sqrt(np.einsum("...i,...i", sums, sums))
+    return found
+
+
+def relative(distance: Array | float, one: Array | float, other: Array | float) -> Array:
+    """A distance as a share of the larger of two norms."""
+    found: Array = distance / np.maximum(np.maximum(one, other), np.finfo(np.float64).tiny)
+    return found

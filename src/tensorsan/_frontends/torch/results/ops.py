@@ -1,0 +1,213 @@
+"""Records one op of the program: its operands, its run with or without shadows, and its results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorsan._frontends.torch import private
+from tensorsan._frontends.torch.op_context import At
+from tensorsan._frontends.torch.plans import Plan, Way, values_of
+from tensorsan._frontends.torch.results import fused_ops, wide_ops
+from tensorsan._frontends.torch.results.dataflow import Dataflow, plain_arguments
+from tensorsan._frontends.torch.results.discrete import is_choice, margin_of
+from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact, name_of
+from tensorsan._frontends.torch.results.memory import Memories, is_plain, parts_of
+from tensorsan._frontends.torch.results.shadow_ops import ShadowOps, draws
+from tensorsan._frontends.torch.results.shadows import Shadows
+from tensorsan._trace.ops import OPAQUE, Role
+from tensorsan._trace.result_writer import ResultWriter
+from tensorsan._trace.results import Kind
+from tensorsan._views.pytrees import flatten
+
+_POINT_TO_POINT = "send", "recv", "barrier"
+_BYTES = torch.int8, torch.uint8
+_INT8_STEP = 1 / 127
+
+
+class OpRecorder:
+    def __init__(self, writer: ResultWriter, on_error: Callable[[str, Exception], None]) -> None:
+        self.writer, self._on_error = writer, on_error
+        self.memories = Memories()
+        self.shadows = Shadows(writer, self.memories) if writer.recording.shadow else None
+        self.dataflow = Dataflow(writer, self.memories, self.shadows)
+        self.before_write: Callable[[Tensor], None] | None = None
+        self._shadow_ops = ShadowOps(writer, self.shadows) if self.shadows else None
+        self._records, self._close = writer.records_results, writer.recording.close
+        self._kinds: dict[str, Kind | None] = {}
+
+    def run(self, plan: Plan, args: Any, kwargs: Any, at: At) -> Any:
+        if plan.way is Way.COLLECTIVE:
+            return self._collective(plan, args, kwargs, at)
+        if plan.rule.role is Role.EMPTY:
+            result = plan.call(*args, **kwargs)
+            for part in parts_of([result]):
+                self.dataflow.allocated(part)
+            return result
+        parents: dict[int, int] = {}
+        try:
+            operands = parts_of(values_of(plan.operands, args, kwargs))
+            if self.before_write and (plan.writes or plan.rule is OPAQUE):
+                for tensor in operands if plan.rule is OPAQUE else parts_of(values_of(plan.writes, args, kwargs)):
+                    self.before_write(tensor)
+            if self._records:
+                read = self.dataflow.read
+                parents = {id(tensor): read(tensor, at) for tensor in operands}
+            bits = self.fingerprints(operands) if plan.rule is OPAQUE else None
+        except Exception as error:
+            self._on_error(plan.name, error)
+            return wide_ops.call(plan, args, kwargs)
+        if self._shadow_ops:
+            result, lost = self._shadow_ops.run(plan, args, kwargs, at)
+        else:
+            result, lost = wide_ops.call(plan, args, kwargs), False
+        try:
+            fresh, written = plan.outputs(args, kwargs, result)
+            if bits is not None:
+                written = self.changed(operands, bits) or written
+            self._record(plan, args, kwargs, at, operands, parents, fresh, written, lost=lost)
+        except Exception as error:
+            self._on_error(plan.name, error)
+        return result
+
+    def fingerprints(self, tensors: Sequence[Tensor]) -> list[int]:
+        sketcher = self.writer.sketcher
+        return [sketcher.get(slot)["fingerprint"] for slot in [sketcher.add(tensor.detach()) for tensor in tensors]]
+
+    def changed(self, tensors: Sequence[Tensor], before: Sequence[int]) -> list[Tensor]:
+        """Those that code with no declared writes has written to."""
+        now = self.fingerprints(tensors)
+        return [tensor for tensor, old, new in zip(tensors, before, now, strict=True) if old != new]
+
+    def wrote_unseen(self, tensors: Sequence[Tensor], op: str, at: At, parents: tuple[int, ...]) -> list[int]:
+        """Code that cannot run on shadows has written these."""
+        found = []
+        for tensor in tensors:
+            if self.shadows:
+                self.shadows.drop(tensor)
+            if self._records:
+                found.append(self.dataflow.write(tensor, op, Kind.KERNEL, at, parents))
+                self.writer.tape.coarse[found[-1]] = epsilon_of(tensor.dtype) if self.shadows else 0.0
+        return found
+
+    def _record(
+        self,
+        plan: Plan,
+        args: Any,
+        kwargs: Any,
+        at: At,
+        operands: list[Tensor],
+        parents: dict[int, int],
+        fresh: Sequence[Any],
+        written: Sequence[Any],
+        *,
+        lost: bool,
+    ) -> None:
+        made = parts_of(fresh)
+        for tensor in made:
+            self.memories.of(tensor).is_old = False
+        if written:
+            made += parts_of(written)
+        if not self._records:
+            for tensor in made:
+                self.memories.of(tensor).writes += 1
+            return
+        if plan.name not in self._kinds:
+            self._kinds[plan.name] = None if wide_ops.is_attention(plan) else _kind_of(plan, args, kwargs)
+        kind = self._kinds[plan.name] or _kind_of(plan, args, kwargs)
+        arguments, of_all = plain_arguments(args, kwargs), tuple(parents[id(tensor)] for tensor in operands)
+        by_tensor = _parents_in_lists(plan, args, kwargs, parents, fresh) if plan.way is Way.FOREACH else {}
+        if self._close and (inner := self._open(plan, args, kwargs, at, parents)):
+            of_all, arguments = inner, ()
+        for tensor in made:
+            own = Kind.MOVE if kind is Kind.CHOICE and is_inexact(tensor.dtype) else kind
+            found = self.dataflow.write(tensor, plan.name, own, at, by_tensor.get(id(tensor), of_all), arguments)
+            if self._close:
+                self._note_coarse(found, plan, operands, tensor, lost=lost)
+                if own is Kind.CHOICE and operands:
+                    self.writer.tape.margins[found] = margin_of(plan, args, kwargs)
+
+    def _note_coarse(self, result: int, plan: Plan, operands: list[Tensor], made: Tensor, *, lost: bool) -> None:
+        coarse = self.writer.tape.coarse
+        if plan.rule.name in ("round", "floor") and made.numel():
+            coarse[result] = 1 / max(float(made.abs().max()), 2.0)
+        elif "quantize" in plan.name or (is_inexact(made.dtype) and any(each.dtype in _BYTES for each in operands)):
+            coarse[result] = _INT8_STEP
+        if lost:
+            coarse[result] = max(coarse.get(result, 0), *(epsilon_of(each.dtype) for each in (*operands, made)))
+
+    def _open(self, plan: Plan, args: Any, kwargs: Any, at: At, parents: dict[int, int]) -> tuple[int, ...] | None:
+        """Record the values inside a fused op. Returns the parents of its result."""
+        if (formula := fused_ops.formula_of(plan)) is None or (shadows := self.shadows) is None:
+            return None
+        given = wide_ops.named(plan, args, kwargs)
+        tensors = {name: item for name, item in given.items() if isinstance(item, Tensor)}
+        if not all(is_plain(each) and is_inexact(each.dtype) for each in tensors.values()):
+            return None
+        known = {name: parents[id(item)] for name, item in tensors.items() if id(item) in parents}
+        dtype = next(iter(tensors.values())).dtype
+        real = {name: item.to(torch.promote_types(dtype, torch.float32)) for name, item in tensors.items()}
+        wide = {name: (shadows.stored(item) or [shadows.converted(item)])[0] for name, item in tensors.items()}
+        for narrow, inner in zip(formula(given | real), formula(given | wide), strict=True):
+            sources = tuple(known[name] for name in inner.parents if name in known)
+            if inner.value is None:
+                return sources
+            known[inner.name] = self.writer.add(
+                f"{plan.name} ({inner.name})",
+                Kind.COMPUTE,
+                at,
+                sources,
+                narrow.value,
+                inner.value,
+                dtype=name_of(dtype),
+                epsilon=epsilon_of(dtype),
+                arguments=inner.arguments,
+            )
+        return None
+
+    def _collective(self, plan: Plan, args: Any, kwargs: Any, at: At) -> Any:
+        tensors = parts_of(flatten((args, kwargs)))
+        if plan.name.endswith("wait_tensor"):
+            return plan.call(*args, **kwargs)
+        if any(word in plan.name for word in _POINT_TO_POINT):
+            # Waiting here could keep both ends of a pair from ever meeting.
+            for tensor in tensors if "recv" in plan.name else ():
+                self.memories.forget(tensor)
+                if self.shadows and not self._close and self.shadows.differs(tensor):
+                    self.writer.leave_unchecked("what other ranks sent", "a shadow does not follow send and recv")
+            return plan.call(*args, **kwargs)
+        parents = tuple(self.dataflow.read(tensor, at) for tensor in tensors) if self._records else ()
+        bits = self.fingerprints(tensors)
+        run = functools.partial(private.call_and_wait, plan.call)
+        result = self._shadow_ops.collective(plan, args, kwargs, run) if self._shadow_ops else run(args, kwargs)
+        fresh = [each for each in parts_of(flatten([result])) if not any(each is given for given in tensors)]
+        for tensor in (*self.changed(tensors, bits), *fresh) if self._records else ():
+            self.dataflow.write(tensor, plan.name, Kind.COMPUTE, at, parents)
+        return result
+
+
+def _kind_of(plan: Plan, args: Any, kwargs: Any) -> Kind:
+    if is_choice(plan):
+        return Kind.CHOICE
+    if draws(plan, args, kwargs):
+        return Kind.RANDOM
+    moves = plan.rule.role in (Role.COPY, Role.MOVE) and not plan.rule.clamps and plan.rule.name != "relu"
+    return Kind.MOVE if moves else Kind.COMPUTE
+
+
+def _parents_in_lists(
+    plan: Plan, args: Any, kwargs: Any, parents: dict[int, int], fresh: Sequence[Any]
+) -> dict[int, tuple[int, ...]]:
+    """An op on lists computes each tensor from those at the same position."""
+    given = [args[position] if position < len(args) else kwargs.get(name) for position, name in plan.operands]
+    lists = [item for item in (*given, list(fresh), args[0]) if isinstance(item, list) and len(item) == len(args[0])]
+    shared = tuple(parents[id(item)] for item in given if id(item) in parents)
+    found = {}
+    for row in zip(*lists, strict=True):
+        sources = (*dict.fromkeys(parents[id(item)] for item in row if id(item) in parents), *shared)
+        found |= {id(item): sources for item in row}
+    return found

@@ -1,0 +1,203 @@
+"""Wraps the functions whose work no op shows, while a run is recorded for `compare`."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorsan._frontends.torch import private
+from tensorsan._frontends.torch.inductor import private as inductor
+from tensorsan._frontends.torch.patches import Patch, Patches, Watch
+from tensorsan._frontends.torch.results import compiled
+from tensorsan._frontends.torch.results.frontend import RecordingMode, TorchResults
+from tensorsan._frontends.torch.results.memory import parts_of
+from tensorsan._patching import replace
+from tensorsan._views.pytrees import flatten
+
+
+def install(frontend: TorchResults) -> None:
+    """The patches stay until the frontend stops."""
+    _PATCHES.acquire()
+    frontend.restore.callback(_PATCHES.release)
+    compiled.install(frontend)
+
+
+def _current() -> TorchResults | None:
+    found = (mode.frontend for mode in private.modes() if isinstance(mode, RecordingMode))
+    return next((frontend for frontend in found if not frontend.stopped), None)
+
+
+def _reads(how: str, *, shares: bool = False) -> Callable[..., Watch]:
+    def read(frontend: TorchResults, frame: FrameType, tensor: Tensor, *args: Any, **kwargs: Any) -> Watch:
+        with frontend.paused():
+            frontend.outputs.read(tensor, how, frame)
+            yield
+            # The other library may write to it.
+            for part in parts_of([tensor]) if shares and frontend.ops.shadows else ():
+                frontend.ops.memories.drop_shadows(frontend.ops.memories.of(part))
+
+    return read
+
+
+def _serialized(frontend: TorchResults, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    """safetensors gives this only addresses. The tensors are its caller's argument."""
+    with frontend.paused():
+        for tensor in flatten([frame.f_locals.get("tensors")]):
+            if isinstance(tensor, Tensor):
+                frontend.outputs.read(tensor, "saved", frame)
+    yield
+
+
+def _backward(frontend: TorchResults, frame: FrameType, roots: Any, *args: Any, **kwargs: Any) -> Watch:
+    at, outputs = frontend.at(frame), frontend.outputs
+    accumulates = kwargs.get("accumulate_grad", False)
+    with frontend.paused():
+        is_outermost = accumulates and private.running_node() is None
+        leaves = outputs.before_backward(roots, at, outermost_pass=is_outermost) if accumulates else []
+        if frontend.undo:
+            frontend.undo.save_gradients(leaves)
+    del roots, args, kwargs
+    frontend.op_context.nodes.enter_backward()
+    try:
+        yield
+    finally:
+        frontend.op_context.nodes.leave_backward()
+    with frontend.paused():
+        outputs.after_backward(leaves, frontend.at(frame))
+
+
+def _unwatched(frontend: TorchResults, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    with frontend.paused():
+        yield
+
+
+def _subclass_made(frontend: TorchResults, frame: FrameType, cls: type, *args: Any, **kwargs: Any) -> Watch:
+    with contextlib.nullcontext() if cls is Tensor else frontend.paused():
+        yield
+
+
+def _traced(frontend: TorchResults, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    with frontend.paused():
+        module = yield
+    frontend.traced_at[id(module)] = frontend.at(frame)[0]
+
+
+def _recurrent(frontend: TorchResults, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    """The libraries' kernels for a whole sequence take no wider format, so a shadow needs the plain ops."""
+    backends = [torch.backends.mkldnn, torch.backends.cudnn] if frontend.recording.shadow else []
+    with contextlib.ExitStack() as stack:
+        for backend in backends:
+            stack.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False  # type: ignore[attr-defined]
+        yield
+
+
+def _triton_kernel(frontend: TorchResults, frame: FrameType, kernel: Any, *args: Any, **kwargs: Any) -> Watch:
+    ops, name = frontend.ops, f"Triton kernel {kernel.fn.__name__}"
+    with frontend.paused():
+        at = frontend.at(frame, name)
+        tensors = (
+            [] if kwargs.get("warmup") else parts_of(getattr(item, "base", item) for item in flatten((args, kwargs)))
+        )
+        operands = [each for each in tensors if not ops.dataflow.is_unwritten(each)]
+        parents = tuple(ops.dataflow.read(each, at) for each in operands) if frontend.writer.records_results else ()
+        for tensor in operands if ops.before_write else ():
+            ops.before_write(tensor)  # type: ignore[misc]
+        bits = ops.fingerprints(tensors)
+        yield
+        unwritten = [each for each in tensors if ops.dataflow.is_unwritten(each)]
+        changed = [each for each in ops.changed(tensors, bits) if not ops.dataflow.is_unwritten(each)]
+        if ops.wrote_unseen([*unwritten, *changed], name, at, parents) or changed or unwritten:
+            frontend.lose_shadows(name, at)
+
+
+def _graph_captured(frontend: TorchResults, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    """Nothing is computed during a capture, so nothing is recorded until its end."""
+    yield
+    frontend.leave_thread()
+    _capturing.frontend = frontend
+
+
+def _graph_ended(frontend: TorchResults, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    yield
+    _capturing.frontend = None
+    frontend.enter_thread()
+
+
+def _graph_replayed(frontend: TorchResults, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
+    yield
+    frontend.ops.memories.forget_all()
+    frontend.writer.leave_unchecked("the ops inside CUDA graphs", "only the values that came out of them were compared")
+
+
+def _thread_started(frontend: TorchResults, frame: FrameType, thread: threading.Thread) -> Watch:
+    run = thread.run
+
+    def run_recorded() -> None:
+        undo()
+        _in_thread(frontend, run)()
+
+    if thread.ident is None and "run" not in vars(thread):
+        undo = replace(thread, "run", run_recorded)
+    yield
+
+
+def _job_submitted(
+    frontend: TorchResults, frame: FrameType, pool: Any, job: Any, /, *args: Any, **kwargs: Any
+) -> Watch:
+    yield pool, _in_thread(frontend, job), *args
+
+
+def _in_thread(frontend: TorchResults, function: Callable[..., Any]) -> Callable[..., Any]:
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        if frontend.is_active or frontend.stopped:
+            return function(*args, **kwargs)
+        frontend.enter_thread()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frontend.leave_thread()
+
+    return recorded
+
+
+class _Capturing(threading.local):
+    frontend: TorchResults | None = None
+
+
+_capturing = _Capturing()
+_WATCHERS: tuple[tuple[tuple[str, str], Callable[..., Watch]], ...] = (
+    (("torch", "Tensor.__repr__"), _reads("printed")),
+    (("torch", "Tensor.tolist"), _reads("read")),
+    (("torch", "Tensor.numpy"), _reads("read", shares=True)),
+    (("torch", "Tensor.__dlpack__"), _reads("read", shares=True)),
+    (("torch", "Tensor.__cuda_array_interface__"), _reads("read", shares=True)),
+    (("torch.utils.dlpack", "to_dlpack"), _reads("read", shares=True)),
+    (("torch", "Tensor.__reduce_ex__"), _reads("saved")),
+    (("safetensors.torch", "serialize"), _serialized),
+    (("safetensors.torch", "serialize_file"), _serialized),
+    (private.BACKWARD, _backward),
+    (("torch", "Tensor.__new__"), _subclass_made),
+    *((target, _unwatched) for target in private.COMPILING),
+    (("torch.jit", "trace"), _traced),
+    (("torch.jit", "trace_module"), _traced),
+    *((("torch.nn", f"{name}.forward"), _recurrent) for name in ("RNN", "LSTM", "GRU")),
+    (("triton.runtime.jit", "JITFunction.run"), _triton_kernel),
+    (inductor.CALL, compiled.call),
+    (("torch.cuda", "CUDAGraph.capture_begin"), _graph_captured),
+    (("torch.cuda", "CUDAGraph.replay"), _graph_replayed),
+    ((threading.__name__, "Thread.start"), _thread_started),
+    (("concurrent.futures.thread", "ThreadPoolExecutor.submit"), _job_submitted),
+)
+_PATCHES = Patches(
+    [
+        *(Patch(*target, watcher, _current) for target, watcher in _WATCHERS),
+        Patch("torch.cuda", "CUDAGraph.capture_end", _graph_ended, lambda: _capturing.frontend),
+    ]
+)

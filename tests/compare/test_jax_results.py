@@ -7,11 +7,12 @@ import threading
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from tensorsan._frontends.jax.results import JaxResults
 from tensorsan._trace.result_writer import ResultWriter
-from tensorsan._trace.results import Kind, Lane, Recording
+from tensorsan._trace.results import EndOfRecording, Kind, Lane, Recording
 
 X = np.random.default_rng(0).standard_normal((8, 16)).astype(np.float32)
 
@@ -226,3 +227,31 @@ def test_a_fault_of_the_recorder_is_unchecked_and_one_of_the_program_is_raised(m
     tape, result = record(lambda x: x * 2, jnp.asarray(X), shadow="float64")
     assert np.array_equal(result, X * 2)
     assert "failed to record" in tape.gaps[0].why
+
+
+def train(wrap, rate):
+    optimizer = optax.sgd(rate)
+
+    @wrap
+    def step(params, state):
+        gradients = jax.grad(lambda params: (params["b"] * params["w"]).sum())(params)
+        updates, state = optimizer.update(gradients, state)
+        return optax.apply_updates(params, updates), state
+
+    params = {"b": jnp.asarray(X[0], "bfloat16"), "w": jnp.asarray(X, "bfloat16")}
+    state = optimizer.init(params)
+    for _ in range(3):
+        params, state = step(params, state)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda step: step])
+def test_optax_gives_gradients_and_updates_and_the_shadow_keeps_the_updates_that_are_lost(wrap):
+    tape, _ = record(train, wrap, 1e-4, shadow="float32")
+    each_step = [("gradient", "b"), ("gradient", "w"), ("update", "b"), ("update", "w")]
+    assert [(each.when.step, each.kind, each.how) for each in tape.outputs] == [
+        (step, *output) for step in range(3) for output in each_step
+    ]
+    assert errors(tape, -3)[0] < 0.01 < 0.5 < errors(tape, -1)[0]
+    assert not tape.gaps
+    with pytest.raises(EndOfRecording):
+        record(train, wrap, 0.1, steps=2)

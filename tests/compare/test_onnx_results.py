@@ -33,7 +33,7 @@ CANCELS = """(float16[8, 4] x) => (float16[8, 4] y) <float big = {3000}> {
 @pytest.fixture
 def saved(tmp_path):
     def save(graph):
-        onnx.save(parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {graph}'), tmp_path / "model.onnx")
+        onnx.save(parser.parse_model(f'<ir_version: 10, opset_import: ["": 23]> g {graph}'), tmp_path / "model.onnx")
         return str(tmp_path / "model.onnx")
 
     return save
@@ -177,3 +177,22 @@ def test_bad_inputs_are_an_error(saved):
         record(saved(LAYER), [X.T])
     with pytest.raises(TensorsanError, match="2 unnamed inputs"):
         record(saved(LAYER), [X, X])
+
+
+@pytest.mark.parametrize(
+    ("node", "inside"),
+    [
+        ("LayerNormalization(x, ones)", "normalized"),
+        ("RMSNormalization(x, ones)", "normalized"),
+        ("Attention<is_causal = 1>(x, x, eye)", "weights"),
+    ],
+)
+def test_a_close_look_opens_a_fused_node(saved, node, inside):
+    constants = f"float[4] ones = {{1, 1, 1, 1}}, float[1, 1, 4, 4] eye = {{{str(np.eye(4).ravel().tolist())[1:-1]}}}"
+    path = saved(f"(float[1, 1, 4, 4] x) => (float[1, 1, 4, 4] y) <{constants}> {{ y = {node} }}")
+    tape = record(path, None, shadow="float64", close=True)
+    whole = tape.results[tape.outputs[0].result]
+    inner = tape.results[whole.parents[0]]
+    assert inner.op == f"{whole.op} ({inside})"
+    np.testing.assert_allclose(*tape.sketches[[inner.wide, whole.wide]]["sums"], atol=1e-5)
+    assert not tape.gaps

@@ -15,7 +15,7 @@ from tensorsan._frontends.host_results.shadows import ShadowRunner, Shadows, des
 from tensorsan._frontends.host_results.values import HostOp, Operand, Shadowed
 from tensorsan._trace.places import Place, When
 from tensorsan._trace.result_writer import ResultWriter
-from tensorsan._trace.results import Array, Flip, Kind, Output
+from tensorsan._trace.results import Array, EndOfRecording, Flip, Kind, Output
 
 At = tuple[Place, When]
 
@@ -49,11 +49,11 @@ class HostRecorder:
             self.failed(what, error)
 
     def failed(self, what: str, error: Exception | None) -> None:
-        if isinstance(error, MemoryError):
-            self.writer.tape.failure = f"there is not enough memory to record {what}"
-        else:
-            reason = str(error).partition("\n")[0][:200]
-            self.writer.leave_unchecked(what, f"tensorsan failed to record it ({type(error).__name__}: {reason})")
+        reason = str(error).partition("\n")[0][:200]
+        if isinstance(error, MemoryError) and self.shadows:
+            self.writer.tape.failure = f"the {self.wide} shadow does not fit in memory: {reason}"
+            raise EndOfRecording
+        self.writer.leave_unchecked(what, f"tensorsan failed to record it ({type(error).__name__}: {reason})")
 
     def add_input(self, name: str, real: Any, at: At, weight: str | None = None) -> Shadowed:
         known = Shadowed()
@@ -68,7 +68,7 @@ class HostRecorder:
         known = [Shadowed() for _ in op.results]
         with self.guarding(f"{self._framework}'s {op.name}"):
             found = self._shadows_of(op)
-            parents = [*(each.known.result for each in op.operands if each.known.result >= 0), *op.inner]
+            parents = op.parents or [each.known.result for each in op.operands if each.known.result >= 0]
             for each, real, shadows in zip(known, op.results, found.of_results, strict=True):
                 if shadows:
                     each.shadows = shadows

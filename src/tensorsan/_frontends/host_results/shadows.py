@@ -41,8 +41,10 @@ class ShadowRunner:
         rounded = [real for real in op.results if self._rounds(op, real)]
         inherits = any(operand.known.shadows for operand in op.operands)
         none = [()] * len(op.results)
-        if not (rounded or inherits) or (op.kind is Kind.RANDOM and not inherits):
+        if not (rounded or inherits):
             return Shadows(none)
+        if op.kind is Kind.RANDOM:
+            return self._adopt(op)._replace(coarse=0.0)
         if op.quantizes and all(self._is_within(operand, op.step) for operand in op.operands):
             return Shadows(none)
         columns = list(zip(*map(self.of, op.operands), strict=True)) or [()] * (1 + len(self._lanes))

@@ -59,8 +59,8 @@ class HostOp:
     quantizes: bool = False
     """Whether it rounds its operands to that step itself."""
     recorded: bool = True
-    inner: Sequence[int] = ()
-    """The results inside a fused op, which are parents too."""
+    parents: Sequence[int] | None = None
+    """For a fused op whose inside is recorded: these stand in for its operands."""
 
 
 class KnownArrays:

@@ -13,11 +13,11 @@ from tensorsan import _unwatched
 from tensorsan._errors import TensorsanError
 from tensorsan._frontends.host_results.arrays import contents
 from tensorsan._frontends.host_results.recorder import RETURNED, HostRecorder
-from tensorsan._frontends.host_results.values import Shadowed
+from tensorsan._frontends.host_results.values import Operand, Shadowed
 from tensorsan._frontends.jax import kernels, private
 from tensorsan._frontends.jax.arrays import HOST_TYPES, ArrayState, TrackedArray, dtype_of
 from tensorsan._frontends.jax.call_sites import JaxPlace
-from tensorsan._frontends.jax.control import Params, holds_code
+from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.results import kinds
 from tensorsan._frontends.jax.results.casts import cast_in_sight
 from tensorsan._frontends.jax.results.interpreter import ResultInterpreter
@@ -32,6 +32,7 @@ class JaxResults:
         self._writer, self._host = writer, HostRecorder(writer, "JAX")
         self._operands = Operands(self._host)
         self._interpreter = ResultInterpreter(self._host, self._operands)
+        self._training = self._interpreter.training
         self._compiles = not writer.recording.eager and not self._host.shadows
         self._sites: dict[object, JaxPlace] = {}
         self._patches = contextlib.ExitStack()
@@ -54,6 +55,7 @@ class JaxResults:
 
     def stop(self) -> None:
         self._patches.close()
+        self._training.finish()
 
     def returned(self, arrays: Sequence[tuple[str, object]]) -> list[tuple[str, object]]:
         """Record the leaves of a call's result that are JAX's. Gives back the others."""
@@ -71,6 +73,7 @@ class JaxResults:
         if not self._sees_numpy:
             self._writer.leave_unchecked("the arrays that NumPy took from JAX", "this Python hides those reads")
         site, name = self._here(), primitive.name
+        self._training.reach(site)
         if "donated_invars" in params:
             params = {**params, "donated_invars": (False,) * len(args)}
         compiled = self._run_compiled(primitive, args, params, site)
@@ -89,11 +92,12 @@ class JaxResults:
             elif compiled is not None:
                 results = [self._of_compiled(name, *each, site) for each in zip(results, compiled, strict=True)]
             arrays = [self._operands.registry.put(_on_device(tracked)) for tracked in results]
+            self._training.reach(site)
         return arrays if primitive.multiple_results else arrays[0]
 
     def _run_compiled(self, primitive: Any, args: Sequence[Any], params: Params, site: JaxPlace) -> list[Any] | None:
         """The program gets what XLA's fused code computes, as it would if it were not watched."""
-        if not self._compiles or not holds_code(primitive, params) or kinds.is_sampler(primitive, params):
+        if not self._compiles or kinds.is_sampler(primitive, params):
             return None
         count, acts = kinds.count_primitives(params)
         if acts:
@@ -108,9 +112,9 @@ class JaxResults:
             own = self._operands.of(by_op, at)
             if real is not None and contents(real) != contents(own.real):
                 parents = [own.known.result] if own.known.result >= 0 else []
-                return TrackedArray(
-                    array, ArrayState(known=Shadowed(self._host.add(name, Kind.KERNEL, at, parents, real)))
-                )
+                known = Shadowed(self._host.add(name, Kind.KERNEL, at, parents, real))
+                self._training.replace(own.known, Operand(real, known))
+                return TrackedArray(array, ArrayState(known=known, gradient=by_op.state.gradient))
         return TrackedArray(array, by_op.state)
 
     def _here(self) -> JaxPlace:
@@ -119,6 +123,10 @@ class JaxResults:
         return self._sites.get(key) or self._sites.setdefault(key, JaxPlace(source))
 
     def _read(self, array: Any, how: str) -> None:
+        if private.is_intercepted():
+            self._training.end_step()
+        if self._training.has_ended:
+            return
         # The arguments of a callback are arrays that no primitive made.
         if not array.is_deleted() and (self._operands.registry.get(array) or private.is_intercepted()):
             with private.unobserved():

@@ -20,6 +20,7 @@ from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.control import JaxprWalker, Params, holds_code, layer_of
 from tensorsan._frontends.jax.results import kinds
 from tensorsan._frontends.jax.results.operands import Operands, to_host
+from tensorsan._frontends.jax.results.training import Training
 from tensorsan._trace.places import When
 from tensorsan._trace.results import Flip, Kind
 
@@ -32,15 +33,17 @@ class ResultInterpreter(JaxprWalker):
         super().__init__()
         self._host, self._operands = host, operands
         self._control["custom_linear_solve"] = self._solve
+        self.training = Training(host, operands.names)
         self.repeats = False
         """Whether compiled code has already run these primitives, and printed what they print."""
 
     def at(self, site: JaxPlace) -> tuple[JaxPlace, When]:
-        return site, When(site.phase, 0)
+        return site, When(site.phase, self.training.step)
 
     def apply(
         self, primitive: Any, params: Params, operands: Sequence[TrackedArray], site: JaxPlace
     ) -> list[TrackedArray]:
+        self.training.reach(site)
         if not kinds.is_sampler(primitive, params):
             return super().apply(primitive, params, operands, site)
         results = kernels.run(primitive, params, [each.array for each in operands], False)
@@ -102,12 +105,10 @@ class ResultInterpreter(JaxprWalker):
                 discrete=name in kinds.DISCRETE,
                 recorded=not is_literal,
             )
-            for index, known in enumerate(self._host.add_op(op)):
-                chosen = op.results[index]
-                array = results[index] if chosen is reals[index] else jax.device_put(chosen, results[index].sharding)
-                tracked[index] = TrackedArray(
-                    array, ArrayState(constant=literals[0] if is_literal else None, known=known)
-                )
+            for index, state in enumerate(self.training.record(op, operands, site)):
+                chosen, state.constant = op.results[index], literals[0] if is_literal else None
+                array = results[index] if chosen is reals[index] else _placed(chosen, results[index])
+                tracked[index] = TrackedArray(array, state)
         return tracked
 
     def _wide_run(
@@ -197,3 +198,7 @@ def _like(wide: Any, real: Any) -> Any:
     """Where float64 is on, some primitives give wider integers too."""
     array = to_host(wide)
     return array.astype(real.dtype) if array is not None and array.dtype.kind == "i" else array
+
+
+def _placed(values: Any, like: Any) -> Any:
+    return jax.device_put(values, like.sharding if like.committed else None)

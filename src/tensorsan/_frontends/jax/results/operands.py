@@ -20,7 +20,7 @@ class Operands:
         self._host = host
         self.registry = ArrayRegistry()
         self._numpy = KnownArrays()
-        self._names = WeightNames()
+        self.names = WeightNames()
 
     def track(self, array: Any) -> TrackedArray:
         if state := self.registry.get(array):
@@ -45,7 +45,7 @@ class Operands:
 
     def _input(self, array: Any, real: Array, at: At) -> Shadowed:
         is_named = format_of(real.dtype) and self._host.writer.records_results
-        known = self._host.add_input("input", real, at, self._names.of(array) if is_named else None)
+        known = self._host.add_input("input", real, at, self.names.of(array) if is_named else None)
         self._numpy.put(array, known)
         return known
 

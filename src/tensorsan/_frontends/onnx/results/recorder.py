@@ -17,6 +17,7 @@ from tensorsan._frontends.onnx.interpreter import GraphRunner
 from tensorsan._frontends.onnx.model import OnnxModel
 from tensorsan._frontends.onnx.plan import GraphPlan, PlanStep
 from tensorsan._frontends.onnx.results import kinds
+from tensorsan._frontends.onnx.results.fused_nodes import open_node
 from tensorsan._frontends.onnx.tensors import GraphTensor, Rerunner
 from tensorsan._trace.places import Place, SavedPlace, When
 from tensorsan._trace.results import Flip, Kind
@@ -77,6 +78,8 @@ class NodeResults:
         with host.guarding(f"the node {step.name}"):
             ran = self._described(step, op, inputs, outputs, rerun)
             self.draws |= ran.kind is Kind.RANDOM
+            if host.writer.recording.close and host.writer.records_results and op == step.op:
+                ran.parents = open_node(host, step, ran)
             for tensor, known, array in zip(outputs, host.add_op(ran), ran.results, strict=True):
                 tensor.known, tensor.array = known, array
 

@@ -50,12 +50,13 @@ def test_its_error_is_that_of_the_report(name, options):
 
 
 @pytest.mark.parametrize("conversion", ["cast", "autocast"])
-def test_the_model_can_be_copied_pickled_and_exported(conversion):
+def test_the_model_can_be_copied_pickled_compiled_and_exported(conversion):
     model = ts.keep_in_float32(ByKeyword(), ["up"], conversion=conversion)
     assert list(inspect.signature(model.down.forward).parameters) == ["input"]
     copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     expected = model(X)
     assert torch.equal(torch.export.export(model, (X,)).module()(X), expected)
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(X), expected)
     model.down.weight.data.zero_()
     assert all(torch.equal(each(X), expected) for each in copies)
 

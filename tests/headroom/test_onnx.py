@@ -154,6 +154,7 @@ def test_lost_precision_is_a_finding(tmp_path):
     text = "g (float[n, 32] x) => (float[n, 32] y) { up = Add(x, offset)  down = Sub(up, offset)  y = Relu(down) }"
     report = mended(saved(tmp_path, text, offset=np.float32(4096)), (X,))
     assert (report.findings[0].origin.node, report.headroom.keep) == ("up", ("up", "down"))
+    assert (report.findings[0].cause, "the error falls" in plain_text(report)) == ("lost_precision", True)
 
 
 def test_no_step_is_blamed_for_an_error_that_many_share(tmp_path):

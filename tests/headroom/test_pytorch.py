@@ -143,6 +143,32 @@ def test_underflow():
     assert (report.findings[0].origin.module, report.headroom.keep) == ("1", ("1",))
 
 
+def test_lost_precision_has_its_line_and_its_proof():
+    (finding,) = right(ts.headroom(between_layers(lambda x: variance(x).repeat(4)), [(X,)])).findings
+    assert (finding.cause, finding.origin.module, finding.symptom.kind) == ("lost_precision", "1", "error")
+    assert "x.square().mean(-1)" in finding.stack[-1].source
+    assert "With this line in float32, the error falls" in finding.difference.proof
+
+
+def test_inputs_that_lose_their_digits_are_named():
+    (finding,) = right(ts.headroom(Step(lambda x: x - 3000), [(X + 3000,)])).findings
+    assert (finding.cause, finding.origin.module) == ("lost_precision", "(inputs)")
+
+
+def test_a_weight_that_loses_its_digits_has_its_module():
+    model = between_layers(lambda x: x)
+    model[3].weight.data *= 1e-6
+    model[0].weight.data *= 1e4
+    (finding,) = right(ts.headroom(model, [(X,)])).findings
+    assert (finding.cause, finding.origin.module) == ("lost_precision", "3")
+
+
+def test_the_projects_ignore_table_does_not_apply(tmp_path, monkeypatch):
+    (tmp_path / "pyproject.toml").write_text('[tool.tensorsan]\nignore = ["1"]\n')
+    monkeypatch.chdir(tmp_path)
+    assert ts.headroom(between_layers(norm, 1000), [(X,)]).findings[0].cause == "absorbed_overflow"
+
+
 def test_a_copy_of_part_of_a_tensor_is_measured_by_itself():
     x = torch.tensor([[0, 1e-9, 2, 3, 1e4]])
     report = ts.headroom(Step(lambda x: (x + 0)[:, :4].clone()), [(x,)])

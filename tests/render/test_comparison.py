@@ -30,7 +30,7 @@ def test_a_finding_reads_from_the_origin_to_the_fix():
         "  program    transformers/models/t5/modeling_t5.py:15   scores = scores / width",
         "               aten.div in block.1.attn, float32 [2, 8, 8], 75% off",
         "  reference  node /block.1/attn/Sqrt",
-        "               Sqrt, float32 []",
+        "               Sqrt, float32",
         "             node /block.1/attn/Div",
         "               Div, float32 [2, 8, 8], 75% off",
         "  differs    The program's values are 0.25 times the reference's.",

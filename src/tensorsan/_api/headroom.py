@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 from tensorsan import formats
+from tensorsan._api.compare import compare
 from tensorsan._api.locate import locate
 from tensorsan._imports import require
 from tensorsan._report import Report
@@ -44,7 +45,7 @@ def headroom(
     from tensorsan._headroom.assess import assess
     from tensorsan._headroom.torch_subject import TorchSubject
 
-    return assess(TorchSubject(target, listed, format, conversion, locate))
+    return assess(TorchSubject(target, listed, format, conversion, locate, compare))
 
 
 def keep_in_float32(

@@ -13,8 +13,9 @@ from tensorsan._analyses.ranges import MARGIN
 from tensorsan._headroom.progress import Progress
 from tensorsan._headroom.search import fewest
 from tensorsan._headroom.subject import Keep, Subject, error_of, is_finite
-from tensorsan._render.phrases import count
+from tensorsan._render import phrases
 from tensorsan._report import Finding, Note, Origin, Report, Symptom, Unchecked
+from tensorsan._report.comparison import Difference
 from tensorsan._report.headroom import Headroom
 
 _T = TypeVar("_T")
@@ -23,7 +24,7 @@ _TOLERANCES = {"float16": 0.01, "bfloat16": 0.05}
 _TOLERANCE_OF_FLOAT8 = 0.2
 _HOLD_OUT_EVERY = 4
 _MOST_PASSES = 3
-_MOST_SUSPECTS = 3
+_LOST_PRECISION = "lost_precision"
 _MUCH_FLUSHED = 0.05
 # A search gets fewer runs of a larger model. A limit in seconds would make its answer depend on the machine.
 _LEAST_TRIALS, _MOST_TRIALS, _LAYERS_PER_SEARCH = 30, 100, 50_000
@@ -134,7 +135,7 @@ class _Assessment:
 
         def suffices(more: Keep) -> bool:
             doing = f"searching on batch {batch + 1}, run {next(numbers)} of at most {trials}"
-            self._progress(f"{doing}, with {count(len(keep | more), subject.unit)} in float32")
+            self._progress(f"{doing}, with {phrases.count(len(keep | more), subject.unit)} in float32")
             return self._trial(batch, keep | more).within(self._tolerance / MARGIN)
 
         def cost(parts: Keep) -> float:
@@ -161,25 +162,24 @@ class _Assessment:
         return Trial(report, error_of(outputs, self._references[batch], self._format.max))
 
     def _inexact(self, keep: Keep, batch: int) -> Finding:
-        """The answer is wrong with no NaN or Inf to follow. A part is blamed only if a run shows that it is needed."""
+        """The answer is wrong with no NaN or Inf to follow, so `compare` looks for the line."""
         name, subject, error = self._format.name, self._subject, self._trial(batch, _NOTHING).error
-        off = f"{error:.1%} off" if math.isfinite(error) else "of another shape, or not finite,"
-        symptom, but = Symptom("error", f"The result is {off} in {name}"), f"No NaN or Inf does harm, but {name}"
-        layers = sorted(subject.ranges.layers(), key=lambda layer: -layer.flushed)
-        suspects = [
-            (layer.name, f"{but} turns {layer.flushed:.0%} of the non-zero results of {layer.op} into zero.")
-            for layer in layers
-            if layer.flushed >= _MUCH_FLUSHED and subject.is_kept(layer.name, keep)
-        ][:_MOST_SUSPECTS]
-        inexact = f"{but} has too little range or precision for this step."
-        suspects += [(part, inexact) for part in subject.listed(keep)[:_MOST_SUSPECTS]]
-        for part, explanation in () if self._failing(keep, [batch]) else suspects:
-            others = frozenset(each for each in keep if not subject.is_kept(part, frozenset({each})))
-            if self._failing(others, [batch]):
-                return Finding(subject.origin_in(part), "unknown", explanation, "Keep this step in float32.", symptom)
-        explanation = f"{but} loses too much precision on the way. No one step was shown to be the cause."
-        fix = "Keep in float32 what this report lists under `keep`." if keep else "Stay in float32."
-        return Finding(Origin(), "unknown", explanation, fix, symptom)
+        off = f"{phrases.error(error)} off" if math.isfinite(error) else "of another shape, or not finite,"
+        symptom = Symptom("error", f"The result is {off} in {name}")
+        kept = () if self._failing(keep, [batch]) else subject.listed(keep)
+        fix = "Keep in float32 what this report lists under `keep`." if kept else "Stay in float32."
+        self._progress(f"looking for the line that loses precision on batch {batch + 1}")
+        for finding in subject.compare_with_float32(batch):
+            if finding.cause == _LOST_PRECISION and not finding.uncertain:
+                return dataclasses.replace(finding, symptom=symptom, fix=fix if kept else finding.fix, entry=None)
+        # The loss is spread over many lines, or lies in the weights, which a shadow takes as they are.
+        explanation = f"No NaN or Inf does harm, but {name} loses too much precision."
+        if len(kept) != 1:
+            explanation += " No one step was shown to be the cause."
+            return Finding(Origin(), _LOST_PRECISION, explanation, fix, symptom, difference=Difference())
+        rest = phrases.error(self._trial(batch, keep).error)
+        proof = Difference(proof=f"With this {subject.unit} in float32, the error falls to {rest}.")
+        return Finding(subject.origin_in(kept[0]), _LOST_PRECISION, explanation, fix, symptom, difference=proof)
 
     def _with_headroom(
         self,

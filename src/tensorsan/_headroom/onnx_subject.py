@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 import os
+import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ import numpy as np
 from onnx import helper
 
 from tensorsan._analyses.ranges import LargeValue, Ranges
+from tensorsan._compare import comparing
+from tensorsan._compare.models import ModelRunner
 from tensorsan._frontends.onnx import feeds
 from tensorsan._frontends.onnx.convert import Converter, with_opset_for
 from tensorsan._frontends.onnx.errors import FeedError, ModelError
@@ -24,9 +27,10 @@ from tensorsan._frontends.onnx.saving import refuse_as_target, save
 from tensorsan._frontends.onnx.seeds import Shapes
 from tensorsan._headroom.assess import assess
 from tensorsan._headroom.subject import Keep, Outputs, Run
-from tensorsan._report import Note, Origin, Report, Unchecked
+from tensorsan._report import Finding, Note, Origin, Report, Unchecked
 from tensorsan._report.headroom import Layer
 from tensorsan._trace.onnx_records import ConvertedModel
+from tensorsan._trace.patterns import Suppressions
 from tensorsan._trace.places import line_of
 from tensorsan._trace.session import Session
 from tensorsan._tracers.onnx import trace
@@ -97,6 +101,15 @@ class OnnxSubject:
             # It ran in float32, so a rounded value has become a wrong index or shape.
             return Run(Report(warnings=(Note(f"after the conversion, {error}"),)), None)
         return Run(report, None if outputs is None else _arrays(outputs.values()))
+
+    def compare_with_float32(self, batch: int) -> Iterable[Finding]:
+        with tempfile.TemporaryDirectory() as folder:
+            save(self.converted(frozenset()), path := Path(folder, "converted.onnx"))
+            runner = ModelRunner(str(path), self.batches[batch], Suppressions())
+            try:
+                return comparing.compare(runner, "float32", None, Suppressions()).findings
+            except ModelError:  # `run` has reported it.
+                return ()
 
     def without_margin(self, batches: Sequence[int]) -> Keep:
         by_node = self._narrowings.by_node

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tensorsan._analyses.ranges import LEAST_MASK, MARGIN, Ranges
-from tensorsan._report import Note, Origin, Report, Unchecked
+from tensorsan._report import Finding, Note, Origin, Report, Unchecked
 
 Outputs = Sequence[np.ndarray[Any, Any]]
 Keep = frozenset[str]
@@ -34,6 +34,9 @@ class Subject(Protocol):
 
     def run(self, batch: int, keep: Keep | None) -> Run:
         """Run the conversion under blame, or with None the model as it is."""
+
+    def compare_with_float32(self, batch: int) -> Iterable[Finding]:
+        """What `compare` finds in the model with everything converted."""
 
     def without_margin(self, batches: Sequence[int]) -> Keep:
         """The parts whose values come too near the limit."""

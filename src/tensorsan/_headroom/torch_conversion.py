@@ -22,7 +22,7 @@ from tensorsan._headroom.subject import Keep
 from tensorsan.formats import Format
 
 Change = Callable[[Tensor], Tensor]
-Context = Callable[[], contextlib.AbstractContextManager[None]]
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
 _LOOKUPS = nn.Embedding, nn.EmbeddingBag
 _FUSED = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
@@ -35,7 +35,7 @@ class Conversion:
         self.dtype: torch.dtype = getattr(torch, format.name)
         self.root = type(model).__name__
         self.modules = {name or self.root: module for name, module in model.named_modules()}
-        self.devices = {tensor.device for tensor in _tensors(model)} or {torch.device("cpu")}
+        self.devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())} or {torch.device("cpu")}
         self._model, self._way = model, "operands" if format.bits == 8 else conversion
         self._wide = {name: own_floats(module) for name, module in self.modules.items()}
         self._own_forwards = {name: vars(module).get("forward") for name, module in self.modules.items()}
@@ -81,8 +81,9 @@ class Conversion:
     def _contexts(self, name: str, keep: Keep | None) -> tuple[Context, ...]:
         contexts: list[Context] = [_unfused] if isinstance(self.modules[name], _FUSED) else []
         if self._way == "autocast" and keep is not None and (name in keep or name == self.root):
-            types = {device.type for device in self.devices}
-            contexts.append(functools.partial(_autocast, self._model, types, self.dtype, enabled=name not in keep))
+            # The model may be moved after its conversion.
+            for device_type in (*{device.type for device in self.devices}, None):
+                contexts.append(functools.partial(_autocast, self._model, device_type, self.dtype, name not in keep))
         return tuple(contexts)
 
     def _narrowed(self, tensor: Tensor) -> Tensor:
@@ -127,11 +128,14 @@ def each_tensor(item: Any, change: Change) -> Any:
         old = {field.name: getattr(item, field.name, None) for field in dataclasses.fields(item)}
     else:
         return item
-    new = {key: each for key, value in old.items() if (each := each_tensor(value, change)) is not value}
+    changed = {key: each_tensor(value, change) for key, value in old.items()}
+    new = {key: value for key, value in changed.items() if value is not old[key]}
     if not new:
         return item
     if isinstance(item, tuple):
         return getattr(item, "_make", type(item))((old | new).values())
+    if type(item) is dict:  # Dynamo cannot trace `copy.copy`, and this is every call's keywords.
+        return old | new
     put: Callable[..., None] = operator.setitem if isinstance(item, MutableMapping | list) else object.__setattr__
     item = copy.copy(item)
     for key, value in new.items():
@@ -150,14 +154,12 @@ def _converted_forward(
         return _converted_forward(None, contexts[1:], forward, *args, **kwargs)
 
 
-@contextlib.contextmanager
-def _autocast(model: nn.Module, types: set[str], dtype: torch.dtype, *, enabled: bool) -> Iterator[None]:
-    # The model may have been moved since it was converted.
-    now = {tensor.device.type for tensor in itertools.islice(_tensors(model), 1)}
-    with contextlib.ExitStack() as stack:
-        for device_type in types | now:
-            stack.enter_context(torch.autocast(device_type, dtype, enabled=enabled))
-        yield
+def _autocast(model: nn.Module, device_type: str | None, dtype: torch.dtype, enabled: bool) -> torch.autocast:
+    """None stands for the device that the model is on now."""
+    if device_type is None:
+        weight = next(model.parameters(), None)
+        device_type = "cpu" if weight is None else weight.device.type
+    return torch.autocast(device_type, dtype, enabled=enabled)
 
 
 @contextlib.contextmanager
@@ -169,10 +171,6 @@ def _unfused() -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
-
-
-def _tensors(model: nn.Module) -> Iterator[Tensor]:
-    return itertools.chain(model.parameters(), model.buffers())
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:

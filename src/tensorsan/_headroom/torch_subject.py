@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,15 +18,16 @@ from tensorsan._frontends.torch.inspector import TensorInspector
 from tensorsan._headroom.subject import Keep, Outputs, Run
 from tensorsan._headroom.torch_conversion import require_float32
 from tensorsan._headroom.torch_mixed import INPUTS, Mixed
-from tensorsan._headroom.torch_results import ResultWalk
+from tensorsan._render import phrases
 from tensorsan._report import Finding, Note, Origin, Report, Symptom, Unchecked
 from tensorsan._trace.model_records import ModelOutput, ModelTensor
 from tensorsan._trace.ops import RECOUNT
 from tensorsan._trace.options import TraceOptions
+from tensorsan._trace.patterns import Suppressions
 from tensorsan._trace.places import Place, When
 from tensorsan._trace.records import UseKind
 from tensorsan._trace.session import Session
-from tensorsan._views.pytrees import Leaves
+from tensorsan._views.results import Contents, contents_of
 from tensorsan.formats import Format
 
 
@@ -42,11 +44,12 @@ class TorchSubject:
         batches: Sequence[Any],
         format: Format,
         conversion: str,
-        locate: Callable[[Callable[[], object]], Report],
+        locate: Callable[..., Report],
+        compare: Callable[..., Report],
     ) -> None:
         require_float32(model, "headroom")
         self.conversion, self.batches = conversion, batches
-        self._mixed, self._locate = Mixed(model, format, conversion), locate
+        self._mixed, self._locate, self._compare = Mixed(model, format, conversion), locate, compare
         self.ranges = Ranges(format, lambda op: self._mixed.innermost)
         self._opaque: dict[str, str] = {}
         self._batches_with_new_layers: list[int] = []
@@ -56,7 +59,7 @@ class TorchSubject:
         result = self._run_with(self.ranges, batch)
         if len(self.ranges.layers()) > known:
             self._batches_with_new_layers.append(batch)
-        return _arrays(self._leaves(result))
+        return self._outputs(result)
 
     def run(self, batch: int, keep: Keep | None) -> Run:
         self._mixed.apply(keep)
@@ -67,12 +70,19 @@ class TorchSubject:
             return results[0]
 
         try:
-            report = self._locate(call)
+            report = self._locate(call, ignore=Suppressions())
         except Exception as error:  # It ran in float32, and a model's own checks raise what they like.
             return Run(Report(findings=(self._refusal(error),)), None)
-        if keep is not None:
-            report = dataclasses.replace(report, findings=tuple(map(self._after_conversion, report.findings)))
-        return Run(report, _arrays(self._leaves(results[0])) if results else None)
+        findings = report.findings if keep is None else map(self._after_conversion, report.findings)
+        report = dataclasses.replace(report, findings=tuple(map(_without_own_mode, findings)))
+        return Run(report, self._outputs(results[0]) if results else None)
+
+    def compare_with_float32(self, batch: int) -> Iterable[Finding]:
+        self._mixed.apply(frozenset())
+        report = self._compare(lambda: self._mixed(self.batches[batch]), against="float32", ignore=Suppressions())
+        for finding in map(_without_own_mode, report.findings):
+            origin = dataclasses.replace(finding.origin, module=finding.origin.module or INPUTS)
+            yield dataclasses.replace(finding, origin=origin)
 
     def without_margin(self, batches: Sequence[int]) -> Keep:
         """Float32 magnitudes cannot tell, since a model may widen values itself. So look at the converted run."""
@@ -118,11 +128,20 @@ class TorchSubject:
         why = "its values cannot be reached, so they were not compared with float32; return them as tensors"
         return [Unchecked(f"the {name} at result{path}", why) for name, path in self._opaque.items()]
 
-    def _leaves(self, result: object) -> Leaves:
-        walk = ResultWalk(closed=self._mixed.modules.values())
-        walk.visit(result)
-        self._opaque = walk.opaque | self._opaque
-        return walk.leaves
+    def _contents(self, result: object) -> Contents:
+        own = set(map(id, self._mixed.modules.values()))
+        return contents_of(result, lambda each: id(each) in own)
+
+    def _outputs(self, result: object) -> Outputs:
+        contents = self._contents(result)
+        outputs: list[np.ndarray[Any, Any]] = []
+        for path, leaf in (*contents.arrays, *contents.details):
+            try:
+                outputs += _copies_in_numpy(leaf)
+            except (TypeError, ValueError, RuntimeError):
+                contents.opaque.setdefault(type(leaf).__name__, path)
+        self._opaque = contents.opaque | self._opaque
+        return outputs
 
     def _first_without_margin(self, batch: int, keep: Keep) -> str | None:
         """The first module with a value near the limit. Keeping it changes the values of all later modules."""
@@ -154,7 +173,7 @@ class TorchSubject:
                 inspector = TensorInspector(RECOUNT, (), [tensor], {})
                 session.emit(ModelTensor(name, "weight", frontend.value_of(tensor), Place(), inspector))
             result = self._mixed(self.batches[batch])
-            for _, leaf in self._leaves(result):
+            for _, leaf in self._contents(result).arrays:
                 if isinstance(leaf, Tensor):
                     value = frontend.value_of(leaf)
                     session.emit(ModelOutput(UseKind.READ, [value], "in the result", Place(), When("forward", 0)))
@@ -186,15 +205,18 @@ def _stop_the_run() -> None:
     raise _NoMargin
 
 
-def _arrays(leaves: Leaves) -> Outputs:
-    return [array for _, leaf in leaves for array in _dense(leaf)]
+def _without_own_mode(finding: Finding) -> Finding:
+    """The mode that repeats random draws calls each op from Python, which adds a frame that tells nothing."""
+    stack = tuple(frame for frame in finding.stack if phrases.short_path(frame.file) != "torch/_ops.py")
+    return dataclasses.replace(finding, stack=stack)
 
 
-def _dense(leaf: Any) -> Outputs:
+def _copies_in_numpy(leaf: Any) -> Outputs:
+    """Copies, since the model may write to its own arrays in the next run."""
     if not isinstance(leaf, Tensor):
-        return [leaf]
+        return [np.array(leaf)]
     if leaf.is_nested:
-        return [array for part in leaf.unbind() for array in _dense(part)]
+        return [array for part in leaf.unbind() for array in _copies_in_numpy(part)]
     leaf = leaf.dequantize() if leaf.is_quantized else leaf.to_dense()
     wide = torch.complex64 if leaf.is_complex() else torch.float32 if leaf.is_floating_point() else leaf.dtype
     return [leaf.to(wide, copy=True).numpy(force=True)]

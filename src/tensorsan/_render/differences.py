@@ -24,13 +24,19 @@ class Line:
 
 
 def difference_rows(difference: Difference, verbose: bool) -> Iterator[Row]:
-    sides = {"agreed": difference.agreed, "program": difference.program, "reference": difference.reference}
-    for label, results in sides.items():
+    for label, results in sides(difference).items():
         yield from section(label, _side_rows(lines(results), verbose))
     if difference.how:
         yield Row(difference.how, "differs", prose=True)
     if difference.proof:
         yield Row(difference.proof, "proof", prose=True)
+
+
+def sides(difference: Difference) -> dict[str, tuple[Computed, ...]]:
+    """One result with nothing beside it is the origin, which has been shown."""
+    found = {"agreed": difference.agreed, "program": difference.program, "reference": difference.reference}
+    is_only_origin = len(difference.program) == 1 and not (difference.agreed or difference.reference)
+    return {} if is_only_origin else {label: results for label, results in found.items() if results}
 
 
 def lines(results: Sequence[Computed]) -> list[Line]:
@@ -58,7 +64,7 @@ def _line(results: list[Computed]) -> Line:
         " in ".join(filter(None, (named, owner))),
         None if last.phase == "forward" else last.phase,
         f"step {last.step}" if last.step else None,
-        last.dtype and f"{last.dtype} {list(last.shape)}",
+        f"{last.dtype} {list(last.shape)}" if last.dtype and last.shape else last.dtype,
         None if last.error is None else phrases.distance(last.error),
     )
     return Line(place, last.source, facts)

@@ -102,7 +102,7 @@ def test_without_a_shadow_the_program_gets_the_bits_of_compiled_code_and_prints_
     assert np.array_equal(result, function(x))
     assert [output.how for output in tape.outputs] == ["printed", "returned[0]"]
     assert tape.results[tape.outputs[1].result].kind is Kind.KERNEL
-    assert not named(record(function, x, eager=True)[0], "jit")
+    assert not named(record(function, x, eager=True)[0], "compiled code")
 
 
 def test_a_lane_makes_the_error_of_its_own_line_only():

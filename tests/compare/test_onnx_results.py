@@ -154,7 +154,7 @@ def test_a_program_s_session_records_weights_once_and_follows_an_output_that_is_
     tape, result = record_program(program, shadow="float64")
     assert np.array_equal(result, program())
     assert [each.op for each in tape.results if each.kind is Kind.INPUT] == ["input", "Constant", "initializer"]
-    assert [output.how for output in tape.outputs] == ["in the output y", "returned"]
+    assert [output.how for output in tape.outputs] == ["returned['y']", "returned"]
     assert not tape.gaps
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorsan._frontends.host_results.arrays import contents, epsilon_of, format_of, in_float64, largest, numbers_of
+from tensorsan._frontends.host_results.arrays import contents, epsilon_of, format_of, largest, numbers_of
+from tensorsan._frontends.host_results.choices import centred, margin_of
 from tensorsan._frontends.host_results.memory import ShadowMemory
 from tensorsan._frontends.host_results.shadows import ShadowRunner, Shadows, described
 from tensorsan._frontends.host_results.values import HostOp, Operand, Shadowed
@@ -20,7 +21,8 @@ from tensorsan._trace.results import Array, EndOfRecording, Flip, Kind, Output
 At = tuple[Place, When]
 
 RETURNED = "returned"
-_LEAST_MASK = 1000.0
+COMPILED = "compiled code"
+"""The op of a result of a whole, optimized graph. Its parent is what the ops gave one by one."""
 
 
 class HostRecorder:
@@ -30,6 +32,7 @@ class HostRecorder:
         self.wide = np.dtype(shadow) if shadow in ("float32", "float64") else None
         self.shadows = None if self.wide is None else ShadowRunner(writer, self.wide)
         self._memory = ShadowMemory(writer.tape)
+        self._rounded = dict(writer.recording.rounded)
         self._given_out: dict[Hashable, Output] = {}
         self._aliases: dict[Hashable, Hashable] = {}
 
@@ -56,16 +59,17 @@ class HostRecorder:
         self.writer.leave_unchecked(what, f"tensorsan failed to record it ({type(error).__name__}: {reason})")
 
     def add_input(self, name: str, real: Any, at: At, weight: str | None = None) -> Shadowed:
-        known = Shadowed()
+        known = Shadowed(at=at)
         with self.guarding(f"an input of {self._framework}"):
-            known.result = self.add(name, Kind.INPUT, at, (), real)
+            known.shadows = self._rounded_as_elsewhere(real)
+            known.result = self.add(name, Kind.INPUT, at, (), real, known.shadows)
             if weight is not None and known.result >= 0:
                 self.writer.tape.weights[known.result] = weight
         return known
 
     def add_op(self, op: HostOp) -> list[Shadowed]:
         """Returns what is known of each of its results."""
-        known = [Shadowed() for _ in op.results]
+        known = [Shadowed(at=op.at) for _ in op.results]
         with self.guarding(f"{self._framework}'s {op.name}"):
             found = self._shadows_of(op)
             parents = op.parents or [each.known.result for each in op.operands if each.known.result >= 0]
@@ -117,7 +121,7 @@ class HostRecorder:
     def follow_branch(self, flip: Flip, condition: Operand) -> None:
         """The shadow goes the program's way although its own condition differs, so the verdict must cover that."""
         self.writer.tape.flips.append(flip)
-        self.add_output("in a condition", condition, (flip.place, flip.when))
+        self.add_output("tested", condition, (flip.place, flip.when))
 
     def claim(self, path: str, leaf: object) -> bool:
         """Whether a returned leaf is a copy of a value that has left. That output is then named after it."""
@@ -130,6 +134,14 @@ class HostRecorder:
         outputs[:] = [each for each in outputs if each is not output]
         outputs.append(output._replace(how=RETURNED + path))
         return True
+
+    def _rounded_as_elsewhere(self, real: Any) -> tuple[Array, ...]:
+        """The shadow of an input that the other program has in a narrower format starts from those values."""
+        if not self._rounded or not self.shadows or not format_of(np.asarray(real).dtype):
+            return ()
+        sketcher = self.writer.sketcher
+        dtype = self._rounded.get(int(sketcher.get(sketcher.add(numbers_of(real)))["fingerprint"]))
+        return (self.shadows.widened(real.astype(dtype).astype(real.dtype)),) if dtype else ()
 
     def _shadows_of(self, op: HostOp) -> Shadows:
         if self.shadows:
@@ -145,6 +157,8 @@ class HostRecorder:
         step = 1 / max(largest(real), 1) if op.name.lower() == "round" else op.step
         if (coarse := max(step, lost)) and result >= 0:
             self.writer.tape.coarse[result] = coarse
+        if kind is Kind.CHOICE and op.ranking and self.writer.recording.close:
+            self.writer.tape.margins[result] = margin_of(op.operands[0].real, op.ranking)
         return result
 
     def _add_scores(self, op: HostOp) -> None:
@@ -154,16 +168,7 @@ class HostRecorder:
         if scores is None:
             self.writer.leave_unchecked(described(op), "it chose otherwise in the shadow, among integers that differ")
             return
-        real, *shadows = (_centred(each) for each in (scores.real, *self.shadows.of(scores)))
+        real, *shadows = (centred(each) for each in (scores.real, *self.shadows.of(scores)))
         self.writer.add_output(
             "scores", op.name, scores.known.result, op.at, real, shadows, dtype=scores.real.dtype.name
         )
-
-
-def _centred(scores: Array) -> Array:
-    """Masked scores do not count for the mean, unless all are as low."""
-    values = in_float64(scores)
-    finite = values[np.isfinite(values)]
-    unmasked = finite[finite > -_LEAST_MASK]
-    counted = unmasked if unmasked.size else finite
-    return np.asarray(values - (counted.mean() if counted.size else 0))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsan._frontends.host_results.arrays import contents, numbers_of
+from tensorsan._frontends.host_results.choices import Ranking
 from tensorsan._trace.places import Place, When
 from tensorsan._trace.results import Array, Kind
 
@@ -20,6 +21,8 @@ class Shadowed:
     """-1 if it is not on the tape."""
     shadows: tuple[Array, ...] = ()
     """The wide shadow and then each lane's, or nothing if they all equal the real value."""
+    at: tuple[Place, When] | None = None
+    """Where it was made, which is known also when results are not recorded."""
 
 
 class Operand(NamedTuple):
@@ -58,9 +61,10 @@ class HostOp:
     """For a quantization: its relative step."""
     quantizes: bool = False
     """Whether it rounds its operands to that step itself."""
+    ranking: Ranking | None = None
     recorded: bool = True
     parents: Sequence[int] | None = None
-    """For a fused op whose inside is recorded: these stand in for its operands."""
+    """If they are not just its operands, as for a fused op whose inside is recorded."""
 
 
 class KnownArrays:

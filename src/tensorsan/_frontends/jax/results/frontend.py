@@ -12,7 +12,7 @@ import jax
 from tensorsan import _unwatched
 from tensorsan._errors import TensorsanError
 from tensorsan._frontends.host_results.arrays import contents
-from tensorsan._frontends.host_results.recorder import RETURNED, HostRecorder
+from tensorsan._frontends.host_results.recorder import COMPILED, RETURNED, HostRecorder
 from tensorsan._frontends.host_results.values import Operand, Shadowed
 from tensorsan._frontends.jax import kernels, private
 from tensorsan._frontends.jax.arrays import HOST_TYPES, ArrayState, TrackedArray, dtype_of
@@ -90,7 +90,7 @@ class JaxResults:
                 self._host.failed(f"JAX's {name}", failure)
                 results = [TrackedArray(array, ArrayState()) for array in plain]
             elif compiled is not None:
-                results = [self._of_compiled(name, *each, site) for each in zip(results, compiled, strict=True)]
+                results = [self._of_compiled(*each, site) for each in zip(results, compiled, strict=True)]
             arrays = [self._operands.registry.put(_on_device(tracked)) for tracked in results]
             self._training.reach(site)
         return arrays if primitive.multiple_results else arrays[0]
@@ -105,14 +105,14 @@ class JaxResults:
             self._interpreter.leave_unchecked(primitive.name, site, why)
         return None if acts or count < 2 else kernels.bind(primitive, params, args)
 
-    def _of_compiled(self, name: str, by_op: TrackedArray, array: Any, site: JaxPlace) -> TrackedArray:
+    def _of_compiled(self, by_op: TrackedArray, array: Any, site: JaxPlace) -> TrackedArray:
         """A result of its own, if its bits are not those that the primitives gave one by one."""
-        with self._host.guarding(f"JAX's {name}"):
+        with self._host.guarding("JAX's compiled code"):
             real, at = to_host(array), self._interpreter.at(site)
             own = self._operands.of(by_op, at)
-            if real is not None and contents(real) != contents(own.real):
+            if real is not None and (self._writer.recording.kernels or contents(real) != contents(own.real)):
                 parents = [own.known.result] if own.known.result >= 0 else []
-                known = Shadowed(self._host.add(name, Kind.KERNEL, at, parents, real))
+                known = Shadowed(self._host.add(COMPILED, Kind.KERNEL, at, parents, real), at=at)
                 self._training.replace(own.known, Operand(real, known))
                 return TrackedArray(array, ArrayState(known=known, gradient=by_op.state.gradient))
         return TrackedArray(array, by_op.state)
@@ -142,11 +142,7 @@ class JaxResults:
             if value.real is None or (site and self._last_read == (value.known, site)):
                 return
             self._last_read = value.known, site
-            if site is None and value.known.result >= 0:
-                made = self._writer.tape.results[value.known.result]
-                self._host.add_output(how, value, (made.place, made.when))
-            else:
-                self._host.add_output(how, value, at)
+            self._host.add_output(how, value, at if site else value.known.at or at)
 
     def _unseen(self, name: str) -> None:
         self._interpreter.leave_unchecked(name, self._here())

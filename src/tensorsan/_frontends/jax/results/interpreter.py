@@ -103,6 +103,7 @@ class ResultInterpreter(JaxprWalker):
                 run,
                 casts=name in kinds.CASTS,
                 discrete=name in kinds.DISCRETE,
+                ranking=kinds.ranking_of(name, told),
                 recorded=not is_literal,
             )
             for index, state in enumerate(self.training.record(op, operands, site)):

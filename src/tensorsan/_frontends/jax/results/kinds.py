@@ -8,6 +8,7 @@ from typing import Any
 
 from jax.extend import core
 
+from tensorsan._frontends.host_results.choices import Ranking
 from tensorsan._frontends.jax import ops, private
 from tensorsan._frontends.jax.call_sites import JAX
 from tensorsan._frontends.jax.control import Params
@@ -39,6 +40,14 @@ def kind_of(primitive: str) -> Kind:
         return Kind.COMPUTE
     moves = ops.rule_of(primitive, None).role in (Role.COPY, Role.MOVE)
     return _KIND_OF.get(primitive, Kind.MOVE if moves else Kind.COMPUTE)
+
+
+def ranking_of(primitive: str, params: Params) -> Ranking | None:
+    if primitive in ("argmax", "argmin"):
+        return Ranking(params["axes"][0], descending=primitive == "argmax")
+    if primitive == "top_k":
+        return Ranking(params.get("axis", -1), params["k"])
+    return Ranking(params["dimension"], None) if primitive == "sort" else None
 
 
 def is_sampler(primitive: Any, params: Params) -> bool:

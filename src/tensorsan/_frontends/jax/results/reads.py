@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,10 +18,11 @@ from tensorsan._trace.frames import OWN_CODE
 OnRead = Callable[[Any, str], None]
 """Takes the array, and how it left."""
 
-_PRINTERS = frozenset({"__str__", "__repr__", "__format__"})
-_READERS = """__array__ __bool__ __complex__ __dlpack__ __float__ __index__ __int__ __reduce__ __round__ tolist tobytes
+_HOWS = {"__str__": "printed", "__repr__": "printed", "__format__": "printed", "__reduce__": "saved"}
+_SAVERS = re.compile(r"-packages[/\\].*(_npyio|seriali[sz]ation|orbax|safetensors)")
+_READERS = """__array__ __bool__ __complex__ __dlpack__ __float__ __index__ __int__ __round__ tolist tobytes
     _value item _item concrete_or_error device_get _device_get tree_map <genexpr> <listcomp>"""
-_ON_THE_WAY_OUT = _PRINTERS | frozenset(_READERS.split())
+_ON_THE_WAY_OUT = frozenset({*_HOWS, *_READERS.split()})
 """JAX's functions that read for the program. Any other reads for JAX."""
 
 _GET_BUFFER = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
@@ -56,13 +58,15 @@ def watching_reads(on_read: OnRead) -> Iterator[bool]:
 
 
 def _how_read(frame: Any) -> str | None:
-    how = "read by Python"
+    how = "read"
     while frame and frame.f_code.co_filename.startswith(JAX):
         if frame.f_code.co_name not in _ON_THE_WAY_OUT:
             return None
-        how = "printed" if frame.f_code.co_name in _PRINTERS else how
+        how = _HOWS.get(frame.f_code.co_name, how)
         frame = frame.f_back
-    return None if frame is None or frame.f_code.co_filename.startswith(OWN_CODE) else how
+    if frame is None or frame.f_code.co_filename.startswith(OWN_CODE):
+        return None
+    return "saved" if _SAVERS.search(frame.f_code.co_filename) else how
 
 
 @contextlib.contextmanager

@@ -111,7 +111,7 @@ class Training:
         self._latest[weight] = Operand(op.results[0], known), op.at
         if not op.casts:
             self._added.add(weight)
-        in_use = Shadowed(known.result, known.shadows if self._writer.recording.close else ())
+        in_use = Shadowed(known.result, known.shadows if self._writer.recording.close else (), known.at)
         self._updated[in_use] = _Updated(weight, known)
         return in_use
 

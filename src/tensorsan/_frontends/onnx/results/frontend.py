@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import threading
 import weakref
@@ -13,8 +14,8 @@ import numpy as np
 import onnxruntime as ort
 
 from tensorsan._census.cpu import thread_limit
-from tensorsan._frontends.host_results.arrays import contents, distance, epsilon_of, format_of, numbers_of
-from tensorsan._frontends.host_results.recorder import RETURNED, HostRecorder
+from tensorsan._frontends.host_results.arrays import contents, distance, epsilon_of, numbers_of
+from tensorsan._frontends.host_results.recorder import COMPILED, RETURNED, HostRecorder
 from tensorsan._frontends.host_results.values import KnownArrays, Operand, Shadowed
 from tensorsan._frontends.onnx import feeds
 from tensorsan._frontends.onnx.errors import ModelError
@@ -27,10 +28,7 @@ from tensorsan._frontends.onnx.tensors import GraphTensor, Item, tensors_in, unw
 from tensorsan._patching import wrap as patch
 from tensorsan._trace.places import Place, SavedPlace
 from tensorsan._trace.result_writer import ResultWriter
-from tensorsan._trace.results import Kind
-
-WHOLE_SESSION = "InferenceSession.run"
-"""The op of an output that ONNX Runtime computes otherwise in the whole, optimized graph than node by node."""
+from tensorsan._trace.results import Array, Kind
 
 _FURTHER = 8
 """A whole session that is this many times further from the shadow than the nodes are does more than round."""
@@ -70,7 +68,7 @@ class OnnxResults:
             raise feeds.with_expectations(error, model) from None
         whole = _run_whole(path, items) if self._is_comparable(runner, flips) else None
         for index, (name, item) in enumerate(outputs.items()):
-            self._add_outputs(runner, name, f"{RETURNED}[{name!r}]", item, whole[index] if whole else None)
+            self._add_outputs(runner, name, item, whole[index] if whole else None)
 
     def _watched(self, run: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(run)
@@ -116,7 +114,7 @@ class OnnxResults:
             if self._recording.close and len(host.writer.tape.flips) > flips and isinstance(results[index], np.ndarray):
                 results[index] = np.array(unwrap(item))
             real = _plain(results[index])
-            added = self._add_outputs(runner, name, f"in the output {name}", item, real if comparable else None)
+            added = self._add_outputs(runner, name, item, real if comparable else None)
             if isinstance(item, GraphTensor):
                 self._arrays.put(real, added[0])
 
@@ -127,32 +125,38 @@ class OnnxResults:
         given_choices = self._recording.close and len(self._host.writer.tape.flips) > flips
         return not given_choices and not (runner.recorder.draws and self._host.shadows)
 
-    def _add_outputs(self, runner: ResultRunner, name: str, how: str, item: Item, whole: Any) -> list[Shadowed]:
+    def _add_outputs(self, runner: ResultRunner, name: str, item: Item, whole: Any) -> list[Shadowed]:
         """`whole` is what the whole session gave for this output."""
         place, tensors = runner.recorder.places.get(name) or SavedPlace((), node=name), tensors_in([item])
         values = [Operand(tensor.array, tensor.known) for tensor in tensors]
         if whole is not None:
             reals = [tensor.array for tensor in tensors_in([wrap(whole)])]
             values = [self._of_session(value, real, place) for value, real in zip(values, reals, strict=True)]
+        how = f"{RETURNED}[{name!r}]"
         for index, value in enumerate(values):
             self._host.add_output(f"{how}[{index}]" if isinstance(item, list) else how, value, (place, FORWARD))
         return [value.known for value in values]
 
     def _of_session(self, nodes: Operand, real: Any, place: Place) -> Operand:
-        """The value that stands for an output: the session's, unless the shadow is about the nodes' own rounding."""
+        """The value that stands for an output: the session's, unless a shadow measures the nodes' own rounding."""
         host, numbers, by_node = self._host, numbers_of(real), numbers_of(nodes.real)
-        if contents(numbers) == contents(by_node):
+        if host.shadows:
+            host.alias(numbers, by_node)
+            self._check_session(numbers, by_node, numbers_of(host.shadows.of(nodes)[0]), place)
             return nodes
-        shadows = host.shadows.of(nodes) if host.shadows and numbers.shape == by_node.shape else ()
-        if shadows:
-            wide = numbers_of(shadows[0])
-            noise = max(distance(by_node, wide), epsilon_of(by_node.dtype))
-            if not format_of(numbers.dtype) or distance(numbers, wide) <= _FURTHER * noise:
-                host.alias(numbers, by_node)
-                return nodes
+        if contents(numbers) == contents(by_node) and not self._recording.kernels:
+            return nodes
         parents = [nodes.known.result] if nodes.known.result >= 0 else []
-        result = host.add(WHOLE_SESSION, Kind.KERNEL, (place, FORWARD), parents, real, shadows)
-        return Operand(real, Shadowed(result, shadows))
+        return Operand(real, Shadowed(host.add(COMPILED, Kind.KERNEL, (place, FORWARD), parents, real)))
+
+    def _check_session(self, whole: Array, by_node: Array, wide: Array, place: Place) -> None:
+        """What is found of the nodes says nothing of a whole session that gives other numbers."""
+        if (epsilon := epsilon_of(whole.dtype)) and whole.shape == wide.shape:
+            noise = max(distance(by_node, wide), *self._host.writer.tape.coarse.values(), 0.0)
+            if (error := distance(whole, wide)) > max(_FURTHER * noise, math.sqrt(epsilon)):
+                what = f"ONNX Runtime's optimized graph, up to the node {place.node}"
+                why = f"its result is {error:.2%} off that of the nodes one by one; compare the model against eager"
+                self._host.writer.leave_unchecked(what, why)
 
 
 def _plain(value: Any) -> Any:

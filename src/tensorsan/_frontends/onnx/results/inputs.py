@@ -24,15 +24,8 @@ Feed = Mapping[str, Any] | Sequence[Any]
 
 def fitted_feed(host: HostRecorder, model: OnnxModel, feed: Feed | None) -> dict[str, Item]:
     """An array in another format is cast, and the cast is recorded."""
-    required = feeds.required_inputs(model)
-    if feed and not isinstance(feed, Mapping) and len(feed) == len(required):
-        feed = dict(zip(required, feed, strict=True))
-    given: dict[str, Any] = {}
-    if isinstance(feed, Mapping):
-        given = {name: _to_numpy(value) for name, value in feed.items()}
-        types = {each.name: each.type.tensor_type.elem_type for each in model.proto.graph.input}
-        feed = {name: _cast(value, types.get(name, 0)) for name, value in given.items()}
-    checked, _ = feeds.prepare(model, feed)
+    given = _by_name(model, feed)
+    checked, _ = feeds.prepare(model, converted_feed(model, feed))
     items = {name: wrap(value) for name, value in checked.items()}
     for name, item in items.items():
         source: Any = given.get(name)
@@ -40,6 +33,20 @@ def fitted_feed(host: HostRecorder, model: OnnxModel, feed: Feed | None) -> dict
         if is_float and isinstance(item, GraphTensor) and source.dtype != item.array.dtype:
             _record_cast(host, name, source, item)
     return items
+
+
+def converted_feed(model: OnnxModel, feed: Feed | None) -> Feed | None:
+    """As NumPy's arrays, in the formats that the model declares."""
+    types = {each.name: each.type.tensor_type.elem_type for each in model.proto.graph.input}
+    return {name: _cast(value, types.get(name, 0)) for name, value in _by_name(model, feed).items()} or feed
+
+
+def _by_name(model: OnnxModel, feed: Feed | None) -> dict[str, Any]:
+    """Empty if they are too many or too few to be named, which `feeds.prepare` puts in words."""
+    if not isinstance(feed, Mapping):
+        required = feeds.required_inputs(model)
+        feed = dict(zip(required, feed, strict=True)) if feed and len(feed) == len(required) else {}
+    return {name: _to_numpy(value) for name, value in feed.items()}
 
 
 def _record_cast(host: HostRecorder, name: str, source: Array, tensor: GraphTensor) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorsan import formats
+from tensorsan._frontends.host_results.choices import Ranking
 from tensorsan._frontends.onnx import ops
 from tensorsan._frontends.onnx.plan import PlanStep
 from tensorsan._frontends.onnx.tensors import GraphTensor
@@ -34,6 +35,20 @@ def kind_of(op: str, inputs: Sequence[GraphTensor]) -> Kind:
         return Kind.CHOICE
     moves = ops.rule_of(op).role in (Role.COPY, Role.MOVE) and ops.RULE_NAMES.get(op) not in _SELECT_BY_VALUE
     return Kind.MOVE if moves else Kind.COMPUTE
+
+
+def takes_settings(op: str) -> bool:
+    """Whether its inputs after the first are shapes, bounds or axes."""
+    return op in _VIEWS or op.startswith("Reduce")
+
+
+def ranking_of(step: PlanStep, outputs: Sequence[GraphTensor]) -> Ranking | None:
+    if step.op in ("ArgMax", "ArgMin"):
+        return Ranking(step.attributes.get("axis", 0), descending=step.op == "ArgMax")
+    if step.op == "TopK":
+        axis = step.attributes.get("axis", -1)
+        return Ranking(axis, outputs[0].array.shape[axis], bool(step.attributes.get("largest", 1)))
+    return None
 
 
 def quantization_step(step: PlanStep, inputs: Sequence[GraphTensor], outputs: Sequence[GraphTensor]) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, numpy_helper
 
-from tensorsan._frontends.host_results.arguments import plain_arguments
+from tensorsan._frontends.host_results.arguments import plain, plain_arguments
 from tensorsan._frontends.host_results.recorder import HostRecorder
 from tensorsan._frontends.host_results.values import HostOp, Operand, Shadowed, WideResults
 from tensorsan._frontends.onnx import ops
@@ -48,6 +48,8 @@ class NodeResults:
     def __init__(self, host: HostRecorder) -> None:
         self._host = host
         self._arguments: dict[PlanStep, tuple[object, ...]] = {}
+        self._integers: set[Shadowed] = set()
+        """The constants that may be shapes or axes."""
         self.places: dict[str, Place] = {}
         """Of the node that makes each value."""
         self.draws = False
@@ -63,6 +65,8 @@ class NodeResults:
         else:
             place = user.place if user else SavedPlace((), node=name)
             tensor.known = self._host.add_input("initializer", tensor.array, (place, FORWARD), weight=name)
+        if tensor.array.dtype == np.int64:
+            self._integers.add(tensor.known)
 
     def ran(
         self, step: PlanStep, op: str, inputs: Sequence[GraphTensor], outputs: Sequence[GraphTensor], rerun: Rerunner
@@ -79,7 +83,7 @@ class NodeResults:
             ran = self._described(step, op, inputs, outputs, rerun)
             self.draws |= ran.kind is Kind.RANDOM
             if host.writer.recording.close and host.writer.records_results and op == step.op:
-                ran.parents = open_node(host, step, ran)
+                ran.parents = open_node(host, step, ran) or ran.parents
             for tensor, known, array in zip(outputs, host.add_op(ran), ran.results, strict=True):
                 tensor.known, tensor.array = known, array
 
@@ -94,6 +98,8 @@ class NodeResults:
     ) -> HostOp:
         wide = self._host.wide
         read = () if op in ops.SHAPE_ONLY else inputs
+        # PyTorch and JAX have shapes and axes as arguments, so no result of theirs would pair with these.
+        settings = [each for each in read[1:] if each.known in self._integers] if kinds.takes_settings(op) else []
 
         def run_wide(shadows: Sequence[Any]) -> WideResults | None:
             assert wide is not None
@@ -107,11 +113,13 @@ class NodeResults:
             (step.place, FORWARD),
             [Operand(tensor.array, tensor.known) for tensor in read],
             [tensor.array for tensor in outputs],
-            self._arguments_of(step) if op == step.op else (),
+            (*(plain(each.array) for each in settings), *self._arguments_of(step)) if op == step.op else (),
             run_wide,
             casts=op in ops.CASTS,
             discrete=op in kinds.DISCRETE,
             step=kinds.quantization_step(step, inputs, outputs),
+            parents=[each.known.result for each in read if each not in settings] if settings else None,
+            ranking=kinds.ranking_of(step, outputs),
             quantizes=op in kinds.QUANTIZERS,
         )
 

@@ -86,6 +86,9 @@ def _may_compute(top: FrameType | None) -> bool:
         # A pool's later jobs are traced, or come from a thread that is listed itself.
         jobs = own[0].f_locals.get("work_queue")
         return jobs is None or not jobs.empty() or "work_item" in own[0].f_locals
+    if module == "multiprocessing.pool":
+        # The others only pass jobs and results on.
+        return own[-1].f_code.co_name == "worker"
     return module not in _HOUSEKEEPING
 
 

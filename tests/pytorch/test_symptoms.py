@@ -360,7 +360,11 @@ def test_wrong_numbers_that_are_left_out_once_are_still_followed(leave_out):
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
-@pytest.mark.parametrize("read", READS.values(), ids=READS)
+@pytest.mark.parametrize(
+    "read",
+    [*READS.values(), lambda x: torch.tensor([x[0], x[1]]), lambda x: torch.allclose(x, x)],
+    ids=[*READS, "elements", "allclose"],
+)
 def test_a_wrong_number_may_not_leave(read):
     with blamed("absorbed_overflow", symptom="absorbed"):
         rows = normalised_rows()

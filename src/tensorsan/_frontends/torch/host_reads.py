@@ -22,6 +22,7 @@ from tensorsan._frontends.torch.patches import Watch
 from tensorsan._frontends.torch.private import hides_ops, no_torch_function, unobserved
 from tensorsan._frontends.torch.recorder import Recorder, current_recorder
 from tensorsan._frontends.torch.saved_files import SAVED
+from tensorsan._frontends.torch.storages import any_followed
 from tensorsan._frontends.torch.tensor_values import TensorValue, Writer
 from tensorsan._trace.ops import RECOUNT
 from tensorsan._trace.records import ExternalWrite, UseKind
@@ -71,6 +72,10 @@ def made_an_element(recorder: Recorder, frame: FrameType, tensor: Tensor) -> Wat
         with recorder.lock:
             values = fresh_values(recorder, [tensor], recorder.op_context.of(frame))
             recorder.elements.setdefault(threading.get_ident(), []).extend(values)
+    elif recorder.pending.has_followed:
+        storages = recorder.storages
+        if hides_ops() and any(any_followed(storages.recorded(part)) for part in storages.parts(tensor)):
+            _read(recorder, frame, tensor, "read as a Python number")
 
 
 def pickled(recorder: Recorder, frame: FrameType, tensor: Tensor, *args: Any) -> Watch:

@@ -68,6 +68,7 @@ class Pending:
         self.ops: collections.deque[PendingOp] = collections.deque()
         self.backlog = Backlog()
         self._poll_at = _POLL_EVERY
+        self.has_followed = False
         self.non_finite: weakref.WeakSet[TensorValue] = weakref.WeakSet()
         """The non-finite values that some tensor may still hold."""
 
@@ -111,7 +112,7 @@ class Pending:
         self.session.emit(op.record())
         for value in op.outputs if op.inspector else ():
             if self.session.follows(value):
-                value.followed = value.suspect = True
+                self.has_followed = value.followed = value.suspect = True
 
     def use(
         self,

@@ -14,7 +14,7 @@ from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.pending import Pending
 from tensorsan._frontends.torch.plans import Plan
-from tensorsan._frontends.torch.storages import NO_DATA, Storages
+from tensorsan._frontends.torch.storages import NO_DATA, Storages, any_followed
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue, Writer
 from tensorsan._trace.bounds import may_overflow_variance
 from tensorsan._trace.ops import CAST_TO_INTEGER, UNDEFINED_LOGDET, Role, Rule
@@ -93,7 +93,7 @@ class SpecialOps:
 
     def _compared(self, op: PendingOp, answer: bool) -> None:
         """`allclose` compares and reads in one op. A NaN makes it say no."""
-        if not answer:
+        if not answer or any_followed(op.inputs):
             op.outputs = [TensorValue(self._storages.owner, None, (), 1, MASKS, None, op.place)]
             self._pending.submit(op)
             self._pending.settle()

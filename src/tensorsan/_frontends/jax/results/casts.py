@@ -16,8 +16,10 @@ from tensorsan._frontends.jax import private
 _FLOAT32 = np.dtype(np.float32)
 
 
-def cast_in_sight(convert: Callable[..., Any], operand: Any, *args: Any, **kwargs: Any) -> Any:
-    """For `private.wrapping_casts`."""
+def cast_in_sight(compiles: bool, convert: Callable[..., Any], operand: Any, *args: Any, **kwargs: Any) -> Any:
+    """For `private.wrapping_casts`. Code that will be compiled is left as it is, since XLA may skip a cast."""
+    if compiles and private.is_tracing():
+        return convert(operand, *args, **kwargs)
     dtype = args[0] if args else kwargs.get("new_dtype")
     if isinstance(dtype, np.dtype) and epsilon_of(dtype) > epsilon_of(_FLOAT32) and not isinstance(operand, jax.Array):
         given = _in_float32(private.uncast(operand, sys._getframe(1)), dtype)

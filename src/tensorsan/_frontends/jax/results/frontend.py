@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,8 +51,7 @@ class JaxResults:
         patches.enter_context(private.intercepting(private.Interceptor(self._run, self._unseen)))
         self._sees_numpy = patches.enter_context(watching_reads(self._read))
         patches.callback(_unwatched.watch(self._ran_out_of_sight, _only_jax))
-        if self._host.shadows:
-            patches.enter_context(private.wrapping_casts(cast_in_sight))
+        patches.enter_context(private.wrapping_casts(functools.partial(cast_in_sight, self._compiles)))
 
     def stop(self) -> None:
         self._patches.close()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 from typing import Any
 
 import jax
@@ -11,8 +13,12 @@ from tensorsan._frontends.host_results.arrays import at_least, format_of
 from tensorsan._frontends.host_results.recorder import At, HostRecorder
 from tensorsan._frontends.host_results.values import KnownArrays, Operand, Shadowed
 from tensorsan._frontends.jax.arrays import ArrayRegistry, ArrayState, TrackedArray, dtype_of
+from tensorsan._frontends.jax.call_sites import JAX, JaxPlace
 from tensorsan._frontends.jax.results.weights import WeightNames
 from tensorsan._trace.results import Array
+
+_ACTIVATIONS = os.path.join(JAX, "_src", "nn")
+_OF_ACTIVATIONS = math.sqrt(0.5), math.sqrt(2 / math.pi)
 
 
 class Operands:
@@ -38,7 +44,7 @@ class Operands:
         real = to_host(array)
         if state.known is None:
             if real is None or state.constant is not None:
-                state.known = self._literal(state.constant, real)
+                state.known = self._literal(_unrounded(state.constant, real, at), real)
             else:
                 state.known = self._numpy.get(array) or self._input(array, real, at)
         return Operand(real, state.known)
@@ -57,6 +63,16 @@ class Operands:
         shadow = np.asarray(number, at_least(real.dtype, wide))
         lanes = self._host.writer.recording.lanes
         return Shadowed(shadows=(shadow,) * (1 + len(lanes)) if shadow != real and np.isfinite(real) else ())
+
+
+def _unrounded(number: complex | None, real: Array | None, at: At) -> complex | None:
+    """`jax.nn` rounds its constants with NumPy, so no primitive shows what they were."""
+    place = at[0]
+    if real is None or not format_of(real.dtype) or not isinstance(place, JaxPlace):
+        return number
+    if not any(code.co_filename.startswith(_ACTIVATIONS) for code, _ in place.stack):
+        return number
+    return next((each for each in _OF_ACTIVATIONS if np.asarray(each, real.dtype) == real), number)
 
 
 def to_host(array: Any) -> Array | None:

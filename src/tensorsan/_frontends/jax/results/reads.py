@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import ctypes
 import functools
@@ -86,11 +87,15 @@ def _watching_buffers(kind: type, notice: Callable[[Any], None]) -> Iterator[boo
     get_buffer = _GET_BUFFER(own)
 
     def noticed(array: Any, view: int, flags: int) -> int:
+        # No exception can leave a callback. After a refusal, as of bfloat16, NumPy calls `__array__`.
+        status: int = -1
         try:
-            status: int = get_buffer(array, view, flags)
-        except Exception:  # as for bfloat16; NumPy then calls `__array__`
-            return -1
-        notice(array)
+            status = get_buffer(array, view, flags)
+            notice(array)
+        except KeyboardInterrupt:
+            _thread.interrupt_main()
+        except BaseException:
+            pass
         return status
 
     _callbacks.append(callback := _GET_BUFFER(noticed))

@@ -1,0 +1,110 @@
+"""JAX programs under `compare`, as a user runs them."""
+
+import linecache
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+import tensorsan as ts
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((2, 6, 16)).astype(np.float32)
+WEIGHTS = {name: RNG.standard_normal((16, 16)).astype(np.float32) / 4 for name in ("q", "k", "v", "out")}
+
+
+def source_of(finding):
+    return linecache.getline(finding.origin.file, finding.origin.line).strip()
+
+
+def in_pytorch(x, epsilon=1e-5, approximate="none", scale=0.25):
+    weights = {name: torch.from_numpy(each) for name, each in WEIGHTS.items()}
+    hidden = F.layer_norm(torch.from_numpy(x), (16,), eps=epsilon)
+    query, key, value = (F.linear(hidden, weights[name])[:, None] for name in "qkv")
+    mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)[:, 0]
+    active = F.gelu(mixed, approximate=approximate)
+    return F.linear(active, weights["out"])
+
+
+def in_jax(x, epsilon=1e-5, approximate="none", scale=0.25):
+    @jax.jit
+    def model(params, x):
+        centred = x - x.mean(-1, keepdims=True)
+        hidden = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
+        query, key, value = (hidden @ params[name] for name in "qkv")
+        scores = jnp.einsum("bqd,bkd->bqk", query, key) * scale
+        mixed = jax.nn.softmax(jnp.where(jnp.tri(6, dtype=bool), scores, -jnp.inf)) @ value
+        active = jax.nn.gelu(mixed, approximate=approximate == "tanh")
+        return active @ params["out"]
+
+    return model({name: jnp.asarray(each.T) for name, each in WEIGHTS.items()}, x)
+
+
+@pytest.mark.parametrize(("target", "reference"), [(in_jax, in_pytorch), (in_pytorch, in_jax)])
+@pytest.mark.parametrize(
+    ("fault", "word"),
+    [({}, None), ({"epsilon": 1e-3}, "epsilon"), ({"approximate": "tanh"}, "gelu"), ({"scale": 0.3}, "scale")],
+)
+def test_a_port_is_only_rounding_and_a_fault_in_it_is_named(target, reference, fault, word):
+    report = ts.compare(lambda x: target(x, **fault), (X,), against=reference)
+    if word is None:
+        assert report.verdict == "clean"
+    else:
+        assert word in source_of(report.findings[0])
+
+
+@pytest.mark.parametrize("against", ["float64", "itself", "eager"])
+def test_a_healthy_model_is_only_rounding(against):
+    assert ts.compare(in_jax, (X,), against=against).verdict == "clean"
+
+
+@pytest.mark.parametrize(("dtype", "against", "offset"), [("bfloat16", "float32", 30), ("float32", "float64", 3e3)])
+def test_the_line_that_loses_the_answer_is_named(dtype, against, offset):
+    @jax.jit
+    def variance(x):
+        x = jnp.tanh(x) * 2
+        spread = jnp.square(x + offset).mean(-1) - jnp.square((x + offset).mean(-1))
+        return spread / 3
+
+    (finding,) = ts.compare(variance, (jnp.asarray(X, dtype),), against=against).findings
+    assert finding.cause == "lost_precision"
+    assert source_of(finding).startswith("spread =")
+
+
+def test_bfloat16_hides_no_fault_from_the_shadow():
+    def gelu(approximate):
+        return lambda x: jax.nn.gelu(jnp.asarray(x, "bfloat16"), approximate=approximate)
+
+    def reference(x):
+        return F.gelu(torch.from_numpy(x))
+
+    assert ts.compare(gelu(False), (X,), against=reference).comparison.widened_error < 1e-7
+    assert ts.compare(gelu(True), (X,), against=reference).verdict == "findings"
+
+
+def test_a_wrong_lowering_is_a_compiler_mismatch():
+    double = Primitive("double")
+    double.def_impl(lambda x: x * 2)
+    double.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(double, mlir.lower_fun(lambda x: x * 2.1, multiple_results=False))
+    report = ts.compare(jax.jit(lambda x: double.bind(x + 1)), (X,), against="eager")
+    assert [each.cause for each in report.findings] == ["compiler_mismatch"]
+
+
+def test_a_script_is_compared_by_what_numpy_takes_from_it(tmp_path):
+    (tmp_path / "shift.py").write_text(
+        "import jax.numpy as jnp, numpy as np\n"
+        "x = jnp.asarray(np.linspace(0, 1, 16), 'bfloat16') + 300\n"
+        "print(np.asarray((x - 300).astype('float32')).max())\n"
+    )
+    command = [sys.executable, "-m", "tensorsan", "compare", "--against", "float32", "shift.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, "0.0\n")
+    assert "starting at shift.py:2" in done.stderr

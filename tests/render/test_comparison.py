@@ -92,13 +92,23 @@ def test_only_a_whole_comparison_is_called_rounding(change):
         assert all(part.why in text for part in report.unchecked)
 
 
+def test_a_refused_comparison_does_not_open_with_no_finding():
+    report = Report(comparison=Comparison("python reference.py", 1), unchecked=REPORT.unchecked)
+    assert plain_text(report).startswith("tensorsan: the runs could not be compared.")
+
+
+def test_one_blamed_line_is_shown_once():
+    finding = replace(DIFFERENCE, difference=replace(DIFFERENCE.difference, agreed=(), reference=()))
+    assert plain_text(replace(COMPARISON, findings=(finding,))).count("scores / width") == 1
+
+
 def test_a_long_stretch_keeps_its_ends_unless_verbose():
     stretch = tuple(replace(SCORES, file="long.py", line=line) for line in range(1, 21) for _ in range(2))
     report = replace(
         COMPARISON, findings=(replace(DIFFERENCE, difference=replace(DIFFERENCE.difference, program=stretch)),)
     )
-    assert re.findall(r"long\.py:(\d+)", plain_text(report)) == ["1", "18", "19", "20"]
-    assert "... 16 more lines" in plain_text(report)
+    assert re.findall(r"long\.py:(\d+)", plain_text(report)) == ["1", "15", "16", "17", "18", "19", "20"]
+    assert "... 13 more lines" in plain_text(report)
     assert len(re.findall(r"long\.py", plain_text(report, verbose=True))) == 20
 
 
@@ -114,6 +124,13 @@ def test_a_long_curve_keeps_its_origin_and_its_one_large_error():
     assert len(drawn.points) <= 400
     assert [round(point.x * 9999) for point in drawn.origins] == [1234]
     assert [round(point.x * 9999) for point in drawn.points if point.tone == "nan"] == [7001]
+
+
+def test_the_page_says_that_the_curve_is_widened_and_keeps_magnitudes_for_a_nan():
+    report = replace(COMPARISON, magnitudes=REPORT.magnitudes)
+    assert "along the program, with both sides in float64" in html_page(report)
+    assert "by layer and step" not in html_page(report)
+    assert "by layer and step" in html_page(replace(report, findings=(FINDING,)))
 
 
 def test_a_saved_comparison_is_shown_again(tmp_path):

@@ -21,12 +21,12 @@ _REFERENCES = {
 
 def no_difference(report: Report, comparison: Comparison) -> Row:
     """Only a whole run in which nothing was suppressed may be called rounding."""
+    if not comparison.compared:
+        return Row("tensorsan: the runs could not be compared.", tone="doubt")
     if report.unchecked:
         return Row("tensorsan: no finding, but not everything was compared.", tone="doubt")
     if report.program_status:
         return Row(f"tensorsan: no finding before the program ended with status {report.program_status}.", tone="doubt")
-    if not comparison.compared:
-        return Row("tensorsan: no finding, but no output was compared.", tone="doubt")
     if comparison.identical:
         return Row("tensorsan: the results are the same to the bit.", tone="good")
     if any(place.entry is not None for place in report.ignored):

@@ -10,7 +10,7 @@ from tensorsan._render import phrases
 from tensorsan._render.row import Row, section
 from tensorsan._report.comparison import Computed, Difference
 
-_MOST_LINES = 4
+_MOST_LINES = 7
 _MOST_OPS = 4
 
 

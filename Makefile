@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt $(shell find src/tensorsan/_census -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 
-.PHONY: demo test test-asan test-compiled test-install lint
+.PHONY: demo test test-asan test-compare test-compiled test-install lint
 
 # Status 3 means a finding, which is what the demo is there to show.
 demo: $(VENV)/.built $(VENV)/.group-demo
@@ -27,6 +27,10 @@ test: $(VENV)/.built $(DEV)
 # Compiles each program that has a known answer, which takes about ten seconds apiece. Add ARGS=--gpu for CUDA too.
 test-compiled: $(VENV)/.built $(DEV)
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto tests/programs/sweep_compiled.py $(ARGS)
+
+# Runs `tensorsan compare` on each program that has a known answer for it, which takes about half a minute apiece.
+test-compare: $(VENV)/.built $(DEV)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto tests/compare/sweep_known_answers.py $(ARGS)
 
 # The native hook under AddressSanitizer. The C++ library is loaded first too, or no exception could be thrown.
 test-asan: $(VENV)/.built $(DEV)

@@ -38,9 +38,9 @@ class Run:
         return f"<status {self.status}\n{self.stderr}>"
 
 
-def run(*arguments, cwd, **options):
-    """`tensorsan run`, with its report."""
-    done = call(*TENSORSAN, "run", "--json", "report.json", *arguments, cwd=cwd, **options)
+def run(*arguments, cwd, command="run", **options):
+    """`tensorsan run` or `compare`, with its report."""
+    done = call(*TENSORSAN, command, "--json", "report.json", *arguments, cwd=cwd, **options)
     assert (cwd / "report.json").exists(), done.stderr
     return Run(done.returncode, done.stdout, done.stderr, Report.load(cwd / "report.json"))
 

@@ -144,7 +144,7 @@ def test_a_flipped_choice_is_followed_by_the_shadow_or_in_a_close_look_by_the_pr
     scores = jnp.array([1.0, 1.001, 0.5])
     tape, result = record(lambda x: jnp.argmax(x.astype(jnp.bfloat16)), scores, shadow="float32", close=close)
     assert result == int(close)
-    assert [(flip.op, flip.count) for flip in tape.flips] == [("argmax", 1)]
+    assert [(flip.op, flip.flipped) for flip in tape.flips] == [("argmax", 1)]
     assert [output.kind for output in tape.outputs] == (["value"] if close else ["scores", "value"])
     assert len(set(tape.outputs[-1].sketches)) == 1
 

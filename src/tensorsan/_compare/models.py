@@ -34,6 +34,8 @@ class ModelRunner:
         return [writer.finish()]
 
     def trace(self, *, is_last: bool) -> Report:
+        from tensorsan._frontends.onnx.model import load
+        from tensorsan._frontends.onnx.results.inputs import converted_feed
         from tensorsan._tracers.onnx import locate
 
-        return locate(self.path, self.feed, ignore=self.suppressions)
+        return locate(self.path, converted_feed(load(self.path), self.feed), ignore=self.suppressions)

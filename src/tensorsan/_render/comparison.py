@@ -51,8 +51,10 @@ def reference(comparison: Comparison) -> str:
 
 
 def outputs_of(compared: Compared) -> str:
-    """Such as "the loss" or "the worst of 12 gradients"."""
+    """Such as "the loss" or "the worst of 12 outputs"."""
     one, many = _NOUNS.get(compared.kind, (compared.kind, f"{compared.kind}s"))
+    if compared.kind in ("gradient", "update"):
+        return f"the {many}, of all weights together"
     return f"the {one}" if compared.count == 1 else f"the worst of {compared.count:,} {many}"
 
 
@@ -76,7 +78,7 @@ def cost(comparison: Comparison) -> str:
     if comparison.shadow_seconds is not None:
         parts.append(f"ran for {_seconds(comparison.shadow_seconds)}")
         if comparison.plain_seconds is not None:
-            parts[-1] += f", beside {_seconds(comparison.plain_seconds)} for the plain run"
+            parts[-1] += f", beside {_seconds(comparison.plain_seconds)} for the traced run without it"
     name = {None: "shadow", "cpu": "shadow on the CPU"}.get(comparison.shadow, f"{comparison.shadow} shadow")
     return f"the {name} {' and '.join(parts)}" if parts else ""
 

@@ -83,4 +83,4 @@ class Comparison:
     shadow_seconds: float | None = None
     """The longest run with a shadow."""
     plain_seconds: float | None = None
-    """The last run, of the unchanged program."""
+    """The last run, of the unchanged program under the tracer."""

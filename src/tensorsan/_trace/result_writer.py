@@ -68,10 +68,11 @@ class ResultWriter:
         dtype: str,
         before: tuple[int, ...] = (),
         scale: float = 1.0,
+        weight: int = -1,
     ) -> None:
         """`shadows` has the wide shadow and then each lane's, or nothing if the real value is as wide."""
         slots = self.sketch_all(real, shadows, masked=kind in ("value", "scores"))
-        self.tape.outputs.append(Output(kind, how, result, *at, tuple(real.shape), dtype, slots, before, scale))
+        self.tape.outputs.append(Output(kind, how, result, *at, tuple(real.shape), dtype, slots, before, scale, weight))
 
     def add_returned_array(
         self, path: str, array: Array, at: tuple[Place, When], *, dtype: str, epsilon: float

@@ -114,6 +114,8 @@ class Output(NamedTuple):
     """For an update: the same for the weight before the first step, which is subtracted."""
     scale: float = 1.0
     """The loss scale by which it is still multiplied."""
+    weight: int = -1
+    """For a gradient or an update: the sketch of the weight before its first step, if that is known."""
 
 
 class Flip(NamedTuple):
@@ -122,7 +124,7 @@ class Flip(NamedTuple):
     op: str
     place: Place
     when: When
-    count: int
+    flipped: int
     size: int
 
 
@@ -138,6 +140,8 @@ class Rounding(NamedTuple):
     max_abs: float = 0.0
     flushed: float = 0.0
     """The share of its non-zero results that were below the format's smallest normal number."""
+    order: int = 0
+    """Among the run's ops."""
 
 
 @dataclass
@@ -158,6 +162,8 @@ class ResultTape:
     margins: dict[int, float] = field(default_factory=dict)
     """For a choice in a close look: the least gap between two scores that decides it, as a share of the largest."""
     flips: list[Flip] = field(default_factory=list)
+    steered: bool = False
+    """Whether a close look gave the program an integer or a boolean other than its own."""
     gaps: list[Unchecked] = field(default_factory=list)
     failure: str | None = None
     """Why the recording was given up, as when the shadow does not fit."""
@@ -173,6 +179,7 @@ class ResultTape:
         if output.before:
             before = self.sketches[list(output.before)]
             found["sums"] -= before["sums"]
+            found["fingerprint"] -= before["fingerprint"]
             found["squares"] = np.square(found["sums"]).sum(-1)
         if output.scale != 1:
             found["sums"] /= output.scale
@@ -181,7 +188,7 @@ class ResultTape:
 
 
 def line_key(place: Place, when: When) -> str:
-    """Names a line in every run of a program: the user's, the library's beneath it, a graph's node and the direction."""
+    """Names a line in every run of a program: the user's, the library's beneath it, a node and the direction."""
     library = next((frame for frame in reversed(place.frames) if frame.user or not is_frameworks(frame)), None)
     lines = (f"{frame.file}:{frame.line}" for frame in (place.line, library) if frame)
     return "|".join((*lines, place.node or "", "backward" if when.phase == "backward" else ""))

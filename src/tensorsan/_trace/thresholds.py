@@ -51,17 +51,18 @@ MOST_ERROR_OF_REARRANGED = 1e-4
 NEAR_MISS = 0.7
 """Unrelated results of one norm are 1.4 apart. Nearer than half of that, two are taken for counterparts."""
 NEAR_TIES = 8
-"""A choice is a near tie within this many epsilons, and a comparison flips at most this many epsilons of its elements."""
+"""A choice is a near tie within this many epsilons. A comparison may flip as many epsilons of its elements."""
 
 
 def healthy_error(kind: str, epsilon: float) -> float:
     """What one line's rounding may cost an output. Healthy lines cost under 1 epsilon, and faulty ones 8 or more.
 
     ReLU's corner and Adam's division turn an error of epsilon in a few elements into whole ones, which adds up to its
-    root. Float32 has digits to spare, so less than 1e-4 never matters.
+    root. In any format, Adam makes whole steps of a gradient that is only noise.
+    Float32 has digits to spare, so less than 1e-4 never matters.
     """
-    limits = {"gradient": 1.5 * epsilon**0.5, "update": 3 * epsilon**0.5, "scores": 8 * epsilon}
-    return min(max(limits.get(kind, 4 * epsilon), 1e-4), MOST_ERROR_OF_ROUNDING)  # type: ignore[no-any-return]
+    limits = {"gradient": 1.5 * epsilon**0.5, "update": max(3 * epsilon**0.5, 0.2), "scores": 8 * epsilon}
+    return min(max(limits.get(kind, 4 * epsilon), 1e-4), MOST_ERROR_OF_ROUNDING)
 
 
 def spread_error(epsilon: float) -> float:

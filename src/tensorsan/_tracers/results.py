@@ -9,15 +9,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tensorsan._imports import when_imported
+from tensorsan._imports import is_installed, needs_extra, when_imported
 from tensorsan._trace.places import SavedPlace, When
 from tensorsan._trace.result_writer import ResultWriter
 from tensorsan._trace.results import Recording, ResultTape
 from tensorsan._unwatched import watch
-from tensorsan._views.pytrees import Children, TreeWalker, attributes, children
+from tensorsan._views.results import contents_of
 
 RECORDED = "JAX", "ONNX Runtime"
-_OBJECTS_DEEP = 4
 
 
 class _Frontend(Protocol):
@@ -45,7 +44,10 @@ class RunRecorder:
         self._waiting.callback(watch(self._not_recorded, when_imported))
 
     def returned(self, result: object) -> None:
-        leaves = arrays_in(result)
+        contents = contents_of(result)
+        for kind, path in contents.opaque.items():
+            self.writer.leave_unchecked(f"the {kind} at result{path}", "its values cannot be reached; return arrays")
+        leaves = contents.arrays
         for frontend in self._frontends:
             leaves = frontend.returned(leaves)
         at = SavedPlace(()), When("forward", 0)
@@ -79,6 +81,9 @@ class RunRecorder:
         self._start(JaxResults(self.writer))
 
     def _start_onnx(self, _: object) -> None:
+        if not is_installed("onnx"):
+            self.writer.leave_unchecked("what ONNX Runtime computed", needs_extra("recording it", "onnx"))
+            return
         from tensorsan._frontends.onnx.results import OnnxResults
 
         self._start(OnnxResults(self.writer))
@@ -90,24 +95,3 @@ class RunRecorder:
     def _not_recorded(self, library: str) -> None:
         if library not in RECORDED:
             self.writer.leave_unchecked(f"what {library} computed", "only PyTorch, JAX and ONNX Runtime are recorded")
-
-
-def arrays_in(result: object) -> list[tuple[str, Any]]:
-    """Each array and number in containers and plain objects, such as a distribution, with its path."""
-    return _Arrays().visit(result)
-
-
-class _Arrays(TreeWalker):
-    def expand(self, node: Any, path: str) -> Children:
-        is_array = hasattr(type(node), "shape") and hasattr(type(node), "dtype")
-        if is_array or (isinstance(node, int | float | complex) and not self.object_depth):
-            self.leaves.append((path, node))
-            return None
-        if isinstance(node, str | bytes | type) or callable(node) or not self.is_new(node):
-            return None
-        if (found := children(node)) is not None:
-            return found
-        return attributes(node) if self.object_depth < _OBJECTS_DEEP else None
-
-    def stop_at(self, node: Any, path: str) -> None:
-        pass

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+
 from tensorsan._analyses.compare import inputs, wording
 from tensorsan._analyses.compare.output_pairs import Pair
+from tensorsan._analyses.compare.pairing import Match
 from tensorsan._analyses.compare.relations import how_they_differ
 from tensorsan._analyses.compare.side import Side
 from tensorsan._analyses.compare.stretch import Disagreement, Stretch
 from tensorsan._analyses.compare.wording import by_line, percent, shown, where
 from tensorsan._report import Finding
-from tensorsan._report.comparison import Difference
+from tensorsan._report.comparison import Computed, Difference
 from tensorsan._trace.places import Place, line_of
 from tensorsan._trace.results import Kind, Result
 
 _MOST_AGREED = 3
 _MATCH = "Make this line compute what the reference does"
+_INDUCTORS_FAULT = (
+    "Check that each custom op on these lines declares what it mutates, and returns new tensors. Otherwise keep the "
+    "line out of the graph (torch.compiler.disable) or write it another way, and report it to PyTorch."
+)
+_COMPILERS_FAULT = "Keep these lines out of the compiled code or write them another way, and report it to its makers."
 
 
 def difference_finding(
@@ -25,58 +34,34 @@ def difference_finding(
     side, other = pairing.program.side, pairing.reference.side
     draw = inputs.lone_draw(disagreement)
     at = draw.result if draw and draw.is_programs else stretch.origin
-    origin, program = side.results[at], stretch.program
-    place, op, cause, uncertain = origin.place, origin.op, "different_computation", None
+    origin = side.results[at]
+    place, cause, uncertain = origin.place, "different_computation", None
+    difference = _difference(disagreement, stretch)
     if draw and draw.is_programs:
-        program = [at]
-        explanation = f"{op} draws random numbers here, as dropout does, and the reference draws none."
+        difference = Difference(_agreed(pairing.program, [at]), (shown(origin),))
+        explanation = f"{origin.op} draws random numbers here, as dropout does, and the reference draws none."
         fix = "Turn it off as the reference does: call eval(), or give a dropout rate of 0 outside training."
     elif compiled:
         place, cause = _line_in_kernel(side, other, stretch), "compiler_mismatch"
-        explanation = (
-            f"The compiled kernel {op} gives other values than the same lines do eagerly, from operands that agree."
-        )
-        fix = (
-            "Check that each custom op on these lines declares what it mutates and returns. Otherwise keep the line "
-            "out of the graph (torch.compiler.disable) or write it another way, and report it to PyTorch."
-        )
+        explanation = f"From operands that agree, {origin.op} gives other values than the same lines do op by op."
+        fix = _INDUCTORS_FAULT if at in side.tape.fused else _COMPILERS_FAULT
     elif at in side.tape.coarse and pairing.program.coarse[at] and (stretch.same_op or not side.rearranges(at)):
-        cause = "lost_precision"
+        cause, error = "lost_precision", pairing.error(stretch.ours, stretch.theirs)
         explanation = (
-            f"The rounding here costs far more than rounding of this kind does elsewhere: it leaves a result "
-            f"{where(side.results[stretch.ours].place)} {percent(pairing.error(stretch.ours, stretch.theirs))} off."
+            "The rounding here costs far more than rounding of this kind does elsewhere: it leaves a result "
+            f"{where(side.results[stretch.ours].place)} {percent(error)} off."
         )
         fix = "Give these values a scale for each row or group, or more bits, or leave this layer unquantized."
     else:
         explanation, fix = _explanation(side, other, stretch, draw)
-        if len(lines := {(line_of(side.results[each].place), side.results[each].place.node) for each in program}) > 1:
-            uncertain = f"No result between the last agreement and the first disagreement has a counterpart, so any of these {len(lines)} lines may be at fault."
-    error = pairing.error(stretch.ours, stretch.theirs)
-    frontier = [each for each in side.parents_outside(program) if pairing.program.is_explained[each]]
-    agreed = sorted(sorted(frontier, key=side.depth.__getitem__)[-_MOST_AGREED:])
-    fused = [side.results[at]._replace(place=each) for each in side.tape.fused.get(at, ())]
-    difference = Difference(
-        agreed=by_line(
-            shown(side.results[each], pairing.program.error[each] if pairing.program.agrees[each] else None)
-            for each in agreed
-        ),
-        program=by_line(
-            [
-                *map(shown, fused),
-                *(shown(side.results[each], error if each == stretch.ours else None) for each in program),
-            ]
-        ),
-        reference=()
-        if draw and draw.is_programs
-        else by_line(shown(other.results[each]) for each in stretch.reference),
-        how=None
-        if draw and draw.is_programs
-        else how_they_differ(disagreement, *(stretch.other_operand or (stretch.ours, stretch.theirs))),
-        proof=_proof(pair, both_widened=pairing.both_widened and cause == "different_computation"),
-    )
+        if len(difference.program) > 1:
+            uncertain = "No value on these lines has a counterpart in the reference, so any of them may be at fault."
+    if pairing.both_widened and cause == "different_computation" and not pairing.program.coarse[at]:
+        proof = f"With both programs in float64, it is still {percent(pair.wide_error)} off, so this is not rounding."
+        difference = dataclasses.replace(difference, proof=proof)
     off = f"{wording.name_of(pair.ours.output)} is {percent(max(pair.real_error, pair.wide_error))} off the reference"
     finding = Finding(
-        wording.origin_of(op, place, origin.when, side.tape, side.tape.weights.get(at) or None),
+        wording.origin_of(origin.op, place, origin.when, side.tape, side.tape.weights.get(at) or None),
         cause,
         explanation,
         fix,
@@ -88,38 +73,50 @@ def difference_finding(
     return finding, place, at
 
 
+def _difference(disagreement: Disagreement, stretch: Stretch) -> Difference:
+    pairing = disagreement.pairing
+    side, other = pairing.program.side, pairing.reference.side
+    error = pairing.error(stretch.ours, stretch.theirs)
+    fused = (side.results[stretch.origin]._replace(place=each) for each in side.tape.fused.get(stretch.origin, ()))
+    own = (shown(side.results[each], error if each == stretch.ours else None) for each in stretch.program)
+    return Difference(
+        _agreed(pairing.program, stretch.program),
+        by_line([*map(shown, fused), *own]),
+        by_line(shown(other.results[each]) for each in stretch.reference),
+        how_they_differ(disagreement, *(stretch.other_operand or (stretch.ours, stretch.theirs))),
+    )
+
+
+def _agreed(match: Match, stretch: list[int]) -> tuple[Computed, ...]:
+    """The deepest of the results that the stretch starts from. The others are mostly weights."""
+    side = match.side
+    found = sorted(
+        (each for each in side.parents_outside(stretch) if match.is_explained[each]), key=side.depth.__getitem__
+    )
+    last = sorted(found[-_MOST_AGREED:])
+    return by_line(shown(side.results[each], match.error[each] if match.agrees[each] else None) for each in last)
+
+
 def _explanation(side: Side, other: Side, stretch: Stretch, draw: inputs.Draw | None) -> tuple[str, str]:
     ours, theirs, origin = side.results[stretch.ours], other.results[stretch.theirs], side.results[stretch.origin]
     fix = f"{_MATCH} {where(theirs.place)}."
     if draw:
-        drawn = other.results[draw.result]
-        return (
-            f"The reference draws random numbers {where(drawn.place)}, as dropout does, and the program draws none.",
-            fix,
-        )
+        drawn = where(other.results[draw.result].place)
+        return f"The reference draws random numbers {drawn}, as dropout does, and the program draws none.", fix
     if stretch.origin in side.tape.weights and origin.kind in (Kind.INPUT, Kind.RANDOM):
         name = side.tape.weights[stretch.origin] or "that is used here"
-        return (
-            f"The weight {name} is not the reference's, although most others are.",
-            "Check how this weight is loaded or converted.",
-        )
+        explanation = f"The weight {name} is not the reference's, although most others are."
+        return explanation, "Check how this weight is loaded or converted."
     if stretch.other_operand:
         operand = other.results[stretch.other_operand[1]]
-        return (
-            f"Both run {ours.op}, but on different operands: the reference gives it the result of {operand.op} {where(operand.place)}.",
-            f"{_MATCH} {where(operand.place)}.",
-        )
+        explanation = f"Both run {ours.op}, but the reference gives it another operand: the result of {operand.op}."
+        return explanation, f"{_MATCH} {where(operand.place)}."
     if stretch.same_op and ours.arguments != theirs.arguments:
-        return (
-            f"Both run {ours.op} on operands that agree, with {_listed(ours)} here and {_listed(theirs)} in the reference.",
-            fix,
-        )
+        given = f"{_listed(ours)} here and {_listed(theirs)} in the reference"
+        return f"Both run {ours.op} on operands that agree, with {given}.", fix
     if stretch.same_op:
         return f"Both run {ours.op} on operands that agree, and get different results.", fix
-    return (
-        f"From values that agree, the program comes to a result of {ours.op}, and the reference to another, of {theirs.op}.",
-        fix,
-    )
+    return f"From values that agree, the program's {ours.op} gives other values than the reference's {theirs.op}.", fix
 
 
 def _listed(result: Result) -> str:
@@ -128,21 +125,12 @@ def _listed(result: Result) -> str:
     )
 
 
-def _proof(pair: Pair, *, both_widened: bool) -> str | None:
-    if not both_widened:
-        return None
-    return (
-        f"With both programs computed in float64, it is still {percent(pair.wide_error)} off, so this is not rounding."
-    )
-
-
 def _line_in_kernel(side: Side, other: Side, stretch: Stretch) -> Place:
-    """The eager run has the same source. Of the kernel's lines, the first that has no right value in it."""
-    fused = {line_of(each): each for at in stretch.program for each in side.tape.fused.get(at, ())}
-    eager = [other.results[at] for at in stretch.reference]
-    opaque = [each for each in eager if not each.op.startswith("aten.") and each.kind is not Kind.INPUT]
+    """The eager run has the same source, and exact lines where the compiler has rewritten its own."""
+    fused = {line_of(each) for each in side.tape.fused.get(stretch.origin, ())}
+    eager = [other.results[at] for at in reversed(stretch.reference)]
+    custom = [each for each in eager if each.kind is Kind.COMPUTE and not each.op.startswith("aten.")]
     computing = [each for each in eager if each.kind is Kind.COMPUTE]
-    for result in (*opaque, *reversed(computing), *reversed(eager)):
-        if line_of(result.place) in fused or result in opaque or not fused:
-            return result.place
-    return side.results[stretch.ours].place
+    in_kernel = [each for each in (*computing, *eager) if line_of(each.place) in fused]
+    same_size = [each for each in in_kernel if math.prod(each.shape) == side.size[stretch.origin]]
+    return (*custom, *same_size, *in_kernel, *computing, *eager)[0].place

@@ -55,7 +55,10 @@ def different_input(disagreement: Disagreement) -> str | None:
             what = f"the weight {weights[source]}".strip() if source in weights else f"a {one.dtype} input"
             differs = f"is {percent(error)} off the reference's" if np.isfinite(error) else "has another size there"
             data = "weights" if source in weights else "data"
-            return f"the runs read different {data}: {what} of shape {list(one.shape)}, first used {where(one.place)}, {differs}"
+            return (
+                f"the runs read different {data}: {what} of shape {list(one.shape)}, first used "
+                f"{where(one.place)}, {differs}"
+            )
     return None
 
 

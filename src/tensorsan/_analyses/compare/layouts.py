@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from tensorsan._analyses.compare.nearest import by_size
-from tensorsan._analyses.compare.side import Side, norm
+from tensorsan._analyses.compare.side import Side, norm, relative
 from tensorsan._trace.results import Array
 
 _LEAST_SIZE = 8
@@ -13,72 +15,85 @@ _NEIGHBOURS = 3
 _MOMENTS = "total", "magnitude", "squares", "max_abs"
 
 
-def same_moments(side: Side, other: Side, tolerance: Array) -> Array:
-    """Whether each result's sums and extreme, which no order changes, are those of the other run's.
+class Index:
+    """One run's moments and rows, sorted so that the other run can look its own up.
 
     The results of one op on one line in one step also count together, as the weights of an optimizer's loop do.
     """
-    (sizes, moments, members), (other_sizes, other_moments, _) = _with_groups(side), _with_groups(other)
-    allowed = np.concatenate([tolerance, [tolerance[each].max() for each in members]])
-    matches = np.zeros(len(sizes), bool)
-    for ours, theirs in by_size(sizes, other_sizes):
-        theirs = theirs[np.argsort(other_moments[theirs, 1])]
-        place = np.searchsorted(other_moments[theirs, 1], moments[ours, 1])
-        for offset in range(-_NEIGHBOURS, _NEIGHBOURS):
-            candidates = theirs[np.clip(place + offset, 0, len(theirs) - 1)]
-            matches[ours] |= _are_alike(moments[ours], other_moments[candidates], allowed[ours])
-    matches &= (sizes >= _LEAST_SIZE) & (moments[:, 2] > 0)
-    found = matches[: len(side)].copy()
-    for group in np.flatnonzero(matches[len(side) :]):
-        found[members[group]] = True
-    return found
+
+    def __init__(self, side: Side) -> None:
+        groups: dict[object, int] = {}
+        keys = ((result.place, result.op, result.when.step) for result in side.results)
+        self.group = np.array([groups.setdefault(key, len(groups)) for key in keys], np.intp)
+        moments = np.stack([side.field(name) for name in _MOMENTS], 1)
+        joined = np.stack([np.bincount(self.group, each, len(groups)) for each in (*moments.T, side.size)], 1)
+        joined[:, 3] = 0
+        np.maximum.at(joined[:, 3], self.group, moments[:, 3])
+        sizes = np.concatenate([side.size, joined[:, 4].astype(np.int64)])
+        moments = np.concatenate([moments, joined[:, :4]])
+        self.order = np.argsort(moments[:, 1])
+        self.sizes, self.moments = sizes[self.order], moments[self.order]
+        rows, owners = _rows_of(side)
+        order = np.argsort(rows[:, 0], kind="stable")
+        self.rows, self.owners = rows[order], owners[order]
+
+
+class Moments:
+    """Looks up each result's sums and extreme, which no order of its elements changes."""
+
+    def __init__(self, index: Index, other: Index) -> None:
+        errors = np.full(len(index.sizes), np.inf)
+        for ours, theirs in by_size(index.sizes, other.sizes):
+            own, others = index.moments[ours], other.moments[theirs]
+            place = np.searchsorted(others[:, 1], own[:, 1])
+            near = (others[np.clip(place + offset, 0, len(theirs) - 1)] for offset in range(-_NEIGHBOURS, _NEIGHBOURS))
+            errors[ours] = functools.reduce(np.minimum, (_error_of_moments(own, each) for each in near))
+        errors[(index.sizes < _LEAST_SIZE) | (index.moments[:, 2] == 0)] = np.inf
+        errors[index.order] = errors.copy()
+        count = len(index.group)
+        self.error: Array = np.minimum(errors[:count], errors[count:][index.group])
+        """Of each result, alone or with its group."""
 
 
 def have_same_moments(one: np.void, other: np.void, tolerance: float) -> bool:
     ours, theirs = (np.array([[each[name] for name in _MOMENTS]]) for each in (one, other))
-    return bool(_are_alike(ours, theirs, np.array([tolerance]))[0])
+    return bool(_error_of_moments(ours, theirs)[0] <= tolerance)
 
 
-def _are_alike(ours: Array, theirs: Array, tolerance: Array) -> Array:
+def _error_of_moments(ours: Array, theirs: Array) -> Array:
     scale = np.abs(ours)
     scale[:, 0] = np.sqrt(ours[:, 2])
-    found: Array = (np.abs(ours - theirs) <= 2 * tolerance[:, None] * scale).all(1)
+    found: Array = relative(np.abs(ours - theirs), scale, 0.0).max(1) / 2
     return found
-
-
-def _with_groups(side: Side) -> tuple[Array, Array, list[list[int]]]:
-    groups: dict[object, list[int]] = {}
-    for position, result in enumerate(side.results):
-        groups.setdefault((result.place, result.op, result.when.step), []).append(position)
-    members = [each for each in groups.values() if len(each) > 1]
-    moments = np.stack([side.field(name) for name in _MOMENTS], 1)
-    joined = [[*moments[each, :3].sum(0), moments[each, 3].max()] for each in members]
-    sizes = np.concatenate([side.size, np.array([side.size[each].sum() for each in members], np.int64)])
-    return sizes, np.concatenate([moments, np.reshape(joined, (-1, len(_MOMENTS)))]), members
 
 
 class Rows:
     """Looks up each row of a run among all rows of the other, whatever tensors hold them."""
 
-    def __init__(self, side: Side, other: Side, tolerance: Array) -> None:
-        (ours, self._owners), (theirs, other_owners) = _rows_of(side), _rows_of(other)
-        self._found_in = np.full(len(ours), -1)
-        if len(ours) and len(theirs):
-            order = np.argsort(theirs[:, 0], kind="stable")
-            place = np.searchsorted(theirs[order, 0], ours[:, 0])
-            allowed = 4 * tolerance[self._owners] * norm(ours)
-            for offset in range(-_NEIGHBOURS, _NEIGHBOURS):
-                candidates = order[np.clip(place + offset, 0, len(order) - 1)]
-                equal = norm(ours - theirs[candidates]) <= allowed
-                self._found_in[equal] = other_owners[candidates[equal]]
-        counts = np.bincount(self._owners, minlength=len(side))
-        self.share: Array = np.bincount(self._owners, self._found_in >= 0, len(side)) / np.maximum(counts, 1)
-        """Of each result's rows."""
+    def __init__(self, index: Index, other: Index) -> None:
+        ours, theirs, self._owners, self._results = index.rows, other.rows, index.owners, len(index.group)
+        self._nearest_in, self._error = np.zeros(len(ours), np.intp), np.full(len(ours), np.inf)
+        place, size = np.searchsorted(theirs[:, 0], ours[:, 0]), norm(ours)
+        for offset in range(-_NEIGHBOURS, _NEIGHBOURS) if len(theirs) else ():
+            candidates = np.clip(place + offset, 0, len(theirs) - 1)
+            error = norm(ours - theirs[candidates]) / size / 4
+            nearer = error < self._error
+            self._error[nearer], self._nearest_in[nearer] = error[nearer], other.owners[candidates[nearer]]
+        self._found = np.zeros(len(ours), bool)
+        self._other_rows = np.bincount(other.owners, minlength=len(other.group))
 
-    def found_in_any_of(self, theirs: Array) -> Array:
-        """Whether each result has a row that was found in one of the other run's results that are marked."""
-        hits = (self._found_in >= 0) & theirs[self._found_in]
-        found: Array = np.bincount(self._owners, hits, len(self.share)) > 0
+    def share_within(self, tolerance: Array) -> Array:
+        """Of each result's rows: those that the other run has."""
+        self._found = self._error <= tolerance[self._owners]
+        counts = np.bincount(self._owners, minlength=self._results)
+        share: Array = np.bincount(self._owners, self._found, self._results) / np.maximum(counts, 1)
+        return share
+
+    def holds_one_of(self, theirs: Array) -> Array:
+        """Whether each result seems to hold all rows of one of the other run's results that are marked."""
+        counts = np.bincount(self._owners, self._found, self._results)
+        hits = self._found & theirs[self._nearest_in] & (self._other_rows[self._nearest_in] <= counts[self._owners])
+        found: Array = np.bincount(self._owners, hits, self._results) > 0
         return found
 
 
@@ -91,5 +106,5 @@ def _rows_of(side: Side) -> tuple[Array, Array]:
     owners = np.repeat(np.array(list(rows), np.intp), [len(each) for each in rows.values()])
     largest = np.abs(values).max(1)
     masked = side.field("skipped")[owners] > 0
-    kept = (largest > 0) & (largest < 1e18) & ~masked
+    kept = (largest > 1e-18) & (largest < 1e18) & ~masked
     return values[kept], owners[kept]

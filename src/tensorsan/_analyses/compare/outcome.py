@@ -26,13 +26,21 @@ class Outcome:
     errors: list[tuple[str, float]] = field(default_factory=list)
     """The kind and the error of each output."""
     identical: bool = False
+    is_settled: bool = False
+    """Whether a closer look could show nothing more."""
     widened_error: float | None = None
     flip: Computed | None = None
+    error_after_flip: float | None = None
     curve: tuple[ErrorAt, ...] = ()
 
     def refuse(self, why: str) -> Outcome:
         self.unchecked.append(Unchecked(WHOLE, why))
+        self.is_settled = True
         return self
+
+    @property
+    def worst_error(self) -> float:
+        return max((error for _, error in self.errors), default=0.0)
 
     @property
     def is_refused(self) -> bool:
@@ -62,4 +70,4 @@ def curve_of(
 
 def _label(result: Result) -> str:
     frame = own_frame(result.place)
-    return phrases.join(result.op, result.place.node or (frame and phrases.place(frame.file, frame.line)))
+    return phrases.join(result.op, result.place.node or (phrases.place(frame.file, frame.line) if frame else None))

@@ -34,8 +34,7 @@ class Pair(NamedTuple):
     @property
     def is_identical(self) -> bool:
         one, other = self.ours, self.theirs
-        same_bits = one.real["fingerprint"] == other.real["fingerprint"] and one.output.dtype == other.output.dtype
-        return bool(same_bits and (not one.output.before or np.array_equal(one.real["sums"], other.real["sums"])))
+        return bool(one.real["fingerprint"] == other.real["fingerprint"] and one.output.dtype == other.output.dtype)
 
     @property
     def real_error(self) -> float:
@@ -52,6 +51,10 @@ class Pair(NamedTuple):
             sums = sums / factor
         size = norm(theirs["sums"]) or norm(sums)
         error = float(relative(norm(sums - theirs["sums"]), size, 0.0))
+        dtype = self.ours.output.dtype
+        if dtype == self.theirs.output.dtype and "int" in dtype and ours["fingerprint"] != theirs["fingerprint"]:
+            # Integers do not round, so one wrong token among many large ones counts.
+            error = max(error, thresholds.MOST_ERROR_OF_REARRANGED)
         return error if ours["skipped"] == theirs["skipped"] else max(error, 1.0)
 
 
@@ -88,6 +91,9 @@ class OutputPairs:
             taken = set(there[near].tolist())
             ours = [each for each, is_near in zip(ours, near, strict=True) if not is_near]
             theirs = [each for at, each in enumerate(theirs) if at not in taken]
+        if kind == "value" and len(ours) != len(theirs) and (ours or theirs)[0].size > 1:
+            # What one side hands over on the way, such as its input to another library, comes before its result.
+            ours, theirs = ours[::-1], theirs[::-1]
         self.pairs += map(Pair, ours, theirs)
         self.only_ours += ours[len(theirs) :]
         self.only_theirs += theirs[len(ours) :]
@@ -109,7 +115,16 @@ def tolerance_of(pair: Pair, pairing: Pairing) -> float:
         least = max(least, thresholds.healthy_error(kind, max(epsilons))) if least else 0.0
     if coarse:
         least = max(least, min(2 * thresholds.healthy_error(kind, coarse), thresholds.MOST_ERROR_OF_ROUNDING))
-    return max(allowed, least, thresholds.LEAST_DIFFERENCE)
+    return max(allowed, least)
+
+
+def have_same_weight(pair: Pair, program: ResultTape, reference: ResultTape) -> bool:
+    """Whether two gradients or updates are those of one weight, in one layout."""
+    slots = pair.ours.output.weight, pair.theirs.output.weight
+    if min(slots) < 0:
+        return False
+    ours, theirs = program.sketches["sums"][slots[0]], reference.sketches["sums"][slots[1]]
+    return bool(norm(ours - theirs) < 0.05 * norm(ours))
 
 
 def unexplained(left: list[Sketched], match: Match) -> Iterator[Sketched]:
@@ -129,11 +144,12 @@ def sketched(tape: ResultTape) -> Iterator[Sketched]:
             yield Sketched(output, real, wide)
 
 
-def _grouped(tape: ResultTape) -> dict[tuple[str, int, int], list[Sketched]]:
-    groups: dict[tuple[str, int, int], list[Sketched]] = {}
+def _grouped(tape: ResultTape) -> dict[tuple[object, ...], list[Sketched]]:
+    groups: dict[tuple[object, ...], list[Sketched]] = {}
     for each in sketched(tape):
         step = 0 if each.output.kind == "value" else each.output.when.step
-        groups.setdefault((each.output.kind, step, each.size), []).append(each)
+        is_count = each.size == 1 and "float" not in each.output.dtype
+        groups.setdefault((each.output.kind, step, each.size, is_count), []).append(each)
     return groups
 
 

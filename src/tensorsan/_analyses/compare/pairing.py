@@ -36,6 +36,11 @@ class Match:
         self.rounded_inputs: dict[int, float] = {}
         self.row_share = np.zeros(len(side))
 
+    def is_mutual(self, other: Match) -> Array:
+        """Whether each result is also the nearest of its nearest."""
+        found: Array = self.distance <= 1.01 * other.distance[self.nearest]
+        return found
+
     @functools.cached_property
     def is_explained(self) -> list[bool]:
         found: list[bool] = (self.agrees | self.rearranged).tolist()
@@ -90,7 +95,8 @@ class Pairing:
         if not self.both_widened:
             return thresholds.NOISE_OF_REAL_RUNS * noise
         # Widened programs still hold constants that were rounded to float32.
-        return thresholds.NOISE_OF_WIDE_RUNS * noise * FLOAT32_EPSILON / np.maximum(epsilon, FLOAT32_EPSILON)
+        in_float32: Array = noise * FLOAT32_EPSILON / np.maximum(epsilon, FLOAT32_EPSILON)
+        return thresholds.NOISE_OF_WIDE_RUNS * in_float32
 
     def least_tolerance(self, epsilon: Array) -> Array:
         """Where noise is unmeasured, or small by luck, the formats must say what it may be."""
@@ -103,7 +109,7 @@ class Pairing:
         theirs_allows = np.where(theirs >= 0, self.allowance(other.noise[theirs], other.epsilon[theirs]), 0)
         allowed = (self.allowance(side.noise[ours], side.epsilon[ours]) + theirs_allows) * self._share_of_noise
         least = self.least_tolerance(np.maximum(side.epsilon[ours], other.epsilon[theirs]))
-        least = np.where([side.is_float(each) for each in ours], least, 0)
+        least = np.where(side.floats[ours], least, 0)
         found: Array = np.maximum(relative(allowed, side.norm[ours], other.norm[theirs]), np.maximum(least, self.floor))
         return found
 
@@ -120,17 +126,23 @@ class Pairing:
             return True
         return bool(match.agrees[ours] and error <= 1.5 * match.error[ours])
 
+    @functools.cached_property
+    def _layouts(self) -> list[tuple[layouts.Moments, layouts.Rows]]:
+        indices = layouts.Index(self.program.side), layouts.Index(self.reference.side)
+        return [(layouts.Moments(*pair), layouts.Rows(*pair)) for pair in (indices, indices[::-1])]
+
     def _find_rearranged(self) -> None:
         matches = self.program, self.reference
         tolerances = [np.minimum(match.tolerance, thresholds.MOST_ERROR_OF_REARRANGED) for match in matches]
-        rows = [layouts.Rows(match.side, match.other, each) for match, each in zip(matches, tolerances, strict=True)]
-        for at, match in enumerate(matches):
-            other, share = matches[1 - at], rows[at].share
-            moments = layouts.same_moments(match.side, match.other, tolerances[at]) & (match.error > 0.3)
-            holds_samples = rows[at].found_in_any_of((rows[1 - at].share == 1) & ~other.tight)
-            match.row_share = share
-            match.rearranged = (share == 1) | moments | _padded(match, holds_samples) | _loss_scaled(match)
-            match.rearranged &= ~match.agrees
+        for match, (_, rows), tolerance in zip(matches, self._layouts, tolerances, strict=True):
+            match.row_share = rows.share_within(tolerance)
+        for match, other, (moments, rows), tolerance in zip(
+            matches, matches[::-1], self._layouts, tolerances, strict=True
+        ):
+            is_permuted = (moments.error <= tolerance) & (match.error > 0.3)
+            holds_samples = rows.holds_one_of((other.row_share == 1) & ~other.tight)
+            found = (match.row_share == 1) | is_permuted | _padded(match, holds_samples) | _loss_scaled(match)
+            match.rearranged = found & ~match.agrees
 
 
 def _rounded_inputs(match: Match) -> dict[int, float]:
@@ -173,14 +185,19 @@ def _allow_coarse_rounding(match: Match, other: Match) -> None:
     """Past a rounding that no shadow undid, a result agrees unless its error leaps above that of its operands."""
     coarse = np.maximum(match.coarse, np.where(match.nearest >= 0, other.coarse[match.nearest], 0)).tolist()
     errors, agrees, tolerances = match.error.tolist(), match.tight.tolist(), match.tolerance.tolist()
-    inherited, passed_on = list[float](), list[float]()
+    # Small results lie near each other by chance, and so do two that are only computed from the same one.
+    tells = (match.is_mutual(other) & (match.side.size >= _LEAST_TELLING_SIZE)).tolist()
+    inherited, passed_on, has_leapt = list[float](), list[float](), list[bool]()
     for position, result in enumerate(match.side.results):
         inherited.append(max((passed_on[parent] for parent in result.parents), default=0.0))
+        after_leap = any(has_leapt[parent] for parent in result.parents)
         if coarse[position]:
-            allowed = thresholds.ERROR_LEAP * max(coarse[position], inherited[-1])
+            allowed = thresholds.ERROR_LEAP * max(coarse[position], 0.0 if after_leap else inherited[-1])
             tolerances[position] = max(tolerances[position], min(allowed, thresholds.MOST_ERROR_OF_ROUNDING))
             agrees[position] = errors[position] <= tolerances[position]
-        passed_on.append(errors[position] if agrees[position] else inherited[-1])
+        passed_on.append(errors[position] if agrees[position] and tells[position] else inherited[-1])
+        is_near_miss = tells[position] and errors[position] < thresholds.NEAR_MISS
+        has_leapt.append(not agrees[position] and (after_leap or is_near_miss))
     match.agrees, match.tolerance, match.inherited = np.array(agrees), np.array(tolerances), np.array(inherited)
 
 
@@ -202,8 +219,7 @@ def _loss_scaled(match: Match) -> Array:
     """Gradients that are the other run's times a power of two."""
     side, other, found = match.side, match.other, np.zeros(len(match.side), bool)
     sizes = [
-        np.where([result.when.phase == "backward" for result in each.results] & (each.norm > 0), each.size, missing)
-        for each, missing in ((side, -1), (other, -2))
+        np.where(each.in_backward & (each.norm > 0), each.size, missing) for each, missing in ((side, -1), (other, -2))
     ]
     sizes[0][match.tight | (side.size < _LEAST_TELLING_SIZE)] = -1
     for ours, theirs in by_size(*sizes):

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tensorsan._analyses.compare import wording
+from tensorsan._analyses.compare.first_sight import why_nothing_to_compare
 from tensorsan._analyses.compare.outcome import Outcome, curve_of
 from tensorsan._analyses.compare.precision_advice import Blamed, precision_finding
-from tensorsan._analyses.compare.programs import why_nothing_to_compare
 from tensorsan._analyses.compare.shadow_errors import measure
 from tensorsan._analyses.compare.side import Side, relative
-from tensorsan._report import Note
+from tensorsan._report import Note, Unchecked
 from tensorsan._trace import thresholds
 from tensorsan._trace.places import Place, line_of
 from tensorsan._trace.results import Array, Kind, Lane, ResultTape, Rounding
@@ -55,7 +55,7 @@ class Precision:
                 what = f"this number is zero but for rounding, so its digits differ {_in(self._shadow)}"
                 outcome.warnings.append(Note(what, *line_of(each.output.place)))
             elif each.output.kind != "scores":
-                outcome.errors += [(each.output.kind, float(each.errors[0]))] * each.count
+                outcome.errors += [(each.output.kind, float(each.errors[0]))] * each.members
         if flip := next((flip for each in self._tapes for flip in each.flips), None):
             outcome.flip = wording.computed(flip.op, flip.place, flip.when)
         blamed = self._search() if self._failing else None
@@ -83,6 +83,7 @@ class Precision:
         costs: dict[tuple[str, ...], Array] = {}
         limits = np.array([self._limits[key] for key in self._failing])
         best: tuple[str, ...] = ()
+        is_first_round = True
         while groups and groups[0] and any(len(group) > 1 or tuple(group) not in costs for group in groups):
             pieces = max(2, _MOST_LANES // len(groups))
             parts = [tuple(part) for group in groups for part in _split(group, pieces)]
@@ -91,6 +92,10 @@ class Precision:
             scores = {part: float((costs[part] / limits).max()) for part in parts}
             ranked = sorted(parts, key=scores.__getitem__, reverse=True)
             best = ranked[0]
+            if is_first_round and not allowed and (found := self._unexplained([costs[part] for part in parts])):
+                self._outcome.unchecked.append(found)
+                return None
+            is_first_round = False
             if scores[best] <= 1 and not self._is_far_off():
                 return None
             groups = [list(part) for part in ranked[:_MOST_SUSPECTS] if part == best or scores[part] > scores[best] / 4]
@@ -102,13 +107,27 @@ class Precision:
         )
         return self._prove(suspects, at, float(costs[suspects[:1]][at]), allowed)
 
+    def _unexplained(self, costs: list[Array]) -> Unchecked | None:
+        """An error that all the lines together do not make comes from something that the shadow did not see."""
+        for key, explained in zip(self._failing, np.sum(costs, 0), strict=True):
+            output, total = self._measured[key].output, self._measured[key].errors[0]
+            if explained < min(total / 10, self._limits[key]):
+                what = f"{wording.name_of(output).lower()}, which is {wording.percent(total)} off its shadow"
+                return Unchecked(
+                    what, "no line's rounding explains that: a kernel out of sight wrote it, or runs differ"
+                )
+        return None
+
     def _in_order(self, lines: list[str], costs: dict[str, float]) -> tuple[str, ...]:
-        """The costliest first. Among those that cost about as much, the earliest, where the digits were first lost."""
+        """The first overflow, which the others follow from; else the costliest, or the earliest that costs as much."""
         most = max(min(costs[line], 1.0) for line in lines)
         position = {line: at for at, line in enumerate(self._lines)}
-        return tuple(
-            sorted(lines, key=lambda line: (-most if costs[line] > 0.7 * most else -costs[line], position[line]))
-        )
+
+        def rank(line: str) -> tuple[float, float, int]:
+            overflow = self._lines[line].order if math.isinf(self._lines[line].error) else math.inf
+            return overflow, -most if costs[line] > 0.7 * most else -costs[line], position[line]
+
+        return tuple(sorted(lines, key=rank))
 
     def _prove(self, suspects: tuple[str, ...], at: int, alone: float, allowed: tuple[str, ...]) -> Blamed | None:
         key = self._failing[at]

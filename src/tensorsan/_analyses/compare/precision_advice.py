@@ -34,7 +34,10 @@ def precision_finding(blamed: Blamed, shadow: str, tape: ResultTape) -> Finding:
     explanation, fix = _on_gpu(origin) if on_cpu else _why(origin, blamed.output, shadow)
     alone = "makes it not finite" if blamed.alone >= 1e3 else f"costs {percent(blamed.alone)}"
     verb = "falls" if blamed.is_proved else "only goes"
-    proof = f"With {lines} {wide}, the error {verb} from {percent(blamed.total)} to {percent(blamed.rest)}. The origin alone {alone}."
+    proof = (
+        f"With {lines} {wide}, the error {verb} from {percent(blamed.total)} to {percent(blamed.rest)}. The "
+        f"origin alone {alone}."
+    )
     shown = [wording.computed(each.op, each.place, each.when, dtype=each.dtype) for each in blamed.lines]
     name = {"gradient": "The gradients are", "update": "The weight updates are", "scores": "A choice's scores are"}.get(
         blamed.output.kind, f"{wording.name_of(blamed.output)} is"
@@ -74,21 +77,28 @@ def _why(origin: Rounding, output: Output, shadow: str) -> tuple[str, str]:
     widen = f"Compute this line in {shadow}, outside autocast, and cast back only after its result has been used."
     if math.isinf(origin.error):
         return (
-            f"{origin.op} reaches {origin.max_abs:.3g}, beyond the {format.max:.5g} of {origin.dtype}. Later ops hide the Inf.",
+            f"{origin.op} reaches {origin.max_abs:.3g}, beyond the {format.max:.5g} of {origin.dtype}. "
+            "Later ops hide the Inf.",
             f"Keep this layer and what it adds to in {shadow}, or use bfloat16, which has the range.",
         )
     if origin.flushed >= _MUCH_FLUSHED:
-        explanation = f"{origin.flushed:.0%} of the results of {origin.op} are too small for {origin.dtype}, and lose their digits or become 0."
+        explanation = (
+            f"{origin.flushed:.0%} of the results of {origin.op} are too small for {origin.dtype}, and lose "
+            "their digits or become 0."
+        )
         if origin.when.phase == "backward":
             return (
                 explanation,
-                "Scale the loss (torch.amp.GradScaler), or train in bfloat16. Widening one line only moves the loss to the next.",
+                "Scale the loss (torch.amp.GradScaler), or train in bfloat16. Widening one line only "
+                "moves the loss to the next.",
             )
         return explanation, widen
     if output.kind == "update" and origin.when.phase == "optimizer":
         return (
-            f"The optimizer's steps are smaller than the spacing of {origin.dtype}, so {origin.op} rounds most of them away.",
-            "Keep the weights and the optimizer's state in float32 and use autocast, or use an optimizer with stochastic rounding or Kahan summation.",
+            f"The optimizer's steps are smaller than the spacing of {origin.dtype}, so {origin.op} rounds "
+            "most of them away.",
+            "Keep the weights and the optimizer's state in float32 and use autocast, or use an optimizer "
+            "with stochastic rounding or Kahan summation.",
         )
     spacing = format.eps * 2.0 ** math.floor(math.log2(origin.max_abs)) if origin.max_abs else 0.0
     steps = f", in steps of {spacing:.3g} at {origin.max_abs:.4g}" if spacing else ""

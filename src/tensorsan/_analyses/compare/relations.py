@@ -6,7 +6,6 @@ import numpy as np
 
 from tensorsan._analyses.compare.side import Side, norm
 from tensorsan._analyses.compare.stretch import Disagreement
-from tensorsan._analyses.compare.wording import percent
 
 _MOST_ROWS_NAMED = 6
 _PLAIN = 0.02
@@ -21,7 +20,10 @@ def how_they_differ(disagreement: Disagreement, ours: int, theirs: int) -> str |
     one, two, size = side.sketch(ours), other.sketch(theirs), int(side.size[ours])
     apart = float(norm(one["sums"] - two["sums"]))
     if one["skipped"] != two["skipped"]:
-        return f"{one['skipped']:,} of the program's values are masked or not finite, and {two['skipped']:,} of the reference's."
+        return (
+            f"{one['skipped']:,} of the program's values are masked or not finite, and {two['skipped']:,} of "
+            "the reference's."
+        )
     if not one["squares"] or not two["squares"]:
         return f"The {'reference' if one['squares'] else 'program'}'s values are all zero."
     if disagreement.is_reordered(ours, theirs):
@@ -39,7 +41,7 @@ def how_they_differ(disagreement: Disagreement, ours: int, theirs: int) -> str |
     spreads = [each["squares"] - each["total"] ** 2 / size for each in (one, two)]
     if abs(spreads[0] - spreads[1]) <= _PLAIN * shift**2 * size and 0.5 * apart < abs(shift) * size**0.5:
         return f"The program's values are the reference's {'plus' if shift > 0 else 'minus'} {abs(shift):.4g}."
-    return _some_rows(disagreement, ours, theirs) or f"They are {percent(pairing.error(ours, theirs))} apart."
+    return _some_rows(disagreement, ours, theirs)
 
 
 def _transposes(side: Side, ours: int, other: Side, theirs: int) -> bool:
@@ -63,8 +65,8 @@ def _some_rows(disagreement: Disagreement, ours: int, theirs: int) -> str | None
     with np.errstate(all="ignore"):
         apart = norm((one - two).astype(np.float64))
         rows = np.flatnonzero(apart > 1e-3 * apart.max())
-    if not 0 < len(rows) < len(one) or np.median(apart[rows]) < 0.05 * apart.max():
+    if not 0 < len(rows) <= 0.9 * len(one) or np.median(apart[rows]) < 0.05 * apart.max():
         return None
     indices = np.transpose(np.unravel_index(rows[:_MOST_ROWS_NAMED], side.results[ours].shape[:-1])).tolist()
-    listed = ", ".join(map(str, indices)) + (", ..." if len(rows) > _MOST_ROWS_NAMED else "")
+    listed = ", ".join(map(str, indices)) + (" and others" if len(rows) > _MOST_ROWS_NAMED else "")
     return f"Only {len(rows)} of {len(one)} rows differ: {listed}."

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from tensorsan._analyses.compare import wording
+from tensorsan._analyses.compare.first_sight import at_first_sight
 from tensorsan._analyses.compare.outcome import Outcome, curve_of
 from tensorsan._analyses.compare.output_pairs import OutputPairs, Pair
-from tensorsan._analyses.compare.programs import at_first_sight
 from tensorsan._analyses.compare.side import Side, norm, relative
 from tensorsan._analyses.compare.wording import by_line, percent, shown, where
 from tensorsan._report import Finding
@@ -20,7 +20,7 @@ _DETERMINISTIC = (
 
 
 def judge_repeats(second: ResultTape, first: ResultTape) -> Outcome:
-    outcome, _ = at_first_sight(second, first)
+    outcome = at_first_sight(second, first)
     if outcome.identical or outcome.is_refused:
         return outcome
     side, other = Side(second, widened=False), Side(first, widened=False)
@@ -38,7 +38,7 @@ def judge_repeats(second: ResultTape, first: ResultTape) -> Outcome:
     outcome.findings.append((_finding(side, at, other, twin, pair), result.place))
     shared = min(len(side), len(other))
     errors = np.zeros(len(side))
-    for position in np.flatnonzero(~repeats[:shared] & (side.size[:shared] == other.size[:shared])):
+    for position in np.flatnonzero(~repeats[:shared] & (side.size[:shared] == other.size[:shared])).tolist():
         errors[position] = _error(side, position, other)
     outcome.curve = curve_of(side.results, side.epsilon > 0, errors, np.zeros(len(side)), at)
     return outcome
@@ -51,7 +51,10 @@ def _error(side: Side, at: int, other: Side) -> float:
 def _different_input(side: Side, at: int, other: Side, twin: int | None) -> str | None:
     result = side.results[at]
     if result.kind is Kind.RANDOM or result.op == "aten.multinomial":
-        return f"the runs draw different random numbers, first in {result.op} {where(result.place)}; set a seed before that"
+        return (
+            f"the runs draw different random numbers, first in {result.op} {where(result.place)}; set a seed "
+            "before that"
+        )
     if result.kind is Kind.INPUT:
         what = f"a {result.dtype} input of shape {list(result.shape)}, first used {where(result.place)}"
         return f"the runs read different data: {what}; seed whatever makes it, such as NumPy or a data loader's workers"
@@ -83,7 +86,6 @@ def _finding(side: Side, at: int, other: Side, twin: int | None, pair: Pair) -> 
     difference = Difference(
         agreed=by_line(shown(side.results[each], 0.0) for each in sorted(result.parents)),
         program=(shown(result, error),),
-        how=None if error is None else f"Its two results are {percent(error)} apart.",
     )
     off = f"{wording.name_of(pair.ours.output)} differs by {percent(pair.real_error)} between two runs"
     origin = wording.origin_of(result.op, result.place, result.when, side.tape)

@@ -24,7 +24,7 @@ class Measured(NamedTuple):
     """The worst of the group."""
     errors: Array
     """The real run's, then each lane's."""
-    count: int
+    members: int
     is_zero: bool = False
     """Whether it is a single number that is zero but for rounding, such as the difference of two equal results."""
 
@@ -57,6 +57,7 @@ class _Member(NamedTuple):
 def _groups(tape: ResultTape) -> dict[Key, list[_Member]]:
     last_updates = {output.before: output for output in tape.outputs if output.kind == "update"}
     groups, calls = dict[Key, list[_Member]](), dict[str, dict[object, int]]()
+    only_noise: set[str] = set()
     for output in tape.outputs:
         sketches = tape.sketches_of(output)
         bad = sketches["nan"] + sketches["inf"]
@@ -75,15 +76,18 @@ def _groups(tape: ResultTape) -> dict[Key, list[_Member]]:
             places = calls.setdefault(line, {})
             shape = () if output.how == "saved" or output.kind == "scores" else output.shape
             key = output.kind, line, places.setdefault(output.place, len(places)), output.how, shape
-        groups.setdefault(key, []).append(_Member(output, apart, size, float(norm(sketches["sums"][0]))))
+        member = _Member(output, apart, size, float(norm(sketches["sums"][0])))
+        # A weight to which the loss is indifferent gets a gradient of pure noise, and Adam makes steps of that.
+        if output.kind == "gradient" and member.size < _ONLY_NOISE * member.real_size:
+            only_noise.add(output.how)
+        elif not (output.kind == "update" and output.how in only_noise):
+            groups.setdefault(key, []).append(member)
     return groups
 
 
 def _joined(members: list[_Member]) -> Measured:
     first = members[0].output
     if first.kind in ("gradient", "update"):
-        # A weight to which the loss is indifferent gets a gradient of pure noise, and Adam makes steps of that.
-        members = [each for each in members if each.size > _ONLY_NOISE * each.real_size] or members
         sizes = np.array([math.prod(each.output.shape) for each in members], float)
         squares = np.array([np.minimum(each.errors, 1.0) ** 2 for each in members])
         worst = members[int((sizes * squares[:, 0]).argmax())]

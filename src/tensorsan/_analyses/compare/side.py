@@ -51,9 +51,19 @@ class Side:
     def epsilon(self) -> Array:
         """That of the narrowest format on the way to each result."""
         found: list[float] = []
-        for result in self.results:
-            found.append(max([result.epsilon, *(found[parent] for parent in result.parents)]))
+        for at, result in enumerate(self.results):
+            # An input's shadow differs from it only if it was rounded as the other program's is.
+            rounded = 4 * self.noise[at] / self.norm[at] if result.kind is Kind.INPUT and self.norm[at] else 0
+            found.append(max(result.epsilon, rounded, *map(found.__getitem__, result.parents)))
         return np.array(found)
+
+    @functools.cached_property
+    def floats(self) -> Array:
+        return np.array([result.epsilon > 0 for result in self.results], bool)
+
+    @functools.cached_property
+    def in_backward(self) -> Array:
+        return np.array([result.when.phase == "backward" for result in self.results], bool)
 
     @functools.cached_property
     def depth(self) -> list[int]:
@@ -93,5 +103,5 @@ def norm(sums: Array) -> Array:
 
 def relative(distance: Array | float, one: Array | float, other: Array | float) -> Array:
     """A distance as a share of the larger of two norms."""
-    found: Array = distance / np.maximum(np.maximum(one, other), np.finfo(np.float64).tiny)
+    found: Array = distance / np.maximum(np.maximum(one, other), 1e-200)
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -15,11 +16,17 @@ from tensorsan._analyses.compare.pairing import Pairing
 from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side, relative
 from tensorsan._census.sketch import SUMS
 from tensorsan._trace import thresholds
-from tensorsan._trace.places import line_of
+from tensorsan._trace.ops import rule_for
+from tensorsan._trace.places import Place, line_of
 from tensorsan._trace.results import Kind, line_key
 
 _CHANCE = 0.01
 """Two small results count as counterparts only if unrelated ones would be as near less often than this."""
+
+
+_LEAST_SIZE_WITH_SPREAD = 4
+_NEAR = 6
+"""How many ops back an index is looked for."""
 
 
 class Stretch(NamedTuple):
@@ -70,7 +77,7 @@ class Disagreement:
             for match in (pairing.program, pairing.reference)
         )
         self.ours, self.theirs = self._behind(ours), self._behind_theirs(theirs)
-        self.near_misses = self._near_misses() | {ours: theirs}
+        self.near_misses = self._same_code() | self._near_misses() | {ours: theirs}
 
     def stretch(self) -> Stretch:
         first = self._first_near_miss()
@@ -82,7 +89,8 @@ class Disagreement:
         elif self.is_reordered(ours, theirs):
             origin = self._first_reordered(ours)
         else:
-            origin = self._likeliest(program)
+            program = self._up_to_first_surprise(program)
+            origin = self._likeliest(program, reference)
         return Stretch(ours, theirs, origin, sorted({origin, *program}), reference, same_op, other_operand)
 
     def is_leap(self, stretch: Stretch) -> bool:
@@ -110,9 +118,21 @@ class Disagreement:
     def _behind_theirs(self, start: int) -> list[int]:
         return self._other.ancestors(start, lambda each: not self._other_agrees[each])
 
+    def _same_code(self) -> dict[int, int]:
+        """Results of the same line of the same module are counterparts, however far apart they are."""
+        found: list[dict[object, list[int]]] = [{}, {}]
+        for calls, side, results in zip(found, (self._side, self._other), (self.ours, self.theirs), strict=True):
+            for at in results:
+                result = side.results[at]
+                if result.kind is Kind.COMPUTE and (code := _code_of(result.place)):
+                    calls.setdefault((code, result.op, result.shape, result.when.phase), []).append(at)
+        shared = (each for each in found[0] if len(found[0][each]) == len(found[1].get(each, ())))
+        return {ours: theirs for each in shared for ours, theirs in zip(found[0][each], found[1][each], strict=True)}
+
     def _near_misses(self) -> dict[int, int]:
         """Results that are each other's nearest, and nearer than chance would have them."""
         side, other, found = self._side, self._other, dict[int, int]()
+        squares, totals = side.field("squares"), side.field("total")
         all_ours, all_theirs = np.array(self.ours), np.array(self.theirs)
         for ours, theirs in (
             (all_ours[a], all_theirs[b]) for a, b in by_size(side.size[all_ours], other.size[all_theirs])
@@ -123,6 +143,12 @@ class Disagreement:
             limit = min(
                 thresholds.NEAR_MISS, (_CHANCE / len(theirs)) ** (1 / max(1, min(side.size[ours[0]], SUMS) - 1))
             )
+            if (size := side.size[ours[0]]) >= _LEAST_SIZE_WITH_SPREAD:
+                # Unrelated results are near each other if both are almost constant, as deviations and weights of 1 are.
+                spread = np.sqrt(np.maximum(squares[ours] - totals[ours] ** 2 / size, 0))
+                errors = np.where(
+                    spread > 1e-6 * side.norm[ours], np.maximum(errors, relative(apart, spread, 0.0)), errors
+                )
             near = (apart <= 1.01 * back[there]) & (errors < limit)
             found |= zip(ours[near].tolist(), theirs[there[near]].tolist(), strict=True)
         return found
@@ -161,15 +187,60 @@ class Disagreement:
                 return ours, theirs, False, pair
             ours, theirs = pair
 
-    def _likeliest(self, stretch: list[int]) -> int:
+    def _up_to_first_surprise(self, stretch: list[int]) -> list[int]:
+        """Where shapes differ, a wrong result has no near miss. But its op has had counterparts, and now has none."""
+        side, match = self._side, self.pairing.program
+        if not match.rearranged.any():
+            return stretch
+        first_miss: dict[tuple[Place, str], int] = {}
+        first_run: dict[tuple[Place, str], int] = {}
+        for at, result in enumerate(side.results):
+            first_run.setdefault((result.place, result.op), at)
+            if not match.is_explained[at]:
+                first_miss.setdefault((result.place, result.op), at)
+        for at in stretch:
+            result = side.results[at]
+            has_rows = at in side.tape.rows and not side.sketch(at)["skipped"] and not side.rearranges(at)
+            was_right = first_run[result.place, result.op] < at == first_miss.get((result.place, result.op))
+            expected = was_right or (line_key(result.place, result.when), result.op) in self._shared
+            if has_rows and expected and not match.harmless[at] and at != stretch[-1]:
+                shorter = self._behind(at)
+                return shorter if len(shorter) > 1 else [*self._index_behind(at), at]
+        return stretch
+
+    def _index_behind(self, start: int) -> list[int]:
+        """An op whose operands all hold rows that the reference has was given the wrong ones, as by a position."""
+        side, match = self._side, self.pairing.program
+        level, seen = [start], set[int]()
+        for _ in range(_NEAR):
+            level = [
+                each for at in level for each in side.results[at].parents if not match.agrees[each] and each not in seen
+            ]
+            seen.update(level)
+            if found := [each for each in level if not side.is_float(each) and not side.rearranges(each)]:
+                return found[:1]
+        return []
+
+    @functools.cached_property
+    def _shared(self) -> set[tuple[str, str]]:
+        """The lines and ops that the reference runs too."""
+        return {
+            (line_key(place, when), op) for place, when, op in {(r.place, r.when, r.op) for r in self._other.results}
+        }
+
+    def _likeliest(self, stretch: list[int], reference: list[int]) -> int:
         """The first result after the last agreement, among those of which nothing shows that they are right."""
         side, match = self._side, self.pairing.program
-        shared = {(line_key(each.place, each.when), each.op) for each in self._other.results}
+        if len(stretch) == 2 and not side.is_float(stretch[0]):
+            return stretch[0]
+        shared, in_reference = self._shared, {self._other.results[each].op for each in reference}
+        in_reference = {op for op in in_reference if not rule_for(_stem(op)).elementwise}
         right = {line_of(each.place) for at, each in enumerate(side.results) if match.harmless[at] == 2}
         tests: tuple[Callable[[int], object], ...] = (
             lambda at: match.harmless[at] < 2,
             lambda at: not match.harmless[at],
             lambda at: (line_key(side.results[at].place, side.results[at].when), side.results[at].op) not in shared,
+            lambda at: side.results[at].op not in in_reference and not side.rearranges(at),
             lambda at: line_of(side.results[at].place) not in right,
             lambda at: side.results[at].kind is not Kind.INPUT,
             lambda at: not side.rearranges(at),
@@ -187,7 +258,7 @@ class Disagreement:
         side, match = self._side, self.pairing.program
         while True:
             earlier = [
-                each for each in side.results[ours].parents if match.rearranged[each] and not match.harmless[each] == 1
+                each for each in side.results[ours].parents if match.rearranged[each] and match.harmless[each] != 1
             ]
             if not earlier or side.results[ours].kind is Kind.MOVE:
                 return ours
@@ -199,12 +270,21 @@ class Disagreement:
         theirs = self.near_misses.get(ours, match.nearest[ours])
         if not match.coarse[ours] or side.results[ours].arguments != self._other.results[theirs].arguments:
             return ours
-        while ours not in side.tape.coarse or side.results[ours].kind is Kind.MOVE:
-            parents = [each for each in side.results[ours].parents if match.coarse[each]]
-            if not parents:
-                break
+        found = ours
+        while parents := [each for each in side.results[ours].parents if match.coarse[each]]:
+            if ours in side.tape.coarse:
+                found = ours
+                # Codes that become floats again were rounded before, unless they came from a file.
+                if not (parents := [each for each in parents if not side.is_float(each)]):
+                    return found
             ours = max(parents, key=lambda each: match.error[each] if match.agrees[each] else match.inherited[each])
-        return ours
+        return ours if ours in side.tape.coarse or found not in side.tape.coarse else found
+
+
+@functools.lru_cache(1 << 14)
+def _code_of(place: Place) -> tuple[object, ...] | None:
+    module = place.module() if place.frames else None
+    return (place.frames[-1].file, place.frames[-1].line, module) if module and not module.isdecimal() else None
 
 
 def _stem(op: str) -> str:

@@ -15,9 +15,7 @@ _MOST_LINES = 24
 
 
 def percent(error: float) -> str:
-    if not math.isfinite(error):
-        return "wholly"
-    return f"{error:.0%}" if error >= 0.095 else f"{100 * error:.2g}%" if error >= 1e-4 else f"{error:.0e}"
+    return phrases.error(error) if math.isfinite(error) else "wholly"
 
 
 def own_frame(place: Place) -> Frame | None:

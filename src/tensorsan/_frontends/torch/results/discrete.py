@@ -62,6 +62,7 @@ class Discrete:
             self._compare_scores(floats[0], at)
         if self._writer.recording.close:
             real.copy_(lanes[0])
+            tape.steered = True
             return True
         # Integers that are computed from integers have no near ties.
         follows = [chooses or (bool(floats) and count <= few) for count in flips]

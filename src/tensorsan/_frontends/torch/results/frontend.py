@@ -93,7 +93,7 @@ class TorchResults:
             restore.callback(when_imported(private.COMPILER, self._stop_compiling))
         if recording.shadow:
             # These fuse ops into kernels that take no wider format, or that run out of sight.
-            restore.enter_context(torch.jit.optimized_execution(False))
+            restore.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
             restore.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
         self.enter_thread()

@@ -59,6 +59,35 @@ def _layer_norm(given: dict[str, Any]) -> Iterator[Inner]:
     yield from _scaled_by_root("centred", centred, axes, given["eps"])
 
 
+def _group_norm(given: dict[str, Any]) -> Iterator[Inner]:
+    groups = given["input"].reshape(given["N"], given["group"], -1)
+    yield Inner("mean", ("input",), mean := groups.mean(-1, keepdim=True))
+    yield Inner("centred", ("input", "mean"), centred := groups - mean)
+    yield from _scaled_by_root("centred", centred, (-1,), given["eps"])
+
+
+def _batch_norm(given: dict[str, Any]) -> Iterator[Inner]:
+    values, epsilon = given["input"], given["eps"]
+    axes, shape = (0, *range(2, values.dim())), (-1, *[1] * (values.dim() - 2))
+    if given.get("training"):
+        yield Inner("mean", ("input",), mean := values.mean(axes, keepdim=True))
+        yield Inner("centred", ("input", "mean"), centred := values - mean)
+        yield from _scaled_by_root("centred", centred, axes, epsilon)
+        return
+    yield Inner("centred", ("input", "running_mean"), centred := values - given["running_mean"].view(shape))
+    yield Inner("deviation", ("running_var",), deviation := (given["running_var"] + epsilon).sqrt(), (epsilon,))
+    yield Inner("reciprocal", ("deviation",), 1 / deviation)
+    if given.get("weight") is not None:
+        yield Inner("gain", ("weight", "reciprocal"), given["weight"] / deviation)
+    yield Inner("normalized", ("centred", "reciprocal"), centred / deviation.view(shape))
+    yield Inner(RESULT, ("normalized", "weight", "bias"))
+
+
+def _silu(given: dict[str, Any]) -> Iterator[Inner]:
+    yield Inner("sigmoid", ("self",), given["self"].sigmoid())
+    yield Inner(RESULT, ("self", "sigmoid"))
+
+
 def _rms_norm(given: dict[str, Any]) -> Iterator[Inner]:
     epsilon = torch.finfo(torch.float32).eps if given.get("eps") is None else given["eps"]
     yield from _scaled_by_root("input", given["input"], tuple(range(-len(given["normalized_shape"]), 0)), epsilon)
@@ -66,7 +95,8 @@ def _rms_norm(given: dict[str, Any]) -> Iterator[Inner]:
 
 def _scaled_by_root(name: str, values: Tensor, axes: tuple[int, ...], epsilon: float) -> Iterator[Inner]:
     yield Inner("variance", (name,), variance := values.square().mean(axes, keepdim=True))
-    yield Inner("deviation", ("variance",), deviation := (variance + epsilon).sqrt(), (epsilon,))
+    yield Inner("variance and epsilon", ("variance",), variance + epsilon, (epsilon,))
+    yield Inner("deviation", ("variance and epsilon",), deviation := (variance + epsilon).sqrt())
     yield Inner("reciprocal", ("deviation",), 1 / deviation)
     yield Inner("normalized", (name, "reciprocal"), values / deviation)
     yield Inner(RESULT, ("normalized", "weight", "bias"))
@@ -80,5 +110,9 @@ def _linear(given: dict[str, Any]) -> Iterator[Inner]:
 _FORMULAS: dict[str, Formula] = {
     "aten.native_layer_norm": _layer_norm,
     "aten._fused_rms_norm": _rms_norm,
+    "aten.native_group_norm": _group_norm,
+    "aten.native_batch_norm": _batch_norm,
+    "aten.cudnn_batch_norm": lambda given: _batch_norm(given | {"eps": given["epsilon"]}),
+    "aten.silu": _silu,
     "aten.addmm": _linear,
 }

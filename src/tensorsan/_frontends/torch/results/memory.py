@@ -90,8 +90,7 @@ class Memories:
 
     def _ended(self, memory: Any) -> None:
         self.drop_shadows(memory)
-        if self._known.get(memory.key) is memory:
-            del self._known[memory.key]
+        self._known.pop(memory.key, None)
 
 
 def layout_of(tensor: Tensor) -> Layout:

@@ -206,7 +206,7 @@ def _parents_in_lists(
     given = [args[position] if position < len(args) else kwargs.get(name) for position, name in plan.operands]
     lists = [item for item in (*given, list(fresh), args[0]) if isinstance(item, list) and len(item) == len(args[0])]
     shared = tuple(parents[id(item)] for item in given if id(item) in parents)
-    found = {}
+    found: dict[int, tuple[int, ...]] = {}
     for row in zip(*lists, strict=True):
         sources = (*dict.fromkeys(parents[id(item)] for item in row if id(item) in parents), *shared)
         found |= {id(item): sources for item in row}

@@ -43,7 +43,9 @@ class Outputs:
         self._ops, self._op_context, self._writer = ops, op_context, ops.writer
         self._weights: dict[int, _Weight] = {}
 
-    def add(self, tensor: Tensor, kind: str, how: str, at: At, *, before: Any = (), scale: float = 1.0) -> None:
+    def add(self, tensor: Tensor, kind: str, how: str, at: At, start: tuple[int, ...] = (), scale: float = 1.0) -> None:
+        """`start` has the sketches of the weight, for a gradient or an update."""
+        before, weight = start if kind == "update" else (), start[1] if start else -1
         if not is_plain(tensor) and tensor.layout is not torch.strided and not tensor.is_nested:
             tensor = tensor.to_dense()
         for part in parts_of([tensor]):
@@ -51,7 +53,16 @@ class Outputs:
                 result = self._ops.dataflow.read(part, at) if self._writer.records_results else -1
                 shadows = self._shadows_of(part, updating=kind == "update")
                 self._writer.add_output(
-                    kind, how, result, at, part.detach(), shadows, dtype=name_of(part.dtype), before=before, scale=scale
+                    kind,
+                    how,
+                    result,
+                    at,
+                    part.detach(),
+                    shadows,
+                    dtype=name_of(part.dtype),
+                    before=before,
+                    scale=scale,
+                    weight=weight,
                 )
 
     def read(self, tensor: Tensor, how: str, frame: FrameType | None) -> None:
@@ -74,9 +85,9 @@ class Outputs:
         for leaf, weight in self._known([leaf for leaf in leaves if leaf.grad is not None]):
             if not weight.has_optimizer and leaf.grad is not None:
                 count = len(outputs)
-                self.add(leaf.grad, "gradient", weight.name, at)
-                weight.gradient, outputs[count:] = outputs[count:], []
                 self._begin_updates(leaf, weight)
+                self.add(leaf.grad, "gradient", weight.name, at, weight.start)
+                weight.gradient, outputs[count:] = outputs[count:], []
 
     def before_step(self, optimizer: Any, at: At, *, with_gradients: bool) -> None:
         for tensor, weight in self._known(_weights_of(optimizer)):
@@ -91,7 +102,7 @@ class Outputs:
             self._add_gradients(optimizer, at)
         for tensor, weight in self._known(_weights_of(optimizer)):
             if weight.start:
-                self.add(tensor, "update", weight.name, at, before=weight.start)
+                self.add(tensor, "update", weight.name, at, weight.start)
 
     def finish(self, at: At) -> None:
         self._find_manual_updates(at)
@@ -104,7 +115,7 @@ class Outputs:
         scale = getattr(optimizer, "grad_scale", None)
         for tensor, weight in self._known(_weights_of(optimizer)):
             if tensor.grad is not None:
-                self.add(tensor.grad, "gradient", weight.name, at, scale=1.0 if scale is None else float(scale))
+                self.add(tensor.grad, "gradient", weight.name, at, weight.start, 1.0 if scale is None else float(scale))
 
     def _find_manual_updates(self, at: At) -> bool:
         """A program with no optimizer writes to its weights between backward passes."""
@@ -116,7 +127,7 @@ class Outputs:
             memory = self._ops.memories.of(tensor)
             if memory is not weight.seen[0] or memory.writes != weight.seen[1]:
                 self._writer.tape.outputs += weight.gradient
-                self.add(tensor, "update", weight.name, at, before=weight.start)
+                self.add(tensor, "update", weight.name, at, weight.start)
                 weight.gradient, weight.seen, found = [], (memory, memory.writes), True
         return found
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from tensorsan._frontends.torch.plans import Plan, Way, values_of
 from tensorsan._frontends.torch.results import wide_ops
 from tensorsan._frontends.torch.results.discrete import Discrete, is_choice, is_discrete
 from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact, name_of
+from tensorsan._frontends.torch.results.limits import with_wide_limits
 from tensorsan._frontends.torch.results.memory import is_plain
 from tensorsan._frontends.torch.results.shadows import DoesNotFitError, Shadows
 from tensorsan._trace.ops import OPAQUE, Role
@@ -51,6 +53,8 @@ class ShadowOps:
     def __init__(self, writer: ResultWriter, shadows: Shadows) -> None:
         self._writer, self._shadows, self._lanes = writer, shadows, writer.recording.lanes
         self._discrete = Discrete(writer, shadows)
+        self._measured_ops = 0
+        self._dtypes: set[torch.dtype] = set()
         self._measured = {line for lane in self._lanes if len(lane.lines) <= _FEW_LINES for line in lane.lines}
 
     def run(self, plan: Plan, args: Any, kwargs: Any, at: At) -> Ran:
@@ -60,15 +64,18 @@ class ShadowOps:
         may_write = bool(plan.writes) or plan.rule is OPAQUE
         result = None if may_write else wide_ops.call(plan, args, kwargs)
         tensors = [item for item in flatten((args, kwargs, [result])) if isinstance(item, Tensor)]
-        if not any(map(self._is_shadowed, tensors)):
+        self._dtypes.update(tensor.dtype for tensor in tensors)
+        wide = (args, kwargs) if self._shadows.on_cpu else with_wide_limits(plan, args, kwargs, self._dtypes)
+        has_other_limits = wide[0] is not args
+        if not (has_other_limits or any(map(self._is_shadowed, tensors))):
             return Ran(wide_ops.call(plan, args, kwargs) if may_write else result)
         line = _line_of(*at)
         rounding = [False, *(lane.rounds(line) and _may_round(plan, tensors) for lane in self._lanes)]
         # An op that writes must run on the shadows while the real operands are as they were.
         try:
             with self._default_dtype(args, kwargs, result):
-                exact = self._on_real_operands(plan, args, kwargs).run(plan) if any(rounding) else []
-                lanes = self._run_lanes(plan, args, kwargs, at, result)
+                exact = self._on_real_operands(plan, *wide).run(plan) if any(rounding) else []
+                lanes = self._run_lanes(plan, *wide, at, result)
         except (DoesNotFitError, torch.OutOfMemoryError):
             raise
         except Exception:
@@ -87,7 +94,8 @@ class ShadowOps:
             if not is_plain(tensor) or not all(_fits(value, tensor) for value in values):
                 self._adopt(plan, [tensor] if position < len(written) else [], [tensor], at, only_sparse=True)
                 continue
-            if is_inexact(tensor.dtype) and self._shadows.differs(tensor) and _may_round(plan, tensors):
+            rounds_here = self._shadows.differs(tensor) or has_other_limits
+            if is_inexact(tensor.dtype) and rounds_here and _may_round(plan, tensors):
                 self._note_rounding(line, plan, at, tensor, exact[position] if exact else None)
                 if exact and _fits(exact[position], tensor):
                     narrow = self._shadows.converted(tensor)
@@ -176,11 +184,11 @@ class ShadowOps:
         if not isinstance(result, Tensor) or result.dtype is not default or any(is_inexact(t.dtype) for t in operands):
             yield
             return
-        torch.set_default_dtype(self._shadows.dtype_for(default))  # type: ignore[no-untyped-call]
+        torch.set_default_dtype(self._shadows.dtype_for(default))
         try:
             yield
         finally:
-            torch.set_default_dtype(default)  # type: ignore[no-untyped-call]
+            torch.set_default_dtype(default)
 
     def _draw(self, plan: Plan, args: Any, kwargs: Any, at: At) -> Ran:
         """Random numbers are drawn once, since a wider kernel would draw others."""
@@ -218,8 +226,9 @@ class ShadowOps:
             if plan.writes and self._shadows.is_trained(real):
                 # What a write to a weight loses must be set against the step, and not against the weight.
                 found = found._replace(error=max(found.error, 1.0))
-            if found.error >= known.error:
-                lines[line] = found
+            self._measured_ops += 1
+            if found.error >= known.error != math.inf:
+                lines[line] = found._replace(order=self._measured_ops)
 
 
 def written_by(plan: Plan, args: Any, kwargs: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from tensorsan._frontends.torch.plans import Plan
 
 _MOST_SCORES = 1 << 26
 """Attention is computed in pieces with at most this many scores."""
+_argument_names: dict[int, list[str]] = {}
 
 
 def call(plan: Plan, args: Any, kwargs: Any) -> Any:
@@ -21,8 +22,10 @@ def call(plan: Plan, args: Any, kwargs: Any) -> Any:
 
 def named(plan: Plan, args: Any, kwargs: Any) -> dict[str, Any]:
     """The arguments that were given, by name."""
-    names = (argument.name for argument in private.schema_of(plan.func).arguments)
-    return dict(zip(names, args, strict=False)) | kwargs
+    if (names := _argument_names.get(id(plan))) is None:
+        names = _argument_names[id(plan)] = [argument.name for argument in private.schema_of(plan.func).arguments]
+    given: dict[str, Any] = dict(zip(names, args, strict=False)) | kwargs
+    return given
 
 
 def is_attention(plan: Plan) -> bool:

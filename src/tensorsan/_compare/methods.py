@@ -1,0 +1,139 @@
+"""For each kind of reference: which runs are made, and which analysis judges them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from tensorsan._analyses.compare import wording
+from tensorsan._analyses.compare.first_sight import at_first_sight
+from tensorsan._analyses.compare.inputs import inputs_rounded_in
+from tensorsan._analyses.compare.outcome import Outcome
+from tensorsan._analyses.compare.precision import Precision
+from tensorsan._analyses.compare.programs import Programs
+from tensorsan._analyses.compare.repeats import judge_repeats
+from tensorsan._analyses.compare.shadow_errors import measure
+from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side
+from tensorsan._analyses.compare.wording import percent
+from tensorsan._compare.ranks import Tapes, counterparts, judge_ranks
+from tensorsan._compare.runner import Runner
+from tensorsan._compare.runs import DoesNotFitError, Runs
+from tensorsan._report import Note, Unchecked
+from tensorsan._trace import thresholds
+from tensorsan._trace.places import Place
+from tensorsan._trace.results import Kind, Lane, Recording, ResultTape
+
+_CLOSE_LOOK = Recording("float64", close=True)
+
+
+class Methods:
+    """A line for which `is_allowed` holds is left out of a search."""
+
+    def __init__(self, runs: Runs, is_allowed: Callable[[Place], bool]) -> None:
+        self._runs, self._program, self._is_allowed = runs, runs.program, is_allowed
+
+    def against(self, word: str) -> Outcome:
+        if self._runs.reference:
+            return self._against_reference(self._runs.reference)
+        if word == "itself":
+            first, second = (self._runs.record(self._program, Recording(kernels=True), "recording it") for _ in "12")
+            return judge_ranks(judge_repeats, second, first)
+        return self._against_eager() if word == "eager" else self._against_shadow(word)
+
+    def _against_shadow(self, shadow: str) -> Outcome:
+        def rerun(lanes: tuple[Lane, ...]) -> Tapes:
+            return self._runs.record(self._program, Recording(shadow, lanes), "trying groups of lines")
+
+        tapes = self._runs.record(self._program, Recording(shadow), f"recording it with a {shadow} shadow")
+        return Precision(tapes, shadow, rerun, self._is_allowed).judge()
+
+    def _against_eager(self) -> Outcome:
+        runs = self._runs
+        compiled = runs.record(self._program, Recording(kernels=True), "recording it compiled")
+        if not _ran_kernels(compiled):
+            return Outcome().refuse("the program ran no compiled code (Inductor's or JAX's), so it is eager already")
+        eager = runs.record(self._program, Recording(eager=True), "recording it eagerly")
+        if (first := judge_ranks(at_first_sight, compiled, eager)).is_settled:
+            return first
+        try:
+            eager, widened = runs.record(self._program, _CLOSE_LOOK, "measuring its rounding"), True
+        except DoesNotFitError as error:
+            widened = False
+            self._note_unmeasured(error)
+        return _with_sizes(_judge(compiled, eager, (False, widened), compiled=True), first)
+
+    def _against_reference(self, reference: Runner) -> Outcome:
+        runs = self._runs
+        theirs = runs.record(reference, Recording(), "recording the reference")
+        ours = runs.record(self._program, Recording(), "recording the program")
+        if (first := judge_ranks(at_first_sight, ours, theirs)).is_settled:
+            return first
+        try:
+            wide_theirs = runs.record(reference, _starting_as(ours, theirs), "widening the reference")
+            wide_ours = runs.record(self._program, _starting_as(theirs, ours), "widening the program")
+        except DoesNotFitError as error:
+            self._note_unmeasured(error)
+            return _with_sizes(_judge(ours, theirs, (False, False)), first)
+        outcome = _judge(wide_ours, wide_theirs, (True, True))
+        if flip := next((tape.flips[0] for tape in (*wide_ours, *wide_theirs) if tape.flips), None):
+            outcome.flip = outcome.flip or wording.computed(flip.op, flip.place, flip.when)
+        held, was_steered = outcome.worst_error, any(tape.steered for tape in (*wide_ours, *wide_theirs))
+        outcome = _with_sizes(outcome, first)
+        epsilon = max(result.epsilon for tape in ours for result in tape.results)
+        is_healthy = all(error <= thresholds.healthy_error(kind, epsilon) for kind, error in first.errors)
+        if outcome.findings or outcome.is_refused or is_healthy:
+            return outcome
+        # The programs are the same, so the difference is one side's rounding, or its compiler's.
+        found = self._against_shadow("float32" if epsilon > FLOAT32_EPSILON else "float64")
+        if not found.findings and _ran_kernels(ours, "compiled code"):
+            found = self._against_eager()
+        if found.findings:
+            return dataclasses.replace(outcome, findings=found.findings, curve=found.curve)
+        outcome.unchecked += [] if found.is_refused else found.unchecked
+        outcome.warnings += _on_references_rounding(wide_ours, wide_theirs)
+        if first.worst_error > 10 * held and not (outcome.flip or was_steered):
+            why = (
+                f"op by op the runs are only {percent(held)} apart, so it comes from a fused or compiled kernel, or "
+                "they do not repeat; try --against eager and --against itself on each"
+            )
+            outcome.unchecked.append(Unchecked(f"a difference of {percent(first.worst_error)}", why))
+        return outcome
+
+    def _note_unmeasured(self, error: DoesNotFitError) -> None:
+        why = f"{error}; so the noise was judged by the formats alone, and a fault within it would not show"
+        self._runs.gaps[Unchecked("differences as small as rounding", why)] = None
+
+
+def _judge(ours: Tapes, theirs: Tapes, widened: tuple[bool, bool], *, compiled: bool = False) -> Outcome:
+    def judge(one: ResultTape, other: ResultTape) -> Outcome:
+        return Programs(Side(one, widened=widened[0]), Side(other, widened=widened[1]), compiled=compiled).judge()
+
+    return judge_ranks(judge, ours, theirs)
+
+
+def _with_sizes(outcome: Outcome, first: Outcome) -> Outcome:
+    """The sizes that a user sees are those of the plain runs, unless a flipped choice is most of them."""
+    if outcome.flip and first.worst_error > 3 * outcome.worst_error:
+        return dataclasses.replace(outcome, error_after_flip=first.worst_error)
+    return dataclasses.replace(outcome, errors=first.errors or outcome.errors, flip=None)
+
+
+def _starting_as(narrow: Tapes, wide: Tapes) -> Recording:
+    """A close look at one side, whose shadow starts from rounded inputs where the other side has only those."""
+    rounded = (found for pair in counterparts(wide, narrow) for found in inputs_rounded_in(pair[1], pair[0]))
+    return dataclasses.replace(_CLOSE_LOOK, rounded=tuple(dict(rounded).items()))
+
+
+def _ran_kernels(tapes: Tapes, op: str | None = None) -> bool:
+    return any(each.kind is Kind.KERNEL and op in (None, each.op) for tape in tapes for each in tape.results)
+
+
+def _on_references_rounding(ours: Tapes, theirs: Tapes) -> list[Note]:
+    own, others = (
+        max((float(each.errors[0]) for each in measure(tapes).values() if each.output.kind == "value"), default=0)
+        for tapes in (ours, theirs)
+    )
+    if others <= 4 * own:
+        return []
+    what = f"the reference's rounding is the larger: it is {percent(others)} off its own result in float64"
+    return [Note(f"{what}, and the program {percent(own)}")]

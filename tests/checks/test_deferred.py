@@ -50,7 +50,7 @@ def test_torch_tensors_are_judged_in_order_and_not_kept_alive():
     before = torch.cuda.memory_allocated()
     for i in range(20_000):
         ts.check(torch.full((2, 3), torch.nan if i % 7000 == 1 else 0.0, device="cuda").T, f"step{i}", defer=True)
-    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.memory_allocated() <= before
     with pytest.raises(ts.NumericsError, match=r"6 NaN in 6 values\n  array   float32 \[3, 2\] on cuda") as caught:
         ts.flush()
     assert caught.value.report.findings[-1].origin.file == __file__

@@ -134,6 +134,17 @@ def test_fused_attention_and_its_gradients_have_shadows(device, groups):
     assert 1e-4 < errors["gradient"] < 0.05 and {"loss", "update"} <= set(errors)
 
 
+def test_errors_pass_through_attention_with_dropout(device):
+    def attend(x):
+        keys = (x + 40) - 40
+        mixed = F.scaled_dot_product_attention(x, keys, keys, dropout_p=0.1)
+        return torch.autograd.grad(mixed.float().square().sum(), x)
+
+    x = torch.randn(2, 2, 32, 64, device=device).bfloat16().requires_grad_()
+    assert_clean(ts.compare(lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), (x,), against="float32"))
+    assert "keys = " in source_of(ts.compare(attend, (x,), against="float32"), "lost_precision")
+
+
 def test_dropout_convolutions_and_recurrent_layers_have_shadows(device):
     layers = nn.Conv1d(4, 8, 3), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(14, 8), nn.LSTM(8, 8)
     model = nn.Sequential(*layers).to(device, torch.bfloat16)

@@ -72,8 +72,8 @@ def in_a_shell(line):
     script = f'tensorsan() {{ {shlex.join(TENSORSAN)} "$@"; }}; {line}'
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = call("sh", "-c", script, cwd=Path.cwd(), PATH=path)
-    # Under `run`, stdout is the program's own.
-    return done.returncode, done.stderr if line.startswith("tensorsan run") else done.stdout
+    # Under `run` and `compare`, stdout is the program's own.
+    return done.returncode, done.stderr if line.startswith(("tensorsan run", "tensorsan compare")) else done.stdout
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def run_command(monkeypatch, capsys):
         """Return the exit status and the output. Only a pipe or a traced program needs processes of its own."""
         provide_files(line)
         words = shlex.split(line, comments=True)
-        if words[0] != "tensorsan" or "|" in words or (words[1] == "run" and ".onnx" not in line):
+        if words[0] != "tensorsan" or "|" in words or (words[1] in ("run", "compare") and ".onnx" not in line):
             return in_a_shell(line.partition(" #")[0].strip())
         unquoted = [word for word in words if "*" in word and word in line.split()]
         expanded = [sorted(glob.glob(word)) if word in unquoted else [word] for word in words]

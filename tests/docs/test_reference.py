@@ -13,9 +13,11 @@ import typer
 import tensorsan as ts
 from docs.pages import PAGES, ROOT, each_page
 from tensorsan._analyses.blame.advice import CAUSES
+from tensorsan._analyses.compare import outcome
 
 COMMAND_PAGES = {
     "run": ("run.md", "onnx.md"),
+    "compare": ("compare.md",),
     "show": ("run.md",),
     "scan": ("scan.md",),
     "headroom": ("headroom.md",),
@@ -50,7 +52,7 @@ def test_the_format_tables_have_not_drifted():
 
 
 def test_the_causes_are_those_of_the_code():
-    assert PAGES["causes.md"].first_cells == {*CAUSES, "lost_precision", "different_computation", "nondeterminism"}
+    assert PAGES["causes.md"].first_cells == {*CAUSES, *outcome.CAUSES}
 
 
 def test_every_command_has_a_page():
@@ -62,7 +64,7 @@ def test_every_flag_is_documented(command):
     assert flags_of(command) <= words_in(*COMMAND_PAGES[command])
 
 
-@pytest.mark.parametrize("name", ["run.md", "onnx.md", "scan.md", "headroom.md"])
+@pytest.mark.parametrize("name", ["run.md", "compare.md", "onnx.md", "scan.md", "headroom.md"])
 def test_every_flag_in_a_table_exists(name):
     (command,) = [command for command, names in COMMAND_PAGES.items() if name in names and command != "show"]
     assert {cell.split()[0] for cell in PAGES[name].first_cells if cell.startswith("--")} <= flags_of(command)

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import sys
+import uuid
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -58,7 +59,9 @@ def test_cupy_is_listed_whenever_it_computes():
     assert unchecked_in(lambda: None) == []
     for _ in range(2):
         assert unchecked_in(lambda: x + x) == ["what CuPy computed"]
-    assert unchecked_in(lambda: cupy.cbrt(x, out=x)) == ["what CuPy computed"]
+    # A kernel of its own, since CuPy reruns a loaded one in place without a sign.
+    in_place = cupy.ElementwiseKernel("", "float64 x", "x += 1", f"add_{uuid.uuid4().hex}")
+    assert unchecked_in(lambda: in_place(x)) == ["what CuPy computed"]
     assert unchecked_in(lambda: ts.check(x)) == []
     assert cupy.cuda.get_allocator() == allocator
 

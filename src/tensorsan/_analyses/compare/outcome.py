@@ -14,6 +14,7 @@ from tensorsan._trace.places import Place
 from tensorsan._trace.results import Array, Result
 
 _MOST_POINTS = 400
+CAUSES = "lost_precision", "different_computation", "compiler_mismatch", "nondeterminism"
 WHOLE = "the comparison"
 
 

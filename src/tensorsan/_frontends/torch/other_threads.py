@@ -28,6 +28,8 @@ _HOUSEKEEPING = frozenset(
         "ipykernel.heartbeat",
         "ipykernel.parentpoller",
         "IPython.core.history",
+        "torch._inductor.compile_worker.subproc_pool",
+        "torch._inductor.compile_worker.timer",
     ]
 )
 

@@ -201,11 +201,19 @@ class ShadowOps:
             kept = result[1].to(operand[0].device)
             shadows.give(result[0], [each * kept / max(1 - args[1], 1e-30) for each in operand])
         elif wide_ops.is_attention(plan):
-            self._adopt(plan, [], flatten([result])[:1], at)
+            self._carry_errors(plan, args, kwargs, result)
             return Ran(result, lost=True)
         for tensor in filter(is_plain, written_by(plan, args, kwargs)):
             shadows.drop(tensor)
         return Ran(result)
+
+    def _carry_errors(self, plan: Plan, args: Any, kwargs: Any, result: Any) -> None:
+        """Fused attention keeps its dropout mask to itself. Without one, it still shows what its operands' errors do."""
+        exact = self._on_real_operands(plan, args, kwargs).run(plan)
+        lanes = [call.run(plan) for call in self._in_lanes(plan, args, kwargs, [], updating=False)]
+        for real, plain, *values in zip(result, exact, *lanes, strict=False):
+            if is_plain(real):
+                self._shadows.give(real, [self._shadows.converted(real) + (value - plain) for value in values])
 
     def _adopt(self, plan: Plan, written: list[Any], results: list[Any], at: At, *, only_sparse: bool = False) -> None:
         for tensor in filter(is_plain, written):

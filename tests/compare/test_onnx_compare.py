@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import gc
 import warnings
 
 import numpy as np
@@ -27,6 +28,8 @@ def exported(request, encoder, tmp_path_factory):
     path = tmp_path_factory.mktemp("exported") / "encoder.onnx"
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(model, (x,), path, dynamo=request.param == "dynamo", verbose=False)
+    # The exporter's wrapper would pass for the model that holds the encoder.
+    gc.collect()
     return path
 
 

@@ -69,33 +69,38 @@ class _CallRunner:
 
     def record(self, recording: Recording) -> Sequence[ResultTape]:
         recorder = RunRecorder(recording, undo=True)
-        with _out_of_sight():
+        with _out_of_sight() as printed:
             recorder.start()
             try:
                 recorder.returned(self.function(*self.args, **self.kwargs))
+                recorder.was_given((self.args, self.kwargs))
             except EndOfRecording:
                 pass
+            except SystemExit as error:
+                if error.code:
+                    raise RunFailedError(f"it exited with {error.code!r}") from error
             except Exception as error:
                 raise RunFailedError(f"it raised {type(error).__name__}: {error}") from error
             finally:
                 tape = recorder.stop()
+        tape.printed = printed.getvalue()
         return [tape]
 
     def trace(self, *, is_last: bool) -> Report:
         with contextlib.ExitStack() as stack:
             if not is_last:
                 stack.enter_context(_out_of_sight())
-                stack.enter_context(contextlib.suppress(Exception))
+                stack.enter_context(contextlib.suppress(Exception, SystemExit))
             return without_recorded_gaps(locate(self.function, self.args, self.kwargs, ignore=self.suppressions))
         return Report()
 
 
 @contextlib.contextmanager
-def _out_of_sight() -> Iterator[None]:
+def _out_of_sight() -> Iterator[io.StringIO]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            yield printed
     finally:
         random.setstate(python)
         np.random.set_state(numpy)

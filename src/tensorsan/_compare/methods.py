@@ -18,6 +18,7 @@ from tensorsan._analyses.compare.wording import percent
 from tensorsan._compare.ranks import Tapes, counterparts, judge_ranks
 from tensorsan._compare.runner import Runner
 from tensorsan._compare.runs import DoesNotFitError, Runs
+from tensorsan._render.phrases import count
 from tensorsan._report import Note, Unchecked
 from tensorsan._trace import thresholds
 from tensorsan._trace.places import Place
@@ -78,9 +79,14 @@ class Methods:
         if flip := next((tape.flips[0] for tape in (*wide_ours, *wide_theirs) if tape.flips), None):
             outcome.flip = outcome.flip or wording.computed(flip.op, flip.place, flip.when)
         held, was_steered = outcome.worst_error, any(tape.steered for tape in (*wide_ours, *wide_theirs))
+        if skipped := max(tape.skipped_steps for tape in (*wide_ours, *wide_theirs)):
+            what = f"a loss scaler skips {count(skipped, 'step')}; the runs were compared as if it skipped none"
+            first = Outcome(warnings=[*first.warnings, Note(what)], errors=outcome.errors)
         outcome = _with_sizes(outcome, first)
         epsilon = max(result.epsilon for tape in ours for result in tape.results)
-        is_healthy = all(error <= thresholds.healthy_error(kind, epsilon) for kind, error in first.errors)
+        is_healthy = all(
+            error <= thresholds.healthy_error(kind, max(epsilon, 2 * outcome.coarse)) for kind, error in first.errors
+        )
         if outcome.findings or outcome.is_refused or is_healthy:
             return outcome
         # The programs are the same, so the difference is one side's rounding, or its compiler's.
@@ -113,6 +119,7 @@ def _judge(ours: Tapes, theirs: Tapes, widened: tuple[bool, bool], *, compiled: 
 
 def _with_sizes(outcome: Outcome, first: Outcome) -> Outcome:
     """The sizes that a user sees are those of the plain runs, unless a flipped choice is most of them."""
+    outcome.warnings += first.warnings
     if outcome.flip and first.worst_error > 3 * outcome.worst_error:
         return dataclasses.replace(outcome, error_after_flip=first.worst_error)
     return dataclasses.replace(outcome, errors=first.errors or outcome.errors, flip=None)

@@ -34,6 +34,7 @@ def judge_ranks(judge: Callable[[ResultTape, ResultTape], Outcome], ours: Tapes,
         identical=all(outcome.identical for outcome in outcomes),
         is_settled=all(outcome.is_settled for outcome in outcomes),
         widened_error=max((each.widened_error for each in outcomes if each.widened_error is not None), default=None),
+        coarse=max(outcome.coarse for outcome in outcomes),
         flip=next((outcome.flip for outcome in outcomes if outcome.flip), None),
         curve=leading.curve,
     )

@@ -36,6 +36,10 @@ class Runs:
         if failure := next((tape.failure for tape in tapes if tape.failure), None):
             raise DoesNotFitError(failure)
         self.gaps |= dict.fromkeys(gap for tape in tapes for gap in tape.gaps)
+        if any(map(_has_only_bad_gradients, tapes)):
+            self.gaps[
+                Unchecked("the gradients", "they were not finite in any step, as when a loss scaler skips them all")
+            ] = None
         self.gave_nan |= any(_gave_out(tape, "nan") for tape in tapes)
         if runner is self.reference:
             self.reference_may_have_nan |= any(_has_nan(tape) or _gave_out(tape, "inf") for tape in tapes)
@@ -72,4 +76,14 @@ def _has_nan(tape: ResultTape) -> bool:
 
 
 def _gave_out(tape: ResultTape, kind: str) -> bool:
-    return any(tape.sketches[kind][output.sketches[0]] for output in tape.outputs if output.kind == "value")
+    values = (each for each in tape.outputs if each.kind == "value" and each.result >= 0)
+    return any(tape.sketches[kind][tape.results[each.result].sketch] for each in values)
+
+
+def _has_only_bad_gradients(tape: ResultTape) -> bool:
+    """Whether no step had all of its gradients finite."""
+    bad: dict[int, bool] = {}
+    for each in (each for each in tape.outputs if each.kind == "gradient"):
+        sketch = tape.sketches[each.sketches[0]]
+        bad[each.when.step] = bad.get(each.when.step, False) or bool(sketch["nan"] + sketch["inf"])
+    return bool(bad) and all(bad.values())

@@ -6,7 +6,9 @@ import atexit
 import json
 import os
 import pickle
+import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -28,6 +30,9 @@ class RecordingAgent:
         self._begin()
         atexit.register(self._finish)
         call_before_exit(self._finish)
+        # A pool ends its workers with this signal, and they have yet to save.
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._terminate)
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _begin(self) -> None:
@@ -37,7 +42,15 @@ class RecordingAgent:
 
     def _after_fork(self) -> None:
         if self._recorder:
+            self._recorder.forked()
             self._pid, self._path = os.getpid(), Path(self._mailbox.parts, f"{time.time_ns()}-{os.getpid()}.tape")
+
+    def _terminate(self, number: int, _frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        try:
+            self._finish()
+        finally:
+            signal.raise_signal(number)
 
     def _finish(self) -> None:
         recorder, self._recorder = self._recorder, None

@@ -124,7 +124,7 @@ def error(distance: float) -> str:
         return "not finite"
     if 0.00095 <= distance < 100:
         return f"{distance * 100:.2g}%" if distance < 0.1 else f"{distance:,.0%}"
-    return f"{distance:.0e}" if distance else "0"
+    return f"{distance * 100:.0e}%" if distance > 1 else f"{distance:.0e}" if distance else "0"
 
 
 def distance(relative: float) -> str:

@@ -11,13 +11,14 @@ import numpy as np
 
 from tensorsan._census.sketch import Sketcher
 from tensorsan._report import Unchecked
-from tensorsan._trace.places import Place, When
+from tensorsan._trace.output_values import LARGEST_COMPARED, has_fill, needs_preparing, on_host, prepare
+from tensorsan._trace.places import Place, SavedPlace, When
 from tensorsan._trace.results import Array, Kind, Output, Recording, Result, ResultTape
 
 MOST_ROWS = 512
 MOST_ELEMENTS_IN_ROWS = 1 << 21
 _SHORTEST_ROW = 4
-_LEAST_MASK = 1000.0
+_MOST_SOURCES = 64
 _MOST_GAPS = 100
 
 
@@ -71,30 +72,47 @@ class ResultWriter:
         weight: int = -1,
     ) -> None:
         """`shadows` has the wide shadow and then each lane's, or nothing if the real value is as wide."""
-        slots = self.sketch_all(real, shadows, masked=kind in ("value", "scores"))
-        self.tape.outputs.append(Output(kind, how, result, *at, tuple(real.shape), dtype, slots, before, scale, weight))
+        slots, fill = self.sketch_all(real, shadows), None
+        if kind in ("value", "scores") and needs_preparing(self.sketcher.get(slots[0]), dtype):
+            arrays, scale, fill = prepare([real, *shadows])
+            if 1 / scale > LARGEST_COMPARED:
+                self.leave_unchecked("an output", f"its values are beyond {LARGEST_COMPARED:g}")
+                return
+            slots = self.sketch_all(arrays[0], arrays[1:])
+        output = Output(kind, how, result, *at, tuple(real.shape), dtype, slots, before, scale, fill, weight)
+        self.tape.outputs.append(output)
 
-    def add_returned_array(
-        self, path: str, array: Array, at: tuple[Place, When], *, dtype: str, epsilon: float
-    ) -> None:
-        """NumPy's or Python's own numbers, whose way from the framework was not seen."""
-        result = self.add("returned", Kind.VIEW, at, (), array, dtype=dtype, epsilon=epsilon)
-        self.add_output("value", f"returned{path}", result, at, array, dtype=dtype)
+    def add_returned_array(self, path: str, array: Array, *, epsilon: float) -> None:
+        """NumPy's or Python's own numbers. They are a value that left the framework, or were computed from those."""
+        outputs, how = self.tape.outputs, f"returned{path}"
+        read = [each for each in outputs if each.kind == "value" and each.how == "read"][-_MOST_SOURCES:]
+        sums = self.sketcher.get(self.sketcher.add(array))["sums"]
+        for each in reversed(read):
+            if math.prod(each.shape) == array.size and np.allclose(
+                self.sketcher.get(each.sketches[0])["sums"], sums, 1e-7, 0
+            ):
+                outputs.append(each._replace(how=how, shape=array.shape))
+                return
+        at = (read[-1].place, read[-1].when) if read else (SavedPlace(()), When("forward", 0))
+        parents = [each.result for each in read if each.result >= 0]
+        result = self.add(
+            "code outside the framework", Kind.VIEW, at, parents, array, dtype=array.dtype.name, epsilon=epsilon
+        )
+        if parents and self.recording.close:
+            self.tape.coarse[result] = max(each.epsilon for each in self.tape.results)
+        self.add_output("value", how, result, at, array, dtype=array.dtype.name)
 
-    def sketch_all(self, real: Any, shadows: Sequence[Any], *, masked: bool = False) -> tuple[int, ...]:
+    def sketch_all(self, real: Any, shadows: Sequence[Any]) -> tuple[int, ...]:
         """The slots for `Output.sketches` or `Output.before`."""
-        arrays = [real, *shadows]
-        slots = self.unmasked(arrays) if masked else list(map(self.sketcher.add, arrays))
-        return tuple(slots) if shadows else (slots[0],) * (2 + len(self.recording.lanes))
+        slots = tuple(map(self.sketcher.add, (real, *shadows)))
+        return slots if shadows else slots * (2 + len(self.recording.lanes))
 
     def unmasked(self, arrays: Sequence[Any]) -> list[int]:
         """Sketch one value's arrays. A mask's fill, such as -1e9, would drown the rest, so it is left out."""
         slot = self.sketcher.add(arrays[0])
         found = self.sketcher.get(slot)
-        fill = float(found["max_abs"])
-        # Only if nearly all of the energy lies in elements that equal the negative extreme.
-        is_mask = fill >= _LEAST_MASK and abs(found["total"] * fill + found["squares"]) < 1e-2 * found["squares"]
-        floor = -fill / 2 if is_mask and self._has_others(found, arrays[0]) else -math.inf
+        is_mask = has_fill(found) and self._has_others(found, arrays[0])
+        floor = -float(found["max_abs"]) / 2 if is_mask else -math.inf
         first = slot if floor == -math.inf else self.sketcher.add(arrays[0], floor)
         return [first, *(self.sketcher.add(array, floor) for array in arrays[1:])]
 
@@ -109,7 +127,7 @@ class ResultWriter:
         return 0 < math.prod(shape[:-1]) <= MOST_ROWS and math.prod(shape) <= MOST_ELEMENTS_IN_ROWS
 
     def add_rows(self, result: int, array: Any) -> None:
-        values = np.asarray(array.detach().cpu().double() if hasattr(array, "detach") else array)
+        values = on_host(array)
         if values.dtype.kind != "c":
             rows = values.reshape(-1, values.shape[-1]).astype(np.float64, copy=False)
             with np.errstate(all="ignore"):

@@ -113,7 +113,9 @@ class Output(NamedTuple):
     before: tuple[int, ...] = ()
     """For an update: the same for the weight before the first step, which is subtracted."""
     scale: float = 1.0
-    """The loss scale by which it is still multiplied."""
+    """By which its sketches are too large, as by a loss scale."""
+    fill: float | None = None
+    """The value with which some of its elements are masked."""
     weight: int = -1
     """For a gradient or an update: the sketch of the weight before its first step, if that is known."""
 
@@ -172,6 +174,12 @@ class ResultTape:
     spare_bytes: int = 0
     """The least memory that was left beside it."""
     rank: int | None = None
+    skipped_steps: int = 0
+    """How many steps a loss scaler would have skipped, had a close look not given it the shadow's gradients."""
+    is_ordered: bool = True
+    """False if several processes gave out the outputs, in no fixed order."""
+    printed: str = ""
+    """What the run wrote to stdout."""
 
     def sketches_of(self, output: Output) -> Array:
         """One for each of `output.sketches`. An update has only its sums, and the norm that they estimate."""
@@ -183,7 +191,8 @@ class ResultTape:
             found["squares"] = np.square(found["sums"]).sum(-1)
         if output.scale != 1:
             found["sums"] /= output.scale
-            found["squares"] /= output.scale**2
+            found["total"] /= output.scale
+            found["squares"] = np.square(found["sums"]).sum(-1)
         return found
 
 

@@ -59,10 +59,11 @@ def healthy_error(kind: str, epsilon: float) -> float:
 
     ReLU's corner and Adam's division turn an error of epsilon in a few elements into whole ones, which adds up to its
     root. In any format, Adam makes whole steps of a gradient that is only noise.
-    Float32 has digits to spare, so less than 1e-4 never matters.
+    Float32 has digits to spare, so less than 1e-4 never matters. Float8 has none, and 25% is 10 times what one
+    cast to it costs.
     """
     limits = {"gradient": 1.5 * epsilon**0.5, "update": max(3 * epsilon**0.5, 0.2), "scores": 8 * epsilon}
-    return min(max(limits.get(kind, 4 * epsilon), 1e-4), MOST_ERROR_OF_ROUNDING)
+    return min(max(limits.get(kind, min(4 * epsilon, 0.25)), 1e-4), MOST_ERROR_OF_ROUNDING)
 
 
 def spread_error(epsilon: float) -> float:

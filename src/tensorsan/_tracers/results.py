@@ -10,10 +10,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from tensorsan._imports import is_installed, needs_extra, when_imported
-from tensorsan._trace.places import SavedPlace, When
 from tensorsan._trace.result_writer import ResultWriter
 from tensorsan._trace.results import Recording, ResultTape
 from tensorsan._unwatched import watch
+from tensorsan._views.pytrees import flatten
 from tensorsan._views.results import contents_of
 
 RECORDED = "JAX", "ONNX Runtime"
@@ -31,6 +31,7 @@ class RunRecorder:
     def __init__(self, recording: Recording, *, undo: bool = False) -> None:
         self.writer, self._undo = ResultWriter(recording), undo
         self._frontends: list[_Frontend] = []
+        self._torch: Any = None
         self._waiting = contextlib.ExitStack()
         self._thread = threading.get_ident()
 
@@ -50,12 +51,19 @@ class RunRecorder:
         leaves = contents.arrays
         for frontend in self._frontends:
             leaves = frontend.returned(leaves)
-        at = SavedPlace(()), When("forward", 0)
         for path, leaf in leaves:
             if (array := np.asarray(leaf)).dtype.kind in "biufc" and array.size:
-                name = array.dtype.name
                 epsilon = float(np.finfo(array.dtype).eps) if array.dtype.kind in "fc" else 0.0
-                self.writer.add_returned_array(path, array, at, dtype=name, epsilon=epsilon)
+                self.writer.add_returned_array(path, array, epsilon=epsilon)
+
+    def was_given(self, arguments: object) -> None:
+        """The call has ended. What it wrote to its arguments is a result too."""
+        if self._torch:
+            self._torch.changed(flatten(arguments))
+
+    def forked(self) -> None:
+        """The child keeps the results, from which its own are computed, but the outputs are the parent's."""
+        self.writer.tape.outputs.clear()
 
     def stop(self) -> ResultTape:
         self._waiting.close()
@@ -65,15 +73,12 @@ class RunRecorder:
 
     def _start_torch(self, _: object) -> None:
         from tensorsan._frontends.torch.results import patches
-        from tensorsan._frontends.torch.results.frontend import TorchResults
 
         if threading.get_ident() != self._thread:
             self.writer.leave_unchecked("what PyTorch computed", "it was imported in another thread; import it first")
             return
-        frontend = TorchResults(self.writer, undo=self._undo)
-        patches.install(frontend)
-        frontend.start()
-        self._frontends.append(frontend)
+        self._torch = patches.start(self.writer, undo=self._undo)
+        self._frontends.append(self._torch)
 
     def _start_jax(self, _: object) -> None:
         from tensorsan._frontends.jax.results import JaxResults

@@ -100,6 +100,8 @@ def _agreed(match: Match, stretch: list[int]) -> tuple[Computed, ...]:
 def _explanation(side: Side, other: Side, stretch: Stretch, draw: inputs.Draw | None) -> tuple[str, str]:
     ours, theirs, origin = side.results[stretch.ours], other.results[stretch.theirs], side.results[stretch.origin]
     fix = f"{_MATCH} {where(theirs.place)}."
+    if where(theirs.place) == where(origin.place):
+        fix = "Both programs run this line, so compare the settings and the values that they give it."
     if draw:
         drawn = where(other.results[draw.result].place)
         return f"The reference draws random numbers {drawn}, as dropout does, and the program draws none.", fix

@@ -29,6 +29,8 @@ class Outcome:
     identical: bool = False
     is_settled: bool = False
     """Whether a closer look could show nothing more."""
+    coarse: float = 0.0
+    """The coarsest rounding that no shadow undid."""
     widened_error: float | None = None
     flip: Computed | None = None
     error_after_flip: float | None = None

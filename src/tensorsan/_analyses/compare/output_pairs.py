@@ -52,10 +52,10 @@ class Pair(NamedTuple):
         size = norm(theirs["sums"]) or norm(sums)
         error = float(relative(norm(sums - theirs["sums"]), size, 0.0))
         dtype = self.ours.output.dtype
-        if dtype == self.theirs.output.dtype and "int" in dtype and ours["fingerprint"] != theirs["fingerprint"]:
+        if "int" in dtype and "int" in self.theirs.output.dtype and ours["fingerprint"] != theirs["fingerprint"]:
             # Integers do not round, so one wrong token among many large ones counts.
             error = max(error, thresholds.MOST_ERROR_OF_REARRANGED)
-        return error if ours["skipped"] == theirs["skipped"] else max(error, 1.0)
+        return error if ours["skipped"] == theirs["skipped"] and not math.isnan(error) else max(1.0, error)
 
 
 class OutputPairs:
@@ -63,7 +63,10 @@ class OutputPairs:
         self.pairs: list[Pair] = []
         self.only_ours: list[Sketched] = []
         self.only_theirs: list[Sketched] = []
-        ours, theirs = _grouped(program), _grouped(reference)
+        self.is_reordered = False
+        """Whether values were paired that the two runs give out in another order."""
+        self._is_ordered = program.is_ordered and reference.is_ordered
+        ours, theirs = _grouped(*_that_matter(list(sketched(program)), list(sketched(reference))))
         for key in ours | theirs:
             self._pair(ours.get(key, []), theirs.get(key, []))
         order = {id(output): position for position, output in enumerate(program.outputs)}
@@ -75,7 +78,11 @@ class OutputPairs:
             # One side splits its batches, and only the gradients add up to the same.
             return
         in_order = list(map(Pair, ours, theirs))
-        if len(ours) == len(theirs) and all(pair.wide_error < thresholds.NEAR_MISS / 10 for pair in in_order):
+        is_shown = kind == "value" and all(each.output.how == "printed" or each.size == 1 for each in (*ours, *theirs))
+        keeps_order = (is_shown and self._is_ordered) or all(
+            pair.wide_error < thresholds.NEAR_MISS / 10 for pair in in_order
+        )
+        if len(ours) == len(theirs) and keeps_order:
             self.pairs += in_order
             return
         # The order may differ, or one side may give out more. What is left after the near ones pairs in order.
@@ -88,6 +95,7 @@ class OutputPairs:
             )
             near = (back[there] == np.arange(len(ours))) & (apart <= limit * norm(sums[0]))
             self.pairs += [Pair(ours[at], theirs[there[at]]) for at in np.flatnonzero(near)]
+            self.is_reordered |= kind == "value" and self._is_ordered and bool((np.diff(there[near]) < 0).any())
             taken = set(there[near].tolist())
             ours = [each for each, is_near in zip(ours, near, strict=True) if not is_near]
             theirs = [each for at, each in enumerate(theirs) if at not in taken]
@@ -128,12 +136,19 @@ def have_same_weight(pair: Pair, program: ResultTape, reference: ResultTape) -> 
 
 
 def unexplained(left: list[Sketched], match: Match) -> Iterator[Sketched]:
-    """Of the outputs with no counterpart, those that the program asked for and that the other run never computed."""
+    """Of the outputs with no counterpart: the results, and whatever else the other run never computed."""
     for each in left:
         result, line = each.output.result, each.output.place.frames[-1:]
         is_own = each.output.kind != "value" or each.size > 1 or not line or line[0].user
-        if is_own and result >= 0 and not match.is_explained[result] and match.side.epsilon[result]:
+        if is_result(each) or (
+            is_own and result >= 0 and not match.is_explained[result] and match.side.epsilon[result]
+        ):
             yield each
+
+
+def is_result(each: Sketched) -> bool:
+    """Whether it is surely meant for the user, and is no step on the way or a figure for a log."""
+    return each.output.how.startswith("returned") or (each.output.how == "printed" and each.size > 1)
 
 
 def sketched(tape: ResultTape) -> Iterator[Sketched]:
@@ -144,13 +159,29 @@ def sketched(tape: ResultTape) -> Iterator[Sketched]:
             yield Sketched(output, real, wide)
 
 
-def _grouped(tape: ResultTape) -> dict[tuple[object, ...], list[Sketched]]:
-    groups: dict[tuple[object, ...], list[Sketched]] = {}
-    for each in sketched(tape):
-        step = 0 if each.output.kind == "value" else each.output.when.step
-        is_count = each.size == 1 and "float" not in each.output.dtype
-        groups.setdefault((each.output.kind, step, each.size, is_count), []).append(each)
-    return groups
+def _that_matter(ours: list[Sketched], theirs: list[Sketched]) -> tuple[list[Sketched], list[Sketched]]:
+    """If two calls return the same, the arrays that they handed to NumPy on the way may differ."""
+    returned = [[each for each in side if each.output.how.startswith("returned")] for side in (ours, theirs)]
+    are_alike = returned[0] and [each.size for each in returned[0]] == [each.size for each in returned[1]]
+    if not (are_alike and all(pair.real_error <= thresholds.LEAST_DISAGREEMENT for pair in map(Pair, *returned))):
+        return ours, theirs
+    ours, theirs = ([each for each in side if each.output.how != "read" or each.size == 1] for side in (ours, theirs))
+    return ours, theirs
+
+
+def _grouped(*sides: list[Sketched]) -> list[dict[tuple[object, ...], list[Sketched]]]:
+    """Only outputs of one group can be a pair. A path in a result counts if both results have it."""
+    returned = ({each.output.how for each in side if each.output.how.startswith("returned")} for side in sides)
+    paths = set.intersection(*returned)
+    found: list[dict[tuple[object, ...], list[Sketched]]] = [{} for _ in sides]
+    for groups, side in zip(found, sides, strict=True):
+        for each in side:
+            output = each.output
+            step = 0 if output.kind == "value" else output.when.step
+            is_count = each.size == 1 and "float" not in output.dtype
+            how = output.how if output.how in paths or output.how == "overwritten" else None
+            groups.setdefault((output.kind, step, each.size, is_count, how), []).append(each)
+    return found
 
 
 def _at(values: Array, each: Sketched) -> float:

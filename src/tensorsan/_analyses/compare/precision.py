@@ -56,6 +56,8 @@ class Precision:
                 outcome.warnings.append(Note(what, *line_of(each.output.place)))
             elif each.output.kind != "scores":
                 outcome.errors += [(each.output.kind, float(each.errors[0]))] * each.members
+        if not outcome.errors:
+            return outcome.refuse("the program gives out only numbers that are zero but for rounding")
         if flip := next((flip for each in self._tapes for flip in each.flips), None):
             outcome.flip = wording.computed(flip.op, flip.place, flip.when)
         blamed = self._search() if self._failing else None

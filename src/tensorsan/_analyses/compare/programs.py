@@ -15,6 +15,7 @@ from tensorsan._analyses.compare.output_pairs import (
     OutputPairs,
     Pair,
     have_same_weight,
+    is_result,
     tolerance_of,
     unexplained,
 )
@@ -139,20 +140,21 @@ class Programs:
         pairing, outputs, outcome = self.pairing, self._outputs, self._outcome
         ours = list(unexplained(outputs.only_ours, pairing.program))
         theirs = list(unexplained(outputs.only_theirs, pairing.reference))
+        outcome.coarse = max(match.coarse.max(initial=0) for match in (pairing.program, pairing.reference))
         if ours and theirs:
             why = f"the reference has none of that size, but {listed(theirs)}"
             outcome.unchecked.append(Unchecked(f"the program's {listed(ours)}", why))
         elif ours or theirs:
             name, left = ("program", ours) if ours else ("reference", theirs)
             what = f"only the {name} gives {listed(left)}, so that was not compared"
-            if any(each.output.kind != "value" for each in left):
+            if any(each.output.kind != "value" or is_result(each) for each in left):
                 outcome.unchecked.append(Unchecked(f"the {name}'s {listed(left)}", "the other run has no such output"))
             elif any(each.output.how != "read" or "float" in each.output.dtype for each in left):
                 outcome.warnings.append(Note(what, *line_of(left[0].output.place)))
         coarse = max(
             (tolerance_of(pair, pairing) for pair in outputs.pairs if pair.ours.output.kind == "value"), default=0
         )
-        if math.inf > coarse > 1e-3 and max(pairing.program.coarse.max(), pairing.reference.coarse.max()) > 1e-4:
+        if math.inf > coarse > 1e-3 and outcome.coarse > 1e-4:
             what = (
                 "a quantization or a kernel rounds where no shadow can follow, so a fault under "
                 f"{percent(coarse)} would not show"

@@ -24,10 +24,14 @@ def judge_repeats(second: ResultTape, first: ResultTape) -> Outcome:
     if outcome.identical or outcome.is_refused:
         return outcome
     side, other = Side(second, widened=False), Side(first, widened=False)
-    # By value and not by position, since threads may interleave their ops in any order.
-    repeats = np.isin(side.field("fingerprint"), other.field("fingerprint"))
+    ours, theirs = side.field("fingerprint"), other.field("fingerprint")
+    # Threads may interleave their ops in any order.
+    in_step = [each.op for each in side.results] == [each.op for each in other.results]
+    repeats = ours == theirs if in_step else np.isin(ours, theirs)
     outputs = OutputPairs(second, first)
     pair = next((each for each in outputs.pairs if not each.is_identical), None)
+    if pair is None and not (outputs.only_ours or outputs.only_theirs):
+        return outcome
     if pair is None:
         return outcome.refuse("the two runs gave out different numbers of values, so they took different paths")
     at = side.ancestors(pair.ours.output.result, lambda each: not repeats[each])[0]
@@ -57,7 +61,7 @@ def _different_input(side: Side, at: int, other: Side, twin: int | None) -> str 
         )
     if result.kind is Kind.INPUT:
         what = f"a {result.dtype} input of shape {list(result.shape)}, first used {where(result.place)}"
-        return f"the runs read different data: {what}; seed whatever makes it, such as NumPy or a data loader's workers"
+        return f"the runs read different data: {what}; seed whatever makes it, and keep no state between runs"
     if twin is not None and other.results[twin].arguments != result.arguments:
         numbers = f"{result.arguments} in one run and {other.results[twin].arguments} in the other"
         return f"the runs read different data: {result.op} {where(result.place)} is given {numbers}"

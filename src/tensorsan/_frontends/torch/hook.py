@@ -59,12 +59,12 @@ class NativeHook:
         self.recorder, self._session = recorder, recorder.session
         self.raw_stream, self.worth_a_launch = private.raw_stream, counter.WORTH_A_PROOF
         self.interests_in_recounts = recorder.session.interests_in(RECOUNT)
-        self._dtypes = _dtypes_by_number(module)
+        self._dtypes = dtypes_by_number(module)
         self._undo = contextlib.ExitStack()
-        self.native = _Bound(module, module.open(self))
+        self.native = BoundHook(module, module.open(self))
         recorder.pending.backlog = _Backlog(self.native)
         recorder.storages.records = _Records(self.native, recorder.storages)
-        recorder.op_context.nodes = _Nodes(self.native)
+        recorder.op_context.nodes = HookNodes(self.native)
         recorder.op_context.places.on_module_freed = self.native.module_freed
 
     @property
@@ -227,7 +227,7 @@ class NativeHook:
             self._session.deliver_news()
 
 
-class _Bound:
+class BoundHook:
     """The hook's functions, for one trace. Once that is closed they return None."""
 
     def __init__(self, module: Any, handle: int) -> None:
@@ -240,7 +240,7 @@ class _Bound:
 
 
 class _Backlog(Backlog):
-    def __init__(self, native: _Bound) -> None:
+    def __init__(self, native: BoundHook) -> None:
         self._native = native
 
     def length(self) -> int:
@@ -265,7 +265,7 @@ class _Backlog(Backlog):
 class _Records(storages.Records):
     """The hook keeps the records that it writes, and is told where Python has written a later one."""
 
-    def __init__(self, native: _Bound, owner: storages.Storages) -> None:
+    def __init__(self, native: BoundHook, owner: storages.Storages) -> None:
         self._native, self._storages = native, owner
 
     def get(self, storage: Any) -> TensorValue | Buffer | None:
@@ -298,10 +298,10 @@ class _Records(storages.Records):
         self._native.sweep()
 
 
-class _Nodes(AutogradNodes):
+class HookNodes(AutogradNodes):
     """The hook knows the thread of each node, and sees an op end after all of its nodes have been made."""
 
-    def __init__(self, native: _Bound) -> None:
+    def __init__(self, native: BoundHook) -> None:
         super().__init__()
         self._native = native
 
@@ -321,5 +321,5 @@ def _at(site: Site, when: When, step: int) -> At:
 
 
 @functools.cache
-def _dtypes_by_number(module: Any) -> dict[int, torch.dtype]:
+def dtypes_by_number(module: Any) -> dict[int, torch.dtype]:
     return {module.scalar_type(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}

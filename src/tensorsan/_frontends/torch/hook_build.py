@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,7 +45,22 @@ class _Unavailable(Exception):
     pass
 
 
+_in_use: list[None] = []
+
+
+@contextlib.contextmanager
+def hook_in_use() -> Iterator[None]:
+    """While `compare` records through the hook, a trace of the program's own runs in Python."""
+    _in_use.append(None)
+    try:
+        yield
+    finally:
+        _in_use.pop()
+
+
 def native_hook() -> Hook:
+    if _in_use:
+        return Hook(None, "compare is using it")
     match os.environ.get(VARIABLE, "").strip().lower():
         case "python":
             return Hook(None, f"{VARIABLE} is python")

@@ -17,7 +17,7 @@ from tensorsan._trace.ops import Role
 from tensorsan._trace.values import DATA
 
 # The numbers are those of the enums in native/plans.h.
-_PASS, _UNFOLD, _RECORD, _FOREACH, _PYTHON = range(5)
+_PASS, _UNFOLD, _RECORD, _FOREACH, PYTHON = range(5)
 _WAYS = {Way.PASS: _PASS, Way.FOREACH: _FOREACH} | dict.fromkeys((Way.RECORD, Way.COPY_INTO, Way.INDEXED), _RECORD)
 _ROLES = {Role.COPY: 1, Role.EMPTY: 2, Role.ZEROS: 2, Role.TEST: 3, Role.CHOOSE: 4, Role.READ: 5}
 
@@ -55,11 +55,11 @@ def hook_plan_of(name: str, overload: str) -> HookPlan:
     plan = plan_for(private.op_named(name, overload))
     schema, rule = private.schema_of(plan.func), plan.rule
     names = {argument.name: position for position, argument in enumerate(schema.arguments)}
-    way = _WAYS.get(plan.way, _PYTHON)
+    way = _WAYS.get(plan.way, PYTHON)
     if plan.way is not Way.COLLECTIVE and private.is_composite(plan.func):
         way = _UNFOLD
     elif rule.name in ("allclose", "_linalg_slogdet"):
-        way = _PYTHON
+        way = PYTHON
     computes = rule.role is Role.ZEROS and plan.writes
     has_beta = plan.name.startswith("aten.") and any(
         each.name == "beta" and each.kwarg_only for each in schema.arguments

@@ -241,9 +241,8 @@ def call_with_autocast(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
 
-def call_and_wait(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Run a collective to its end. It returns either a handle to wait on, or tensors that are still on their way."""
-    result = call(*args, **kwargs)
+def wait_for(result: Any) -> Any:
+    """A collective returns either a handle to wait on, or tensors that are still on their way."""
     items = result if isinstance(result, list | tuple) else [result]
     handles = [item for item in items if isinstance(item, torch.ScriptObject)]
     for handle in handles:
@@ -270,10 +269,20 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def base_of(tensor: torch.Tensor) -> Any:
+    """The tensor of which it is a view, if autograd knows one."""
+    return tensor._base
+
+
 def sparse_indices(tensor: torch.Tensor) -> list[torch.Tensor]:
     """One index for each sparse dimension. The public way refuses a tensor with repeats, as a gradient is."""
     with unobserved():
         return list(tensor._indices())
+
+
+def sparse_with_values(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    indices, coalesced = tensor._indices().to(values.device), tensor.is_coalesced()
+    return torch.sparse_coo_tensor(indices, values, tensor.shape, is_coalesced=coalesced, check_invariants=False)
 
 
 _PLAIN_KEYS: set[int] = set()

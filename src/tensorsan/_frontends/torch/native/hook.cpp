@@ -1,6 +1,7 @@
 // The Python module through which `hook.py` opens a trace and asks about it.
 // `hook_build.py` compiles this against the user's own PyTorch.
 #include "observer.h"
+#include "results.h"
 
 namespace tensorsan {
 namespace {
@@ -10,14 +11,18 @@ Pointer* pointer_in(const Object& address) {
     return reinterpret_cast<Pointer*>(address.integer());
 }
 
-Object open(const Object& args) {
+template <class Kind>
+Object open_as(const Object& args) {
     const at::CallbackHandle handle = at::addThreadLocalCallback(observer());
     at::removeCallback(handle);
     const auto trace = std::make_shared<Trace>();
-    trace->recorder = std::make_shared<Recorder>(args[0]);
+    trace->recorder = std::make_shared<Kind>(args[0]);
     traces[handle] = trace;
     return to_python(handle);
 }
+
+Object open(const Object& args) { return open_as<Recorder>(args); }
+Object open_results(const Object& args) { return open_as<ResultRecorder>(args); }
 
 Object close(const Object& args) {
     if (const auto entry = traces.extract(args[0].integer()))
@@ -115,18 +120,18 @@ Object emit_before(Recorder& recorder, const Object& args) {
 }
 Object sweep(Recorder& recorder, const Object&) { return recorder.values.sweep(), Object(); }
 Object forked(Recorder& recorder, const Object&) { return recorder.censuses.forked(), recorder.tape.clear(), Object(); }
-Object enter_thread(Recorder& recorder, const Object&) { return recorder.places.enter_thread(), Object(); }
-Object module_freed(Recorder& recorder, const Object& args) {
+Object enter_thread(Listener& recorder, const Object&) { return recorder.places.enter_thread(), Object(); }
+Object module_freed(Listener& recorder, const Object& args) {
     return recorder.places.module_freed(pointer_in<void>(args[1])), Object();
 }
 
-Object claim(Recorder& recorder, const Object& args) {
+Object claim(Listener& recorder, const Object& args) {
     const auto place = c10::make_intrusive<Place>();
     place->site = args[1], place->op = args[2];
     return recorder.places.claim(place), Object();
 }
 
-Object maker_of_running_node(Recorder& recorder, const Object&) {
+Object maker_of_running_node(Listener& recorder, const Object&) {
     const auto node = torch::autograd::get_current_node();
     const Ref<Place> place = node ? recorder.places.maker_of(*node) : Ref<Place>();
     return place ? tuple_of(place->site, place->op) : Object();
@@ -141,7 +146,9 @@ PyObject* exported(PyObject*, PyObject* tuple) {
             const auto found = traces.find(args[0].integer());
             if (found == traces.end()) Py_RETURN_NONE;
             const auto recorder = found->second->recorder;
-            return to_python(function(*recorder, args)).release();
+            if constexpr (std::is_invocable_v<decltype(function), Listener&, Object>)
+                return to_python(function(*recorder, args)).release();
+            else return to_python(function(dynamic_cast<Recorder&>(*recorder), args)).release();
         }
     } catch (const PythonError&) {
     } catch (const std::exception& failure) {
@@ -153,6 +160,7 @@ PyObject* exported(PyObject*, PyObject* tuple) {
 #define EXPORT(name) {#name, exported<name>, METH_VARARGS, nullptr}
 PyMethodDef functions[] = {
     EXPORT(open),
+    EXPORT(open_results),
     EXPORT(close),
     EXPORT(enter),
     EXPORT(leave),

@@ -8,11 +8,6 @@
 
 #include "recorder.h"
 
-// Its header takes longer to compile than all the rest. The result is a `pybind11::object`, which is laid out as this.
-namespace torch::jit {
-__attribute__((visibility("default"))) tensorsan::Object toPyObject(c10::IValue value);
-}
-
 namespace tensorsan {
 namespace {
 
@@ -22,7 +17,7 @@ using Key = c10::DispatchKey;
 struct Trace {
     std::atomic<bool> open{true};
     std::list<OpPlan> plans;
-    std::shared_ptr<Recorder> recorder;
+    std::shared_ptr<Listener> recorder;
 };
 
 // By the handle of their callbacks, which PyTorch carries into the autograd engine's threads. The GIL is the lock.
@@ -137,7 +132,7 @@ const OpPlan* plan_of(const at::RecordFunction& function) {
             return found->second;
     const OpPlan* plan = nullptr;
     if (function.operator_name()) {
-        with_recorder(nullptr, [&](Recorder& recorder) {
+        with_recorder(nullptr, [&](Listener& recorder) {
             const Object found = recorder.host.ATTRIBUTE(plan_of)(function.name(), key);
             plan = &thread.trace->plans.emplace_back(*function.operator_schema(), found);
         });
@@ -194,11 +189,11 @@ Object to_objects(c10::ArrayRef<c10::IValue> values) {
     });
 }
 
-void begin_in_python(Recorder& recorder, Call& call) {
+void begin_in_python(Listener& recorder, Call& call) {
     call.steps = recorder.host.ATTRIBUTE(before)(call.plan->object, to_objects(call.arguments), call.frame);
 }
 
-void record(Recorder& recorder, Call& call, c10::ArrayRef<c10::IValue> returned) {
+void record(Listener& recorder, Call& call, c10::ArrayRef<c10::IValue> returned) {
     const OpPlan& plan = *call.plan;
     if (!call.is_early) {
         call.place = recorder.places.find(recorder.host, plan.name);
@@ -211,7 +206,7 @@ void record(Recorder& recorder, Call& call, c10::ArrayRef<c10::IValue> returned)
 }
 
 // Records an op whose kernel has run, with the results that autograd has shown. The op itself may never return them.
-void record_shown(Recorder& recorder, Call& call) {
+void record_shown(Listener& recorder, Call& call) {
     const OpPlan& plan = *call.plan;
     const std::vector<c10::IValue> shown = std::exchange(call.shown, {});
     if (!plan.writes.empty()) {
@@ -225,10 +220,10 @@ void record_shown(Recorder& recorder, Call& call) {
 
 // Called when autograd runs an op inside `outer`. An operand that has no record, and that `outer` was not given, must
 // be one of `outer`'s results.
-void before_autograds_op(Recorder& recorder, Call& outer, const OpPlan& plan, c10::ArrayRef<c10::IValue> arguments) {
+void before_autograds_op(Listener& recorder, Call& outer, const OpPlan& plan, c10::ArrayRef<c10::IValue> arguments) {
     for_each_tensor(arguments, [&](const at::Tensor& tensor) {
         if (!is_dense(tensor.key_set()) || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
-        bool known = recorder.values.find(storage_of(tensor)).known || !recorder.values.format_of(tensor);
+        bool known = recorder.knows(tensor);
         auto compare = [&](const at::Tensor& other) {
             known |= other.has_storage() && storage_of(other) == storage_of(tensor);
         };
@@ -259,7 +254,7 @@ std::unique_ptr<at::ObserverContext> op_begins(const at::RecordFunction& functio
     const auto arguments = function.inputs().slice(function.inputs().size() - plan->arguments);
     if (is_redirected(*plan, arguments, local)) {
         if (plan->way != Way::pass && has_subclass_with_data(arguments))
-            with_recorder(plan->name, [&](Recorder& recorder) {
+            with_recorder(plan->name, [&](Listener& recorder) {
                 recorder.host.ATTRIBUTE(subclass_runs_op)(to_objects(arguments));
             });
         return nullptr;
@@ -287,7 +282,7 @@ std::unique_ptr<at::ObserverContext> op_begins(const at::RecordFunction& functio
     call.plan = plan, op.exceptions = std::uncaught_exceptions();
     call.arguments.assign(arguments.begin(), arguments.end());
     if (!(call.is_early = call.is_open || plan->is_early())) return nullptr;
-    with_recorder(plan->name, [&](Recorder& recorder) {
+    with_recorder(plan->name, [&](Listener& recorder) {
         if (call.is_open) {
             call.frame = Object::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
             if (!plan->writes.empty() && arguments[plan->writes[0]].isTensor()) {
@@ -315,7 +310,7 @@ void conclude(const Thread& own, Running& op, c10::ArrayRef<c10::IValue> outputs
         python.run(host, plan.name, [&] {
             if (std::uncaught_exceptions() == op.exceptions && outputs.size() >= plan.returns) {
                 record(*recorder, call, outputs.slice(outputs.size() - plan.returns));
-                if (can_raise && recorder->sessions_state.HAS(has_news)) host.ATTRIBUTE(deliver)();
+                if (can_raise && recorder->has_news()) host.ATTRIBUTE(deliver)();
                 return;
             }
             // A checkpoint ends its recomputation with an error from its hook.

@@ -7,6 +7,11 @@
 
 #include "tape.h"
 
+// Its header takes longer to compile than all the rest. The result is a `pybind11::object`, which is laid out as this.
+namespace torch::jit {
+__attribute__((visibility("default"))) tensorsan::Object toPyObject(c10::IValue value);
+}
+
 namespace tensorsan {
 
 inline c10::StorageImpl* storage_of(const at::TensorBase& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
@@ -34,6 +39,7 @@ struct Call {
     c10::SmallVector<Op, 1> ops;
     Ref<Place> place;
     Object steps;                              // Python's, if it records the op
+    Object parents;                            // for `compare`: the results that its operands hold
     bool is_early = false, has_begun = false;  // whether its operands are read before it runs, and have been
     bool on_device = false;                    // whether any of its tensors is, so that its censuses come late
 
@@ -45,25 +51,40 @@ struct Call {
 
     void clear() {
         plan = nullptr, has_begun = on_device = is_open = false;
-        arguments.clear(), ops.clear(), shown.clear(), place = {}, steps = {}, frame = {};
+        arguments.clear(), ops.clear(), shown.clear(), place = {}, steps = {}, parents = {}, frame = {};
     }
 };
 
-class Recorder {
+// Takes the ops that `observer.h` sees. It answers false to leave one to its host in Python.
+class Listener {
+  public:
+    explicit Listener(const Object& host) : host(host), places(host) {}
+    virtual ~Listener() = default;
+    virtual bool begin(Call& call) = 0;
+    virtual bool finish(Call& call, c10::ArrayRef<c10::IValue> returned) = 0;
+    // Whether it has seen what the tensor holds.
+    virtual bool knows(const at::Tensor& tensor) = 0;
+    // Whether the program should be stopped.
+    virtual bool has_news() const { return false; }
+
+    const Object host;
+    Places places;
+};
+
+class Recorder final : public Listener {
   public:
     explicit Recorder(const Object& host)
-        : host(host),
+        : Listener(host),
           recorder(host.ATTRIBUTE(recorder)),
           recorders_state(recorder.ATTRIBUTE(__dict__)),
           sessions_state(recorder.ATTRIBUTE(session).ATTRIBUTE(__dict__)),
-          places(host),
           values(host),
           censuses(host, values),
           tape(host, values),
           op_context_(recorder.ATTRIBUTE(op_context)) {}
 
     // Reads the operands' values.
-    bool begin(Call& call) {
+    bool begin(Call& call) override {
         const OpPlan& plan = *call.plan;
         if (plan.way == Way::python || recorders_state.HAS(capture) || recorders_state.HAS(setting)) return false;
         if (plan.role == Role::read && sessions_state.HAS(wants_reads)) return false;
@@ -76,7 +97,7 @@ class Recorder {
     }
 
     // Counts the results.
-    bool finish(Call& call, c10::ArrayRef<c10::IValue> returned) {
+    bool finish(Call& call, c10::ArrayRef<c10::IValue> returned) override {
         const OpPlan& plan = *call.plan;
         if (plan.role == Role::read) return !returned[0].isDouble() || std::isfinite(returned[0].toDouble());
         Visit visit(*this, call);
@@ -96,8 +117,12 @@ class Recorder {
         return true;
     }
 
-    const Object host, recorder, recorders_state, sessions_state;
-    Places places;
+    bool knows(const at::Tensor& tensor) override {
+        return values.find(storage_of(tensor)).known || !values.format_of(tensor);
+    }
+    bool has_news() const override { return sessions_state.HAS(has_news); }
+
+    const Object recorder, recorders_state, sessions_state;
     Values values;
     Censuses censuses;
     Tape tape;

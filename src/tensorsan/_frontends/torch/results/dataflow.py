@@ -13,7 +13,7 @@ from torch.nn import Parameter
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.names import dotted
 from tensorsan._frontends.torch.op_context import At
-from tensorsan._frontends.torch.private import raw_stream
+from tensorsan._frontends.torch.private import base_of, raw_stream
 from tensorsan._frontends.torch.results.formats import epsilon_of, epsilon_of_op, name_of
 from tensorsan._frontends.torch.results.memory import Memories, Memory, is_plain, layout_of
 from tensorsan._frontends.torch.results.shadows import Shadows
@@ -102,6 +102,9 @@ class Dataflow:
     def _find(self, memory: Memory, tensor: Tensor, at: At) -> int:
         if memory.result == _UNWRITTEN:
             return self.write(tensor, "uninitialized memory", Kind.UNINITIALIZED, at, ())
+        if memory.result == -1 and not self._close and is_plain(base := base_of(tensor)) and _fills_storage(base):
+            # The native hook sees no views, so a transposed weight is the first that it sees of the weight.
+            tensor = base
         views = memory.views = memory.views or {}
         if (found := views.get(layout := layout_of(tensor))) is not None:
             return found
@@ -113,6 +116,8 @@ class Dataflow:
             found = self.add(tensor, "input", Kind.INPUT, at, ())
             if (name := _name_in_module(tensor, at[0])) is not None:
                 self._writer.tape.weights[found] = name
+            if not self._close and _fills_storage(tensor):
+                memory.result = found
         views[layout] = found
         return found
 

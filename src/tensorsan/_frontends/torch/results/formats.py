@@ -30,13 +30,15 @@ def epsilon_of(dtype: torch.dtype) -> float:
 
 
 def epsilon_of_op(name: str, result: Tensor) -> float:
-    """A GPU may multiply float32 matrices in TF32."""
-    if result.dtype is torch.float32 and result.is_cuda:
-        backends = torch.backends
-        owner = backends.cuda.matmul if name in _PRODUCTS else backends.cudnn if "convolution" in name else None
-        if owner is not None and _allows_tf32(owner):
-            return _TF32_EPSILON
-    return epsilon_of(result.dtype)
+    return epsilon_on_gpu(name) if result.dtype is torch.float32 and result.is_cuda else epsilon_of(result.dtype)
+
+
+def epsilon_on_gpu(name: str) -> float:
+    """That of an op in float32. A GPU may multiply matrices in TF32."""
+    backend = (
+        torch.backends.cuda.matmul if name in _PRODUCTS else torch.backends.cudnn if "convolution" in name else None
+    )
+    return _TF32_EPSILON if backend is not None and _allows_tf32(backend) else epsilon_of(torch.float32)
 
 
 def _allows_tf32(backend: object) -> bool:

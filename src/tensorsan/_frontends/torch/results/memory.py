@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from tensorsan._frontends.torch.private import dense_parts
+from tensorsan._frontends.torch.private import address_of, dense_parts, uncompiled
 
 Layout = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
 
@@ -49,17 +50,22 @@ class Memory(weakref.ref):  # type: ignore[type-arg]
 
 class Memories:
     def __init__(self) -> None:
-        self._known: dict[int, Memory] = {}
+        self.by_address: dict[int, Memory] = {}
         self.shadow_bytes = 0
         """Of one lane."""
 
     def of(self, tensor: Tensor) -> Memory:
         storage = tensor.untyped_storage()
-        if (memory := self._known.get(key := id(storage))) is None:
-            memory = self._known[key] = Memory(storage, self._ended)
-            memory.key, memory.result, memory.writes, memory.is_old = key, -1, 0, True
-            memory.views = memory.shadows = memory.shadow_dtype = None
-            memory.is_weight = memory.trained = False
+        return self.by_address.get(address_of(storage)) or self.made(storage, -1)
+
+    @uncompiled
+    def made(self, storage: Any, result: int) -> Memory:
+        """Take up a storage that holds this result, or none."""
+        memory = Memory(storage, self._ended)
+        memory.key, memory.result, memory.writes, memory.is_old = address_of(storage), result, 0, result < 0
+        memory.views = memory.shadows = memory.shadow_dtype = None
+        memory.is_weight = memory.trained = False
+        self.by_address[memory.key] = memory
         return memory
 
     def set_shadows(self, tensor: Tensor, shadows: list[Tensor]) -> None:
@@ -80,17 +86,19 @@ class Memories:
         self.drop_shadows(memory)
 
     def forget_all(self) -> None:
-        for memory in list(self._known.values()):
+        for memory in list(self.by_address.values()):
             memory.result, memory.views = -1, None
             self.drop_shadows(memory)
 
     def clear(self) -> None:
         self.forget_all()
-        self._known.clear()
+        self.by_address.clear()
 
+    @uncompiled
     def _ended(self, memory: Any) -> None:
         self.drop_shadows(memory)
-        self._known.pop(memory.key, None)
+        if self.by_address.get(key := memory.key) is memory:
+            del self.by_address[key]
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -99,8 +107,10 @@ def layout_of(tensor: Tensor) -> Layout:
 
 def is_plain(item: object) -> bool:
     """Whether it is a dense tensor with memory of its own."""
-    return isinstance(item, Tensor) and bool(parts := dense_parts(item)) and parts[0] is item  # type: ignore[index]
+    return isinstance(item, Tensor) and not is_lazy(item) and bool(parts := dense_parts(item)) and parts[0] is item  # type: ignore[index]
 
 
 def parts_of(items: Any) -> list[Tensor]:
-    return [part for item in items if isinstance(item, Tensor) for part in dense_parts(item) or ()]
+    return [
+        part for item in items if isinstance(item, Tensor) and not is_lazy(item) for part in dense_parts(item) or ()
+    ]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,16 +16,24 @@ from tensorsan._frontends.torch.results.dataflow import Dataflow, plain_argument
 from tensorsan._frontends.torch.results.discrete import is_choice, margin_of
 from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact, name_of
 from tensorsan._frontends.torch.results.memory import Memories, is_plain, parts_of
-from tensorsan._frontends.torch.results.shadow_ops import ShadowOps, draws
+from tensorsan._frontends.torch.results.shadow_ops import Ran, ShadowOps, draws
 from tensorsan._frontends.torch.results.shadows import Shadows
 from tensorsan._trace.ops import OPAQUE, Role
 from tensorsan._trace.result_writer import ResultWriter
 from tensorsan._trace.results import Kind
 from tensorsan._views.pytrees import flatten
 
-_POINT_TO_POINT = "send", "recv", "barrier"
+_NOT_WAITED_FOR = "send", "recv", "barrier", "wait_tensor"
 _BYTES = torch.int8, torch.uint8
 _INT8_STEP = 1 / 127
+
+
+class Begun(NamedTuple):
+    operands: list[Tensor]
+    parents: dict[int, int]
+    """The result that each operand holds, by its id."""
+    bits: list[int] | None
+    """The operands' fingerprints, if the op may write to any of them."""
 
 
 class OpRecorder:
@@ -40,39 +47,56 @@ class OpRecorder:
         self._records, self._close = writer.records_results, writer.recording.close
         self._kinds: dict[str, Kind | None] = {}
 
-    def run(self, plan: Plan, args: Any, kwargs: Any, at: At) -> Any:
-        if plan.way is Way.COLLECTIVE:
-            return self._collective(plan, args, kwargs, at)
-        if plan.rule.role is Role.EMPTY:
-            result = plan.call(*args, **kwargs)
-            for part in parts_of([result]):
-                self.dataflow.allocated(part)
-            return result
-        parents: dict[int, int] = {}
+    def begin(self, plan: Plan, args: Any, kwargs: Any, at: At) -> Begun | None:
+        """Reads the operands. None if the op is not to be recorded."""
         try:
-            operands = parts_of(values_of(plan.operands, args, kwargs))
-            if self.before_write and (plan.writes or plan.rule is OPAQUE):
-                for tensor in operands if plan.rule is OPAQUE else parts_of(values_of(plan.writes, args, kwargs)):
+            is_collective = plan.way is Way.COLLECTIVE
+            operands = parts_of(flatten((args, kwargs)) if is_collective else values_of(plan.operands, args, kwargs))
+            if is_collective and self._passes_over(plan, operands):
+                return None
+            may_write = is_collective or plan.rule is OPAQUE
+            if self.before_write and (plan.writes or may_write):
+                for tensor in operands if may_write else parts_of(values_of(plan.writes, args, kwargs)):
                     self.before_write(tensor)
-            if self._records:
-                read = self.dataflow.read
-                parents = {id(tensor): read(tensor, at) for tensor in operands}
-            bits = self.fingerprints(operands) if plan.rule is OPAQUE else None
+            parents = {id(tensor): self.dataflow.read(tensor, at) for tensor in operands} if self._records else {}
+            return Begun(operands, parents, self.fingerprints(operands) if may_write else None)
         except Exception as error:
             self._on_error(plan.name, error)
-            return wide_ops.call(plan, args, kwargs)
-        if self._shadow_ops:
-            result, lost = self._shadow_ops.run(plan, args, kwargs, at)
-        else:
-            result, lost = wide_ops.call(plan, args, kwargs), False
+            return None
+
+    def run(self, plan: Plan, args: Any, kwargs: Any, at: At) -> Ran:
+        """Run an op that has begun, on the shadows too."""
+        shadows = self._shadow_ops
+        if plan.way is Way.COLLECTIVE:
+
+            def run(args: Any, kwargs: Any) -> Any:
+                return private.wait_for(plan.call(*args, **kwargs))
+
+            return Ran(shadows.collective(plan, args, kwargs, run) if shadows else run(args, kwargs))
+        if shadows is None or plan.rule.role is Role.EMPTY:
+            return Ran(wide_ops.call(plan, args, kwargs))
+        return shadows.run(plan, args, kwargs, at)
+
+    def finish(self, plan: Plan, args: Any, kwargs: Any, at: At, begun: Begun, result: Any, lost: bool = False) -> None:
         try:
             fresh, written = plan.outputs(args, kwargs, result)
-            if bits is not None:
-                written = self.changed(operands, bits) or written
-            self._record(plan, args, kwargs, at, operands, parents, fresh, written, lost=lost)
+            if plan.rule.role is Role.EMPTY:
+                for part in parts_of(fresh):
+                    self.dataflow.allocated(part)
+                return
+            if begun.bits is not None:
+                written = self.changed(begun.operands, begun.bits) or written
+            if plan.way is Way.COLLECTIVE:
+                given = {id(self.memories.of(each)) for each in begun.operands}
+                fresh = [each for each in parts_of(flatten([result])) if id(self.memories.of(each)) not in given]
+            self._record(plan, args, kwargs, at, begun.operands, begun.parents, fresh, written, lost=lost)
         except Exception as error:
             self._on_error(plan.name, error)
-        return result
+
+    def adopt(self, plan: Plan, result: Any, at: At) -> None:
+        """Numbers from Python go on the tape at the line that gives them."""
+        if plan.name == "aten.lift_fresh" and self._records and is_plain(result):
+            self.dataflow.read(result, at)
 
     def fingerprints(self, tensors: Sequence[Tensor]) -> list[int]:
         sketcher = self.writer.sketcher
@@ -117,7 +141,7 @@ class OpRecorder:
                 self.memories.of(tensor).writes += 1
             return
         if plan.name not in self._kinds:
-            self._kinds[plan.name] = None if wide_ops.is_attention(plan) else _kind_of(plan, args, kwargs)
+            self._kinds[plan.name] = fixed_kind_of(plan)
         kind = self._kinds[plan.name] or _kind_of(plan, args, kwargs)
         arguments, of_all = plain_arguments(args, kwargs), tuple(parents[id(tensor)] for tensor in operands)
         by_tensor = _parents_in_lists(plan, args, kwargs, parents, fresh) if plan.way is Way.FOREACH else {}
@@ -169,25 +193,18 @@ class OpRecorder:
             )
         return None
 
-    def _collective(self, plan: Plan, args: Any, kwargs: Any, at: At) -> Any:
-        tensors = parts_of(flatten((args, kwargs)))
-        if plan.name.endswith("wait_tensor"):
-            return plan.call(*args, **kwargs)
-        if any(word in plan.name for word in _POINT_TO_POINT):
-            # Waiting here could keep both ends of a pair from ever meeting.
-            for tensor in tensors if "recv" in plan.name else ():
-                self.memories.forget(tensor)
-                if self.shadows and not self._close and self.shadows.differs(tensor):
-                    self.writer.leave_unchecked("what other ranks sent", "a shadow does not follow send and recv")
-            return plan.call(*args, **kwargs)
-        parents = tuple(self.dataflow.read(tensor, at) for tensor in tensors) if self._records else ()
-        bits = self.fingerprints(tensors)
-        run = functools.partial(private.call_and_wait, plan.call)
-        result = self._shadow_ops.collective(plan, args, kwargs, run) if self._shadow_ops else run(args, kwargs)
-        fresh = [each for each in parts_of(flatten([result])) if not any(each is given for given in tensors)]
-        for tensor in (*self.changed(tensors, bits), *fresh) if self._records else ():
-            self.dataflow.write(tensor, plan.name, Kind.COMPUTE, at, parents)
-        return result
+    def _passes_over(self, collective: Plan, tensors: list[Tensor]) -> bool:
+        """Waiting for a send or a receive could keep both ends of a pair from ever meeting."""
+        for tensor in tensors if "recv" in collective.name else ():
+            self.memories.forget(tensor)
+            if self.shadows and not self._close and self.shadows.differs(tensor):
+                self.writer.leave_unchecked("what other ranks sent", "a shadow does not follow send and recv")
+        return any(word in collective.name for word in _NOT_WAITED_FOR)
+
+
+def fixed_kind_of(plan: Plan) -> Kind | None:
+    """The kind of all of its results in every call. A choice returns its values too, and attention may draw."""
+    return None if is_choice(plan) or wide_ops.is_attention(plan) else _kind_of(plan, (), {})
 
 
 def _kind_of(plan: Plan, args: Any, kwargs: Any) -> Kind:

@@ -42,12 +42,17 @@ class Outputs:
     def __init__(self, ops: OpRecorder, op_context: OpContext) -> None:
         self._ops, self._op_context, self._writer = ops, op_context, ops.writer
         self._weights: dict[int, _Weight] = {}
+        self.loss_scale = 1.0
+        """That of the next backward pass."""
 
     def add(self, tensor: Tensor, kind: str, how: str, at: At, start: tuple[int, ...] = (), scale: float = 1.0) -> None:
         """`start` has the sketches of the weight, for a gradient or an update."""
         before, weight = start if kind == "update" else (), start[1] if start else -1
         if not is_plain(tensor) and tensor.layout is not torch.strided and not tensor.is_nested:
+            shadows = [each.to_dense() for each in self._shadows_of(tensor, updating=False)]
             tensor = tensor.to_dense()
+            if shadows and self._ops.shadows:
+                self._ops.shadows.give(tensor, shadows)
         for part in parts_of([tensor]):
             if part.numel():
                 result = self._ops.dataflow.read(part, at) if self._writer.records_results else -1
@@ -75,9 +80,11 @@ class Outputs:
         if outermost_pass:
             if self._find_manual_updates(at):
                 self._op_context.set_step(self._op_context.step + 1)
+                at = at[0], at[1]._replace(step=self._op_context.step)
+            scale, self.loss_scale = self.loss_scale, 1.0
             for root in roots:
                 if root.numel() == 1:
-                    self.add(root, "loss", "", at)
+                    self.add(root, "loss", "", at, scale=scale)
         return list(_leaves(roots))
 
     def after_backward(self, leaves: list[Tensor], at: At) -> None:

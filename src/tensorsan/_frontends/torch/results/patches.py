@@ -12,25 +12,40 @@ import torch
 from torch import Tensor
 
 from tensorsan._frontends.torch import private
+from tensorsan._frontends.torch.hook_build import hook_in_use, native_hook
 from tensorsan._frontends.torch.inductor import private as inductor
 from tensorsan._frontends.torch.patches import Patch, Patches, Watch
+from tensorsan._frontends.torch.recorder import watching
 from tensorsan._frontends.torch.results import compiled
-from tensorsan._frontends.torch.results.frontend import RecordingMode, TorchResults
+from tensorsan._frontends.torch.results.frontend import TorchResults
+from tensorsan._frontends.torch.results.hook import RecordingHook
 from tensorsan._frontends.torch.results.memory import parts_of
+from tensorsan._frontends.torch.results.mode import RecordingMode
 from tensorsan._patching import replace
+from tensorsan._trace.result_writer import ResultWriter
 from tensorsan._views.pytrees import flatten
 
+_open: list[TorchResults] = []
 
-def install(frontend: TorchResults) -> None:
-    """The patches stay until the frontend stops."""
+
+def start(writer: ResultWriter, *, undo: bool) -> TorchResults:
+    """Begin to record. The patches stay until the frontend stops."""
+    # One thread has room for one of the hook's listeners, so a trace and a recording never both use it.
+    hook = None if writer.recording.shadow or watching else native_hook().module
+    frontend = TorchResults(writer, undo=undo)
     _PATCHES.acquire()
     frontend.restore.callback(_PATCHES.release)
+    if hook:
+        frontend.restore.enter_context(hook_in_use())
     compiled.install(frontend)
+    frontend.start(RecordingHook(frontend, hook) if hook else RecordingMode(frontend))
+    _open.append(frontend)
+    frontend.restore.callback(_open.remove, frontend)
+    return frontend
 
 
 def _current() -> TorchResults | None:
-    found = (mode.frontend for mode in private.modes() if isinstance(mode, RecordingMode))
-    return next((frontend for frontend in found if not frontend.stopped), None)
+    return next((frontend for frontend in reversed(_open) if frontend.is_active and not frontend.stopped), None)
 
 
 def _reads(how: str, *, shares: bool = False) -> Callable[..., Watch]:
@@ -61,7 +76,7 @@ def _backward(frontend: TorchResults, frame: FrameType, roots: Any, *args: Any, 
         is_outermost = accumulates and private.running_node() is None
         leaves = outputs.before_backward(roots, at, outermost_pass=is_outermost) if accumulates else []
         if frontend.undo:
-            frontend.undo.save_gradients(leaves)
+            frontend.undo.save_weights(leaves)
     del roots, args, kwargs
     frontend.op_context.nodes.enter_backward()
     try:
@@ -70,6 +85,12 @@ def _backward(frontend: TorchResults, frame: FrameType, roots: Any, *args: Any, 
         frontend.op_context.nodes.leave_backward()
     with frontend.paused():
         outputs.after_backward(leaves, frontend.at(frame))
+
+
+def _loss_scaled(frontend: TorchResults, frame: FrameType, scaler: Any, *args: Any, **kwargs: Any) -> Watch:
+    yield
+    with frontend.paused():
+        frontend.outputs.loss_scale = scaler.get_scale()
 
 
 def _unwatched(frontend: TorchResults, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
@@ -183,6 +204,7 @@ _WATCHERS: tuple[tuple[tuple[str, str], Callable[..., Watch]], ...] = (
     (("safetensors.torch", "serialize"), _serialized),
     (("safetensors.torch", "serialize_file"), _serialized),
     (private.BACKWARD, _backward),
+    (("torch.amp", "GradScaler.scale"), _loss_scaled),
     (("torch", "Tensor.__new__"), _subclass_made),
     *((target, _unwatched) for target in private.COMPILING),
     (("torch.jit", "trace"), _traced),

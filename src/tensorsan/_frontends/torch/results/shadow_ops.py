@@ -13,11 +13,11 @@ from torch import Tensor
 
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.plans import Plan, Way, values_of
-from tensorsan._frontends.torch.results import wide_ops
+from tensorsan._frontends.torch.results import signs, wide_ops
 from tensorsan._frontends.torch.results.discrete import Discrete, is_choice, is_discrete
 from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact, name_of
 from tensorsan._frontends.torch.results.limits import with_wide_limits
-from tensorsan._frontends.torch.results.memory import is_plain
+from tensorsan._frontends.torch.results.memory import is_plain, parts_of
 from tensorsan._frontends.torch.results.shadows import DoesNotFitError, Shadows
 from tensorsan._trace.ops import OPAQUE, Role
 from tensorsan._trace.places import Place, When
@@ -61,6 +61,8 @@ class ShadowOps:
         """Run the op itself, and give its results their shadows."""
         if draws(plan, args, kwargs):
             return self._draw(plan, args, kwargs, at)
+        if plan.name == "aten._amp_update_scale_":
+            return Ran(wide_ops.call(plan, args, kwargs))
         may_write = bool(plan.writes) or plan.rule is OPAQUE
         result = None if may_write else wide_ops.call(plan, args, kwargs)
         tensors = [item for item in flatten((args, kwargs, [result])) if isinstance(item, Tensor)]
@@ -87,10 +89,17 @@ class ShadowOps:
         if not lanes:
             self._adopt(plan, written, real, at)
             return Ran(result, lost=True)
+        close = self._writer.recording.close
+        for results, model in [(real, lanes[0])] if close else [(each, real) for each in (*lanes, exact) if each]:
+            signs.align(plan.rule.name, results, model)
+        if close and plan.rule.unscales:
+            self._keep_from_skipping(written, lanes[0])
         for position, tensor in enumerate(real[: len(lanes[0])]):
             values = [lane[position] for lane in lanes]
             if plan.rule.role is Role.READ and not isinstance(tensor, Tensor):
                 return Ran(values[0] if self._writer.recording.close else result)
+            if isinstance(tensor, Tensor) and tensor.is_sparse and self._shadows.give_sparse(tensor, values):
+                continue
             if not is_plain(tensor) or not all(_fits(value, tensor) for value in values):
                 self._adopt(plan, [tensor] if position < len(written) else [], [tensor], at, only_sparse=True)
                 continue
@@ -106,6 +115,13 @@ class ShadowOps:
             elif position >= len(written):
                 self._shadows.give(tensor, values)
         return Ran(result)
+
+    def _keep_from_skipping(self, real: list[Tensor], wide: list[Tensor]) -> None:
+        """A wide run would not have overflowed, and the other program takes this step. The last tensor is the flag."""
+        if real[-1].item() and not wide[-1].item():
+            self._writer.tape.skipped_steps += 1
+            for tensor, values in zip(real, wide, strict=True):
+                tensor.copy_(values)
 
     def collective(self, plan: Plan, args: Any, kwargs: Any, run: Callable[[Any, Any], Any]) -> Any:
         """Every rank must make the same calls, so only the dtypes decide whether the shadows take part."""
@@ -129,7 +145,7 @@ class ShadowOps:
         written = flatten((args, kwargs)) if plan.rule is OPAQUE else written_by(plan, args, kwargs)
         updating = at[1].phase == "optimizer"
         lanes = [call.run(plan) for call in self._in_lanes(plan, args, kwargs, written, updating=updating)]
-        if isinstance(result, Tensor) and not all(_fits(lane[0], result) for lane in lanes):
+        if is_plain(result) and not all(_fits(lane[0], result) for lane in lanes):
             # A mask in the shadow picked another number of elements.
             calls = self._in_lanes(plan, args, kwargs, written, updating=updating, real_integers=True)
             lanes = [call.run(plan) for call in calls]
@@ -202,13 +218,14 @@ class ShadowOps:
             shadows.give(result[0], [each * kept / max(1 - args[1], 1e-30) for each in operand])
         elif wide_ops.is_attention(plan):
             self._carry_errors(plan, args, kwargs, result)
+            self._note_rounding(_line_of(*at), plan, at, result[0], None)
             return Ran(result, lost=True)
         for tensor in filter(is_plain, written_by(plan, args, kwargs)):
             shadows.drop(tensor)
         return Ran(result)
 
     def _carry_errors(self, plan: Plan, args: Any, kwargs: Any, result: Any) -> None:
-        """Fused attention keeps its dropout mask to itself. Without one, it still shows what its operands' errors do."""
+        """Fused attention hides its dropout mask. Without one, it still shows what its operands' errors do."""
         exact = self._on_real_operands(plan, args, kwargs).run(plan)
         lanes = [call.run(plan) for call in self._in_lanes(plan, args, kwargs, [], updating=False)]
         for real, plain, *values in zip(result, exact, *lanes, strict=False):
@@ -220,7 +237,7 @@ class ShadowOps:
             self._shadows.drop(tensor)
         floats = [each for each in results if isinstance(each, Tensor) and is_inexact(each.dtype) and each.numel()]
         if only_sparse:
-            floats = [each for each in floats if not is_plain(each)]
+            floats = [each for each in floats if parts_of([each]) and not is_plain(each)]
         if any(map(self._shadows.differs, floats)) and not self._writer.recording.close:
             where = f" at {at[0].line.file}:{at[0].line.line}" if at[0].line else ""
             shadow = "on the CPU" if self._shadows.on_cpu else f"in {self._writer.recording.shadow}"

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorsan._frontends.torch.private import sparse_with_values
 from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact
-from tensorsan._frontends.torch.results.memory import Memories, Memory, is_plain
+from tensorsan._frontends.torch.results.memory import Memories, Memory, is_plain, parts_of
 from tensorsan._trace.free_memory import free_host_bytes
 from tensorsan._trace.result_writer import ResultWriter
 
@@ -49,6 +50,9 @@ class Shadows:
 
     def stored(self, tensor: Tensor, *, updating: bool = False) -> list[Tensor] | None:
         """Its view of each lane, if it has shadows."""
+        if tensor.is_sparse:
+            values = next((self.stored(part) for part in parts_of([tensor])), None)
+            return values and [sparse_with_values(tensor, each) for each in values]
         if not is_plain(tensor):
             return None
         memory = self._memories.of(tensor)
@@ -79,6 +83,13 @@ class Shadows:
             flats.append(torch.empty(size, dtype=dtype, device="cpu" if self.on_cpu else tensor.device))
             _view(flats[-1], tensor).copy_(value)
         self._memories.set_shadows(tensor, flats)
+
+    def give_sparse(self, tensor: Tensor, lanes: list[Tensor]) -> bool:
+        """Only its values have shadows, so each lane must have as many."""
+        real, *values = (next(iter(parts_of([each])), None) for each in (tensor, *lanes))
+        if fits := real is not None and all(each is not None and each.shape == real.shape for each in values):
+            self.give(real, values)  # type: ignore[arg-type]
+        return fits
 
     def drop(self, tensor: Tensor, *, whole: bool = False) -> None:
         """Its real values now stand for it in every lane."""

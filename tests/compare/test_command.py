@@ -104,3 +104,19 @@ def test_terminal_counts_the_runs_and_ctrl_c_ends_them(tmp_path):
         terminal.type("\x03")
         terminal.read()
         assert terminal.process.wait() == 130
+
+
+POOL = """\
+import multiprocessing, sys, torch
+def work(factor):
+    print(torch.arange(8.0).sin() * factor)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    pool.map(work, [float(sys.argv[1])])
+print(torch.arange(8.0).sum())
+"""
+
+
+def test_what_a_pools_worker_prints_is_compared(tmp_path):
+    (tmp_path / "pool.py").write_text(POOL)
+    compared = compare("--against", "pool.py 2", "pool.py", "3", cwd=tmp_path)
+    assert [each.origin.line for each in compared.report.findings] == [3], compared

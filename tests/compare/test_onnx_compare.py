@@ -1,8 +1,8 @@
 """ONNX models under `compare`, as a user runs them."""
 
+import gc
 import subprocess
 import sys
-import gc
 import warnings
 
 import numpy as np

@@ -320,6 +320,21 @@ def test_a_loss_scalers_skipped_steps_are_harmless_and_counted():
     assert trace.report.findings[0].origin.step == 6
 
 
+def test_a_scaled_sum_that_overflows_beside_an_inherited_inf_is_harmless():
+    weights = torch.tensor([[2.0, 0.5, 0.5, 0.5], [0.5, 0.5, 0.5, 0.5], *[[0.9] * 4] * 6])
+    model = nn.Linear(4, 4)
+    kind = model.weight.device.type
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.01), torch.amp.GradScaler(kind, 2.0**16)
+    with clean():
+        for _ in range(6):
+            optimizer.zero_grad()
+            with torch.autocast(kind, torch.float16):
+                loss = (model(torch.ones(8, 4)).float() * weights).sum()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+
 def test_a_loss_scaler_does_not_excuse_a_singular_derivative():
     with blamed("singular_derivative", symptom="gradient"):
         scaled_steps(lambda y, step: (y.float() * 0).sqrt().sum(), 2, 8.0)  # origin

@@ -46,16 +46,22 @@ class RecordingAgent:
             self._pid, self._path = os.getpid(), Path(self._mailbox.parts, f"{time.time_ns()}-{os.getpid()}.tape")
 
     def _terminate(self, number: int, _frame: object) -> None:
-        signal.signal(number, signal.SIG_DFL)
         try:
             self._finish()
         finally:
+            signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
     def _finish(self) -> None:
-        recorder, self._recorder = self._recorder, None
-        if recorder is None or self._pid != os.getpid() or _is_data_worker():
+        if (recorder := self._recorder) is None or self._pid != os.getpid() or _is_data_worker():
             return
+        # A pool sends the signal to workers that are leaving anyway.
+        if (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGTERM) == self._terminate
+        ):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self._recorder = None
         tape = recorder.stop()
         if tape.rank is None and os.environ.get("RANK", "").isdecimal():
             tape.rank = int(os.environ["RANK"])

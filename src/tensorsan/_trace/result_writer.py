@@ -13,7 +13,7 @@ from tensorsan._census.sketch import Sketcher
 from tensorsan._report import Unchecked
 from tensorsan._trace.output_values import LARGEST_COMPARED, has_fill, needs_preparing, on_host, prepare
 from tensorsan._trace.places import Place, SavedPlace, When
-from tensorsan._trace.results import Array, Kind, Output, Recording, Result, ResultTape
+from tensorsan._trace.results import OUTSIDE, Array, Kind, Output, Recording, Result, ResultTape
 
 MOST_ROWS = 512
 MOST_ELEMENTS_IN_ROWS = 1 << 21
@@ -95,9 +95,7 @@ class ResultWriter:
                 return
         at = (read[-1].place, read[-1].when) if read else (SavedPlace(()), When("forward", 0))
         parents = [each.result for each in read if each.result >= 0]
-        result = self.add(
-            "code outside the framework", Kind.VIEW, at, parents, array, dtype=array.dtype.name, epsilon=epsilon
-        )
+        result = self.add(OUTSIDE, Kind.VIEW, at, parents, array, dtype=array.dtype.name, epsilon=epsilon)
         if parents and self.recording.close:
             self.tape.coarse[result] = max(each.epsilon for each in self.tape.results)
         self.add_output("value", how, result, at, array, dtype=array.dtype.name)

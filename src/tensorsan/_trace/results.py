@@ -14,6 +14,8 @@ from tensorsan._report import Unchecked
 from tensorsan._trace.places import Place, When
 
 Array = np.ndarray[Any, Any]
+OUTSIDE = "code outside the framework"
+"""The op of a returned array that NumPy or Python computed."""
 
 
 @dataclass(frozen=True)

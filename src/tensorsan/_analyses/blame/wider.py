@@ -34,7 +34,18 @@ def kind_at(op: ShadowOp, position: int, element: int) -> int | None:
     if element >= 0 and op.inspector and _cannot_overflow_float64(op):
         return 0
     wide = result(op, position) if element >= 0 else None
+    if wide is not None and element < wide.size and not np.isfinite(wide.reshape(-1)[element]):
+        wide = _without_inherited(op, position, wide)
     return None if wide is None or element >= wide.size else int(kinds_in(wide.reshape(-1)[element : element + 1])[0])
+
+
+def _without_inherited(op: ShadowOp, position: int, wide: Array) -> Array:
+    """A sum that overflows may also take in an operand's Inf, which no wider format mends."""
+    assert op.inspector is not None
+    operands = ((at, op.inspector.operand(at)) for at, value in enumerate(op.inputs) if value.bad)
+    healed = {at: np.where(np.isfinite(each), each, np.ones_like(each)) for at, each in operands if each is not None}
+    results = op.inspector.rerun(healed, wide=True) if healed and not op.rule.elementwise else None
+    return wide if results is None or (found := results[position]) is None else found
 
 
 def _cannot_overflow_float64(op: ShadowOp) -> bool:

@@ -52,7 +52,8 @@ def _on_printed_text(ours: str, theirs: str) -> Iterator[Note]:
     for one, other in zip(ours.splitlines(), theirs.splitlines(), strict=False):
         if one != other:
             one, other = (textwrap.shorten(each, 80) for each in (one, other))
-            yield Note(f"the tensors are the same, but the program prints `{one}` where the reference prints `{other}`")
+            texts = f"the program prints `{one}` where the reference prints `{other}`"
+            yield Note(f"what Python computes is not compared, and {texts}")
             return
 
 

@@ -12,7 +12,7 @@ from tensorsan._analyses.compare.nearest import nearest
 from tensorsan._analyses.compare.pairing import Match, Pairing
 from tensorsan._analyses.compare.side import Side, norm, relative
 from tensorsan._trace import thresholds
-from tensorsan._trace.results import Array, Output, ResultTape
+from tensorsan._trace.results import OUTSIDE, Array, Output, ResultTape
 
 KINDS = "value", "loss", "gradient", "update"
 
@@ -66,7 +66,7 @@ class OutputPairs:
         self.is_reordered = False
         """Whether values were paired that the two runs give out in another order."""
         self._is_ordered = program.is_ordered and reference.is_ordered
-        ours, theirs = _grouped(*_that_matter(list(sketched(program)), list(sketched(reference))))
+        ours, theirs = _grouped(*_that_matter(program, reference))
         for key in ours | theirs:
             self._pair(ours.get(key, []), theirs.get(key, []))
         order = {id(output): position for position, output in enumerate(program.outputs)}
@@ -159,8 +159,11 @@ def sketched(tape: ResultTape) -> Iterator[Sketched]:
             yield Sketched(output, real, wide)
 
 
-def _that_matter(ours: list[Sketched], theirs: list[Sketched]) -> tuple[list[Sketched], list[Sketched]]:
-    """If two calls return the same, the arrays that they handed to NumPy on the way may differ."""
+def _that_matter(program: ResultTape, reference: ResultTape) -> tuple[list[Sketched], list[Sketched]]:
+    """If two calls finish their work in NumPy and return the same, what they handed to it on the way may differ."""
+    ours, theirs = list(sketched(program)), list(sketched(reference))
+    if not any(tape.results[each.result].op == OUTSIDE for tape in (program, reference) for each in tape.outputs):
+        return ours, theirs
     returned = [[each for each in side if each.output.how.startswith("returned")] for side in (ours, theirs)]
     are_alike = returned[0] and [each.size for each in returned[0]] == [each.size for each in returned[1]]
     if not (are_alike and all(pair.real_error <= thresholds.LEAST_DISAGREEMENT for pair in map(Pair, *returned))):

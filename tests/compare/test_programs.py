@@ -1,0 +1,190 @@
+"""One PyTorch callable against another."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tensorsan as ts
+from compare.calls import Attention, assert_clean, mlp, refusal, source_of, training
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_attention_is_only_rounding_until_its_scale_is_wrong(device, dtype):
+    reference = nn.Sequential(Attention(False), Attention(False), Attention(False)).to(device)
+    model = copy.deepcopy(reference).to(dtype)
+    for layer in model:
+        layer.fused = True
+    x = torch.randn(2, 16, 64, device=device)
+    assert_clean(ts.compare(lambda x: model(x.to(dtype)), (x,), against=reference))
+    model[1].scale = 0.24
+    report = ts.compare(lambda x: model(x.to(dtype)), (x,), against=reference)
+    assert "scaled_dot_product_attention" in source_of(report, "different_computation")
+    assert report.findings[0].origin.module == "1"
+    assert "0.96 times" in report.findings[0].difference.how
+
+
+@pytest.mark.parametrize(
+    ("change", "how"),
+    [
+        (lambda y: y * 3, "3 times"),
+        (lambda y: y + 0.25, "plus 0.25"),
+        (lambda y: y.T, "transposed"),
+        (lambda y: y.flip(0), "another order"),
+        (
+            lambda y: y * torch.where(torch.arange(16, device=y.device) == 5, 1.5, 1.0)[:, None],
+            "1 of 16 rows differ: [5]",
+        ),
+    ],
+)
+def test_plain_relations_are_put_in_words(device, change, how):
+    report = ts.compare(lambda x: change(x.tanh()), (torch.randn(16, 16, device=device),), against=torch.tanh)
+    assert how in report.findings[0].difference.how, str(report)
+
+
+def test_one_wrong_weight_is_a_finding_and_all_wrong_are_other_weights(device):
+    reference, x = mlp(device), torch.randn(8, 16, device=device)
+    model = copy.deepcopy(reference)
+    with torch.no_grad():
+        model[3].weight[0] *= 2
+    origin = ts.compare(model, (x,), against=reference).findings[0].origin
+    assert (origin.module, origin.tensor) == ("3", "3.weight")
+    assert "different weights" in refusal(ts.compare(mlp(device), (x,), against=reference))
+
+
+def test_one_wrong_token_among_many_counts(device):
+    tokens = torch.randint(10**6, 10**7, (4096,), device=device)
+    wrong = lambda tokens: tokens + (torch.arange(4096, device=device) == 7)  # noqa: E731
+    assert ts.compare(wrong, (tokens,), against=lambda tokens: tokens + 0).verdict == "findings"
+
+
+def test_transposed_gradient_of_the_same_weight_is_found(device):
+    class Wrong(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, weight: weight * 1)
+        backward = staticmethod(lambda ctx, gradient: gradient.T * 1)
+
+    weight, x = torch.randn(8, 8, device=device, requires_grad=True), torch.randn(4, 8, device=device)
+    report = ts.compare(
+        lambda: (x @ Wrong.apply(weight)).tanh().sum().backward(), against=lambda: (x @ weight).tanh().sum().backward()
+    )
+    assert "gradient.T" in source_of(report, "different_computation")
+
+
+def test_slight_difference_is_a_warning_with_its_line(device):
+    def program(x):
+        return F.layer_norm(x, (32,), eps=1e-6)
+
+    report = ts.compare(program, (torch.randn(8, 32, device=device),), against=lambda x: F.layer_norm(x, (32,)))
+    assert_clean(report)
+    assert [note.line for note in report.warnings] == [program.__code__.co_firstlineno + 1]
+
+
+def test_program_that_is_right_but_too_narrow_loses_precision(device):
+    def variance(x):
+        return x.square().mean(-1) - x.mean(-1).square()
+
+    x = 30 + torch.randn(16, 64, device=device)
+    report = ts.compare(lambda x: variance(x.bfloat16()), (x,), against=lambda x: x.var(-1, correction=0))
+    assert "x.square()" in source_of(report, "lost_precision")
+
+
+def test_torchao_int8_is_only_rounding_until_a_layer_is_wrong():
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig, quantize_
+
+    torch.manual_seed(0)
+    reference, x = nn.Sequential(mlp("cpu"), mlp("cpu")), torch.randn(32, 16)
+    for config in (Int8WeightOnlyConfig(), Int8DynamicActivationInt8WeightConfig()):
+        model = copy.deepcopy(reference)
+        quantize_(model, config)
+        assert_clean(ts.compare(torch.no_grad()(model), (x,), against=reference))
+        model[1][1].eps = 0.3
+        assert ts.compare(torch.no_grad()(model), (x,), against=reference).findings[0].origin.module == "1.1"
+
+
+def masked(x, fill, rows=slice(0, 3)):
+    y = x.tanh()
+    y[rows] = fill
+    return y
+
+
+def in_file(x):
+    np.save(io.BytesIO(), x)
+    return x[0, 0] * 0
+
+
+@pytest.mark.parametrize(
+    ("program", "against"),
+    [
+        (lambda x: (x.sin(), x.cos()), lambda x: (x.cos(), x.sin())),
+        (lambda x: {"mean": x.std(), "std": x.mean()}, lambda x: {"mean": x.mean(), "std": x.std()}),
+        (lambda x: x.double().exp() * 3e40, lambda x: x.double().exp() * 1e40),
+        (lambda x: masked(x, torch.inf), lambda x: masked(x, -torch.inf)),
+        (lambda x: masked(x * 0, -1e9, slice(1, 4)), lambda x: masked(x * 0, -1e9)),
+        (lambda x: masked(x, -1e10, (0, 0)), lambda x: masked(x, -1e5, (0, 0))),
+        (lambda x: (x * 0 + 10**6).int() + (x == x.max()), lambda x: (x * 0 + 10**6).long()),
+        (lambda x: x.mul_(2).sum() * 0, lambda x: x.mul_(3).sum() * 0),
+        (lambda x: in_file(x * 2), lambda x: in_file(x * 3)),
+        (lambda x: (x * 1e-3).to(torch.float8_e4m3fn).float(), "float32"),
+    ],
+)
+def test_difference_that_is_easy_to_miss_is_found(program, against):
+    torch.manual_seed(0)
+    assert ts.compare(program, (torch.randn(8, 16),), against=against).verdict == "findings"
+
+
+@pytest.mark.parametrize(
+    ("program", "against"),
+    [
+        (lambda x: masked(x, -1e9), lambda x: masked(x, -torch.inf)),
+        (lambda x: x.tanh().numpy() * 2, lambda x: (x.tanh() * 2).numpy()),
+        (lambda x: torch.linalg.svd(x, full_matrices=False), "float64"),
+        (lambda x: torch.func.hessian(lambda row: row.sin().prod())(x[0]), "float64"),
+        (lambda x: nn.LazyLinear(4)(x), "float64"),
+    ],
+)
+def test_healthy_program_that_is_easy_to_misjudge_is_clean(program, against):
+    torch.manual_seed(0)
+    assert_clean(ts.compare(program, (torch.randn(8, 16),), against=against))
+
+
+def test_steps_by_hand_are_those_of_an_optimizer(device):
+    model = mlp(device)
+
+    def by_hand(x):
+        for _ in range(3):
+            model.zero_grad()
+            model(x).square().mean().backward()
+            for weight in model.parameters():
+                weight.data = weight.data - 0.1 * weight.grad
+
+    reference = training(model, 3, lambda weights: torch.optim.SGD(weights, lr=0.1))
+    report = ts.compare(by_hand, (torch.randn(8, 16, device=device),), against=reference)
+    assert_clean(report)
+    assert {each.kind for each in report.comparison.compared} == {"loss", "gradient", "update"}
+
+
+@pytest.mark.parametrize(("scale", "fused"), [(1000.0, False), (2.0**24, False), (2.0**24, True)])
+def test_loss_scaler_is_no_difference_even_if_it_skips_steps(device, scale, fused):
+    model = mlp(device)
+
+    def scaled(x):
+        optimizer, scaler = (
+            torch.optim.SGD(model.parameters(), lr=0.1, fused=fused),
+            torch.amp.GradScaler(device, scale),
+        )
+        for _ in range(10):
+            with torch.autocast(device, torch.float16):
+                loss = model(x).float().square().mean()
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    reference = training(model, 10, lambda weights: torch.optim.SGD(weights, lr=0.1))
+    report = ts.compare(scaled, (torch.randn(8, 16, device=device),), against=reference)
+    assert_clean(report)
+    assert any("skips" in note.what for note in report.warnings) == (scale > 1000)

@@ -75,12 +75,8 @@ def lone_draw(disagreement: Disagreement) -> Draw | None:
 
 
 def _sources(match: Match, results: list[int]) -> list[int]:
-    kinds = Kind.INPUT, Kind.RANDOM
-    return [
-        each
-        for each in results
-        if match.side.results[each].kind in kinds and not match.is_explained[each] and match.harmless[each] < 2
-    ]
+    found = np.array(results)[match.side.is_source[results]].tolist()
+    return [each for each in found if not match.is_explained[each] and match.harmless[each] < 2]
 
 
 def _weights(side: Side) -> dict[int, str]:

@@ -10,7 +10,7 @@ from tensorsan._analyses.compare.side import norm
 from tensorsan._trace.results import Array
 
 _BLOCK = 128
-_BAND = 768
+_BAND = 512
 """How many of the other run's results of one size are searched around the place where the last ones were found."""
 _NEIGHBOURS = 2
 
@@ -54,9 +54,9 @@ def nearest(ours: Array, theirs: Array) -> tuple[Array, Array]:
 
 
 def _search(ours: Array, theirs: Array) -> Array:
-    scores = ours @ theirs.T
-    scores -= np.einsum("ij,ij->i", theirs, theirs) / 2
-    found: Array = scores.argmax(1)
+    # One product gives a.b - b.b / 2, which is largest for the nearest b.
+    halves = np.einsum("ij,ij->i", theirs, theirs) / -2
+    found: Array = (np.column_stack([ours, np.ones(len(ours))]) @ np.column_stack([theirs, halves]).T).argmax(1)
     return found
 
 

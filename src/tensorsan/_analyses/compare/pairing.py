@@ -13,7 +13,6 @@ from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side, norm, relati
 from tensorsan._trace import thresholds
 from tensorsan._trace.results import Array, Kind
 
-_SOURCES = Kind.INPUT, Kind.RANDOM
 _LEAST_TELLING_SIZE = 8
 
 
@@ -148,10 +147,10 @@ class Pairing:
 def _rounded_inputs(match: Match) -> dict[int, float]:
     """The inputs that are the other run's in a narrower format, with that format's epsilon."""
     found = {}
-    for position in np.flatnonzero(~match.tight & (match.error < 0.1)).tolist():
+    for position in np.flatnonzero(match.side.is_source & ~match.tight & (match.error < 0.1)).tolist():
         result = match.side.results[position]
         is_narrower = result.epsilon > match.other.results[match.nearest[position]].epsilon
-        if result.kind in _SOURCES and is_narrower and match.error[position] <= result.epsilon:
+        if is_narrower and match.error[position] <= result.epsilon:
             found[position] = result.epsilon
     return found
 

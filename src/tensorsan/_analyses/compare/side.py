@@ -50,16 +50,26 @@ class Side:
     @functools.cached_property
     def epsilon(self) -> Array:
         """That of the narrowest format on the way to each result."""
-        found: list[float] = []
+        # An input's shadow differs from it only if it was rounded as the other program's is.
+        rounded = np.where(self.is_source, 4 * relative(self.noise, self.norm, 0.0), 0)
+        found: list[float] = rounded.tolist()
         for at, result in enumerate(self.results):
-            # An input's shadow differs from it only if it was rounded as the other program's is.
-            rounded = 4 * self.noise[at] / self.norm[at] if result.kind is Kind.INPUT and self.norm[at] else 0
-            found.append(max(result.epsilon, rounded, *map(found.__getitem__, result.parents)))
+            most = result.epsilon if result.kind is Kind.RANDOM or result.epsilon > found[at] else found[at]
+            for parent in result.parents:
+                if found[parent] > most:
+                    most = found[parent]
+            found[at] = most
         return np.array(found)
 
     @functools.cached_property
     def floats(self) -> Array:
         return np.array([result.epsilon > 0 for result in self.results], bool)
+
+    @functools.cached_property
+    def is_source(self) -> Array:
+        """Whether each result is an input or a random draw."""
+        sources = Kind.INPUT, Kind.RANDOM
+        return np.array([result.kind in sources for result in self.results], bool)
 
     @functools.cached_property
     def in_backward(self) -> Array:

@@ -37,7 +37,8 @@ test-asan: $(VENV)/.built $(DEV)
 	CXXFLAGS='-fsanitize=address -g1' TENSORSAN_HOOK=native $(BIN)/python -c 'from tensorsan._frontends.torch.hook_build import _built; _built()'
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 	CXXFLAGS='-fsanitize=address -g1' TENSORSAN_HOOK=native OMP_NUM_THREADS=1 $(BIN)/python -m pytest --capture=sys \
-	$(patsubst %,tests/pytorch/test_%.py,hook inside_autograd blame symptoms foreach indexed) $(ARGS)
+	$(patsubst %,tests/pytorch/test_%.py,hook inside_autograd blame symptoms foreach indexed) \
+	tests/compare/test_recording.py tests/compare/test_programs.py $(ARGS)
 
 # Builds the package, and tries it in new environments. docs/install.md has the options.
 test-install: $(VENV)/.built $(DEV)

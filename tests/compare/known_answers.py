@@ -5,7 +5,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).with_name("programs")
 ANSWERS = json.loads((FOLDER / "expected.json").read_text())
-ONLY_IN_THE_STRETCH = {"fault/blockwise_attention.py"}
+ONLY_IN_THE_STRETCH = {"fault/blockwise_attention.py", "fault/value_learning.py"}
 """Nothing between the last agreement and the first disagreement has a counterpart, and the origin is not the first."""
 
 

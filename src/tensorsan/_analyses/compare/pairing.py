@@ -158,11 +158,10 @@ def _rounded_inputs(match: Match) -> dict[int, float]:
 def _coarse(match: Match, other: Match) -> Array:
     side, own = match.side, dict(match.rounded_inputs)
     for position, size in side.tape.coarse.items():
-        integers = [each for each in side.results[position].parents if not side.is_float(each)]
         # Where both programs round to integers or read the same ones, that is part of the computation.
         is_shared = match.error[position] < 0.5 and other.side.tape.coarse.get(match.nearest[position], 0) > 1e-3
-        reads_same = size > FLOAT32_EPSILON and any(match.tight[each] and side.size[each] > 1 for each in integers)
-        if size and (side.results[position].kind is Kind.KERNEL or not (is_shared or reads_same) or _is_format(size)):
+        is_own = not (is_shared or _reads_shared_integers(match, position))
+        if size and (side.results[position].kind is Kind.KERNEL or is_own or _is_format(size)):
             own[position] = size
     if not own:
         return np.zeros(len(side))
@@ -172,6 +171,19 @@ def _coarse(match: Match, other: Match) -> Array:
         size = max([own.get(position, 0.0), *(found[parent] for parent in result.parents)])
         found.append(0.0 if tight[position] and size > 1e-5 else size)
     return np.array(found)
+
+
+def _reads_shared_integers(match: Match, position: int) -> bool:
+    """Whether it is made of integers that the other run has too, such as pixels, in whatever arrangement."""
+    side = match.side
+    for parent in side.results[position].parents:
+        while not side.is_float(parent):
+            if match.tight[parent] and side.size[parent] > 1:
+                return True
+            if not side.results[parent].parents:
+                break
+            parent = side.results[parent].parents[0]
+    return False
 
 
 @functools.cache

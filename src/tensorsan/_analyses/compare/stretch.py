@@ -252,7 +252,15 @@ class Disagreement:
         for at in stretch:
             parents = side.results[at].parents
             since[at] = max((since[each] if each in inside else side.depth[each] for each in parents), default=0)
-        return max(suspects, key=lambda each: (since[each], -each))
+        likeliest = max(suspects, key=lambda each: (since[each], -each))
+        # If another line works from as late a value, and only the last op joins the two, nothing chooses between them.
+        line, later = line_of(side.results[likeliest].place), {likeliest}
+        for at in stretch[:-1]:
+            if not later.isdisjoint(side.results[at].parents):
+                later.add(at)
+        rivals = (each for each in suspects[:-1] if each not in later and since[each] >= since[likeliest] - 1)
+        has_rival = any(each > likeliest and line_of(side.results[each].place) != line for each in rivals)
+        return stretch[-1] if has_rival else likeliest
 
     def _first_reordered(self, ours: int) -> int:
         side, match = self._side, self.pairing.program

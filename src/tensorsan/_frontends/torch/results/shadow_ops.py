@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tensorsan._frontends.torch.op_context import At
-from tensorsan._frontends.torch.plans import Plan, Way, values_of
+from tensorsan._frontends.torch.plans import Plan, values_of
 from tensorsan._frontends.torch.results import signs, wide_ops
 from tensorsan._frontends.torch.results.discrete import Discrete, is_choice, is_discrete
 from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact, name_of
@@ -72,7 +72,7 @@ class ShadowOps:
         if not (has_other_limits or any(map(self._is_shadowed, tensors))):
             return Ran(wide_ops.call(plan, args, kwargs) if may_write else result)
         line = _line_of(*at)
-        rounding = [False, *(lane.rounds(line) and _may_round(plan, tensors) for lane in self._lanes)]
+        rounding = [False, *(lane.rounds(line) and _may_round(plan) for lane in self._lanes)]
         # An op that writes must run on the shadows while the real operands are as they were.
         try:
             with self._default_dtype(args, kwargs, result):
@@ -104,7 +104,7 @@ class ShadowOps:
                 self._adopt(plan, [tensor] if position < len(written) else [], [tensor], at, only_sparse=True)
                 continue
             rounds_here = self._shadows.differs(tensor) or has_other_limits
-            if is_inexact(tensor.dtype) and rounds_here and _may_round(plan, tensors):
+            if is_inexact(tensor.dtype) and rounds_here and _may_round(plan):
                 self._note_rounding(line, plan, at, tensor, exact[position] if exact else None)
                 if exact and _fits(exact[position], tensor):
                     narrow = self._shadows.converted(tensor)
@@ -274,17 +274,10 @@ def _fits(value: Any, tensor: Tensor) -> bool:
     return isinstance(value, Tensor) and value.shape == tensor.shape and value.layout is torch.strided
 
 
-def _may_round(plan: Plan, tensors: list[Tensor]) -> bool:
-    """Moving values within one format is exact."""
-    moves = plan.rule.role in (Role.COPY, Role.MOVE, Role.ZEROS) and not plan.rule.ranks and plan.way is not Way.INDEXED
-    if is_choice(plan) or plan.rule.role is Role.ZEROS:
-        return False
-    return (
-        not moves
-        or plan.rule.casts
-        or len({tensor.dtype for tensor in tensors if is_inexact(tensor.dtype)}) > 1
-        or (not plan.operands or plan.rule.clamps or plan.rule.name in ("fill", "full", "full_like", "new_full"))
-    )
+def _may_round(plan: Plan) -> bool:
+    """Even an op that moves values may add them up, as `index_put` does if asked."""
+    copies = plan.rule.role is Role.COPY and not plan.rule.casts
+    return not (copies or plan.rule.role is Role.ZEROS or is_choice(plan))
 
 
 def _measure(rounding: Rounding, real: Tensor, exact: Tensor) -> Rounding:

@@ -39,7 +39,7 @@ def may_hold_gpu_tests(path):
     conftest = path.with_name("conftest.py")
     fixtures = conftest.read_bytes() if conftest != Path(__file__) and conftest.exists() else b""
     names = re.findall(rb"\b(?:backend|device|gpu|kernel)\b", fixtures) if b"gpu" in fixtures else []
-    return any(word in path.read_bytes() for word in (b"mark.gpu", *names))
+    return any(re.search(rb"\b%s\b(?!=)" % word, path.read_bytes()) for word in (b"mark.gpu", *names))
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -29,17 +29,6 @@ class TracingMode(private.Mode):  # type: ignore[no-untyped-call]
         super().__init__()  # type: ignore[no-untyped-call]
         self.recorder = recorder
 
-    @property
-    def is_active(self) -> bool:
-        return self in private.modes()
-
-    def enter(self) -> None:
-        # Not `with mode`, which saves and restores flags that all threads share.
-        private.swap_mode(None, self)
-
-    def leave(self) -> None:
-        private.swap_mode(self, None)
-
     def close(self) -> None:
         pass
 

@@ -14,11 +14,11 @@ import torch
 
 from tensorsan._census import Counts, cpu
 from tensorsan._frontends.torch import counter, failures, hook_errors, private, storages
-from tensorsan._frontends.torch.autograd_nodes import NODES_KEPT, AutogradNodes
 from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.dtypes import CODES, FORMATS, PROVABLE
 from tensorsan._frontends.torch.hook_errors import Resumption
+from tensorsan._frontends.torch.hook_host import BoundHook, HookHost
 from tensorsan._frontends.torch.hook_plans import HookPlan, as_call, hook_plan_of
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.pending import Backlog
@@ -30,7 +30,6 @@ from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._frontends.torch.ways import steps_for
 from tensorsan._trace import bounds
 from tensorsan._trace.ops import RECOUNT
-from tensorsan._trace.patterns import ignore_blocks
 from tensorsan._trace.places import When
 from tensorsan._trace.thresholds import LEAST_POWER_OF_TWO_LOSS_SCALE, VARIANCE_OVERFLOW
 from tensorsan._trace.values import NARROW, UNCOUNTED
@@ -42,13 +41,12 @@ Stamp = tuple[Site, When, int]
 """A place, its phase as it was first seen, and the step."""
 
 
-class NativeHook:
-    """Installs itself in a recorder. native/ reads its attributes and calls its methods by name."""
+class NativeHook(HookHost):
+    """Installs itself in a recorder."""
 
-    module_call, run_backward, nodes_kept = private.MODULE_CALL, private.RUN_BACKWARD, NODES_KEPT
     counts_type, integers, booleans = Counts, storages.INTEGERS, storages.BOOLEANS
     count_on_cpu, rounding, variance_overflow = cpu.COUNT_ADDRESS, bounds.ROUNDING, VARIANCE_OVERFLOW
-    far_below_the_limit, ignore_blocks = counter.FAR_BELOW_THE_LIMIT, ignore_blocks
+    far_below_the_limit = counter.FAR_BELOW_THE_LIMIT
     least_scale = LEAST_POWER_OF_TWO_LOSS_SCALE
     formats = tuple(
         (dtype, CODES[f.name], f.is_complex, f.name in NARROW, f.name in PROVABLE, f.max, f.bits)
@@ -56,23 +54,14 @@ class NativeHook:
     )
 
     def __init__(self, recorder: Recorder, module: Any) -> None:
-        self.recorder, self._session = recorder, recorder.session
+        super().__init__(recorder.session, module)
+        self.recorder = recorder
         self.raw_stream, self.worth_a_launch = private.raw_stream, counter.WORTH_A_PROOF
         self.interests_in_recounts = recorder.session.interests_in(RECOUNT)
-        self._dtypes = dtypes_by_number(module)
         self._undo = contextlib.ExitStack()
-        self.native = BoundHook(module, module.open(self))
+        self._open(module, module.open(self), recorder.op_context)
         recorder.pending.backlog = _Backlog(self.native)
         recorder.storages.records = _Records(self.native, recorder.storages)
-        recorder.op_context.nodes = HookNodes(self.native)
-        recorder.op_context.places.on_module_freed = self.native.module_freed
-
-    @property
-    def is_active(self) -> bool:
-        return bool(self.native.is_active())
-
-    def enter(self) -> None:
-        self.native.enter()
 
     def leave(self) -> None:
         self.native.leave()
@@ -208,35 +197,9 @@ class NativeHook:
         if frame is not None:
             Resumption.of(frame).on_error = on_error
 
-    @uncompiled
-    def failed(self, op: str | None, error: BaseException) -> None:
-        """A call from the hook has raised. A fault goes into the report, and an interrupt on to the program."""
-        if isinstance(error, Exception):
-            self._session.give_up(op or "an op", error)
-        elif frame := sys._getframe().f_back:
-            Resumption.of(frame).interrupt = error
-
-    @uncompiled
-    def interrupted(self, _: None, error: BaseException) -> None:
-        """A signal's handler has raised."""
-        if frame := sys._getframe().f_back:
-            Resumption.of(frame).interrupt = error
-
     def _deliver_if_entered(self) -> None:
         if self.native.has_entered():
             self._session.deliver_news()
-
-
-class BoundHook:
-    """The hook's functions, for one trace. Once that is closed they return None."""
-
-    def __init__(self, module: Any, handle: int) -> None:
-        vars(self).update(
-            {name: functools.partial(each, handle) for name, each in vars(module).items() if callable(each)}
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name)
 
 
 class _Backlog(Backlog):
@@ -298,28 +261,5 @@ class _Records(storages.Records):
         self._native.sweep()
 
 
-class HookNodes(AutogradNodes):
-    """The hook knows the thread of each node, and sees an op end after all of its nodes have been made."""
-
-    def __init__(self, native: BoundHook) -> None:
-        super().__init__()
-        self._native = native
-
-    def enter_thread(self) -> None:
-        self._native.enter_thread()
-
-    def claim(self, site: Site, op: str, *, ahead: int = 0) -> None:
-        self._native.claim(site, op)
-
-    def forward_site(self, node: Any) -> Site | None:
-        maker: tuple[Site, str] | None = self._native.maker_of_running_node()
-        return maker and maker[0].derivative(maker[1])
-
-
 def _at(site: Site, when: When, step: int) -> At:
     return site, when if when.step == step else when._replace(step=step)
-
-
-@functools.cache
-def dtypes_by_number(module: Any) -> dict[int, torch.dtype]:
-    return {module.scalar_type(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}

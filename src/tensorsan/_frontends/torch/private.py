@@ -53,6 +53,17 @@ class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     supports_higher_order_operators = True
 
+    @property
+    def is_active(self) -> bool:
+        return self in modes()
+
+    def enter(self) -> None:
+        # Not `with mode`, which saves and restores flags that all threads share.
+        swap_mode(None, self)
+
+    def leave(self) -> None:
+        swap_mode(self, None)
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True

@@ -9,9 +9,7 @@ from types import FrameType
 from typing import Any
 
 from tensorsan._frontends.torch import private
-from tensorsan._frontends.torch.autograd_nodes import NODES_KEPT
-from tensorsan._frontends.torch.hook import BoundHook, HookNodes, dtypes_by_number
-from tensorsan._frontends.torch.hook_errors import Resumption
+from tensorsan._frontends.torch.hook_host import HookHost
 from tensorsan._frontends.torch.hook_plans import PYTHON, HookPlan, as_call, hook_plan_of
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.plans import Plan, Way
@@ -21,40 +19,22 @@ from tensorsan._frontends.torch.results.frontend import TorchResults
 from tensorsan._frontends.torch.results.memory import parts_of
 from tensorsan._frontends.torch.results.ops import Begun, fixed_kind_of
 from tensorsan._trace.ops import OPAQUE, Role
-from tensorsan._trace.patterns import ignore_blocks
 from tensorsan._trace.places import When
 from tensorsan._trace.results import Kind, Result
 
 
-class RecordingHook:
-    """native/ reads its attributes and calls its methods by name."""
-
-    module_call, run_backward, nodes_kept = private.MODULE_CALL, private.RUN_BACKWARD, NODES_KEPT
-    ignore_blocks = ignore_blocks
-
+class RecordingHook(HookHost):
     def __init__(self, frontend: TorchResults, module: Any) -> None:
+        super().__init__(frontend.session, module)
         self.recorder, self._ops = frontend, frontend.ops
-        self._dtypes = dtypes_by_number(module)
         self.formats = {number: (name_of(each), epsilon_of(each)) for number, each in self._dtypes.items()}
         self.kinds: dict[str, tuple[Kind, float]] = {}
         """The ops that the hook may record itself, each with its kind and its epsilon in float32 on a GPU."""
         self.memories, self.made = frontend.ops.memories.by_address, frontend.ops.memories.made
         self.results, self.sketch = frontend.writer.tape.results, frontend.writer.sketcher.add_strided
         self.raw_stream, self.new_result = private.raw_stream, functools.partial(tuple.__new__, Result)
-        self._native = BoundHook(module, module.open_results(self))
-        frontend.op_context.nodes = HookNodes(self._native)
-        frontend.op_context.places.on_module_freed = self._native.module_freed
-        frontend.restore.callback(self._native.close)
-
-    @property
-    def is_active(self) -> bool:
-        return bool(self._native.is_active())
-
-    def enter(self) -> None:
-        self._native.enter()
-
-    def leave(self) -> None:
-        self._native.leave()
+        self._open(module, module.open_results(self), frontend.op_context)
+        frontend.restore.callback(self.native.close)
 
     @uncompiled
     def plan_of(self, name: str, overload: str) -> HookPlan:
@@ -115,15 +95,3 @@ class RecordingHook:
     @uncompiled
     def raised(self, plan: Plan, values: Sequence[Any], has_hooks: bool) -> None:
         """An op that fails has no result."""
-
-    @uncompiled
-    def failed(self, op: str | None, error: BaseException) -> None:
-        if isinstance(error, Exception):
-            self.recorder.session.give_up(op or "an op", error)
-        elif frame := sys._getframe().f_back:
-            Resumption.of(frame).interrupt = error
-
-    @uncompiled
-    def interrupted(self, _: None, error: BaseException) -> None:
-        if frame := sys._getframe().f_back:
-            Resumption.of(frame).interrupt = error

@@ -28,16 +28,6 @@ class RecordingMode(private.Mode):  # type: ignore[no-untyped-call]
         super().__init__()  # type: ignore[no-untyped-call]
         self._frontend, self._ops, self._writer = frontend, frontend.ops, frontend.writer
 
-    @property
-    def is_active(self) -> bool:
-        return self in private.modes()
-
-    def enter(self) -> None:
-        private.swap_mode(None, self)
-
-    def leave(self) -> None:
-        private.swap_mode(self, None)
-
     @private.uncompiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         plan, frame = PLANS.get(id(func)) or plan_for(func), sys._getframe().f_back

@@ -5,8 +5,6 @@ from pathlib import Path
 
 FOLDER = Path(__file__).with_name("programs")
 ANSWERS = json.loads((FOLDER / "expected.json").read_text())
-ONLY_IN_THE_STRETCH = {"fault/blockwise_attention.py", "fault/value_learning.py"}
-"""Nothing between the last agreement and the first disagreement has a counterpart, and the origin is not the first."""
 
 
 def check(name, report):
@@ -15,8 +13,5 @@ def check(name, report):
         assert report.verdict == "clean", str(report)
         return
     assert report.findings, str(report)
-    finding = report.findings[0]
-    if name in ONLY_IN_THE_STRETCH:
-        assert finding.uncertain and lines[0] in [each.line for each in finding.difference.program], str(report)
-    else:
-        assert Path(finding.origin.file).name == Path(name).name and finding.origin.line in lines, str(report)
+    origin = report.findings[0].origin
+    assert Path(origin.file).name == Path(name).name and origin.line in lines, str(report)

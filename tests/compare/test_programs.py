@@ -188,3 +188,72 @@ def test_loss_scaler_is_no_difference_even_if_it_skips_steps(device, scale, fuse
     report = ts.compare(scaled, (torch.randn(8, 16, device=device),), against=reference)
     assert_clean(report)
     assert any("skips" in note.what for note in report.warnings) == (scale > 1000)
+
+
+@pytest.mark.parametrize("initial", [torch.randn, torch.zeros])
+@pytest.mark.parametrize("wrong", [lambda a, b: (b, a), lambda a, b: (a.T * 1, b)])
+def test_each_gradient_is_compared_with_that_of_its_own_weight(initial, wrong):
+    class Wrong(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, a, b: (a * 1, b * 1))
+        backward = staticmethod(lambda ctx, a, b: wrong(a, b))
+
+    torch.manual_seed(0)
+    a, b, x = initial(8, 8, requires_grad=True), initial(8, 8, requires_grad=True), torch.randn(4, 8)
+
+    def loss(a, b):
+        return (x @ a + x.sin() @ b + x).tanh().sum()
+
+    assert ts.compare(lambda: loss(*Wrong.apply(a, b)).backward(), against=lambda: loss(a, b).backward()).findings
+
+
+@pytest.mark.parametrize(
+    ("choose", "verdict"),
+    [
+        (lambda scores: scores.topk(2).indices, "clean"),
+        (lambda scores: scores.topk(2, largest=False).indices, "findings"),
+        (lambda scores: (scores.topk(2).indices + 1) % 16, "findings"),
+    ],
+)
+def test_quantization_excuses_a_near_tie_but_no_wrong_choice(choose, verdict):
+    torch.manual_seed(0)
+    x, router, experts = torch.randn(256, 32), torch.randn(32, 16), torch.randn(16, 8)
+    step = router.abs().max() / 127
+    report = ts.compare(
+        lambda: experts[choose(x @ ((router / step).round() * step))].sum(1),
+        against=lambda: experts[(x @ router).topk(2).indices].sum(1),
+    )
+    assert report.verdict == verdict, str(report)
+
+
+def test_suppressed_line_hides_no_fault_that_it_does_not_reach():
+    def program(x):
+        first = F.gelu(x, approximate="tanh")
+        second = x.softmax(0)
+        return first, second
+
+    def reference(x):
+        return F.gelu(x), x.softmax(1)
+
+    x, lines = torch.randn(8, 16), [f"{__file__}:{program.__code__.co_firstlineno + at}" for at in (1, 2)]
+    assert "second = " in source_of(
+        ts.compare(program, (x,), against=reference, ignore=lines[:1]), "different_computation"
+    )
+    assert_clean(ts.compare(program, (x,), against=reference, ignore=lines))
+
+
+def test_reference_whose_updates_round_away_hides_no_wrong_rate():
+    def training_in(dtype, rates):
+        def train(x):
+            torch.manual_seed(0)
+            model = nn.Linear(16, 16).to(dtype)
+            optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+            for optimizer.param_groups[0]["lr"] in rates:
+                model(x.to(dtype)).float().square().mean().backward()
+                optimizer.step()
+
+        return train
+
+    program, reference = training_in(torch.float32, (1e-3, 1e-2)), training_in(torch.bfloat16, (1e-3, 1e-3))
+    assert "optimizer.step()" in source_of(
+        ts.compare(program, (torch.randn(8, 16),), against=reference), "different_computation"
+    )

@@ -12,9 +12,10 @@ from compare.calls import Attention, assert_clean, source_of, training
 def test_op_that_does_not_repeat_is_named(device):
     calls = iter(range(100))
 
-    @torch.library.custom_op(f"compare_tests::racy_{device}", mutates_args=())
-    def racy(x: torch.Tensor) -> torch.Tensor:
-        return x + 1e-6 * next(calls)
+    library = torch.library.Library(f"compare_tests_{device}", "DEF")
+    library.define("racy(Tensor x) -> Tensor")
+    library.impl("racy", lambda x: x + 1e-6 * next(calls), device.upper())
+    racy = getattr(torch.ops, f"compare_tests_{device}").racy
 
     def program(x):
         y = racy(x.tanh())

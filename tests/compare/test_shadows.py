@@ -1,5 +1,7 @@
 """A PyTorch callable against its own shadow."""
 
+import io
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -112,3 +114,37 @@ def test_sparse_gradients_have_shadows(device):
     report = ts.compare(train, (torch.randint(20, (32,), device=device),), against="float64")
     assert_clean(report)
     assert 0 < next(each.error for each in report.comparison.compared if each.kind == "gradient") < 1e-5
+
+
+@pytest.mark.parametrize(
+    "give_out",
+    [lambda values: torch.save(values, io.BytesIO()), lambda values: [each.mean().item() for each in values]],
+)
+def test_large_output_hides_no_wrong_one_from_the_same_line(give_out):
+    def program(x):
+        variance = x.square().mean(-1) - x.mean(-1).square()
+        give_out([x * 1000, variance])
+
+    torch.manual_seed(0)
+    x = (100 + 0.5 * torch.randn(8, 64)).bfloat16()
+    assert "variance = " in source_of(ts.compare(program, (x,), against="float32"), "lost_precision")
+
+
+def test_value_that_is_zero_but_for_rounding_is_a_warning():
+    def program(x):
+        normed = F.layer_norm(x, (64,))
+        return normed, normed.mean(-1)
+
+    torch.manual_seed(0)
+    report = ts.compare(program, (torch.randn(16, 64),), against="float64")
+    assert_clean(report)
+    assert ["zero but for rounding" in note.what for note in report.warnings] == [True]
+
+
+def test_small_weight_that_never_moves_is_a_warning():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.Linear(256, 256)).bfloat16()
+    train = training(model, make=lambda weights: torch.optim.Adam(weights, lr=1.5e-3))
+    report = ts.compare(train, (torch.randn(32, 256),), against="float32")
+    assert_clean(report)
+    assert [note.tensor for note in report.warnings] == ["1.weight"]

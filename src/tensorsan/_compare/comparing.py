@@ -7,7 +7,7 @@ import functools
 
 from tensorsan._analyses.blame.entries import with_entry
 from tensorsan._analyses.blame.suppressor import Suppressor
-from tensorsan._analyses.compare.outcome import Outcome, summary
+from tensorsan._analyses.compare.outcome import SUPPRESSED, Outcome, summary
 from tensorsan._compare.methods import Methods
 from tensorsan._compare.progress import RunCounter
 from tensorsan._compare.runner import RunFailedError, Runner
@@ -71,8 +71,7 @@ def _unsuppressed(outcome: Outcome, suppressor: Suppressor) -> list[Finding]:
     findings = []
     for finding, place in outcome.findings:
         if suppressor.count(place, finding.origin.op):
-            what = "a suppressed difference starts here, and hides any other in the values that it reaches"
-            outcome.warnings.append(Note(what, finding.origin.file, finding.origin.line))
+            outcome.warnings.append(Note(SUPPRESSED, finding.origin.file, finding.origin.line))
         else:
             findings.append(with_entry(finding, suppressor.project))
     return findings

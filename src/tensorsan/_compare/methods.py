@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tensorsan._analyses.compare import wording
 from tensorsan._analyses.compare.first_sight import at_first_sight
 from tensorsan._analyses.compare.inputs import inputs_rounded_in
-from tensorsan._analyses.compare.outcome import Outcome
+from tensorsan._analyses.compare.outcome import SUPPRESSED, Outcome
 from tensorsan._analyses.compare.precision import Precision
 from tensorsan._analyses.compare.programs import Programs
 from tensorsan._analyses.compare.repeats import judge_repeats
@@ -28,7 +28,7 @@ _CLOSE_LOOK = Recording("float64", close=True)
 
 
 class Methods:
-    """A line for which `is_allowed` holds is left out of a search."""
+    """A line for which `is_allowed` holds is never blamed."""
 
     def __init__(self, runs: Runs, is_allowed: Callable[[Place], bool]) -> None:
         self._runs, self._program, self._is_allowed = runs, runs.program, is_allowed
@@ -61,7 +61,7 @@ class Methods:
         except DoesNotFitError as error:
             widened = False
             self._note_unmeasured(error)
-        return _with_sizes(_judge(compiled, eager, (False, widened), compiled=True), first)
+        return _with_sizes(self._judge(compiled, eager, (False, widened), compiled=True), first)
 
     def _against_reference(self, reference: Runner) -> Outcome:
         runs = self._runs
@@ -74,8 +74,8 @@ class Methods:
             wide_ours = runs.record(self._program, _starting_as(theirs, ours), "widening the program")
         except DoesNotFitError as error:
             self._note_unmeasured(error)
-            return _with_sizes(_judge(ours, theirs, (False, False)), first)
-        outcome = _judge(wide_ours, wide_theirs, (True, True))
+            return _with_sizes(self._judge(ours, theirs, (False, False)), first)
+        outcome = self._judge(wide_ours, wide_theirs, (True, True))
         if flip := next((tape.flips[0] for tape in (*wide_ours, *wide_theirs) if tape.flips), None):
             outcome.flip = outcome.flip or wording.computed(flip.op, flip.place, flip.when)
         held, was_steered = outcome.worst_error, any(tape.steered for tape in (*wide_ours, *wide_theirs))
@@ -87,7 +87,12 @@ class Methods:
         is_healthy = all(
             error <= thresholds.healthy_error(kind, max(epsilon, 2 * outcome.coarse)) for kind, error in first.errors
         )
-        if outcome.findings or outcome.is_refused or is_healthy:
+        if (
+            outcome.findings
+            or outcome.is_refused
+            or is_healthy
+            or any(each.what == SUPPRESSED for each in outcome.warnings)
+        ):
             return outcome
         # The programs are the same, so the difference is one side's rounding, or its compiler's.
         found = self._against_shadow("float32" if epsilon > FLOAT32_EPSILON else "float64")
@@ -105,16 +110,16 @@ class Methods:
             outcome.unchecked.append(Unchecked(f"a difference of {percent(first.worst_error)}", why))
         return outcome
 
+    def _judge(self, ours: Tapes, theirs: Tapes, widened: tuple[bool, bool], *, compiled: bool = False) -> Outcome:
+        def judge(one: ResultTape, other: ResultTape) -> Outcome:
+            sides = Side(one, widened=widened[0]), Side(other, widened=widened[1])
+            return Programs(*sides, compiled=compiled, is_allowed=self._is_allowed).judge()
+
+        return judge_ranks(judge, ours, theirs)
+
     def _note_unmeasured(self, error: DoesNotFitError) -> None:
         why = f"{error}; so the noise was judged by the formats alone, and a fault within it would not show"
         self._runs.gaps[Unchecked("differences as small as rounding", why)] = None
-
-
-def _judge(ours: Tapes, theirs: Tapes, widened: tuple[bool, bool], *, compiled: bool = False) -> Outcome:
-    def judge(one: ResultTape, other: ResultTape) -> Outcome:
-        return Programs(Side(one, widened=widened[0]), Side(other, widened=widened[1]), compiled=compiled).judge()
-
-    return judge_ranks(judge, ours, theirs)
 
 
 def _with_sizes(outcome: Outcome, first: Outcome) -> Outcome:

@@ -97,8 +97,15 @@ class ResultWriter:
         parents = [each.result for each in read if each.result >= 0]
         result = self.add(OUTSIDE, Kind.VIEW, at, parents, array, dtype=array.dtype.name, epsilon=epsilon)
         if parents and self.recording.close:
-            self.tape.coarse[result] = max(each.epsilon for each in self.tape.results)
+            self.tape.coarse[result] = self._narrowest_before(result)
         self.add_output("value", how, result, at, array, dtype=array.dtype.name)
+
+    def _narrowest_before(self, result: int) -> float:
+        results, behind = self.tape.results, {result}
+        for at in reversed(range(result + 1)):
+            if at in behind:
+                behind.update(results[at].parents)
+        return max(results[at].epsilon for at in behind)
 
     def sketch_all(self, real: Any, shadows: Sequence[Any]) -> tuple[int, ...]:
         """The slots for `Output.sketches` or `Output.before`."""

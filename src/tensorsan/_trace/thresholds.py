@@ -40,6 +40,8 @@ LEAST_DISAGREEMENT = 2e-6
 """The same for a result on the way, whose error later ops may amplify."""
 NOISE_OF_WIDE_RUNS, NOISE_OF_REAL_RUNS = 8, 4
 """Two runs agree within this many times their measured noise, which is one sample of the rounding."""
+NOISE_OF_A_ZERO = 16
+"""A value that is truly zero shrinks with the epsilon of its format, give or take this factor."""
 UNMEASURED_EPSILONS = 8
 """Where no shadow fits, rounding is taken to explain this many epsilons. SmolLM2-135M in bfloat16 needs 5."""
 ERROR_LEAP = 4

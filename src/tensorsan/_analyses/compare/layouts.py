@@ -98,7 +98,7 @@ class Rows:
 
 
 def _rows_of(side: Side) -> tuple[Array, Array]:
-    """Without those that are zero or masked, which say nothing."""
+    """Without those that are zero, masked or of integers, which are alike by chance."""
     rows = side.tape.rows
     if not rows:
         return np.empty((0, 3), np.float32), np.empty(0, np.intp)
@@ -106,5 +106,5 @@ def _rows_of(side: Side) -> tuple[Array, Array]:
     owners = np.repeat(np.array(list(rows), np.intp), [len(each) for each in rows.values()])
     largest = np.abs(values).max(1)
     masked = side.field("skipped")[owners] > 0
-    kept = (largest > 1e-18) & (largest < 1e18) & ~masked
+    kept = (largest > 1e-18) & (largest < 1e18) & ~masked & side.floats[owners]
     return values[kept], owners[kept]

@@ -15,6 +15,7 @@ from tensorsan._trace.results import Array, Result
 
 _MOST_POINTS = 400
 CAUSES = "lost_precision", "different_computation", "compiler_mismatch", "nondeterminism"
+SUPPRESSED = "a suppressed difference starts here, and hides any other in the values that it reaches"
 WHOLE = "the comparison"
 
 

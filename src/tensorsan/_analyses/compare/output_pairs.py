@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from tensorsan._analyses.compare.nearest import nearest
 from tensorsan._analyses.compare.pairing import Match, Pairing
 from tensorsan._analyses.compare.side import Side, norm, relative
+from tensorsan._analyses.compare.weights import paired_weights
 from tensorsan._trace import thresholds
 from tensorsan._trace.results import OUTSIDE, Array, Output, ResultTape
 
@@ -49,8 +50,13 @@ class Pair(NamedTuple):
         if self.ours.output.kind == "loss" and (factor := _power_of_two(ours["total"], theirs["total"])):
             # A loss scale is no difference, and the gradients show whether it was taken out again.
             sums = sums / factor
-        size = norm(theirs["sums"]) or norm(sums)
-        error = float(relative(norm(sums - theirs["sums"]), size, 0.0))
+        # The squares of tiny numbers underflow.
+        unit = max(np.abs(sums).max(), np.abs(theirs["sums"]).max()) or 1.0
+        sums, others = sums / unit, theirs["sums"] / unit
+        error = float(relative(norm(sums - others), norm(others) or norm(sums), 0.0))
+        if ours["skipped"] > ours["nan"] + ours["inf"] and ours["fingerprint"] != theirs["fingerprint"]:
+            # A loss or a gradient that is too large to sketch.
+            error = max(error, 1.0)
         dtype = self.ours.output.dtype
         if "int" in dtype and "int" in self.theirs.output.dtype and ours["fingerprint"] != theirs["fingerprint"]:
             # Integers do not round, so one wrong token among many large ones counts.
@@ -66,7 +72,9 @@ class OutputPairs:
         self.is_reordered = False
         """Whether values were paired that the two runs give out in another order."""
         self._is_ordered = program.is_ordered and reference.is_ordered
-        ours, theirs = _grouped(*_that_matter(program, reference))
+        self.weights = paired_weights(program, reference)
+        weights = self.weights, {slot: slot for slot in self.weights.values()}
+        ours, theirs = _grouped(_that_matter(program, reference), weights)
         for key in ours | theirs:
             self._pair(ours.get(key, []), theirs.get(key, []))
         order = {id(output): position for position, output in enumerate(program.outputs)}
@@ -113,9 +121,6 @@ def tolerance_of(pair: Pair, pairing: Pairing) -> float:
     epsilons = [_at(match.side.epsilon, each) for each, match in sides]
     noises = [float(norm(each.real["sums"] - each.wide["sums"])) for each, _ in sides]
     size, kind = float(norm(pair.theirs.wide["sums"]) or norm(pair.ours.wide["sums"])), pair.ours.output.kind
-    if pair.ours.output.when.step and max(noises) > thresholds.MOST_ERROR_OF_ROUNDING * size:
-        # Training has amplified the rounding until the run no longer follows its own shadow.
-        return math.inf
     allowed = float(relative(pairing.allowance(np.array(noises), np.array(epsilons)).sum(), size, 0.0))
     coarse = max(_at(match.coarse, each) for each, match in sides)
     least = float(pairing.least_tolerance(np.array(max(epsilons)))) if _is_float(pair, pairing.program.side) else 0.0
@@ -126,13 +131,12 @@ def tolerance_of(pair: Pair, pairing: Pairing) -> float:
     return max(allowed, least)
 
 
-def have_same_weight(pair: Pair, program: ResultTape, reference: ResultTape) -> bool:
-    """Whether two gradients or updates are those of one weight, in one layout."""
-    slots = pair.ours.output.weight, pair.theirs.output.weight
-    if min(slots) < 0:
-        return False
-    ours, theirs = program.sketches["sums"][slots[0]], reference.sketches["sums"][slots[1]]
-    return bool(norm(ours - theirs) < 0.05 * norm(ours))
+def is_chaotic(pair: Pair) -> bool:
+    """Whether training has amplified the rounding until a run no longer follows its own shadow."""
+    noise = max(float(norm(each.real["sums"] - each.wide["sums"])) for each in pair)
+    return bool(
+        pair.ours.output.when.step and noise > thresholds.MOST_ERROR_OF_ROUNDING * norm(pair.theirs.wide["sums"])
+    )
 
 
 def unexplained(left: list[Sketched], match: Match) -> Iterator[Sketched]:
@@ -172,18 +176,20 @@ def _that_matter(program: ResultTape, reference: ResultTape) -> tuple[list[Sketc
     return ours, theirs
 
 
-def _grouped(*sides: list[Sketched]) -> list[dict[tuple[object, ...], list[Sketched]]]:
+def _grouped(
+    sides: Sequence[list[Sketched]], weights: Sequence[dict[int, int]]
+) -> list[dict[tuple[object, ...], list[Sketched]]]:
     """Only outputs of one group can be a pair. A path in a result counts if both results have it."""
     returned = ({each.output.how for each in side if each.output.how.startswith("returned")} for side in sides)
     paths = set.intersection(*returned)
     found: list[dict[tuple[object, ...], list[Sketched]]] = [{} for _ in sides]
-    for groups, side in zip(found, sides, strict=True):
+    for groups, side, weight in zip(found, sides, weights, strict=True):
         for each in side:
             output = each.output
             step = 0 if output.kind == "value" else output.when.step
             is_count = each.size == 1 and "float" not in output.dtype
             how = output.how if output.how in paths or output.how == "overwritten" else None
-            groups.setdefault((output.kind, step, each.size, is_count, how), []).append(each)
+            groups.setdefault((output.kind, step, each.size, is_count, how, weight.get(output.weight)), []).append(each)
     return found
 
 

@@ -28,8 +28,9 @@ class Match:
         self.error: Array = relative(self.distance, side.norm, other.norm[self.nearest] if len(other) else 0.0)
         self.tolerance = np.zeros(len(side))
         """The relative error that rounding explains."""
-        self.tight = self.agrees = self.rearranged = np.zeros(len(side), bool)
-        """Within the measured noise; within that of a coarse rounding too; the same values in another arrangement."""
+        self.tight = self.agrees = self.rearranged = self.padded = np.zeros(len(side), bool)
+        """Within the measured noise; within that of a coarse rounding too; the same values in another
+        arrangement; among those, a batch of which only the samples agree, and not their padding."""
         self.coarse, self.inherited = np.zeros(len(side)), np.zeros(len(side))
         """The coarse rounding since the last tight agreement, and the error with which the operands agreed."""
         self.rounded_inputs: dict[int, float] = {}
@@ -50,7 +51,9 @@ class Match:
         """2 if a later result agrees that was computed from all of this one, 1 if from a part of it, and else 0."""
         side, found = self.side, [0] * len(self.side)
         is_varied = side.field("squares") * side.size > 1.001 * side.field("total") ** 2
-        tells = ((self.agrees | self.rearranged) & is_varied & (side.size >= _LEAST_TELLING_SIZE)).tolist()
+        tells = (
+            (self.agrees | (self.rearranged & ~self.padded)) & is_varied & (side.size >= _LEAST_TELLING_SIZE)
+        ).tolist()
         sizes = side.size.tolist()
         for position in reversed(range(len(side))):
             result = side.results[position]
@@ -140,7 +143,8 @@ class Pairing:
         ):
             is_permuted = (moments.error <= tolerance) & (match.error > 0.3)
             holds_samples = rows.holds_one_of((other.row_share == 1) & ~other.tight)
-            found = (match.row_share == 1) | is_permuted | _padded(match, holds_samples) | _loss_scaled(match)
+            match.padded = _padded(match, holds_samples)
+            found = (match.row_share == 1) | is_permuted | match.padded | _loss_scaled(match)
             match.rearranged = found & ~match.agrees
 
 
@@ -202,7 +206,7 @@ def _allow_coarse_rounding(match: Match, other: Match) -> None:
     for position, result in enumerate(match.side.results):
         inherited.append(max((passed_on[parent] for parent in result.parents), default=0.0))
         after_leap = any(has_leapt[parent] for parent in result.parents)
-        if coarse[position]:
+        if coarse[position] and result.kind is not Kind.CHOICE:
             allowed = thresholds.ERROR_LEAP * max(coarse[position], 0.0 if after_leap else inherited[-1])
             tolerances[position] = max(tolerances[position], min(allowed, thresholds.MOST_ERROR_OF_ROUNDING))
             agrees[position] = errors[position] <= tolerances[position]

@@ -11,8 +11,9 @@ from tensorsan._analyses.compare import wording
 from tensorsan._analyses.compare.first_sight import why_nothing_to_compare
 from tensorsan._analyses.compare.outcome import Outcome, curve_of
 from tensorsan._analyses.compare.precision_advice import Blamed, precision_finding
-from tensorsan._analyses.compare.shadow_errors import measure
+from tensorsan._analyses.compare.shadow_errors import Key, lost_updates, measure
 from tensorsan._analyses.compare.side import Side, relative
+from tensorsan._render.phrases import count
 from tensorsan._report import Note, Unchecked
 from tensorsan._trace import thresholds
 from tensorsan._trace.places import Place, line_of
@@ -39,7 +40,7 @@ class Precision:
         self._limits = {
             key: thresholds.healthy_error(each.output.kind, self._epsilons[key])
             for key, each in self._measured.items()
-            if not each.is_zero
+            if not self._is_zero(key)
         }
         self._failing = [key for key, limit in self._limits.items() if self._measured[key].errors[0] > limit]
         self._outcome = Outcome()
@@ -50,14 +51,14 @@ class Precision:
             return outcome.refuse(f"the program {why_nothing_to_compare(tape)}")
         if not self._lines and not any(each.gaps for each in self._tapes):
             return outcome.refuse(_nothing_differs(self._shadow))
-        for each in self._measured.values():
-            if each.is_zero:
-                what = f"this number is zero but for rounding, so its digits differ {_in(self._shadow)}"
+        for key, each in self._measured.items():
+            if self._is_zero(key):
+                what = f"this value is zero but for rounding, so its digits differ {_in(self._shadow)}"
                 outcome.warnings.append(Note(what, *line_of(each.output.place)))
             elif each.output.kind != "scores":
                 outcome.errors += [(each.output.kind, float(each.errors[0]))] * each.members
         if not outcome.errors:
-            return outcome.refuse("the program gives out only numbers that are zero but for rounding")
+            return outcome.refuse("the program gives out only values that are zero but for rounding")
         if flip := next((flip for each in self._tapes for flip in each.flips), None):
             outcome.flip = wording.computed(flip.op, flip.place, flip.when)
         blamed = self._search() if self._failing else None
@@ -66,11 +67,22 @@ class Precision:
             finding = precision_finding(blamed, self._shadow, tape)
             outcome.findings.append((finding, blamed.lines[0].place))
             origin = _result_of(blamed.lines[0], tape)
+        elif lost := lost_updates(tape):
+            others = f" and {count(len(lost) - 1, 'other weight')}" if lost[1:] else ""
+            what = f"rounding spoils most of the update of {lost[0].how}{others}"
+            outcome.warnings.append(Note(what, *line_of(lost[0].place), tensor=lost[0].how))
         side = self._sides[0]
         floats = np.array([each.epsilon > 0 and each.kind is not Kind.VIEW for each in side.results], bool)
         band = np.array([thresholds.healthy_error("value", each) for each in side.epsilon])
         outcome.curve = curve_of(side.results, floats, relative(side.noise, side.norm, 0.0), band, origin)
         return outcome
+
+    def _is_zero(self, key: Key) -> bool:
+        """Whether the shadow is no more than its own rounding, as the difference of two equal results is."""
+        wide = {"float32": 2.0**-23, "float64": 2.0**-52}.get(self._shadow, 0.0)
+        return self._measured[key].remains * self._epsilons[key] <= thresholds.NOISE_OF_A_ZERO * wide and bool(
+            self._epsilons[key] > wide > 0
+        )
 
     def _epsilon_of(self, output: object) -> float:
         """That of the narrowest format on the way to it. Scores are no result, so all of their run counts."""
@@ -134,16 +146,16 @@ class Precision:
     def _prove(self, suspects: tuple[str, ...], at: int, alone: float, allowed: tuple[str, ...]) -> Blamed | None:
         key = self._failing[at]
         measured = self._measured[key]
-        widened = [Lane((*suspects[:count], *allowed), inverted=True) for count in range(1, len(suspects) + 1)]
+        widened = [Lane((*suspects[:taken], *allowed), inverted=True) for taken in range(1, len(suspects) + 1)]
         rests = [float(each[at]) for each in self._try(widened)]
         total = float(measured.errors[0])
         enough = max(self._limits[key], 1.5 * min(rests))
-        count = next(count for count, rest in enumerate(rests, 1) if rest <= enough)
-        is_proved = alone > self._limits[key] and rests[count - 1] <= total / 2
+        taken = next(taken for taken, rest in enumerate(rests, 1) if rest <= enough)
+        is_proved = alone > self._limits[key] and rests[taken - 1] <= total / 2
         if not is_proved and (allowed or not self._is_far_off()) and not (allowed and alone > self._limits[key]):
             return None
-        lines = [self._lines[line] for line in suspects[:count]]
-        return Blamed(lines, measured.output, total, alone, rests[count - 1], is_proved)
+        lines = [self._lines[line] for line in suspects[:taken]]
+        return Blamed(lines, measured.output, total, alone, rests[taken - 1], is_proved)
 
     def _is_far_off(self) -> bool:
         """Whether the error is too large to pass, even if it is spread over many lines."""

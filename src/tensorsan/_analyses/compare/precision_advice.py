@@ -32,7 +32,7 @@ def precision_finding(blamed: Blamed, shadow: str, tape: ResultTape) -> Finding:
     lines = "this line" if len(blamed.lines) == 1 else f"these {len(blamed.lines)} lines"
     wide = "on the CPU" if on_cpu else f"in {shadow}"
     explanation, fix = _on_gpu(origin) if on_cpu else _why(origin, blamed.output, shadow)
-    alone = "makes it not finite" if blamed.alone >= 1e3 else f"costs {percent(blamed.alone)}"
+    alone = "leaves nothing of the answer" if blamed.alone >= 1e3 else f"costs {percent(blamed.alone)}"
     verb = "falls" if blamed.is_proved else "only goes"
     proof = (
         f"With {lines} {wide}, the error {verb} from {percent(blamed.total)} to {percent(blamed.rest)}. The "

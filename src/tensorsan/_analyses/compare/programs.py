@@ -2,53 +2,58 @@
 
 from __future__ import annotations
 
-import itertools
-import math
+from collections.abc import Callable
 
 import numpy as np
 
 from tensorsan._analyses.compare import inputs, wording
 from tensorsan._analyses.compare.differences import difference_finding
 from tensorsan._analyses.compare.first_sight import errors_of, listed
-from tensorsan._analyses.compare.outcome import Outcome, curve_of
+from tensorsan._analyses.compare.outcome import SUPPRESSED, Outcome, curve_of
 from tensorsan._analyses.compare.output_pairs import (
     OutputPairs,
     Pair,
-    have_same_weight,
+    is_chaotic,
     is_result,
     tolerance_of,
     unexplained,
 )
 from tensorsan._analyses.compare.pairing import Pairing
 from tensorsan._analyses.compare.side import Side
-from tensorsan._analyses.compare.stretch import find_stretch
+from tensorsan._analyses.compare.stretch import Stretch, find_stretch
 from tensorsan._analyses.compare.wording import percent
 from tensorsan._report import Note, Unchecked
 from tensorsan._trace import thresholds
-from tensorsan._trace.places import line_of
+from tensorsan._trace.places import Place, line_of
 from tensorsan._trace.results import Kind
 
 _MOST_EXCUSES = 8
+_FEW_CHOICES = 16
 
 
 class Programs:
     """A side is widened if its tape has a shadow."""
 
-    def __init__(self, program: Side, reference: Side, *, compiled: bool = False) -> None:
+    def __init__(
+        self,
+        program: Side,
+        reference: Side,
+        *,
+        compiled: bool = False,
+        is_allowed: Callable[[Place], bool] = lambda _: False,
+    ) -> None:
         self.pairing = Pairing(program, reference)
         self._outputs, self._compiled = OutputPairs(program.tape, reference.tape), compiled
-        self._outcome = Outcome()
+        self._outcome, self._is_allowed = Outcome(), is_allowed
+        self._excused = np.zeros(len(program), bool)
+        """What follows from a flipped choice or a suppressed line."""
 
     def judge(self) -> Outcome:
         outcome, pairs = self._outcome, self._outputs.pairs
         outcome.errors = errors_of(pairs)
         if self.pairing.both_widened and pairs:
             outcome.widened_error = max((error for _, error in errors_of(pairs, widened=True)), default=0.0)
-        origin = None
-        # A difference that is excused may come before one that is not.
-        for pair in itertools.islice(filter(self._disagrees, pairs), _MOST_EXCUSES):
-            if (origin := self._explain(pair)) is not None or outcome.is_refused:
-                break
+        origin = self._first_fault(list(filter(self._disagrees, pairs)))
         if not (outcome.findings or outcome.is_refused):
             self._account_for_the_rest()
             self._warn_of_slight_difference()
@@ -58,11 +63,24 @@ class Programs:
         outcome.curve = curve_of(match.side.results, paired & floats, match.error, match.tolerance, origin)
         return outcome
 
+    def _first_fault(self, bad: list[Pair]) -> int | None:
+        """A difference that is excused may come before one that is not. Each takes a search, so there is a limit."""
+        outcome = self._outcome
+        for turn in range(2 * _MOST_EXCUSES):
+            if not (bad := [pair for pair in bad if not self._excused[pair.ours.output.result]]):
+                return None
+            if (origin := self._explain(bad.pop(0 if turn < _MOST_EXCUSES else -1))) is not None or outcome.is_refused:
+                return origin
+        if bad and not outcome.flip:
+            why = f"they differ, and so did {2 * _MOST_EXCUSES} others for which rounding or a suppression accounts"
+            outcome.unchecked.append(Unchecked(listed([pair.ours for pair in bad]), why))
+        return None
+
     def _disagrees(self, pair: Pair, least: float = thresholds.LEAST_DIFFERENCE) -> bool:
         if pair.wide_error <= least or pair.wide_error <= tolerance_of(pair, self.pairing):
             return False
         ours, theirs, output = self.pairing.program, self.pairing.reference, pair.ours.output
-        if output.kind in ("gradient", "update") and not have_same_weight(pair, ours.side.tape, theirs.side.tape):
+        if output.kind in ("gradient", "update") and output.weight not in self._outputs.weights:
             # One program may keep a weight transposed.
             both = ours.is_explained[output.result] and theirs.is_explained[pair.theirs.output.result]
             return not both or self.pairing.agree(output.result, pair.theirs.output.result)
@@ -98,28 +116,49 @@ class Programs:
         if not any(pairing.program.is_explained) and len(disagreement.near_misses) == 1:
             outcome.refuse("the runs have nothing in common: no value of the program is one of the reference's")
             return None
-        if self._is_near_tie(stretch.program, stretch.reference):
+        if self._is_near_tie(stretch, pair):
+            return None
+        if is_chaotic(pair) and not disagreement.is_leap(stretch):
+            why = "training has amplified the rounding so far that a fault would not show; compare fewer with --steps"
+            outcome.unchecked.append(Unchecked(f"step {pair.ours.output.when.step} and later ones", why))
+            self._excused[stretch.ours :] = True
             return None
         coarse = max(pairing.program.coarse[ours], pairing.reference.coarse[theirs])
         if coarse and pairing.program.agrees[ours] and pair.wide_error <= thresholds.spread_error(coarse):
             return None
         finding, place, origin = difference_finding(disagreement, stretch, pair, compiled=self._compiled)
+        if self._is_allowed(place):
+            outcome.warnings.append(Note(SUPPRESSED, *line_of(place)))
+            self._excused |= pairing.program.side.descendants(origin)
+            return None
         outcome.findings.append((finding, place))
         return origin
 
-    def _is_near_tie(self, program: list[int], reference: list[int]) -> bool:
+    def _is_near_tie(self, stretch: Stretch, pair: Pair) -> bool:
         """Where a run could not be given its shadow's choices, a near tie may have sent it another way."""
-        other = self.pairing.reference.side
-        coarse = self.pairing.program.coarse[program[-1]] or self.pairing.reference.coarse[reference[-1]]
-        if self.pairing.both_widened and not coarse:
+        pairing = self.pairing
+        side, other, theirs = pairing.program.side, pairing.reference.side, pairing.reference
+        if pairing.both_widened and not (pairing.program.coarse[stretch.ours] or theirs.coarse[stretch.theirs]):
             return False
-        for at in reference:
+        for at in stretch.reference:
             choice = other.results[at]
-            if choice.kind is Kind.CHOICE and all(self.pairing.reference.agrees[each] for each in choice.parents):
-                errors = [self.pairing.reference.error[each] for each in choice.parents]
-                noise = max(*errors, other.epsilon[at]) if errors else 0.0
-                if other.tape.margins.get(at, 0.0) <= thresholds.NEAR_TIES * noise:
+            if choice.kind is not Kind.CHOICE or not all(theirs.agrees[each] for each in choice.parents):
+                continue
+            noise = max([other.epsilon[at], *(theirs.error[each] for each in choice.parents)])
+            if other.tape.margins.get(at, 0.0) > thresholds.NEAR_TIES * noise:
+                continue
+            own = (each for each in stretch.program if side.results[each].kind in (Kind.CHOICE, Kind.KERNEL))
+            for ours in own:
+                result = side.results[ours]
+                is_same = result.kind is Kind.KERNEL or (result.op, result.arguments) == (choice.op, choice.arguments)
+                # Among many choices only a few are near ties, and they spoil only their share of what follows.
+                flipped = min(pairing.error(ours, at), thresholds.MOST_ERROR_OF_ROUNDING)
+                are_few = other.size[at] <= _FEW_CHOICES or pair.wide_error <= min(
+                    thresholds.NEAR_TIES * flipped, thresholds.NEAR_MISS
+                )
+                if is_same and are_few:
                     self._flipped(at, other)
+                    self._excused |= side.descendants(ours)
                     return True
         return False
 
@@ -154,7 +193,7 @@ class Programs:
         coarse = max(
             (tolerance_of(pair, pairing) for pair in outputs.pairs if pair.ours.output.kind == "value"), default=0
         )
-        if math.inf > coarse > 1e-3 and outcome.coarse > 1e-4:
+        if coarse > 1e-3 and outcome.coarse > 1e-4:
             what = (
                 "a quantization or a kernel rounds where no shadow can follow, so a fault under "
                 f"{percent(coarse)} would not show"

@@ -14,6 +14,7 @@ from tensorsan._trace.results import Array, Output, ResultTape, line_key
 _LEAST_SIZE_ALONE = 8
 """Smaller values from one place count together, since any one of them may be near zero by chance."""
 _ONLY_NOISE = 1e-2
+_MOST_METRICS = 16
 _MOST_ERROR = 1e3
 
 Key = tuple[object, ...]
@@ -25,8 +26,8 @@ class Measured(NamedTuple):
     errors: Array
     """The real run's, then each lane's."""
     members: int
-    is_zero: bool = False
-    """Whether it is a single number that is zero but for rounding, such as the difference of two equal results."""
+    remains: float = 1.0
+    """The size of its shadow over its own. Next to nothing remains of a value that is zero but for rounding."""
 
 
 def measure(tapes: Sequence[ResultTape]) -> dict[Key, Measured]:
@@ -87,22 +88,30 @@ def _groups(tape: ResultTape) -> dict[Key, list[_Member]]:
 
 def _joined(members: list[_Member]) -> Measured:
     first = members[0].output
-    if first.kind in ("gradient", "update"):
+    # A checkpoint holds an optimizer's averages of gradients, which are as noisy as those.
+    if first.kind in ("gradient", "update") or (first.how == "saved" and first.when.step):
         sizes = np.array([math.prod(each.output.shape) for each in members], float)
         squares = np.array([np.minimum(each.errors, 1.0) ** 2 for each in members])
         worst = members[int((sizes * squares[:, 0]).argmax())]
         return Measured(worst.output, np.sqrt(sizes @ squares / sizes.sum()), len(members))
-    if first.kind == "value" and first.how != "saved" and math.prod(first.shape) >= _LEAST_SIZE_ALONE:
-        worst = max(members, key=lambda each: each.errors[0])
-        return Measured(worst.output, np.max([each.errors for each in members], 0), len(members))
-    size, real_size = (
-        math.hypot(*each) for each in zip(*((each.size, each.real_size) for each in members), strict=True)
-    )
-    whole = _Member(
-        max(members, key=lambda each: each.apart[0]).output,
-        norm(np.array([each.apart for each in members]).T),
-        size,
-        real_size,
-    )
-    is_zero = math.prod(first.shape) == 1 and size < _ONLY_NOISE**2 * 10 * real_size
-    return Measured(whole.output, whole.errors, len(members), is_zero)
+    small = [
+        each for each in members if each.output.kind != "value" or math.prod(each.output.shape) < _LEAST_SIZE_ALONE
+    ]
+    judged = [
+        each for each in members if each.output.kind == "value" and math.prod(each.output.shape) >= _LEAST_SIZE_ALONE
+    ]
+    if small:
+        size, real_size = math.hypot(*(each.size for each in small)), math.hypot(*(each.real_size for each in small))
+        apart = norm(np.array([each.apart for each in small]).T)
+        judged.append(_Member(max(small, key=lambda each: each.apart[0]).output, apart, size, real_size))
+    if first.kind == "value" and len(small) <= _MOST_METRICS:
+        # A few numbers from one loop may be unrelated, and chance seldom leaves nothing of one.
+        judged += (each for each in small if each.errors[0] > 0.5)
+    worst = max(judged, key=lambda each: each.errors[0])
+    errors = np.max([each.errors for each in judged], 0)
+    return Measured(worst.output, errors, len(members), worst.size / worst.real_size if worst.real_size else 1.0)
+
+
+def lost_updates(tape: ResultTape) -> list[Output]:
+    """The weights of whose update less than half is right."""
+    return [each.output for each in _groups(tape).get(("update",), ()) if each.errors[0] > 0.5]

@@ -101,6 +101,13 @@ class Side:
                     stack.append(parent)
         return sorted(found)
 
+    def descendants(self, start: int) -> Array:
+        found = [False] * len(self)
+        found[start] = True
+        for at in range(start + 1, len(self)):
+            found[at] = any(map(found.__getitem__, self.results[at].parents))
+        return np.array(found)
+
     def parents_outside(self, results: list[int]) -> Iterator[int]:
         inside = set(results)
         return iter(sorted({parent for each in results for parent in self.results[each].parents} - inside))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,19 +13,17 @@ from tensorsan._analyses.compare import layouts
 from tensorsan._analyses.compare.nearest import by_size, nearest
 from tensorsan._analyses.compare.pairing import Pairing
 from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side, relative
+from tensorsan._analyses.compare.suspects import Suspects, stem_of
 from tensorsan._census.sketch import SUMS
 from tensorsan._trace import thresholds
-from tensorsan._trace.ops import rule_for
-from tensorsan._trace.places import Place, line_of
-from tensorsan._trace.results import Kind, line_key
+from tensorsan._trace.places import Place
+from tensorsan._trace.results import Kind
 
 _CHANCE = 0.01
 """Two small results count as counterparts only if unrelated ones would be as near less often than this."""
 
 
 _LEAST_SIZE_WITH_SPREAD = 4
-_NEAR = 6
-"""How many ops back an index is looked for."""
 
 
 class Stretch(NamedTuple):
@@ -89,8 +86,9 @@ class Disagreement:
         elif self.is_reordered(ours, theirs):
             origin = self._first_reordered(ours)
         else:
-            program = self._up_to_first_surprise(program)
-            origin = self._likeliest(program, reference)
+            suspects = Suspects(self.pairing.program, self._behind)
+            program = suspects.up_to_first_surprise(program)
+            origin = suspects.likeliest(program, reference)
         return Stretch(ours, theirs, origin, sorted({origin, *program}), reference, same_op, other_operand)
 
     def is_leap(self, stretch: Stretch) -> bool:
@@ -171,11 +169,11 @@ class Disagreement:
             ours, theirs = _before_copies(side, ours), _before_copies(other, theirs)
             one, two = side.results[ours], other.results[theirs]
             operands = list(zip(one.parents, two.parents, strict=False))
-            is_same = _stem(one.op) == _stem(two.op) and len(one.parents) == len(two.parents)
+            is_same = stem_of(one.op) == stem_of(two.op) and len(one.parents) == len(two.parents)
             if not is_same or not operands or any(side.size[a] != other.size[b] for a, b in operands):
                 return ours, theirs, False, None
             differing = [pair for pair in operands if not pairing.agree(*pair)]
-            if len(operands) == 2 and _stem(one.op) in ("add", "mul"):
+            if len(operands) == 2 and stem_of(one.op) in ("add", "mul"):
                 swapped = list(zip(one.parents, reversed(two.parents), strict=True))
                 if sum(pairing.error(*pair) for pair in swapped) < sum(pairing.error(*pair) for pair in operands):
                     differing = [pair for pair in swapped if not pairing.agree(*pair)]
@@ -186,81 +184,6 @@ class Disagreement:
             if agrees[pair[0]]:
                 return ours, theirs, False, pair
             ours, theirs = pair
-
-    def _up_to_first_surprise(self, stretch: list[int]) -> list[int]:
-        """Where shapes differ, a wrong result has no near miss. But its op has had counterparts, and now has none."""
-        side, match = self._side, self.pairing.program
-        if not match.rearranged.any():
-            return stretch
-        first_miss: dict[tuple[Place, str], int] = {}
-        first_run: dict[tuple[Place, str], int] = {}
-        for at, result in enumerate(side.results):
-            first_run.setdefault((result.place, result.op), at)
-            if not match.is_explained[at]:
-                first_miss.setdefault((result.place, result.op), at)
-        for at in stretch:
-            result = side.results[at]
-            has_rows = at in side.tape.rows and not side.sketch(at)["skipped"] and not side.rearranges(at)
-            was_right = first_run[result.place, result.op] < at == first_miss.get((result.place, result.op))
-            expected = was_right or (line_key(result.place, result.when), result.op) in self._shared
-            if has_rows and expected and not match.harmless[at] and at != stretch[-1]:
-                shorter = self._behind(at)
-                return shorter if len(shorter) > 1 else [*self._index_behind(at), at]
-        return stretch
-
-    def _index_behind(self, start: int) -> list[int]:
-        """An op whose operands all hold rows that the reference has was given the wrong ones, as by a position."""
-        side, match = self._side, self.pairing.program
-        level, seen = [start], set[int]()
-        for _ in range(_NEAR):
-            level = [
-                each for at in level for each in side.results[at].parents if not match.agrees[each] and each not in seen
-            ]
-            seen.update(level)
-            if found := [each for each in level if not side.is_float(each) and not side.rearranges(each)]:
-                return found[:1]
-        return []
-
-    @functools.cached_property
-    def _shared(self) -> set[tuple[str, str]]:
-        """The lines and ops that the reference runs too."""
-        return {
-            (line_key(place, when), op) for place, when, op in {(r.place, r.when, r.op) for r in self._other.results}
-        }
-
-    def _likeliest(self, stretch: list[int], reference: list[int]) -> int:
-        """The first result after the last agreement, among those of which nothing shows that they are right."""
-        side, match = self._side, self.pairing.program
-        if len(stretch) == 2 and not side.is_float(stretch[0]):
-            return stretch[0]
-        shared, in_reference = self._shared, {self._other.results[each].op for each in reference}
-        in_reference = {op for op in in_reference if not rule_for(_stem(op)).elementwise}
-        right = {line_of(each.place) for at, each in enumerate(side.results) if match.harmless[at] == 2}
-        tests: tuple[Callable[[int], object], ...] = (
-            lambda at: match.harmless[at] < 2,
-            lambda at: not match.harmless[at],
-            lambda at: (line_key(side.results[at].place, side.results[at].when), side.results[at].op) not in shared,
-            lambda at: side.results[at].op not in in_reference and not side.rearranges(at),
-            lambda at: line_of(side.results[at].place) not in right,
-            lambda at: side.results[at].kind is not Kind.INPUT,
-            lambda at: not side.rearranges(at),
-        )
-        suspects = stretch
-        for test in tests:
-            suspects = [each for each in suspects if test(each)] or suspects
-        inside, since = set(stretch), dict[int, int]()
-        for at in stretch:
-            parents = side.results[at].parents
-            since[at] = max((since[each] if each in inside else side.depth[each] for each in parents), default=0)
-        likeliest = max(suspects, key=lambda each: (since[each], -each))
-        # If another line works from as late a value, and only the last op joins the two, nothing chooses between them.
-        line, later = line_of(side.results[likeliest].place), {likeliest}
-        for at in stretch[:-1]:
-            if not later.isdisjoint(side.results[at].parents):
-                later.add(at)
-        rivals = (each for each in suspects[:-1] if each not in later and since[each] >= since[likeliest] - 1)
-        has_rival = any(each > likeliest and line_of(side.results[each].place) != line for each in rivals)
-        return stretch[-1] if has_rival else likeliest
 
     def _first_reordered(self, ours: int) -> int:
         side, match = self._side, self.pairing.program
@@ -293,11 +216,6 @@ class Disagreement:
 def _code_of(place: Place) -> tuple[object, ...] | None:
     module = place.module() if place.frames else None
     return (place.frames[-1].file, place.frames[-1].line, module) if module and not module.isdecimal() else None
-
-
-def _stem(op: str) -> str:
-    name = op.removeprefix("aten.").removeprefix("_foreach_").strip("_").lower()
-    return {"bmm": "mm", "matmul": "mm", "dot_general": "mm", "safe_softmax": "softmax"}.get(name, name)
 
 
 def _before_copies(side: Side, result: int) -> int:

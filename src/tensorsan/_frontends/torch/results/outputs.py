@@ -89,6 +89,9 @@ class Outputs:
 
     def after_backward(self, leaves: list[Tensor], at: At) -> None:
         outputs = self._writer.tape.outputs
+        if self._writer.records_results and any(id(leaf) not in self._weights for leaf in leaves):
+            # Weights that start alike are told apart by the order of their first use, and not by the graph's.
+            leaves = sorted(leaves, key=lambda leaf: [self._ops.dataflow.read(part, at) for part in parts_of([leaf])])
         for leaf, weight in self._known([leaf for leaf in leaves if leaf.grad is not None]):
             if not weight.has_optimizer and leaf.grad is not None:
                 count = len(outputs)

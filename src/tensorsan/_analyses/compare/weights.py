@@ -1,0 +1,38 @@
+"""Pairs the weights of two runs by their first values, so that each gradient and update is compared with its own."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tensorsan._analyses.compare.nearest import by_size, nearest
+from tensorsan._analyses.compare.side import norm
+from tensorsan._trace.results import ResultTape
+
+_ROUNDING = 0.05
+"""One run may hold a weight in a narrower format."""
+
+
+def paired_weights(program: ResultTape, reference: ResultTape) -> dict[int, int]:
+    """By `Output.weight`. A weight that is transposed or fused in one run has no counterpart."""
+    shapes = [{each.weight: each.shape for each in tape.outputs if each.weight >= 0} for tape in (program, reference)]
+    if not all(shapes):
+        return {}
+    slots = [np.array(sorted(each)) for each in shapes]
+    ours, theirs = (tape.sketches["sums"][at] for tape, at in zip((program, reference), slots, strict=True))
+    listed = [[shape[slot] for slot in at.tolist()] for shape, at in zip(shapes, slots, strict=True)]
+    if listed[0] == listed[1] and (norm(ours - theirs) <= _ROUNDING * norm(ours)).all():
+        return dict(zip(slots[0].tolist(), slots[1].tolist(), strict=True))
+    # In another order, only a weight whose values tell it from all others can be paired. Zeros and ones do not.
+    fields = program.sketches[slots[0]]
+    sizes = [np.array(list(map(math.prod, each))) for each in listed]
+    sizes[0][fields["squares"] * sizes[0] <= 1.001 * fields["total"] ** 2] = -1
+    found: dict[int, int] = {}
+    for some, others in by_size(*sizes):
+        (there, apart), (back, _) = nearest(ours[some], theirs[others]), nearest(theirs[others], ours[some])
+        is_pair = (back[there] == np.arange(len(some))) & (apart <= _ROUNDING * norm(ours[some]))
+        copies = np.unique(ours[some], axis=0, return_inverse=True, return_counts=True)
+        is_pair &= copies[2][copies[1].ravel()] == 1
+        found |= zip(slots[0][some[is_pair]].tolist(), slots[1][others[there[is_pair]]].tolist(), strict=True)
+    return found

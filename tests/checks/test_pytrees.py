@@ -99,12 +99,13 @@ def test_slots_and_weak_proxies_are_opened():
     assert paths(leaves(Slots(X), "")) == paths(leaves_in(Slots(np.zeros(1)), "")) == [".held"]
 
 
-def test_headroom_names_a_result_that_holds_itself():
+def test_headroom_compares_a_result_that_holds_itself():
     class Cyclic(torch.nn.Linear):
         def forward(self, x):
             result = [super().forward(x)]
             result.append(result)
             return result
 
+    torch.manual_seed(0)
     report = ts.headroom(Cyclic(1, 1), [(Y,)])
-    assert "the list in the result was not compared" in str(report)
+    assert report.verdict == "clean" and 0 < report.headroom.error < 0.01

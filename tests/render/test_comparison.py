@@ -41,13 +41,13 @@ def test_a_finding_reads_from_the_origin_to_the_fix():
         "",
         "  against    python reference.py (4 runs in all)",
         "  error      21%    in the output",
-        "             3e-07  in the worst of 12 gradients",
+        "             3e-07  in the gradients, of all weights together",
         "             0.4%   at worst with both sides in float64",
         "  near tie   port.py:22   chosen = gates.topk(2)",
         "               aten.topk in block.0.router",
         "             Rounding first flipped this choice. The errors above are with the same choices.",
         "             With each run's own choices, the error is 34%.",
-        "  cost       the float64 shadow held 3.15 MB and ran for 12 s, beside 1.5 s for the plain run",
+        "  cost       the float64 shadow held 3.15 MB and ran for 12 s, beside 1.5 s for the traced run without it",
     ]
 
 
@@ -69,7 +69,7 @@ def test_a_clean_report_gives_the_size_of_the_rounding():
         "",
         "  against  the same program in float32 (2 runs in all)",
         "  error    3e-07  in the loss",
-        "           0.4%   in the worst of 6 weight updates",
+        "           0.4%   in the weight updates, of all weights together",
     ]
     identical = Report(comparison=Comparison("itself", 2, (Compared("value", 1, 0.0),), identical=True))
     assert plain_text(identical).startswith("tensorsan: the results are the same to the bit.")
@@ -114,7 +114,7 @@ def test_a_long_stretch_keeps_its_ends_unless_verbose():
 
 def test_errors_are_spelled_by_their_size():
     errors = [0, 3.2e-7, 9e-4, 0.00099, 0.004, 0.0214, 0.0999, 0.21, 12.5, 3e5, math.inf]
-    spelled = ["0", "3e-07", "9e-04", "0.099%", "0.4%", "2.1%", "10%", "21%", "1,250%", "3e+05", "not finite"]
+    spelled = ["0", "3e-07", "9e-04", "0.099%", "0.4%", "2.1%", "10%", "21%", "1,250%", "3e+07%", "not finite"]
     assert [phrases.error(error) for error in errors] == spelled
 
 

@@ -60,6 +60,9 @@ class Programs:
         match = self.pairing.program
         paired = match.agrees | (match.error < thresholds.NEAR_MISS) & match.is_mutual(self.pairing.reference)
         floats = np.array([result.epsilon > 0 and result.kind is not Kind.VIEW for result in match.side.results])
+        if origin is not None:
+            # The origin may have no counterpart, and so no error. The first result after it that has one stands in.
+            origin += int((paired & floats)[origin:].argmax())
         outcome.curve = curve_of(match.side.results, paired & floats, match.error, match.tolerance, origin)
         return outcome
 

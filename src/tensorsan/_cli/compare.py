@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tensorsan._cli.options import Verbose, repeated
+from tensorsan._cli.options import Verbose, checked_ignore, repeated
 from tensorsan._cli.report_files import HtmlPath, JsonPath
 from tensorsan._cli.reporter import Reporter
 from tensorsan._compare import comparing
@@ -15,7 +15,6 @@ from tensorsan._compare.runner import WORDS, Runner
 from tensorsan._launch.command import LaunchError, resolve_command
 from tensorsan._launch.program_runner import ProgramRunner
 from tensorsan._launch.shared_input import SharedInput
-from tensorsan._trace import patterns
 
 USAGE = "--against REFERENCE PROGRAM [ARGUMENT]..."
 # Whatever follows the program's name belongs to the program.
@@ -47,10 +46,7 @@ def compare(
     """
     if not against:
         raise LaunchError(f"say what to compare with, before the program: --against {_REFERENCES}")
-    try:
-        suppressions = patterns.checked(ignore or ())
-    except ValueError as error:
-        raise LaunchError(f"--ignore: {error}") from error
+    suppressions = checked_ignore(ignore)
     sides = [program or [], *([] if against in WORDS else [_words_of(against)])]
     models = [words for words in sides if words and is_model(words[0])]
     if extra := next((words for words in models if len(words) > 1), None):

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from tensorsan._errors import TensorsanError
+from tensorsan._trace import patterns
 
 
 def repeated(name: str, metavar: str, help: str) -> Any:
@@ -29,3 +30,10 @@ Shape = Annotated[
 def refuse_shape_with_inputs(shape: list[str] | None, inputs: list[Path] | None) -> None:
     if shape and inputs:
         raise TensorsanError("--shape is for seeded inputs, and those of --inputs have their own; give one of the two")
+
+
+def checked_ignore(ignore: list[str] | None) -> patterns.Suppressions:
+    try:
+        return patterns.checked(ignore or ())
+    except ValueError as error:
+        raise TensorsanError(f"--ignore: {error}") from error

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tensorsan._cli.options import Shape, Verbose, refuse_shape_with_inputs, repeated
+from tensorsan._cli.options import Shape, Verbose, checked_ignore, refuse_shape_with_inputs, repeated
 from tensorsan._cli.report_files import HtmlPath, JsonPath
 from tensorsan._cli.reporter import Reporter
 from tensorsan._launch.command import LaunchError, resolve_command
@@ -15,7 +15,6 @@ from tensorsan._launch.process_report import Settings
 from tensorsan._launch.supervisor import supervise
 from tensorsan._render.phrases import count
 from tensorsan._report import Report, Unchecked
-from tensorsan._trace import patterns
 from tensorsan._trace.options import TraceOptions
 
 USAGE = "PROGRAM [ARGUMENT]..."
@@ -66,10 +65,7 @@ def run(
         if context.params[name]:
             kind = "a program, not to an ONNX model" if is_model else "an ONNX model; a program's options go after it"
             raise LaunchError(f"--{name.replace('_', '-')} applies to {kind}")
-    try:
-        suppressions = patterns.checked(ignore or ())
-    except ValueError as error:
-        raise LaunchError(f"--ignore: {error}") from error
+    suppressions = checked_ignore(ignore)
     command = [] if is_model else resolve_command(words, module=module)
     if refusal_of_outputs := context.obj:
         raise refusal_of_outputs

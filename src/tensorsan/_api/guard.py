@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 from tensorsan import _unwatched
 from tensorsan._errors import TensorsanError
+from tensorsan._guard.options import Options
 from tensorsan._imports import is_installed, needs_extra, when_imported
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def guard(
 
     def decorate(step: Callable[_P, _R]) -> Callable[_P, _R | None]:
         _check_step(step)
-        for_jax = functools.cache(lambda: _jax().guarded(step, **options))
+        for_jax = functools.cache(lambda: _jax().guarded(step, Options(**options)))
         uses_jax: bool | None = None
 
         # A module's attributes are not the wrapper's, and a compiled function's would let the compiler unwrap it.

@@ -55,6 +55,9 @@ class Attributes:
             (owner, {name: (value, searched(value)) for name, value in attributes(owner).items()}) for owner in owners
         ]
 
+    def values(self) -> list[Any]:
+        return [value for _, before in self._before for value, _ in before.values()]
+
     def leaves(self) -> list[Any]:
         return [leaf for _, before in self._before for _, flat in before.values() for leaf in flat.leaves]
 
@@ -81,12 +84,14 @@ def _beyond_the_limit(old: Flat, new: Flat) -> Sequence[Any]:
     return searched(made, math.inf).leaves if made else ()
 
 
-def searched(tree: Any, items: float = _MOST_ITEMS) -> Flat:
+def searched(tree: Any, items: float = _MOST_ITEMS, is_leaf: Callable[[Any], bool] | None = None) -> Flat:
     """A container stays a leaf once so many items were met, or if it was met before, as in a cycle."""
     met: dict[int, Any] = {}
 
     def stays_whole(node: Any) -> bool:
         nonlocal items
+        if is_leaf and is_leaf(node):
+            return True
         if not isinstance(node, _CONTAINERS):
             return False
         whole, met[id(node)] = id(node) in met or len(node) > items, node

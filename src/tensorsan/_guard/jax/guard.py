@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,10 +19,12 @@ from tensorsan._guard.dumps import write_dump
 from tensorsan._guard.jax import replay
 from tensorsan._guard.jax.attributes import Attributes, flattened, new_arrays, searched
 from tensorsan._guard.jax.dump import save_arguments
-from tensorsan._guard.skips import Skips
+from tensorsan._guard.jax.step_count import restored_step
+from tensorsan._guard.machine import Event, Machine
+from tensorsan._guard.options import Options
 from tensorsan._log import log
-from tensorsan._render import plain_text, printable
-from tensorsan._report import Note, NumericsError
+from tensorsan._render import printable
+from tensorsan._report import Note
 from tensorsan._trace.values import NAN
 
 _JITTED = type(jax.jit(abs))
@@ -45,15 +46,15 @@ def _is_jaxs(leaf: object) -> bool:
     return isinstance(leaf, (jax.Array, jax.Ref, *_COMPILED))
 
 
-def guarded(step: Callable[..., Any], *, on_fault: str, max_skips: int, dump: Path | None) -> JaxGuard:
-    return JaxGuard(step, Skips(on_fault, max_skips), dump)
+def guarded(step: Callable[..., Any], options: Options) -> JaxGuard:
+    return JaxGuard(step, Machine(options))
 
 
 class JaxGuard:
-    def __init__(self, step: Callable[..., Any], skips: Skips, dump: Path | None) -> None:
-        self._step, self._skips, self._dump = step, skips, dump
+    def __init__(self, step: Callable[..., Any], machine: Machine) -> None:
+        self._step, self._machine = step, machine
         self._pure = isinstance(step, _COMPILED)
-        self._calls = 0
+        self._numbered = machine.options.first_step is not None
         self._donated: dict[Any, list[int]] = {}
         """For each structure of arguments and types of its leaves, those that the step was seen to donate."""
         self._deliberate: set[replay.BadPattern] = set()
@@ -61,8 +62,8 @@ class JaxGuard:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if private.is_tracing():
             raise TensorsanError(_INSIDE_JIT)
-        number, self._calls = self._calls, self._calls + 1
         leaves, structure = jax.tree.flatten((args, kwargs))
+        number = self._begin(leaves, structure)
         # A counter that starts as a Python 0, as in Flax's TrainState, is donated only once it is an array.
         kind = structure, tuple(map(type, leaves))
         spares = self._spares(leaves, structure, self._donated.get(kind))
@@ -86,8 +87,8 @@ class JaxGuard:
 
         The check is also told whether the step is known to compute with JAX, so that its NumPy results may be JAX's.
         """
-        number, self._calls = self._calls, self._calls + 1
         leaves, structure, _ = searched((args, kwargs))
+        number = self._begin(leaves, structure)
         attributes = Attributes(leaves)
 
         def check(result: Any, uses_jax: bool) -> Any:
@@ -100,6 +101,16 @@ class JaxGuard:
             return self._checked(call, result, args, kwargs, lambda: None)
 
         return check
+
+    def _begin(self, leaves: Sequence[Any], structure: Any) -> int:
+        """The number of this call. The guard cannot see inside it, so each call is one whole step."""
+        machine = self._machine
+        if not self._numbered:
+            self._numbered = True
+            trees = [jax.tree.unflatten(structure, leaves), *Attributes(leaves).values()]
+            machine.step = next((step for step in map(restored_step, trees) if step is not None), 0)
+        machine.on(Event.UPDATE)
+        return machine.step - 1
 
     def _checked(
         self,
@@ -124,7 +135,7 @@ class JaxGuard:
             finally:
                 for assignment in assignments:
                     assignment.redo()
-        self._skips.in_a_row = 0
+        self._machine.passed()
         return result
 
     def _spares(self, leaves: Sequence[Any], structure: Any, wanted: list[int] | None) -> dict[int, Any]:
@@ -154,11 +165,11 @@ class JaxGuard:
             return False
         if damage := _HARMED if call.in_place else _LOST if any(map(is_deleted, call.leaves)) else None:
             report = dataclasses.replace(report, warnings=(damage, *report.warnings))
-        if self._dump is not None:
-            report = write_dump(self._dump, report, call.number, "jax", functools.partial(save_arguments, call))
+        if (folder := self._machine.options.dump) is not None:
+            report = write_dump(folder, report, call.number, "jax", functools.partial(save_arguments, call))
         if damage:
-            raise NumericsError(plain_text(report), report)
-        self._skips.skip_or_raise(report, call.number)
+            self._machine.stop(report, call.number)
+        self._machine.fault(report, call.number)
         return True
 
 

@@ -12,6 +12,21 @@ LOSS_GROWTH, WEIGHT_GROWTH = 1000.0, 100.0
 LEAST_GROWTH_RATE = 1.1
 """Growth by less than this factor a step is a drift, and no divergence."""
 
+SPIKE_HISTORY = 256
+"""The steps that a figure is compared with. Of so many, the largest is a fair sample of the tail."""
+SPIKE_FACTORS = 10.0, 100.0
+"""A spike is this many times the largest recent value: the first in a smooth run, up to the second in a rough one."""
+SPIKE_TAIL_FACTOR = 4.0
+"""Between those two, the factor is this many times the furthest that a step has stood out from its neighbours."""
+SPIKE_START_STEPS, SPIKE_START_FACTOR = 32, 4.0
+"""A hard batch or new data can take a converged run back to where its first steps were, and a few times beyond."""
+SPIKES_IN_A_ROW = 5
+"""So many are a change and no accident. It is below the default of max_skips, and new data loses four batches."""
+SPIKE_SHARE, SPIKE_SHARE_STEPS = 0.25, 32
+"""The same for spikes that alternate with ordinary steps, as when a second data set is mixed in."""
+SPIKE_QUIET_STEPS = 8
+"""No warning follows another sooner. The wait doubles while spikes keep coming, so a million steps give under 20."""
+
 VARIANCE_OVERFLOW = 2.0**64
 """The root of float32's limit. Fused norms sum their squares in float32."""
 ROUNDING_ERRORS = 4

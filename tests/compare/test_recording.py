@@ -1,15 +1,19 @@
 """What a recording sees, and that it leaves nothing behind."""
 
+import io
 import threading
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import tensorsan as ts
 from compare.calls import Attention, assert_clean, mlp, source_of, training
+from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.results import Recording
 from tensorsan._tracers.results import RunRecorder
+from tensorsan._tracers.torch import Tracer
 
 
 def test_only_the_last_run_leaves_a_trace(device, capsys):
@@ -89,3 +93,85 @@ def test_trace_inside_a_recording_hides_nothing():
 
     report = ts.compare(lambda x: traced(x, 2), (torch.randn(8, 16),), against=lambda x: traced(x, 3))
     assert "* factor" in source_of(report, "different_computation")
+
+
+class Holder(nn.Module):
+    def __init__(self, values):
+        super().__init__()
+        self.register_buffer("values", values)
+
+    def forward(self, x):
+        return x * self.values
+
+
+WAYS_OUT = {
+    "to_dlpack": lambda x: torch.to_dlpack(x),
+    "to_dlpack, imported before": torch.to_dlpack,
+    "script": lambda x: torch.jit.script(Holder(x)).save_to_buffer(),
+    "frozen script": lambda x: torch.jit.freeze(torch.jit.script(Holder(x).eval())).save_to_buffer(),
+    "export": lambda x, save=torch.export.save: save(torch.export.export(Holder(x), (torch.ones(1),)), io.BytesIO()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("leave", WAYS_OUT.values(), ids=WAYS_OUT)
+def test_every_way_out_is_compared(leave):
+    def program(x, factor=2):
+        leave(x.sin() * factor)
+        return x.cos()
+
+    report = ts.compare(program, (torch.randn(32),), against=lambda x: program(x, 3))
+    assert "* factor" in source_of(report, "different_computation")
+
+
+def by_hand(model, x, updates):
+    while True:
+        for _ in range(3):
+            model(x).square().mean().backward()
+        for weight in model.parameters():
+            weight.data -= 0.1 * weight.grad
+        updates.append(model.zero_grad())
+
+
+def with_penalty(model, x, updates):
+    weights = list(model.parameters())
+    while True:
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        weights[0].data -= torch.autograd.grad(slope.square().sum(), weights[0])[0]
+        updates.append(None)
+
+
+def functional(model, x, updates):
+    while True:
+        x = x - 0.1 * torch.func.grad(lambda x: x.square().sum())(x)
+        updates.append(None)
+
+
+def with_optimizer(model, x, updates):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    while True:
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).sum().backward()
+        updates.append(None)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("loop", [by_hand, with_penalty, functional, with_optimizer])
+@pytest.mark.parametrize("is_last_run", [False, True])
+def test_steps_end_any_training_loop(loop, is_last_run):
+    class Updates(list):
+        def append(self, item):
+            assert len(self) < 2
+            super().append(item)
+
+    run, updates = Tracer(TraceOptions()) if is_last_run else RunRecorder(Recording(steps=2)), Updates()
+    run.start()
+    if is_last_run:
+        run.frontend.end_after(2)
+    try:
+        with pytest.raises(SystemExit):
+            loop(nn.Linear(4, 4), torch.randn(2, 4), updates)
+    finally:
+        seen = run.stop()
+    assert len(updates) == 2 and not (seen.unchecked if is_last_run else seen.gaps)

@@ -12,7 +12,17 @@ from tensorsan._frontends.torch.inductor import private as inductor
 from tensorsan._trace.ops import listed_names
 
 
-@pytest.mark.parametrize("target", [private.BACKWARD, inductor.CALL, inductor.GRAPH_RUN, inductor.COPY_INPUTS])
+@pytest.mark.parametrize(
+    "target",
+    [
+        private.BACKWARD,
+        private.EXPORT_SAVE,
+        *private.SCRIPT_SAVES,
+        inductor.CALL,
+        inductor.GRAPH_RUN,
+        inductor.COPY_INPUTS,
+    ],
+)
 def test_what_is_wrapped_is_there(target):
     module, path = target
     assert callable(functools.reduce(getattr, path.split("."), importlib.import_module(module)))

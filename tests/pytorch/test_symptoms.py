@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save
 from torch import nn
+from torch.utils.dlpack import to_dlpack
 
 import tensorsan as ts
 from tracing import blamed, clean, handled
@@ -30,6 +31,7 @@ READS = {
     "dlpack": lambda x: np.from_dlpack(x.cpu()),
     "to_dlpack": lambda x: torch.to_dlpack(x),
     "utils.dlpack": lambda x: torch.utils.dlpack.to_dlpack(x),
+    "to_dlpack, imported before": to_dlpack,
     "pickle": pickle.dumps,
     "save": lambda x: torch.save({"x": nn.Parameter(x)}, io.BytesIO()),
     "safetensors": lambda x: save({"x": x}),
@@ -495,7 +497,7 @@ def test_an_op_that_fails_for_another_reason():
 SAVES = {
     "scripted": (torch.jit.script, torch.jit.save),
     "traced": (lambda model: torch.jit.trace(model, torch.ones(2)), torch.jit.save),
-    "exported": (lambda model: torch.export.export(model, (torch.ones(2),)), lambda *args: torch.export.save(*args)),
+    "exported": (lambda model: torch.export.export(model, (torch.ones(2),)), torch.export.save),
 }
 
 
@@ -514,6 +516,51 @@ def test_a_bad_model_is_caught_when_it_is_saved(convert, write, tmp_path):
             write(converted, target)
     assert raised.value.report.warnings[0].what == f"{target} now holds the NaN"
     assert zipfile.ZipFile(target).testzip() is None
+
+
+class Scaled(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factors = [factor]
+
+    def forward(self, x):
+        return x * self.factors[0]
+
+
+def frozen(factor):
+    return torch.jit.freeze(torch.jit.script(Scaled(factor).eval()))
+
+
+SCRIPT_SAVES = {
+    "frozen": lambda x, path: torch.jit.save(frozen(x), path),
+    "frozen, to a buffer": lambda x, path: frozen(x).save_to_buffer(),
+    "attribute": lambda x, path: torch.jit.script(nn.Sequential(Scaled(x))).save(path),
+    "traced function": lambda x, path: torch.jit.trace(lambda y: y * x, torch.ones(4), check_trace=False).save(path),
+    "flatbuffer": lambda x, path: torch.jit.save_jit_module_to_flatbuffer(frozen(x), path),
+    "lite": lambda x, path: frozen(x)._save_for_lite_interpreter(path),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*Lite Interpreter")
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("write", SCRIPT_SAVES.values(), ids=SCRIPT_SAVES)
+def test_torchscripts_constants_and_attributes_are_saved_too(write, tmp_path):
+    with clean():
+        write(torch.rand(4).log(), str(tmp_path / "model.pt"))
+    with blamed("domain_error", symptom="read"):
+        write(accident(), str(tmp_path / "model.pt"))
+
+
+def test_to_dlpack_stays_what_it_was():
+    def looks():
+        return repr(to_dlpack), to_dlpack.__doc__, pickle.dumps(to_dlpack), torch.to_dlpack is to_dlpack
+
+    before, own = looks(), to_dlpack.__self__
+    with ts.trace(on_fault="record"), clean():
+        assert torch.from_dlpack(to_dlpack(torch.ones(2) * 2)).tolist() == [2, 2] and looks() == before
+        with pytest.raises((TypeError, RuntimeError)):
+            to_dlpack("no tensor")
+    assert to_dlpack.__self__ is own
 
 
 def affine(channels):

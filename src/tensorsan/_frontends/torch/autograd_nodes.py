@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from torch import Tensor
 
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.private import next_node_number, node_number, running_node
@@ -75,3 +78,16 @@ class AutogradNodes:
         name = node.name().lower().partition("backward")[0]
         sites.sort(key=lambda site: str(site.derives).rpartition(".")[2].replace("_", "") != name)
         return sites[0] if sites else None
+
+
+def leaves_of(roots: Iterable[object]) -> Iterator[Tensor]:
+    """The tensors that a backward pass from these may give a gradient."""
+    stack = [root.grad_fn for root in roots if isinstance(root, Tensor) and root.grad_fn is not None]
+    seen = set(stack)
+    while stack:
+        for node, _ in stack.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                stack.append(node)
+                if (leaf := getattr(node, "variable", None)) is not None:
+                    yield leaf

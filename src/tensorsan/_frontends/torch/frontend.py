@@ -24,9 +24,12 @@ from tensorsan._frontends.torch.inductor import private as inductor
 from tensorsan._frontends.torch.inductor.notes import note_while_compiling
 from tensorsan._frontends.torch.inductor.watchers import CompiledCode, running_code
 from tensorsan._frontends.torch.leaves import results_in
-from tensorsan._frontends.torch.patches import Patch, Patches, Watch
+from tensorsan._frontends.torch.patches import Patch, Patches, Watch, pauses, unwatched
 from tensorsan._frontends.torch.recorder import Recorder, current_recorder, watching
+from tensorsan._frontends.torch.step_limit import end_loop_after
 from tensorsan._frontends.torch.storages import NO_DATA, InnerRecords
+from tensorsan._frontends.torch.threads import watch_threads
+from tensorsan._frontends.torch.ways_out import watch_ways_out
 from tensorsan._imports import when_imported
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.records import UseKind
@@ -86,13 +89,14 @@ class TorchFrontend:
         self._undo.close()
 
     def end_after(self, steps: int) -> None:
-        """End the program in good order once it has taken this many optimizer steps."""
+        """End the program in good order once it has taken this many training steps."""
 
         def stepped(*_: object) -> None:
             if self.training.steps >= steps:
                 raise SystemExit
 
         self._undo.enter_context(register_optimizer_step_post_hook(stepped))
+        self._undo.callback(end_loop_after(steps, SystemExit, self.recorder))
 
     def settle(self) -> None:
         """Wait until the devices have caught up."""
@@ -176,20 +180,9 @@ def _counted_training() -> training.Training | None:
     return _watched_training() or next((each.training for each in _open.values() if not each.recorder.watching), None)
 
 
-def _unwatched(recorder: Recorder, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
-    with recorder.paused():
-        yield
-
-
 def _flushed(recorder: Recorder, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
     recorder.pending.backlog.flush()
     yield
-
-
-def _subclass_made(recorder: Recorder, frame: FrameType, cls: type, *args: Any, **kwargs: Any) -> Watch:
-    """Under any mode the constructor of a subclass finds its tensor already taken by Python."""
-    with contextlib.nullcontext() if cls is Tensor else recorder.paused():
-        yield
 
 
 def _after_fork() -> None:
@@ -204,40 +197,20 @@ _NEED_A_FLUSH = (
     ("torch", "UntypedStorage.resize_"),
     ("torch.cuda", "Event.record"),
 )
-# With PYTORCH_JIT=0 these classes are empty.
-_SCRIPT_SAVES = [
-    f"{kind}.{method}"
-    for kind in ("ScriptModule", "RecursiveScriptModule")
-    for method in ("save", "save_to_buffer")
-    if hasattr(getattr(torch.jit, kind), method)
-]
 _PATCHES = Patches(
     [
+        *watch_ways_out(host_reads.leaving, current_recorder),
+        *watch_threads(workers.carried, current_recorder),
+        *pauses(current_recorder),
         *(
             Patch(*target, watcher, current_recorder)
             for target, watcher in (
-                (("torch", "Tensor.__repr__"), host_reads.printed),
-                (("torch", "Tensor.tolist"), host_reads.listed),
                 (("torch", "Tensor.__float__"), host_reads.made_an_element),
                 (("torch", "Tensor.__complex__"), host_reads.made_an_element),
-                (("torch", "Tensor.numpy"), host_reads.shared_with("NumPy")),
-                (("torch", "Tensor.__dlpack__"), host_reads.shared_with("DLPack")),
-                (("torch", "to_dlpack"), host_reads.shared_with("DLPack")),
-                (("torch.utils.dlpack", "to_dlpack"), host_reads.shared_with("DLPack")),
-                (("torch", "Tensor.__cuda_array_interface__"), host_reads.shared_with("the CUDA array interface")),
-                (("torch", "Tensor.__reduce_ex__"), host_reads.pickled),
-                (("safetensors.torch", "serialize"), host_reads.serialized),
-                (("safetensors.torch", "serialize_file"), host_reads.serialized),
-                *((("torch.jit", path), host_reads.script_saved) for path in _SCRIPT_SAVES),
-                (("torch.export", "save"), host_reads.program_saved),
-                (("torch", "Tensor.__new__"), _subclass_made),
-                *((target, _unwatched) for target in private.COMPILING),
                 *((target, _flushed) for target in _NEED_A_FLUSH),
-                (("torch.jit", "trace"), _unwatched),
-                (("torch.jit", "trace_module"), _unwatched),
+                (("torch.jit", "trace"), unwatched),
+                (("torch.jit", "trace_module"), unwatched),
                 (("triton.runtime.jit", "JITFunction.run"), compiled_code.triton_kernel),
-                ((threading.__name__, "Thread.start"), workers.thread_started),
-                (("concurrent.futures.thread", "ThreadPoolExecutor.submit"), workers.job_submitted),
             )
         ),
         Patch("torch.cuda", "CUDAGraph.capture_begin", graphs.capture_begin, _graphs_training),

@@ -1,4 +1,4 @@
-"""The ways by which values leave PyTorch without an op: printing, lists, NumPy, DLPack, pickles and files."""
+"""Puts on a trace's tape the values that leave PyTorch without an op."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import cmath
 import contextlib
 import sys
 import threading
-from collections.abc import Iterable
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,9 +22,11 @@ from tensorsan._frontends.torch.recorder import Recorder, current_recorder
 from tensorsan._frontends.torch.saved_files import SAVED
 from tensorsan._frontends.torch.storages import any_followed
 from tensorsan._frontends.torch.tensor_values import TensorValue, Writer
+from tensorsan._frontends.torch.ways_out import How, WayOut
 from tensorsan._trace.ops import RECOUNT
 from tensorsan._trace.records import ExternalWrite, UseKind
 
+_READS = {How.PRINTED: "in a tensor that is printed", How.LISTED: "read with tolist()"}
 _SHARED = "its memory was shared from here on, and code outside PyTorch wrote it some time later"
 
 
@@ -54,15 +54,16 @@ def fresh_values(recorder: Recorder, tensors: list[Tensor], at: At) -> list[Tens
     return found
 
 
-def printed(recorder: Recorder, frame: FrameType, tensor: Tensor, **kwargs: Any) -> Watch:
-    _read(recorder, frame, tensor, "in a tensor that is printed")
-    with recorder.paused():
+def leaving(recorder: Recorder, frame: FrameType, way: WayOut, tensors: list[Tensor]) -> Watch:
+    if way.how is How.SHARED:
+        yield from _shared(recorder, frame, tensors, way.library)
+        return
+    if way.how in _READS:
+        _read(recorder, frame, tensors[0], _READS[way.how])
+    else:
+        _export(recorder, frame, tensors, SAVED)
+    with recorder.paused() if way.how is How.PRINTED else contextlib.nullcontext():
         yield
-
-
-def listed(recorder: Recorder, frame: FrameType, tensor: Tensor) -> Watch:
-    _read(recorder, frame, tensor, "read with tolist()")
-    yield
 
 
 def made_an_element(recorder: Recorder, frame: FrameType, tensor: Tensor) -> Watch:
@@ -78,50 +79,20 @@ def made_an_element(recorder: Recorder, frame: FrameType, tensor: Tensor) -> Wat
             _read(recorder, frame, tensor, "read as a Python number")
 
 
-def pickled(recorder: Recorder, frame: FrameType, tensor: Tensor, *args: Any) -> Watch:
-    _save(recorder, frame, [tensor])
+def _shared(recorder: Recorder, frame: FrameType, tensors: list[Tensor], library: str) -> Watch:
+    storages = recorder.storages
+    parts = [part for tensor in tensors for part in storages.parts(tensor)]
+    records = [storages.record_of(part) for part in parts]
+    # A new buffer is handed over to be filled.
+    if not any(map(storages.never_written, parts)):
+        _export(recorder, frame, tensors, f"in a tensor handed to {library}", to_numpy=library == "NumPy")
     yield
-
-
-def serialized(recorder: Recorder, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
-    """Programs import safetensors' `save_file` by name, before a trace can wrap it. So this wraps what that calls.
-
-    It is given only addresses, and the tensors are its caller's argument.
-    """
-    given = frame.f_locals.get("tensors")
-    if isinstance(given, dict):
-        _save(recorder, frame, given.values())
-    yield
-
-
-def script_saved(recorder: Recorder, frame: FrameType, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Watch:
-    _save(recorder, frame, (*module.parameters(), *module.buffers()))
-    yield
-
-
-def program_saved(recorder: Recorder, frame: FrameType, ep: Any, *args: Any, **kwargs: Any) -> Watch:
-    """`ep` is PyTorch's name for the exported program."""
-    _save(recorder, frame, (*ep.state_dict.values(), *ep.constants.values()))
-    yield
-
-
-def shared_with(library: str) -> Any:
-    def shared(recorder: Recorder, frame: FrameType, tensor: Tensor, *args: Any, **kwargs: Any) -> Watch:
-        storages = recorder.storages
-        parts = storages.parts(tensor)
-        records = [storages.record_of(part) for part in parts]
-        # A new buffer is handed over to be filled.
-        if not any(map(storages.never_written, parts)):
-            _export(recorder, frame, [tensor], f"in a tensor handed to {library}", to_numpy=library == "NumPy")
-        yield
-        with recorder.lock:
-            at = recorder.op_context.of(frame)
-            for part, record in zip(parts, records, strict=True):
-                if part.dtype in FORMATS and not (isinstance(record, Buffer) and record.shared):
-                    writer: Writer = ExternalWrite(f"a write through {library}", *at, "unseen_kernel", (), _SHARED)
-                    storages.expose(part, writer).shared = True
-
-    return shared
+    with recorder.lock:
+        at = recorder.op_context.of(frame)
+        for part, record in zip(parts, records, strict=True):
+            if part.dtype in FORMATS and not (isinstance(record, Buffer) and record.shared):
+                writer: Writer = ExternalWrite(f"a write through {library}", *at, "unseen_kernel", (), _SHARED)
+                storages.expose(part, writer).shared = True
 
 
 def check_failed(array: object, path: str) -> None:
@@ -143,10 +114,6 @@ def _read(recorder: Recorder, frame: FrameType, tensor: Tensor, how: str) -> Non
             for value in fresh_values(recorder, [tensor], at):
                 answer = _answer(tensor) if value.suspect else None
                 recorder.pending.use(UseKind.READ, [value], how, at, answer=answer)
-
-
-def _save(recorder: Recorder, frame: FrameType, items: Iterable[object]) -> None:
-    _export(recorder, frame, [item for item in items if isinstance(item, Tensor)], SAVED)
 
 
 def _export(recorder: Recorder, frame: FrameType, tensors: list[Tensor], how: str, *, to_numpy: bool = False) -> None:

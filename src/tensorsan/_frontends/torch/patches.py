@@ -6,11 +6,13 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Generator, Iterable
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
-from tensorsan._frontends.torch.private import no_torch_function, uncompiled
+from tensorsan._frontends.torch.builtin_patch import wrap_in_place
+from tensorsan._frontends.torch.private import COMPILING, no_torch_function, uncompiled
 from tensorsan._imports import when_imported
 from tensorsan._patching import SharedPatches, wrap
 from tensorsan._trace.frames import hide_own_frames
@@ -37,6 +39,8 @@ class Patch(NamedTuple):
     """Takes what `find` gives, the caller's frame and the call's arguments."""
     find: Callable[[], _Subject | None]
     """Gives None in a thread that no trace watches."""
+    in_place: bool = False
+    """For a function that is written in C: whether its other names lead to the watcher too."""
 
 
 class Patches(SharedPatches):
@@ -46,10 +50,28 @@ class Patches(SharedPatches):
         super().__init__(functools.partial(_install, tuple(patches), installers))
 
 
+def unwatched(subject: Any, frame: FrameType, /, *args: Any, **kwargs: Any) -> Watch:
+    with subject.paused():
+        yield
+
+
+def pauses(find: Callable[[], _Subject | None]) -> list[Patch]:
+    """For the calls in which no frontend may be active. What `find` gives has a `paused`."""
+    compiling = (Patch(*target, unwatched, find) for target in COMPILING)
+    return [Patch("torch", "Tensor.__new__", _subclass_made, find), *compiling]
+
+
+def _subclass_made(subject: Any, frame: FrameType, cls: type, /, *args: Any, **kwargs: Any) -> Watch:
+    """Under any mode the constructor of a subclass finds its tensor already taken by Python."""
+    with contextlib.nullcontext() if cls is torch.Tensor else subject.paused():
+        yield
+
+
 def _install(patches: Iterable[Patch], installers: Iterable[Callable[[], Undo]], undos: list[Undo]) -> None:
     def apply(patch: Patch, module: Any) -> None:
         *outer, name = patch.path.split(".")
-        undos.append(wrap(functools.reduce(getattr, outer, module), name, functools.partial(_wrap, patch=patch)))
+        owner = functools.reduce(getattr, outer, module)
+        undos.append((wrap_in_place if patch.in_place else wrap)(owner, name, functools.partial(_wrap, patch=patch)))
 
     for patch in patches:
         undos.append(when_imported(patch.module, functools.partial(apply, patch)))

@@ -37,6 +37,18 @@ OPTIMIZER_STEP: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None)
 # Where to intercept what no public hook shows: (module, attribute path).
 BACKWARD = "torch.autograd", "_engine_run_backward"
 COMPILING = ("torch._dynamo.convert_frame", "_compile"), ("torch._inductor.compile_fx", "_compile_fx_inner")
+SCRIPT_SAVES = (
+    *(
+        ("torch._C", f"{kind}.{name}")
+        for kind in ("ScriptModule", "ScriptFunction")
+        for name in ("save", "save_to_buffer")
+    ),
+    ("torch._C", "ScriptModule._save_for_mobile"),
+    ("torch._C", "ScriptModule._save_to_buffer_for_mobile"),
+    ("torch._C", "_save_jit_module"),
+    ("torch._C", "_save_jit_module_to_bytes"),
+)
+EXPORT_SAVE = "torch.export.pt2_archive._package", "_package_exported_programs"
 WORKER_POOLS = (
     ("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._next_data", "_workers"),
     ("multiprocessing.pool", "Pool._check_running", "_pool"),
@@ -274,6 +286,27 @@ def decomposition_of(func: Any) -> Callable[..., Any] | None:
 def to_numpy(tensor: torch.Tensor) -> Any:
     """Past the wrapper that a trace puts on `Tensor.numpy`."""
     return _C.TensorBase.numpy(tensor, force=True)
+
+
+def script_contents(script: Any) -> list[Any]:
+    """The attributes and constants of a TorchScript module or function. Freezing turns weights into constants."""
+    if isinstance(script, _C.ScriptFunction):
+        found, functions = [], [script]
+    else:
+        inside = _C._jit_debug_module_iterators(script)
+        found = [value for _, value in inside["named_attributes_r"]]
+        functions = [module._get_method(name) for module in inside["modules"] for name in module._method_names()]
+    # A node does not keep its graph alive.
+    for graph in [function.inlined_graph for function in functions]:
+        found += (node.output().toIValue() for node in graph.findAllNodes("prim::Constant"))
+        found += (node.t("value") for node in graph.findAllNodes("prim::ConstantMKLDNNTensor"))
+    return found
+
+
+def is_inner_derivative(args: Any, kwargs: Any) -> bool:
+    """From the arguments of `BACKWARD` after its roots: whether the gradient goes into a loss, as a penalty's does."""
+    # `torch.func.grad` always makes a graph.
+    return bool(args[2]) and not kwargs.get("accumulate_grad") and _C._functorch.peek_interpreter_stack() is None
 
 
 def is_view(tensor: torch.Tensor) -> bool:

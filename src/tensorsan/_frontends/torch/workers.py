@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from types import FrameType
 from typing import Any
 
 import torch
@@ -17,10 +16,8 @@ from torch.multiprocessing.reductions import reduce_tensor
 from tensorsan._census import Counts
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.host_reads import fresh_values
-from tensorsan._frontends.torch.patches import Watch
 from tensorsan._frontends.torch.recorder import Recorder, current_recorder
 from tensorsan._frontends.torch.tensor_values import TensorValue
-from tensorsan._patching import replace
 from tensorsan._trace.frames import hide_own_frames
 from tensorsan._trace.places import When
 from tensorsan._trace.records import Received
@@ -35,24 +32,7 @@ def is_traced(thread: threading.Thread) -> bool:
     return _traces.get(thread, 0) > 0
 
 
-def thread_started(recorder: Recorder, frame: FrameType, thread: threading.Thread) -> Watch:
-    run = thread.run
-
-    def run_once() -> None:
-        undo()
-        run()
-
-    if thread.ident is None and "run" not in vars(thread):
-        undo = replace(thread, "run", _traced(recorder, run_once))
-    yield
-
-
-def job_submitted(recorder: Recorder, frame: FrameType, pool: Any, job: Any, /, *args: Any, **kwargs: Any) -> Watch:
-    """A pool's threads may be older than the trace."""
-    yield pool, _traced(recorder, job), *args
-
-
-def _traced(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., Any]:
+def carried(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., Any]:
     def traced(*args: Any, **kwargs: Any) -> Any:
         enters = current_recorder() is None and not recorder.stopped
         thread = threading.current_thread()

@@ -21,6 +21,7 @@ from tensorsan._frontends.torch.results.memory import is_plain
 from tensorsan._frontends.torch.results.ops import Begun, OpRecorder
 from tensorsan._frontends.torch.results.outputs import Outputs
 from tensorsan._frontends.torch.results.undo import Undo
+from tensorsan._frontends.torch.step_limit import end_loop_after
 from tensorsan._imports import when_imported
 from tensorsan._trace.result_writer import ResultWriter
 from tensorsan._trace.results import EndOfRecording
@@ -59,6 +60,8 @@ class TorchResults:
             self.ops.before_write = self.undo.save_values
         restore.enter_context(register_optimizer_step_pre_hook(self._before_step))
         restore.enter_context(register_optimizer_step_post_hook(self._after_step))
+        if recording.steps:
+            restore.callback(end_loop_after(recording.steps, EndOfRecording, self))
         if recording.eager or recording.shadow:
             restore.callback(when_imported(private.COMPILER, self._stop_compiling))
         if recording.shadow:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorsan._frontends.torch.autograd_nodes import leaves_of
 from tensorsan._frontends.torch.call_sites import TORCH_CODE
 from tensorsan._frontends.torch.names import outermost, weight_names
 from tensorsan._frontends.torch.op_context import At, OpContext
@@ -85,7 +86,7 @@ class Outputs:
             for root in roots:
                 if root.numel() == 1:
                     self.add(root, "loss", "", at, scale=scale)
-        return list(_leaves(roots))
+        return list(leaves_of(roots))
 
     def after_backward(self, leaves: list[Tensor], at: At) -> None:
         outputs = self._writer.tape.outputs
@@ -167,18 +168,6 @@ class Outputs:
 
 def _weights_of(optimizer: Any) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
-
-
-def _leaves(roots: list[Tensor]) -> Iterator[Tensor]:
-    stack = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(stack)
-    while stack:
-        for node, _ in stack.pop().next_functions:
-            if node is not None and node not in seen:
-                seen.add(node)
-                stack.append(node)
-                if (leaf := getattr(node, "variable", None)) is not None:
-                    yield leaf
 
 
 def _is_for_program(frame: FrameType | None) -> bool:

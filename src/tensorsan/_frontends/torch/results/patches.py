@@ -14,17 +14,19 @@ from torch import Tensor
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.hook_build import hook_in_use, native_hook
 from tensorsan._frontends.torch.inductor import private as inductor
-from tensorsan._frontends.torch.patches import Patch, Patches, Watch
+from tensorsan._frontends.torch.patches import Patch, Patches, Watch, pauses
 from tensorsan._frontends.torch.recorder import watching
 from tensorsan._frontends.torch.results import compiled
 from tensorsan._frontends.torch.results.frontend import TorchResults
 from tensorsan._frontends.torch.results.hook import RecordingHook
 from tensorsan._frontends.torch.results.memory import parts_of
 from tensorsan._frontends.torch.results.mode import RecordingMode
-from tensorsan._patching import replace
+from tensorsan._frontends.torch.threads import watch_threads
+from tensorsan._frontends.torch.ways_out import How, WayOut, watch_ways_out
 from tensorsan._trace.result_writer import ResultWriter
 from tensorsan._views.pytrees import flatten
 
+_HOWS = {How.PRINTED: "printed", How.PICKLED: "saved"}
 _open: list[TorchResults] = []
 
 
@@ -48,25 +50,17 @@ def _current() -> TorchResults | None:
     return next((frontend for frontend in reversed(_open) if frontend.is_active and not frontend.stopped), None)
 
 
-def _reads(how: str, *, shares: bool = False) -> Callable[..., Watch]:
-    def read(frontend: TorchResults, frame: FrameType, tensor: Tensor, *args: Any, **kwargs: Any) -> Watch:
-        with frontend.paused():
-            frontend.outputs.read(tensor, how, frame)
-            yield
-            # The other library may write to it.
-            for part in parts_of([tensor]) if shares and frontend.ops.shadows else ():
-                frontend.ops.memories.drop_shadows(frontend.ops.memories.of(part))
-
-    return read
-
-
-def _serialized(frontend: TorchResults, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
-    """safetensors gives this only addresses. The tensors are its caller's argument."""
+def _leaving(frontend: TorchResults, frame: FrameType, way: WayOut, tensors: list[Tensor]) -> Watch:
     with frontend.paused():
-        for tensor in flatten([frame.f_locals.get("tensors")]):
-            if isinstance(tensor, Tensor):
-                frontend.outputs.read(tensor, "saved", frame)
-    yield
+        for tensor in tensors:
+            if way.how is How.SAVED:
+                frontend.outputs.add(tensor, "value", "saved", frontend.at(frame))
+            else:
+                frontend.outputs.read(tensor, _HOWS.get(way.how, "read"), frame)
+        yield
+        # The other library may write to it.
+        for part in parts_of(tensors) if way.how is How.SHARED and frontend.ops.shadows else ():
+            frontend.ops.memories.drop_shadows(frontend.ops.memories.of(part))
 
 
 def _backward(frontend: TorchResults, frame: FrameType, roots: Any, *args: Any, **kwargs: Any) -> Watch:
@@ -91,16 +85,6 @@ def _loss_scaled(frontend: TorchResults, frame: FrameType, scaler: Any, *args: A
     yield
     with frontend.paused():
         frontend.outputs.loss_scale = scaler.get_scale()
-
-
-def _unwatched(frontend: TorchResults, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
-    with frontend.paused():
-        yield
-
-
-def _subclass_made(frontend: TorchResults, frame: FrameType, cls: type, *args: Any, **kwargs: Any) -> Watch:
-    with contextlib.nullcontext() if cls is Tensor else frontend.paused():
-        yield
 
 
 def _traced(frontend: TorchResults, frame: FrameType, *args: Any, **kwargs: Any) -> Watch:
@@ -157,24 +141,6 @@ def _graph_replayed(frontend: TorchResults, frame: FrameType, *args: Any, **kwar
     frontend.writer.leave_unchecked("the ops inside CUDA graphs", "only the values that came out of them were compared")
 
 
-def _thread_started(frontend: TorchResults, frame: FrameType, thread: threading.Thread) -> Watch:
-    run = thread.run
-
-    def run_recorded() -> None:
-        undo()
-        _in_thread(frontend, run)()
-
-    if thread.ident is None and "run" not in vars(thread):
-        undo = replace(thread, "run", run_recorded)
-    yield
-
-
-def _job_submitted(
-    frontend: TorchResults, frame: FrameType, pool: Any, job: Any, /, *args: Any, **kwargs: Any
-) -> Watch:
-    yield pool, _in_thread(frontend, job), *args
-
-
 def _in_thread(frontend: TorchResults, function: Callable[..., Any]) -> Callable[..., Any]:
     def recorded(*args: Any, **kwargs: Any) -> Any:
         if frontend.is_active or frontend.stopped:
@@ -194,19 +160,8 @@ class _Capturing(threading.local):
 
 _capturing = _Capturing()
 _WATCHERS: tuple[tuple[tuple[str, str], Callable[..., Watch]], ...] = (
-    (("torch", "Tensor.__repr__"), _reads("printed")),
-    (("torch", "Tensor.tolist"), _reads("read")),
-    (("torch", "Tensor.numpy"), _reads("read", shares=True)),
-    (("torch", "Tensor.__dlpack__"), _reads("read", shares=True)),
-    (("torch", "Tensor.__cuda_array_interface__"), _reads("read", shares=True)),
-    (("torch.utils.dlpack", "to_dlpack"), _reads("read", shares=True)),
-    (("torch", "Tensor.__reduce_ex__"), _reads("saved")),
-    (("safetensors.torch", "serialize"), _serialized),
-    (("safetensors.torch", "serialize_file"), _serialized),
     (private.BACKWARD, _backward),
     (("torch.amp", "GradScaler.scale"), _loss_scaled),
-    (("torch", "Tensor.__new__"), _subclass_made),
-    *((target, _unwatched) for target in private.COMPILING),
     (("torch.jit", "trace"), _traced),
     (("torch.jit", "trace_module"), _traced),
     *((("torch.nn", f"{name}.forward"), _recurrent) for name in ("RNN", "LSTM", "GRU")),
@@ -214,11 +169,12 @@ _WATCHERS: tuple[tuple[tuple[str, str], Callable[..., Watch]], ...] = (
     (inductor.CALL, compiled.call),
     (("torch.cuda", "CUDAGraph.capture_begin"), _graph_captured),
     (("torch.cuda", "CUDAGraph.replay"), _graph_replayed),
-    ((threading.__name__, "Thread.start"), _thread_started),
-    (("concurrent.futures.thread", "ThreadPoolExecutor.submit"), _job_submitted),
 )
 _PATCHES = Patches(
     [
+        *watch_ways_out(_leaving, _current),
+        *watch_threads(_in_thread, _current),
+        *pauses(_current),
         *(Patch(*target, watcher, _current) for target, watcher in _WATCHERS),
         Patch("torch.cuda", "CUDAGraph.capture_end", _graph_ended, lambda: _capturing.frontend),
     ]

@@ -355,7 +355,7 @@ def test_a_divergence_shows_its_growth():
             weight.square().sum().backward()  # origin
             optimizer.step()
     growth = trace.report.findings[0].growth
-    assert growth[0][0] == 29
+    assert growth[0][0] == 30
     assert growth[-1][1] > 1e18
 
 

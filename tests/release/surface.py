@@ -14,6 +14,7 @@ from pathlib import Path
 import typer
 
 import tensorsan as ts
+from tensorsan._analyses import spike_findings
 from tensorsan._analyses.blame.advice import CAUSES
 from tensorsan._analyses.compare import outcome
 from tensorsan._cli.app import _COMMANDS
@@ -121,7 +122,7 @@ def surface():
     yield f"pytest.mark.{_MARKER.partition(': ')[0]}"
     source = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
     yield from (f"variable {name}" for name in sorted(set(re.findall(r"\bTENSORSAN_[A-Z_]+", source))))
-    yield from (f"cause {name}" for name in dict.fromkeys((*CAUSES, *outcome.CAUSES)))
+    yield from (f"cause {name}" for name in dict.fromkeys((*CAUSES, *spike_findings.CAUSES, *outcome.CAUSES)))
     yield from (f"extra {name}" for name in sorted(metadata.metadata("tensorsan").get_all("Provides-Extra")))
     yield from (f"format {format.name}" for format in ts.formats.FORMATS)
     yield from (f"library of formats {name}" for name in ts.formats.LIBRARIES)

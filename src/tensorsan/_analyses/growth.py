@@ -1,20 +1,27 @@
-"""A short history of magnitudes over steps, to tell a divergence from a sudden overflow."""
+"""A short history of magnitudes over steps, to tell a divergence from a sudden overflow and from one bad batch."""
 
 from __future__ import annotations
 
 import collections
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorsan._trace.thresholds import LEAST_GROWTH_RATE
+from tensorsan._trace.thresholds import LEAST_GROWTH_RATE, LEAST_LEAP, LEAST_LUNGE, LEAST_RISE, RISE_SHARE
 
 _STEPS_KEPT = 512
 _POINTS_REPORTED = 64
+_CALM_STEPS = 4, 16
+"""The least and the most steps that a leap is compared with."""
+
+Curve = Sequence[tuple[int, float]]
 
 
 class Growth(NamedTuple):
     what: str
     curve: tuple[tuple[int, float], ...]
-    """Steps, and the magnitude at each."""
+    """Steps, and the magnitude at each. That of a weight is the one with which the step began."""
+    leapt: bool = False
+    """Whether it began with a bad batch, which is that of the curve's second step."""
 
     def thinned(self) -> tuple[tuple[int, float], ...]:
         """Enough of the curve to draw it, with its last point."""
@@ -33,6 +40,9 @@ class History:
         if self._points and self._points[-1][0] == step:
             magnitude = max(magnitude, self._points.pop()[1])
         self._points.append((step, magnitude))
+
+    def points(self) -> Curve:
+        return list(self._points)
 
     def divergence(self) -> Growth | None:
         points = [point for point in self._points if point[1] > 0]
@@ -53,3 +63,47 @@ class History:
         while start and points[start - 1][1] * LEAST_GROWTH_RATE <= points[start][1]:
             start -= 1
         return Growth(self._what, tuple(points[start:]))
+
+
+def leap(what: str, curve: Curve, moves: Curve) -> Growth | None:
+    """The jump by which one batch took a calm run to where it never came back from.
+
+    `moves` has how far the weights had moved just before each step.
+    """
+    points = [point for point in curve if point[1] > 0]
+    least, most = _CALM_STEPS
+    lowest_since = float("inf")
+    found = None
+    for index in range(len(points) - 1, least - 1, -1):
+        value = points[index][1]
+        lowest_since = min(lowest_since, value)
+        usual = max(size for _, size in points[max(index - most, 0) : index])
+        if value >= LEAST_LEAP * usual and lowest_since > LEAST_RISE * usual:
+            found = index
+    if found is None:
+        return None
+    step, value = points[found]
+    if step not in dict(moves) or was_rising(points[: found + 1]) or lunge(moves, step, value / points[found - 1][1]):
+        return None
+    return Growth(what, tuple(points[found - 1 :]), leapt=True)
+
+
+def was_rising(curve: Curve) -> bool:
+    """Whether the step before the last was already on the way up."""
+    sizes = [abs(value) for _, value in curve[-2 * _CALM_STEPS[1] :]]
+    if len(sizes) <= _CALM_STEPS[0]:
+        return False
+    # The recent steps may all be part of the rise, and the early ones may be higher than any since.
+    half = len(sizes) // 2
+    usual = min(max(sizes[:half]), max(sizes[max(half - 2, 0) : -2][:half]))
+    return usual > 0 and sizes[-2] / usual >= max(LEAST_RISE, (sizes[-1] / usual) ** RISE_SHARE)
+
+
+def lunge(moves: Curve, step: int, jump: float) -> float | None:
+    """How many times as far as usual the last update before `step` went, if that can explain a figure's `jump`."""
+    sizes = [size for at, size in moves if at <= step and size > 0][-2 * _CALM_STEPS[1] :]
+    if len(sizes) < _CALM_STEPS[0] - 1:
+        return None
+    # A rate that has been too high for a few steps has made several large updates.
+    times = sizes[-1] / max(sizes[: -min(len(sizes) // 2, _CALM_STEPS[0])])
+    return times if times >= max(LEAST_LUNGE, jump**RISE_SHARE) else None

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorsan._analyses.growth import Growth, History
+from tensorsan._analyses.growth import Curve, Growth, History, leap
 from tensorsan._report import Magnitudes, Report
 from tensorsan._trace.records import LayerPeaks, Record
 from tensorsan._trace.session import Analysis
 
 _STEPS_KEPT = 256
+_STEPS_COMPARED = 32
 _GROWTH_OF_A_GRADIENT = 1000.0
 KINDS = "loss", "gradient", "weight"
 
@@ -42,16 +43,50 @@ class Peaks:
             rows.append(_Row(step, names, np.array(peaks), scale))
 
     def largest(self, kind: str) -> Iterator[tuple[int, float]]:
-        """For each step, over all that were finite."""
+        """For each step, over all that were finite, and without the loss scale."""
         for row in self._rows[kind]:
             if len(finite := row.peaks[np.isfinite(row.peaks)]):
-                yield row.step, float(finite.max())
+                yield row.step, float(finite.max()) / row.scale
 
     def magnitudes(self) -> tuple[Magnitudes, ...]:
         return tuple(self._table(kind) for kind in ("gradient", "weight") if self._rows[kind])
 
+    def moves(self) -> Curve:
+        """For each step, how far the weights' peaks had moved since the one before, as a measure of the update."""
+        last: dict[tuple[str, ...], Any] = {}
+        found = []
+        for row in self._rows["weight"]:
+            # Several optimizers take turns, each with its own weights.
+            before, last[tuple(row.names)] = last.get(tuple(row.names)), row.peaks
+            if before is not None:
+                finite = np.isfinite(row.peaks) & np.isfinite(before)
+                found.append((row.step, float(np.abs(row.peaks[finite] - before[finite]).sum())))
+        return found
+
+    def excess_of_gradients(self, step: int) -> dict[str, float]:
+        """Each gradient's peak at that step, as a multiple of its median in the steps before."""
+        rows = self._rows["gradient"]
+        if not rows or (now := rows[-1]).step != step:
+            return {}
+        before = [row.peaks / row.scale for row in list(rows)[-_STEPS_COMPARED:-1] if row.names == now.names]
+        usual = np.median(before, axis=0) if before else np.zeros(len(now.names))
+        pairs = zip(now.names, (now.peaks / now.scale).tolist(), usual.tolist(), strict=True)
+        return {name: peak / median for name, peak, median in pairs if 0 < median < math.inf and peak < math.inf}
+
+    def bad_batch(self, losses: Curve = ()) -> Growth | None:
+        """The growth that one batch set off, if the run has not come back from it."""
+        moves = self.moves()
+        if losses := losses or list(self.largest("loss")):
+            return leap("the loss", losses, moves)
+        return leap("the largest gradient", list(self.largest("gradient")), moves)
+
     def first_to_grow(self) -> Growth | None:
-        """The gradient whose divergence began first; of several, the one that rose most at that step."""
+        """The gradient whose divergence began first; of several, the one that rose most at that step.
+
+        If a bad batch set it off, that growth instead.
+        """
+        if growth := self.bad_batch():
+            return growth
         table = self._table("gradient")
         growths = []
         for layer, values in zip(table.layers, table.values, strict=True):

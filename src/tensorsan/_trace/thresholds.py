@@ -12,6 +12,14 @@ LOSS_GROWTH, WEIGHT_GROWTH = 1000.0, 100.0
 LEAST_GROWTH_RATE = 1.1
 """Growth by less than this factor a step is a drift, and no divergence."""
 
+LEAST_LEAP = 100.0
+"""A loss that grows this much in one step, from calm steps and on weights that barely moved, met a bad batch."""
+LEAST_LUNGE = 3.0
+"""An update that moves the weights this many times as far as any before it may be why the next loss is high."""
+LEAST_RISE, RISE_SHARE = 2.0, 0.15
+"""A figure was already rising if the step before a spike was this many times the usual, and this share of the way up
+on a log scale. A batch that is merely hard does not excuse a leap of many orders of magnitude."""
+
 SPIKE_HISTORY = 256
 """The steps that a figure is compared with. Of so many, the largest is a fair sample of the tail."""
 SPIKE_FACTORS = 10.0, 100.0
@@ -24,6 +32,9 @@ SPIKES_IN_A_ROW = 5
 """So many are a change and no accident. It is below the default of max_skips, and new data loses four batches."""
 SPIKE_SHARE, SPIKE_SHARE_STEPS = 0.25, 32
 """The same for spikes that alternate with ordinary steps, as when a second data set is mixed in."""
+LEAST_EXCESS = 4.0, 10.0
+"""An input, an activation or a row has a part in a spike if it is this many times that of a healthy batch: the first
+for a small spike, up to the second for a large one. Healthy batches differ by a factor of 2 or 3."""
 SPIKE_QUIET_STEPS = 8
 """No warning follows another sooner. The wait doubles while spikes keep coming, so a million steps give under 20."""
 

@@ -51,6 +51,7 @@ class Blame(Analysis):
             Use: self.use,
             Backward: self._backward,
             Step: self._step,
+            records.LayerPeaks: self._peaks,
             records.ScalerStep: self._scaling.stepped,
             records.Optimizers: lambda record: self.tests.set_optimizers(record.alive),
             Received: self._received,
@@ -173,12 +174,16 @@ class Blame(Analysis):
         self.verdicts.release_absorbed()
 
     def _step(self, step: Step) -> None:
-        self.ledger.weights.add(step.when.step, step.largest_weight)
+        self.ledger.weights.add(step.when.step + 1, step.largest_weight)
         self.verdicts.stepped()
         self._handed.close()
         self._wrong.close()
         self.tests.stepped(step.optimizer, idle=step.idle)
         self.verdicts.release_absorbed()
+
+    def _peaks(self, peaks: records.LayerPeaks) -> None:
+        """The weights that an update leaves are those with which the next step begins."""
+        self.ledger.peaks.add(peaks.kind, peaks.step + (peaks.kind == "weight"), peaks.names, peaks.peaks)
 
     def _received(self, received: Received) -> None:
         shadow = Shadow(received.value)

@@ -6,6 +6,7 @@ import math
 
 from tensorsan._analyses.blame import advice
 from tensorsan._analyses.blame.taints import Birth, ChainLink, Intent, TracedSymptom
+from tensorsan._analyses.spike_findings import after_bad_batch
 from tensorsan._report import Finding, Link, Origin, Symptom
 from tensorsan._trace.ops import VARIANCE
 from tensorsan._trace.places import Place, line_of, spot_of
@@ -33,7 +34,7 @@ def finding_of(symptom: TracedSymptom, program: Program, fixes: advice.Fixes = (
         explanation = f"{words['value']} came out of the compiled kernel {kernel.name}, which could not be replayed."
     if birth.number:
         explanation = f"{birth.number} was {words['value']}."
-    if birth.growth:
+    if birth.growth and not birth.growth.leapt:
         (first, low), (last, high) = birth.growth.curve[0], birth.growth.curve[-1]
         explanation += f" From step {first} to step {last}, {birth.growth.what} grew from {low:.3g} to {high:.3g}."
     uncertain, rerun = birth.uncertain, birth.rerun
@@ -48,7 +49,7 @@ def finding_of(symptom: TracedSymptom, program: Program, fixes: advice.Fixes = (
         # No wait keeps the operands of a graph's ops.
         rerun = None
     module = taint.weight.rpartition(".")[0] if taint.weight else link.place.module()
-    return Finding(
+    finding = Finding(
         origin=Origin(
             *line_of(link.place),
             op=link.called,
@@ -83,6 +84,7 @@ def finding_of(symptom: TracedSymptom, program: Program, fixes: advice.Fixes = (
         rerun=rerun,
         time=symptom.time,
     )
+    return after_bad_batch(finding, birth.growth) if birth.growth and birth.growth.leapt else finding
 
 
 def _other_spots(rivals: tuple[ChainLink, ...], shown: tuple[ChainLink, ...]) -> list[str]:
@@ -95,7 +97,7 @@ def _final_cause(symptom: TracedSymptom) -> str:
     taint, birth = symptom.taint, symptom.taint.birth
     if birth.kernel and birth.kernel.differs:
         return "compiler_mismatch"
-    if birth.growth:
+    if birth.growth and not birth.growth.leapt:
         return "divergence"
     if symptom.kind == "absorbed":
         return "absorbed_overflow"

@@ -9,7 +9,8 @@ from tensorsan._analyses.blame.causes import OVERFLOWS
 from tensorsan._analyses.blame.entries import with_entry
 from tensorsan._analyses.blame.suppressor import DELIBERATE, Suppressor
 from tensorsan._analyses.blame.taints import Birth, Intent
-from tensorsan._analyses.growth import History
+from tensorsan._analyses.growth import Growth, History
+from tensorsan._analyses.peaks import Peaks
 from tensorsan._report import Finding, Ignored, Note, Report
 from tensorsan._trace.places import Place, Spot, line_of, spot_of
 from tensorsan._trace.thresholds import LOSS_GROWTH, WEIGHT_GROWTH
@@ -37,6 +38,9 @@ class Ledger:
         self.warnings: dict[Note, None] = {}
         self.losses = History("the loss", LOSS_GROWTH)
         self.weights = History("the largest weight", WEIGHT_GROWTH)
+        self.peaks = Peaks()
+        self._bad_batch: tuple[int, Growth | None] = -1, None
+        """The step at which it was last looked for. A step may have thousands of births."""
         self.on_note: Callable[[], None] = lambda: None
         """Called after each new warning or suppressed place."""
         self.scaling = False
@@ -52,7 +56,7 @@ class Ledger:
         if self.scaling and (birth.rule.remote or (link.when.phase == "backward" and birth.cause in _SCALING_CAUSES)):
             birth.scaled = True
         elif birth.cause in OVERFLOWS:
-            birth.growth = self.weights.divergence() or self.losses.divergence()
+            birth.growth = self._growth(link.when.step)
         key = spot_of(link.place), link.when.phase
         if key in self._entries or len(self._entries) < _MOST_ENTRIES:
             entry = self._entries.setdefault(key, _Entry(birth))
@@ -63,6 +67,14 @@ class Ledger:
             entry.reported |= entry.last.reported
             entry.last = birth
             entry.count += 1
+
+    def _growth(self, step: int) -> Growth | None:
+        if self._bad_batch[0] != step:
+            self._bad_batch = step, self.peaks.bad_batch(self.losses.points())
+        # An overflow in the step of the leap itself has its own origin, which says more.
+        if (growth := self._bad_batch[1]) and growth.curve[1][0] < step:
+            return growth
+        return self.weights.divergence() or self.losses.divergence()
 
     def ignores(self, place: Place) -> bool:
         """Whether a misuse at this place is let pass. If a pattern says so, it is counted as suppressed."""

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from tensorsan._analyses.blame import advice
 from tensorsan._analyses.growth import Growth
+from tensorsan._analyses.spike_findings import after_bad_batch
 from tensorsan._census import census
 from tensorsan._frontends.torch.call_sites import TORCH_CODE
 from tensorsan._frontends.torch.dtypes import FORMATS
@@ -162,6 +163,9 @@ def with_growth(finding: Finding, growth: Growth | None) -> Finding:
     """Say where a divergence began. A fault with a cause of its own has nothing to do with it."""
     if growth is None or finding.cause not in ("divergence", "overflow", "cast_overflow", "unknown"):
         return finding
+    if growth.leapt:
+        # An overflow in the step of the leap itself has its own origin, which says more.
+        return finding if growth.curve[1][0] == finding.symptom.step else after_bad_batch(finding, growth)
     (first, low), (last, high) = growth.curve[0], growth.curve[-1]
     began = (
         f" Growth began at step {first} in the gradient of {growth.what}: from {low:.3g} to {high:.3g} at step {last}."

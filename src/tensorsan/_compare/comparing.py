@@ -11,9 +11,10 @@ from tensorsan._analyses.compare.outcome import SUPPRESSED, Outcome, summary
 from tensorsan._compare.methods import Methods
 from tensorsan._compare.progress import RunCounter
 from tensorsan._compare.runner import RunFailedError, Runner
-from tensorsan._compare.runs import DoesNotFitError, Runs
+from tensorsan._compare.runs import Runs
 from tensorsan._report import Finding, Note, Report, Unchecked
 from tensorsan._trace.patterns import Suppressions
+from tensorsan._trace.results import DoesNotFitError
 
 _UNTRACED_NAN = Unchecked("the NaN in an output", "it was left out of the comparison, and no trace found its origin")
 

@@ -17,12 +17,12 @@ from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side
 from tensorsan._analyses.compare.wording import percent
 from tensorsan._compare.ranks import Tapes, counterparts, judge_ranks
 from tensorsan._compare.runner import Runner
-from tensorsan._compare.runs import DoesNotFitError, Runs
+from tensorsan._compare.runs import Runs
 from tensorsan._render.phrases import count
 from tensorsan._report import Note, Unchecked
 from tensorsan._trace import thresholds
 from tensorsan._trace.places import Place
-from tensorsan._trace.results import Kind, Lane, Recording, ResultTape
+from tensorsan._trace.results import DoesNotFitError, Kind, Lane, Recording, ResultTape
 
 _CLOSE_LOOK = Recording("float64", close=True)
 

@@ -9,11 +9,7 @@ from tensorsan._compare.ranks import Tapes
 from tensorsan._compare.runner import RunFailedError, Runner
 from tensorsan._report import Report, Unchecked
 from tensorsan._report.comparison import Comparison
-from tensorsan._trace.results import Recording, ResultTape
-
-
-class DoesNotFitError(Exception):
-    pass
+from tensorsan._trace.results import DoesNotFitError, Recording, ResultTape
 
 
 class Runs:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsan._render.phrases import is_frameworks
-from tensorsan._report import Unchecked
+from tensorsan._report import Frame, Unchecked
 from tensorsan._trace.places import Place, When
 
 Array = np.ndarray[Any, Any]
@@ -59,6 +59,10 @@ class Recording:
 
 class EndOfRecording(SystemExit):
     """Raised into the program when the rest of its run is not wanted."""
+
+
+class DoesNotFitError(Exception):
+    """There is no memory left for a shadow."""
 
 
 class Kind(enum.IntEnum):
@@ -198,8 +202,12 @@ class ResultTape:
         return found
 
 
+def own_frame(place: Place) -> Frame | None:
+    """The innermost line that is not the framework's. In a library's model it says more than the user's."""
+    return next((frame for frame in reversed(place.frames) if frame.user or not is_frameworks(frame)), place.line)
+
+
 def line_key(place: Place, when: When) -> str:
     """Names a line in every run of a program: the user's, the library's beneath it, a node and the direction."""
-    library = next((frame for frame in reversed(place.frames) if frame.user or not is_frameworks(frame)), None)
-    lines = (f"{frame.file}:{frame.line}" for frame in (place.line, library) if frame)
+    lines = (f"{frame.file}:{frame.line}" for frame in (place.line, own_frame(place)) if frame)
     return "|".join((*lines, place.node or "", "backward" if when.phase == "backward" else ""))

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorsan._analyses.compare.wording import own_frame
 from tensorsan._render import phrases
 from tensorsan._report import Finding, Note, Unchecked
 from tensorsan._report.comparison import Compared, Computed, ErrorAt
 from tensorsan._trace.places import Place
-from tensorsan._trace.results import Array, Result
+from tensorsan._trace.results import Array, Result, own_frame
 
 _MOST_POINTS = 400
 CAUSES = "lost_precision", "different_computation", "compiler_mismatch", "nondeterminism"

@@ -13,7 +13,7 @@ from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side, norm, relati
 from tensorsan._trace import thresholds
 from tensorsan._trace.results import Array, Kind
 
-_LEAST_TELLING_SIZE = 8
+LEAST_TELLING_SIZE = 8
 
 
 class Match:
@@ -52,7 +52,7 @@ class Match:
         side, found = self.side, [0] * len(self.side)
         is_varied = side.field("squares") * side.size > 1.001 * side.field("total") ** 2
         tells = (
-            (self.agrees | (self.rearranged & ~self.padded)) & is_varied & (side.size >= _LEAST_TELLING_SIZE)
+            (self.agrees | (self.rearranged & ~self.padded)) & is_varied & (side.size >= LEAST_TELLING_SIZE)
         ).tolist()
         sizes = side.size.tolist()
         for position in reversed(range(len(side))):
@@ -201,7 +201,7 @@ def _allow_coarse_rounding(match: Match, other: Match) -> None:
     coarse = np.maximum(match.coarse, np.where(match.nearest >= 0, other.coarse[match.nearest], 0)).tolist()
     errors, agrees, tolerances = match.error.tolist(), match.tight.tolist(), match.tolerance.tolist()
     # Small results lie near each other by chance, and so do two that are only computed from the same one.
-    tells = (match.is_mutual(other) & (match.side.size >= _LEAST_TELLING_SIZE)).tolist()
+    tells = (match.is_mutual(other) & (match.side.size >= LEAST_TELLING_SIZE)).tolist()
     inherited, passed_on, has_leapt = list[float](), list[float](), list[bool]()
     for position, result in enumerate(match.side.results):
         inherited.append(max((passed_on[parent] for parent in result.parents), default=0.0))
@@ -236,7 +236,7 @@ def _loss_scaled(match: Match) -> Array:
     sizes = [
         np.where(each.in_backward & (each.norm > 0), each.size, missing) for each, missing in ((side, -1), (other, -2))
     ]
-    sizes[0][match.tight | (side.size < _LEAST_TELLING_SIZE)] = -1
+    sizes[0][match.tight | (side.size < LEAST_TELLING_SIZE)] = -1
     for ours, theirs in by_size(*sizes):
         at, apart = nearest(side.sums(ours) / side.norm[ours, None], other.sums(theirs) / other.norm[theirs, None])
         powers = np.log2(side.norm[ours] / other.norm[theirs[at]])

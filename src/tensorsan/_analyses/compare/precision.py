@@ -11,13 +11,13 @@ from tensorsan._analyses.compare import wording
 from tensorsan._analyses.compare.first_sight import why_nothing_to_compare
 from tensorsan._analyses.compare.outcome import Outcome, curve_of
 from tensorsan._analyses.compare.precision_advice import Blamed, precision_finding
-from tensorsan._analyses.compare.shadow_errors import Key, lost_updates, measure
+from tensorsan._analyses.compare.shadow_errors import Key, Measured, lost_updates, measure
 from tensorsan._analyses.compare.side import Side, relative
 from tensorsan._render.phrases import count
 from tensorsan._report import Note, Unchecked
 from tensorsan._trace import thresholds
 from tensorsan._trace.places import Place, line_of
-from tensorsan._trace.results import Array, Kind, Lane, ResultTape, Rounding
+from tensorsan._trace.results import Array, Lane, ResultTape, Rounding
 
 _MOST_SUSPECTS = 3
 _MOST_LANES = 12
@@ -36,7 +36,7 @@ class Precision:
         self._sides = [Side(tape, widened=True) for tape in tapes]
         self._lines: dict[str, Rounding] = {line: each for tape in tapes for line, each in tape.lines.items()}
         self._measured = measure(tapes)
-        self._epsilons = {key: self._epsilon_of(each.output) for key, each in self._measured.items()}
+        self._epsilons = _epsilons_of(self._measured, self._sides)
         self._limits = {
             key: thresholds.healthy_error(each.output.kind, self._epsilons[key])
             for key, each in self._measured.items()
@@ -72,9 +72,8 @@ class Precision:
             what = f"rounding spoils most of the update of {lost[0].how}{others}"
             outcome.warnings.append(Note(what, *line_of(lost[0].place), tensor=lost[0].how))
         side = self._sides[0]
-        floats = np.array([each.epsilon > 0 and each.kind is not Kind.VIEW for each in side.results], bool)
         band = np.array([thresholds.healthy_error("value", each) for each in side.epsilon])
-        outcome.curve = curve_of(side.results, floats, relative(side.noise, side.norm, 0.0), band, origin)
+        outcome.curve = curve_of(side.results, side.plotted, relative(side.noise, side.norm, 0.0), band, origin)
         return outcome
 
     def _is_zero(self, key: Key) -> bool:
@@ -83,13 +82,6 @@ class Precision:
         return self._measured[key].remains * self._epsilons[key] <= thresholds.NOISE_OF_A_ZERO * wide and bool(
             self._epsilons[key] > wide > 0
         )
-
-    def _epsilon_of(self, output: object) -> float:
-        """That of the narrowest format on the way to it. Scores are no result, so all of their run counts."""
-        for side in self._sides:
-            if found := next((each for each in side.tape.outputs if each is output), None):
-                return float(side.epsilon[found.result] if found.result >= 0 else side.epsilon.max(initial=0))
-        return 0.0
 
     def _search(self) -> Blamed | None:
         allowed = tuple(line for line, each in self._lines.items() if self._is_allowed(each.place))
@@ -181,6 +173,19 @@ class Precision:
             errors = [measured[key].errors[1:] if key in measured else np.zeros(len(some)) for key in self._failing]
             found += list(np.transpose(errors))
         return found
+
+
+def _epsilons_of(measured: dict[Key, Measured], sides: list[Side]) -> dict[Key, float]:
+    """For each output, the epsilon of the narrowest format that it was computed through.
+
+    A choice's scores are not among the results, so they take that of the narrowest format in their run.
+    """
+    found: dict[int, float] = {}
+    for side in sides:
+        narrowest = float(side.epsilon.max(initial=0))
+        for output in side.tape.outputs:
+            found[id(output)] = float(side.epsilon[output.result]) if output.result >= 0 else narrowest
+    return {key: found[id(each.output)] for key, each in measured.items()}
 
 
 def _split(lines: list[str], pieces: int) -> list[list[str]]:

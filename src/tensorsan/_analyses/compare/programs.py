@@ -59,11 +59,11 @@ class Programs:
             self._warn_of_slight_difference()
         match = self.pairing.program
         paired = match.agrees | (match.error < thresholds.NEAR_MISS) & match.is_mutual(self.pairing.reference)
-        floats = np.array([result.epsilon > 0 and result.kind is not Kind.VIEW for result in match.side.results])
+        shown = paired & match.side.plotted
         if origin is not None:
             # The origin may have no counterpart, and so no error. The first result after it that has one stands in.
-            origin += int((paired & floats)[origin:].argmax())
-        outcome.curve = curve_of(match.side.results, paired & floats, match.error, match.tolerance, origin)
+            origin += int(shown[origin:].argmax())
+        outcome.curve = curve_of(match.side.results, shown, match.error, match.tolerance, origin)
         return outcome
 
     def _first_fault(self, bad: list[Pair]) -> int | None:

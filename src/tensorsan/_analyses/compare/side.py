@@ -66,6 +66,12 @@ class Side:
         return np.array([result.epsilon > 0 for result in self.results], bool)
 
     @functools.cached_property
+    def plotted(self) -> Array:
+        """The results that the curve shows: floats, other than views."""
+        found: Array = self.floats & np.array([result.kind is not Kind.VIEW for result in self.results], bool)
+        return found
+
+    @functools.cached_property
     def is_source(self) -> Array:
         """Whether each result is an input or a random draw."""
         sources = Kind.INPUT, Kind.RANDOM

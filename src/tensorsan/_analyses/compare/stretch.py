@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorsan._analyses.compare import layouts
 from tensorsan._analyses.compare.nearest import by_size, nearest
-from tensorsan._analyses.compare.pairing import Pairing
+from tensorsan._analyses.compare.pairing import LEAST_TELLING_SIZE, Pairing
 from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side, relative
 from tensorsan._analyses.compare.suspects import Suspects, stem_of
 from tensorsan._census.sketch import SUMS
@@ -181,9 +181,15 @@ class Disagreement:
                 return ours, theirs, True, None
             harmless, agrees = pairing.program.harmless, pairing.program.agrees
             pair = min(differing, key=lambda pair: (agrees[pair[0]], harmless[pair[0]], -side.depth[pair[0]]))
-            if agrees[pair[0]]:
+            if agrees[pair[0]] and not self._agrees_by_chance(*pair):
                 return ours, theirs, False, pair
             ours, theirs = pair
+
+    def _agrees_by_chance(self, ours: int, theirs: int) -> bool:
+        """A token or two are likely to equal some other integers of a run, though both runs chose them in one way."""
+        one, two = self._side.results[ours], self._other.results[theirs]
+        is_few = not one.epsilon and self._side.size[ours] < LEAST_TELLING_SIZE
+        return bool(is_few and one.parents and stem_of(one.op) == stem_of(two.op))
 
     def _first_reordered(self, ours: int) -> int:
         side, match = self._side, self.pairing.program

@@ -6,23 +6,16 @@ import math
 from collections.abc import Iterable
 
 from tensorsan._render import phrases
-from tensorsan._report import Frame, Origin, Symptom
+from tensorsan._report import Origin, Symptom
 from tensorsan._report.comparison import Computed
 from tensorsan._trace.places import Place, When, line_of
-from tensorsan._trace.results import Output, Result, ResultTape
+from tensorsan._trace.results import Output, Result, ResultTape, own_frame
 
 _MOST_LINES = 24
 
 
 def percent(error: float) -> str:
     return phrases.error(error) if math.isfinite(error) else "wholly"
-
-
-def own_frame(place: Place) -> Frame | None:
-    """The innermost line that is not the framework's. In a library's model it says more than the user's."""
-    return next(
-        (frame for frame in reversed(place.frames) if frame.user or not phrases.is_frameworks(frame)), place.line
-    )
 
 
 def where(place: Place) -> str:

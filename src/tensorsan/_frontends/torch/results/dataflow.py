@@ -85,6 +85,7 @@ class Dataflow:
         dtype = tensor.dtype
         name = name_of(dtype)
         if self._shadows is not None:
+            tensor = tensor.dequantize() if tensor.is_quantized else tensor
             epsilon = epsilon_of_op(op.rpartition(".")[2], tensor)
             wide = self._shadows.wide_of(tensor)
             with self._lock:

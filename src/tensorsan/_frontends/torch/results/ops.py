@@ -13,7 +13,7 @@ from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.plans import Plan, Way, values_of
 from tensorsan._frontends.torch.results import fused_ops, wide_ops
 from tensorsan._frontends.torch.results.dataflow import Dataflow, plain_arguments
-from tensorsan._frontends.torch.results.discrete import is_choice, margin_of
+from tensorsan._frontends.torch.results.discrete import is_choice, margin_of, quantization_step
 from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact, name_of
 from tensorsan._frontends.torch.results.memory import Memories, is_plain, parts_of
 from tensorsan._frontends.torch.results.shadow_ops import Ran, ShadowOps, draws
@@ -24,8 +24,6 @@ from tensorsan._trace.results import Kind
 from tensorsan._views.pytrees import flatten
 
 _NOT_WAITED_FOR = "send", "recv", "barrier", "wait_tensor"
-_BYTES = torch.int8, torch.uint8
-_INT8_STEP = 1 / 127
 
 
 class Begun(NamedTuple):
@@ -51,14 +49,16 @@ class OpRecorder:
         """Reads the operands. None if the op is not to be recorded."""
         try:
             is_collective = plan.way is Way.COLLECTIVE
-            operands = parts_of(flatten((args, kwargs)) if is_collective else values_of(plan.operands, args, kwargs))
+            given = flatten((args, kwargs)) if is_collective else values_of(plan.operands, args, kwargs)
+            operands = parts_of(given)
             if is_collective and self._passes_over(plan, operands):
                 return None
             may_write = is_collective or plan.rule is OPAQUE
             if self.before_write and (plan.writes or may_write):
                 for tensor in operands if may_write else parts_of(values_of(plan.writes, args, kwargs)):
                     self.before_write(tensor)
-            parents = {id(tensor): self.dataflow.read(tensor, at) for tensor in operands} if self._records else {}
+            read = (*operands, *self._quantized(given)) if self._records else ()
+            parents = {id(tensor): self.dataflow.read(tensor, at) for tensor in read}
             return Begun(operands, parents, self.fingerprints(operands) if may_write else None)
         except Exception as error:
             self._on_error(plan.name, error)
@@ -131,11 +131,11 @@ class OpRecorder:
         *,
         lost: bool,
     ) -> None:
-        made = parts_of(fresh)
+        made = parts_of(fresh) + self._quantized(fresh)
         for tensor in made:
             self.memories.of(tensor).is_old = False
         if written:
-            made += parts_of(written)
+            made += parts_of(written) + self._quantized(written)
         if not self._records:
             for tensor in made:
                 self.memories.of(tensor).writes += 1
@@ -144,6 +144,9 @@ class OpRecorder:
             self._kinds[plan.name] = fixed_kind_of(plan)
         kind = self._kinds[plan.name] or _kind_of(plan, args, kwargs)
         arguments, of_all = plain_arguments(args, kwargs), tuple(parents[id(tensor)] for tensor in operands)
+        of_all += tuple(
+            parents[id(tensor)] for tensor in self._quantized(flatten((args, kwargs)) if self._close else ())
+        )
         by_tensor = _parents_in_lists(plan, args, kwargs, parents, fresh) if plan.way is Way.FOREACH else {}
         if self._close and (inner := self._open(plan, args, kwargs, at, parents)):
             of_all, arguments = inner, ()
@@ -155,12 +158,14 @@ class OpRecorder:
                 if own is Kind.CHOICE and operands:
                     self.writer.tape.margins[found] = margin_of(plan, args, kwargs)
 
+    def _quantized(self, items: Sequence[Any]) -> list[Tensor]:
+        """The tensors of `torch.ao`, which a close look records as the numbers that they stand for."""
+        return [item for item in items if isinstance(item, Tensor) and item.is_quantized] if self._close else []
+
     def _note_coarse(self, result: int, plan: Plan, operands: list[Tensor], made: Tensor, *, lost: bool) -> None:
         coarse = self.writer.tape.coarse
-        if plan.rule.name in ("round", "floor") and made.numel():
-            coarse[result] = 1 / max(float(made.abs().max()), 2.0)
-        elif "quantize" in plan.name or (is_inexact(made.dtype) and any(each.dtype in _BYTES for each in operands)):
-            coarse[result] = _INT8_STEP
+        if step := quantization_step(plan, operands, made):
+            coarse[result] = step
         if lost:
             coarse[result] = max(coarse.get(result, 0), *(epsilon_of(each.dtype) for each in (*operands, made)))
 

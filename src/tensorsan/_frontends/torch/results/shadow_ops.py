@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tensorsan._frontends.torch.compiled_code import describe
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.plans import Plan, values_of
 from tensorsan._frontends.torch.results import signs, wide_ops
@@ -18,11 +20,11 @@ from tensorsan._frontends.torch.results.discrete import Discrete, is_choice, is_
 from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact, name_of
 from tensorsan._frontends.torch.results.limits import with_wide_limits
 from tensorsan._frontends.torch.results.memory import is_plain, parts_of
-from tensorsan._frontends.torch.results.shadows import DoesNotFitError, Shadows
+from tensorsan._frontends.torch.results.shadows import Shadows
 from tensorsan._trace.ops import OPAQUE, Role
 from tensorsan._trace.places import Place, When
 from tensorsan._trace.result_writer import ResultWriter, with_error
-from tensorsan._trace.results import Rounding, line_key
+from tensorsan._trace.results import DoesNotFitError, Rounding, line_key
 from tensorsan._views.pytrees import flatten
 
 # Their kernels take these in one format only.
@@ -49,6 +51,18 @@ class _Call(NamedTuple):
         return [*(written if plan.writes else ()), *(() if _returns_written(plan) else made)]
 
 
+class _Wide(NamedTuple):
+    """What an op wrote and made on the shadows."""
+
+    lanes: list[list[Any]]
+    """Empty if it could not run on them."""
+    exact: list[Any]
+    """The wide op's results on the real operands, if some lane makes this line's rounding errors."""
+    rounding: list[bool]
+    """Which lanes do."""
+    has_other_limits: bool
+
+
 class ShadowOps:
     def __init__(self, writer: ResultWriter, shadows: Shadows) -> None:
         self._writer, self._shadows, self._lanes = writer, shadows, writer.recording.lanes
@@ -67,54 +81,70 @@ class ShadowOps:
         result = None if may_write else wide_ops.call(plan, args, kwargs)
         tensors = [item for item in flatten((args, kwargs, [result])) if isinstance(item, Tensor)]
         self._dtypes.update(tensor.dtype for tensor in tensors)
-        wide = (args, kwargs) if self._shadows.on_cpu else with_wide_limits(plan, args, kwargs, self._dtypes)
-        has_other_limits = wide[0] is not args
+        given = (args, kwargs) if self._shadows.on_cpu else with_wide_limits(plan, args, kwargs, self._dtypes)
+        has_other_limits = given[0] is not args
         if not (has_other_limits or any(map(self._is_shadowed, tensors))):
             return Ran(wide_ops.call(plan, args, kwargs) if may_write else result)
-        line = _line_of(*at)
-        rounding = [False, *(lane.rounds(line) and _may_round(plan) for lane in self._lanes)]
         # An op that writes must run on the shadows while the real operands are as they were.
-        try:
-            with self._default_dtype(args, kwargs, result):
-                exact = self._on_real_operands(plan, *wide).run(plan) if any(rounding) else []
-                lanes = self._run_lanes(plan, *wide, at, result)
-        except (DoesNotFitError, torch.OutOfMemoryError):
-            raise
-        except Exception:
-            lanes = []
+        wide = self._run_wide(plan, _Call(*given), at, result, has_other_limits=has_other_limits)
         if may_write:
             result = wide_ops.call(plan, args, kwargs)
         written = written_by(plan, args, kwargs) if plan.writes else []
         real = [*written, *(() if _returns_written(plan) else flatten([result]))]
-        if not lanes:
+        if not wide.lanes:
             self._adopt(plan, written, real, at)
             return Ran(result, lost=True)
-        close = self._writer.recording.close
-        for results, model in [(real, lanes[0])] if close else [(each, real) for each in (*lanes, exact) if each]:
-            signs.align(plan.rule.name, results, model)
-        if close and plan.rule.unscales:
-            self._keep_from_skipping(written, lanes[0])
-        for position, tensor in enumerate(real[: len(lanes[0])]):
-            values = [lane[position] for lane in lanes]
-            if plan.rule.role is Role.READ and not isinstance(tensor, Tensor):
-                return Ran(values[0] if self._writer.recording.close else result)
-            if isinstance(tensor, Tensor) and tensor.is_sparse and self._shadows.give_sparse(tensor, values):
-                continue
-            if not is_plain(tensor) or not all(_fits(value, tensor) for value in values):
-                self._adopt(plan, [tensor] if position < len(written) else [], [tensor], at, only_sparse=True)
-                continue
-            rounds_here = self._shadows.differs(tensor) or has_other_limits
-            if is_inexact(tensor.dtype) and rounds_here and _may_round(plan):
-                self._note_rounding(line, plan, at, tensor, exact[position] if exact else None)
-                if exact and _fits(exact[position], tensor):
-                    narrow = self._shadows.converted(tensor)
-                    for value in (value for value, rounds in zip(values, rounding, strict=True) if rounds):
-                        value.copy_(with_error(value, exact[position], narrow, torch))
-            if is_discrete(plan, tensor) and self._discrete.settle(plan, args, tensor, values, at):
-                self._shadows.drop(tensor)
-            elif position >= len(written):
-                self._shadows.give(tensor, values)
+        if plan.rule.role is Role.READ and real and not isinstance(real[0], Tensor):
+            return Ran(wide.lanes[0][0] if self._writer.recording.close else result)
+        self._align(plan, real, written, wide)
+        for position, tensor in enumerate(real[: len(wide.lanes[0])]):
+            self._give(plan, args, at, tensor, wide, position, is_written=position < len(written))
         return Ran(result)
+
+    def _rounding_lanes(self, plan: Plan, at: At) -> list[bool]:
+        return [False, *(lane.rounds(_line_of(*at)) and _may_round(plan) for lane in self._lanes)]
+
+    def _run_wide(self, plan: Plan, call: _Call, at: At, result: Any, *, has_other_limits: bool) -> _Wide:
+        rounding = self._rounding_lanes(plan, at)
+        try:
+            with self._default_dtype(*call, result):
+                exact = self._on_real_operands(plan, *call).run(plan) if any(rounding) else []
+                lanes = self._run_lanes(plan, *call, at, result)
+        except (DoesNotFitError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            lanes, exact = [], []
+        return _Wide(lanes, exact, rounding, has_other_limits)
+
+    def _align(self, plan: Plan, real: list[Any], written: list[Any], wide: _Wide) -> None:
+        """Where an op may give one of several answers, a close look takes the shadow's, and other runs the real one."""
+        if not self._writer.recording.close:
+            for results in filter(None, (*wide.lanes, wide.exact)):
+                signs.align(plan.rule.name, results, real)
+            return
+        signs.align(plan.rule.name, real, wide.lanes[0])
+        if plan.rule.unscales:
+            self._keep_from_skipping(written, wide.lanes[0])
+
+    def _give(self, plan: Plan, args: Any, at: At, real: Any, wide: _Wide, position: int, *, is_written: bool) -> None:
+        """Give one of an op's results its shadows. One that the op wrote has them already."""
+        shadows, values = self._shadows, [lane[position] for lane in wide.lanes]
+        if isinstance(real, Tensor) and real.is_sparse and shadows.give_sparse(real, values):
+            return
+        if not is_plain(real) or not all(_fits(value, real) for value in values):
+            self._adopt(plan, [real] if is_written else [], [real], at, only_sparse=True)
+            return
+        if is_inexact(real.dtype) and (shadows.differs(real) or wide.has_other_limits) and _may_round(plan):
+            exact = wide.exact[position] if wide.exact else None
+            self._note_rounding(_line_of(*at), plan, at, real, exact)
+            if _fits(exact, real):
+                narrow = shadows.converted(real)
+                for value in itertools.compress(values, wide.rounding):
+                    value.copy_(with_error(value, exact, narrow, torch))
+        if is_discrete(plan, real) and self._discrete.settle(plan, args, real, values, at):
+            shadows.drop(real)
+        elif not is_written:
+            shadows.give(real, values)
 
     def _keep_from_skipping(self, real: list[Tensor], wide: list[Tensor]) -> None:
         """A wide run would not have overflowed, and the other program takes this step. The last tensor is the flag."""
@@ -217,20 +247,33 @@ class ShadowOps:
             kept = result[1].to(operand[0].device)
             shadows.give(result[0], [each * kept / max(1 - args[1], 1e-30) for each in operand])
         elif wide_ops.is_attention(plan):
-            self._carry_errors(plan, args, kwargs, result)
-            self._note_rounding(_line_of(*at), plan, at, result[0], None)
+            self._attend_without_dropout(plan, args, kwargs, at, result)
             return Ran(result, lost=True)
         for tensor in filter(is_plain, written_by(plan, args, kwargs)):
             shadows.drop(tensor)
         return Ran(result)
 
-    def _carry_errors(self, plan: Plan, args: Any, kwargs: Any, result: Any) -> None:
-        """Fused attention hides its dropout mask. Without one, it still shows what its operands' errors do."""
-        exact = self._on_real_operands(plan, args, kwargs).run(plan)
-        lanes = [call.run(plan) for call in self._in_lanes(plan, args, kwargs, [], updating=False)]
-        for real, plain, *values in zip(result, exact, *lanes, strict=False):
+    def _attend_without_dropout(self, plan: Plan, args: Any, kwargs: Any, at: At, result: Any) -> None:
+        """Fused attention hides its dropout mask, so its errors are measured without one and taken off its result."""
+        shadows, given = self._shadows, wide_ops.named(plan, args, kwargs) | {"dropout_p": 0.0}
+        exact = self._on_real_operands(plan, (), given).run(plan)
+        lanes = [call.run(plan) for call in self._in_lanes(plan, (), given, [], updating=False)]
+        try:
+            narrow = wide_ops.attention_without_dropout(plan, given)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            why = "it could not be run without dropout; compare with a dropout rate of 0"
+            self._writer.leave_unchecked(f"the rounding of {describe(plan.name, at[0])}", why)
+            narrow = exact
+        rounding = self._rounding_lanes(plan, at)
+        for real, rounded, unrounded, *values in zip(result, narrow, exact, *lanes, strict=False):
             if is_plain(real):
-                self._shadows.give(real, [self._shadows.converted(real) + (value - plain) for value in values])
+                self._note_rounding(_line_of(*at), plan, at, rounded, unrounded)
+                # A lane in which this line rounds keeps the kernel's error, and takes only that of the operands off.
+                starts = (unrounded if rounds else shadows.converted(rounded) for rounds in rounding)
+                errors = (start - value for start, value in zip(starts, values, strict=True))
+                shadows.give(real, [shadows.converted(real) - error for error in errors])
 
     def _adopt(self, plan: Plan, written: list[Any], results: list[Any], at: At, *, only_sparse: bool = False) -> None:
         for tensor in filter(is_plain, written):
@@ -239,9 +282,10 @@ class ShadowOps:
         if only_sparse:
             floats = [each for each in floats if parts_of([each]) and not is_plain(each)]
         if any(map(self._shadows.differs, floats)) and not self._writer.recording.close:
-            where = f" at {at[0].line.file}:{at[0].line.line}" if at[0].line else ""
             shadow = "on the CPU" if self._shadows.on_cpu else f"in {self._writer.recording.shadow}"
-            self._writer.leave_unchecked(f"what led to {plan.name}{where}", f"that op could not be run {shadow}")
+            self._writer.leave_unchecked(
+                f"what led to {describe(plan.name, at[0])}", f"that op could not be run {shadow}"
+            )
 
     def _note_rounding(self, line: str, plan: Plan, at: At, real: Tensor, exact: Tensor | None) -> None:
         lines = self._writer.tape.lines

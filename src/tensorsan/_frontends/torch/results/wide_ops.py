@@ -49,6 +49,17 @@ def call_on_shadows(plan: Plan, args: Any, kwargs: Any) -> Any:
     return decomposition(*args, **kwargs)
 
 
+def attention_without_dropout(plan: Plan, given: dict[str, Any]) -> Any:
+    """Run the real kernel. Its backward pass needs the results of a forward pass that dropped nothing either."""
+    if plan.name.endswith("_backward"):
+        forward = getattr(torch.ops.aten, plan.name.removeprefix("aten.").removesuffix("_backward")).default
+        known = given | {"compute_log_sumexp": True}
+        names = (argument.name for argument in private.schema_of(forward).arguments)
+        out, logsumexp, *_ = forward(**{name: known[name] for name in names if name in known})
+        given = given | {"out": out, "logsumexp": logsumexp}
+    return plan.func(**given)
+
+
 def scale_of(given: dict[str, Any]) -> float:
     return float(given["query"].shape[-1] ** -0.5 if given.get("scale") is None else given["scale"])
 

@@ -61,9 +61,11 @@ MOST_ELEMENTS = 1 << 24
 
 # Those of `compare`. An error is a relative L2 distance.
 LEAST_DIFFERENCE = 2e-5
-"""Outputs that are nearer agree. Faults were seen from 2e-4 on, and float32's rounding stays near 1e-6."""
+"""Outputs that are nearer agree, unless both runs were widened. Float32's rounding stays near 1e-6."""
 LEAST_DISAGREEMENT = 2e-6
-"""The same for a result on the way, whose error later ops may amplify."""
+"""The same for the outputs of widened runs, and for a result on the way, whose error later ops may amplify."""
+LEAST_DIFFERENCE_IN_FLOAT64 = 1e-10
+"""The same for programs that compute in float64 alone. It has no shadow, so a million epsilons are allowed."""
 NOISE_OF_WIDE_RUNS, NOISE_OF_REAL_RUNS = 8, 4
 """Two runs agree within this many times their measured noise, which is one sample of the rounding."""
 NOISE_OF_A_ZERO = 16
@@ -78,6 +80,8 @@ MOST_ERROR_OF_REARRANGED = 1e-4
 """A few sums tell less than a sketch, so they must match this closely however noisy the result."""
 NEAR_MISS = 0.7
 """Unrelated results of one norm are 1.4 apart. Nearer than half of that, two are taken for counterparts."""
+STANDARD_ERRORS = 6
+"""A trend in a quantized layer's error is no chance at this many. A model has hundreds of layers, each with several."""
 NEAR_TIES = 8
 """A choice is a near tie within this many epsilons. A comparison may flip as many epsilons of its elements."""
 

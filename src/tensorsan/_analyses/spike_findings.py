@@ -52,7 +52,7 @@ def lunge_before(spike: Spike, peaks: Peaks) -> float | None:
 def blame_data(spike: Spike, why: str) -> Diagnosis:
     if not spike.persists:
         return Diagnosis("bad_batch", why)
-    return Diagnosis("changed_data", f"{why} {spike.recent_spikes} recent steps were spikes too: the data has changed.")
+    return Diagnosis("changed_data", f"{why} Such steps keep coming, so they are taken for a change of the data.")
 
 
 def finding_from_history(spike: Spike, place: Place, peaks: Peaks | None = None) -> Finding:

@@ -39,8 +39,6 @@ class Spike(NamedTuple):
     is_news: bool
     """Whether it is worth a warning and a replay. Of spikes that keep coming, ever fewer are."""
     figures: Figures = Figures()
-    recent_spikes: int = 0
-    """How many of the last `SPIKE_SHARE_STEPS` steps before this one were spikes."""
 
     @property
     def times(self) -> float:
@@ -90,7 +88,8 @@ class _Series:
         self._tails.append(block[-1] / self.typical)
         self.high = before if self._lags else max(self._highs)
         if len(self._highs) * _BLOCK <= thresholds.SPIKE_START_STEPS:
-            self.start = max(self.start, self.high)
+            # One corrupt batch among them, which came too early to be seen, must not hide all later ones.
+            self.start = max(self.start, min(block[-1], thresholds.SPIKE_START_FACTOR * block[-2]))
         least, most = thresholds.SPIKE_FACTORS
         self._factor = min(max(least, thresholds.SPIKE_TAIL_FACTOR * max(self._tails)), most)
         self._factor *= max(1.0, thresholds.SPIKE_START_STEPS / (len(self._highs) * _BLOCK))
@@ -113,6 +112,9 @@ class SpikeDetector:
         self._quiet = 0
         """The steps that must follow the last news before a spike is news again."""
         self._told_of_change = False
+        self._near: collections.deque[int] = collections.deque(maxlen=thresholds.SPIKES_IN_A_ROW - 1)
+        """The last steps whose spikes were near the limit."""
+        self._has_begun = False
 
     def limits(self) -> Figures:
         """The values above which the next step is a spike. They are inf while there is too little history."""
@@ -127,6 +129,8 @@ class SpikeDetector:
 
     def add(self, step: int, figures: Figures, spike: Spike | None, *, skipped: bool) -> None:
         """`spike` is what `judge` gave. A lone spike leaves the limits alone, or it would hide the next one."""
+        if not self._has_begun:
+            self._begin(step)
         self._spiked = (self._spiked << 1 | (spike is not None)) & ((1 << thresholds.SPIKE_SHARE_STEPS) - 1)
         if spike is not None:
             self._note(spike)
@@ -144,15 +148,27 @@ class SpikeDetector:
         if self._limits != (limits := (loss.limit, gradient.limit, norm.limit)):
             self._limits = Figures(*limits)
 
+    def _begin(self, step: int) -> None:
+        self._has_begun = True
+        if step >= thresholds.SPIKE_START_STEPS:
+            for series in self._series:
+                series.start = thresholds.UNTRAINED
+
+    def _is_near(self, figures: Figures) -> bool:
+        pairs = zip(figures, self._limits, strict=True)
+        return not any(value and limit and value > thresholds.NEAR_SPIKE * limit for value, limit in pairs)
+
     def _spike(self, step: int, figures: Figures, index: int, value: float) -> Spike:
         series, recent = self._series[index], self._spiked.bit_count()
         run = (1 << (thresholds.SPIKES_IN_A_ROW - 1)) - 1
         persists = self._spiked & run == run or recent + 1 >= thresholds.SPIKE_SHARE * thresholds.SPIKE_SHARE_STEPS
+        if len(self._near) == self._near.maxlen and step - self._near[0] < thresholds.NEAR_SPIKE_STEPS:
+            persists |= self._is_near(figures)
         due = step - self._last_news > self._quiet or self._is_after_calm(step)
         is_news = due or (persists and not self._told_of_change)
         curve = (*series.curve, (step, value))
         name = Figures._fields[index]
-        return Spike(step, name, value, series.high, series.limit, curve, persists, is_news, figures, recent)
+        return Spike(step, name, value, series.high, series.limit, curve, persists, is_news, figures)
 
     def _is_after_calm(self, step: int) -> bool:
         return step - self._last_spike > thresholds.SPIKE_HISTORY
@@ -161,6 +177,8 @@ class SpikeDetector:
         if self._is_after_calm(spike.step):
             self._quiet, self._told_of_change = 0, False
         self._last_spike = spike.step
+        if self._is_near(spike.figures):
+            self._near.append(spike.step)
         if spike.is_news:
             self._last_news, self._quiet = spike.step, max(2 * self._quiet, thresholds.SPIKE_QUIET_STEPS)
             self._told_of_change |= spike.persists

@@ -26,12 +26,17 @@ SPIKE_FACTORS = 10.0, 100.0
 """A spike is this many times the largest recent value: the first in a smooth run, up to the second in a rough one."""
 SPIKE_TAIL_FACTOR = 4.0
 """Between those two, the factor is this many times the furthest that a step has stood out from its neighbours."""
-SPIKE_START_STEPS, SPIKE_START_FACTOR = 32, 4.0
+SPIKE_START_STEPS, SPIKE_START_FACTOR = 32, 10.0
 """A hard batch or new data can take a converged run back to where its first steps were, and a few times beyond."""
+UNTRAINED = 2.0
+"""A resumed run has not shown its first steps. With normalised data, their loss and gradients are about this."""
 SPIKES_IN_A_ROW = 5
 """So many are a change and no accident. It is below the default of max_skips, and new data loses four batches."""
 SPIKE_SHARE, SPIKE_SHARE_STEPS = 0.25, 32
 """The same for spikes that alternate with ordinary steps, as when a second data set is mixed in."""
+NEAR_SPIKE, NEAR_SPIKE_STEPS = 10.0, 1024
+"""Spikes within this factor of the limit are a part of the data, such as a rare class, if `SPIKES_IN_A_ROW` of them
+come within these steps. Skipping them all would keep the model from ever learning them."""
 LEAST_EXCESS = 4.0, 10.0
 """An input, an activation or a row has a part in a spike if it is this many times that of a healthy batch: the first
 for a small spike, up to the second for a large one. Healthy batches differ by a factor of 2 or 3."""

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tensorsan._checks.describe import describe as describe
     from tensorsan._checks.mode import Mode as Mode
     from tensorsan._errors import TensorsanError as TensorsanError
+    from tensorsan._guard.options import GuardEvent as GuardEvent
     from tensorsan._report import Finding as Finding
     from tensorsan._report import NumericsError as NumericsError
     from tensorsan._report import Report as Report
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Census": "_census",
     "Finding": "_report",
+    "GuardEvent": "_guard.options",
     "Mode": "_checks.mode",
     "NumericsError": "_report",
     "Report": "_render",

@@ -180,10 +180,10 @@ def test_a_dead_context_raises_and_earlier_results_stay():
 
 
 @pytest.mark.parametrize("others", [0, 40])
-@pytest.mark.parametrize("last", [1.0, np.nan, -np.inf])
+@pytest.mark.parametrize("last", [1.0, np.nan, -np.inf, -3.5])
 def test_alarm_is_set_on_the_device(gpu, upload, queue, last, others):
     alarm = upload([0.0])
     requests = [upload([2.0] * 9) for _ in range(others)] + [upload([3.0] * 70_000 + [last])]
-    queue.put_many(requests, gpu.stream, alarm[0])
+    queue.put_many(requests, gpu.stream, alarm[0], 3.0)
     queue.put(*alarm, gpu.stream)
     assert queue.take(True)[-1].max_abs == (last != 1)

@@ -1,4 +1,4 @@
-"""`ts.guard`: a step that is watched cheaply, and replayed under the tracer when it goes bad."""
+"""`ts.guard`: training that is watched cheaply, and replayed under the tracer when it goes bad."""
 
 from __future__ import annotations
 
@@ -7,19 +7,22 @@ import functools
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 from tensorsan import _unwatched
 from tensorsan._errors import TensorsanError
-from tensorsan._guard.options import Options
+from tensorsan._guard.options import GuardEvent, Options, checked_options
 from tensorsan._imports import is_installed, needs_extra, when_imported
+from tensorsan._log import log
 
 if TYPE_CHECKING:
-    from tensorsan._guard.torch import Guard
+    from tensorsan._guard.torch import LoopGuard, StepGuard
+    from tensorsan._guard.torch.watched import Watched
 
 DEEPSPEED = "guard cannot hold back DeepSpeed's update, since its engine keeps the gradients; use `tensorsan run`"
+_NO_OPTIMIZER = "ts.guard was given no optimizer and decorates no function, so it protects nothing"
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -33,24 +36,72 @@ def guard(
     on_fault: Literal["raise", "skip"] = "raise",
     max_skips: int = 10,
     dump: str | os.PathLike[str] | None = None,
-) -> Callable[[Callable[_P, _R]], Callable[_P, _R | None]]:
-    """Decorate a step. Its loss and gradients are counted before each update, and a bad step is replayed.
+    spikes: bool = True,
+    first_step: int | None = None,
+    callback: Callable[[GuardEvent], object] | None = None,
+) -> GuardHandle:
+    """Protect a training loop from now on: each update is checked first, and a bad one is held back and explained.
 
-    `model` and `optimizer` are one of each, or lists. Without a backward pass, the result is counted instead. A fault
-    raises `NumericsError` with the origin. With `on_fault="skip"` it is logged, the step is dropped and the call
-    returns None, up to `max_skips` times in a row. `dump` is a folder for the report, the batch and a script.
+    `model` and `optimizer` are one of each, or lists. A fault raises `NumericsError` with the origin. With
+    `on_fault="skip"` it is logged and the step is dropped, up to `max_skips` times in a row; so is a spike, unless
+    `spikes` is False. `dump` is a folder for the report, the batch and a script. Steps are numbered from `first_step`,
+    or else from the optimizer's state. `callback` gets a `GuardEvent` for each fault, spike and measure of health.
+
+    As a decorator it guards only that function, and can replay all of it. A call that is skipped returns None, and
+    one without a backward pass has its result checked. In a `with` block it guards only that block.
     """
     if inspect.isroutine(model):
         raise TypeError("guard takes the model and the optimizer, not the step: write @ts.guard(model, optimizer)")
-    options = checked_options(on_fault, max_skips, dump)
-    given = not (model is None and optimizer is None and scaler is None)
-    for_pytorch = functools.cache(lambda: pytorch_guard(model, optimizer, scaler, options))
-    if given:
-        for_pytorch()
+    return GuardHandle(
+        model, optimizer, scaler, checked_options(on_fault, max_skips, dump, spikes, first_step, callback)
+    )
 
-    def decorate(step: Callable[_P, _R]) -> Callable[_P, _R | None]:
+
+class GuardHandle:
+    """What `guard` returns. The protection does not depend on keeping it."""
+
+    def __init__(self, model: Any, optimizer: Any, scaler: Any, options: Options) -> None:
+        self._options = options
+        self._is_given = not (model is None and optimizer is None and scaler is None)
+        self._for_pytorch = functools.cache(lambda: step_guard(model, optimizer, scaler, options))
+        self._loop: LoopGuard | None = None
+        self._in_vain = weakref.finalize(self, log.warning, _NO_OPTIMIZER)
+        try:
+            if self._is_given and (watched := _watched(model, optimizer, scaler)).optimizers:
+                from tensorsan._guard.torch import LoopGuard
+
+                self._loop = LoopGuard(watched, scaler, options)
+                self._in_vain.detach()
+        except BaseException:
+            self._in_vain.detach()
+            raise
+
+    def close(self) -> None:
+        """Stop guarding the loop. Raises `NumericsError` if its last update harmed the weights."""
+        if self._loop is not None:
+            self._loop.close()
+
+    def __enter__(self) -> GuardHandle:
+        if self._loop is None:
+            self._in_vain.detach()
+            raise TypeError("`with ts.guard(model, optimizer)` needs the optimizer; `ts.trace` watches any block")
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        elif self._loop is not None:
+            self._loop.finish_quietly()
+
+    def __call__(self, step: Callable[_P, _R]) -> Callable[_P, _R | None]:
+        self._in_vain.detach()
+        options, given, for_pytorch = self._options, self._is_given, self._for_pytorch
+        if self._loop is not None:
+            self._loop.detach()
         _check_step(step)
-        for_jax = functools.cache(lambda: _jax().guarded(step, Options(**options)))
+        if given:
+            for_pytorch()
+        for_jax = functools.cache(lambda: _jax().guarded(step, options))
         uses_jax: bool | None = None
 
         # A module's attributes are not the wrapper's, and a compiled function's would let the compiler unwrap it.
@@ -79,29 +130,23 @@ def guard(
             uncompiled(guarded, callees_too=False)
         return guarded
 
-    return decorate
+
+def step_guard(model: Any, optimizer: Any, scaler: Any, options: Options) -> StepGuard:
+    watched = _watched(model, optimizer, scaler, in_loop=False)
+    from tensorsan._guard.torch import StepGuard
+
+    return StepGuard(watched, scaler, options)
 
 
-def checked_options(on_fault: str, max_skips: int, dump: str | os.PathLike[str] | None) -> dict[str, Any]:
-    if on_fault not in ("raise", "skip"):
-        raise ValueError(f'on_fault is "raise" or "skip", not {on_fault!r}')
-    if type(max_skips) is not int or max_skips < 0:
-        raise ValueError(f"max_skips is a number of steps, 0 or more, not {max_skips!r}")
-    folder = None if dump is None else Path(dump).expanduser().absolute()
-    # Better now than at step 40,000.
-    if folder and not (existing := next(each for each in (folder, *folder.parents) if each.exists())).is_dir():
-        raise ValueError(f"dump is a folder, but {existing} is a file")
-    return {"on_fault": on_fault, "max_skips": max_skips, "dump": folder}
-
-
-def pytorch_guard(model: Any, optimizer: Any, scaler: Any, options: dict[str, Any]) -> Guard:
+def _watched(model: Any, optimizer: Any, scaler: Any, *, in_loop: bool = True) -> Watched:
     if "torch" not in sys.modules:
         if not (is_installed("torch") or is_installed("jax")):
             raise TensorsanError(f"{needs_extra('guarding PyTorch', 'torch')}; {needs_extra('JAX', 'jax')}")
         raise TensorsanError("guard takes PyTorch's models and optimizers, or a JAX step alone; neither is imported")
     import torch
 
-    from tensorsan._guard.torch import Guard
+    from tensorsan._guard.torch.hooks import innermost
+    from tensorsan._guard.torch.watched import Watched
 
     models, optimizers = (
         _listed(model, torch.nn.Module, "model"),
@@ -109,7 +154,7 @@ def pytorch_guard(model: Any, optimizer: Any, scaler: Any, options: dict[str, An
     )
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise TypeError(f"scaler is a torch.amp.GradScaler, not {type(scaler).__name__}")
-    return Guard(models, optimizers, scaler=scaler, **options)
+    return Watched(models, list(map(innermost, optimizers)), adopts=in_loop and not models)
 
 
 def _listed(given: Any, kind: type, name: str) -> list[Any]:

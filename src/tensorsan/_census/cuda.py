@@ -101,8 +101,8 @@ class Queue:
     magnitudes (0 for ticket -1) and both were finite, the tensor is not read if c0 + ca*A + cb*B + cab*A*B is under
     a quarter of the format's largest value; its result is then (0, 0, 0, -1, -1, -1, that bound, -1).
 
-    `put_many` also takes `alarm`, the address of a float32 on the GPU that is set to 1 if any value is not finite.
-    Later kernels on the stream can act on that, with no wait.
+    `put_many` also takes `alarm`, the address of a float32 on the GPU that is set to 1 if any value is not finite,
+    or has a magnitude above `limit`. Later kernels on the stream can act on that, with no wait.
     """
 
     capacity = NativeQueue.CAPACITY

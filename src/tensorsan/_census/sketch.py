@@ -56,6 +56,16 @@ class Sketcher(Sketches):
 
     def __init__(self) -> None:
         super().__init__(_CODES, _ring_of, CapturingError)
+        self._adopted: dict[int, np.void] = {}
+
+    @property
+    def count(self) -> int:
+        return self._slots()
+
+    def adopt(self, sketch: np.void) -> int:
+        """Give a slot to a sketch that another process made."""
+        self._adopted[slot := self.add(np.zeros(1, np.float32))] = sketch
+        return slot
 
     @uncompiled
     def add(self, array: object, floor: float = -math.inf) -> int:
@@ -72,11 +82,16 @@ class Sketcher(Sketches):
         """Return one sketch, waiting for it if need be."""
         if not 0 <= slot < self._slots():
             raise IndexError(f"there is no slot {slot}: {self._slots()} tensors have been sketched")
+        if slot in self._adopted:
+            return self._adopted[slot]
         return cast("np.void", self._copy(slot, 1)[0])
 
     def collect(self) -> np.ndarray:
         """Wait for all the sketches so far, and return a copy of them by slot."""
-        return self._copy(0, self._slots())
+        sketches = self._copy(0, self._slots())
+        for slot, adopted in self._adopted.items():
+            sketches[slot] = adopted
+        return sketches
 
     def _copy(self, first: int, count: int) -> np.ndarray:
         sketches = np.empty(count, SKETCH)

@@ -6,13 +6,13 @@ A window is the backward passes whose gradients go into one update. A fault drop
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NoReturn
 
 from tensorsan._guard.options import GuardEvent, Options
 from tensorsan._log import log
 from tensorsan._render import plain_text
-from tensorsan._report import NumericsError, Report
+from tensorsan._report import NumericsError, Report, Unchecked
 
 
 class State(enum.Enum):
@@ -41,6 +41,9 @@ _NEXT = {
     (State.HELD, Event.NEXT_WINDOW): State.READY,
 }
 """Any other event leaves the state as it is."""
+
+observers: list[Callable[[GuardEvent], object]] = []
+"""They hear of every guard in the process, as `tensorsan run --guard` must."""
 
 
 class Machine:
@@ -75,20 +78,26 @@ class Machine:
     def fault(self, report: Report, step: int, *, trains: bool = True) -> None:
         """The step has been undone. Raise, unless it is to be skipped."""
         kind, most = "training" if trains else "inference", self.options.max_skips
-        if self._may_skip(kind):
-            return self._skip("fault", report, step, kind)
-        past = f"\n\nStep {step} is past max_skips={most} in a row." if self.options.on_fault == "skip" else ""
-        self.stop(report, step, past)
+        if not self._may_skip(kind):
+            past = f"\n\nStep {step} is past max_skips={most} in a row." if self.options.on_fault == "skip" else ""
+            self.stop(report, step, past)
+        self._skip("fault", report, step, kind)
 
     def stop(self, report: Report, step: int, reason: str = "") -> NoReturn:
         """For a fault that cannot be skipped, such as harmed weights."""
         self._tell("fault", step, {"skipped_steps": self.skipped}, report)
         raise NumericsError(plain_text(report) + reason, report) from None
 
+    def harmed_at_end(self, report: Report, step: int) -> None:
+        """The last update did harm, and the program is past where an error could reach it."""
+        log.error("The last update harmed the weights: %s", plain_text(report), extra={"report": report})
+        self._tell("fault", step, {"skipped_steps": self.skipped}, report)
+
     def spike(self, report: Report, step: int, *, skipped: bool) -> None:
         """A spike never stops a run. Skip one only if `may_skip`."""
         if skipped:
-            return self._skip("spike", report, step, "training")
+            self._skip("spike", report, step, "training")
+            return
         log.warning("Step %d goes on: %s", step, plain_text(report), extra={"report": report})
         self._tell("spike", step, {"skipped_steps": self.skipped}, report)
 
@@ -101,6 +110,11 @@ class Machine:
             raise NumericsError(plain_text(report), report) from None
         if has_news:
             log.warning("Training health at step %d: %s", step, plain_text(report), extra={"report": report})
+
+    def leave_unchecked(self, why: str) -> None:
+        report = Report(unchecked=(Unchecked("the updates", why),))
+        log.warning("The guard does not protect this loop: %s.", why)
+        self._tell("fault", self.step, {}, report)
 
     def _may_skip(self, kind: str) -> bool:
         return self.options.on_fault == "skip" and self._in_a_row[kind] < self.options.max_skips
@@ -116,9 +130,8 @@ class Machine:
     def _tell(
         self, kind: Literal["fault", "spike", "health"], step: int, figures: Mapping[str, float], report: Report | None
     ) -> None:
-        if self.options.callback is None:
-            return
-        try:
-            self.options.callback(GuardEvent(kind, step, figures, report))
-        except Exception as error:  # a tracker that is down must neither end the run nor hide the finding
-            log.warning("tensorsan: the guard's callback raised %s: %s", type(error).__name__, error)
+        for callback in filter(None, (*observers, self.options.callback)):
+            try:
+                callback(GuardEvent(kind, step, figures, report))
+            except Exception as error:  # a tracker that is down must neither end the run nor hide the finding
+                log.warning("tensorsan: the guard's callback raised %s: %s", type(error).__name__, error)

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensorsan._api.guard import checked_options, pytorch_guard
+from tensorsan._api.guard import step_guard
+from tensorsan._guard.options import Options
 
 if TYPE_CHECKING:
-    from tensorsan._guard.torch import Guard
+    from tensorsan._guard.torch import StepGuard
 
 
 class LateGuard:
-    def __init__(self, on_fault: str, max_skips: int, dump: str | os.PathLike[str] | None) -> None:
-        self._options = checked_options(on_fault, max_skips, dump)
-        self._made: tuple[list[Any], Guard] | None = None
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._made: tuple[list[Any], StepGuard] | None = None
 
-    def of(self, model: Any, optimizers: Sequence[Any], scaler: Any, step: int) -> Guard:
+    def of(self, model: Any, optimizers: Sequence[Any], scaler: Any, step: int) -> StepGuard:
         """Steps are numbered as the trainer does, which may have resumed from a checkpoint."""
         parts = [model, *optimizers]
         if self._made is None or self._made[0] != parts:
-            guard = pytorch_guard(model, list(optimizers), scaler, self._options)
+            guard = step_guard(model, list(optimizers), scaler, self.options)
             if self._made is not None and self._made[1].watches(model):
                 guard.take_over(self._made[1])
             self._made = parts, guard
         guard = self._made[1]
-        guard.window.step = step
+        guard.number_from(step)
         return guard
 
     def check_state(self, model: Any, *, all_ranks: bool, saving: bool = True, optimizers: bool = True) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from tensorsan._api.guard import DEEPSPEED
 from tensorsan._errors import TensorsanError
+from tensorsan._guard.options import GuardEvent, checked_options
 from tensorsan.integrations import _lightning, _transformers
 from tensorsan.integrations._late import LateGuard
 
@@ -20,6 +22,8 @@ def guard_trainer(
     on_fault: Literal["raise", "skip"] = "raise",
     max_skips: int = 10,
     dump: str | os.PathLike[str] | None = None,
+    spikes: bool = True,
+    callback: Callable[[GuardEvent], object] | None = None,
 ) -> _T:
     """Guard each training step of a transformers or Lightning `Trainer`, with the options of `ts.guard`.
 
@@ -30,5 +34,5 @@ def guard_trainer(
         raise TypeError(f"guard_trainer takes a transformers or Lightning Trainer, not {type(trainer).__name__}")
     if library.uses_deepspeed(trainer):
         raise TensorsanError(DEEPSPEED)
-    library.attach(trainer, LateGuard(on_fault, max_skips, dump))
+    library.attach(trainer, LateGuard(checked_options(on_fault, max_skips, dump, spikes, callback=callback)))
     return trainer

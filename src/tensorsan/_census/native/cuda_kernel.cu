@@ -281,7 +281,7 @@ struct Destination {
 };
 
 // `destination` is read only after a barrier.
-inline void publish(const Tally& tally, const Destination& destination, Watch watch, float* alarm = nullptr) {
+inline void publish(const Tally& tally, const Destination& destination, Watch watch, Alarm alarm = {}) {
     u64 word = merge_block(tally);
     const auto [slot, result, blocks] = destination;
     const u32 field = threadIdx.x;
@@ -290,7 +290,7 @@ inline void publish(const Tally& tally, const Destination& destination, Watch wa
     if (field >= kFields) return;
     const bool bad = present >> kFirst & 1;
     if (field == kPeak) slot->bound = bad ? __longlong_as_double(0x7ffll << 52) : format().value(word);
-    if (field == kFirst && bad && alarm) *alarm = 1;
+    if (field == kPeak && alarm.flag && (bad || format().value(word) > alarm.limit)) *alarm.flag = 1;
     // Only the largest uint64 can look pending, and as a double it equals its neighbour.
     result->words[field] = word = word == kPending ? word - 1 : word;
     if (watch == Watch::none) return;

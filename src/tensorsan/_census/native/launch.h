@@ -77,12 +77,18 @@ struct Entry {
     u16 layout;  // its place in the table's words; 0 for values side by side in row-major order
 };
 
+// A flag on the GPU, on which later kernels can act with no wait.
+struct Alarm {
+    float* flag;   // if there is one, it is set to 1 when any value is not finite
+    double limit;  // or when a magnitude is above this
+};
+
 // The argument for anything else: entries first, then their layouts. Graphs keep it, and no copy precedes a launch.
 template <int capacity>
 struct Table {
     Slot* slots;
     void* results;  // Result, or Replays when watching
-    float* alarm;   // if there is one, it is set to 1 when any value is not finite
+    Alarm alarm;
     Watch watch;
     u32 count;
     Proof proof;

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 #include "arguments.h"
@@ -127,9 +128,9 @@ u64 put(Queue& queue, u64 address, u64 code, nb::tuple shape, nb::tuple strides,
     return queue.put(&job, 1, pointer<void*>(stream), &claim);
 }
 
-u64 put_many(Queue& queue, nb::list requests, u64 stream, u64 alarm) {
+u64 put_many(Queue& queue, nb::list requests, u64 stream, u64 alarm, double limit) {
     std::vector<Job> jobs = make_jobs(requests);
-    return queue.put(jobs.data(), jobs.size(), pointer<void*>(stream), nullptr, pointer<float*>(alarm));
+    return queue.put(jobs.data(), jobs.size(), pointer<void*>(stream), nullptr, {pointer<float*>(alarm), limit});
 }
 
 const char* results_of(const GraphCensuses& censuses, const nb::bytes& results) {
@@ -175,7 +176,7 @@ NB_MODULE(_native, module) {
 
     bind_owner_of_memory<Queue>(module, "Queue", Queue::kSlots, sizeof(Result))
         .def("put", put, "address"_a, "code"_a, "shape"_a, "strides"_a, "stream"_a, "proof"_a = nb::none())
-        .def("put_many", put_many, "requests"_a, "stream"_a, "alarm"_a = 0)
+        .def("put_many", put_many, "requests"_a, "stream"_a, "alarm"_a = 0, "limit"_a = HUGE_VAL)
         .def("take",
              [](Queue& queue) {
                  nb::list finished;

@@ -36,7 +36,7 @@ u64 kernel_format(const Job& job) { return job.summary.code & low_bits(32); }
 template <class Visit>
 void for_each_launch(const Job* jobs, size_t count, const Target& target, Visit visit) {
     auto emit = [&](const Job* const* group, size_t size, size_t words) {
-        const bool single = size == 1 && group[0]->layout.empty() && target.watch == Watch::none && !target.alarm;
+        const bool single = size == 1 && group[0]->layout.empty() && target.watch == Watch::none && !target.alarm.flag;
         visit(group, size,
               target.in_graph        ? Variant::graph_table
               : single               ? Variant::single
@@ -238,7 +238,7 @@ Proof Queue::make_proof(const Claim& claim, u64 code, void* stream) const {
     return proof.constant < proof.limit ? proof : Proof{};
 }
 
-u64 Queue::put(Job* jobs, size_t count, void* stream, const Claim* claim, float* alarm) {
+u64 Queue::put(Job* jobs, size_t count, void* stream, const Claim* claim, Alarm alarm) {
     const Target target{memory_.slots, memory_.results, Watch::none, alarm};
     gpu_.prepare(jobs, count, target);
     if (broken_) throw std::runtime_error("the queue cannot be used after a failed launch");

@@ -29,7 +29,7 @@ struct Target {
     Slot* slots;
     void* results;
     Watch watch;
-    float* alarm = nullptr;
+    Alarm alarm{};
     bool in_graph = false;
 };
 
@@ -84,7 +84,7 @@ class Queue {
     Queue(Gpu& gpu, Memory memory);
 
     // Returns the first ticket. A claim is for a single job.
-    u64 put(Job* jobs, size_t count, void* stream, const Claim* claim = nullptr, float* alarm = nullptr);
+    u64 put(Job* jobs, size_t count, void* stream, const Claim* claim = nullptr, Alarm alarm = {});
     std::optional<Counts> take_one();
     u64 outstanding() const { return next_ - taken_; }
     // Numbers tickets from zero again. Nothing may be outstanding.

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -30,13 +30,25 @@ class Listener(Protocol):
 
     def end_update(self, optimizer: Optimizer) -> None: ...
 
-    def give_way(self) -> None:
-        """A newer guard has been given its optimizer."""
+    def give_way(self, optimizer: Optimizer) -> None:
+        """A newer guard has been given this optimizer."""
+
+    def reloaded(self) -> None:
+        """An optimizer has loaded another state."""
+
+    def clipped(self, weights: Sequence[Tensor], norm: Tensor) -> None: ...
+
+    def is_model(self, module: Module) -> bool: ...
+
+    def model_called(self, module: Module, args: Any, kwargs: Any) -> Any:
+        """Return the `ModelCall`, if it is kept."""
 
 
 class Call:
     def __init__(self, listener: Listener, *, replay: bool = False) -> None:
-        self.listener, self.replay = listener, replay
+        # Weakly, or a guard that keeps its window's call would outlive its optimizers.
+        self.listener: Listener = weakref.proxy(listener)
+        self.replay = replay
         self.result: Any = None
         self.finished = False
         self.losses: list[Tensor] = []
@@ -55,10 +67,8 @@ class Call:
         self.numbers: set[str] = set()
         """The parts of the result that are not finite, and are Python's or NumPy's."""
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, models: Sequence[Module]) -> None:
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         outer, _running.call = _running.call, self
-        watchable = [model for model in models if not isinstance(model, torch.jit.ScriptModule)]
-        handles = [private.prepend_forward_hook(model, _note_inputs) for model in watchable]
         try:
             self.result = function(*args, **kwargs)
             self.finished = True
@@ -66,8 +76,11 @@ class Call:
             pass
         finally:
             _running.call = outer
-            for handle in handles:
-                handle.remove()
+
+    def note_inputs(self, args: Any, kwargs: Any) -> None:
+        if self.inputs is None:
+            given = (leaf for _, leaf in leaves((args, kwargs), ""))
+            self.inputs = [leaf for leaf in given if type(leaf) is Tensor and leaf.grad_fn is None]
 
     def tensors(self, watched: Watched, *, trains: bool) -> dict[str, Group]:
         """All that a check of the step counts."""
@@ -104,13 +117,6 @@ _running = _Running()
 
 def current_call() -> Call | None:
     return _running.call
-
-
-@uncompiled
-def _note_inputs(model: Module, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling() and (call := _running.call) is not None and call.inputs is None:
-        given = (leaf for _, leaf in leaves((args, kwargs), ""))
-        call.inputs = [leaf for leaf in given if type(leaf) is Tensor and leaf.grad_fn is None]
 
 
 # If the guarded function itself is compiled, the compiler is to take up the step and nothing of the guard.

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import dis
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import partial
 from operator import setitem
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tensorsan._guard.torch.references import contents_of, own_function, reachable
+from tensorsan._guard.torch.references import contents_of, names_in, own_function, reachable
 from tensorsan._views.pytrees import Leaves
 
 _Undo = Callable[[], object]
@@ -25,13 +24,13 @@ class _Variable(NamedTuple):
 
 
 class Counters:
-    """Of plain numbers, it takes those that the user's own code assigns to."""
+    """Of plain numbers, it takes the variables and attributes that the user's own code names."""
 
     def __init__(self, step: Callable[..., Any], batch: Leaves, optimizers: Sequence[Optimizer]) -> None:
         items = [item for _, item in reachable(step, batch)]
         own = (own_function(item, step) for item in items if isinstance(item, FunctionType | MethodType))
         functions = list(filter(None, own))
-        attributes = {name for function in functions for name in _assigned(function.__code__, "STORE_ATTR")}
+        attributes = {name for function in functions for name in names_in(function.__code__)}
         variables = [variable for function in functions for variable in _variables(function)]
         self._undos: list[_Undo] = []
         for item in items:
@@ -57,22 +56,14 @@ class Counters:
                 variable.write(number - (replayed - number))
 
 
-def _assigned(code: CodeType, instruction: str) -> set[str]:
-    inner = (_assigned(constant, instruction) for constant in code.co_consts if isinstance(constant, CodeType))
-    return {each.argval for each in dis.get_instructions(code) if each.opname == instruction}.union(*inner)
-
-
-def _entries(table: dict[str, Any], names: set[str]) -> list[_Variable]:
-    return [_Variable(partial(table.get, name), partial(setitem, table, name)) for name in names]
+def _entries(table: dict[str, Any], names: Set[str]) -> list[_Variable]:
+    return [_Variable(partial(table.get, name), partial(setitem, table, name)) for name in table.keys() & names]
 
 
 def _variables(function: FunctionType) -> Iterator[_Variable]:
-    code = function.__code__
-    yield from _entries(function.__globals__, _assigned(code, "STORE_GLOBAL"))
-    nonlocals = _assigned(code, "STORE_DEREF")
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        if name in nonlocals:
-            yield _Variable(partial(contents_of, cell), partial(setattr, cell, "cell_contents"))
+    yield from _entries(function.__globals__, names_in(function.__code__))
+    for cell in function.__closure__ or ():
+        yield _Variable(partial(contents_of, cell), partial(setattr, cell, "cell_contents"))
 
 
 def _settings(optimizer: Optimizer) -> Iterator[_Undo]:

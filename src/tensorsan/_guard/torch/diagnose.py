@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from tensorsan._analyses.peaks import Peaks
 from tensorsan._guard.dumps import write_dump
 from tensorsan._guard.torch import dump, findings
 from tensorsan._guard.torch.ranks import Ranks
-from tensorsan._guard.torch.replay import Outcome, Replay, worth
+from tensorsan._guard.torch.replay import Outcome, worth
 from tensorsan._guard.torch.step import Step
 from tensorsan._guard.torch.step_check import Verdict
 from tensorsan._report import Finding, Note, Report
@@ -34,8 +34,8 @@ class StepContext(NamedTuple):
     dump: Path | None
 
 
-def diagnose(step: Step, context: StepContext) -> Report | None:
-    """None if the values turn out to be harmless."""
+def diagnose(step: Step, context: StepContext, replay: Callable[[Finding], Outcome]) -> Report | None:
+    """None if the values turn out to be harmless. `replay` is given a finding that has only the symptom."""
     ranks = context.ranks
     harmed = [bad for bad in step.bad if bad.kind == "weight"]
     number = context.number if step.watched.optimizers else None
@@ -47,8 +47,7 @@ def diagnose(step: Step, context: StepContext) -> Report | None:
         own = findings.harmed(blank, harmed[0], context.updates) if harmed else findings.explained(blank, "elsewhere")
         outcome = Outcome((own,))
     else:
-        replay = Replay(step, ranks, context.peaks, number, context.earlier_calls)
-        outcome = replay.run(blank, keep_calls=context.dump is not None)
+        outcome = replay(blank)
     if not outcome.findings:
         return None
     *earlier, fault = outcome.findings
@@ -66,7 +65,9 @@ def diagnose(step: Step, context: StepContext) -> Report | None:
     if not ranks.most(context.dump is not None):
         return report
     if is_own and context.dump is not None:
-        fill = functools.partial(dump.fill, step=step, finding=fault, call=outcome.origin_call)
+        fill = functools.partial(
+            dump.fill, batch=step.batch, random=step.random, finding=fault, call=outcome.origin_call
+        )
         report = write_dump(context.dump, report, context.number, "torch", fill)
     # No rank may raise, and so have the others killed, before the dump is whole.
     return ranks.best(is_own, report)[0]

@@ -13,12 +13,12 @@ from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.dtypes import NUMPY_CODES, from_numpy
 from tensorsan._guard import dumps
 from tensorsan._guard.arguments import without_secrets
-from tensorsan._guard.torch.step import Step
+from tensorsan._guard.torch.snapshot import RandomState
 from tensorsan._render import headline, printable
 from tensorsan._report import Finding
 from tensorsan._report.redaction import Redactor
 from tensorsan._trace.inspector import SavedCall
-from tensorsan._views.pytrees import tree_map
+from tensorsan._views.pytrees import Leaves, tree_map
 
 _PLAIN = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout}
 _MOST_BITS = 255 * 8 - 1
@@ -45,13 +45,13 @@ tensors = [(f"output {{place}}", each) for place, each in enumerate(outputs)]"""
 _SHOW_BATCH = "tensors = [(ascii(name), each) for name, each in saved.items()]"
 
 
-def fill(folder: Path, step: Step, finding: Finding, call: SavedCall | None) -> set[str]:
-    batch, secrets = without_secrets([(path, _storable(leaf)) for path, leaf in step.batch])
+def fill(folder: Path, batch: Leaves, random: RandomState | None, finding: Finding, call: SavedCall | None) -> set[str]:
+    arguments, secrets = without_secrets([(path, _storable(leaf)) for path, leaf in batch])
     redactor = Redactor(secrets)
-    random = step.random
-    states = {"python": random.python, "numpy": random.numpy, "cpu": random.cpu, "cuda": random.gpus}
-    _save(batch, folder / "batch.pt")
-    _save(tree_map(_listed, states), folder / "random.pt")
+    _save(arguments, folder / "batch.pt")
+    if random is not None:
+        states = {"python": random.python, "numpy": random.numpy, "cpu": random.cpu, "cuda": random.gpus}
+        _save(tree_map(_listed, states), folder / "random.pt")
     file, run = "batch.pt", _SHOW_BATCH
     if call and all(name.isidentifier() for name in call.op.split(".")):
         file, run = "operands.pt", _RUN_OP.format(op=call.op)

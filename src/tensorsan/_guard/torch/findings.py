@@ -69,6 +69,12 @@ _NO_ORIGIN = {
         "overflowed, or a sharded model had not yet shown them.",
         "Put the whole accumulation window inside the guarded function.",
     ),
+    "outside": (
+        "unknown",
+        "{}.",
+        'For its line, go on with on_fault="skip", which traces the steps that follow; or move the step into a '
+        "function, and decorate that with the guard; or run the program under `tensorsan run`.",
+    ),
     "unseen": ("unknown", "The replay fails in the same way, but the tracer saw no birth that explains it.", _RUN),
     "elsewhere": ("unknown", "The value was born on another rank.", "See that rank's finding."),
 }
@@ -89,9 +95,16 @@ _RESUME = "Resume from the last checkpoint."
 
 
 class Update(NamedTuple):
-    optimizer: Optimizer
+    """It does not hold the optimizer, whose state is to be freed with it."""
+
+    op: str
+    groups: list[dict[str, Any]]
     place: Place
     step: int
+
+    @classmethod
+    def of(cls, optimizer: Optimizer, place: Place, step: int) -> Update:
+        return cls(f"{type(optimizer).__name__}.step", optimizer.param_groups, place, step)
 
 
 def where(bad: Bad) -> str:
@@ -117,7 +130,7 @@ def explained(finding: Finding, why: str, detail: str = "") -> Finding:
 
 
 def update_of(weight: Tensor, updates: Sequence[Update]) -> Update | None:
-    return next((each for each in reversed(updates) if _group_of(each.optimizer, weight)), None)
+    return next((each for each in reversed(updates) if _group_of(each, weight)), None)
 
 
 def harmed(finding: Finding, bad: Bad, updates: Sequence[Update]) -> Finding:
@@ -138,11 +151,11 @@ def harmed(finding: Finding, bad: Bad, updates: Sequence[Update]) -> Finding:
         return Finding(
             origin, "bad_weight", f"{explanation} {finding.explanation}", fix, finding.symptom, values=values
         )
-    op, line = f"{type(update.optimizer).__name__}.step", update.place.line
+    op, line = update.op, update.place.line
     origin = dataclasses.replace(origin, op=op, phase="optimizer", step=update.step)
     origin = dataclasses.replace(origin, file=line.file, line=line.line) if line else origin
     cause, why, fix = "unknown", "", _RUN
-    if _loses_epsilon(update.optimizer, bad.tensor):
+    if _loses_epsilon(update, bad.tensor):
         cause = "epsilon_underflow"
         why = advice.CAUSES[cause].explanation.format(op=op, format=format.name)
         fix = advice.fix_for(cause, "", {"optimizer"})
@@ -200,10 +213,10 @@ def _shape(tensor: Tensor) -> tuple[int, ...]:
     return () if tensor.is_nested else tuple(local_part(tensor).shape)
 
 
-def _group_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
-    return next((group for group in optimizer.param_groups if any(each is weight for each in group["params"])), {})
+def _group_of(update: Update, weight: Tensor) -> dict[str, Any]:
+    return next((group for group in update.groups if any(each is weight for each in group["params"])), {})
 
 
-def _loses_epsilon(optimizer: Optimizer, weight: Tensor) -> bool:
-    epsilon = _group_of(optimizer, weight).get("eps")
+def _loses_epsilon(update: Update, weight: Tensor) -> bool:
+    epsilon = _group_of(update, weight).get("eps")
     return isinstance(epsilon, float) and epsilon > 0 and not torch.tensor(epsilon, dtype=weight.dtype, device="cpu")

@@ -1,13 +1,12 @@
-"""The course of a guarded call: a check before each update, and what follows from its verdict."""
+"""What both forms of the PyTorch guard do around an update: health, spikes, and the harm that an update has done."""
 
 from __future__ import annotations
 
-import re
+import atexit
+import os
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -15,82 +14,67 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from tensorsan._frontends.torch.call_sites import Places
-from tensorsan._frontends.torch.private import uncompiled
-from tensorsan._guard.skips import Skips
-from tensorsan._guard.torch import harm, hooks, private, replayability, saves
-from tensorsan._guard.torch.call import AbortStep, Call, current_call
-from tensorsan._guard.torch.counters import Counters
-from tensorsan._guard.torch.diagnose import StepContext, diagnose
+from tensorsan._guard.machine import Machine
+from tensorsan._guard.options import Options
+from tensorsan._guard.torch import harm, hooks, private, saves
+from tensorsan._guard.torch.diagnose import StepContext
 from tensorsan._guard.torch.findings import Update
-from tensorsan._guard.torch.probe import Probe
+from tensorsan._guard.torch.model_calls import ModelCall, ModelCalls
 from tensorsan._guard.torch.ranks import Ranks
-from tensorsan._guard.torch.references import reachable
-from tensorsan._guard.torch.snapshot import BufferCopy, RandomState, generators_in
+from tensorsan._guard.torch.spike_review import SpikeReview
 from tensorsan._guard.torch.step import Step
-from tensorsan._guard.torch.step_check import Bad, Verdict
+from tensorsan._guard.torch.step_check import Bad
 from tensorsan._guard.torch.verdict import StepChecker
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._guard.torch.window import Window
-from tensorsan._render import plain_text
-from tensorsan._report import NumericsError
+from tensorsan._report import Report
+from tensorsan._trace.places import Place
+from tensorsan._tracers.health import TrainingHealth
 
-_ABOUT_NON_FINITE = re.compile(r"\b(nan|inf|non-finite|not finite|between 0 and 1)\b", re.IGNORECASE)
-
-
-class _Own(threading.local):
-    """Threads may serve requests side by side."""
-
-    def __init__(self) -> None:
-        self.probe = Probe()
-        self.copies = BufferCopy(), BufferCopy()
-        self.step: Step | None = None
-        self.resumed: Callable[[], object] | None = None
+_alive: weakref.WeakSet[Guard] = weakref.WeakSet()
 
 
 class Guard:
-    def __init__(
-        self,
-        models: Sequence[Module],
-        optimizers: Sequence[Optimizer],
-        *,
-        scaler: Any,
-        on_fault: str,
-        max_skips: int,
-        dump: Path | None,
-    ) -> None:
-        inner = [hooks.innermost(optimizer) for optimizer in optimizers]
-        self.window = Window()
-        self._watched = Watched(models, inner)
-        self._checker = StepChecker(self._watched, self.window)
-        # Evaluation between two updates is to neither break nor lengthen their run of skips.
-        self._skipped_updates, self._skipped_calls = Skips(on_fault, max_skips), Skips(on_fault, max_skips)
-        self._dump = dump
-        self._own = _Own()
-        self._places = Places()
-        self._has_run = False
-        self._harm_reported = False
-        self._generators: weakref.WeakKeyDictionary[Any, tuple[list[object], bool]] = weakref.WeakKeyDictionary()
-        hooks.listen(self, inner, scaler)
-        saves.listen(self)
+    """A subclass says when a step is checked, and how a bad one is replayed and undone."""
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Run one step. Returns None if it was skipped."""
-        if (outer := current_call()) is not None and (outer.replay or outer.listener is self):
-            return function(*args, **kwargs)
-        step = self._begin(function, args, kwargs)
+    _is_attached = False
+
+    def __init__(self, watched: Watched, scaler: Any, options: Options) -> None:
+        self.machine = Machine(options)
+        self.watched = watched
+        self._window = Window(self.machine)
+        self._checker = StepChecker(watched, self._window)
+        self._calls = ModelCalls()
+        self._spikes = SpikeReview(self._checker, self._window, watched, self._calls)
+        self._health = TrainingHealth(watched.names_of)
+        self._measuring: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        """The optimizers whose update the health probe has seen begin."""
+        self._places, self._pid = Places(), os.getpid()
+        self._has_run = self._harm_reported = False
+        self._is_numbered = options.first_step is not None
+        self._stop_listening = hooks.listen(self, scaler), saves.listen(self)
+        for optimizer in watched.optimizers:
+            hooks.listen_to(optimizer, self)
+        self._is_attached = True
+        _alive.add(self)
+
+    def close(self) -> None:
+        """Stop guarding. Raises if the last update did harm."""
         try:
-            step.call.run(function, args, kwargs, self._watched.models)
-        except Exception as error:
-            if not self._suspects(step, error):
-                raise
+            self._finish(raises=True)
         finally:
-            self._end(step)
-        try:
-            return self._conclude(step)
-        except NumericsError as error:
-            if error is not step.error:
-                error.__traceback__ = None  # the frames of the diagnosis would only push the finding off the screen
-            raise
+            self.detach()
+
+    def detach(self) -> None:
+        self._is_attached = False
+        _alive.discard(self)
+        for optimizer in self.watched.optimizers:
+            hooks.stop_listening_to(optimizer, self)
+        for stop in self._stop_listening:
+            stop()
+
+    def number_from(self, step: int) -> None:
+        self.machine.step, self._is_numbered = step, True
 
     @private.never_traced
     def check_state(self, *, all_ranks: bool, saving: bool, optimizers: bool) -> None:
@@ -109,227 +93,148 @@ class Guard:
 
     def take_over(self, older: Guard) -> None:
         """A trainer that trains again gets a new guard, and its model may still be harmed."""
-        self._watched.take_over(older._watched)
+        self.watched.take_over(older.watched)
         self._checker.updates.update(older._checker.updates)
+        older.detach()
 
     def watches(self, model: Module) -> bool:
-        return self._watched.has_weights_of(model)
+        return self.watched.has_weights_of(model)
 
     def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
-        step, window = self._own.step, self.window
-        if step is None:
-            if self._has_run and not self._checker.has_trained:
-                self._checker.warn_blind()
-            return not (window.dropped and window.holds(optimizer))
-        if window.dropped:
-            window.close()
-            raise AbortStep
-        call = step.call
-        if self._own.resumed is not None:
-            self._own.resumed()
-            self._own.resumed = None
-        if call.passes != step.passes_seen:
-            window.calls += not call.updating
-            step.mid_update = call.updating
-            self._checker.check(step, trains=True, behind=optimizer if plain else None)
-        self._abort_if_bad(step)
-        call.updating = True
-        return True
+        raise NotImplementedError
 
     def end_update(self, optimizer: Optimizer) -> None:
-        step, window = self._own.step, self.window
-        if step is not None:
-            self._checker.finish(step)
-            self._abort_if_bad(step)
-            step.call.updating = False
-            step.call.updates += 1
-        if window.dropped:
-            window.held.add(optimizer)
-        else:
-            self._checker.updates[optimizer] = Update(optimizer, self._here(), window.step)
-            if step is None:
-                self._skipped_updates.in_a_row = 0
-        window.close()
+        raise NotImplementedError
 
-    def give_way(self) -> None:
-        self.window.forget_drop()
+    def give_way(self, optimizer: Optimizer) -> None:
+        self._window.forget_drop()
 
-    @uncompiled
-    def _begin(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Step:
-        own, window, watched = self._own, self.window, self._watched
-        watched.refresh(own.probe)
-        window.enter()
-        call = Call(self)
-        buffers = own.copies[window.calls > 0]
-        generators = self._generators_of(function, args, kwargs)
-        own.step = Step(
-            function, args, kwargs, call=call, watched=watched, probe=own.probe, buffers=buffers, generators=generators
-        )
-        if not window.calls:
-            window.buffers = buffers
-        return own.step
+    def is_model(self, module: Module) -> bool:
+        return self.watched.is_model(module)
 
-    @uncompiled
-    def _end(self, step: Step) -> None:
-        self._own.step, self._has_run = None, True
-        if step.call.stray:
-            self._checker.warn_stray(step.call.stray)
-        if self._checker.abandon():
-            step.probe.silence()
+    def model_called(self, module: Module, args: Any, kwargs: Any) -> ModelCall | None:
+        raise NotImplementedError
 
-    @uncompiled
-    def _suspects(self, step: Step, error: Exception) -> bool:
-        """An op or an assertion may refuse a NaN before any check. One rank alone cannot replay, though."""
-        judged = error.report.findings if isinstance(error, NumericsError) else ()
-        if any(each.symptom.kind != "check" for each in judged) or self._checker.ranks(trains=True).size > 1:
-            return False
-        if _ABOUT_NON_FINITE.search(str(error)) and "CUDA error" not in str(error):
-            step.error, step.verdict, step.trains = error, Verdict.FAULT, bool(self._watched.optimizers)
-        return step.error is not None
+    def reloaded(self) -> None:
+        self._is_numbered = self.machine.options.first_step is not None
+        self._spikes.forget()
 
-    @uncompiled
-    def _conclude(self, step: Step) -> Any:
-        call, window = step.call, self.window
-        if call.finished and call.passes != step.passes_seen:
-            if not call.fills_gradients and call.passes and not self._watched.has_gradients():
-                call.passes = 0  # inference that differentiates, as for forces or guidance
-            window.calls += bool(call.passes and self._watched.optimizers)
-            if not (window.dropped and call.passes):
-                self._checker.check(step, trains=bool(call.passes))
-        if step.verdict > Verdict.OVERFLOW:
-            return self._diagnose(step)
-        if window.dropped and (call.passes or not call.finished):
-            self._undo_window(step)
-        elif call.updates:
-            self._skipped_updates.in_a_row = 0
-        else:
-            self._skipped_calls.in_a_row = 0
-            window.step += not self._watched.optimizers
-        return call.result
+    def clipped(self, weights: Sequence[Tensor], norm: Tensor) -> None:
+        if self._is_attached and not self.machine.dropped and any(map(self.watched.has_weight, weights)):
+            self._window.add_norm(norm, self._here())
 
-    @private.never_traced
-    def _diagnose(self, step: Step) -> Any:
-        call, window, checker, watched = step.call, self.window, self._checker, self._watched
-        random, buffers = RandomState(step.generators), BufferCopy()
-        # Gradients are as large as the model, and are kept only if the step may yet go on with them.
-        gradients = watched.gradients() if step.verdict is Verdict.DOUBT or step.error else None
-        buffers.take(watched.slots)
-        ranks = checker.ranks(trains=step.trains)
-        earlier = max(window.calls - (not step.error), 0)
-        context = StepContext(
-            ranks,
+    def _number_steps(self) -> None:
+        """A run that was resumed goes on counting from its optimizers' state."""
+        if not self._is_numbered:
+            self.number_from(sum(map(_steps_taken, self.watched.optimizers)))
+
+    def _context(self, step: Step) -> StepContext:
+        checker, machine = self._checker, self.machine
+        return StepContext(
+            checker.ranks(trains=step.trains),
             checker.peaks,
             step.place or self._here(),
-            window.step,
-            earlier,
+            machine.step,
+            max(self._window.calls - (not step.error), 0),
             checker.collapse,
             list(checker.updates.values()),
-            self._dump,
+            machine.options.dump,
         )
-        counters = Counters(step.function, step.batch, watched.optimizers)
-        try:
-            with saves.unchecked():
-                report = diagnose(step, context)
-        except BaseException:
-            # After Ctrl-C a program often saves a checkpoint.
-            self._drop(step)
-            raise
-        finally:
-            counters.restore()
-        if report is None and not (call.finished or step.error):
-            return self._resume(step, gradients or [], counters)
-        # A skipped step has used up its random numbers: they may be what made it fail.
-        random.restore()
-        if report is None:
-            buffers.restore()
-            if gradients is not None:
-                watched.set_gradients(gradients)
-            if step.error:
-                raise step.error
-            if step.undecided:
-                checker.warn_undecided(step.undecided)
-            self._allow(step)
-            return call.result
-        skips = self._drop(step)
-        if step.verdict is Verdict.HARMED or step.mid_update:
-            self._harm_reported = True
-            raise NumericsError(plain_text(report), report)
-        skips.skip_or_raise(report, context.number)
-        return None
 
-    def _harmed(self, *, optimizers: bool = True) -> list[Bad]:
-        if not self._has_run:
-            return []
-        # Before its update, a step that spoils a buffer can still be undone.
-        step = self._own.step
-        buffers = step is None or step.call.updates > 0
-        return harm.find(self._watched, self._checker, buffers=buffers, optimizers=optimizers)
+    def _let_update_begin(self, optimizer: Optimizer) -> None:
+        if not self._window.overflowed and optimizer not in self._measuring:
+            self._measuring.add(optimizer)
+            self._health.before_update(optimizer, self.machine.step, self._here, self._checker.loss_scale)
 
-    def _raise_harm(self, harmed: list[Bad], ranks: Ranks, *, refused: bool) -> NoReturn:
-        self._harm_reported = True
-        report = harm.report(harmed, self._checker, ranks, self._here(), self.window.step, refused=refused)
-        raise NumericsError(plain_text(report), report)
+    def _call_update_off(self, optimizer: Optimizer) -> None:
+        if optimizer in self._measuring:
+            self._measuring.discard(optimizer)
+            self._health.cancel(optimizer)
 
-    def _drop(self, step: Step) -> Skips:
-        """Undo a bad call. Returns the count that it adds to."""
-        if step.trains and self._watched.optimizers:
-            self.window.drop(call_failed=bool(step.error and not step.call.updates))
-            self._undo_window(step)
-            return self._skipped_updates
-        step.buffers.restore()
-        step.tidy()
-        self.window.step += not self._watched.optimizers
-        return self._skipped_calls
+    def _close_window(self, optimizer: Optimizer) -> None:
+        """The update has been made, or held back. Raises if its health shows that it harms the weights."""
+        window, number = self._window, self.machine.step
+        if self.machine.dropped:
+            window.held.add(optimizer)
+            self._call_update_off(optimizer)
+        else:
+            self._checker.updates[id(optimizer)] = Update.of(optimizer, self._here(), number)
+        if optimizer in self._measuring:
+            self._measuring.discard(optimizer)
+            self._health.after_update(optimizer, self._checker.largest_gradient)
+            if (overflow := window.overflowed_norm(self._checker.largest_gradient)) is not None:
+                self._health.clipped(overflow[0], number, lambda: overflow[1], self.watched.weights)
+        self._calls.next_window(healthy=window.is_healthy)
+        window.close()
+        self._tell_health(raises=True)
 
-    def _resume(self, step: Step, gradients: list[Any], counters: Counters) -> Any:
-        """The step was cut short for a mask. It runs once more, and makes the update as its first run would have."""
-        self._allow(step)
-        step.rewind()
-        # Or a step that updates at every nth call would pass its update by.
-        counters.wind_back()
-        self.window.calls -= 1
-
-        def take_up_first_run() -> None:
-            self._watched.set_gradients(gradients)
-            counters.restore()
-
-        self._own.resumed = take_up_first_run
-        try:
-            result = self.call(step.function, step.args, step.kwargs)
-            if self._own.resumed is not None and not self.window.dropped:
-                take_up_first_run()  # it passed the update by after all, so the next one gets these gradients
-            return result
-        finally:
-            self._own.resumed = None
+    def _tell_health(self, *, raises: bool) -> None:
+        news = self._health.news()
+        if news.findings or news.warnings or news.figures:
+            report = Report(findings=tuple(news.findings), warnings=tuple(news.warnings))
+            self.machine.health(report, news.figures, news.step, harmful=news.harmful and raises)
 
     def _allow(self, step: Step) -> None:
         for bad in step.bad:
             if bad.kind in ("buffer", "result"):
-                self._watched.allow(bad)
+                self.watched.allow(bad)
 
-    def _undo_window(self, step: Step) -> None:
-        step.trains = True
-        step.tidy()
-        (self.window.buffers or step.buffers).restore()
-        if not (step.call.finished or step.error):  # it was cut short at the window's update
-            self.window.forget_drop()
+    def _stop_for_harm(self, report: Report, number: int) -> NoReturn:
+        self._harm_reported = True
+        self.machine.stop(report, number)
 
-    def _abort_if_bad(self, step: Step) -> None:
-        if step.verdict > Verdict.OVERFLOW:
-            step.place = self._here()
-            raise AbortStep
+    def _may_undo_buffers(self) -> bool:
+        """Before its update, a step that spoils a buffer can still be undone."""
+        raise NotImplementedError
 
-    def _here(self) -> Any:
+    def _harmed(self, *, optimizers: bool = True) -> list[Bad]:
+        if not self._has_run:
+            return []
+        return harm.find(self.watched, self._checker, buffers=not self._may_undo_buffers(), optimizers=optimizers)
+
+    def _raise_harm(self, harmed: list[Bad], ranks: Ranks, *, refused: bool) -> NoReturn:
+        number = self.machine.step
+        self._stop_for_harm(harm.report(harmed, self._checker, ranks, self._here(), number, refused=refused), number)
+
+    def _finish(self, *, raises: bool) -> None:
+        """No step follows that would find what the last update has done."""
+        if not (self._is_attached and self._checker.updates) or self._harm_reported or os.getpid() != self._pid:
+            return
+        if harmed := harm.find_in_weights(self.watched, self._checker):
+            last = list(self._checker.updates.values())[-1]
+            report = harm.report(harmed, self._checker, Ranks(), last.place, last.step, refused=False)
+            self._harm_reported = True
+            (self.machine.stop if raises else self.machine.harmed_at_end)(report, last.step)
+            return
+        self._health.flush()
+        self._tell_health(raises=raises)
+
+    def finish_quietly(self) -> None:
+        """For the end of the program or of the guard's life, where no error can be raised."""
+        if not private.is_capturing():
+            self._finish(raises=False)
+        self.detach()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and self._is_attached:
+            self.finish_quietly()
+
+    def _here(self) -> Place:
         return self._places.at(sys._getframe(1), self._places.bottom)
 
-    def _generators_of(self, function: Any, args: Any, kwargs: Any) -> list[object]:
-        """Those that the function names are sought once; finding them takes longer than a step's check."""
-        key = getattr(function, "__code__", None) or type(function)
-        if key not in self._generators:
-            batch = replayability.batch_of(function, args, kwargs)
-            self._generators[key] = generators_in(reachable(function, batch)), bool(generators_in(batch))
-        named, is_given_one = self._generators[key]
-        return named + generators_in(replayability.batch_of(function, args, kwargs)) if is_given_one else named
+
+def _steps_taken(optimizer: Optimizer) -> int:
+    """Most keep the count for each weight, and some for each group. A weight may have missed some steps."""
+    tables = (*optimizer.state.values(), *optimizer.param_groups)
+    counts = [table["step"] for table in tables if isinstance(table, dict) and "step" in table]
+    return max((int(count) for count in counts if isinstance(count, int | float) or _is_scalar(count)), default=0)
 
 
-uncompiled(Guard.call, callees_too=False)
+def _is_scalar(count: object) -> bool:
+    return isinstance(count, Tensor) and count.numel() == 1
+
+
+@atexit.register
+def finish_all() -> None:
+    for guard in list(_alive):
+        guard.finish_quietly()

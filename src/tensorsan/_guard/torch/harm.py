@@ -34,6 +34,12 @@ def find(watched: Watched, checker: StepChecker, *, buffers: bool, optimizers: b
     return sorted((bad for bad in found if _is_harm(bad, watched, checker)), key=lambda bad: bad.kind != "weight")
 
 
+def find_in_weights(watched: Watched, checker: StepChecker) -> list[Bad]:
+    """Those that an update may have harmed."""
+    found = StepCheck(Probe(), {"weight": watched.trained()["weight"]}).finish().bad
+    return [bad for bad in found if _is_harm(bad, watched, checker)]
+
+
 def is_among(harmed: Sequence[Bad], saved: Sequence[Tensor], *, copies_too: bool) -> bool:
     """Whether any of them is saved. A copy, as on the CPU or in another format, is known by its shape alone."""
     key = _shape if copies_too else _memory

@@ -1,37 +1,54 @@
-"""Where a guard meets a step: at the root of backward, around an optimizer's step, and in the loss scaler."""
+"""Where a guard meets a step: at a model's call, backward, clipping, the update, the loss scaler and the schedule."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.nn import Module
+from torch.nn.utils import clip_grad
+from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.private import BACKWARD, dense_parts, running_node, uncompiled
 from tensorsan._guard.torch import private
-from tensorsan._guard.torch.call import AbortStep, Call, Listener, current_call
+from tensorsan._guard.torch.call import AbortStep, Listener, current_call
+from tensorsan._guard.torch.holding import hold_back, let_updates_be_called_off
 from tensorsan._patching import SharedPatches, wrap
 
 if TYPE_CHECKING:
     from tensorsan._patching import Undo
 
+
+class Loop(Listener, Protocol):
+    """A guard with no step function, which hears of all that happens outside one."""
+
+    def scaled(self, scaler: Any, losses: list[Tensor]) -> None: ...
+
+    def backward(self, losses: list[Tensor]) -> None: ...
+
+    def holds_schedule(self, scheduler: object, optimizer: Optimizer) -> bool: ...
+
+
+class _Thread(threading.local):
+    by_scaler = False
+    in_model = False
+    unwatched = False
+
+
+loops: weakref.WeakSet[Loop] = weakref.WeakSet()
+_guards: weakref.WeakSet[Listener] = weakref.WeakSet()
 _listeners: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Listener]] = weakref.WeakKeyDictionary()
 _held_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-class _Stepping(threading.local):
-    by_scaler = False
-
-
-_stepping = _Stepping()
+_thread = _Thread()
 
 
 def innermost(optimizer: Any) -> Any:
@@ -40,20 +57,46 @@ def innermost(optimizer: Any) -> Any:
     return innermost(inner) if isinstance(inner, Optimizer) else optimizer
 
 
-def listen(listener: Listener, optimizers: list[Optimizer], scaler: Any) -> None:
+def listen(listener: Listener, scaler: Any) -> Undo:
     _PATCHES.acquire()
-    weakref.finalize(listener, _PATCHES.release).atexit = False
     _install_for_good()
+    _guards.add(listener)
     for kind in type(scaler).__mro__[:-1] if scaler is not None else ():
         _patch_scaler(kind)
-    for optimizer in optimizers:
-        if optimizer not in _listeners:
-            _listeners[optimizer] = weakref.WeakSet()
-            optimizer.register_step_pre_hook(_before_step)
-            optimizer.register_step_post_hook(_after_step)
-        for older in _listeners[optimizer]:
-            older.give_way()
-        _listeners[optimizer].add(listener)
+    stop = weakref.finalize(listener, _PATCHES.release)
+    stop.atexit = False
+    return stop
+
+
+def listen_to(optimizer: Optimizer, listener: Listener) -> None:
+    if optimizer not in _listeners:
+        _listeners[optimizer] = weakref.WeakSet()
+        optimizer.register_step_pre_hook(_before_step)
+        optimizer.register_step_post_hook(_after_step)
+        optimizer.register_load_state_dict_post_hook(_after_load)
+        let_updates_be_called_off(optimizer, _end_update)
+    for older in list(_listeners[optimizer]):
+        older.give_way(optimizer)
+    _listeners[optimizer].add(listener)
+
+
+def stop_listening_to(optimizer: Optimizer, listener: Listener) -> None:
+    if optimizer in _listeners:
+        _listeners[optimizer].discard(listener)
+
+
+def is_guarded(optimizer: Optimizer) -> bool:
+    return bool(_listeners.get(optimizer))
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For the guard's own calls of the model."""
+    before, _thread.unwatched = _thread.unwatched, True
+    try:
+        yield
+    finally:
+        _thread.unwatched = before
 
 
 @functools.cache
@@ -67,33 +110,111 @@ def _install_for_good() -> None:
     _patch_scaler(torch.amp.GradScaler)
 
 
-def _patch_backward(undos: list[Undo]) -> None:
-    # A trace may keep this wrapper beneath its own, and the next guard's wrapper must not see each pass noted twice.
+def _install(undos: list[Undo]) -> None:
+    # A trace may keep a wrapper beneath its own, and the next guard's wrapper must not see each event noted twice.
     active = [True]
 
-    def noting_roots(backward: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(backward)
-        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-            if active and not torch.compiler.is_compiling() and (call := current_call()) and running_node() is None:
-                _note_pass(call, roots, kwargs.get("accumulate_grad", True))
-            return backward(roots, *args, **kwargs)
+    def noting(note: Callable[..., object]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """The function is left out if `note` returns something true."""
 
-        return uncompiled(run_backward, callees_too=False)
+        def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(original)
+            def noted(*args: Any, **kwargs: Any) -> Any:
+                if not torch.compiler.is_compiling() and active and not _thread.unwatched and note(*args, **kwargs):
+                    return None
+                return original(*args, **kwargs)
 
-    undos += wrap(importlib.import_module(BACKWARD[0]), BACKWARD[1], noting_roots), active.clear
+            return uncompiled(noted, callees_too=False)
+
+        return make_wrapper
+
+    undos += active.clear, private.intercept_module_calls(_intercept)
+    undos.append(wrap(importlib.import_module(BACKWARD[0]), BACKWARD[1], noting(_note_pass)))
+    undos.append(wrap(clip_grad, private.CLIP_WITH_NORM, noting(_note_clipping)))
+    undos.append(wrap(torch.nn.utils, "clip_grads_with_norm_", noting(_note_clipping)))
+    for kind in vars(lr_scheduler).values():
+        if isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler) and "step" in vars(kind):
+            undos.append(wrap(kind, "step", noting(_holds_schedule)))
 
 
-_PATCHES = SharedPatches(_patch_backward)
+_PATCHES = SharedPatches(_install)
+
+
+def _intercept(module: Module, compiled: Any) -> Any:
+    """Only the outermost call of a model is noted. This runs for every module, so it turns most away at once."""
+    if _thread.in_model or _thread.unwatched:
+        return compiled
+    call = current_call()
+    listeners = [call.listener] if call is not None else list(loops) if torch.is_grad_enabled() else ()
+    if not listeners or running_node() is not None or private.is_transformed() or private.is_capturing():
+        return compiled
+    if not (listeners := [listener for listener in listeners if listener.is_model(module)]):
+        return compiled
+    return functools.partial(_call_model, module, compiled or private.call_of(module), listeners)
+
+
+def _call_model(
+    module: Module, run: Callable[..., Any], listeners: list[Listener], /, *args: Any, **kwargs: Any
+) -> Any:
+    kept = _note_model_call(module, listeners, args, kwargs)
+    _thread.in_model = True
+    try:
+        output = run(*args, **kwargs)
+    finally:
+        _thread.in_model = False
+    _note_output(kept, output)
+    return output
+
+
+uncompiled(_call_model, callees_too=False)
 
 
 @uncompiled
-def _note_pass(call: Call, roots: Any, fills_gradients: bool) -> None:
+def _note_model_call(module: Module, listeners: list[Listener], args: Any, kwargs: Any) -> list[Any]:
+    if (call := current_call()) is not None:
+        call.note_inputs(args, kwargs)
+    return [listener.model_called(module, args, kwargs) for listener in listeners]
+
+
+@uncompiled
+def _note_output(kept: list[Any], output: object) -> None:
+    for model_call in filter(None, kept):
+        model_call.keep_gradients_of(output)
+
+
+@uncompiled
+def _note_pass(roots: Any, *args: Any, accumulate_grad: bool = True, **kwargs: Any) -> None:
+    call = current_call()
     # A compiler differentiates too, with tensors that hold no data.
-    if any(not isinstance(root, Tensor) or dense_parts(root) != [] for root in roots):
+    has_data = (call or loops) and any(not isinstance(root, Tensor) or dense_parts(root) != [] for root in roots)
+    if not has_data or running_node() is not None:
+        return
+    if call is not None:
         call.passes += 1
-        call.fills_gradients |= fills_gradients
+        call.fills_gradients |= accumulate_grad
         if call.scaler is None:
             call.losses += _losses_in(roots)
+    elif accumulate_grad and not private.is_capturing():
+        for loop in list(loops):
+            loop.backward(_losses_in(roots))
+
+
+@uncompiled
+def _note_clipping(parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any) -> None:
+    call = current_call()
+    weights = [parameters] if isinstance(parameters, Tensor) else parameters
+    # A generator is the clipping's to consume.
+    if isinstance(weights, list | tuple) and not (call and call.replay) and not private.is_capturing():
+        for guard in list(_guards):
+            guard.clipped(weights, total_norm)
+
+
+@uncompiled
+def _holds_schedule(scheduler: Any, *args: Any, **kwargs: Any) -> bool:
+    optimizer = innermost(getattr(scheduler, "optimizer", None))
+    if not loops or not isinstance(optimizer, Optimizer):
+        return False
+    return any(loop.holds_schedule(scheduler, optimizer) for loop in list(loops) if loop in _listeners_of(optimizer))
 
 
 def _losses_in(roots: Iterable[object]) -> list[Tensor]:
@@ -116,27 +237,25 @@ def _end_update(optimizer: Optimizer) -> None:
         listener.end_update(optimizer)
 
 
-def _hold_back(optimizer: Optimizer) -> None:
-    """PyTorch's optimizers pass over a weight that has no gradient."""
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            weight.grad = None
+def _after_load(optimizer: Optimizer) -> None:
+    for listener in _listeners_of(optimizer):
+        listener.reloaded()
 
 
 @private.never_traced
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    if _stepping.by_scaler:
+    if _thread.by_scaler or not _listeners_of(optimizer):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
         if not _begin_update(optimizer, plain=True):
-            _hold_back(optimizer)
+            hold_back(optimizer)
         return None
 
     def closure_then_check(*args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)
         if not _begin_update(optimizer, plain=False):
-            _hold_back(optimizer)
+            hold_back(optimizer)
         return loss
 
     if len(args) > 1:
@@ -146,13 +265,13 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 @private.never_traced
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not _stepping.by_scaler:
+    if not _thread.by_scaler:
         _end_update(optimizer)
 
 
 @uncompiled
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or (call := current_call()) is None or innermost(optimizer) in _listeners:
+    if torch.compiler.is_compiling() or (call := current_call()) is None or is_guarded(innermost(optimizer)):
         return
     if call.replay:
         raise AbortStep
@@ -180,27 +299,31 @@ def _watching(original: Callable[..., Any], watcher: Callable[..., Any]) -> Call
 
 
 def _scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+    losses = _losses_in(leaf for _, leaf in leaves(outputs, ""))
     if (call := current_call()) is not None:
         call.scaler = scaler
-        call.losses += _losses_in(leaf for _, leaf in leaves(outputs, ""))
+        call.losses += losses
+    else:
+        for loop in list(loops):
+            loop.scaled(scaler, losses)
     return original(scaler, outputs)
 
 
 def _scaler_step(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """A scaler that finds an overflow never calls the optimizer, so the update begins here."""
     inner = innermost(optimizer)
-    if _stepping.by_scaler or inner not in _listeners:
+    if _thread.by_scaler or not is_guarded(inner):
         return original(scaler, optimizer, *args, **kwargs)
     if (call := current_call()) is not None:
         call.scaler = scaler
     result = None
     if _begin_update(inner, plain=False):
         _held_scalers.discard(scaler)
-        _stepping.by_scaler = True
+        _thread.by_scaler = True
         try:
             result = original(scaler, optimizer, *args, **kwargs)
         finally:
-            _stepping.by_scaler = False
+            _thread.by_scaler = False
     else:
         _held_scalers.add(scaler)
     _end_update(inner)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils.hooks import unserializable_hook
 
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._guard.torch import replayability
@@ -19,12 +20,17 @@ from tensorsan._views.pytrees import Leaves
 
 MOST_BYTES = 16 << 20
 """What one step's calls may keep alive. That of the step before is kept too."""
+_MOST_CALLS = 64
 
 
 class ModelCall:
     """One outermost call of a model, or of a part of it."""
 
-    def __init__(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], place: Place) -> None:
+    def __init__(
+        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], place: Place, room: int = 0
+    ) -> None:
+        """`room` is the bytes that it may keep of gradients."""
+        self._room = room
         self.module, self.place = module, place
         self.args, self.kwargs = _map_tensors(_without_graph, (args, kwargs))
         self.inputs: Leaves = replayability.batch_of(module.forward, self.args, self.kwargs)
@@ -35,15 +41,12 @@ class ModelCall:
         self._marks = replayability.marks_of(self.inputs)
         self.nbytes = sum(_bytes_of(leaf) for _, leaf in self.inputs if isinstance(leaf, Tensor))
 
-    def keep_gradients_of(self, output: object, room: int) -> None:
-        """A model that computes its own loss needs none, and a hook on its logits would only cost time."""
-        tensors = differentiable(output)
-        if any(tensor.numel() == 1 for _, tensor in tensors):
-            tensors = [(path, tensor) for path, tensor in tensors if tensor.numel() == 1]
-        for path, tensor in tensors:
-            if tensor.grad_fn is not None and self.nbytes + (size := _bytes_of(tensor, whole=False)) <= room:
-                self.nbytes += size
-                tensor.register_hook(functools.partial(self.output_gradients.__setitem__, path))  # type: ignore[no-untyped-call]
+    def keep_gradients_of(self, output: object) -> None:
+        for path, tensor in roots_of(output):
+            if tensor.grad_fn is not None and (size := _bytes_of(tensor)) <= self._room:
+                self.nbytes, self._room = self.nbytes + size, self._room - size
+                keep = functools.partial(_keep, self.output_gradients, path)
+                tensor.register_hook(unserializable_hook(keep))  # type: ignore[no-untyped-call]
 
     def why_unreplayable(self) -> str | None:
         now = replayability.batch_of(self.module.forward, self.args, self.kwargs)
@@ -82,19 +85,89 @@ class ModelCall:
             random.restore()
 
 
-def differentiable(output: object) -> Leaves:
-    """The tensors in a model's output that a backward pass can start from."""
-    return [(path, leaf) for path, leaf in leaves(output, "output") if isinstance(leaf, Tensor) and leaf.requires_grad]
+class ModelCalls:
+    """The calls of the window under way, and of the last healthy one, as far as they fit."""
+
+    def __init__(self) -> None:
+        self.current: list[ModelCall] = []
+        self.earlier: list[ModelCall] = []
+        self.is_whole = True
+        """Whether `current` lacks none that may have gone bad."""
+        self.has_new = False
+        """Whether the model was called since the last backward pass."""
+        self.has_seen_any = False
+        self._differentiated = 0
+        """How many of `current` came before the last backward pass."""
+        self._is_frozen = False
+
+    def add(
+        self, module: Module, args: Any, kwargs: Any, place: Place, has_gone_bad: Callable[[], bool]
+    ) -> ModelCall | None:
+        self.has_new = self.has_seen_any = True
+        if self._differentiated and not self._is_frozen and self._is_full():
+            # The earlier micro-batches make room, unless one of them is the bad one.
+            self._is_frozen = has_gone_bad()
+            if not self._is_frozen:
+                self.forget_differentiated()
+        if self._is_frozen or len(self.current) >= _MOST_CALLS:
+            self.is_whole &= self._is_frozen
+            return None
+        while self.current and self._is_full():
+            del self.current[0]
+            self.is_whole = False
+        call = ModelCall(module, args, kwargs, place, MOST_BYTES - sum(each.nbytes for each in self.current))
+        # The program holds its batch anyway, but backward would have freed an activation.
+        if call.nbytes > MOST_BYTES and any(isinstance(leaf, Tensor) and leaf.requires_grad for _, leaf in call.inputs):
+            self.is_whole = False
+            return None
+        self.current.append(call)
+        return call
+
+    def differentiated(self) -> None:
+        self._differentiated, self.has_new = len(self.current), False
+
+    def forget_differentiated(self) -> None:
+        del self.current[: self._differentiated]
+        self._differentiated, self._is_frozen = 0, False
+
+    def next_window(self, *, healthy: bool) -> None:
+        if healthy and self.current:
+            self.earlier = [] if self._is_full() else self.current
+        self.current, self.is_whole, self.has_new = [], True, False
+        self._differentiated, self._is_frozen = 0, False
+
+    def inputs(self) -> Leaves:
+        if len(self.current) == 1:
+            return self.current[0].inputs
+        return [
+            (f"call {number}: {path}", leaf) for number, call in enumerate(self.current) for path, leaf in call.inputs
+        ]
+
+    def first_random_state(self) -> RandomState | None:
+        return self.current[0].random if self.current else None
+
+    def _is_full(self) -> bool:
+        return len(self.current) >= _MOST_CALLS or sum(call.nbytes for call in self.current) > MOST_BYTES
+
+
+def roots_of(output: object) -> Leaves:
+    """Where a backward pass enters a model. One that computes its own loss is entered there, not at its logits."""
+    found = [(path, leaf) for path, leaf in leaves(output, "output") if isinstance(leaf, Tensor) and leaf.requires_grad]
+    return [(path, leaf) for path, leaf in found if not leaf.dim()] or found
+
+
+def _keep(gradients: dict[str, Tensor], path: str, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        gradients[path] = gradient.detach()
 
 
 def _without_graph(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
 
 
-def _bytes_of(tensor: Tensor, *, whole: bool = True) -> int:
-    """A slice of a data set keeps nothing alive that the program would free."""
+def _bytes_of(tensor: Tensor) -> int:
     if tensor.layout is not torch.strided or tensor.is_nested:
-        return 0 if whole else MOST_BYTES
+        return MOST_BYTES
     return tensor.numel() * tensor.element_size()
 
 

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-import itertools
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from tensorsan._frontends.torch.private import uncompiled
+from tensorsan._frontends.torch.private import MODULE_ENTRY, uncompiled
+from tensorsan._patching import replace
+
+if TYPE_CHECKING:
+    from tensorsan._patching import Undo
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _TAKE_FOUND_INF = torch.optim.Adam, torch.optim.AdamW
+_COMPILED_CALL = "_compiled_call_impl"
+CLIP_WITH_NORM = "_clip_grads_with_norm_"
+"""What `clip_grad_norm_` hands the norm to."""
 SAFETENSORS_FLATTEN = "_flatten", "_flatten_as_ptr"
 """What `safetensors.torch` first hands the tensors of a save to, in its older and its newer versions."""
 
@@ -27,18 +33,38 @@ def never_traced(function: _F) -> _F:
     return cast(_F, torch._compile._disable_dynamo(function))
 
 
-@uncompiled
-def prepend_forward_hook(module: Module, hook: Callable[..., None]) -> RemovableHandle:
-    """`register_forward_pre_hook(hook, prepend=True, with_kwargs=True)`, but under the same key at every step.
+def intercept_module_calls(interceptor: Callable[[Module, Any], Any]) -> Undo:
+    """Have `interceptor(module, compiled)` give what a call of a module runs, or `compiled`, which may be None.
 
-    Before PyTorch 2.11, Dynamo guards on that key, and would compile the step anew each time.
+    A hook would be pickled and copied with the model, and a patch of `__call__` would change what Dynamo traces.
+    `__call__` asks for this attribute first, and it is neither pickled nor read by Dynamo for a plain module.
     """
-    hooks, with_kwargs = module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
-    handle = RemovableHandle(hooks, extra_dict=with_kwargs)
-    handle.id = next(key for key in itertools.count(-1, -1) if key not in hooks)
-    with_kwargs[handle.id], hooks[handle.id] = True, hook
-    hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
-    return handle
+
+    def get(module: Module) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return None
+        compiled = module.__dict__.get(_COMPILED_CALL)
+        # Any other reader wants to know whether the module is compiled.
+        return interceptor(module, compiled) if sys._getframe(1).f_code is MODULE_ENTRY else compiled
+
+    def put(module: Module, compiled: Any) -> None:
+        module.__dict__[_COMPILED_CALL] = compiled
+
+    return replace(Module, _COMPILED_CALL, property(uncompiled(get), put))
+
+
+def call_of(module: Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def is_transformed() -> bool:
+    """Whether tensors are now stand-ins, under a compiler, a tracer or `torch.func`."""
+    by_functorch = torch._C._functorch.peek_interpreter_stack() is not None
+    return by_functorch or torch.compiler.is_compiling() or torch._C._get_tracing_state() is not None
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
 
 
 def buffer_table(module: Module) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -37,8 +38,13 @@ class Probe:
         self._places: list[tuple[int, int, int]] = []
         self._description: _Described = [], None
 
-    def start(self, tensors: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> None:
-        """The weights come last. They are told apart since they stay where they are, and are described only once."""
+    def start(
+        self, tensors: Sequence[Tensor], weights: Sequence[Tensor] = (), limits: Sequence[tuple[int, float]] = ()
+    ) -> None:
+        """The weights come last. They are told apart since they stay where they are, and are described only once.
+
+        `limits` has, for runs of tensors from the first on, their number and a magnitude that sets the alarm too.
+        """
         if self._lane:
             self.finish()
         self._known = {}
@@ -52,7 +58,11 @@ class Probe:
         self.alarm = self._lane[1] if self._lane and not self._known else None
         if gpu is not None and self._lane:
             queue, alarm = self._lane
-            queue.put_many(requests, raw_stream(gpu), alarm.data_ptr())
+            stream, start = raw_stream(gpu), 0
+            for count, limit in (*(() if self._known else limits), (len(requests), math.inf)):
+                if run := requests[start : start + count]:
+                    queue.put_many(run, stream, alarm.data_ptr(), limit)
+                start += count
 
     def finish(self) -> list[Counts]:
         """The counts in order. Their `first_bad` is only good for its sign."""

@@ -22,15 +22,15 @@ class Ranks:
     size = 1
 
     def start_exchange(self, check: StepCheck) -> None:
-        """Begin to tell the others whether anything in the check is not finite."""
+        """Begin to tell the others whether anything in the check is alarming."""
 
     def shares_alarm(self, check: StepCheck) -> bool:
         """Whether `start_exchange` leaves every rank's answer in the check's own alarm."""
         return check.probe.alarm is not None
 
-    def any_bad(self, check: StepCheck) -> bool:
-        """Wait, and say whether any rank has seen a value that is not finite."""
-        return bool(check.finish().bad)
+    def any_alarm(self, check: StepCheck) -> bool:
+        """Wait, and say whether any rank has seen a value that is not finite, or is above its limit."""
+        return check.is_alarming
 
     def most(self, number: int) -> int:
         return number
@@ -65,7 +65,7 @@ class ManyRanks(Ranks):
     def start_exchange(self, check: StepCheck) -> None:
         alarm = check.probe.alarm
         if alarm is None or alarm.device != self._device:
-            alarm = torch.tensor(float(bool(check.finish().bad)), dtype=torch.float32, device=self._device)
+            alarm = torch.tensor(float(check.is_alarming), dtype=torch.float32, device=self._device)
         with self._in_touch():
             dist.all_reduce(alarm, dist.ReduceOp.MAX, self._group)
         self._heard.copy_(alarm, non_blocking=alarm.is_cuda)
@@ -74,7 +74,7 @@ class ManyRanks(Ranks):
     def shares_alarm(self, check: StepCheck) -> bool:
         return check.probe.alarm is not None and check.probe.alarm.device == self._device
 
-    def any_bad(self, check: StepCheck) -> bool:
+    def any_alarm(self, check: StepCheck) -> bool:
         check.finish()
         if self._arrival is not None:
             self._arrival.synchronize()

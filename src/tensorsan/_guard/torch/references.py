@@ -59,15 +59,15 @@ def _named_by(item: FunctionType | MethodType, like: Callable[..., Any]) -> tupl
     if (function := own_function(item, like)) is None:
         return [], frozenset()
     code = function.__code__
-    names = _names_in(code)
+    names = names_in(code)
     found: Leaves = [("self", item.__self__)] if isinstance(item, MethodType) else []
     found += [(name, function.__globals__[name]) for name in sorted(names) if name in function.__globals__]
     found += zip(code.co_freevars, map(contents_of, function.__closure__ or ()), strict=True)
     return found, names
 
 
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+def names_in(code: CodeType) -> frozenset[str]:
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     keys = (constant for constant in code.co_consts if isinstance(constant, str))
     return frozenset(code.co_names).union(keys, *inner)
 

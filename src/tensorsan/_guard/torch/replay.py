@@ -13,7 +13,7 @@ from tensorsan._analyses.peaks import Peaks
 from tensorsan._frontends.torch.private import COMPILER
 from tensorsan._guard.torch import findings, replayability
 from tensorsan._guard.torch.ranks import Ranks
-from tensorsan._guard.torch.step import Rerun, Step
+from tensorsan._guard.torch.step import FunctionStep, Rerun
 from tensorsan._guard.torch.step_check import Bad, Verdict
 from tensorsan._report import Finding, Report
 from tensorsan._report.collectives import is_from_another_rank
@@ -24,7 +24,7 @@ from tensorsan._views.pytrees import Leaves
 
 # Of several ranks' births, the one in the earliest phase may have led to the others.
 _PHASES = "optimizer", "backward", "forward", "input"
-_STOPPING = "loss", "gradient", "collapse", "buffer"
+STOPPING = "loss", "gradient", "collapse", "buffer"
 
 
 class Outcome(NamedTuple):
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 class Replay:
-    def __init__(self, step: Step, ranks: Ranks, peaks: Peaks, number: int | None, earlier_calls: int) -> None:
+    def __init__(self, step: FunctionStep, ranks: Ranks, peaks: Peaks, number: int | None, earlier_calls: int) -> None:
         self._step, self._ranks, self._peaks = step, ranks, peaks
         self._number, self._earlier_calls = number, earlier_calls
 
@@ -47,7 +47,7 @@ class Replay:
             return self._blocked(blank, reason)
         batch = replayability.copies_of(step.batch)
         tracer = Tracer(TraceOptions(sync=True, eager=True, keep_going=True), keep_calls=keep_calls)
-        rerun = step.again(self._tracing(tracer), lambda bad: self._judge(tracer, bad))
+        rerun = step.again(tracing(tracer, self._number, self._peaks), lambda bad: self._judge(tracer, bad))
         if rerun.error is not None and ranks.size > 1:
             # The others may be waiting in a collective of the step, and only this rank's end can free them.
             raise rerun.error
@@ -55,10 +55,12 @@ class Replay:
         if reason := self._agreed(self._deviation(rerun, batch)):
             return self._blocked(blank, reason)
         if not self._fails(rerun):
+            if step.verdict is Verdict.DOUBT and all(bad.kind == "weight" for bad in step.bad) and ranks.size == 1:
+                return Outcome(traced.findings[:1], traced)
             return Outcome(() if step.error else self._without_origin(blank), traced)
         born = [each for each in traced.findings if not is_from_another_rank(each)]
         # What comes after the first symptom that would have stopped the step is only its aftermath.
-        del born[1 + next((place for place, each in enumerate(born) if each.symptom.kind in _STOPPING), len(born)) :]
+        del born[1 + next((place for place, each in enumerate(born) if each.symptom.kind in STOPPING), len(born)) :]
         if not ranks.most(bool(traced.findings)):
             harmless = step.verdict is Verdict.DOUBT or step.error
             return Outcome(() if harmless else (findings.explained(blank, "unseen"),), traced)
@@ -66,15 +68,6 @@ class Replay:
             return Outcome(traced.findings[:1] or (findings.explained(blank, "elsewhere"),), traced)
         call = tracer.origin_call(traced.findings.index(born[-1]))
         return Outcome(tuple(findings.with_batch(each, step.batch) for each in born), traced, call)
-
-    @contextlib.contextmanager
-    def _tracing(self, tracer: Tracer) -> Iterator[None]:
-        tracer.start()
-        try:
-            tracer.resume(self._number, self._peaks.largest("loss"), self._peaks.largest("weight"))
-            yield
-        finally:
-            tracer.stop(failed=True)
 
     def _judge(self, tracer: Tracer, bad: Sequence[Bad]) -> None:
         # Under a loss scaler, gradients that overflow beside another fault are still harmless.
@@ -86,6 +79,9 @@ class Replay:
 
     def _is_number(self, bad: Bad) -> bool:
         return bad.kind == "result" and bad.name in self._step.call.numbers
+
+    def _may_be_meant(self, bad: Bad) -> bool:
+        return bad.kind == "weight" or self._is_number(bad)
 
     def _deviation(self, rerun: Rerun, batch: Leaves) -> str | None:
         step = self._step
@@ -110,7 +106,7 @@ class Replay:
         """The traced replay was clean. More runs tell why."""
         step = self._step
         if self._fails(step.again(contextlib.nullcontext())):
-            if self._fails(step.again(_eagerly())):
+            if self._fails(step.again(eagerly())):
                 return (findings.explained(blank, "unwatched"),)
             return self._in_compiled_code() or (findings.explained(blank, "compiled"),)
         if self._passes_unproven():
@@ -120,7 +116,7 @@ class Replay:
     def _in_compiled_code(self) -> tuple[Finding, ...]:
         """One more traced run, with the kernels that fail."""
         tracer = Tracer(TraceOptions(sync=True, keep_going=True))
-        self._step.again(self._tracing(tracer), lambda bad: self._judge(tracer, bad))
+        self._step.again(tracing(tracer, self._number, self._peaks), lambda bad: self._judge(tracer, bad))
         return tuple(each for each in tracer.report().findings[:1] if each.cause == "compiler_mismatch")
 
     def _agreed(self, reason: str | None) -> str | None:
@@ -135,7 +131,7 @@ class Replay:
         """With no replay to tell, a -Inf is nearly always a mask, and a Python number often the program's own word."""
         step = self._step
         suspects = [bad for bad in step.bad if not masks_too or bad.counts.nan or bad.counts.posinf]
-        if self._ranks.most(step.verdict is not Verdict.DOUBT or not all(map(self._is_number, suspects))):
+        if self._ranks.most(step.verdict is not Verdict.DOUBT or not all(map(self._may_be_meant, suspects))):
             return False
         step.undecided = suspects[0].name if suspects else None
         return True
@@ -149,6 +145,16 @@ def worth(finding: Finding, has_bad: bool) -> int:
 
 
 @contextlib.contextmanager
-def _eagerly() -> Iterator[Any]:
+def tracing(tracer: Tracer, number: int | None, peaks: Peaks) -> Iterator[None]:
+    tracer.start()
+    try:
+        tracer.resume(number, peaks.largest("loss"), peaks.largest("weight"))
+        yield
+    finally:
+        tracer.stop(failed=True)
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[Any]:
     with torch.compiler.set_stance("force_eager") if COMPILER in sys.modules else contextlib.nullcontext():
         yield

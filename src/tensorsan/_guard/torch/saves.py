@@ -39,10 +39,18 @@ _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 _saving = _Saving()
 
 
-def listen(listener: Listener) -> None:
+def listen(listener: Listener) -> Undo:
     _PATCHES.acquire()
-    weakref.finalize(listener, _PATCHES.release).atexit = False
     _listeners.add(listener)
+    stop = weakref.finalize(listener, _stop_listening, weakref.ref(listener))
+    stop.atexit = False
+    return stop
+
+
+def _stop_listening(listener: weakref.ref[Listener]) -> None:
+    if (alive := listener()) is not None:
+        _listeners.discard(alive)
+    _PATCHES.release()
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import random
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -28,7 +29,22 @@ _TWISTER_BYTES = 625 * 4
 
 def generators_in(named: Iterable[tuple[str, object]]) -> list[object]:
     items = (item.bit_generator if isinstance(item, np.random.Generator) else item for _, item in named)
-    return [item for item in items if isinstance(item, tuple(_GENERATORS)) and type(item) is not random.SystemRandom]
+    return [item for item in items if isinstance(item, tuple(_kinds())) and type(item) is not random.SystemRandom]
+
+
+def _kinds() -> dict[type, tuple[Any, Any]]:
+    """An Accelerator counts the micro-batches to tell which one updates, so it is rewound like a generator."""
+    if accelerator := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
+        return _GENERATORS | {accelerator: (_accumulation_of, _set_accumulation)}
+    return _GENERATORS
+
+
+def _accumulation_of(accelerator: Any) -> tuple[int, bool]:
+    return accelerator.step, accelerator.sync_gradients
+
+
+def _set_accumulation(accelerator: Any, state: tuple[int, bool]) -> None:
+    accelerator.step, accelerator.sync_gradients = state
 
 
 class RandomState:
@@ -39,7 +55,7 @@ class RandomState:
         self._own = [
             (generator, write, read(generator))
             for generator in own
-            for kind, (read, write) in _GENERATORS.items()
+            for kind, (read, write) in _kinds().items()
             if isinstance(generator, kind)
         ]
 
@@ -111,6 +127,9 @@ class BufferCopy:
             with torch.no_grad():
                 for places, copies in self._groups:
                     _copy(copies, [found[place] for place in places])
+
+    def is_of(self, slots: Sequence[tuple[dict[str, Any], str]]) -> bool:
+        return slots is self._slots
 
     def restore(self) -> None:
         for (table, key), buffer in zip(self._slots, self._found, strict=True):

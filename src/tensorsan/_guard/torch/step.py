@@ -1,4 +1,4 @@
-"""One call of a guarded function, with all that it takes to run it again."""
+"""A step and the guard's verdict on it. That of a guarded function also has all that it takes to run it again."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from tensorsan._guard.torch import private, replayability
@@ -14,11 +16,34 @@ from tensorsan._guard.torch.probe import Probe
 from tensorsan._guard.torch.snapshot import BufferCopy, Modes, RandomState
 from tensorsan._guard.torch.step_check import Bad, StepCheck, Verdict
 from tensorsan._guard.torch.watched import Watched
+from tensorsan._report import Report
 from tensorsan._trace.places import Place
+from tensorsan._views.pytrees import Leaves
 
 
 class Step:
-    """The first run's `call` and the guard's `verdict` on it, and the state from which it began."""
+    def __init__(self, call: Call, watched: Watched, probe: Probe) -> None:
+        self.call, self.watched, self.probe = call, watched, probe
+        self.verdict = Verdict.HEALTHY
+        self.bad: list[Bad] = []
+        self.error: Exception | None = None
+        """What the function raised, if that speaks of a non-finite value."""
+        self.trains = False
+        self.place: Place | None = None
+        """Where it was cut short, or in a loop where it last ran backward."""
+        self.passes_seen = -1
+        """The number of backward passes at the last check."""
+        self.mid_update = False
+        """Whether the fault came when an optimizer that calls a closure again and again had moved the weights."""
+        self.batch: Leaves = []
+        self.random: RandomState | None = None
+        """As it was when the step began."""
+
+
+class FunctionStep(Step):
+    """One call of a guarded function, and the state from which it began."""
+
+    random: RandomState
 
     def __init__(
         self,
@@ -32,21 +57,12 @@ class Step:
         buffers: BufferCopy,
         generators: Sequence[object],
     ) -> None:
+        super().__init__(call, watched, probe)
         self.function, self.args, self.kwargs = function, args, kwargs
-        self.call, self.watched, self.probe = call, watched, probe
-        self.verdict = Verdict.HEALTHY
-        self.bad: list[Bad] = []
-        self.error: Exception | None = None
-        """What the function raised, if that speaks of a non-finite value."""
-        self.trains = False
-        self.place: Place | None = None
-        """Where it was cut short."""
-        self.passes_seen = -1
-        """The number of backward passes at the last check."""
-        self.mid_update = False
-        """Whether the fault came when an optimizer that calls a closure again and again had moved the weights."""
         self.undecided: str | None = None
         """A number in the result that is let pass, although no replay could show it to be deliberate."""
+        self.spike: Report | None = None
+        """That for which it was cut short."""
         self.batch = replayability.batch_of(function, args, kwargs)
         self.buffers, self.generators = buffers, generators
         self.random = RandomState(generators)
@@ -88,10 +104,10 @@ class Step:
             if judge:
                 judge(rerun.bad)
 
-        rerun = Rerun(self.call.updates, check)
+        rerun = Rerun(self.call.updates, check, self.watched)
         with watcher:
             try:
-                rerun.call.run(self.function, self.args, self.kwargs, self.watched.models)
+                rerun.call.run(self.function, self.args, self.kwargs)
             except Exception as error:
                 rerun.error = error
             if not rerun.checked:
@@ -106,12 +122,12 @@ class Step:
 class Rerun:
     """It makes no update: those that the first run has made stay, and it ends at the next."""
 
-    def __init__(self, updates: int, check: Callable[[], None]) -> None:
+    def __init__(self, updates: int, check: Callable[[], None], watched: Watched) -> None:
         self.call = Call(self, replay=True)
         self.bad: list[Bad] = []
         self.error: Exception | None = None
         self.checked = False
-        self._updates, self._check = updates, check
+        self._updates, self._check, self.is_model = updates, check, watched.is_model
 
     def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
         if self.call.updates == self._updates:
@@ -123,5 +139,14 @@ class Rerun:
     def end_update(self, optimizer: Optimizer) -> None:
         self.call.updates += 1
 
-    def give_way(self) -> None:
+    def give_way(self, optimizer: Optimizer) -> None:
+        pass
+
+    def reloaded(self) -> None:
+        pass
+
+    def clipped(self, weights: Sequence[Tensor], norm: Tensor) -> None:
+        pass
+
+    def model_called(self, module: Module, args: Any, kwargs: Any) -> None:
         pass

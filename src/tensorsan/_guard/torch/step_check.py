@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ Group = tuple[Sequence[str], Sequence[Tensor]]
 
 class Bad(NamedTuple):
     kind: str
-    """One of loss, gradient, weight, buffer, result, and state, which is an optimizer's."""
+    """One of loss, gradient, weight, buffer, result, norm (of clipping), and state, which is an optimizer's."""
     name: str
     tensor: Tensor
     counts: Counts
@@ -44,18 +44,29 @@ class Verdict(enum.IntEnum):
 
 
 class StepCheck:
-    def __init__(self, probe: Probe, groups: dict[str, Group]) -> None:
+    def __init__(self, probe: Probe, groups: dict[str, Group], limits: Mapping[str, float] | None = None) -> None:
+        """`limits` are magnitudes, by kind, above which the alarm is set as it is for a NaN."""
         self.probe = probe
+        self._limits = limits = {kind: limit for kind, limit in (limits or {}).items() if kind in groups}
         self.peaks: dict[str, tuple[Sequence[str], Sequence[float]]] = {}
         """For each kind: the names, and their largest finite magnitudes."""
         self.bad: list[Bad] = []
-        others = {kind: group for kind, group in groups.items() if kind != "weight"}
+        others = {kind: groups[kind] for kind in (*limits, *groups) if kind != "weight"}
+        self._order = list(groups)
         weights = groups.get("weight", ((), ()))
         self._groups = {**others, "weight": weights}
         tensors: list[Tensor] = []
         for _, group in others.values():
             tensors += group
-        probe.start(tensors, weights[1])
+        probe.start(tensors, weights[1], [(len(groups[kind][1]), limit) for kind, limit in limits.items()])
+
+    @property
+    def is_alarming(self) -> bool:
+        """Wait, and say whether any value is not finite, or is above its limit."""
+        peaks = self.finish().peaks
+        return bool(self.bad) or any(
+            max(peaks[kind][1], default=0.0) > limit for kind, limit in self._limits.items() if kind in peaks
+        )
 
     def finish(self) -> StepCheck:
         """Wait for the counts, unless they are in."""
@@ -73,6 +84,7 @@ class StepCheck:
                 self.bad += [Bad(kind, name, tensor, found) for name, tensor, found in own if found.first_bad >= 0]
             start = stop
         if not clean:
+            self.bad.sort(key=lambda bad: (bad.kind == "weight", self._order.index(bad.kind)))
             self.peaks = {kind: (names, self._with_bad(kind, names, row)) for kind, (names, row) in self.peaks.items()}
         return self
 

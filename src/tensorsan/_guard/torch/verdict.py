@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from tensorsan._analyses.peaks import KINDS, Peaks
+from tensorsan._analyses.spikes import Figures
 from tensorsan._frontends.torch.external_inputs import own_rank
 from tensorsan._guard.torch import private
 from tensorsan._guard.torch.ranks import ManyRanks, Ranks
-from tensorsan._guard.torch.step import Step
+from tensorsan._guard.torch.step import FunctionStep, Step
 from tensorsan._guard.torch.step_check import StepCheck, Verdict
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._guard.torch.window import Window
@@ -37,6 +40,7 @@ _UNDECIDED = (
 class _Pending(NamedTuple):
     check: StepCheck
     ranks: Ranks
+    losses: list[Tensor]
     optimizer: Optimizer
     states: int
     """How many weights the optimizer had state for."""
@@ -45,8 +49,11 @@ class _Pending(NamedTuple):
 class StepChecker:
     def __init__(self, watched: Watched, window: Window) -> None:
         self.peaks = Peaks()
-        self.updates: dict[Optimizer, Update] = {}
-        """The last of each optimizer, if it came since the weights were last seen."""
+        self.largest_gradient = 0.0
+        """At the last check, without the loss scale."""
+        self.loss_scale: float | None = None
+        self.updates: dict[int, Update] = {}
+        """The last of each optimizer, by its id, if it came since the weights were last seen."""
         self.collapse: str | None = None
         self.has_trained = False
         self.has_passed = False
@@ -61,38 +68,46 @@ class StepChecker:
     def ranks(self, *, trains: bool) -> Ranks:
         """Ranks that only evaluate may each have their own number of batches, unless they share the weights."""
         watched = self._watched
-        together = watched.sharded or (trains and (watched.optimizers or watched.replicas is not None))
+        together = watched.sharded or (trains and (watched.optimizers or watched.replica_group is not None))
         if not together or own_rank() is None:
             return _ALONE
         if self._ranks is None:
-            group = None if watched.replicas is None or watched.sharded else watched.replicas.process_group
-            self._ranks = ManyRanks(group, watched.devices())
+            self._ranks = ManyRanks(None if watched.sharded else watched.replica_group, watched.devices())
         return self._ranks
 
-    def check(self, step: Step, *, trains: bool, behind: Optimizer | None = None) -> None:
-        """Set the step's verdict, or leave that to `finish` if the GPU itself can call off the update `behind` it."""
-        call = step.call
-        step.trains, step.passes_seen = trains, call.passes
-        check, ranks = StepCheck(step.probe, call.tensors(self._watched, trains=trains)), self.ranks(trains=trains)
-        call.losses = []
-        ranks.start_exchange(check)
-        if behind is not None and self._quiet and ranks.shares_alarm(check) and private.takes_found_inf(behind):
-            behind.found_inf = check.probe.alarm  # type: ignore[attr-defined]
-            self._pending = _Pending(check, ranks, behind, len(behind.state))
-        else:
-            self._judge(step, check, ranks)
+    @property
+    def is_pending(self) -> bool:
+        return self._pending is not None
 
-    def finish(self, step: Step) -> None:
-        if (pending := self.abandon()) is None:
-            return
-        self._judge(step, pending.check, pending.ranks)
-        if self._quiet:
-            return
-        if step.verdict is Verdict.HEALTHY:
-            private.step_without_hooks(pending.optimizer)
+    def check(
+        self, step: Step, *, trains: bool, limits: Figures | None = None, behind: Optimizer | None = None
+    ) -> None:
+        """Set the step's verdict, or leave that to `finish` if the GPU itself can call off the update `behind` it."""
+        call, window = step.call, self._window
+        step.trains, step.passes_seen = trains, call.passes
+        groups = call.tensors(self._watched, trains=trains)
+        if trains:
+            groups["norm"], window.unread_norms = (["norm"] * len(window.unread_norms), window.unread_norms), []
+        # A census gives no sign. These copies are queued first, so they have arrived when it has.
+        losses = list(map(_to_host, call.losses)) if trains and window.machine.options.spikes else []
+        check = StepCheck(step.probe, groups, limits and self._magnitudes(limits, call.scaler))
+        ranks, call.losses = self.ranks(trains=trains), []
+        ranks.start_exchange(check)
+        may_wait = behind is not None and self._quiet and not window.has_alarmed and ranks.shares_alarm(check)
+        if behind is not None and may_wait and private.takes_found_inf(behind):
+            behind.found_inf = check.probe.alarm  # type: ignore[attr-defined]
+            self._pending = _Pending(check, ranks, losses, behind, len(behind.state))
         else:
-            while len(pending.optimizer.state) > pending.states:
-                pending.optimizer.state.popitem()
+            self._judge(step, check, ranks, losses)
+
+    def finish(self, step: Step) -> bool:
+        """Set the verdict of a check that is pending. Returns whether the GPU has called the update off."""
+        if (pending := self.abandon()) is None:
+            return False
+        self._judge(step, pending.check, pending.ranks, pending.losses)
+        while not self._quiet and len(pending.optimizer.state) > pending.states:
+            pending.optimizer.state.popitem()
+        return not self._quiet
 
     def abandon(self) -> _Pending | None:
         pending, self._pending = self._pending, None
@@ -111,13 +126,24 @@ class StepChecker:
     def warn_undecided(self, result: str) -> None:
         self._warn(_UNDECIDED, result)
 
+    def leave_unchecked(self, why: str) -> None:
+        if why not in self._warned:
+            self._warned.add(why)
+            self._window.machine.leave_unchecked(why)
+
+    def _magnitudes(self, limits: Figures, scaler: Any) -> dict[str, float]:
+        """The limits for the tensors as they are. The loss scale is that of the last step, which seldom differs."""
+        carried = self.loss_scale if scaler is not None and not private.has_unscaled(scaler) else None
+        found = {"loss": limits.loss, "norm": limits.norm, "gradient": (limits.gradient or math.inf) * (carried or 1.0)}
+        return {kind: limit for kind, limit in found.items() if limit is not None and limit < math.inf}
+
     def _warn(self, message: str, *details: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             log.warning(message.format(*details))
 
-    def _judge(self, step: Step, check: StepCheck, ranks: Ranks) -> None:
-        self._quiet = not ranks.any_bad(check)
+    def _judge(self, step: Step, check: StepCheck, ranks: Ranks, losses: list[Tensor]) -> None:
+        self._quiet = not ranks.any_alarm(check)
         scaler, window = step.call.scaler, self._window
         scale = check.peaks["scale"][1][0] if "scale" in check.peaks else 1.0
         if not self._quiet:
@@ -129,16 +155,26 @@ class StepChecker:
             if ranks.most(window.has_collapsed(scale)):
                 step.verdict = Verdict.FAULT
                 self.collapse = f"in the gradients although the loss scale has fallen to {scale:.3g}"
-        if step.trains:
-            carried = scale if scale and scaler is not None and not private.has_unscaled(scaler) else 1.0
-            for kind in check.peaks.keys() & KINDS:
-                self.peaks.add(kind, window.step, *check.peaks[kind], carried if kind == "gradient" else 1.0)
-            if step.verdict is not Verdict.HARMED:
-                self.updates.clear()
-            self.has_trained = True
-            self.has_passed |= step.verdict <= Verdict.OVERFLOW
-            if not step.call.finished and not check.peaks.get("gradient", ((),))[0]:
-                self.warn_blind()
+        if not step.trains:
+            # No result shows a NaN that only decides an argmax.
+            if step.verdict is Verdict.HEALTHY and self._watched.nan_from_the_start and ranks.size == 1:
+                step.verdict, step.bad = Verdict.DOUBT, list(self._watched.nan_from_the_start)
+            return
+        carried = scale if scale and scaler is not None and not private.has_unscaled(scaler) else 1.0
+        for kind in check.peaks.keys() & KINDS:
+            self.peaks.add(kind, window.machine.step, *check.peaks[kind], carried if kind == "gradient" else 1.0)
+        gradients, norms = (check.peaks.get(kind, ((), ()))[1] for kind in ("gradient", "norm"))
+        self.largest_gradient = max(gradients, default=0.0) / carried
+        self.loss_scale = None if scaler is None else scale
+        window.losses += map(float, losses)
+        window.gradient, window.norm = self.largest_gradient if gradients else None, max(norms, default=window.norm)
+        window.has_alarmed |= not self._quiet
+        if step.verdict is not Verdict.HARMED:
+            self.updates.clear()
+        self.has_trained = True
+        self.has_passed |= step.verdict <= Verdict.OVERFLOW
+        if not step.call.finished and not gradients and isinstance(step, FunctionStep):
+            self.warn_blind()
 
     def _verdict(self, step: Step, check: StepCheck) -> Verdict:
         watched = self._watched
@@ -146,7 +182,7 @@ class StepChecker:
             # With no update since the last check, an infinite weight was written by the program, as a mask.
             if bad.kind == "weight" and watched.optimizers and not self.updates and not bad.counts.nan:
                 watched.allow(bad)
-        step.bad = list(filter(watched.is_news, check.bad))
+        step.bad = [bad for bad in check.bad if bad.kind != "norm" and watched.is_news(bad)]
         kinds = {bad.kind for bad in step.bad}
         if "weight" in kinds:
             return Verdict.HARMED
@@ -155,3 +191,8 @@ class StepChecker:
         if kinds & {"buffer", "result"}:
             return Verdict.DOUBT
         return Verdict.OVERFLOW if kinds else Verdict.HEALTHY
+
+
+def _to_host(loss: Tensor) -> Tensor:
+    part = private.local_part(loss)
+    return (part.abs() if part.is_complex() else part).to("cpu", non_blocking=part.is_cuda)

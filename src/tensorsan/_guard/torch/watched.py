@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, compress
 from operator import attrgetter
@@ -18,7 +19,7 @@ from torch.optim import Optimizer
 from tensorsan._census.codes import NOTHING, Counts
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.leaves import leaves
-from tensorsan._frontends.torch.names import dotted, weight_names
+from tensorsan._frontends.torch.names import dotted, outermost, weight_names
 from tensorsan._guard.torch import private
 from tensorsan._guard.torch.probe import Probe, is_plain
 from tensorsan._guard.torch.step_check import Bad, Group, StepCheck
@@ -26,17 +27,28 @@ from tensorsan._views.torch_memory import is_freed
 
 # Walking a model costs as much as several checks, so modules that are added later are met with this delay.
 _CALLS_BETWEEN_WALKS = 200
+_MOST_MODULES = 100_000
 _GRADIENT, _IS_TRAINED = attrgetter("grad"), attrgetter("requires_grad")
 
 
 class Watched:
-    def __init__(self, models: Sequence[Module], optimizers: Sequence[Optimizer]) -> None:
-        self.models, self.optimizers = models, optimizers
+    """It holds its models and optimizers weakly."""
+
+    def __init__(self, models: Sequence[Module], optimizers: Sequence[Optimizer], *, adopts: bool = False) -> None:
+        """With `adopts`, a module that is called and holds an optimizer's weight becomes one of the models."""
+        self._models, self._optimizers = list(map(weakref.ref, models)), list(map(weakref.ref, optimizers))
+        self._adopts = adopts
+        self._adopted: weakref.WeakSet[Module] = weakref.WeakSet()
+        self._is_model: dict[int, tuple[weakref.ref[Module], bool]] = {}
+        self._name_by_id: dict[int, str] = {}
+        self.nan_from_the_start: list[Bad] = []
+        """Weights that held a NaN when they were first met, until a replay has shown that it does no harm."""
         self.weights: list[Tensor] = []
         """Those of the optimizers; without any, those of the models."""
         self.slots: list[tuple[dict[str, Any], str]] = []
         """Where each buffer is registered, since a module may put a new tensor there."""
-        self.replicas: DistributedDataParallel | None = None
+        self.replica_group: Any = None
+        """The process group of a DistributedDataParallel."""
         self.sharded = False
         self._names: list[str] = []
         self._buffer_names: list[str] = []
@@ -48,6 +60,46 @@ class Watched:
         self._trainable: set[str] = set()
         self._trained: Group = (), ()
         self._calls_to_walk = 0
+
+    @property
+    def models(self) -> list[Module]:
+        return [model for each in self._models if (model := each()) is not None]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [optimizer for each in self._optimizers if (optimizer := each()) is not None]
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self._optimizers = list(map(weakref.ref, [*self.optimizers, optimizer]))
+
+    def remove_optimizer(self, optimizer: Optimizer) -> None:
+        self._optimizers = [weakref.ref(each) for each in self.optimizers if each is not optimizer]
+
+    def is_model(self, module: Module) -> bool:
+        """Whether it is a model, a part of one that has weights, or a wrapper such as DDP."""
+        known = self._is_model.get(id(module))
+        if known is None or known[0]() is not module:
+            if len(self._is_model) > _MOST_MODULES:
+                self._is_model.clear()
+            is_model = any(module is each for each in self.models) or any(map(self.has_weight, module.parameters()))
+            known = self._is_model[id(module)] = weakref.ref(module), is_model
+        return known[1]
+
+    def adopt(self, module: Module, probe: Probe) -> None:
+        if self._adopts and module not in self._adopted:
+            self._adopted.add(module)
+            # A module that is made for one call, as a slice of a Sequential is, has only weights that are known.
+            known = {id(weight) for model in self.models for weight in model.parameters()}
+            if isinstance(module, DistributedDataParallel) or not known.issuperset(map(id, module.parameters())):
+                self._models = list(map(weakref.ref, outermost([*self.models, module]).values()))
+                self._calls_to_walk = 0
+                self.refresh(probe)
+
+    def has_weight(self, weight: Tensor) -> bool:
+        return id(weight) in self._name_by_id
+
+    def names_of(self, weights: Sequence[Tensor]) -> list[str]:
+        return [self._name_by_id.get(id(weight), f"parameter {place}") for place, weight in enumerate(weights)]
 
     def refresh(self, probe: Probe) -> None:
         groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -78,7 +130,7 @@ class Watched:
     def all_weights(self) -> Group:
         """Frozen ones too, and those of the models that no optimizer has."""
         found = dict(zip(self._names, self.weights, strict=True))
-        for prefix, model in self._named_models().items():
+        for prefix, model in self.named_models().items():
             for name, weight in model.named_parameters():
                 if is_plain(weight):
                     found.setdefault(dotted(prefix, name), weight)
@@ -138,16 +190,17 @@ class Watched:
             else:
                 weight.grad = None
 
-    def _named_models(self) -> dict[str, Module]:
-        return {f"model[{number}]" if len(self.models) > 1 else "": each for number, each in enumerate(self.models)}
+    def named_models(self) -> dict[str, Module]:
+        models = self.models
+        return {f"model[{number}]" if len(models) > 1 else "": each for number, each in enumerate(models)}
 
     def _walk(self, optimized: list[Tensor]) -> None:
-        models = self._named_models()
+        models = self.named_models()
         self.slots, self._buffer_names, self._unsaved = [], [], set()
         for prefix, model in models.items():
             for path, module in model.named_modules(prefix=prefix):
                 if isinstance(module, DistributedDataParallel):
-                    self.replicas = module
+                    self.replica_group = module.process_group
                 self.sharded |= hasattr(module, "unshard")
                 self._unsaved.update(dotted(path, key) for key in private.unsaved_buffers(module))
                 table = private.buffer_table(module)
@@ -163,6 +216,10 @@ class Watched:
         named = zip(weight_names(weights, models), weights, strict=True)
         ready = [(name, w) for name, w in named if self._is_ready(w) and w.dtype in FORMATS and not w.is_meta]
         self._names, self.weights = [name for name, _ in ready], [weight for _, weight in ready]
+        by_id = dict(zip(map(id, self.weights), self._names, strict=True))
+        if by_id.keys() != self._name_by_id.keys():
+            self._is_model.clear()
+        self._name_by_id = by_id
 
     def _is_ready(self, tensor: Any) -> bool:
         if is_lazy(tensor):
@@ -180,6 +237,8 @@ class Watched:
         with torch.no_grad():
             for bad in StepCheck(probe, groups).finish().bad:
                 self.allow(bad)
+                if bad.kind == "weight" and bad.counts.nan:
+                    self.nan_from_the_start.append(bad)
         probe.silence()
 
 

@@ -1,61 +1,127 @@
-"""The calls whose gradients go into one update."""
+"""The backward passes whose gradients go into one update, and what they have measured."""
 
 from __future__ import annotations
 
+import math
+import weakref
+
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
+from tensorsan._analyses.spikes import Figures
+from tensorsan._guard.machine import Event, Machine, State
+from tensorsan._guard.torch.private import local_part
 from tensorsan._guard.torch.snapshot import BufferCopy
+from tensorsan._log import log
+from tensorsan._trace.places import Place
 from tensorsan._trace.thresholds import SKIPS_OF_A_COLLAPSE
 
 # Where a collapse takes the usual loss scale.
 _LEAST_SCALE = 2.0 ** (16 - SKIPS_OF_A_COLLAPSE)
+_MOST_NORMS = 1024
+_TWO_WINDOWS = (
+    "The guard held back an update %d calls after the fault of step %d. If the loop left out that step's own update, "
+    "this was the next one, which is lost too. From now on the guard knows the window's length."
+)
 
 
 class Window:
-    def __init__(self) -> None:
-        self.step = 0
-        """Optimizer steps attempted so far, skipped ones included."""
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
         self.calls = 0
         """The calls so far that ran a backward pass."""
-        self.dropped = False
         self.overflowed = False
         self.overflows_in_a_row = 0
         self.buffers: BufferCopy | None = None
         """As they were before its first call."""
-        self.held: set[Optimizer] = set()
+        self.held: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         """The optimizers whose update for this dropped window has been held back."""
-        self._longest = 0
+        self._longest = self._calls_at_drop = 0
+        self._clear_figures()
+
+    @property
+    def is_healthy(self) -> bool:
+        return not (self.machine.dropped or self.overflowed or self.has_spiked)
 
     def enter(self) -> None:
         """A call begins. A loop that got None may have left out the update, so a dropped window also ends by length."""
-        if self.dropped and (not self.calls or 0 < self._longest <= self.calls):
+        if not self.calls or 0 < self._longest <= self.calls:
             self.forget_drop()
+
+    def add_call(self) -> None:
+        self.calls += 1
+        self.machine.on(Event.BACKWARD)
+
+    def add_norm(self, norm: Tensor, place: Place) -> None:
+        """The program has clipped gradients that had this norm."""
+        self.unread_norms = [*self.unread_norms[-_MOST_NORMS:], local_part(norm.detach())]
+        self._clipped_at = place
 
     def holds(self, optimizer: Optimizer) -> bool:
         """A dropped window costs each optimizer one update, even if the guarded function is never called again."""
         if optimizer in self.held:
             self.forget_drop()
-        return self.dropped
+        return self.machine.dropped
 
     def forget_drop(self) -> None:
-        if self.dropped:
-            self.dropped, self.calls, self.held = False, 0, set()
+        if self.machine.dropped:
+            self.machine.on(Event.NEXT_WINDOW)
+            self.calls = 0
+            self.held.clear()
+            self._clear_figures()
 
     def close(self) -> None:
         """An update was made, or held back."""
-        if not self.dropped:
-            self.step += 1
+        if not self.machine.dropped:
             self._longest = max(self._longest, self.calls)
+        elif self.machine.state is State.DROPPING and not self._longest and 0 < self.calls == 2 * self._calls_at_drop:
+            log.warning(_TWO_WINDOWS, self._calls_at_drop, self.machine.step - 1)
         if self.calls:
             self.overflows_in_a_row = self.overflows_in_a_row + 1 if self.overflowed else 0
+        self.machine.on(Event.UPDATE)
         self.calls, self.overflowed = 0, False
+        self._clear_figures()
 
     def drop(self, *, call_failed: bool) -> None:
         """A call that failed with an error has not been counted yet."""
-        self.step += 1
-        self.dropped, self.overflowed = True, False
+        self.machine.on(Event.DROP)
+        self.overflowed = False
         self.calls += call_failed and bool(self.calls or self._longest)
+        self._calls_at_drop = self.calls
 
     def has_collapsed(self, scale: float) -> bool:
         """Whether one more overflow shows that no scale will help."""
         return self.overflows_in_a_row + 1 >= SKIPS_OF_A_COLLAPSE or scale < _LEAST_SCALE
+
+    def take_figures(self) -> Figures | None:
+        """Once for each update. There are none for a step that the loss scaler skips."""
+        if self._has_given_figures or self.gradient is None or self.overflowed:
+            return None
+        self._has_given_figures = True
+        return Figures(sum(self.losses) / len(self.losses) if self.losses else None, self.gradient, self.norm)
+
+    def overflowed_norm(self, largest_gradient: float) -> tuple[float, Place] | None:
+        """A norm that came after the last check is waited for only if the gradients were large enough to overflow."""
+        if self._clipped_at is None:
+            return None
+        late = [norm for norm in self.unread_norms if _may_overflow(norm, largest_gradient)]
+        norms = (*(float(norm.max()) for norm in late), self.norm)
+        return (math.inf, self._clipped_at) if math.inf in norms else None
+
+    def _clear_figures(self) -> None:
+        self.losses: list[float] = []
+        self.gradient: float | None = None
+        """The largest magnitude at the last check, without the loss scale."""
+        self.norm: float | None = None
+        self.unread_norms: list[Tensor] = []
+        self.has_alarmed = False
+        """Whether any rank's check saw a value that is not finite, or is above its limit."""
+        self.has_spiked = False
+        self._has_given_figures = False
+        self._clipped_at: Place | None = None
+
+
+def _may_overflow(norm: Tensor, largest_gradient: float) -> bool:
+    """Squares are summed in float32 at least, and no model has 2**40 weights."""
+    return largest_gradient * 2.0**20 > min(torch.finfo(norm.dtype).max, 2.0**64)

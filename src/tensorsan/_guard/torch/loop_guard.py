@@ -1,0 +1,249 @@
+"""The guard for a loop as it is written: a check before each update, with no step function to cut short."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from tensorsan._errors import TensorsanError
+from tensorsan._frontends.torch.private import running_node
+from tensorsan._guard.machine import State
+from tensorsan._guard.options import Options
+from tensorsan._guard.torch import hooks, private, saves
+from tensorsan._guard.torch.call import Call
+from tensorsan._guard.torch.diagnose import diagnose
+from tensorsan._guard.torch.guard import Guard
+from tensorsan._guard.torch.loop_replay import LoopReplay
+from tensorsan._guard.torch.model_calls import ModelCall
+from tensorsan._guard.torch.probe import Probe
+from tensorsan._guard.torch.snapshot import BufferCopy
+from tensorsan._guard.torch.step import Step
+from tensorsan._guard.torch.step_check import StepCheck, Verdict
+from tensorsan._guard.torch.watched import Watched
+from tensorsan._report import NumericsError
+
+_OWNER = "_tensorsan_guard"
+_MOST_LOSSES = 1024
+_RESETS_WITH_NO_UPDATE = 8
+_IN_BACKWARD = (
+    "the guard cannot hold back an optimizer that steps inside the backward pass, since the other gradients are not "
+    "known by then; use `tensorsan run` without --guard"
+)
+_NO_UPDATE = (
+    "the gradients keep being reset, and no optimizer of the guard's has stepped. Give it the optimizer that the loop "
+    "uses. One whose step is compiled or in a CUDA graph cannot be held back"
+)
+_CAPTURED = "the optimizer's step is in a CUDA graph, where it cannot be held back. Step it outside the graph"
+
+
+class LoopGuard(Guard):
+    """Its optimizers keep it alive, and it does not keep them, so that `del optimizer` still frees their state."""
+
+    def __init__(self, watched: Watched, scaler: Any, options: Options) -> None:
+        self._probe, self._buffers = Probe(), BufferCopy()
+        self._step: Step | None = None
+        """The window under way, from its first call of the model or backward pass."""
+        self._checked_for: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        """The optimizers that have used the gradients of the last check."""
+        self._scaled_losses: list[Tensor] | None = None
+        self._resets = self._updates = 0
+        self._schedules: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        """For each scheduler, how many updates had been made when it last stepped."""
+        self._updates_of: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        super().__init__(watched, scaler, options)
+        self._replay = LoopReplay(self._calls, follows=options.on_fault == "skip")
+        for optimizer in watched.optimizers:
+            vars(optimizer)[_OWNER] = self
+        hooks.loops.add(self)
+
+    @property
+    def updates_checked(self) -> int:
+        return self._updates
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self.watched.add_optimizer(optimizer)
+        hooks.listen_to(optimizer, self)
+        vars(optimizer)[_OWNER] = self
+
+    def give_way(self, optimizer: Optimizer) -> None:
+        """A newer guard has this optimizer now."""
+        self._window.forget_drop()
+        self.watched.remove_optimizer(optimizer)
+        hooks.stop_listening_to(optimizer, self)
+        vars(optimizer).pop(_OWNER, None)
+        if not self.watched.optimizers:
+            self.detach()
+
+    def detach(self) -> None:
+        hooks.loops.discard(self)
+        self._replay.stop_tracing()
+        for optimizer in self.watched.optimizers:
+            if vars(optimizer).get(_OWNER) is self:
+                del vars(optimizer)[_OWNER]
+        super().detach()
+
+    def is_model(self, module: Module) -> bool:
+        if not self._has_run:
+            self._open()
+        return super().is_model(module)
+
+    def model_called(self, module: Module, args: Any, kwargs: Any) -> ModelCall | None:
+        step = self._open()
+        self.watched.adopt(module, self._probe)
+        if not self._buffers.is_of(self.watched.slots) or not (self._calls.current or step.call.passes):
+            self._buffers.take(self.watched.slots)
+        return self._calls.add(module, args, kwargs, self._here(), self._has_gone_bad)
+
+    def scaled(self, scaler: Any, losses: list[Tensor]) -> None:
+        self._open().call.scaler, self._scaled_losses = scaler, losses
+
+    def backward(self, losses: list[Tensor]) -> None:
+        """A pass is about to fill gradients. It may be that of another model."""
+        losses, self._scaled_losses = losses if self._scaled_losses is None else self._scaled_losses, None
+        step, window, calls = self._open(), self._window, self._calls
+        window.forget_drop()
+        if step.call.passes and not self.watched.has_gradients():
+            self._restart(step)
+        # Where no call is ever seen, as in a compiled step, any pass is taken for this model's.
+        if calls.has_new or not calls.has_seen_any:
+            step.call.losses = [*step.call.losses[-_MOST_LOSSES:], *losses]
+            step.place = self._here()
+        calls.differentiated()
+        step.call.passes += 1
+        step.call.fills_gradients = True
+        window.add_call()
+
+    def holds_schedule(self, scheduler: object, optimizer: Optimizer) -> bool:
+        """A scheduler that steps after each update passes over one that was skipped."""
+        updates = self._updates_of.get(optimizer, 0)
+        if self.machine.state is State.HELD and self._schedules.get(scheduler, 0) == updates:
+            return True
+        self._schedules[scheduler] = updates
+        return False
+
+    def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
+        if running_node() is not None:
+            raise TensorsanError(_IN_BACKWARD)
+        if private.is_capturing():
+            self._checker.leave_unchecked(_CAPTURED)
+            return True
+        if self._window.holds(optimizer):
+            return False
+        # Gradients that came with no backward pass, as from a CUDA graph, are new if the last ones have been used.
+        is_new = not self._checked_for or optimizer in self._checked_for
+        if is_new or (self._step is not None and self._step.call.passes > max(self._step.passes_seen, 0)):
+            step = self._open()
+            self._number_steps()
+            self._checked_for.clear()
+            step.mid_update, step.call.updating = step.call.updating, True
+            limits = self._spikes.limits(optimizer)
+            self._checker.check(step, trains=True, limits=limits, behind=optimizer if plain else None)
+            if not self._checker.is_pending and not self._passes(step, optimizer):
+                return False
+        self._checked_for.add(optimizer)
+        self._let_update_begin(optimizer)
+        return True
+
+    def end_update(self, optimizer: Optimizer) -> None:
+        if private.is_capturing():
+            return
+        if self._checker.is_pending and (step := self._step) is not None:
+            was_called_off = self._checker.finish(step)
+            if self._passes(step, optimizer) and was_called_off:
+                private.step_without_hooks(optimizer)
+        if not self.machine.dropped:
+            self.machine.passed()
+            self._updates_of[optimizer] = self._updates_of.get(optimizer, 0) + 1
+        self._updates, self._step = self._updates + 1, None
+        if not self._calls.current:
+            self._buffers.take(self.watched.slots)
+        self._close_window(optimizer)
+        self._replay.after_update(self.machine.step, self._checker.peaks, self._here())
+
+    def _open(self) -> Step:
+        if self._step is None:
+            self.watched.refresh(self._probe)
+            self._step, self._has_run = Step(Call(self), self.watched, self._probe), True
+            if not self._buffers.is_of(self.watched.slots):
+                self._buffers.take(self.watched.slots)
+        return self._step
+
+    def _restart(self, step: Step) -> None:
+        """The program has discarded the window's gradients itself."""
+        step.call.losses = []
+        self._calls.forget_differentiated()
+        self._resets += self._calls.has_new or not self._calls.has_seen_any
+        if self._resets == _RESETS_WITH_NO_UPDATE and not self._updates:
+            self._checker.leave_unchecked(_NO_UPDATE)
+
+    def _has_gone_bad(self) -> bool:
+        """Whether the calls so far are needed for a replay. This rank asks alone."""
+        groups = self._open().call.tensors(self.watched, trains=True)
+        found = StepCheck(self._probe, {kind: groups[kind] for kind in ("loss", "gradient")}).finish().bad
+        self._probe.silence()
+        return bool(found)
+
+    def _passes(self, step: Step, optimizer: Optimizer) -> bool:
+        """Act on the verdict. Returns whether the update may go on, unless it raises."""
+        try:
+            if step.verdict > Verdict.OVERFLOW and not self._is_harmless(step, optimizer):
+                return False
+            number = self.machine.step
+            if (spike := self._spikes.review(optimizer, self._here)) is None:
+                return True
+            self._drop(step, optimizer)
+            self.machine.spike(spike, number, skipped=True)
+            return False
+        except NumericsError as error:
+            # The update is never finished, and the program may catch the error and go on.
+            self._abandon(step)
+            error.__traceback__ = None
+            raise
+
+    def _is_harmless(self, step: Step, optimizer: Optimizer) -> bool:
+        context = self._context(step)
+        step.batch, step.random = self._calls.inputs(), self._calls.first_random_state()
+        try:
+            with saves.unchecked(), hooks.unwatched():
+                report = diagnose(step, context, self._replay.of(step, context, self._buffers, self._here()))
+        except BaseException:
+            # After Ctrl-C a program often saves a checkpoint.
+            self._drop(step, optimizer)
+            self._abandon(step)
+            raise
+        if report is None:
+            self._allow(step)
+            step.verdict = Verdict.HEALTHY
+            return True
+        self._drop(step, optimizer)
+        if step.verdict is Verdict.HARMED or step.mid_update:
+            self._stop_for_harm(report, context.number)
+        self.machine.fault(report, context.number)
+        return False
+
+    def _drop(self, step: Step, optimizer: Optimizer) -> None:
+        self._call_update_off(optimizer)
+        self._window.drop(call_failed=False)
+        self.watched.drop_gradients(in_place=not step.call.passes)
+        self._buffers.restore()
+
+    def _abandon(self, step: Step) -> None:
+        if step.call.scaler is not None:
+            private.forget_step(step.call.scaler)
+        self._step = None
+        self._checked_for.clear()
+        self._calls.next_window(healthy=False)
+        self._window.close()
+        self._window.forget_drop()
+
+    def _may_undo_buffers(self) -> bool:
+        return False
+
+    def __reduce__(self) -> tuple[type, Sequence[object]]:
+        """An optimizer of the program's own may pickle all of its attributes."""
+        return tuple, ()

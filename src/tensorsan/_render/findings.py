@@ -26,7 +26,7 @@ def findings_rows(findings: Sequence[Finding], verbose: bool) -> Iterator[Row]:
 
 
 def finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:
-    yield from section("origin" if finding.difference else "born", _birth_rows(finding))
+    yield from section("born" if phrases.is_of_a_birth(finding) else "origin", _birth_rows(finding))
     yield from section("before", (row for link in finding.chain if link.role == "wrote" for row in _link_rows(link)))
     yield Row(f"{finding.explanation} [{finding.cause}]", "why", prose=True)
     if finding.difference:

@@ -21,9 +21,16 @@ def harm(finding: Finding) -> str:
     return finding.symptom.what or ("A difference" if finding.difference else "A non-finite value")
 
 
+def is_of_a_birth(finding: Finding) -> bool:
+    """A difference and a spike are made of finite numbers."""
+    return not finding.difference and finding.symptom.kind != "spike"
+
+
 def birth(finding: Finding) -> tuple[str, str]:
     """Such as "born as Inf in" or "starting at", and the name or place that follows."""
-    origin, text = finding.origin, "starting" if finding.difference else "born"
+    origin, text = finding.origin, "born" if is_of_a_birth(finding) else "starting"
+    if finding.symptom.kind == "spike" and origin.tensor:
+        return "starting in", origin.tensor
     if finding.symptom.kind == "stored":
         return "stored in", place(origin.file, None)
     if held := kinds(finding.values):

@@ -31,6 +31,7 @@ class Run:
     loss_factor: float = 1.0
     changes: dict = field(default_factory=dict)
     """By step: a function of the run, which is called before that step."""
+    on_clip: Callable = lambda norm: None
     steps: int = 0
     losses: list = field(default_factory=list)
 
@@ -42,7 +43,7 @@ class Run:
         if self.clip:
             if self.scaler:
                 self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.clip)
+            self.on_clip(nn.utils.clip_grad_norm_(self.model.parameters(), self.clip))
         if self.scaler:
             self.scaler.step(self.optimizer)
             self.scaler.update()

@@ -6,15 +6,16 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Literal
 
 from tensorsan import _unwatched
 from tensorsan._errors import TensorsanError
 from tensorsan._imports import require, when_imported
+from tensorsan._log import log
 from tensorsan._render import plain_text
-from tensorsan._report import NumericsError, Report, Unchecked
+from tensorsan._report import Finding, NumericsError, Report, Unchecked
 from tensorsan._report.merging import merge_reports
 from tensorsan._saves import SaveWatch
 from tensorsan._trace import patterns
@@ -34,7 +35,7 @@ class Trace:
         self._raises = raises
         self._raised = 0
         self._entered = False
-        self._tracer = Tracer(options, self._on_finding)
+        self._tracer = Tracer(options, self._on_finding, on_stall=self._on_stall)
         self._children = Children(self._tracer, functools.partial(Trace, options, raises), folder)
         self._is_spawned = folder is not None
         self._saves: list[SaveWatch] = []
@@ -72,7 +73,7 @@ class Trace:
             if report.findings:
                 error.add_note(plain_text(report))
         # An error raised in another thread or process ends only that one.
-        elif len(report.findings) > self._raised:
+        elif len(_stopping(report)) > self._raised:
             raise NumericsError(plain_text(report), report)
 
     def _seen(self) -> Report:
@@ -82,6 +83,12 @@ class Trace:
     def _on_unwatched(self, library: str) -> None:
         self._tracer.session.leave_unchecked(*_unwatched.describe(library))
 
+    def _on_stall(self, findings: Sequence[Finding]) -> None:
+        self._children.send()
+        # A caller who counts on an error may never read the report.
+        if findings and self._raises:
+            log.warning("%s", plain_text(Report(findings=tuple(findings))))
+
     def _on_finding(self, report: Report) -> None:
         from tensorsan._frontends.torch.saved_files import is_computing
 
@@ -89,19 +96,25 @@ class Trace:
         if self._raises and not self._children.outlived_trace():
             self._saves[:] = [saves := SaveWatch()]
             stop = functools.partial(self._raise, saves)
-            saves.stop_after_save(sys._getframe(), stop, computing=is_computing(report.findings[-1]))
+            saves.stop_after_save(sys._getframe(), stop, computing=is_computing(_stopping(report)[-1]))
 
     def _raise(self, saves: SaveWatch) -> None:
         # The report can now name the file that was saved.
         self._children.send()
         report = self._tracer.report()
         if self._tracer.frontend.in_own_thread():
-            self._raised = len(report.findings)
+            self._raised = len(_stopping(report))
             saves.wait_for_daemons()
         elif saves.in_process():
             # Another thread's save may depend on this one. The error comes at the end of the block.
             return
-        raise NumericsError(plain_text(dataclasses.replace(report, findings=report.findings[-1:])), report)
+        raise NumericsError(plain_text(dataclasses.replace(report, findings=_stopping(report)[-1:])), report)
+
+
+def _stopping(report: Report) -> tuple[Finding, ...]:
+    from tensorsan._tracers.torch import stopping
+
+    return stopping(report)
 
 
 def trace(
@@ -117,6 +130,8 @@ def trace(
     way `.report` has the findings. `ignore` names modules (`encoder.block.*`) or lines (`train.py:21`) whose NaNs
     and Infs are suppressed, beside those of `[tool.tensorsan]` in pyproject.toml. `sync` waits for the GPU after each
     op, and so can show operands. `poison` fills `empty` buffers with NaN, so that reading one always shows.
+
+    A finding that training has stopped learning is logged, and raises only if the weights are being harmed.
     """
     if on_fault not in ("raise", "record"):
         raise ValueError(f'on_fault is "raise" or "record", not {on_fault!r}')

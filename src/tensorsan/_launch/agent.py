@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
@@ -23,19 +23,29 @@ from tensorsan._launch.mailbox import STOP_STATUS, Mailbox
 from tensorsan._launch.process_report import Part, read_settings, write_part
 from tensorsan._log import log
 from tensorsan._patching import wrap
-from tensorsan._render import plain_text
-from tensorsan._report import Report
+from tensorsan._render import headline, plain_text, printable
+from tensorsan._report import Finding, Report
 from tensorsan._saves import SaveWatch
 from tensorsan._streams import print_to_stderr
-from tensorsan._tracers.torch import Tracer
+from tensorsan._tracers.torch import Tracer, stopping
 from tensorsan.status import Explanation
+
+
+def start(folder: str) -> None:
+    mailbox = Mailbox(folder)
+    if (guard := read_settings(mailbox).guard) is None:
+        Agent(folder).start()
+    else:
+        from tensorsan._launch.guard_agent import GuardAgent
+
+        GuardAgent(mailbox, guard).start()
 
 
 class Agent:
     def __init__(self, folder: str) -> None:
         self._mailbox = Mailbox(folder)
         self._settings = read_settings(self._mailbox)
-        self._tracer = Tracer(self._settings.trace, self._on_finding)
+        self._tracer = Tracer(self._settings.trace, self._on_finding, on_stall=self._on_stall)
 
     def start(self) -> None:
         self._open_part()
@@ -70,6 +80,13 @@ class Agent:
         if forker is None or forker.f_globals.get("__name__") != "subprocess":
             self._open_part()
 
+    def _on_stall(self, findings: Sequence[Finding]) -> None:
+        self._save(self._tracer.report())
+        self._mailbox.announce_finding()
+        # The end may be hours away. With --keep-going the launcher says this.
+        for finding in () if self._settings.trace.keep_going else findings:
+            print_to_stderr(f"tensorsan: {printable(headline(finding))}; going on")
+
     def _on_finding(self, report: Report) -> None:
         self._save(report)
         self._mailbox.announce_finding()
@@ -77,11 +94,11 @@ class Agent:
         if self._settings.pdb:
             from tensorsan._launch.debugger import debug
 
-            go_on &= debug(report.findings[-1], self._mailbox)
+            go_on &= debug(stopping(report)[-1], self._mailbox)
         if not go_on:
             saves = SaveWatch()
             stop = functools.partial(self._stop_program, saves)
-            saves.stop_after_save(sys._getframe(), stop, computing=is_computing(report.findings[-1]))
+            saves.stop_after_save(sys._getframe(), stop, computing=is_computing(stopping(report)[-1]))
             if threading.current_thread() is not threading.main_thread():
                 # The stop was put off. This thread may end or go idle before the save does, if the save is another's.
                 self._mailbox.request_stop()

@@ -23,7 +23,7 @@ def harm(finding: Finding) -> str:
 
 def is_of_a_birth(finding: Finding) -> bool:
     """A difference and a spike are made of finite numbers."""
-    return not finding.difference and finding.symptom.kind != "spike"
+    return not finding.difference and finding.symptom.kind not in ("spike", "learning", "step")
 
 
 def birth(finding: Finding) -> tuple[str, str]:
@@ -33,6 +33,8 @@ def birth(finding: Finding) -> tuple[str, str]:
         return "starting in", origin.tensor
     if finding.symptom.kind == "stored":
         return "stored in", place(origin.file, None)
+    if finding.symptom.kind in ("learning", "step") and origin.tensor:
+        return "chiefly in", origin.tensor
     if held := kinds(finding.values):
         text += f" as {' and '.join(kind for kind in held if kind != '-Inf' or 'Inf' not in held)}"
     if name := module(origin.module) or origin.node or origin.tensor:

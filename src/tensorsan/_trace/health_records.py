@@ -68,10 +68,12 @@ class WeightSamples:
 
 @dataclass(frozen=True)
 class NarrowedGradient:
-    """A sample of a gradient at the point of the backward pass where it is about to become float16."""
+    """A gradient at the point of the backward pass where it is about to become float16."""
 
-    size: int
-    values: Floats
+    total: float
+    """The sum of its magnitudes."""
+    flushed: float
+    """The sum of those that float16 rounds to zero."""
 
 
 @dataclass(frozen=True)

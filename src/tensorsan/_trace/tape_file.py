@@ -26,6 +26,7 @@ from tensorsan import formats
 from tensorsan._census import Counts
 from tensorsan._errors import TensorsanError
 from tensorsan._report import Damage, Frame, Note, Report
+from tensorsan._trace.health_records import NarrowedGradient, Settings, WeightSamples
 from tensorsan._trace.inspector import Inspector, Layout, SavedCall
 from tensorsan._trace.ops import Role, Rule, rule_for
 from tensorsan._trace.patterns import Suppressions
@@ -37,7 +38,8 @@ from tensorsan._trace.values import UNCOUNTED, Value
 VARIABLE = "TENSORSAN_TAPES"
 """Names the folder into which each trace saves its tape."""
 
-_PARTS = Counts, Damage, ExternalWrite, Frame, FusedKernel, Layout, Note, Role, Rule, UseKind, When
+_SAMPLES = NarrowedGradient, Settings, WeightSamples
+_PARTS = Counts, Damage, ExternalWrite, Frame, FusedKernel, Layout, Note, Role, Rule, UseKind, When, *_SAMPLES
 _QUESTIONS = [name for name in vars(Inspector) if not name.startswith("_") and name != "call"]
 
 

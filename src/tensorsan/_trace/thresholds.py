@@ -64,6 +64,32 @@ MOST_ORIGINS = 12
 MOST_ELEMENTS = 1 << 24
 """Of a tensor that is copied to follow its elements. Larger ones are judged by their counts."""
 
+# Those of training health.
+FIRST_SAMPLED_UPDATES, SAMPLE_PERIOD = 5, 41
+"""An optimizer's first updates are sampled, and then one in so many. That leaves time to confirm a fault within 50
+steps, and a prime does not fall in step with a cycle of the data."""
+CONFIRMATIONS = 3
+"""Samples in a row that must show a loss of updates or gradients. One odd batch costs a run nothing."""
+MOST_OF_AN_UPDATE = 2 / 3
+"""Pure bfloat16 at rates that work loses under a third, and at the usual rates of fine-tuning over four fifths."""
+FROZEN_SHARE = 0.9
+"""A parameter that loses this much of its update is called frozen."""
+LEAST_PART_OF_A_MODEL = 0.1
+"""An optimizer that holds fewer of the trained elements, such as only the norms, gets a warning and no finding."""
+MISSED_ROUNDINGS = 16
+"""If stochastic rounding would have moved this many weights that stood still, the optimizer does not round that way."""
+CONVERGED = 0.1
+"""Updates that shrank to this share at the same rate did so because the gradients did. Adam's settle at 0.2."""
+FLUSHED_SHARES = 0.05, 1 / 3
+"""Of the gradient that is flushed, for a warning and a finding. A softmax that keeps only its target loses half."""
+FLUSHED_MEDIAN = 2
+"""Zeros were flushed if the typical gradient beside them is at most this many times float16's smallest number."""
+UNDERFLOWED_SHARES = 0.005, 0.05
+"""Of the weights whose second moment underflowed, for a warning and for a finding. In float32 there are none."""
+OVERSIZED_STEP, HARMFUL_STEP = 4, 100
+"""Times the largest step that Adam's arithmetic allows. The first leaves room for rounded moments and changing betas.
+The second is more than float16 with eps=1e-4 can reach, which trains, though not as it was told to."""
+
 # Those of `compare`. An error is a relative L2 distance.
 LEAST_DIFFERENCE = 2e-5
 """Outputs that are nearer agree, unless both runs were widened. Float32's rounding stays near 1e-6."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tensorsan._analyses.blame.analysis import Blame
 from tensorsan._analyses.blame.jax_blame import JaxBlame
 from tensorsan._analyses.blame.onnx_blame import OnnxBlame
+from tensorsan._analyses.health import Health
 from tensorsan._analyses.peaks import PeakHistory
 from tensorsan._errors import TensorsanError
 from tensorsan._report import Report
@@ -43,7 +44,7 @@ def replay(path: str | os.PathLike[str]) -> Replay:
 def _analyses_for(header: Mapping[str, Any]) -> list[Analysis]:
     match header["frontend"]:
         case "torch":
-            return [Blame(header["ignore"], keep_going=header["keep_going"]), PeakHistory()]
+            return [Blame(header["ignore"], keep_going=header["keep_going"]), PeakHistory(), Health(header["ignore"])]
         case "jax":
             return [JaxBlame(header["ignore"])]
         case "onnx":

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from tensorsan._analyses.blame.analysis import Blame
 from tensorsan._analyses.blame.origin_calls import BlameWithCalls
+from tensorsan._analyses.health import Health, stops_run
 from tensorsan._analyses.peaks import PeakHistory
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.frontend import TorchFrontend
@@ -23,18 +24,34 @@ from tensorsan._trace.tape_file import TapeWriter
 Curve = Iterable[tuple[int, float]]
 
 
+def stopping(report: Report) -> tuple[Finding, ...]:
+    """The findings for which a program is stopped. That it does not learn is no reason to."""
+    return tuple(filter(stops_run, report.findings))
+
+
 class Tracer:
-    """`on_finding` is called inside the program, and may raise."""
+    """`on_finding` is called inside the program, and may raise.
+
+    With `on_stall`, the health of training is judged too. It gets the findings that are no reason to stop.
+    """
 
     def __init__(
-        self, options: TraceOptions, on_finding: Callable[[Report], None] | None = None, *, keep_calls: bool = False
+        self,
+        options: TraceOptions,
+        on_finding: Callable[[Report], None] | None = None,
+        *,
+        on_stall: Callable[[Sequence[Finding]], None] | None = None,
+        keep_calls: bool = False,
     ) -> None:
-        self._options, self._on_finding = options, on_finding
+        self._options, self._on_finding, self._on_stall = options, on_finding, on_stall
         self._blame = (BlameWithCalls if keep_calls else Blame)(options.ignore, keep_going=options.keep_going)
         tape = TapeWriter.if_asked(frontend="torch", ignore=options.ignore, keep_going=options.keep_going)
-        self.session = Session(self._blame, PeakHistory(), tape=tape)
+        self._health = Health(options.ignore)
+        self.session = Session(self._blame, PeakHistory(), self._health, tape=tape)
         self.session.deliver = self._deliver
         self.frontend = TorchFrontend(self.session, options)
+        if on_stall:
+            self.frontend.training.measure_health(self._health.is_due)
         self._saved_files: list[SavedFile] = []
         self._numbered: bool | None = None
         """Whether there are optimizer steps to number, if a guard has said so."""
@@ -64,6 +81,7 @@ class Tracer:
         if not self.frontend.recorder.stopped:
             self.frontend.stop(end)
             self._word_findings()
+            self._tell_of_health()
         return self.report()
 
     def report(self) -> Report:
@@ -85,6 +103,9 @@ class Tracer:
         """The report, once the devices have caught up."""
         if self.frontend.recorder.records():
             self.frontend.settle()
+            if health := self.frontend.training.health:
+                with self.session.lock:
+                    health.collect(wait=True)
             self._word_findings()
         return self.report()
 
@@ -104,13 +125,23 @@ class Tracer:
                 history.add(*point)
 
     def _deliver(self) -> None:
-        if not self._word_findings():
-            return
-        with self.session.record_tracer_errors("the file that was being saved"):
-            self._saved_files.append(saved_file(self._blame.findings[-1], sys._getframe()))
-        if self._on_finding:
+        if is_blamed := self._word_findings():
+            with self.session.record_tracer_errors("the file that was being saved"):
+                self._saved_files.append(saved_file(self._blame.findings[-1], sys._getframe()))
+        if (self._tell_of_health() or is_blamed) and self._on_finding:
             with self.frontend.recorder.paused():
                 self._on_finding(self.report())
+
+    def _tell_of_health(self) -> bool:
+        """Returns whether it has newly found that the weights are being harmed."""
+        if not (self._health.has_news and self._on_stall):
+            return False
+        with self.session.lock:
+            news, self.session.has_news = self._health.news(), self._blame.has_news
+            reported = self.report().findings
+        with self.frontend.recorder.paused():
+            self._on_stall([each for each in news.findings if each in reported and not stops_run(each)])
+        return news.harmful
 
     def _word_findings(self) -> bool:
         """Returns whether there are new ones."""

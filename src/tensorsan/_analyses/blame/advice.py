@@ -156,7 +156,8 @@ FIXES: Fixes = (
         ("epsilon_underflow",),
         "",
         "optimizer",
-        "Keep the weights in float32 and use autocast, or give the optimizer eps=1e-4.",
+        "Keep the trained weights in float32, and compute in float16 with torch.autocast and a GradScaler. A larger "
+        "eps only hides this: the second moment still underflows.",
     ),
     (
         ("division_by_zero",),

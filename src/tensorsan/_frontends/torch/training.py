@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
@@ -20,10 +21,11 @@ from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.call_sites import Site
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.external_inputs import own_rank
+from tensorsan._frontends.torch.health import HealthMeter
 from tensorsan._frontends.torch.host_reads import recounted
 from tensorsan._frontends.torch.leftovers import Leftovers
 from tensorsan._frontends.torch.magnitudes import StepPeaks, largest
-from tensorsan._frontends.torch.names import live_objects
+from tensorsan._frontends.torch.names import live_objects, outermost, weight_names
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.patches import Watch
 from tensorsan._frontends.torch.pending import Queued
@@ -35,6 +37,7 @@ from tensorsan._trace.places import Place, When
 from tensorsan._trace.records import Backward, ExternalWrite, Optimizers, Program, ScalerStep, Step, UseKind
 
 _KINDS = "gradient", "weight"
+_HEALTH = "the health of training"
 
 
 class Training:
@@ -45,6 +48,9 @@ class Training:
         self.backward_passes = 0
         self.scaling = False
         """Whether a loss scaler has scaled a loss since its last step."""
+        self.scaler: weakref.ref[Any] | None = None
+        """The loss scaler whose step is running."""
+        self.health: HealthMeter | None = None
         self.optimizer_site: Site | None = None
         self.is_replay = False
         """Whether the trace is of one step that a guard runs again."""
@@ -73,6 +79,12 @@ class Training:
         storages = self.recorder.storages
         return self.is_training or any(storages.record_of(part) for each in weights for part in storages.parts(each))
 
+    def measure_health(self, is_due: Callable[[int, int], bool]) -> None:
+        def names(weights: Sequence[Tensor]) -> list[str]:
+            return weight_names(weights, outermost(self.recorder.op_context.places.modules()))
+
+        self.health = HealthMeter(names, is_due, self.session.emit)
+
     def count_step(self) -> None:
         self.steps += 1
         self._passes_at_last_step = self.backward_passes
@@ -93,6 +105,8 @@ class Training:
     def finish(self, at: At) -> None:
         self._list_optimizers()
         self._leftovers.at_end(at)
+        if self.health:
+            self.health.collect(wait=True)
 
     def begin_step(self, optimizer: torch.optim.Optimizer, at: At) -> None:
         self.recorder.setting = self._bad_setting(optimizer, at)
@@ -105,6 +119,15 @@ class Training:
             versions = [serial or self._record(weight) for serial, weight in serials]
             self._updates.setdefault(optimizer, SafeUpdates()).begin(optimizer, self.recorder.storages.records)
             self._before_step[id(optimizer)] = versions, self.recorder.pending.in_turn()
+            if self.health and at[0].optimizer_steps <= 1:
+                with self.session.record_tracer_errors(_HEALTH):
+                    self.health.before_update(optimizer, self.steps, lambda: at[0], self._loss_scale)
+
+    def _loss_scale(self) -> float | None:
+        if self.scaler is None or (scaler := self.scaler()) is None or not scaler.is_enabled():
+            return None
+        with private.unobserved():
+            return float(scaler.get_scale())
 
     def _bad_setting(self, optimizer: torch.optim.Optimizer, at: At) -> tuple[str, Place] | None:
         for group in optimizer.param_groups:
@@ -149,10 +172,14 @@ class Training:
             pending.settle_up_to(begun)
         else:
             pending.settle()
-        if not (updates.allow(largest(gradients())) and safe) or self.session.wants_reads:
+        largest_gradient = largest(gradients())
+        if not (updates.allow(largest_gradient) and safe) or self.session.wants_reads:
             pending.settle()
         pending.in_turn(judge)
         self._leftovers.after_step(at)
+        if self.health:
+            with self.session.record_tracer_errors(_HEALTH):
+                self.health.after_update(optimizer, largest_gradient)
 
     def end_compiled_step(self, weights: list[Tensor], at: tuple[Place, When]) -> bool:
         """A compiled optimizer runs no hook, and shows only by the weights that it writes, in one graph or several.
@@ -215,7 +242,8 @@ class Training:
 
 def backward(training: Training, frame: FrameType, roots: Any, *args: Any, **kwargs: Any) -> Watch:
     """A loss on a GPU is waited for only once the whole pass is queued, so that the GPU does not run dry."""
-    recorder, last = training.recorder, None
+    recorder, last, health = training.recorder, None, training.health
+    casts = contextlib.ExitStack()
     if private.running_node() is None and recorder.capture is None:
         with recorder.lock:
             at = recorder.op_context.of(frame)
@@ -227,6 +255,8 @@ def backward(training: Training, frame: FrameType, roots: Any, *args: Any, **kwa
             for value in values:
                 record = Backward(value, *at, training.scaling, clock, trains)
                 last = recorder.pending.in_turn(functools.partial(recorder.session.emit, record))
+            if health and health.wants_backward and kwargs.get("accumulate_grad", True):
+                casts.enter_context(health.casts.watching(roots))
     elif recorder.capture is not None and private.running_node() is None and kwargs.get("accumulate_grad", True):
         with recorder.lock:
             tensors = [root for root in roots if isinstance(root, Tensor)]
@@ -235,7 +265,8 @@ def backward(training: Training, frame: FrameType, roots: Any, *args: Any, **kwa
     del roots, args, kwargs
     recorder.op_context.nodes.enter_backward()
     try:
-        yield
+        with casts:
+            yield
     finally:
         recorder.op_context.nodes.leave_backward()
     if last and not last.is_done and recorder.records():
@@ -262,7 +293,11 @@ def loss_scaled(training: Training, frame: FrameType, scaler: Any, *args: Any, *
 def scaler_step(training: Training, frame: FrameType, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Watch:
     recorder = training.recorder
     at, steps = recorder.op_context.of(frame), training.steps
-    yield
+    training.scaler = weakref.ref(scaler)
+    try:
+        yield
+    finally:
+        training.scaler = None
     if recorder.watching and recorder.capture is None:
         with recorder.lock:
             recorder.pending.settle()

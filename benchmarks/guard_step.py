@@ -1,12 +1,17 @@
 """A training step on a GPU: plain, guarded, and under the checks that people write by hand, interleaved in one run.
 
 python benchmarks/guard_step.py [--workloads gpt2 llama launch-bound compiled-llama] [--seconds 20]
+                                [--loop fused|foreach|scaler|trainer]
 """
 
 import argparse
 import collections
+import contextlib
+import copy
+import gc
 import random
 import statistics
+import tempfile
 import time
 import warnings
 
@@ -15,22 +20,27 @@ import transformers
 from training_step import WORKLOADS, outside_allocator
 
 import tensorsan as ts
+from tensorsan._guard.torch import hooks
+from tensorsan.integrations import guard_trainer
 
 COMPILED = "compiled-"
-STEPS_A_TURN = 4
+STEPS_A_TURN = 8
+STEPS_OF_HISTORY = 24
+"""By then the limits for spikes are set, and health is measured as seldom as in a long run."""
+GUARDS = "decorator", "plain loop"
 
 
 def foreach_norm(weights):
     """The cheapest check by hand. It names nothing."""
     norms = torch._foreach_norm([weight.grad for weight in weights])
-    assert torch.stack(norms).sum().isfinite().item()
+    return torch.stack(norms).sum().isfinite().item()
 
 
 def each_gradient(weights):
-    assert all(weight.grad.isfinite().all().item() for weight in weights)
+    return all(weight.grad.isfinite().all().item() for weight in weights)
 
 
-def make_steps(workload, fused):
+def make_model(workload):
     config, dtype, batch, length = WORKLOADS[workload.removeprefix(COMPILED)]
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -40,30 +50,40 @@ def make_steps(workload, fused):
         model.config.use_cache = False
         for layer in model.model.layers:
             layer.compile()
+    return model, ids
+
+
+def make_steps(model, loop):
     weights = list(model.parameters())
+    half = torch.float16 if loop == "scaler" else torch.bfloat16
+    scaler = torch.amp.GradScaler(enabled=loop == "scaler")
 
     def make_step(optimizer, check=None):
         def step(ids):
-            with torch.autocast("cuda", torch.bfloat16, enabled=dtype is torch.float32):
+            with torch.autocast("cuda", half, enabled=model.dtype is torch.float32):
                 loss = model(input_ids=ids, labels=ids).loss
-            loss.backward()
+            scaler.scale(loss).backward()
             if check:
                 check(weights)
-            optimizer.step()
+            scaler.step(optimizer)
+            scaler.update()
             optimizer.zero_grad()
 
         return step
 
-    # The guard's hooks stay on its optimizer, so the others get a twin with the same state.
-    plain, hooked = (torch.optim.AdamW(weights, lr=1e-5, fused=fused) for _ in range(2))
-    hooked.state = plain.state
-    steps = {
-        "plain": make_step(plain),
-        "ts.guard": ts.guard(model, hooked)(make_step(hooked)),
-        "foreach norm, one wait": make_step(plain, foreach_norm),
-        "each gradient": make_step(plain, each_gradient),
+    # A guard's hooks stay on its optimizer, so each has a twin with the same state.
+    plain, decorated, looped = (torch.optim.AdamW(weights, lr=1e-5, fused=loop != "foreach") for _ in range(3))
+    decorated.state = looped.state = plain.state
+    ts.guard(model, looped)
+    # That guard would hear of the other steps' calls of the model, and slow them down.
+    unguarded = hooks.unwatched()
+    return {
+        "plain": unguarded(make_step(plain)),
+        "decorator": ts.guard(model, decorated)(make_step(decorated)),
+        "plain loop": make_step(looped),
+        "foreach norm, one wait": unguarded(make_step(plain, foreach_norm)),
+        "each gradient": unguarded(make_step(plain, each_gradient)),
     }
-    return steps, ids, sum(buffer.nbytes for buffer in model.buffers())
 
 
 def measure(step, ids):
@@ -79,24 +99,65 @@ def measure(step, ids):
     return start.elapsed_time(stop) / 1000 / STEPS_A_TURN, torch.cuda.max_memory_allocated()
 
 
-def run(workload, seconds, fused):
-    steps, ids, buffer_bytes = make_steps(workload, fused)
-    for name in steps.keys() - {"ts.guard"}:
-        measure(steps[name], ids)
+def run(workload, seconds, loop):
+    model, ids = make_model(workload)
+    steps = make_steps(model, loop)
+    measure(steps["plain"], ids)
     plain_peak, outside = measure(steps["plain"], ids)[1], outside_allocator()
-    measure(steps["ts.guard"], ids)
-    more = measure(steps["ts.guard"], ids)[1] - plain_peak + outside_allocator() - outside
+    peaks = [measure(steps[name], ids)[1] for name in GUARDS for _ in range(STEPS_OF_HISTORY // STEPS_A_TURN)]
+    more = max(peaks) - plain_peak + outside_allocator() - outside
     times, order, deadline = collections.defaultdict(list), random.Random(0), time.monotonic() + seconds
     while time.monotonic() < deadline or len(times["plain"]) < 3:
         for name in order.sample(list(steps), len(steps)):
             times[name].append(measure(steps[name], ids)[0])
-    print(f"{workload}: {len(times['plain'])} rounds; the guard takes {more / 2**20:.1f} MiB more", end="")
-    print(f", of which {buffer_bytes / 2**20:.1f} MiB are the copy of the buffers")
-    for name in steps:
-        ratios = [own / plain for own, plain in zip(times[name], times["plain"], strict=True)]
-        low, median, high = statistics.quantiles(ratios, method="inclusive")
-        milliseconds = statistics.median(times[name]) * 1000
-        print(f"  {name:<24}{milliseconds:8.2f} ms {median:7.3f}x   quartiles {low:.3f} to {high:.3f}", flush=True)
+    print(f"{workload}, {loop}: {len(times['plain'])} rounds; both guards take {more / 2**20:.1f} MiB more")
+    show(times)
+
+
+def show(times):
+    """Means, since health is measured in only some of the steps."""
+    for name, own in times.items():
+        ratios = [mine / plain for mine, plain in zip(own, times["plain"], strict=True)]
+        ratio, milliseconds = sum(own) / sum(times["plain"]), statistics.mean(own) * 1000
+        print(f"  {name:<24}{milliseconds:8.2f} ms {ratio:7.3f}x   {min(ratios):.3f} to {max(ratios):.3f}", flush=True)
+
+
+class Clock(transformers.TrainerCallback):
+    def __init__(self):
+        self.times = []
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step in (STEPS_OF_HISTORY, state.max_steps):
+            torch.cuda.synchronize()
+            self.times.append(time.perf_counter())
+
+
+def run_trainer(workload):
+    """With the trainer's defaults: fused AdamW, clipping, and a wait for the loss at each step."""
+    model, ids = make_model(workload)
+    timed, times = 3 * STEPS_A_TURN, collections.defaultdict(list)
+    rows = [{"input_ids": row, "labels": row} for row in ids.cpu()] * (STEPS_OF_HISTORY + timed)
+    for name in ("plain", "guard_trainer", "plain loop", "plain loop", "guard_trainer", "plain"):
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            arguments = transformers.TrainingArguments(
+                folder,
+                per_device_train_batch_size=len(ids),
+                num_train_epochs=1,
+                learning_rate=1e-5,
+                bf16=model.dtype is torch.float32,
+                save_strategy="no",
+                disable_tqdm=True,
+            )
+            trainer = transformers.Trainer(copy.deepcopy(model), arguments, None, rows, callbacks=[clock := Clock()])
+            trainer.remove_callback(transformers.PrinterCallback)
+            if name == "plain loop":
+                stack.enter_context(ts.guard(trainer.model, trainer.create_optimizer()))
+            (guard_trainer(trainer) if name == "guard_trainer" else trainer).train()
+        times[name].append((clock.times[1] - clock.times[0]) / timed)
+        del trainer
+        gc.collect()
+    print(f"{workload}, trainer: 2 rounds")
+    show(times)
 
 
 def main():
@@ -104,13 +165,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--seconds", type=float, default=20, help="of timing, for each workload")
-    parser.add_argument("--foreach", action="store_true", help="AdamW that is not fused, behind which no wait can hide")
+    parser.add_argument(
+        "--loop",
+        choices=["fused", "foreach", "scaler", "trainer"],
+        default="fused",
+        help="fused AdamW, which hides the wait; AdamW that is not fused; a GradScaler; transformers' Trainer",
+    )
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
     for workload in arguments.workloads:
-        run(workload, arguments.seconds, fused=not arguments.foreach)
+        if arguments.loop == "trainer":
+            run_trainer(workload)
+        else:
+            run(workload, arguments.seconds, arguments.loop)
+        gc.collect()
         torch.cuda.empty_cache()
 
 

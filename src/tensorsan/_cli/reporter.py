@@ -13,7 +13,7 @@ from tensorsan._cli.exit_status import CLEAN, FINDING, UNCHECKED
 from tensorsan._cli.report_files import save_report
 from tensorsan._launch.merge import Evidence, merge
 from tensorsan._render import headline, printable
-from tensorsan._render.phrases import toml_string
+from tensorsan._render.phrases import count, toml_string
 from tensorsan._render.terminal import print_report
 from tensorsan._report import Note, Report, ReportError
 from tensorsan._report.atomic import is_stream
@@ -49,6 +49,10 @@ class Reporter:
     def on_end(self, evidence: Evidence) -> int:
         stopped = evidence.stopped and not self.keep_going
         last_word = "The program was stopped here (--keep-going lets it run on)." if stopped else None
+        if any(part.guarded for part in evidence.parts):
+            # No pattern is used, so none can be said to have matched nothing.
+            self.suppressions, steps = Suppressions(), max(part.steps for part in evidence.parts)
+            last_word = f"The guard checked {count(steps, 'step')}." if steps else None
         return self.conclude(_with_rerun_commands(merge(evidence)), last_word, traced=evidence.traced)
 
     def conclude(self, report: Report, last_word: str | None, *, traced: bool = True) -> int:

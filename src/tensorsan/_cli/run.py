@@ -10,8 +10,9 @@ import typer
 from tensorsan._cli.options import Shape, Verbose, checked_ignore, refuse_shape_with_inputs, repeated
 from tensorsan._cli.report_files import HtmlPath, JsonPath
 from tensorsan._cli.reporter import Reporter
+from tensorsan._guard.options import Options, checked_options
 from tensorsan._launch.command import LaunchError, resolve_command
-from tensorsan._launch.process_report import Settings
+from tensorsan._launch.process_report import GuardSettings, Settings
 from tensorsan._launch.supervisor import supervise
 from tensorsan._render.phrases import count
 from tensorsan._report import Report, Unchecked
@@ -20,7 +21,9 @@ from tensorsan._trace.options import TraceOptions
 USAGE = "PROGRAM [ARGUMENT]..."
 # Whatever follows the program's name belongs to the program.
 CONTEXT = {"allow_interspersed_args": False}
-_FOR_PROGRAMS = ("from_step", "eager", "sync", "poison", "pdb")
+_FOR_PROGRAMS = ("from_step", "eager", "sync", "poison", "pdb", "guard")
+_FOR_TRACES = ("keep_going", "from_step", "eager", "sync", "ignore", "poison", "pdb")
+_FOR_GUARDS = ("on_fault", "max_skips", "dump", "no_spikes")
 _FOR_MODELS = ("inputs", "shape")
 _ONE_BATCH = "`run` takes one file of inputs, and `headroom` takes many"
 
@@ -44,6 +47,19 @@ def run(
     ] = None,
     poison: Annotated[bool, typer.Option("--poison", help="Fill `empty` buffers with NaN.")] = False,
     pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger at the symptom.")] = False,
+    guard: Annotated[
+        bool, typer.Option("--guard", help="Trace nothing: check each update, and hold back a bad one. For long runs.")
+    ] = False,
+    on_fault: Annotated[
+        str | None, typer.Option(metavar="raise|skip", help="With --guard: stop at a fault, or skip its step.")
+    ] = None,
+    max_skips: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="With --guard: the most skips in a row; 10 if not given.")
+    ] = None,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="With --guard: keep each bad batch there.", readable=False)
+    ] = None,
+    no_spikes: Annotated[bool, typer.Option("--no-spikes", help="With --guard: do not look for spikes.")] = False,
     inputs: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="For a model: one .npz file of its inputs.", readable=False),
@@ -65,6 +81,11 @@ def run(
         if context.params[name]:
             kind = "a program, not to an ONNX model" if is_model else "an ONNX model; a program's options go after it"
             raise LaunchError(f"--{name.replace('_', '-')} applies to {kind}")
+    for name in _FOR_TRACES if guard else _FOR_GUARDS:
+        if context.params[name] or (name == "max_skips" and max_skips == 0):
+            kind = "a trace, and --guard traces nothing" if guard else "the guard; add --guard"
+            raise LaunchError(f"--{name.replace('_', '-')} applies to {kind}")
+    guarding = _guard_settings(on_fault, max_skips, dump, spikes=not no_spikes) if guard else None
     suppressions = checked_ignore(ignore)
     command = [] if is_model else resolve_command(words, module=module)
     if refusal_of_outputs := context.obj:
@@ -75,7 +96,17 @@ def run(
     trace = TraceOptions(
         ignore=suppressions, sync=sync, poison=poison, eager=eager, from_step=from_step, keep_going=keep_going
     )
-    raise typer.Exit(supervise(command, Settings(trace, pdb), reporter.on_news, reporter.on_end))
+    raise typer.Exit(supervise(command, Settings(trace, pdb, guard=guarding), reporter.on_news, reporter.on_end))
+
+
+def _guard_settings(on_fault: str | None, max_skips: int | None, dump: Path | None, *, spikes: bool) -> GuardSettings:
+    if on_fault not in (None, "raise", "skip"):
+        raise LaunchError(f"--on-fault is raise or skip, not {on_fault!r}")
+    try:
+        options = checked_options(on_fault or "raise", Options.max_skips if max_skips is None else max_skips, dump)
+    except ValueError as error:
+        raise LaunchError(f"--{error}") from error
+    return GuardSettings(options.on_fault, options.max_skips, None if dump is None else str(options.dump), spikes)
 
 
 def _run_with_options_anywhere(context: typer.Context, words: list[str]) -> None:

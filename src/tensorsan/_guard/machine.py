@@ -47,6 +47,9 @@ observers: list[Callable[[GuardEvent], object]] = []
 
 
 class Machine:
+    steps_in_process = 0
+    """Those of all guards together."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.state = State.READY
@@ -69,6 +72,7 @@ class Machine:
         """A step ends with its update, or when it is dropped."""
         if event is Event.DROP or (event is Event.UPDATE and not self.dropped):
             self.step += 1
+            Machine.steps_in_process += 1
         self.state = _NEXT.get((self.state, event), self.state)
 
     def passed(self, *, trains: bool = True) -> None:
@@ -125,13 +129,19 @@ class Machine:
         message = "Skipped step %d (%d of at most %d in a row): %s"
         text = plain_text(report)
         log.warning(message, step, self._in_a_row[kind], self.options.max_skips, text, extra={"report": report})
-        self._tell(what, step, {"skipped_steps": self.skipped}, report)
+        self._tell(what, step, {"skipped_steps": self.skipped}, report, skipped=True)
 
     def _tell(
-        self, kind: Literal["fault", "spike", "health"], step: int, figures: Mapping[str, float], report: Report | None
+        self,
+        kind: Literal["fault", "spike", "health"],
+        step: int,
+        figures: Mapping[str, float],
+        report: Report | None,
+        *,
+        skipped: bool = False,
     ) -> None:
         for callback in filter(None, (*observers, self.options.callback)):
             try:
-                callback(GuardEvent(kind, step, figures, report))
+                callback(GuardEvent(kind, step, figures, report, skipped))
             except Exception as error:  # a tracker that is down must neither end the run nor hide the finding
                 log.warning("tensorsan: the guard's callback raised %s: %s", type(error).__name__, error)

@@ -22,6 +22,8 @@ class GuardEvent:
     """Numbers to plot, by name."""
     report: Report | None = None
     """None if there is no finding and no warning."""
+    skipped: bool = False
+    """Whether the step was dropped, and the run goes on."""
 
 
 @dataclass(frozen=True)

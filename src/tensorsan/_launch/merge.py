@@ -112,6 +112,11 @@ def _why_nothing_was_traced(evidence: Evidence) -> str:
     if not evidence.parts:
         advice = "" if is_installed("torch") else f"; {needs_extra('tracing', 'torch')}"
         return f"it never imported PyTorch, so nothing was traced{advice}"
+    if any(part.guarded for part in evidence.parts):
+        whys = (each.why for part in evidence.parts for each in part.report.unchecked)
+        return next(
+            whys, "the guard saw no step of a torch.optim optimizer, so it checked nothing; try without --guard"
+        )
     steps = max(part.steps for part in evidence.parts)
     if steps < evidence.from_step:
         return f"--from-step {evidence.from_step} was never reached: the optimizer steps numbered {steps}"

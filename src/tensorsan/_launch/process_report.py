@@ -14,11 +14,21 @@ from tensorsan.status import Explanation
 
 
 @dataclass(frozen=True)
+class GuardSettings:
+    on_fault: str
+    max_skips: int
+    dump: str | None
+    spikes: bool
+
+
+@dataclass(frozen=True)
 class Settings:
     trace: TraceOptions
     pdb: bool = False
     steps: int | None = None
     """The program is ended after this many optimizer steps."""
+    guard: GuardSettings | None = None
+    """If given, the program is guarded and not traced."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Part:
     """Threads that were running before the tracer was, which it cannot enter."""
     statuses: tuple[Explanation, ...] = ()
     """The last GPU error that an op raised, or the first that was sticky. The program may have caught it."""
+    guarded: bool = False
 
 
 def write_settings(mailbox: Mailbox, settings: Settings) -> None:

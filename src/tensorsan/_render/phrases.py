@@ -31,6 +31,8 @@ def birth(finding: Finding) -> tuple[str, str]:
     origin, text = finding.origin, "born" if is_of_a_birth(finding) else "starting"
     if finding.symptom.kind == "spike" and origin.tensor:
         return "starting in", origin.tensor
+    if finding.cause == "outside_model":
+        return "born outside", "the model"
     if finding.symptom.kind == "stored":
         return "stored in", place(origin.file, None)
     if finding.symptom.kind in ("learning", "step") and origin.tensor:

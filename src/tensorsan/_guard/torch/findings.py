@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.external_inputs import own_rank
 from tensorsan._frontends.torch.inspector import damage_of_tensor
 from tensorsan._frontends.torch.storages import FIRST_USE
+from tensorsan._guard.torch import deepspeed
 from tensorsan._guard.torch.private import local_part
 from tensorsan._guard.torch.step_check import Bad
 from tensorsan._report import Finding, Origin, StoredTensor, Symptom, Values
@@ -36,6 +38,10 @@ _WHERE = {
     "state": "in the optimizer's state {}",
 }
 _RUN = "Run the program under `tensorsan run --from-step N`, with a step a little before this one."
+_FOR_THE_LINE = (
+    "Look at those lines. For the exact one, run the program under `tensorsan run` without --guard, with --from-step "
+    "a little before this step. A guard that skips faults finds it too, at the next such fault."
+)
 
 # Why a step has no origin: (cause, explanation, fix).
 _NO_ORIGIN = {
@@ -69,12 +75,8 @@ _NO_ORIGIN = {
         "overflowed, or a sharded model had not yet shown them.",
         "Put the whole accumulation window inside the guarded function.",
     ),
-    "outside": (
-        "unknown",
-        "{}.",
-        'For its line, go on with on_fault="skip", which traces the steps that follow; or move the step into a '
-        "function, and decorate that with the guard; or run the program under `tensorsan run`.",
-    ),
+    "outside": ("outside_model", "{}.", _FOR_THE_LINE),
+    "unreplayed": ("unknown", "{}.", _FOR_THE_LINE),
     "unseen": ("unknown", "The replay fails in the same way, but the tracer saw no birth that explains it.", _RUN),
     "elsewhere": ("unknown", "The value was born on another rank.", "See that rank's finding."),
 }
@@ -104,7 +106,10 @@ class Update(NamedTuple):
 
     @classmethod
     def of(cls, optimizer: Optimizer, place: Place, step: int) -> Update:
-        return cls(f"{type(optimizer).__name__}.step", optimizer.param_groups, place, step)
+        groups = optimizer.param_groups
+        if (engine := deepspeed.engine_of(optimizer)) is not None:
+            groups = [{"params": list(map(deepspeed.stored, group))} for group in engine.groups()]
+        return cls(f"{type(optimizer).__name__}.step", groups, place, step)
 
 
 def where(bad: Bad) -> str:
@@ -194,11 +199,11 @@ def with_batch(finding: Finding, batch: Leaves) -> Finding:
     if (finding.origin.op, finding.cause) != (FIRST_USE, "bad_input") or (values := finding.values) is None:
         return finding
     for path, leaf in batch:
-        if isinstance(leaf, Tensor) and leaf.dtype in FORMATS and tuple(leaf.shape) == values.shape:
+        # The model may first have read it in another shape.
+        if isinstance(leaf, Tensor) and leaf.dtype in FORMATS and leaf.numel() == math.prod(values.shape):
             found = census(leaf)
-            if (found.nan, found.posinf, found.neginf, found.first_bad) == (
-                (values.nan, values.posinf, values.neginf, values.first_bad)
-            ):
+            is_there = found.first_bad == values.first_bad or tuple(leaf.shape) != values.shape
+            if is_there and (found.nan, found.posinf, found.neginf) == (values.nan, values.posinf, values.neginf):
                 origin = dataclasses.replace(finding.origin, tensor=path)
                 return dataclasses.replace(finding, origin=origin, damage=damage_of_tensor(leaf), uncertain=None)
     return finding

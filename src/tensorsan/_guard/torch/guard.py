@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from tensorsan._frontends.torch.call_sites import Places
 from tensorsan._guard.machine import Machine
 from tensorsan._guard.options import Options
-from tensorsan._guard.torch import harm, hooks, private, saves
+from tensorsan._guard.torch import deepspeed, deepspeed_hooks, harm, hooks, private, saves
 from tensorsan._guard.torch.diagnose import StepContext
 from tensorsan._guard.torch.findings import Update
 from tensorsan._guard.torch.model_calls import ModelCall, ModelCalls
@@ -40,6 +40,7 @@ class Guard:
     _is_attached = False
 
     def __init__(self, watched: Watched, scaler: Any, options: Options) -> None:
+        deepspeed_hooks.find_engines(watched.models, watched.optimizers)
         self.machine = Machine(options)
         self.watched = watched
         self._window = Window(self.machine)
@@ -142,7 +143,8 @@ class Guard:
         )
 
     def _let_update_begin(self, optimizer: Optimizer) -> None:
-        if not self._window.overflowed and optimizer not in self._measuring:
+        # An engine steps its optimizer piece by piece, on flat copies of the weights, which health cannot follow.
+        if not (self._window.overflowed or optimizer in self._measuring or deepspeed.engine_of(optimizer)):
             self._measuring.add(optimizer)
             self._health.before_update(optimizer, self.machine.step, self._here, self._checker.loss_scale)
 
@@ -172,7 +174,12 @@ class Guard:
         news = self._health.news()
         if news.findings or news.warnings or news.figures:
             report = Report(findings=tuple(news.findings), warnings=tuple(news.warnings))
-            self.machine.health(report, news.figures, news.step, harmful=news.harmful and raises)
+            self.machine.health(
+                report,
+                news.figures,
+                self.machine.step if news.step is None else news.step,
+                harmful=news.harmful and raises,
+            )
 
     def _allow(self, step: Step) -> None:
         for bad in step.bad:

@@ -19,8 +19,8 @@ class _CallOff(BaseException):
 
 
 class _Thread(threading.local):
-    stepping: Optimizer | None = None
-    """The optimizer whose step can be called off now."""
+    stepping: tuple[Optimizer, ...] = ()
+    """The optimizers whose steps are under way and can be called off, outermost first."""
 
 
 _thread = _Thread()
@@ -32,8 +32,13 @@ def hold_back(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for weight in group["params"]:
             weight.grad = None
-    if _thread.stepping is optimizer:
+    if _thread.stepping and _thread.stepping[-1] is optimizer:
         raise _CallOff
+
+
+def stepping_around(optimizer: Optimizer) -> Optimizer | None:
+    """Another optimizer, whose step has called this one's."""
+    return next((each for each in _thread.stepping if each is not optimizer), None)
 
 
 def let_updates_be_called_off(optimizer: Optimizer, then: Callable[[Optimizer], None]) -> None:
@@ -55,7 +60,7 @@ def _catching(
     @functools.wraps(original)
     def step(*args: Any, **kwargs: Any) -> Any:
         optimizer: Any = args[0] if bound is None else bound()
-        outer, _thread.stepping = _thread.stepping, optimizer
+        outer, _thread.stepping = _thread.stepping, (*_thread.stepping, optimizer)
         try:
             return original(*args, **kwargs)
         except _CallOff:

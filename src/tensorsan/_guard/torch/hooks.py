@@ -19,9 +19,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.private import BACKWARD, dense_parts, running_node, uncompiled
-from tensorsan._guard.torch import private
+from tensorsan._guard.torch import deepspeed, private
 from tensorsan._guard.torch.call import AbortStep, Listener, current_call
-from tensorsan._guard.torch.holding import hold_back, let_updates_be_called_off
+from tensorsan._guard.torch.holding import hold_back, let_updates_be_called_off, stepping_around
 from tensorsan._patching import SharedPatches, wrap
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Loop(Listener, Protocol):
 
 
 class _Thread(threading.local):
-    by_scaler = False
+    inside_update = False
     in_model = False
     unwatched = False
 
@@ -52,20 +52,25 @@ _thread = _Thread()
 
 
 def innermost(optimizer: Any) -> Any:
-    """Accelerate and Lightning wrap the optimizer that does the work."""
+    """Accelerate, Lightning and DeepSpeed wrap the optimizer that does the work."""
     inner = getattr(optimizer, "optimizer", None)
-    return innermost(inner) if isinstance(inner, Optimizer) else optimizer
+    return innermost(inner) if isinstance(inner, Optimizer) or deepspeed.is_wrapper(inner) else optimizer
 
 
 def listen(listener: Listener, scaler: Any) -> Undo:
     _PATCHES.acquire()
     _install_for_good()
     _guards.add(listener)
-    for kind in type(scaler).__mro__[:-1] if scaler is not None else ():
-        _patch_scaler(kind)
+    if scaler is not None:
+        listen_to_scaler(scaler)
     stop = weakref.finalize(listener, _PATCHES.release)
     stop.atexit = False
     return stop
+
+
+def listen_to_scaler(scaler: Any) -> None:
+    for kind in type(scaler).__mro__[:-1]:
+        _patch_scaler(kind)
 
 
 def listen_to(optimizer: Optimizer, listener: Listener) -> None:
@@ -74,7 +79,7 @@ def listen_to(optimizer: Optimizer, listener: Listener) -> None:
         optimizer.register_step_pre_hook(_before_step)
         optimizer.register_step_post_hook(_after_step)
         optimizer.register_load_state_dict_post_hook(_after_load)
-        let_updates_be_called_off(optimizer, _end_update)
+        let_updates_be_called_off(optimizer, end_update)
     for older in list(_listeners[optimizer]):
         older.give_way(optimizer)
     _listeners[optimizer].add(listener)
@@ -87,6 +92,20 @@ def stop_listening_to(optimizer: Optimizer, listener: Listener) -> None:
 
 def is_guarded(optimizer: Optimizer) -> bool:
     return bool(_listeners.get(optimizer))
+
+
+def guards_of(optimizer: Optimizer) -> list[Any]:
+    return list(_listeners.get(optimizer, ()))
+
+
+@contextlib.contextmanager
+def inside_update() -> Iterator[None]:
+    """For a loss scaler or an engine, which has begun the update itself before it calls the optimizer."""
+    before, _thread.inside_update = _thread.inside_update, True
+    try:
+        yield
+    finally:
+        _thread.inside_update = before
 
 
 @contextlib.contextmanager
@@ -228,13 +247,19 @@ def _listeners_of(optimizer: Optimizer) -> list[Listener]:
     return [call.listener] if call is not None and call.replay else list(_listeners.get(optimizer, ()))
 
 
-def _begin_update(optimizer: Optimizer, *, plain: bool) -> bool:
+def begin_update(optimizer: Optimizer, *, plain: bool) -> bool:
     return all([listener.begin_update(optimizer, plain=plain) for listener in _listeners_of(optimizer)])  # noqa: C419
 
 
-def _end_update(optimizer: Optimizer) -> None:
+def end_update(optimizer: Optimizer) -> None:
     for listener in _listeners_of(optimizer):
         listener.end_update(optimizer)
+
+
+def _is_part_of_update(optimizer: Optimizer) -> bool:
+    """Whether a scaler or a guarded optimizer has called this one, and so has begun the update."""
+    outer = stepping_around(optimizer)
+    return _thread.inside_update or (outer is not None and is_guarded(outer))
 
 
 def _after_load(optimizer: Optimizer) -> None:
@@ -244,17 +269,17 @@ def _after_load(optimizer: Optimizer) -> None:
 
 @private.never_traced
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    if _thread.by_scaler or not _listeners_of(optimizer):
+    if _is_part_of_update(optimizer) or not _listeners_of(optimizer):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
-        if not _begin_update(optimizer, plain=True):
+        if not begin_update(optimizer, plain=True):
             hold_back(optimizer)
         return None
 
     def closure_then_check(*args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)
-        if not _begin_update(optimizer, plain=False):
+        if not begin_update(optimizer, plain=False):
             hold_back(optimizer)
         return loss
 
@@ -265,8 +290,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 @private.never_traced
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not _thread.by_scaler:
-        _end_update(optimizer)
+    if not _is_part_of_update(optimizer):
+        end_update(optimizer)
 
 
 @uncompiled
@@ -299,34 +324,35 @@ def _watching(original: Callable[..., Any], watcher: Callable[..., Any]) -> Call
 
 
 def _scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+    note_scaled(scaler, outputs)
+    return original(scaler, outputs)
+
+
+def note_scaled(scaler: Any, outputs: Any) -> None:
     losses = _losses_in(leaf for _, leaf in leaves(outputs, ""))
     if (call := current_call()) is not None:
         call.scaler = scaler
         call.losses += losses
-    else:
+    elif not _thread.unwatched:
         for loop in list(loops):
             loop.scaled(scaler, losses)
-    return original(scaler, outputs)
 
 
 def _scaler_step(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """A scaler that finds an overflow never calls the optimizer, so the update begins here."""
     inner = innermost(optimizer)
-    if _thread.by_scaler or not is_guarded(inner):
+    if _thread.inside_update or not is_guarded(inner):
         return original(scaler, optimizer, *args, **kwargs)
     if (call := current_call()) is not None:
         call.scaler = scaler
     result = None
-    if _begin_update(inner, plain=False):
+    if begin_update(inner, plain=False):
         _held_scalers.discard(scaler)
-        _thread.by_scaler = True
-        try:
+        with inside_update():
             result = original(scaler, optimizer, *args, **kwargs)
-        finally:
-            _thread.by_scaler = False
     else:
         _held_scalers.add(scaler)
-    _end_update(inner)
+    end_update(inner)
     return result
 
 

@@ -61,10 +61,6 @@ class LoopGuard(Guard):
             vars(optimizer)[_OWNER] = self
         hooks.loops.add(self)
 
-    @property
-    def updates_checked(self) -> int:
-        return self._updates
-
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self.watched.add_optimizer(optimizer)
         hooks.listen_to(optimizer, self)

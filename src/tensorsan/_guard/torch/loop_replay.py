@@ -22,14 +22,17 @@ from tensorsan._guard.torch.replay import STOPPING, Outcome, tracing
 from tensorsan._guard.torch.snapshot import BufferCopy
 from tensorsan._guard.torch.step import Step
 from tensorsan._guard.torch.step_check import StepCheck, Verdict
-from tensorsan._report import Finding, Note
+from tensorsan._render import phrases
+from tensorsan._report import Finding
 from tensorsan._report.collectives import is_from_another_rank
 from tensorsan._trace.options import TraceOptions
-from tensorsan._trace.places import Place
+from tensorsan._trace.places import Place, line_of
 from tensorsan._tracers.torch import Tracer
 
 STEPS_TRACED = 1000
-_FOLLOWING = Note(f"the next {STEPS_TRACED:,} steps are traced, so that another such fault has its line")
+_NEXT_TIME = (
+    f"Look at those lines. The next {STEPS_TRACED:,} steps are traced, so another such fault will have its line."
+)
 _GUESSED = "the gradient at the model's output was too large to keep, so the replay's backward pass used another"
 _T = TypeVar("_T")
 
@@ -110,7 +113,10 @@ class LoopReplay:
             return Outcome()
         if not step.bad:
             return self._outside(Outcome((findings.explained(blank, "elsewhere"),)))
-        finding = findings.explained(blank, "outside", self._between(step, reason, update, bad_loss=bad_loss))
+        between = self._between(step, reason, update, bad_loss=bad_loss)
+        finding = findings.explained(blank, "outside" if self._were_all_replayed(reason) else "unreplayed", between)
+        if self._follows:
+            finding = dataclasses.replace(finding, fix=_NEXT_TIME)
         return self._outside(Outcome((finding,)))
 
     def _found(self, outcome: Outcome, call: ModelCall, blank: Finding, update: Place) -> Outcome:
@@ -125,20 +131,22 @@ class LoopReplay:
         return self._outside(outcome._replace(findings=(dataclasses.replace(finding, explanation=explanation),)))
 
     def _outside(self, outcome: Outcome) -> Outcome:
-        if not self._follows:
-            return outcome
-        self._steps_to_trace = STEPS_TRACED
-        return outcome._replace(traced=dataclasses.replace(outcome.traced, warnings=(_FOLLOWING,)))
+        self._steps_to_trace = STEPS_TRACED * self._follows
+        return outcome
+
+    def _were_all_replayed(self, reason: str | None) -> bool:
+        return not reason and bool(self._calls.current) and self._calls.is_whole
 
     def _between(self, step: Step, reason: str | None, update: Place, *, bad_loss: bool) -> str:
         calls, backward = self._calls.current, step.place or update
-        if reason or not calls or not self._calls.is_whole:
+        if not self._were_all_replayed(reason):
             why = f"cannot be replayed, since {reason}" if reason else "were not all seen or kept"
             return f"The model's calls {why}. The value was born {_span(self._last_update, update)}"
         if bad_loss:
             # The loss may also have met a value that was made before the model ran, such as a label.
             span, before = _span(calls[-1].place, backward), _span(self._last_update, calls[0].place)
-            return f"The model's output is sound, so the value entered the loss {span}. It was born there, or {before}"
+            earlier = "" if before == span else f". It was born there, or earlier, {before}"
+            return f"The model's output is sound, so the value entered the loss {span}{earlier}"
         if any(not _is_finite(each) for call in calls for each in call.output_gradients.values()):
             span = _span(calls[-1].place, backward)
             return f"The gradient was bad when it reached the model. It was born in the derivative of the code {span}"
@@ -156,7 +164,7 @@ def _replay_call(call: ModelCall, step: Step, context: StepContext, *, backward:
         output = call.run(gradients=backward or not watched.sharded)
         roots = roots_of(output)
         if backward and roots:
-            torch.autograd.backward([root for _, root in roots], [_gradient_for(call, *root) for root in roots])
+            watched.backward([root for _, root in roots], [_gradient_for(call, *root) for root in roots])
         elif any(bad.kind == "loss" for bad in step.bad):
             for _, tensor in roots or leaves(output, ""):
                 if isinstance(tensor, Tensor):
@@ -192,8 +200,8 @@ def _is_no_mask(counts: Any) -> bool:
 
 
 def _span(first: Place | None, last: Place) -> str:
-    start, end = (f"{place.line.file}:{place.line.line}" if place and place.line else None for place in (first, last))
-    if start is None or end is None:
+    start, end = (phrases.place(*line_of(place)) if place else "" for place in (first, last))
+    if not (start and end):
         return f"before {end or 'the update'}"
     return f"at {end}" if start == end else f"between {start} and {end}"
 

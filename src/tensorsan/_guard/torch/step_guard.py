@@ -140,7 +140,7 @@ class StepGuard(Guard):
             self._calls.next_window(healthy=False)
         call = Call(self)
         buffers = own.copies[window.calls > 0]
-        generators = self._generators_of(function, args, kwargs)
+        generators = [*self._generators_of(function, args, kwargs), *watched.engines]
         own.step = FunctionStep(
             function, args, kwargs, call=call, watched=watched, probe=own.probe, buffers=buffers, generators=generators
         )
@@ -223,6 +223,8 @@ class StepGuard(Guard):
                 raise step.error
             if step.undecided:
                 checker.warn_undecided(step.undecided)
+            else:
+                checker.warn_passed(step.bad)
             self._allow(step)
             watched.nan_from_the_start = []
             return call.result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from tensorsan._frontends.torch.external_inputs import own_rank
 from tensorsan._guard.torch import private
 from tensorsan._guard.torch.ranks import ManyRanks, Ranks
 from tensorsan._guard.torch.step import FunctionStep, Step
-from tensorsan._guard.torch.step_check import StepCheck, Verdict
+from tensorsan._guard.torch.step_check import Bad, StepCheck, Verdict
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._guard.torch.window import Window
 from tensorsan._log import log
@@ -30,6 +31,10 @@ _BLIND = (
 _STRAY = (
     "The guarded function steps an optimizer ({}) that the guard was not given, so that update was not checked. Give "
     "the guard every optimizer."
+)
+_PASSED = (
+    "The guarded function's {} is not finite, and passes: the program wrote those values, was given them, or made "
+    "them outside PyTorch. The guard says this once."
 )
 _UNDECIDED = (
     "The guarded function's {} is not finite, and no replay could tell whether that is deliberate, so the guard goes "
@@ -126,6 +131,12 @@ class StepChecker:
     def warn_undecided(self, result: str) -> None:
         self._warn(_UNDECIDED, result)
 
+    def warn_passed(self, found: Sequence[Bad]) -> None:
+        """A -Inf is nearly always a mask, and a +Inf among single numbers a first best score."""
+        for bad in found:
+            if bad.kind == "result" and (bad.counts.nan or (bad.counts.posinf and bad.tensor.numel() > 1)):
+                self._warn(_PASSED, bad.name)
+
     def leave_unchecked(self, why: str) -> None:
         if why not in self._warned:
             self._warned.add(why)
@@ -152,7 +163,7 @@ class StepChecker:
             self.collapse = None
         if step.verdict is Verdict.OVERFLOW and not self._quiet:
             window.overflowed = True
-            if ranks.most(window.has_collapsed(scale)):
+            if ranks.most(window.has_collapsed(scale) or getattr(scaler, "is_at_minimum", False)):
                 step.verdict = Verdict.FAULT
                 self.collapse = f"in the gradients although the loss scale has fallen to {scale:.3g}"
         if not step.trains:
@@ -182,6 +193,11 @@ class StepChecker:
             # With no update since the last check, an infinite weight was written by the program, as a mask.
             if bad.kind == "weight" and watched.optimizers and not self.updates and not bad.counts.nan:
                 watched.allow(bad)
+        # A replay would cost an engine the window's gradients, and a -Inf is nearly always a mask.
+        by_sign = step.trains and bool(watched.engines)
+        for bad in check.bad if by_sign else ():
+            if bad.kind in ("buffer", "result") and not (bad.counts.nan or bad.counts.posinf):
+                watched.allow(bad)
         step.bad = [bad for bad in check.bad if bad.kind != "norm" and watched.is_news(bad)]
         kinds = {bad.kind for bad in step.bad}
         if "weight" in kinds:
@@ -189,7 +205,7 @@ class StepChecker:
         if "loss" in kinds or ("gradient" in kinds and step.call.scaler is None):
             return Verdict.FAULT
         if kinds & {"buffer", "result"}:
-            return Verdict.DOUBT
+            return Verdict.FAULT if by_sign else Verdict.DOUBT
         return Verdict.OVERFLOW if kinds else Verdict.HEALTHY
 
 

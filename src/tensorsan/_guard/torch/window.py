@@ -38,7 +38,15 @@ class Window:
         self.held: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         """The optimizers whose update for this dropped window has been held back."""
         self._longest = self._calls_at_drop = 0
-        self._clear_figures()
+        self.losses: list[float] = []
+        self.gradient: float | None = None
+        """The largest magnitude at the last check, without the loss scale."""
+        self.norm: float | None = None
+        self.unread_norms: list[Tensor] = []
+        self.has_alarmed = False
+        """Whether any rank's check saw a value that is not finite, or is above its limit."""
+        self.has_spiked = self._has_given_figures = False
+        self._clipped_at: Place | None = None
 
     @property
     def is_healthy(self) -> bool:
@@ -110,16 +118,9 @@ class Window:
         return (math.inf, self._clipped_at) if math.inf in norms else None
 
     def _clear_figures(self) -> None:
-        self.losses: list[float] = []
-        self.gradient: float | None = None
-        """The largest magnitude at the last check, without the loss scale."""
-        self.norm: float | None = None
-        self.unread_norms: list[Tensor] = []
-        self.has_alarmed = False
-        """Whether any rank's check saw a value that is not finite, or is above its limit."""
-        self.has_spiked = False
-        self._has_given_figures = False
-        self._clipped_at: Place | None = None
+        self.losses, self.unread_norms = [], []
+        self.gradient = self.norm = self._clipped_at = None
+        self.has_alarmed = self.has_spiked = self._has_given_figures = False
 
 
 def _may_overflow(norm: Tensor, largest_gradient: float) -> bool:

@@ -6,12 +6,21 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorsan._trace.thresholds import LEAST_GROWTH_RATE, LEAST_LEAP, LEAST_LUNGE, LEAST_RISE, RISE_SHARE
+from tensorsan._trace.thresholds import (
+    LEAST_GROWTH_RATE,
+    LEAST_LEAP,
+    LEAST_LUNGE,
+    LEAST_RISE,
+    RESTLESS_MOVE,
+    RISE_SHARE,
+)
 
 _STEPS_KEPT = 512
 _POINTS_REPORTED = 64
 _CALM_STEPS = 4, 16
 """The least and the most steps that a leap is compared with."""
+_STEPS_OF_HARM = 64
+"""A wild update can leave weights that look calm for long, until a batch wakes the units that it blew up."""
 
 Curve = Sequence[tuple[int, float]]
 
@@ -83,7 +92,9 @@ def leap(what: str, curve: Curve, moves: Curve) -> Growth | None:
     if found is None:
         return None
     step, value = points[found]
-    if step not in dict(moves) or was_rising(points[: found + 1]) or lunge(moves, step, value / points[found - 1][1]):
+    if step not in dict(moves) or was_rising(points[: found + 1]):
+        return None
+    if lunge(moves, step, value / points[found - 1][1]) or restless_move(moves, step, _STEPS_OF_HARM):
         return None
     return Growth(what, tuple(points[found - 1 :]), leapt=True)
 
@@ -97,6 +108,13 @@ def was_rising(curve: Curve) -> bool:
     half = len(sizes) // 2
     usual = min(max(sizes[:half]), max(sizes[max(half - 2, 0) : -2][:half]))
     return usual > 0 and sizes[-2] / usual >= max(LEAST_RISE, (sizes[-1] / usual) ** RISE_SHARE)
+
+
+def restless_move(moves: Curve, step: int, steps: int = _CALM_STEPS[1]) -> float | None:
+    """The largest of the last moves before `step`, if no healthy run makes one so large."""
+    # The first updates of a run are large beside weights that began near zero.
+    largest = max([size for at, size in moves if _CALM_STEPS[0] < at <= step and size > 0][-steps:], default=0.0)
+    return largest if largest >= RESTLESS_MOVE else None
 
 
 def lunge(moves: Curve, step: int, jump: float) -> float | None:

@@ -52,7 +52,7 @@ class Peaks:
         return tuple(self._table(kind) for kind in ("gradient", "weight") if self._rows[kind])
 
     def moves(self) -> Curve:
-        """For each step, how far the weights' peaks had moved since the one before, as a measure of the update."""
+        """For each step, by what share of their size the weights' peaks had moved since the one before."""
         last: dict[tuple[str, ...], Any] = {}
         found = []
         for row in self._rows["weight"]:
@@ -60,7 +60,8 @@ class Peaks:
             before, last[tuple(row.names)] = last.get(tuple(row.names)), row.peaks
             if before is not None:
                 finite = np.isfinite(row.peaks) & np.isfinite(before)
-                found.append((row.step, float(np.abs(row.peaks[finite] - before[finite]).sum())))
+                if size := float(before[finite].sum()):
+                    found.append((row.step, float(np.abs(row.peaks[finite] - before[finite]).sum()) / size))
         return found
 
     def excess_of_gradients(self, step: int) -> dict[str, float]:

@@ -6,7 +6,7 @@ import dataclasses
 import time
 from typing import NamedTuple
 
-from tensorsan._analyses.growth import Growth, lunge, was_rising
+from tensorsan._analyses.growth import Growth, lunge, restless_move, was_rising
 from tensorsan._analyses.peaks import Peaks
 from tensorsan._analyses.spikes import Spike
 from tensorsan._report import Finding, Origin, Symptom
@@ -25,6 +25,10 @@ _FIXES = {
     "divergence": "Lower the learning rate or lengthen its warm-up, and resume from before the rise. Skipping batches "
     "does not help.",
 }
+_KEEPS_COMING = (
+    "Such steps keep coming, and nothing rose before them. That points to a change of the data, though a learning rate "
+    "that is too high can look the same."
+)
 _AFTER_BAD_BATCH = (
     "Mend or drop the batch of step {step}, and resume from before it. "
     'ts.guard with on_fault="skip" drops such a batch before the update, and dump= keeps it.'
@@ -38,15 +42,23 @@ class Diagnosis(NamedTuple):
 
 
 def diagnosis_from_history(spike: Spike, peaks: Peaks | None = None) -> Diagnosis:
-    if peaks and (times := lunge_before(spike, peaks)):
-        return Diagnosis("divergence", f"The last update moved the weights {times:,.0f} times as far as is usual.")
+    if peaks and (why := wild_update(spike, peaks)):
+        return Diagnosis("divergence", why)
     if was_rising(spike.curve):
         return Diagnosis("divergence", "It was already rising in the steps before.")
-    return blame_data(spike, "The steps before it were calm, so the batch is the likely cause.")
+    if spike.persists:
+        return Diagnosis("changed_data", _KEEPS_COMING)
+    return Diagnosis("bad_batch", "The steps before it were calm, so the batch is the likely cause.")
 
 
-def lunge_before(spike: Spike, peaks: Peaks) -> float | None:
-    return lunge(peaks.moves(), spike.step, spike.times)
+def wild_update(spike: Spike, peaks: Peaks) -> str | None:
+    """Say so if an update before the spike was large enough to have caused it."""
+    moves = peaks.moves()
+    if times := lunge(moves, spike.step, spike.times):
+        return f"The last update moved the weights {times:,.0f} times as far as is usual."
+    if share := restless_move(moves, spike.step):
+        return f"A recent update moved the weights by {share:,.0%} of their size."
+    return None
 
 
 def blame_data(spike: Spike, why: str) -> Diagnosis:

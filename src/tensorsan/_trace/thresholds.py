@@ -16,6 +16,9 @@ LEAST_LEAP = 100.0
 """A loss that grows this much in one step, from calm steps and on weights that barely moved, met a bad batch."""
 LEAST_LUNGE = 3.0
 """An update that moves the weights this many times as far as any before it may be why the next loss is high."""
+RESTLESS_MOVE = 0.15
+"""After an update that moves the weights by this share of their size, any leap of the loss may be its doing. Healthy
+runs of small models stay under 0.12, and nine in ten that diverge pass it in the 16 steps before their first spike."""
 LEAST_RISE, RISE_SHARE = 2.0, 0.15
 """A figure was already rising if the step before a spike was this many times the usual, and this share of the way up
 on a log scale. A batch that is merely hard does not excuse a leap of many orders of magnitude."""
@@ -34,6 +37,9 @@ SPIKES_IN_A_ROW = 5
 """So many are a change and no accident. It is below the default of max_skips, and new data loses four batches."""
 SPIKE_SHARE, SPIKE_SHARE_STEPS = 0.25, 32
 """The same for spikes that alternate with ordinary steps, as when a second data set is mixed in."""
+PULL_OF_A_TARGET, PULL_OF_AN_OUTPUT = 0.1, 1.0
+"""The change of the loss as the model's output is scaled, over the loss. For a squared error it is 2 if the output
+is far too large, and near 0 if the target is."""
 NEAR_SPIKE, NEAR_SPIKE_STEPS = 10.0, 1024
 """Spikes within this factor of the limit are a part of the data, such as a rare class, if `SPIKES_IN_A_ROW` of them
 come within these steps. Skipping them all would keep the model from ever learning them."""

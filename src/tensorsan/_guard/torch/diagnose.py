@@ -53,7 +53,8 @@ def diagnose(step: Step, context: StepContext, replay: Callable[[Finding], Outco
     *earlier, fault = outcome.findings
     if context.collapse:
         fault = dataclasses.replace(fault, symptom=blank.symptom)
-    fault = findings.with_growth(fault, context.peaks.first_to_grow())
+    growth = context.peaks.first_to_grow()
+    *earlier, fault = (findings.with_growth(each, growth) for each in (*earlier, fault))
     report = dataclasses.replace(
         outcome.traced,
         findings=(*earlier, fault),

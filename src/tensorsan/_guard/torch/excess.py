@@ -43,6 +43,8 @@ class Pass(NamedTuple):
     output: Size
     loss: float | None
     """The loss, if the model computes its own."""
+    pull: float
+    """The output times its gradient: how fast the step's loss, with its loss scale, grows as the output is scaled."""
 
 
 def batch_size(call: ModelCall) -> int:
@@ -123,7 +125,7 @@ class Runner:
                 return None
             with self._hooked(call.module, functools.partial(self._note, layers, rows)):
                 output = self._run(call)
-            return Pass(layers, _largest(output, rows) or Size(0.0, ()), _loss_in(output))
+            return Pass(layers, _largest(output, rows) or Size(0.0, ()), _loss_in(output), _pull(output, call))
         except Exception as error:  # the user's model, which may also run out of memory
             self.failure = self.failure or f"it raised {type(error).__name__}: {error}"
             return None
@@ -153,6 +155,12 @@ def _largest(output: object, rows: int) -> Size | None:
     """A loss among the outputs is left out: its size is no activation's."""
     found = [(path, leaf) for path, leaf in leaves(output, "") if isinstance(leaf, Tensor) and leaf.dim()]
     return max(sizes(found, rows).values(), default=None)
+
+
+def _pull(output: object, call: ModelCall) -> float:
+    pairs = [(leaf, call.output_gradients.get(path)) for path, leaf in leaves(output, "output")]
+    products = (leaf.float() * gradient for leaf, gradient in pairs if gradient is not None and _is_dense(leaf))
+    return sum(float(product.real.sum()) for product in products)
 
 
 def _loss_in(output: object) -> float | None:

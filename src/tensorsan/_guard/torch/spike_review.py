@@ -79,6 +79,7 @@ class SpikeReview:
                 watched.named_models(),
                 self._checker.peaks,
                 alone,
+                self._checker.loss_scale or 1.0,
             )
             finding, blames_batch = self._explain(spike, evidence)
             finding = dataclasses.replace(finding, origin=dataclasses.replace(finding.origin, rank=own_rank()))

@@ -19,7 +19,7 @@ from tensorsan._guard.torch.excess import Pass, Runner, Size, batch_size, size_o
 from tensorsan._guard.torch.model_calls import ModelCall
 from tensorsan._report import Finding
 from tensorsan._trace.places import Place, line_of
-from tensorsan._trace.thresholds import LEAST_EXCESS
+from tensorsan._trace.thresholds import LEAST_EXCESS, PULL_OF_A_TARGET, PULL_OF_AN_OUTPUT
 from tensorsan._views.pytrees import Leaves
 
 _MOST_ROWS_NAMED = 8
@@ -39,6 +39,8 @@ class Evidence(NamedTuple):
     peaks: Peaks
     may_run: bool
     """False when a forward pass needs the other ranks."""
+    loss_scale: float = 1.0
+    """What the calls' output gradients carry."""
 
 
 class Explanation(NamedTuple):
@@ -127,6 +129,8 @@ class _Study:
         history = spike_findings.diagnosis_from_history(spike, self._evidence.peaks)
         if site and site.argument:
             return blame_data(spike, "The batch is at fault."), True
+        if call and (tried := self._output_or_target(call)):
+            return tried, True
         return history if history.cause == "divergence" else (call and self._of_another_size(call)) or history, False
 
     def _earlier_batch_today(self, call: ModelCall) -> Diagnosis | None:
@@ -140,10 +144,27 @@ class _Study:
         tried = f"On the same weights, the last healthy batch has a loss of {before.loss:.3g}"
         if before.loss < now.loss / math.sqrt(spike.times):
             # The last update has fitted that very batch, which may hide what it did to all others.
-            if spike_findings.lunge_before(spike, self._evidence.peaks) and not self._arguments(call):
+            if spike_findings.wild_update(spike, self._evidence.peaks) and not self._arguments(call):
                 return None
             return self._of_another_size(call) or blame_data(spike, f"{tried}, so this batch is at fault.")
         return Diagnosis("divergence", f"{tried}, so the weights are at fault and not this batch.")
+
+    def _output_or_target(self, call: ModelCall) -> Diagnosis | None:
+        """The experiment for a loss that is computed outside the model, and that grows faster than the error."""
+        spike, (now, before) = self._spike, self._passes(call)
+        if spike.figure != "loss" or not (now and before and self._output_gradient(call)) or now.loss is not None:
+            return None
+        # With several models, the loss may be high for another one's output.
+        if any(_key(each) != _key(call) for each in self._evidence.calls):
+            return None
+        pull = now.pull / self._evidence.loss_scale / spike.value
+        if abs(pull) < PULL_OF_A_TARGET:
+            why = "A smaller output would hardly lower the loss, so this batch is at fault and not the weights."
+            return self._of_another_size(call) or blame_data(spike, why)
+        if pull > PULL_OF_AN_OUTPUT and now.output.peak < before.output.peak * self._least:
+            why = "The model's output is too large, and on these weights it is so for the last healthy batch too."
+            return Diagnosis("divergence", why)
+        return None
 
     def _of_another_size(self, call: ModelCall) -> Diagnosis | None:
         """A sum grows with its batch, and the mean of an epoch's last few samples is as rough as they are."""
@@ -154,14 +175,15 @@ class _Study:
         return None
 
     def _worst_call(self) -> ModelCall | None:
-        """The first with a good part of the excess, since a later one may only have been handed it."""
+        """Of the first model with a good part of the excess, since a later one may only have been handed it."""
         calls = self._evidence.calls
         if len(calls) < 2:
             return calls[0] if calls else None
         for measure in (self._arguments, self._output_gradient, self._own_loss, self._activations):
-            times = [excess.times if (excess := measure(call)) else 0.0 for call in calls]
-            if top := max(times):
-                return next(call for call, each in zip(calls, times, strict=True) if each >= math.sqrt(top))
+            times = {call: excess.times for call in calls if (excess := measure(call))}
+            if times:
+                first = next(call for call, each in times.items() if each >= math.sqrt(max(times.values())))
+                return max((call for call in times if _key(call) == _key(first)), key=times.__getitem__)
         return None
 
     def _in_forward(self, call: ModelCall) -> _Site | None:

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from tensorsan._guard.torch import LoopGuard, StepGuard
     from tensorsan._guard.torch.watched import Watched
 
-DEEPSPEED = "guard cannot hold back DeepSpeed's update, since its engine keeps the gradients; use `tensorsan run`"
 _NO_OPTIMIZER = "ts.guard was given no optimizer and decorates no function, so it protects nothing"
 
 _P = ParamSpec("_P")
@@ -145,6 +144,7 @@ def _watched(model: Any, optimizer: Any, scaler: Any, *, in_loop: bool = True) -
         raise TensorsanError("guard takes PyTorch's models and optimizers, or a JAX step alone; neither is imported")
     import torch
 
+    from tensorsan._guard.torch import deepspeed
     from tensorsan._guard.torch.hooks import innermost
     from tensorsan._guard.torch.watched import Watched
 
@@ -154,18 +154,16 @@ def _watched(model: Any, optimizer: Any, scaler: Any, *, in_loop: bool = True) -
     )
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise TypeError(f"scaler is a torch.amp.GradScaler, not {type(scaler).__name__}")
-    return Watched(models, list(map(innermost, optimizers)), adopts=in_loop and not models)
+    optimizers += filter(None, map(deepspeed.optimizer_of, filter(deepspeed.is_engine, models)))
+    return Watched(models, list(dict.fromkeys(map(innermost, optimizers))), adopts=in_loop and not models)
 
 
 def _listed(given: Any, kind: type, name: str) -> list[Any]:
-    from torch.optim import Optimizer
+    from tensorsan._guard.torch.deepspeed import is_wrapper
 
     items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     for item in items:
-        # DeepSpeed's own Adams are plain optimizers, and work without its engine.
-        if type(item).__module__.partition(".")[0] == "deepspeed" and not isinstance(item, Optimizer):
-            raise TensorsanError(DEEPSPEED)
-        if not isinstance(item, kind):
+        if not (isinstance(item, kind) or (name == "optimizer" and is_wrapper(item))):
             raise TypeError(f"{name} is a torch {kind.__name__} or a list of them, not {type(item).__name__}")
     return items
 

@@ -9,21 +9,24 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from tensorsan._errors import TensorsanError
 from tensorsan._log import log
 from tensorsan._patching import replace
 from tensorsan._report import NumericsError
 from tensorsan.integrations._late import LateGuard
+
+_DEEPSPEED = (
+    "guard_trainer cannot guard Lightning's DeepSpeed strategy, which lets no step be skipped; use `tensorsan run`"
+)
 
 
 def owns(trainer: object) -> bool:
     return hasattr(trainer, "fit_loop")
 
 
-def uses_deepspeed(trainer: Any) -> bool:
-    return getattr(trainer.strategy, "strategy_name", None) == "deepspeed"
-
-
 def attach(trainer: Any, late: LateGuard) -> None:
+    if getattr(trainer.strategy, "strategy_name", None) == "deepspeed":
+        raise TensorsanError(_DEEPSPEED)
     loop = trainer.fit_loop.epoch_loop
     automatic, manual = loop.automatic_optimization, loop.manual_optimization
     replace(automatic, "_make_closure", functools.partial(_make_closure, late, automatic))

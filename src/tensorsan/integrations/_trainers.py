@@ -1,4 +1,4 @@
-"""`guard_trainer`: tells the trainers apart, and refuses one that cannot be guarded."""
+"""`guard_trainer`: tells the trainers apart."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
-from tensorsan._api.guard import DEEPSPEED
-from tensorsan._errors import TensorsanError
 from tensorsan._guard.options import GuardEvent, checked_options
 from tensorsan.integrations import _lightning, _transformers
 from tensorsan.integrations._late import LateGuard
@@ -32,7 +30,5 @@ def guard_trainer(
     library = next((each for each in _LIBRARIES if each.owns(trainer)), None)
     if library is None:
         raise TypeError(f"guard_trainer takes a transformers or Lightning Trainer, not {type(trainer).__name__}")
-    if library.uses_deepspeed(trainer):
-        raise TensorsanError(DEEPSPEED)
     library.attach(trainer, LateGuard(checked_options(on_fault, max_skips, dump, spikes, callback=callback)))
     return trainer

@@ -15,10 +15,6 @@ def owns(trainer: object) -> bool:
     return hasattr(trainer, "training_step") and hasattr(trainer, "accelerator")
 
 
-def uses_deepspeed(trainer: Any) -> bool:
-    return bool(trainer.is_deepspeed_enabled)
-
-
 def attach(trainer: Any, late: LateGuard) -> None:
     training_step = trainer.training_step
 

@@ -179,7 +179,7 @@ def harmed(finding: Finding, bad: Bad, updates: Sequence[Update]) -> Finding:
 
 def with_growth(finding: Finding, growth: Growth | None) -> Finding:
     """Say where a divergence began. A fault with a cause of its own has nothing to do with it."""
-    if growth is None or finding.cause not in ("divergence", "overflow", "cast_overflow", "unknown"):
+    if growth is None or finding.cause not in ("divergence", "overflow", "cast_overflow", "unknown", "outside_model"):
         return finding
     if growth.leapt:
         # An overflow in the step of the leap itself has its own origin, which says more.

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorsan._guard.torch import private
+from tensorsan._guard.torch import deepspeed, private
 from tensorsan._views.torch_memory import is_freed
 
 # Each kind of generator, with how to read its state and how to set it.
@@ -22,6 +22,7 @@ _GENERATORS: dict[type, tuple[Any, Any]] = {
     np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
     random.Random: (random.Random.getstate, random.Random.setstate),
     np.random.BitGenerator: (lambda bits: bits.state, lambda bits, state: setattr(bits, "state", state)),
+    deepspeed.Engine: (deepspeed.Engine.counters, deepspeed.Engine.set_counters),
 }
 _AUTOCASTS = "cpu", "cuda"
 _TWISTER_BYTES = 625 * 4

@@ -20,7 +20,7 @@ from tensorsan._census.codes import NOTHING, Counts
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.names import dotted, outermost, weight_names
-from tensorsan._guard.torch import private
+from tensorsan._guard.torch import deepspeed, private
 from tensorsan._guard.torch.probe import Probe, is_plain
 from tensorsan._guard.torch.step_check import Bad, Group, StepCheck
 from tensorsan._views.torch_memory import is_freed
@@ -69,6 +69,10 @@ class Watched:
     def optimizers(self) -> list[Optimizer]:
         return [optimizer for each in self._optimizers if (optimizer := each()) is not None]
 
+    @property
+    def engines(self) -> list[deepspeed.Engine]:
+        return list(filter(None, map(deepspeed.engine_of, self.optimizers)))
+
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers = list(map(weakref.ref, [*self.optimizers, optimizer]))
 
@@ -102,7 +106,7 @@ class Watched:
         return [self._name_by_id.get(id(weight), f"parameter {place}") for place, weight in enumerate(weights)]
 
     def refresh(self, probe: Probe) -> None:
-        groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
+        groups = [group for optimizer in self.optimizers for group in deepspeed.groups_of(optimizer)]
         self._calls_to_walk -= 1
         if self._calls_to_walk < 0 or not _same_lists(groups, self._groups):
             self._groups, self._calls_to_walk = list(map(list, groups)), _CALLS_BETWEEN_WALKS
@@ -118,7 +122,7 @@ class Watched:
             self._is_there, self._gradient_names = is_there, list(compress(self._names, is_there))
             self._trainable.update(compress(self._names, map(_IS_TRAINED, self.weights)), self._gradient_names)
             is_trained = [name in self._trainable for name in self._names]
-            self._trained = list(compress(self._names, is_trained)), list(compress(self.weights, is_trained))
+            self._trained = list(compress(self._names, is_trained)), list(compress(self._stored(), is_trained))
         present: list[Any] = list(compress(gradients, is_there))
         return {"gradient": (self._gradient_names, present), "weight": self._trained}
 
@@ -129,11 +133,11 @@ class Watched:
 
     def all_weights(self) -> Group:
         """Frozen ones too, and those of the models that no optimizer has."""
-        found = dict(zip(self._names, self.weights, strict=True))
+        found = dict(zip(self._names, self._stored(), strict=True))
         for prefix, model in self.named_models().items():
             for name, weight in model.named_parameters():
-                if is_plain(weight):
-                    found.setdefault(dotted(prefix, name), weight)
+                if is_plain(stored := deepspeed.stored(weight)):
+                    found.setdefault(dotted(prefix, name), stored)
         return list(found), list(found.values())
 
     def saved_buffers(self) -> Group:
@@ -150,13 +154,14 @@ class Watched:
             for path, leaf in leaves(item, f"{name}.{key}")
             if isinstance(leaf, Tensor) and is_plain(leaf)
         }
+        found |= {path: leaf for engine in self.engines for path, leaf in engine.optimizer_state() if is_plain(leaf)}
         return list(found), list(found.values())
 
     def devices(self) -> Iterator[torch.device]:
         return (tensor.device for tensor in (*self.weights, *self.buffers()[1]))
 
     def has_weights_of(self, model: Module) -> bool:
-        return not set(map(id, self.all_weights()[1])).isdisjoint(map(id, model.parameters()))
+        return not set(map(id, self.all_weights()[1])).isdisjoint(map(id, map(deepspeed.stored, model.parameters())))
 
     def take_over(self, older: Watched) -> None:
         """Keep to its masks, so that harm done since is not taken for one."""
@@ -173,17 +178,25 @@ class Watched:
         self._allowed[bad.kind, bad.name] = masks if bad.kind == "result" else bad.counts
 
     def gradients(self) -> list[Tensor | None]:
-        return list(map(_GRADIENT, self.weights))
+        found = list(map(_GRADIENT, self.weights))
+        for engine in self.engines:
+            found = list(map(engine.gradients().get, map(id, self.weights), found))
+        return found
 
     def has_gradients(self) -> bool:
-        return any(gradient is not None for gradient in map(_GRADIENT, self.weights))
+        return any(
+            gradient is not None for gradient in (self.gradients() if self.engines else map(_GRADIENT, self.weights))
+        )
 
     def set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
-        for weight, gradient in zip(self.weights, gradients, strict=True):
+        """An engine's cannot be put back."""
+        for weight, gradient in () if self.engines else zip(self.weights, gradients, strict=True):
             weight.grad = gradient
 
     def drop_gradients(self, *, in_place: bool = False) -> None:
         """A CUDA graph writes to the gradients that it was captured with, so those must stay."""
+        for engine in self.engines:
+            engine.discard_gradients()
         for weight in self.weights:
             if in_place and weight.grad is not None:
                 weight.grad.detach().zero_()
@@ -194,9 +207,17 @@ class Watched:
         models = self.models
         return {f"model[{number}]" if len(models) > 1 else "": each for number, each in enumerate(models)}
 
+    def backward(self, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        engines = self.engines
+        (engines[0].backward if len(engines) == 1 else torch.autograd.backward)(roots, gradients)
+
+    def _stored(self) -> Iterator[Tensor]:
+        return map(deepspeed.stored, self.weights)
+
     def _walk(self, optimized: list[Tensor]) -> None:
         models = self.named_models()
         self.slots, self._buffer_names, self._unsaved = [], [], set()
+        self.sharded |= any(engine.is_sharded for engine in self.engines)
         for prefix, model in models.items():
             for path, module in model.named_modules(prefix=prefix):
                 if isinstance(module, DistributedDataParallel):

@@ -43,6 +43,7 @@ class Job:
 
     def __post_init__(self):
         torch.manual_seed(self.seed)
+        self.random = torch.Generator().manual_seed(self.seed)
         self.model = Net(self.middle())
         self.update = OPTIMIZERS[self.optimizer](self.model.parameters())
         self.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, enabled=self.scaled)
@@ -58,24 +59,25 @@ class Job:
         self.scaler.update()
         self.update.zero_grad()
 
+    def take_step(self, number, step):
+        inputs = torch.randn(self.micro_batches, ROWS, 8, generator=self.random)
+        batches = [[x.clone(), x.sum(1, keepdim=True)] for x in inputs]
+        if number in self.plants:
+            self.plants[number](self, batches)
+        step(batches)
+
     def train(self, steps, step=None, without=()):
-        random = torch.Generator().manual_seed(self.seed)
         for number in range(steps):
-            inputs = torch.randn(self.micro_batches, ROWS, 8, generator=random)
-            batches = [[x.clone(), x.sum(1, keepdim=True)] for x in inputs]
-            if number in self.plants:
-                self.plants[number](self, batches)
-            if number not in without:
-                (step or self.step)(batches)
+            self.take_step(number, (lambda batches: None) if number in without else step or self.step)
         return self
 
     def guarded(self, steps, form="decorator", **options):
         return guarded(self.model, self.update, self.step, partial(self.train, steps), form, **options)
 
 
-def guarded(model, optimizer, step, train, form, on_fault="skip", **options):
+def guarded(model, optimizer, step, train, form, on_fault="skip", events=None, **options):
     """Call `train` with the step to take. Gives the events that have a finding or a warning."""
-    events = []
+    events = [] if events is None else events
     guard = ts.guard(model, optimizer, on_fault=on_fault, callback=events.append, **options)
     if form == "decorator":
         train(guard(step))

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import math
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tensorsan._frontends.torch.leaves import leaves
+from tensorsan._frontends.torch.private import COMPILED_CHILD
 from tensorsan._guard.torch.model_calls import ModelCall
 from tensorsan._views.pytrees import Leaves
 
@@ -79,7 +79,7 @@ class Runner:
 
     def __init__(self, models: Mapping[str, Module], *, may_run: bool) -> None:
         self._names = {
-            module: f"{prefix.rstrip('.')}.{name}".strip(".").replace("_orig_mod.", "")
+            module: f"{prefix.rstrip('.')}.{name}".strip(".").replace(f"{COMPILED_CHILD}.", "")
             for prefix, model in models.items()
             for name, module in model.named_modules()
         }
@@ -134,8 +134,7 @@ class Runner:
         self._passes += 1
         if self._passes > _MOST_PASSES or (self._passes > 2 and time.monotonic() > self._deadline):
             raise TimeoutError("the time for replays is spent")
-        with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
-            return call.run(rows=rows, batch_size=count)
+        return call.run(rows=rows, batch_size=count)
 
     def _note(self, layers: dict[str, Size], rows: int, module: Module, _: object, output: object) -> None:
         name, size = self._names.get(module, ""), _largest(output, rows)

@@ -13,6 +13,7 @@ from torch.nn import Module
 from torch.utils.hooks import unserializable_hook
 
 from tensorsan._frontends.torch.leaves import leaves
+from tensorsan._frontends.torch.private import COMPILED_CHILD
 from tensorsan._guard.torch import replayability
 from tensorsan._guard.torch.snapshot import Modes, RandomState
 from tensorsan._trace.places import Place
@@ -33,7 +34,7 @@ class ModelCall:
         self._room = room
         self.module, self.place = module, place
         self.args, self.kwargs = _map_tensors(_without_graph, (args, kwargs))
-        self.inputs: Leaves = replayability.batch_of(module.forward, self.args, self.kwargs)
+        self.inputs: Leaves = self._inputs_now()
         """The leaves of the arguments, by the names that `forward` has for them."""
         self.output_gradients: dict[str, Tensor] = {}
         """What backward brought to each output, by its path. Those of large outputs are not kept."""
@@ -49,8 +50,7 @@ class ModelCall:
                 tensor.register_hook(unserializable_hook(keep))  # type: ignore[no-untyped-call]
 
     def why_unreplayable(self) -> str | None:
-        now = replayability.batch_of(self.module.forward, self.args, self.kwargs)
-        return replayability.changed(self._marks, replayability.marks_of(now))
+        return replayability.changed(self._marks, replayability.marks_of(self._inputs_now()))
 
     def run(self, *, gradients: bool = False, rows: Sequence[int] | None = None, batch_size: int = 0) -> Any:
         """Call the model again, with the weights as they are now. The caller restores the buffers.
@@ -67,6 +67,11 @@ class ModelCall:
         with self._as_it_was(), torch.set_grad_enabled(gradients):
             args, kwargs = _map_tensors(pick, (self.args, self.kwargs))
             return self.module(*args, **kwargs)
+
+    def _inputs_now(self) -> Leaves:
+        """A compiled model's own `forward` does not have the names."""
+        module = getattr(self.module, COMPILED_CHILD, self.module)
+        return replayability.batch_of(module.forward, self.args, self.kwargs)
 
     @contextlib.contextmanager
     def _as_it_was(self) -> Iterator[None]:

@@ -77,7 +77,7 @@ class _Site(NamedTuple):
 
 
 def explain(spike: Spike, evidence: Evidence) -> Explanation:
-    """Call it before the update. It runs only forward passes; the caller restores the buffers and the random state."""
+    """Call it before the update. It runs only forward passes; the caller makes them eager, and restores the buffers."""
     try:
         finding = _Study(spike, evidence).finding()
     except Exception as error:  # a batch may hold anything, and a spike must never end the run

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tensorsan._trace.thresholds import (
@@ -74,10 +74,10 @@ class History:
         return Growth(self._what, tuple(points[start:]))
 
 
-def leap(what: str, curve: Curve, moves: Curve) -> Growth | None:
+def leap(what: str, curve: Curve, read_moves: Callable[[], Curve]) -> Growth | None:
     """The jump by which one batch took a calm run to where it never came back from.
 
-    `moves` has how far the weights had moved just before each step.
+    `read_moves` gives how far the weights had moved just before each step.
     """
     points = [point for point in curve if point[1] > 0]
     least, most = _CALM_STEPS
@@ -86,12 +86,14 @@ def leap(what: str, curve: Curve, moves: Curve) -> Growth | None:
     for index in range(len(points) - 1, least - 1, -1):
         value = points[index][1]
         lowest_since = min(lowest_since, value)
+        if value < LEAST_LEAP * points[index - 1][1]:
+            continue
         usual = max(size for _, size in points[max(index - most, 0) : index])
         if value >= LEAST_LEAP * usual and lowest_since > LEAST_RISE * usual:
             found = index
     if found is None:
         return None
-    step, value = points[found]
+    (step, value), moves = points[found], read_moves()
     if step not in dict(moves) or was_rising(points[: found + 1]):
         return None
     if lunge(moves, step, value / points[found - 1][1]) or restless_move(moves, step, _STEPS_OF_HARM):

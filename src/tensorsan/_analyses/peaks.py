@@ -76,10 +76,9 @@ class Peaks:
 
     def bad_batch(self, losses: Curve = ()) -> Growth | None:
         """The growth that one batch set off, if the run has not come back from it."""
-        moves = self.moves()
         if losses := losses or list(self.largest("loss")):
-            return leap("the loss", losses, moves)
-        return leap("the largest gradient", list(self.largest("gradient")), moves)
+            return leap("the loss", losses, self.moves)
+        return leap("the largest gradient", list(self.largest("gradient")), self.moves)
 
     def first_to_grow(self) -> Growth | None:
         """The gradient whose divergence began first; of several, the one that rose most at that step.

@@ -1,31 +1,40 @@
-"""The cost of guarding a jitted JAX training step, beside the plain step and JAX's own checks, interleaved.
+"""The cost of guarding a jitted JAX training step, with spikes and health on, beside the plain step, interleaved.
 
-python benchmarks/jax_guard.py            # sizes for a CPU
-python benchmarks/jax_guard.py --large    # sizes for a GPU
+python benchmarks/jax_guard.py             # sizes for a CPU
+python benchmarks/jax_guard.py --large     # sizes for a GPU
+python benchmarks/jax_guard.py --others    # also JAX's own checks, and ts.locate, which take minutes to compile
 """
 
 import argparse
+import collections
 import statistics
 import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import checkify
 
 import tensorsan as ts
+from tensorsan._guard.jax import step_check
 
 # layers, width, sequences, length
-SIZES = {"small": (2, 64, 8, 32), "medium": (2, 256, 8, 128)}
+SIZES = {"tiny": (2, 32, 1, 4), "small": (2, 64, 8, 32), "medium": (2, 256, 8, 128)}
 LARGE_SIZES = {"medium": (2, 256, 8, 128), "large": (2, 1024, 16, 1024)}
 VOCABULARY = 1024
+FIRST_STEPS = 8
+"""The guard samples each of its first few updates, and later only one in dozens."""
+
+State = collections.namedtuple("State", "params mu nu")
 
 
 def initial_state(layers, width):
-    keys = iter(jax.random.split(jax.random.key(0), 4 * layers + 1))
+    """On the host, so that nothing is compiled for it."""
+    random = np.random.default_rng(0)
     shapes = {"qkv": (width, 3 * width), "out": (width, width), "up": (width, 4 * width), "down": (4 * width, width)}
-    blocks = [{n: 0.02 * jax.random.normal(next(keys), shape) for n, shape in shapes.items()} for _ in range(layers)]
-    params = {"embedding": 0.02 * jax.random.normal(next(keys), (VOCABULARY, width)), "blocks": blocks}
-    return params, jax.tree.map(jnp.zeros_like, params), jax.tree.map(jnp.zeros_like, params)
+    blocks = [{n: 0.02 * random.standard_normal(shape, "f") for n, shape in shapes.items()} for _ in range(layers)]
+    params = {"embedding": 0.02 * random.standard_normal((VOCABULARY, width), "f"), "blocks": blocks}
+    return State(params, jax.tree.map(np.zeros_like, params), jax.tree.map(np.zeros_like, params))
 
 
 def loss_of(params, tokens):
@@ -41,22 +50,41 @@ def loss_of(params, tokens):
 
 
 def step(state, tokens):
-    params, means, squares = state
-    loss, gradients = jax.value_and_grad(loss_of)(params, tokens)
-    means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, gradients)
-    squares = jax.tree.map(lambda s, g: 0.99 * s + 0.01 * g * g, squares, gradients)
-    params = jax.tree.map(lambda p, m, s: p - 1e-4 * m / (jnp.sqrt(s) + 1e-8), params, means, squares)
-    return (params, means, squares), loss
+    loss, gradients = jax.value_and_grad(loss_of)(state.params, tokens)
+    mu = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, state.mu, gradients)
+    nu = jax.tree.map(lambda s, g: 0.99 * s + 0.01 * g * g, state.nu, gradients)
+    params = jax.tree.map(lambda p, m, s: p - 1e-4 * m / (jnp.sqrt(s) + 1e-8), state.params, mu, nu)
+    return State(params, mu, nu), loss
 
 
-def contenders():
-    plain, donating = jax.jit(step), jax.jit(step, donate_argnums=0)
+PLAIN, DONATING = jax.jit(step), jax.jit(step, donate_argnums=0)
+
+
+def reading_the_loss(state, tokens):
+    """No guard that raises at the bad call can cost less than this wait."""
+    result = PLAIN(state, tokens)
+    float(result[1])
+    return result
+
+
+def contenders(events):
+    return {
+        "plain": PLAIN,
+        "float(loss) at each step": reading_the_loss,
+        "ts.guard": ts.guard(callback=events.append)(PLAIN),
+        "plain, donating": DONATING,
+        "ts.guard, donating": ts.guard()(DONATING),
+        "ts.guard around Python": ts.guard()(lambda state, tokens: PLAIN(state, tokens)),
+    }
+
+
+def other_checks():
     all_finite = jax.jit(lambda tree: jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all())
     checkified = jax.jit(checkify.checkify(step, checkify.nan_checks))
     debugged = jax.jit(lambda state, tokens: step(state, tokens))
 
     def by_hand(state, tokens):
-        result = plain(state, tokens)
+        result = PLAIN(state, tokens)
         assert all_finite(result)
         return result
 
@@ -70,10 +98,6 @@ def contenders():
         return result
 
     return {
-        "plain": plain,
-        "ts.guard": ts.guard()(plain),
-        "plain, donating": donating,
-        "ts.guard, donating": ts.guard()(donating),
         "ts.check under jit": jax.jit(lambda state, tokens: ts.check(step(state, tokens))),
         "isfinite by hand": by_hand,
         "jax_debug_nans": with_debug_nans,
@@ -81,45 +105,110 @@ def contenders():
     }
 
 
-def seconds_per_step(run, state, tokens, steps, clock=time.perf_counter):
-    state = jax.block_until_ready(jax.tree.map(jnp.copy, state))
+def timed(run, state, tokens, steps, clock):
+    """The seconds for each step, and the last state."""
     start = clock()
     for _ in range(steps):
         state, _ = run(state, tokens)
     jax.block_until_ready(state)
-    return (clock() - start) / steps
+    return (clock() - start) / steps, state
 
 
-def measure(name, layers, width, sequences, length, rounds, clock):
-    state = initial_state(layers, width)
-    tokens = jax.random.randint(jax.random.key(1), (sequences, length), 0, VOCABULARY)
-    runs = contenders()
-    for run in runs.values():
-        seconds_per_step(run, state, tokens, 2)
-    steps = max(2, round(0.2 / seconds_per_step(runs["plain"], state, tokens, 2)))
-    times = [
-        {label: seconds_per_step(run, state, tokens, steps, clock) for label, run in runs.items()}
-        for _ in range(rounds)
-    ]
+def breakdown(guarded, state, tokens, steps):
+    """Where the host spends a guarded step. The device is idle from the answer until the next step reaches it."""
+    marks, queue, now = [], step_check.queue, time.perf_counter
+
+    def marking(*args):
+        marks[-1].append(now())
+        wait = queue(*args)
+        marks[-1].append(now())
+        return lambda: (marks[-1].append(now()), wait(), marks[-1].append(now()))[1]
+
+    step_check.queue = marking
+    for _ in range(steps):
+        marks.append([now()])
+        result = guarded(state, tokens)
+        marks[-1].append(now())
+        state, _ = result
+        marks[-1].append(now())
+    step_check.queue = queue
+    parts = (
+        "the step's dispatch, and Python around it",
+        "the check's dispatch",
+        "Python before the wait",
+        "the wait",
+        "Python after the wait",
+        "freeing the old state",
+    )
+    rows = dict(zip(parts, np.median(np.diff(marks), axis=0), strict=True))
+    leaves, alone = jax.tree.leaves(state), []
+    for _ in range(steps):
+        start = now()
+        result = PLAIN(state, tokens)
+        dispatched = now()
+        jax.block_until_ready(result[1])
+        done = now()
+        float(result[1])
+        read = now()
+        queue(leaves, [], None)()
+        checked = now()
+        loss = PLAIN(state, tokens)[1]
+        while not loss.is_ready():
+            pass
+        alone.append(np.diff([start, dispatched, done, read, checked, now()]))
+    parts = "the step's dispatch", "the wait for it", "reading its loss", "a check, from dispatch to answer"
+    parts += ("the step and a wait that spins",)
+    return rows | {f"alone: {part}": seconds for part, seconds in zip(parts, np.median(alone, axis=0), strict=True)}
+
+
+def measure(name, size, options):
+    layers, width, sequences, length = size
+    clock, events = time.process_time if options.cpu_time else time.perf_counter, []
+    initial = initial_state(layers, width)
+    tokens = jax.device_put(np.random.default_rng(1).integers(VOCABULARY, size=(sequences, length), dtype="i"))
+    runs = contenders(events) | (other_checks() if options.others else {})
+    # Each goes on from its own state, since a run that started over would look like a spike.
+    states = {label: timed(run, jax.device_put(initial), tokens, FIRST_STEPS, clock)[1] for label, run in runs.items()}
+    same = {
+        label: jax.tree.all(jax.tree.map(np.array_equal, state, states[base_of(label)]))
+        for label, state in states.items()
+    }
+    again = timed(PLAIN, jax.device_put(initial), tokens, FIRST_STEPS, clock)
+    repeats = jax.tree.all(jax.tree.map(np.array_equal, again[1], states["plain"]))
+    steps, times = max(3, round(0.1 / again[0])), collections.defaultdict(list)
+    for _ in range(options.rounds):
+        for label, run in runs.items():
+            seconds, states[label] = timed(run, states[label], tokens, steps, clock)
+            times[label].append(seconds)
     ts.flush()
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
-    print(f"\n{name}: {layers} layers of width {width}, {sequences}x{length} tokens, {size / 2**20:.0f} MiB of state")
-    for label in runs:
-        base = "plain, donating" if "donating" in label else "plain"
-        ratio = statistics.median(each[label] / each[base] for each in times)
-        print(f"  {label:22}{1000 * statistics.median(each[label] for each in times):9.2f} ms{ratio:8.3f}x")
-    for label in ("ts.locate, first call", "ts.locate, again"):
+    mebibytes = sum(leaf.nbytes for leaf in jax.tree.leaves(initial)) / 2**20
+    print(f"\n{name}: {layers} layers of width {width}, {sequences}x{length} tokens, {mebibytes:.0f} MiB of state")
+    print(f"  {len(events)} samples of health, {sum(bool(event.report) for event in events)} reports")
+    for label, own in times.items():
+        added, ratio = (np.median(compare(own, times[base_of(label)])) for compare in (np.subtract, np.divide))
+        bits = "the same bits" if same[label] else "OTHER BITS" if repeats else "(the plain step does not repeat)"
+        print(f"  {label:26}{1000 * statistics.median(own):9.2f} ms{1000 * added:+8.2f} ms{ratio:8.3f}x   {bits}")
+    for part, seconds in breakdown(runs["ts.guard"], states["ts.guard"], tokens, max(steps, 10)).items():
+        print(f"    {part:44}{1000 * seconds:8.3f} ms")
+    for label in ("ts.locate, first call", "ts.locate, again") if options.others else ():
         start = clock()
-        assert ts.locate(runs["plain"], (state, tokens)).verdict == "clean"
-        print(f"  {label:22}{1000 * (clock() - start):9.0f} ms")
+        assert ts.locate(PLAIN, (states["plain"], tokens)).verdict == "clean"
+        print(f"  {label:26}{1000 * (clock() - start):9.0f} ms")
+
+
+def base_of(label):
+    return "plain, donating" if "donating" in label else "plain"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--large", action="store_true")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--others", action="store_true")
+    parser.add_argument("--only", choices=[*SIZES, "large"], help="one of the sizes")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cpu-time", action="store_true", help="count CPU time, for a machine that is busy")
     options = parser.parse_args()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
-    for name, size in (LARGE_SIZES if options.large else SIZES).items():
-        measure(name, *size, options.rounds, time.process_time if options.cpu_time else time.perf_counter)
+    sizes = LARGE_SIZES if options.large else SIZES
+    for name, size in ({options.only: (SIZES | LARGE_SIZES)[options.only]} if options.only else sizes).items():
+        measure(name, size, options)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import queue
 import types
 
 import jax
@@ -12,7 +13,7 @@ import pytest
 import tensorsan as ts
 from jax_source.programs import FAULTS, table
 from tensorsan._guard.jax import claims
-from tensorsan._guard.jax.attributes import Attributes
+from tensorsan._guard.jax.snapshot import Snapshot, root, spelt
 
 
 def loss_of(params, x):
@@ -86,7 +87,7 @@ def test_a_step_whose_argument_is_gone_is_not_skipped(tmp_path):
 
 
 @pytest.mark.parametrize("slots", [("params",), ("__dict__",)])
-def test_state_in_an_attribute_is_checked_and_cannot_be_skipped(slots):
+def test_state_in_an_attribute_is_checked_and_put_back(slots, caplog):
     class Trainer:
         __slots__ = slots
 
@@ -98,12 +99,13 @@ def test_state_in_an_attribute_is_checked_and_cannot_be_skipped(slots):
     trainer = Trainer()
     trainer.params = {"w": jnp.asarray(table())}
     trainer.step(jnp.asarray(table(1)))
-    with pytest.raises(ts.NumericsError, match=r"(?s)NaN in self.params\['w'\].*singular_derivative.*in place"):
-        trainer.step(jnp.asarray(POISON))
-    assert np.isnan(trainer.params["w"]).any()
+    before = trainer.params
+    assert trainer.step(jnp.asarray(POISON)) is None
+    assert trainer.params is before
+    assert "NaN in self.params['w']" in caplog.text
 
 
-def test_an_attribute_s_own_container_is_checked_and_a_list_that_only_grows_is_not_state():
+def test_an_attribute_s_own_container_is_checked_and_put_back_with_the_list_that_grew():
     @ts.guard(on_fault="skip")
     def step(trainer, x):
         updated, loss = STEPS["jitted"](trainer.params, x)
@@ -115,21 +117,23 @@ def test_an_attribute_s_own_container_is_checked_and_a_list_that_only_grows_is_n
 
     trainer = types.SimpleNamespace(params={"w": jnp.asarray(table())}, losses=[], labels={1: 0, "a": 1}, trains=False)
     assert step(trainer, POISON) is None
-    trainer.trains, params = True, trainer.params
-    with pytest.raises(ts.NumericsError, match=r"(?s)NaN in trainer.params\['w'\].*singular_derivative.*in place"):
-        step(trainer, POISON)
-    assert trainer.params is params
+    trainer.trains, params, weights = True, trainer.params, trainer.params["w"]
+    assert step(trainer, POISON) is None
+    assert trainer.params is params and params["w"] is weights and not trainer.losses
+    assert trainer.losses == [step(trainer, table(1))]
 
 
 def test_data_in_an_attribute_is_not_searched_and_state_of_any_size_is():
     loop, array = {}, jnp.ones(1)
     loop["self"] = loop
-    trainer = types.SimpleNamespace(loop=loop, data=[[0] * 1000 for _ in range(100)], state={"layers": [-array]})
-    attributes = Attributes([trainer])
-    assert len(attributes.leaves()) < 11_000
+    data = {"rows": [[0] * 1000 for _ in range(100)], "records": [{"id": [n]} for n in range(500)]}
+    trainer = types.SimpleNamespace(loop=loop, data=data, state={"layers": [-array]})
+    snapshot = Snapshot({root("trainer"): trainer})
+    assert list(snapshot.inert) == [id(data["records"])]
     assert claims([loop, trainer, array], {})
     trainer.state["layers"] = [*[None] * 20_000, array]
-    assert [(each.name, each.arrays) for each in attributes.assignments()] == [("state", [array])]
+    (assignment,) = snapshot.assignments()
+    assert list(map(spelt, assignment.arrays)) == ["trainer.state['layers'][20000]"]
 
 
 def test_a_step_is_jax_s_by_an_attribute_and_not_by_a_batch_that_is_no_pytree():
@@ -217,24 +221,29 @@ def test_a_step_that_fails_only_when_compiled():
     assert "Only the compiled step fails" in without_origin(step, scale=1.1)
 
 
-def test_state_outside_the_arguments_is_not_blamed_as_input():
-    state = [-jnp.ones((4, 4))]
+def test_state_that_cannot_be_put_back_is_not_blamed_as_input():
+    hidden = queue.SimpleQueue()
+    hidden.put(-jnp.ones((4, 4)))
 
     def step(x):
-        state[0] = jnp.log(state[0])
-        return state[0]
+        hidden.put(state := jnp.log(hidden.get()))
+        return state
 
     assert "no argument" in without_origin(step)
 
 
-def test_a_mutable_array_is_checked_though_it_is_not_returned():
-    @ts.guard(on_fault="skip")
-    @jax.jit
-    def step(cell, x):
+def test_a_mutable_array_is_checked_and_put_back(caplog):
+    def write(cell, x):
         cell[...] = jnp.log(x)
 
-    with pytest.raises(ts.NumericsError, match=r"(?s)NaN in cell.*harmed"):
-        step(jax.new_ref(jnp.ones((4, 4))), table())
+    cell = jax.new_ref(jnp.ones((4, 4)))
+    closing = jax.jit(lambda x: write(cell, x))
+    ts.guard(on_fault="skip")(jax.jit(write))(cell, table())
+    assert "NaN in cell" in caplog.text and "domain_error" in caplog.text
+    for step in closing, lambda x: closing(x):
+        with pytest.raises(ts.NumericsError, match="NaN in cell"):
+            ts.guard()(step)(jnp.asarray(table()))
+    assert (cell[...] == 1).all()
 
 
 def test_static_arguments_and_python_numbers_in_the_result():

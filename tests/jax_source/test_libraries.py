@@ -1,9 +1,11 @@
 """Optax and Flax."""
 
+import functools
 import importlib
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import linen
@@ -23,6 +25,9 @@ with pytest.MonkeyPatch.context() as patch:
     if not hasattr(tree_util, "_registry"):
         patch.setattr(tree_util, "_registry", PytreeTypes(), raising=False)
     nnx = importlib.import_module("flax.nnx")
+
+
+ADAM = optax.adam(1e-2)
 
 
 class Head(linen.Module):
@@ -72,17 +77,49 @@ def nnx_step(model, optimizer, x):
     return loss
 
 
-def test_nnx_updates_in_place():
+def test_nnx_updates_in_place(caplog):
     model = Layer()
     optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
     assert ts.locate(nnx_step, (model, optimizer, table())).verdict == "clean"
     guarded = ts.guard(on_fault="skip")(nnx_step)
     guarded(model, optimizer, table())
     assert optimizer.step[...] == 2
-    with pytest.raises(ts.NumericsError, match="harmed") as caught:
-        guarded(model, optimizer, 0 * table())
-    assert caught.value.report.findings[0].cause == "singular_derivative"
-    assert optimizer.step[...] == 3
+    assert guarded(model, optimizer, 0 * table()) is None
+    (record,) = caplog.records
+    assert (record.report.findings[0].cause, record.report.findings[0].origin.step) == ("singular_derivative", 2)
+    assert optimizer.step[...] == 2
+
+
+class Network(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.linear, self.norm = nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+        self.dropout = nnx.Dropout(0.25, rngs=rngs)
+
+
+@pytest.mark.parametrize("donated", [(), (0, 1)])
+def test_an_nnx_run_that_skips_a_fault_and_a_spike_is_that_of_one_that_never_saw_them(donated):
+    @functools.partial(nnx.jit, donate_argnums=donated)
+    def step(model, optimizer, x, y):
+        loss, gradients = nnx.value_and_grad(lambda m: ((m.dropout(m.norm(m.linear(x))) - y) ** 2).mean())(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    def train(step, batches):
+        model = Network()
+        optimizer = nnx.Optimizer(model, ADAM, wrt=nnx.Param)
+        for batch in batches:
+            step(model, optimizer, *batch)
+        leaves = jax.tree.leaves((model, optimizer))
+        return [np.asarray(jax.random.key_data(x) if "key" in str(x.dtype) else x).tobytes() for x in leaves]
+
+    events, batches = [], [(table(seed), table(seed + 1)) for seed in range(50)]
+    nan, spike = (table(), np.nan * table()), (table(), 1e3 * table())
+    guarded = ts.guard(on_fault="skip", callback=events.append)(step)
+    assert train(guarded, [nan, *batches[:45], nan, spike, *batches[45:]]) == train(step, batches)
+    told = [(event.kind, event.step) for event in events if event.report]
+    assert told == [("fault", 0), ("fault", 46), ("spike", 47)]
+    assert any("update_lost" in event.figures for event in events)
 
 
 def test_nnx_modules_in_a_trainer_s_attributes():
@@ -96,6 +133,6 @@ def test_nnx_modules_in_a_trainer_s_attributes():
             return nnx_step(self.model, self.optimizer, x)
 
     (trainer := Trainer()).step(table())
-    with pytest.raises(ts.NumericsError, match=r"(?s)NaN in self.model.*singular_derivative.*harmed"):
+    with pytest.raises(ts.NumericsError, match=r"(?s)NaN in self.model.*singular_derivative"):
         trainer.step(0 * table())
-    assert trainer.optimizer.step[...] == 2
+    assert trainer.optimizer.step[...] == 1

@@ -85,3 +85,11 @@ def test_the_library_s_functions_are_where_they_are_looked_for():
 
 def test_primitives_are_likened_to_ops_that_the_blame_knows():
     assert ops._LIKE.keys() <= listed_names()
+
+
+def test_a_jitted_function_has_a_twin_that_donates_nothing():
+    step = jax.jit(lambda x, n: x * n, donate_argnums=0, static_argnames="n")
+    twin, x = private.without_donation(step), jnp.ones(2)
+    assert twin(x, n=2).tolist() == [2, 2] and not x.is_deleted()
+    assert twin.trace(x, n=2).jaxpr is step.trace(x, n=2).jaxpr
+    assert private.without_donation(twin) is twin

@@ -48,8 +48,12 @@ def check_tracers(values: Mapping[str, object], kind: type[Walk], call: Call) ->
 
 def may_be_abnormal(array: Any) -> Any:
     """True for every array with a NaN or an Inf, and for one whose sum overflows. A sum is XLA's quickest pass."""
-    wide = jax.numpy.promote_types(array.dtype, "float32") if array.dtype.itemsize > 1 else "float32"
-    return ~jax.numpy.isfinite(array.astype(wide).sum())
+    return ~jax.numpy.isfinite(widened(array).sum())
+
+
+def widened(array: Any) -> Any:
+    """In float32 at least."""
+    return array.astype(jax.numpy.promote_types(array.dtype, "float32") if array.dtype.itemsize > 1 else "float32")
 
 
 def _at_once(array: Any, *, check: Check) -> list[Any]:

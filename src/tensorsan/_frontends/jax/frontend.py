@@ -90,12 +90,15 @@ class JaxFrontend:
                 self.failed = True
                 raise
 
-    def returned(self, result: object) -> None:
-        """The call has returned this."""
+    def returned(self, result: object, state: Mapping[str, Any] | None = None) -> None:
+        """The call has returned this, and has put the arrays of `state` in place of others."""
         site = self._here()
         with private.unobserved():
             kept = self._emit_result(result, site)
             if self.traced:
+                for leaf in (state or {}).values():
+                    self._count(leaf, site)
+                self._arguments = {**self._arguments, **(state or {})}
                 self._emit_state(kept, site)
         if not self._is_replay:
             self._emit_unused()
@@ -178,18 +181,22 @@ class JaxFrontend:
             if not isinstance(leaf, jax.Array | jax.Ref):
                 self._emit_host_result(path, leaf, site)
                 continue
-            tracked = self._tracked(leaf, site)
-            if tracked.state.value is None and tracked.state.constant is None:
-                self._note_arguments()
-                when = self._recorder.when(site)
-                writer = ExternalWrite[Value]("code that ran out of sight", site, when, "unseen_kernel")
-                self._external_inputs.array(tracked, site, writer)
-            values.add(value := self._recorder.value(tracked, site))
+            values.add(value := self._count(leaf, site))
             self._emit_leaf(path, value, site)
         for path, leaf in leaves_in(result, RESULT):
             if (integers := self._value_if_counted(leaf)) and not integers.format:
                 self._emit_leaf(path, integers, site)
         return values
+
+    def _count(self, leaf: Any, site: JaxPlace) -> Value:
+        """The value of an array that the call leaves behind, which no recorded op need have made."""
+        tracked = self._tracked(leaf, site)
+        if tracked.state.value is None and tracked.state.constant is None:
+            self._note_arguments()
+            when = self._recorder.when(site)
+            writer = ExternalWrite[Value]("code that ran out of sight", site, when, "unseen_kernel")
+            self._external_inputs.array(tracked, site, writer)
+        return self._recorder.value(tracked, site)
 
     def _emit_leaf(self, path: str, value: Value, site: JaxPlace) -> None:
         """A boolean goes without its answer, since returning it is no branch on it."""

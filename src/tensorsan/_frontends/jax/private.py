@@ -15,6 +15,7 @@ import numpy as np
 from jax._src import api as _api
 from jax._src import array as _array
 from jax._src import core as _core
+from jax._src import pjit as _pjit
 from jax._src import source_info_util as _source_info
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import partial_eval as _partial_eval
@@ -33,6 +34,7 @@ ad: Any = _ad
 partial_eval: Any = _partial_eval
 lax: Any = _lax
 metadata: Any = _metadata
+pjit: Any = _pjit
 
 Stack = tuple[tuple[CodeType, int], ...]
 """Innermost first, each frame with the offset of its running instruction."""
@@ -55,7 +57,7 @@ class Interceptor(core.EvalTrace):  # type: ignore[misc]
 
     def __init__(self, run: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any], unseen: Callable[[str], None]):
         super().__init__()
-        self._run, self._unseen = run, unseen
+        self._run, self.unseen = run, unseen
 
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
         with unobserved():
@@ -72,7 +74,7 @@ class Interceptor(core.EvalTrace):  # type: ignore[misc]
         return self.process_call(primitive, function, rules_and_args[-1], {})
 
     def process_shard_map(self, *args: Any, **params: Any) -> Any:
-        self._unseen("shard_map")
+        self.unseen("shard_map")
         with unobserved():
             return core.eval_trace.process_shard_map(*args, **params)
 
@@ -102,11 +104,22 @@ def intercepting(interceptor: Interceptor, on_read: Callable[[Any], None] | None
 
         return read
 
+    def reporting_calls(call: Callable[..., Any]) -> Callable[..., Any]:
+        def called(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if core.trace_ctx.trace is not interceptor:
+                return call(self, *args, **kwargs)
+            interceptor.unseen("a function compiled ahead of time")
+            with unobserved():
+                return call(self, *args, **kwargs)
+
+        return called
+
     def opaque_state(self: Any, trace: Any) -> None:
         self._trace_ref = core.eval_trace._weakref if isinstance(trace(), Interceptor) else trace
 
     with _lock, contextlib.ExitStack() as stack:
         stack.callback(wrap(array.ArrayImpl, "_value", reporting_reads))
+        stack.callback(wrap(jax.stages.Compiled, "__call__", reporting_calls))
         # Flax refuses to update a variable under another trace than the one that made it.
         stack.callback(replace(core.OpaqueTraceState, "__init__", opaque_state))
         # Folding would hide that 1e-8 or 1e5 was written, and leave a float16 0 or Inf.
@@ -214,6 +227,17 @@ def scan_layout(params: Mapping[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carried, _ = params["ft_in"].unpack()
     return len(constants), len(carried)
+
+
+def without_donation(jitted: Any) -> Any:
+    """The same jitted function, which donates nothing. None if this release of JAX builds one in another way."""
+    try:
+        info = jitted._jit_info
+        if not (info.donate_argnums or info.donate_argnames):
+            return jitted
+        return pjit._cpp_pjit(jitted._fun, info._replace(donate_argnums=(), donate_argnames=()))
+    except (AttributeError, TypeError):
+        return None
 
 
 def refill(donated: Any, copy: Any) -> None:

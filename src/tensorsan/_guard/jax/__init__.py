@@ -1,5 +1,6 @@
 """The guard for JAX."""
 
-from tensorsan._guard.jax.guard import claims, guarded
+from tensorsan._guard.jax.claims import claims
+from tensorsan._guard.jax.guard import guarded
 
 __all__ = ["claims", "guarded"]

@@ -10,17 +10,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from tensorsan._frontends.jax.leaves import is_deleted
+from tensorsan._frontends.jax.leaves import is_deleted, leaves_in, named_arguments
 from tensorsan._guard import dumps
 from tensorsan._guard.arguments import without_secrets
-from tensorsan._guard.jax.replay import StepCall
+from tensorsan._guard.jax.call import StepCall
 
 _USER_DEFINED = 2
 """`isbuiltin` of ml_dtypes' types."""
 
 
 def save_arguments(call: StepCall, folder: Path) -> set[str]:
-    leaves, secrets = without_secrets(call.named_leaves())
+    named = named_arguments(call.step.function, *call.arguments())
+    leaves, secrets = without_secrets([leaf for name, argument in named.items() for leaf in leaves_in(argument, name)])
     types = {}
     # `np.savez` takes the names as keywords, and so none such as `file`.
     with dumps.create(folder / "arguments.npz") as file, zipfile.ZipFile(file, "w") as archive:

@@ -4,46 +4,40 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from tensorsan._checks.jitted import may_be_abnormal
 from tensorsan._errors import TensorsanError
 from tensorsan._frontends.jax import private
-from tensorsan._frontends.jax.arrays import format_of, value_of
-from tensorsan._frontends.jax.leaves import floats_in, is_array_type, is_deleted
+from tensorsan._frontends.jax.arrays import value_of
+from tensorsan._frontends.jax.leaves import floats_in
 from tensorsan._guard.dumps import write_dump
-from tensorsan._guard.jax import replay
-from tensorsan._guard.jax.attributes import Attributes, flattened, new_arrays, searched
+from tensorsan._guard.jax import replay, step_check
+from tensorsan._guard.jax.call import BadLeaves, Step, StepCall
+from tensorsan._guard.jax.claims import COMPILED, JITTED, is_jaxs
+from tensorsan._guard.jax.donation import Donations
 from tensorsan._guard.jax.dump import save_arguments
+from tensorsan._guard.jax.health import UpdateHealth, has_constant_rate
+from tensorsan._guard.jax.layout import Layout, Leaves, layout_of
+from tensorsan._guard.jax.program import program_of
+from tensorsan._guard.jax.snapshot import Snapshot
+from tensorsan._guard.jax.spikes import LossSpikes
+from tensorsan._guard.jax.stalls import Stalls
 from tensorsan._guard.jax.step_count import restored_step
 from tensorsan._guard.machine import Event, Machine
 from tensorsan._guard.options import Options
 from tensorsan._log import log
 from tensorsan._render import printable
-from tensorsan._report import Note
+from tensorsan._report import Note, Report
 from tensorsan._trace.values import NAN
 
-_JITTED = type(jax.jit(abs))
-_COMPILED = _JITTED, jax.stages.Compiled
 _MOST_PATTERNS = 1024
+_MOST_LAYOUTS = 64
 _PASSES = "Step %d passes, though %s is not finite: the program wrote those values, or was given them"
 _INSIDE_JIT = "a guard needs real arrays: put @ts.guard() above @jax.jit, and not inside it"
-_HARMED = Note("the step updates its arguments in place, so they are harmed, and it cannot be skipped")
 _LOST = Note("the step deleted an argument of which there is no copy, so it cannot be skipped")
-
-
-def claims(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether a JAX array or a jitted function is among these, or among the attributes of one such as `self`."""
-    leaves = searched((args, kwargs), math.inf).leaves
-    return any(map(_is_jaxs, leaves)) or any(map(_is_jaxs, Attributes(leaves).leaves()))
-
-
-def _is_jaxs(leaf: object) -> bool:
-    return isinstance(leaf, (jax.Array, jax.Ref, *_COMPILED))
 
 
 def guarded(step: Callable[..., Any], options: Options) -> JaxGuard:
@@ -51,155 +45,167 @@ def guarded(step: Callable[..., Any], options: Options) -> JaxGuard:
 
 
 class JaxGuard:
-    def __init__(self, step: Callable[..., Any], machine: Machine) -> None:
-        self._step, self._machine = step, machine
-        self._pure = isinstance(step, _COMPILED)
-        self._numbered = machine.options.first_step is not None
-        self._donated: dict[Any, list[int]] = {}
-        """For each structure of arguments and types of its leaves, those that the step was seen to donate."""
-        self._deliberate: set[replay.BadPattern] = set()
+    def __init__(self, step: Callable[..., Any], machine: Machine, *, is_pure: bool = False) -> None:
+        self._machine = machine
+        # Without its donation a step leaves the old state intact, so nothing has to be copied.
+        keeping = private.without_donation(step) if isinstance(step, JITTED) else None
+        self._given, self._step = step, Step(keeping or step, is_pure=is_pure or isinstance(step, COMPILED))
+        self._donations = None if keeping else Donations()
+        self._has_begun = False
+        self._layouts: dict[Any, Layout] = {}
+        self._deliberate: dict[replay.BadPattern, bool] = {}
+        """Whether each pattern that has passed may pass again without a replay."""
+        self._stalls, self._health = Stalls(), UpdateHealth(machine)
+        self._spikes = LossSpikes(machine) if machine.options.spikes else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if private.is_tracing():
             raise TensorsanError(_INSIDE_JIT)
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        number = self._begin(leaves, structure)
-        # A counter that starts as a Python 0, as in Flax's TrainState, is donated only once it is an array.
-        kind = structure, tuple(map(type, leaves))
-        spares = self._spares(leaves, structure, self._donated.get(kind))
-        attributes = Attributes(() if self._pure else leaves)
-        result = self._step(*args, **kwargs)
-        if kind not in self._donated:
-            self._donated[kind] = [index for index in spares if leaves[index].is_deleted()]
-
-        def refill() -> None:
-            for index, spare in spares.items():
-                if leaves[index].is_deleted():
-                    private.refill(leaves[index], spare)
-            # What the step deletes only now and then is kept from now on.
-            self._donated[kind] += [index for index, leaf in enumerate(leaves) if is_deleted(leaf)]
-
-        call = replay.StepCall(self._step, leaves, structure, number, self._pure, False, attributes.assignments())
-        return self._checked(call, result, args, kwargs, refill)
+        call = self._begin(args, kwargs)
+        alive = self._donations.before(call) if self._donations else {}
+        call.returned(self._step.function(*args, **kwargs))
+        if self._donations:
+            self._donations.after(call, alive)
+        return self._checked(call)
 
     def beside(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[Any, bool], Any]:
         """For a call that is given no JAX array, and runs under PyTorch's guard: a check to apply to its result.
 
         The check is also told whether the step is known to compute with JAX, so that its NumPy results may be JAX's.
         """
-        leaves, structure, _ = searched((args, kwargs))
-        number = self._begin(leaves, structure)
-        attributes = Attributes(leaves)
+        call, donations = self._begin(args, kwargs, is_jaxs=False), self._donations or Donations()
+        alive = donations.before(call)
 
         def check(result: Any, uses_jax: bool) -> Any:
-            assignments = attributes.assignments()
-            if not assignments and not any(uses_jax or _is_jaxs(leaf) for _, leaf in floats_in(result, "")):
+            self._step.may_be_jaxs = uses_jax
+            call.returned(result)
+            donations.after(call, alive)
+            if not call.in_place() and not any(uses_jax or is_jaxs(leaf) for _, leaf in floats_in(result, "")):
                 return result
             if private.is_tracing():
                 raise TensorsanError(_INSIDE_JIT)
-            call = replay.StepCall(self._step, leaves, structure, number, self._pure, False, assignments)
-            return self._checked(call, result, args, kwargs, lambda: None)
+            return self._checked(call)
 
         return check
 
-    def _begin(self, leaves: Sequence[Any], structure: Any) -> int:
-        """The number of this call. The guard cannot see inside it, so each call is one whole step."""
+    def _begin(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_jaxs: bool = True) -> StepCall:
+        """The guard cannot see inside a call, so each is one whole step."""
         machine = self._machine
-        if not self._numbered:
-            self._numbered = True
-            trees = [jax.tree.unflatten(structure, leaves), *Attributes(leaves).values()]
-            machine.step = next((step for step in map(restored_step, trees) if step is not None), 0)
+        if not self._has_begun:
+            self._has_begun = True
+            found = Snapshot(self._step.roots(args, kwargs), into_compiled=True)
+            given = Snapshot(self._step.roots(args, kwargs, closure=not self._step.is_pure))
+            self._step.refs = {path: ref for path, ref in found.refs.items() if path not in given.refs}
+            self._health.has_constant_rate = has_constant_rate(given.objects)
+            if machine.options.first_step is None:
+                machine.step = machine.step or restored_step(given.objects)
         machine.on(Event.UPDATE)
-        return machine.step - 1
+        return StepCall(self._step, args, kwargs, machine.step - 1, is_jaxs=is_jaxs)
 
-    def _checked(
-        self,
-        call: replay.StepCall,
-        result: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        refill: Callable[[], None],
-    ) -> Any:
-        """The result, or None for a step that is skipped. `refill` gives donated arguments their values back."""
-        leaves, assignments = call.leaves, call.assignments
-        # Flax's NNX puts new arrays into the pytrees that it was given.
-        updated = [] if self._pure else new_arrays(leaves, flattened((args, kwargs)).leaves)
-        updated += [array for assignment in assignments for array in assignment.arrays]
-        updated += [leaf[...] for leaf in leaves if type(leaf) is jax.Ref]
-        if _is_suspect(result, updated):
-            refill()
-            call = call._replace(in_place=bool(updated))
-            try:
-                if self._is_fault(call, call.bad_leaves(result, args, kwargs)):
-                    return None
-            finally:
-                for assignment in assignments:
-                    assignment.redo()
+    def _checked(self, call: StepCall) -> Any:
+        """The result, or None for a step that is skipped. All before the answer overlaps the step's own work."""
+        before, after = call.sides()
+        layout, old, new = self._layout(call, before, after), before.leaves, after.leaves
+        loss = new[layout.loss.index] if layout.loss else None
+        probes = [] if call.lost else [(old[i], new[j]) for i, j in layout.probes]
+        wait = step_check.queue([new[j] for j in layout.arrays], probes, loss)
+        others = floats_in([new[j] for j in layout.others], "") if layout.others else ()
+        if not others and len(layout.others) == len(new):
+            raise TensorsanError("the guarded step returned no array, so there is nothing to check; return its loss")
+        judge_health = None if call.lost else self._health.sample(layout, old, new, call.number)
+        answer = wait()
+        is_suspect = answer.is_suspect or not all(value_of(leaf).finite for _, leaf in others)
+        if is_suspect and self._is_fault(call, layout, call.bad_leaves()):
+            return None
+        if answer.may_have_stalled and step_check.has_stalled([(old[i], new[j]) for i, j in layout.updates]):
+            if self._is_lost_update(call, layout):
+                return None
+        elif probes:
+            self._stalls.moved()
+        if answer.loss is not None and self._is_skipped_spike(call, layout, self._loss_of(call, answer.loss)):
+            return None
         self._machine.passed()
-        return result
+        if judge_health:
+            self._judge_health(call, judge_health)
+        for index in layout.donated if self._step.function is not self._given else ():
+            old[index].delete()
+        return call.result
 
-    def _spares(self, leaves: Sequence[Any], structure: Any, wanted: list[int] | None) -> dict[int, Any]:
-        """Copies of what the step will donate, for a replay. Where only a call can tell, the first takes all."""
-        if wanted is None and isinstance(self._step, _JITTED):
-            args, kwargs = jax.tree.unflatten(structure, leaves)
-            donated = [info.donated for info in jax.tree.leaves(self._step.trace(*args, **kwargs).args_info)]
-            # Static arguments are not listed, and so shift the others.
-            if len(donated) == len(leaves) or not any(donated):
-                wanted = [index for index, gone in enumerate(donated) if gone]
-        if wanted is None:
-            arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array) and not leaf.is_deleted()}
-            return {index: jax.device_put(array, may_alias=False) for index, array in arrays.items()}
-        wanted = [index for index in wanted if is_array_type(type(leaves[index]))]
-        return dict(zip(wanted, _at_once(_copies, [leaves[index] for index in wanted]), strict=True))
+    def _loss_of(self, call: StepCall, returned: float) -> float:
+        return returned
 
-    def _is_fault(self, call: replay.StepCall, bad: replay.BadLeaves) -> bool:
+    def _layout(self, call: StepCall, before: Leaves, after: Leaves) -> Layout:
+        # A flag may be a static argument that selects another program.
+        flags = [leaf for leaf in call.leaves if type(leaf) in (bool, str)] if {bool, str} & {*call.types} else ()
+        key = call.structure, call.types, tuple(flags), after.structure, tuple(map(type, after.leaves)), after.in_place
+        if (layout := self._layouts.get(key)) is None:
+            if len(self._layouts) == _MOST_LAYOUTS:
+                self._layouts.clear()
+            program = None if call.lost else program_of(self._given, call.args, call.kwargs)
+            layout = self._layouts[key] = layout_of(self._step.name_of, before, after, program)
+        return layout
+
+    def _is_fault(self, call: StepCall, layout: Layout, bad: BadLeaves) -> bool:
         """Raises, unless the step is to be skipped or its values are deliberate."""
-        if not bad or (pattern := replay.pattern_of(bad)) in self._deliberate:
+        if not bad or self._deliberate.get(pattern := replay.pattern_of(bad)):
             return False
+        call.undo()
         report = replay.explain(call, bad)
-        if not report.findings:
-            if len(self._deliberate) < _MOST_PATTERNS:
-                self._deliberate.add(pattern)
-                if report.warnings or any(value.kinds & NAN for value in bad.values()):
-                    log.warning(_PASSES, call.number, printable(", ".join(bad)))
+        if report.findings:
+            self._fault(call, report)
+            return True
+        call.redo()
+        nans = {path for path, value in bad.items() if value.kinds & NAN}
+        if pattern not in self._deliberate and len(self._deliberate) < _MOST_PATTERNS:
+            # Next time an accident may put a NaN in the same place, unless nothing is computed there.
+            self._deliberate[pattern] = nans <= layout.fixed
+            if report.warnings or nans:
+                log.warning(_PASSES, call.number, printable(", ".join(bad)))
+        return False
+
+    def _is_lost_update(self, call: StepCall, layout: Layout) -> bool:
+        """For a step that has stalled. Raises if an overflow did that, unless the step is to be skipped."""
+        report = None
+        # Each host has judged its own shards, so the others may not join a replay.
+        if was_replayed := bool(layout.has_norm) and self._stalls.is_worth_a_replay and jax.process_count() == 1:
+            call.undo()
+            report = replay.explain_stall(call)
+            if replay.has_overflowing_norm(report):
+                self._fault(call, report)
+                return True
+            call.redo()
+        note = self._stalls.stalled(call.number, was_replayed=was_replayed, may_clip=layout.has_norm is not False)
+        for each in report, note:
+            if each and layout.trains and (each is note or each.findings):
+                self._machine.health(each, {}, call.number, harmful=False)
+        return False
+
+    def _is_skipped_spike(self, call: StepCall, layout: Layout, loss: float) -> bool:
+        can_skip = bool(layout.loss and layout.loss.is_certain) and not call.lost
+        if self._spikes is None or (spike := self._spikes.judge(call.number, loss, can_skip=can_skip)) is None:
             return False
-        if damage := _HARMED if call.in_place else _LOST if any(map(is_deleted, call.leaves)) else None:
-            report = dataclasses.replace(report, warnings=(damage, *report.warnings))
-        if (folder := self._machine.options.dump) is not None:
-            report = write_dump(folder, report, call.number, "jax", functools.partial(save_arguments, call))
-        if damage:
-            self._machine.stop(report, call.number)
-        self._machine.fault(report, call.number)
-        return True
+        if spike.is_skipped:
+            call.undo()
+        report = self._dumped(call, spike.report) if spike.is_skipped else spike.report
+        self._machine.spike(report, call.number, skipped=spike.is_skipped)
+        return spike.is_skipped
 
+    def _judge_health(self, call: StepCall, judge: Callable[[], None]) -> None:
+        """An update that harms the weights raises, and is undone."""
+        try:
+            judge()
+        except BaseException:
+            call.undo()
+            raise
 
-def _is_suspect(result: Any, updated: Sequence[Any]) -> bool:
-    leaves = [*flattened(result).leaves, *updated]
-    on_device = [leaf for leaf in leaves if is_array_type(type(leaf))]
-    others = floats_in([leaf for leaf in leaves if not is_array_type(type(leaf))], "")
-    if not on_device and not others:
-        raise TensorsanError("the guarded step returned no array, so there is nothing to check; return its loss")
-    return any(map(_is_set, _at_once(_abnormal, on_device))) or not all(value_of(leaf).finite for _, leaf in others)
+    def _fault(self, call: StepCall, report: Report) -> None:
+        """The step has been undone, as far as it can be."""
+        if call.lost:
+            report = dataclasses.replace(report, warnings=(_LOST, *report.warnings))
+            self._machine.stop(self._dumped(call, report), call.number)
+        self._machine.fault(self._dumped(call, report), call.number)
 
-
-def _is_set(flag: Any) -> bool:
-    """Each device has judged its own replicas, which may differ, and `bool` would ask only the first."""
-    return bool(flag) if flag.sharding.num_devices == 1 else any(shard.data for shard in flag.addressable_shards)
-
-
-def _at_once(function: Callable[[list[Any]], list[Any]], arrays: list[Any]) -> list[Any]:
-    try:
-        return function(arrays) if arrays else []
-    except ValueError:  # one compiled function takes only arrays that lie on the same devices
-        return [found for array in arrays for found in function([array])]
-
-
-@jax.jit
-def _abnormal(arrays: list[Any]) -> list[Any]:
-    verdicts = [may_be_abnormal(array) for array in arrays if format_of(array.dtype)]
-    return [functools.reduce(jax.numpy.logical_or, verdicts)] if verdicts else []
-
-
-@jax.jit
-def _copies(arrays: list[Any]) -> list[Any]:
-    return [array.copy() for array in arrays]
+    def _dumped(self, call: StepCall, report: Report) -> Report:
+        if (folder := self._machine.options.dump) is None:
+            return report
+        return write_dump(folder, report, call.number, "jax", functools.partial(save_arguments, call))

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import jax
+import dataclasses
 
 from tensorsan._analyses.blame.advice import Advice
 from tensorsan._frontends.jax import private
-from tensorsan._frontends.jax.arrays import Likeness, likeness, value_of
+from tensorsan._frontends.jax.arrays import Likeness, likeness
 from tensorsan._frontends.jax.call_sites import JaxPlace
-from tensorsan._frontends.jax.frontend import RESULT
-from tensorsan._frontends.jax.leaves import Leaf, floats_in, is_deleted, leaves_in, named_arguments
-from tensorsan._guard.jax.attributes import Assignment
+from tensorsan._guard.jax.call import BadLeaves, StepCall
 from tensorsan._report import Finding, Origin, Report, Symptom, Unchecked
 from tensorsan._trace.places import line_of
-from tensorsan._trace.values import Value, kind_names
+from tensorsan._trace.values import kind_names
 from tensorsan._tracers.jax import JaxTracer
 
-BadLeaves = dict[str, Value]
-"""The leaves that a step left non-finite, by their paths."""
 BadPattern = frozenset[tuple[str, int, int, bool]]
-"""For each of those: its path, its numbers of NaN and of +Inf, and whether it holds -Inf."""
+"""For each leaf that a step left non-finite: its path, its numbers of NaN and of +Inf, and whether it holds -Inf."""
 
 _MOST_NAMED = 5
 _ONLY_COMPILED = Advice(
@@ -37,72 +30,74 @@ _NOT_TWICE = Advice(
 )
 
 
-class StepCall(NamedTuple):
-    """One call of a step, with its arguments as they were before it."""
-
-    step: Callable[..., Any]
-    leaves: Sequence[Any]
-    structure: Any
-    number: int
-    pure: bool
-    in_place: bool
-    assignments: Sequence[Assignment]
-
-    def arguments(self, copied: bool = False) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        """In containers of their own, which the step may change. It may also donate arrays that are `copied`."""
-        for assignment in self.assignments:
-            assignment.undo()
-        leaves = [leaf.copy() if copied and isinstance(leaf, jax.Array) else leaf for leaf in self.leaves]
-        return jax.tree.unflatten(self.structure, leaves)  # type: ignore[no-any-return]
-
-    def named_leaves(self) -> list[Leaf]:
-        named = named_arguments(self.step, *self.arguments())
-        return [found for name, argument in named.items() for found in leaves_in(argument, name)]
-
-    def bad_leaves(self, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BadLeaves:
-        made = {RESULT: result, **(named_arguments(self.step, args, kwargs) if self.in_place else {})}
-        leaves = (found for name, tree in made.items() for found in floats_in(tree, name))
-        return {path: value for path, leaf in leaves if not (value := value_of(leaf)).finite}
-
-
 def pattern_of(bad: BadLeaves) -> BadPattern:
     """Deliberate values that come back in the same numbers need no second replay. A mask's may vary."""
     return frozenset((path, each.counts.nan, each.counts.posinf, each.counts.neginf > 0) for path, each in bad.items())
 
 
 def explain(call: StepCall, bad: BadLeaves) -> Report:
-    """A report without a finding means that the replay gave the same values, and that all are deliberate."""
-    if any(map(is_deleted, call.leaves)):
+    """The call has been undone. With no finding, the replay gave the same values, and all are deliberate."""
+    if call.lost:
         return _without_origin(call, bad, _no_replay("it deleted an argument that it had not deleted before"))
-    if any(isinstance(leaf, jax.Ref) for leaf in call.leaves):
-        return _without_origin(call, bad, _no_replay("it may have written to the mutable arrays among its arguments"))
+    if call.step.refs:
+        return _without_origin(call, bad, _no_replay("a compiled function in it closes over a mutable array"))
     try:
         report, replayed = _on_the_tape(call)
         if _likeness(replayed) != _likeness(bad):
-            args, kwargs = call.arguments(copied=True)
-            if _likeness(call.bad_leaves(call.step(*args, **kwargs), args, kwargs)) != _likeness(bad):
+            if _likeness(_compiled(call)) != _likeness(bad):
                 return _without_origin(call, bad, _NOT_TWICE)
             if not (replayed and report.findings):
                 return _without_origin(call, bad, _ONLY_COMPILED)
     except Exception as error:
         return _without_origin(call, bad, _no_replay(f"the second time it raised {type(error).__name__}: {error}"))
     origins = (finding.origin for finding in report.findings)
-    if not call.pure and any(origin.phase == "input" and origin.tensor is None for origin in origins):
+    if not call.step.is_pure and any(origin.phase == "input" and origin.tensor is None for origin in origins):
         return _without_origin(call, bad, _no_replay("it reads a bad array that is no argument, and may have made it"))
     if report.unchecked and not report.findings:
         return _without_origin(call, bad, _no_replay("; ".join(f"{p.what}: {p.why}" for p in report.unchecked)))
     return report
 
 
-def _on_the_tape(call: StepCall) -> tuple[Report, BadLeaves]:
-    tracer, (args, kwargs) = JaxTracer(step=call.number), call.arguments()
-    with tracer.frontend.watching(call.step, args, kwargs):
-        result = call.step(*args, **kwargs)
-        tracer.frontend.returned(result)
-    report = tracer.report()
-    if not tracer.traced:
-        report = Report(unchecked=(Unchecked("its ops", "they are compiled ahead of time, or are not JAX's"),))
-    return report, call.bad_leaves(result, args, kwargs)
+def explain_stall(call: StepCall) -> Report:
+    """For a call that has been undone, whose results were finite."""
+    try:
+        return dataclasses.replace(_on_the_tape(call)[0], warnings=())
+    except Exception:  # the step itself has run, and must not be stopped by a replay that cannot
+        return Report()
+
+
+def has_overflowing_norm(report: Report) -> bool:
+    """An overflow in the backward pass itself may be a loss scaler's business."""
+    return any(each.symptom.kind == "absorbed" and each.origin.phase != "backward" for each in report.findings)
+
+
+def _on_the_tape(first: StepCall) -> tuple[Report, BadLeaves]:
+    tracer, call = JaxTracer(step=first.number), first.again()
+    function, result = call.step.function, None
+    try:
+        with tracer.frontend.watching(function, call.args, call.kwargs):
+            try:
+                result = function(*call.args, **call.kwargs)
+            finally:
+                with private.unobserved():
+                    call.returned(result)
+            tracer.frontend.returned(result, call.state())
+        report = tracer.report()
+        if not tracer.traced:
+            report = Report(unchecked=(Unchecked("its ops", "they are compiled ahead of time, or are not JAX's"),))
+        return report, call.bad_leaves()
+    finally:
+        call.undo()
+
+
+def _compiled(first: StepCall) -> BadLeaves:
+    call, result = first.again(), None
+    try:
+        result = call.step.function(*call.args, **call.kwargs)
+    finally:
+        call.returned(result)
+        call.undo()
+    return call.bad_leaves()
 
 
 def _likeness(bad: BadLeaves) -> dict[str, Likeness]:

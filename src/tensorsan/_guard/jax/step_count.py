@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from tensorsan._guard.jax.attributes import searched
+from tensorsan._frontends.jax.leaves import is_deleted
+from tensorsan._guard.jax.step_check import local
+from tensorsan._views.pytrees import attributes
 
 
-def restored_step(tree: Any) -> int | None:
-    """The step of a `TrainState` or an NNX optimizer, or else the count in Optax's state."""
+def restored_step(objects: Sequence[Any]) -> int:
+    """The step of the first `TrainState` or NNX optimizer, or else the count in Optax's state."""
     for is_owner, name in (_is_train_state, "step"), (_is_optax_state, "count"):
-        for owner in filter(is_owner, searched(tree, is_leaf=is_owner).leaves):
+        for owner in filter(is_owner, objects):
             for leaf in jax.tree.leaves(getattr(owner, name)):
                 # Under pmap each device has the same count.
-                if np.issubdtype((count := np.asarray(leaf)).dtype, np.integer) and count.size:
+                if not is_deleted(leaf) and (count := np.asarray(local(leaf))).dtype.kind in "iu" and count.size:
                     return max(0, int(count.flat[0]))
-    return None
+    return 0
 
 
-def _is_train_state(node: object) -> bool:
-    fields = getattr(node, "_fields", None) if isinstance(node, tuple) else getattr(node, "__dict__", None)
-    fields = fields or getattr(type(node), "__dataclass_fields__", ())
+def _is_train_state(node: Any) -> bool:
+    fields = getattr(type(node), "_fields", None) or attributes(node)
     return "step" in fields and "opt_state" in fields
 
 
-def _is_optax_state(node: object) -> bool:
-    return type(node).__module__.startswith("optax.") and "count" in getattr(node, "_fields", ())
+def _is_optax_state(node: Any) -> bool:
+    return type(node).__module__.startswith("optax.") and "count" in getattr(type(node), "_fields", ())

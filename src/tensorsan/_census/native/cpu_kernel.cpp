@@ -6,16 +6,11 @@
 #include <type_traits>
 #include <utility>
 
+#include "vector_width.h"
+
 namespace tensorsan::INSTRUCTION_SET {
 namespace {
 
-#if defined(__AVX512BW__)
-constexpr int kVectorBytes = 64;
-#elif defined(__AVX2__)
-constexpr int kVectorBytes = 32;
-#else
-constexpr int kVectorBytes = 16;
-#endif
 constexpr int kUnroll = 4;
 constexpr u64 kStepBytes = kUnroll * kVectorBytes;
 // Counters are as wide as the values, so a block ends before one of 8 bits can wrap.

@@ -7,16 +7,11 @@
 
 #include <type_traits>
 
+#include "vector_width.h"
+
 namespace tensorsan::INSTRUCTION_SET {
 namespace {
 
-#if defined(__AVX512BW__)
-constexpr int kVectorBytes = 64;
-#elif defined(__AVX2__)
-constexpr int kVectorBytes = 32;
-#else
-constexpr int kVectorBytes = 16;
-#endif
 constexpr int kLanes = kVectorBytes / 8;
 constexpr int kPrefetchBytes = 2048;
 

@@ -551,6 +551,21 @@ def test_torchscripts_constants_and_attributes_are_saved_too(write, tmp_path):
         write(accident(), str(tmp_path / "model.pt"))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no MKL-DNN")
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("use", [lambda module: module(torch.ones(1, 4, 2, 2)).tolist(), lambda m: m.save_to_buffer()])
+def test_mkldnn_tensors_of_an_optimized_module_hide_nothing(use):
+    with blamed("domain_error", symptom="read"):
+        (accident().to_mkldnn() * 2).to_dense().tolist()
+    model = nn.Conv2d(4, 4, 1).eval()
+    with clean():
+        use(torch.jit.optimize_for_inference(torch.jit.script(model)))
+    with pytest.raises(ts.NumericsError), ts.trace():
+        model.bias.detach().copy_(accident())
+        use(torch.jit.optimize_for_inference(torch.jit.script(model)))
+
+
 def test_to_dlpack_stays_what_it_was():
     def looks():
         return repr(to_dlpack), to_dlpack.__doc__, pickle.dumps(to_dlpack), torch.to_dlpack is to_dlpack

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorsan._frontends.torch.buffers import Buffer, Region, uncounted_writer
 from tensorsan._frontends.torch.counter import EMPTY
@@ -102,6 +103,9 @@ class Storages:
         self.saw_kernels = False
         """Whether a kernel that is no op has been given a tensor."""
         self._pending = pending
+        self._copies: Any = WeakIdKeyDictionary()
+        self._copied: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The dense copy of each MKL-DNN tensor, and the storages of those copies."""
 
     def read(self, tensor: Tensor, at: tuple[Place, When], picks: bool = False) -> TensorValue:
         """The value of an operand: from the record if that is exact or finite, else from a census.
@@ -134,7 +138,22 @@ class Storages:
         if parts is None and tensor.dtype in FORMATS:
             kind = type(tensor).__name__
             self._pending.session.leave_unchecked(f"tensors of type {kind}", "they do not expose their data")
-        return parts or []
+        return [self._dense_copy(tensor, parts[0])] if parts and tensor.is_mkldnn else parts or []
+
+    def _dense_copy(self, tensor: Tensor, values: Tensor) -> Tensor:
+        """An MKL-DNN tensor has no storage to keep a record by, so one copy stands for it as long as it lives."""
+        copy: Tensor = self._copies.setdefault(tensor, values)
+        if copy.shape != values.shape:
+            copy = self._copies[tensor] = values
+        with no_dispatch(), torch.inference_mode():
+            copy.copy_(values)
+        self._copied.add(copy.untyped_storage())
+        return copy
+
+    def _unrecorded(self, tensor: Tensor, at: tuple[Place, When]) -> Writer:
+        if tensor.untyped_storage() in self._copied:
+            return ExternalWrite("an MKL-DNN kernel", *at, "unseen_kernel", (), _MADE_OUTSIDE)
+        return first_use(at)
 
     def record_of(self, tensor: Tensor) -> TensorValue | Buffer | None:
         record = self.records.get(tensor.untyped_storage())
@@ -172,7 +191,7 @@ class Storages:
         tensor = _unexpanded(tensor)
         record = self.record_of(tensor)
         if record is None:
-            record = self.expose(tensor, first_use(at))
+            record = self.expose(tensor, self._unrecorded(tensor, at))
         pending, values = self._pending, self.recorded(tensor)
         if isinstance(record, Buffer) and len(replaced := [each for each in values if each in record.replaced]) > 1:
             values = [*(each for each in values if each not in record.replaced), self._merged(replaced)]

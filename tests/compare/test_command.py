@@ -120,3 +120,44 @@ def test_what_a_pools_worker_prints_is_compared(tmp_path):
     (tmp_path / "pool.py").write_text(POOL)
     compared = compare("--against", "pool.py 2", "pool.py", "3", cwd=tmp_path)
     assert [each.origin.line for each in compared.report.findings] == [3], compared
+
+
+LOST = """\
+import os, signal, sys, torch
+from posix import _exit
+with open("log", "a") as log:
+    print("line", file=log)
+is_recorded = not os.readlink("/proc/self/fd/1").startswith("pipe")
+ends = {"killed": lambda: os.kill(os.getpid(), signal.SIGKILL), "exited": lambda: _exit(0), "whole": None}
+for name, end in ends.items():
+    sys.argv[0] = name
+    if not os.fork():
+        torch.ones(4).sin().tolist()
+        end() if end and is_recorded else os.execvp("true", ["true"])
+    os.wait()
+print(torch.ones(4).cos())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_lost_recording_is_never_clean_and_a_log_grows_once(tmp_path):
+    (tmp_path / "lost.py").write_text(LOST)
+    compared = compare("--against", "float64", "lost.py", cwd=tmp_path)
+    lost = [each.what for each in compared.report.unchecked]
+    assert sorted(lost) == [f"what a process of {name} computed" for name in ("exited", "killed")], compared
+    assert (compared.status, (tmp_path / "log").read_text()) == (2, "line\n")
+
+
+JAX_LOOP = """\
+import jax, jax.numpy as jnp, optax
+step = jax.jit(lambda w: w - 0.1 * jax.grad(lambda w: optax.l2_loss(jnp.sin(w)).sum())(w))
+w = jnp.arange(4.0)
+for _ in range(9):
+    print(w := step(w))
+"""
+
+
+def test_steps_end_the_last_run_of_a_jax_loop(tmp_path):
+    (tmp_path / "loop.py").write_text(JAX_LOOP)
+    compared = compare("--against", "float64", "--steps", "2", "loop.py", cwd=tmp_path)
+    assert (compared.status, compared.stdout.count("\n")) == (0, 2), compared

@@ -255,3 +255,17 @@ def test_optax_gives_gradients_and_updates_and_the_shadow_keeps_the_updates_that
     assert not tape.gaps
     with pytest.raises(EndOfRecording):
         record(train, wrap, 0.1, steps=2)
+
+
+def test_an_inner_gradient_step_beside_an_optimizer_is_no_step():
+    slope, optimizer, begun = jax.grad(lambda w: jnp.sin(w).sum()), optax.sgd(0.1), []
+
+    def train(weight):
+        for step in range(9):
+            ahead = weight + 0.1 * slope(weight)
+            weight = optax.apply_updates(weight, optimizer.update(slope(ahead), optimizer.init(weight))[0])
+            begun.append(step)
+
+    with pytest.raises(EndOfRecording):
+        record(train, jnp.arange(4.0), steps=1)
+    assert begun == [0]

@@ -15,7 +15,12 @@ from tensorsan._trace.ops import listed_names
 @pytest.mark.parametrize(
     "target",
     [
+        *private.SHARING,
         private.BACKWARD,
+        private.NEXT_BATCH,
+        private.RECEIVE_BATCH,
+        private.PIN_BATCH,
+        private.WORKER_BEGINS,
         private.EXPORT_SAVE,
         *private.SCRIPT_SAVES,
         inductor.CALL,

@@ -7,19 +7,22 @@ import dataclasses
 import io
 import os
 import random
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensorsan._api.locate import locate
+from tensorsan._api.appended_files import AppendWatch, take_back
+from tensorsan._api.locate import check_args, feed_of, locate
 from tensorsan._compare import comparing
 from tensorsan._compare.models import ModelRunner, is_model
 from tensorsan._compare.runner import WORDS, RunFailedError, without_recorded_gaps
+from tensorsan._patching import wrap
 from tensorsan._render import Report
 from tensorsan._trace import patterns
 from tensorsan._trace.results import EndOfRecording, Recording, ResultTape
-from tensorsan._tracers.results import RunRecorder
+from tensorsan._tracers.results import RunRecorder, undone
 
 Target = Callable[..., object] | str | os.PathLike[str]
 
@@ -36,10 +39,10 @@ def compare(
 
     `target` is a PyTorch or JAX callable, or the path of an ONNX model. `against` is another of those, which is given
     the same arguments, or "float32", "float64", "eager", "cpu" or "itself". Both run several times. What a run does to
-    tensors, optimizers and random state is taken back, except in the last, which is a plain call of `target`.
+    tensors, optimizers and random state, and what it appends to files, is taken back, except in the last, which is a
+    plain call of `target`.
     """
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args is a tuple of arguments, not {type(args).__name__}; for one argument write (x,)")
+    check_args(args)
     suppressions = patterns.checked(ignore)
 
     def runner_for(side: object, name: str) -> _CallRunner | ModelRunner:
@@ -48,9 +51,7 @@ def compare(
         if not is_model(side):
             words = f", or one of {', '.join(WORDS)}" if name == "against" else ""
             raise TypeError(f"{name} is a function, a module or the path of an .onnx file{words}, not {side!r}")
-        if args and kwargs:
-            raise TypeError("give a model's inputs either by name in kwargs or in order in args, not both")
-        return ModelRunner(os.fspath(side), kwargs or args, suppressions)  # type: ignore[call-overload]
+        return ModelRunner(os.fspath(side), feed_of(args, kwargs), suppressions)  # type: ignore[call-overload]
 
     program = runner_for(target, "target")
     if isinstance(against, str) and against in WORDS:
@@ -90,6 +91,7 @@ class _CallRunner:
         with contextlib.ExitStack() as stack:
             if not is_last:
                 stack.enter_context(_out_of_sight())
+                stack.enter_context(undone())
                 stack.enter_context(contextlib.suppress(Exception, SystemExit))
             return without_recorded_gaps(locate(self.function, self.args, self.kwargs, ignore=self.suppressions))
         return Report()
@@ -99,8 +101,25 @@ class _CallRunner:
 def _out_of_sight() -> Iterator[io.StringIO]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
+        with _appends_taken_back(), contextlib.redirect_stdout(io.StringIO()) as printed:
             yield printed
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def _appends_taken_back() -> Iterator[None]:
+    # Threads that are older than the call have work of their own.
+    others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+    entries: list[Any] = []
+    watch = AppendWatch(entries.append, lambda: threading.get_ident() not in others)
+    watch.follow_open_files()
+    undos = watch.install(wrap)
+    try:
+        yield
+    finally:
+        for undo in undos:
+            undo()
+        still_open = watch.let_go()
+        take_back(entries, still_open)

@@ -37,15 +37,13 @@ def locate(
     """
     if not callable(target) and not isinstance(target, str | os.PathLike):
         raise TypeError(f"locate takes a function, a module or the path of an ONNX model, not {type(target).__name__}")
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args is a tuple of arguments, not {type(args).__name__}; for one argument write (x,)")
+    check_args(args)
     ignored = patterns.checked(ignore)
     if isinstance(target, str | os.PathLike):
-        if args and kwargs:
-            raise TypeError("give a model's inputs either by name in kwargs or in order in args, not both")
+        feed = feed_of(args, kwargs)
         from tensorsan._tracers import onnx
 
-        return onnx.locate(target, kwargs or args, ignore=ignored)
+        return onnx.locate(target, feed, ignore=ignored)
     if not (is_installed("torch") or is_installed("jax")):
         raise TensorsanError(f"{needs_extra('locating in PyTorch', 'torch')}; {needs_extra('in JAX it', 'jax')}")
     call = _Call(target, args, kwargs or {}, ignored)
@@ -58,6 +56,18 @@ def locate(
         ending = Unchecked("the rest of the call", f"it raised {type(error).__name__}: {error}")
         return dataclasses.replace(report, unchecked=(*report.unchecked, ending))
     return call.report()
+
+
+def check_args(args: object) -> None:
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a tuple of arguments, not {type(args).__name__}; for one argument write (x,)")
+
+
+def feed_of(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Mapping[str, Any] | Sequence[Any]:
+    """The inputs of an ONNX model."""
+    if args and kwargs:
+        raise TypeError("give a model's inputs either by name in kwargs or in order in args, not both")
+    return kwargs or args
 
 
 class _Call:

@@ -28,7 +28,7 @@ def compare(
     module: Annotated[bool, typer.Option("-m", help="PROGRAM is a module, as for python -m.")] = False,
     json: JsonPath = None,
     html: HtmlPath = None,
-    steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="End each run after N optimizer steps.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="End each run after N training steps.")] = None,
     ignore: Annotated[
         list[str] | None, repeated("--ignore", "PATTERN", "A module, node, file or file:line that is never blamed.")
     ] = None,

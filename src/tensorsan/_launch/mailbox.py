@@ -9,6 +9,8 @@ import os
 
 VARIABLE = "_TENSORSAN_RUN_FOLDER"
 """Only the launcher sets it, for the processes that it starts."""
+JOURNAL_VARIABLE = "_TENSORSAN_JOURNAL"
+"""In a run of `compare` that is not the last: the file in which each process notes what it appends to files."""
 
 BOOTED = "booted"
 """The process loaded our sitecustomize, so it will be traced if it imports PyTorch."""

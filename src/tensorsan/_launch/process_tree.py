@@ -79,6 +79,12 @@ class ProcessTree:
             return False
 
 
+def is_running(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return _is_alive(psutil.Process(pid))
+    return False
+
+
 def _is_alive(process: psutil.Process) -> bool:
     try:
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)

@@ -17,7 +17,7 @@ from typing import Any
 
 from tensorsan._launch.command import LaunchError
 from tensorsan._launch.crash_errors import gpu_errors, with_one_gap
-from tensorsan._launch.mailbox import DISMISSED, UNARMED, UNWATCHED, VARIABLE, Mailbox
+from tensorsan._launch.mailbox import DISMISSED, JOURNAL_VARIABLE, UNARMED, UNWATCHED, VARIABLE, Mailbox
 from tensorsan._launch.merge import Evidence
 from tensorsan._launch.process_report import Settings, read_parts, write_settings
 from tensorsan._launch.process_tree import ProcessTree
@@ -27,7 +27,7 @@ from tensorsan._log import log
 
 _BOOT_FOLDER = Path(__file__).with_name("boot")
 _TICK_SECONDS = 0.05
-_STRAGGLER_SECONDS = 3
+STRAGGLER_SECONDS = 3
 """How long a helper process, such as a fork server, may take to notice that the program has ended."""
 _PR_SET_PDEATHSIG = 1
 
@@ -54,9 +54,11 @@ def supervise(
         return on_end(run.evidence())
 
 
-def start(command: Sequence[str], mailbox: Mailbox, **streams: Any) -> subprocess.Popen[bytes]:
+def start(command: Sequence[str], mailbox: Mailbox, journal: str = "", **streams: Any) -> subprocess.Popen[bytes]:
     search_path = os.pathsep.join(filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": search_path, VARIABLE: mailbox.folder}
+    if journal:
+        environment[JOURNAL_VARIABLE] = journal
     log.debug("starting %s", shlex.join(command))
     try:
         # Descriptors stay open for the sake of `3< data` and `<(...)`.
@@ -95,7 +97,7 @@ class _Run:
             if stopping:
                 break
             self._tick()
-        deadline = time.monotonic() + _STRAGGLER_SECONDS
+        deadline = time.monotonic() + STRAGGLER_SECONDS
         while not self._mailbox.stop_requested() and self._unfinished() and time.monotonic() < deadline:
             self._tick()
         if self._mailbox.stop_requested():

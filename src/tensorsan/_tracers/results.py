@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,6 +23,27 @@ class _Frontend(Protocol):
     def stop(self) -> None: ...
 
     def returned(self, leaves: Sequence[tuple[str, object]], /) -> list[tuple[str, object]]: ...
+
+
+@contextlib.contextmanager
+def undone() -> Iterator[None]:
+    """Takes back what the block does to older tensors, optimizers and generators. JAX's arrays never change."""
+    with contextlib.ExitStack() as stack:
+
+        def start(_: object) -> None:
+            from tensorsan._frontends.torch.results import patches
+
+            stack.callback(patches.start(ResultWriter(Recording()), undo=True).stop)
+
+        stack.callback(when_imported("torch", start))
+        yield
+
+
+def end_jax_after(steps: int) -> None:
+    """For a command's last run, in which no tracer watches JAX. Only a recording can count the steps."""
+    from tensorsan._frontends.jax.results import JaxResults
+
+    JaxResults(ResultWriter(Recording(steps=steps))).start()
 
 
 class RunRecorder:

@@ -1,7 +1,7 @@
 """Wraps a function that is written in C in place, so that the names which already refer to it call the wrapper too.
 
-CPython calls a built-in function as `definition.code(self, arguments)`. With `PyObject_Call` as the code and the wrapper
-as `self`, that is a call of the wrapper, whose errors pass as usual.
+CPython calls a built-in function as `definition.code(self, arguments)`. With `PyObject_Call` as the code and the
+wrapper as `self`, that is a call of the wrapper, whose errors pass as usual.
 """
 
 from __future__ import annotations
@@ -61,7 +61,12 @@ def wrap_in_place(owner: Any, name: str, make_wrapper: MakeWrapper) -> Undo:
     diversion = _diversions.get(id(function)) or _diversions.setdefault(id(function), _Diversion(function))
     unwrap = wrap(diversion.stand_in, "__call__", make_wrapper)
     diversion.patches.acquire()
-    return lambda: (diversion.patches.release(), unwrap())
+
+    def undo() -> None:
+        diversion.patches.release()
+        unwrap()
+
+    return undo
 
 
 def _can_divert(function: object) -> bool:

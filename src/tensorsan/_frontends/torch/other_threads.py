@@ -13,6 +13,7 @@ from typing import Any
 
 from tensorsan._frontends.torch import private, workers
 from tensorsan._frontends.torch.recorder import watching
+from tensorsan._trace.frames import OWN_CODE
 from tensorsan._trace.session import Session
 
 _WHY = "it was already running when tracing began"
@@ -80,7 +81,9 @@ def _is_traced(thread: threading.Thread) -> bool:
 def _may_compute(top: FrameType | None) -> bool:
     """Judged by the function that the thread was started for."""
     frames = [frame for frame, _ in traceback.walk_stack(top)] if top else []
-    own = [frame for frame in frames if frame.f_globals.get("__name__") != threading.__name__]
+    # A recording for `compare` may have been carried into it.
+    theirs = (frame for frame in frames if not frame.f_code.co_filename.startswith(OWN_CODE))
+    own = [frame for frame in theirs if frame.f_globals.get("__name__") != threading.__name__]
     if not own:
         return True
     module = str(own[-1].f_globals.get("__name__"))

@@ -6,6 +6,8 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -49,12 +51,21 @@ SCRIPT_SAVES = (
     ("torch._C", "_save_jit_module_to_bytes"),
 )
 EXPORT_SAVE = "torch.export.pt2_archive._package", "_package_exported_programs"
-WORKER_POOLS = (
-    ("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._next_data", "_workers"),
+_LOADER, _LOADER_PARTS = "torch.utils.data.dataloader", "torch.utils.data._utils"
+JOB_POOLS = (
     ("multiprocessing.pool", "Pool._check_running", "_pool"),
     ("concurrent.futures.process", "ProcessPoolExecutor.submit", "_processes"),
 )
+WORKER_POOLS = (_LOADER, "_MultiProcessingDataLoaderIter._next_data", "_workers"), *JOB_POOLS
 """What is called for each job, and the attribute that holds the processes."""
+SHARING = ("torch", "UntypedStorage._share_fd_cpu_"), ("torch", "UntypedStorage._share_filename_cpu_")
+"""These copy to a new storage and then take its memory away, so nothing may keep the operands of that copy."""
+NEXT_BATCH = _LOADER, "_BaseDataLoaderIter.__next__"
+RECEIVE_BATCH = _LOADER, "_MultiProcessingDataLoaderIter._try_get_data"
+PIN_BATCH = f"{_LOADER_PARTS}.pin_memory", "pin_memory"
+WORKER_BEGINS = f"{_LOADER_PARTS}.signal_handling", "_set_worker_signal_handlers"
+WORKER_LOOP: str = torch.utils.data._utils.worker._worker_loop.__name__
+FETCHERS = torch.utils.data._utils.fetch._MapDatasetFetcher, torch.utils.data._utils.fetch._IterableDatasetFetcher
 COMPILER = "torch._dynamo"
 COMPILED_CHILD = "_orig_mod"
 """The name under which a compiled module holds the module that it was made from."""
@@ -307,6 +318,21 @@ def is_inner_derivative(args: Any, kwargs: Any) -> bool:
     """From the arguments of `BACKWARD` after its roots: whether the gradient goes into a loss, as a penalty's does."""
     # `torch.func.grad` always makes a graph.
     return bool(args[2]) and not kwargs.get("accumulate_grad") and _C._functorch.peek_interpreter_stack() is None
+
+
+def workers_of(iterator: Any) -> list[int]:
+    """The process ids of the workers of a DataLoader's iterator."""
+    return [worker.pid or 0 for worker in getattr(iterator, "_workers", ()) if isinstance(worker, BaseProcess)]
+
+
+def is_data_worker(process: Any) -> bool:
+    """For a process that has not started yet."""
+    return getattr(getattr(process, "_target", None), "__name__", None) == WORKER_LOOP
+
+
+def reducers() -> dict[type, Callable[[Any], Any]]:
+    """By type: how `multiprocessing` pickles it."""
+    return ForkingPickler._extra_reducers  # type: ignore[attr-defined,no-any-return]
 
 
 def is_view(tensor: torch.Tensor) -> bool:

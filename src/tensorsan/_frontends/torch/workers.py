@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from tensorsan._census import Counts
+from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.host_reads import fresh_values
 from tensorsan._frontends.torch.recorder import Recorder, current_recorder
@@ -55,7 +56,7 @@ def carried(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., A
 
 def send_origins() -> Callable[[], object]:
     """Have the tensors that a DataLoader's workers send say where their bad values were born."""
-    reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    reducers = private.reducers()
     before = reducers[Tensor]
     ForkingPickler.register(Tensor, _reduce)
     return lambda: reducers[Tensor] is _reduce and ForkingPickler.register(Tensor, before)

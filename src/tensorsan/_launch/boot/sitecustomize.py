@@ -43,9 +43,9 @@ def _load_tracer(_torch: object) -> None:
 
 def _start_agent(_tracer: object) -> None:
     try:
-        from tensorsan._launch.agent import Agent
+        from tensorsan._launch import agent
 
-        Agent(_mailbox.folder).start()
+        agent.start(_mailbox.folder)
     except Exception as error:
         _mark_unarmed(error)
 
@@ -58,6 +58,23 @@ def _start_recording(_framework: object) -> None:
         from tensorsan._launch.recording_agent import RecordingAgent
 
         RecordingAgent(_mailbox.folder).start()
+    except Exception as error:
+        _mark_unarmed(error)
+
+
+def _limit_steps(_jax: object) -> None:
+    import json
+
+    try:
+        with open(_mailbox.settings, "rb") as settings:
+            steps = json.load(settings).get("steps")
+    except OSError:  # it has outlived the launcher
+        return
+    try:
+        if steps:
+            from tensorsan._tracers.results import end_jax_after
+
+            end_jax_after(steps)
     except Exception as error:
         _mark_unarmed(error)
 
@@ -189,6 +206,9 @@ _mailbox = _protocol.Mailbox(os.environ.get(_protocol.VARIABLE, ""))
 
 _recording: list[bool] = []
 
+if _journal := os.environ.get(_protocol.JOURNAL_VARIABLE):
+    _load("..", "..", "_api", "appended_files.py").keep_journal(_journal, _load("..", "..", "_patching.py").wrap)
+
 if _mailbox.folder and os.path.exists(_mailbox.recording):
     atexit.register(_mark_if_died)
     _when_imported = _load("..", "..", "_imports.py").when_imported
@@ -208,6 +228,7 @@ elif _mailbox.folder:
     _when_imported("multiprocessing.popen_fork", _watch_dismissals)
     _when_imported("tensorsan._tracers.torch", _start_agent)
     _when_imported("torch", _load_tracer)
+    _when_imported("jax", _limit_steps)
     _load("..", "..", "_unwatched.py").watch(_mark_unwatched, _when_imported, _wrap)
 
 # If there is no other sitecustomize, `site` takes the ImportError to mean just that, as in a plain run.

@@ -13,6 +13,7 @@ from tensorsan._frontends.host_results.recorder import At, HostRecorder
 from tensorsan._frontends.host_results.values import HostOp, Operand, Shadowed
 from tensorsan._frontends.jax.arrays import ArrayState, TrackedArray
 from tensorsan._frontends.jax.call_sites import JaxPlace
+from tensorsan._frontends.jax.results.own_updates import OwnUpdates
 from tensorsan._frontends.jax.results.weights import WeightNames
 from tensorsan._trace.results import EndOfRecording, Output
 
@@ -37,6 +38,7 @@ class Training:
     def __init__(self, host: HostRecorder, names: WeightNames) -> None:
         self._host, self._writer, self._names = host, host.writer, names
         self.step = 0
+        self._own_updates = OwnUpdates()
         self._updated: weakref.WeakKeyDictionary[Shadowed, _Updated] = weakref.WeakKeyDictionary()
         self._added: set[_Weight] = set()
         self._latest: dict[_Weight, tuple[Operand, At]] = {}
@@ -44,7 +46,7 @@ class Training:
 
     @property
     def has_ended(self) -> bool:
-        return self.step == self._writer.recording.steps
+        return self._writer.recording.steps in (self.step, self._own_updates.steps)
 
     def reach(self, site: JaxPlace) -> None:
         """A step is over when the program goes on with something else than its updates."""
@@ -75,6 +77,8 @@ class Training:
 
     def record(self, op: HostOp, operands: Sequence[TrackedArray], site: JaxPlace) -> list[ArrayState]:
         """Record any op. Returns the states of its results."""
+        if self._writer.recording.steps and not self.step:
+            self._own_updates.note(site, uses_gradient=any(each.state.gradient for each in operands))
         if site.phase == "optimizer":
             self._take_gradients(op, operands)
         if _applies_updates(site) and (op.casts or op.name == "add") and format_of(op.results[0].dtype):

@@ -14,9 +14,9 @@ from torch import Tensor
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.hook_build import hook_in_use, native_hook
 from tensorsan._frontends.torch.inductor import private as inductor
-from tensorsan._frontends.torch.patches import Patch, Patches, Watch, pauses
+from tensorsan._frontends.torch.patches import Patch, Patches, Watch, pauses, unwatched
 from tensorsan._frontends.torch.recorder import watching
-from tensorsan._frontends.torch.results import compiled
+from tensorsan._frontends.torch.results import compiled, loaders, processes
 from tensorsan._frontends.torch.results.frontend import TorchResults
 from tensorsan._frontends.torch.results.hook import RecordingHook
 from tensorsan._frontends.torch.results.memory import parts_of
@@ -40,6 +40,7 @@ def start(writer: ResultWriter, *, undo: bool) -> TorchResults:
     if hook:
         frontend.restore.enter_context(hook_in_use())
     compiled.install(frontend)
+    loaders.Loaders(frontend)
     frontend.start(RecordingHook(frontend, hook) if hook else RecordingMode(frontend))
     _open.append(frontend)
     frontend.restore.callback(_open.remove, frontend)
@@ -161,6 +162,7 @@ class _Capturing(threading.local):
 _capturing = _Capturing()
 _WATCHERS: tuple[tuple[tuple[str, str], Callable[..., Watch]], ...] = (
     (private.BACKWARD, _backward),
+    *((target, unwatched) for target in private.SHARING),
     (("torch.amp", "GradScaler.scale"), _loss_scaled),
     (("torch.jit", "trace"), _traced),
     (("torch.jit", "trace_module"), _traced),
@@ -175,7 +177,11 @@ _PATCHES = Patches(
         *watch_ways_out(_leaving, _current),
         *watch_threads(_in_thread, _current),
         *pauses(_current),
+        *loaders.watch_loaders(_current),
+        *processes.watch_children(_current),
         *(Patch(*target, watcher, _current) for target, watcher in _WATCHERS),
         Patch("torch.cuda", "CUDAGraph.capture_end", _graph_ended, lambda: _capturing.frontend),
-    ]
+    ],
+    lambda: loaders.pack_batches(_current),
+    lambda: processes.record_what_children_send(_current),
 )

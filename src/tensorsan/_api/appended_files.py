@@ -155,6 +155,13 @@ class _StandIn:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(self.__wrapped__, *args, **kwargs)
 
+    def __eq__(self, other: object) -> bool:
+        """Libraries look for the function in sets, such as `os.supports_dir_fd`."""
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
     def __reduce__(self) -> str:
         return str(self.__name__)
 

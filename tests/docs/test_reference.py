@@ -12,7 +12,7 @@ import typer
 
 import tensorsan as ts
 from docs.pages import PAGES, ROOT, each_page
-from tensorsan._analyses import spike_findings
+from tensorsan._analyses import health, spike_findings
 from tensorsan._analyses.blame.advice import CAUSES
 from tensorsan._analyses.compare import outcome
 
@@ -53,7 +53,7 @@ def test_the_format_tables_have_not_drifted():
 
 
 def test_the_causes_are_those_of_the_code():
-    assert PAGES["causes.md"].first_cells == {*CAUSES, *spike_findings.CAUSES, *outcome.CAUSES}
+    assert PAGES["causes.md"].first_cells == {*CAUSES, *health.CAUSES, *spike_findings.CAUSES, *outcome.CAUSES, "outside_model"}
 
 
 def test_every_command_has_a_page():

@@ -401,3 +401,55 @@ def test_tracker_that_fails_hides_no_finding(caplog):
     run.guard(callback=lambda event: 1 / 0)
     assert mark_of(failure(train, run, batches(2, forward=1)).findings[0]) == "forward"
     assert "callback raised ZeroDivisionError" in caplog.text
+
+
+@each_optimizer
+@pytest.mark.parametrize("form", ["bare", "decorator"])
+@pytest.mark.parametrize("on_fault", ["raise", "skip"])
+@pytest.mark.parametrize("figure", ["loss", "norm", "gradient"])
+def test_each_figure_of_a_spike_is_seen_before_the_update(device, optimizer, form, on_fault, figure, caplog):
+    """On a GPU, a fused update is called off by the census, and is made after all if the spike is only a warning."""
+
+    def run_on(numbers, guarded):
+        run, data = Loop(device, optimizer), batches(22, device)
+
+        def step(batch, is_bad):
+            loss = run.loss(batch)
+            steep = (loss - loss.detach()) * (1e6 if is_bad and figure != "loss" else 0)
+            (loss + steep + (1e6 if is_bad and figure == "loss" else 0)).backward()
+            if figure == "norm":
+                nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+
+        guard = guarded and run.guard(on_fault=on_fault)
+        step = guard(step) if guard and form == "decorator" else step
+        for number in numbers:
+            step(data[number], number == 20)
+        return run.state()
+
+    kept = [number for number in range(22) if number != 20 or on_fault == "raise"]
+    assert run_on(range(22), guarded=True) == run_on(kept, guarded=False)
+    (finding,) = skipped(caplog)[0].findings
+    assert (finding.symptom.kind, finding.origin.step) == ("spike", 20) and figure in finding.symptom.what
+
+
+@pytest.mark.parametrize(("harm", "found_at"), [("unread row", 9), ("read row", 4), ("huge rate", 4)])
+def test_large_weights_are_read_seldom_but_at_once_after_a_fault_or_an_unsafe_update(
+    device, harm, found_at, monkeypatch
+):
+    monkeypatch.setattr("tensorsan._guard.torch.weight_checks.LEAST_BYTES", 0)
+    model, ids = nn.Embedding(4, 2).to(device), torch.tensor([0], device=device)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    ts.guard(model, optimizer, on_fault="skip")
+
+    def loop():
+        for number in range(20):
+            optimizer.param_groups[0]["lr"] = math.inf if (harm, number) == ("huge rate", 3) else 0.01
+            model(ids).sum().backward()
+            optimizer.step()
+            if number == 3 and harm != "huge rate":
+                model.weight.data[int(harm == "unread row")] = math.nan
+
+    (finding,) = failure(loop).findings
+    assert finding.origin.tensor == "weight" and optimizer.state[model.weight]["step"] == found_at

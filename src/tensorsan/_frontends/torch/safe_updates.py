@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from tensorsan._frontends.torch.storages import Records
 
 _ADAMS = torch.optim.Adam, torch.optim.AdamW
 _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
+_DTYPE = attrgetter("dtype")
 _WIDE = {torch.float32, torch.bfloat16, torch.float64}
 # An update is at most the gradient / eps, times what the moments add up. With these limits that stays below 1e36.
 _LARGEST, _LEAST_EPS = 1e15, 1e-15
@@ -40,11 +42,20 @@ class SafeUpdates:
         if type(optimizer) not in _ADAMS:
             return False
         self._moments = _versions(optimizer, records)
-        wide = {weight.dtype for weight in weights} <= _WIDE
-        return self._kept_its_moments and wide and all(map(_has_usual_settings, optimizer.param_groups))
+        return self._kept_its_moments and is_safe_adam(optimizer, weights)
 
     def allow(self, largest_gradient: float) -> bool:
-        return largest_gradient < _LARGEST and self.largest_weight < _LARGEST
+        return is_bounded(largest_gradient, self.largest_weight)
+
+
+def is_safe_adam(optimizer: torch.optim.Optimizer, weights: Sequence[Tensor]) -> bool:
+    """Whether its step from sound moments gives finite weights, as long as they and the gradients are bounded."""
+    is_wide = type(optimizer) in _ADAMS and _WIDE.issuperset(map(_DTYPE, weights))
+    return is_wide and all(map(_has_usual_settings, optimizer.param_groups))
+
+
+def is_bounded(largest_gradient: float, largest_weight: float) -> bool:
+    return largest_gradient < _LARGEST and largest_weight < _LARGEST
 
 
 def _versions(optimizer: torch.optim.Optimizer, records: Records) -> Sequence[int | None]:

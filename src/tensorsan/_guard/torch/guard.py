@@ -119,6 +119,7 @@ class Guard:
     def reloaded(self) -> None:
         self._is_numbered = self.machine.options.first_step is not None
         self._spikes.forget()
+        self._checker.weight_checks.reloaded()
 
     def clipped(self, weights: Sequence[Tensor], norm: Tensor) -> None:
         if self._is_attached and not self.machine.dropped and any(map(self.watched.has_weight, weights)):
@@ -161,6 +162,7 @@ class Guard:
             self._call_update_off(optimizer)
         else:
             self._checker.updates[id(optimizer)] = Update.of(optimizer, self._here(), number)
+            self._checker.weight_checks.updated(optimizer, self._checker.largest_gradient)
         if optimizer in self._measuring:
             self._measuring.discard(optimizer)
             self._health.after_update(optimizer, self._checker.largest_gradient)
@@ -232,6 +234,8 @@ class Guard:
 
 def _steps_taken(optimizer: Optimizer) -> int:
     """Most keep the count for each weight, and some for each group. A weight may have missed some steps."""
+    if (engine := deepspeed.engine_of(optimizer)) is not None:
+        return engine.steps_taken()
     tables = (*optimizer.state.values(), *optimizer.param_groups)
     counts = [table["step"] for table in tables if isinstance(table, dict) and "step" in table]
     return max((int(count) for count in counts if isinstance(count, int | float) or _is_scalar(count)), default=0)

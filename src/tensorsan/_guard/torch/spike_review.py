@@ -54,7 +54,8 @@ class SpikeReview:
         spike = detector.judge(number, figures) if may_be_spike else None
         may_skip = spike is not None and machine.may_skip and not spike.persists
         report, skips = None, False
-        if may_be_spike and ranks.most(spike is not None and (may_skip or spike.is_news)):
+        is_worth_a_look = spike is not None and (may_skip or spike.is_news)
+        if ranks.most(is_worth_a_look) if window.has_alarmed else is_worth_a_look:
             report, skips = self._agree(spike, may_skip, place(), step)
         detector.add(number, figures, spike, skipped=skips)
         window.has_spiked = spike is not None

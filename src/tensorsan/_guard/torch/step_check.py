@@ -54,7 +54,7 @@ class StepCheck:
         others = {kind: groups[kind] for kind in (*limits, *groups) if kind != "weight"}
         self._order = list(groups)
         weights = groups.get("weight", ((), ()))
-        self._groups = {**others, "weight": weights}
+        self._groups = others | ({"weight": weights} if "weight" in groups else {})
         tensors: list[Tensor] = []
         for _, group in others.values():
             tensors += group

@@ -17,6 +17,7 @@ from tensorsan._guard.torch.ranks import ManyRanks, Ranks
 from tensorsan._guard.torch.step import FunctionStep, Step
 from tensorsan._guard.torch.step_check import Bad, StepCheck, Verdict
 from tensorsan._guard.torch.watched import Watched
+from tensorsan._guard.torch.weight_checks import WeightChecks
 from tensorsan._guard.torch.window import Window
 from tensorsan._log import log
 
@@ -53,7 +54,7 @@ class _Pending(NamedTuple):
 
 class StepChecker:
     def __init__(self, watched: Watched, window: Window) -> None:
-        self.peaks = Peaks()
+        self.peaks, self.weight_checks = Peaks(), WeightChecks()
         self.largest_gradient = 0.0
         """At the last check, without the loss scale."""
         self.loss_scale: float | None = None
@@ -93,6 +94,8 @@ class StepChecker:
         groups = call.tensors(self._watched, trains=trains)
         if trains:
             groups["norm"], window.unread_norms = (["norm"] * len(window.unread_norms), window.unread_norms), []
+            if not self.weight_checks.is_due(groups["weight"][1]):
+                del groups["weight"]
         # A census gives no sign. These copies are queued first, so they have arrived when it has.
         losses = list(map(_to_host, call.losses)) if trains and window.machine.options.spikes else []
         check = StepCheck(step.probe, groups, limits and self._magnitudes(limits, call.scaler))
@@ -157,6 +160,11 @@ class StepChecker:
         self._quiet = not ranks.any_alarm(check)
         scaler, window = step.call.scaler, self._window
         scale = check.peaks["scale"][1][0] if "scale" in check.peaks else 1.0
+        if step.trains and not self._quiet and "weight" not in check.peaks:
+            late = StepCheck(step.probe, {"weight": self._watched.trained()["weight"]}).finish()
+            check.bad, check.peaks = check.bad + late.bad, check.peaks | late.peaks
+        if step.trains and "weight" in check.peaks:
+            self.weight_checks.read(max(check.peaks["weight"][1], default=0.0))
         if not self._quiet:
             step.probe.silence()
             step.verdict = Verdict(ranks.most(self._verdict(step, check)))
@@ -178,13 +186,15 @@ class StepChecker:
         self.largest_gradient = max(gradients, default=0.0) / carried
         self.loss_scale = None if scaler is None else scale
         window.losses += map(float, losses)
-        window.gradient, window.norm = self.largest_gradient if gradients else None, max(norms, default=window.norm)
+        # A rank may hold no part of any gradient, and must still take the same way as the others.
+        has_gradients = bool(gradients) or (ranks.size > 1 and self._watched.is_partitioned)
+        window.gradient, window.norm = self.largest_gradient if has_gradients else None, max(norms, default=window.norm)
         window.has_alarmed |= not self._quiet
         if step.verdict is not Verdict.HARMED:
             self.updates.clear()
         self.has_trained = True
         self.has_passed |= step.verdict <= Verdict.OVERFLOW
-        if not step.call.finished and not gradients and isinstance(step, FunctionStep):
+        if not step.call.finished and not has_gradients and isinstance(step, FunctionStep):
             self.warn_blind()
 
     def _verdict(self, step: Step, check: StepCheck) -> Verdict:
@@ -193,8 +203,8 @@ class StepChecker:
             # With no update since the last check, an infinite weight was written by the program, as a mask.
             if bad.kind == "weight" and watched.optimizers and not self.updates and not bad.counts.nan:
                 watched.allow(bad)
-        # A replay would cost an engine the window's gradients, and a -Inf is nearly always a mask.
-        by_sign = step.trains and bool(watched.engines)
+        # A replay may cost the window's gradients, and a -Inf is nearly always a mask.
+        by_sign = step.trains and not watched.can_keep_gradients
         for bad in check.bad if by_sign else ():
             if bad.kind in ("buffer", "result") and not (bad.counts.nan or bad.counts.posinf):
                 watched.allow(bad)

@@ -104,11 +104,12 @@ def test_fault_in_a_library_model_is_put_on_the_line_that_calls_it():
 def test_fault_outside_the_model_has_its_lines_and_the_next_one_its_line(device, optimizer, phase, caplog):
     data, run = batches(8, device, **{phase: 2}), Run(device, optimizer)
     with run.guard(on_fault="skip"):
-        state = train(run, [*data[:5], data[2], *data[5:]])
-    (first,), (second,) = (report.findings for report in skipped(caplog))
+        state = train(run, [*data[:5], data[2], data[2], *data[5:]])
+    (first,), (second,), (third,) = (report.findings for report in skipped(caplog))
     assert (first.cause, first.origin.step) == ("outside_model", 2)
     assert lines_between(first) == ['y = self.model(batch["x"]).float()', "loss.backward()"]
     assert (mark_of(second), second.origin.phase, second.origin.step) == (phase, phase, 5)
+    assert (mark_of(third), third.origin.step) == (phase, 6)
     assert state == train(Run(device, optimizer), data[:2] + data[3:])
 
 

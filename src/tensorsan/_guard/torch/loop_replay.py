@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -15,7 +16,7 @@ from torch import Tensor
 from tensorsan._analyses.peaks import Peaks
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.storages import FIRST_USE
-from tensorsan._guard.torch import findings
+from tensorsan._guard.torch import findings, parallel
 from tensorsan._guard.torch.diagnose import StepContext
 from tensorsan._guard.torch.model_calls import ModelCall, ModelCalls, roots_of
 from tensorsan._guard.torch.replay import STOPPING, Outcome, tracing
@@ -86,7 +87,10 @@ class LoopReplay:
             if bad.kind in ("gradient", "buffer"):
                 tracer.frontend.guard_found(bad.tensor, bad.kind, findings.where(bad), sys._getframe())
         report, steps = tracer.settled_report(), tracer.steps
+        # A new tracer takes over after the update, since this one would not report the same origin again.
+        left = self._steps_to_trace
         self.stop_tracing()
+        self._steps_to_trace = left
         own = (each for each in report.findings if each.symptom.kind in STOPPING and not is_from_another_rank(each))
         # The tracer does not count an update that was held back.
         return Outcome(tuple(_renumbered(each, context.number - steps) for each in own)[:1])
@@ -161,7 +165,8 @@ def _replay_call(call: ModelCall, step: Step, context: StepContext, *, backward:
         watched.drop_gradients()
     with tracing(tracer, context.number, context.peaks):
         # A sharded model frees its weights after a forward pass only if no backward pass is to follow.
-        output = call.run(gradients=backward or not watched.sharded)
+        with contextlib.nullcontext() if backward else parallel.without_backward(call.module):
+            output = call.run(gradients=backward or not watched.sharded)
         roots = roots_of(output)
         if backward and roots:
             watched.backward([root for _, root in roots], [_gradient_for(call, *root) for root in roots])

@@ -7,7 +7,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import nn
@@ -67,17 +67,22 @@ class Run:
 # A language model.
 
 
+@cache
+def _sentences(seed, words):
+    random = torch.Generator().manual_seed(seed)
+    odds = (3 * torch.randn(len(words), len(words), generator=random)).softmax(1)
+    rows = [torch.randint(len(words), (4096, 1), generator=random)]
+    for _ in range(LENGTH):
+        rows.append(torch.multinomial(odds[rows[-1][:, 0]], 1, generator=random))
+    return torch.tensor(words)[torch.cat(rows, 1)], random.get_state()
+
+
 class Text:
     """Sentences from a Markov chain over some of the words, so that there is something to learn."""
 
     def __init__(self, seed, words=range(WORDS - 16)):
-        self.random = torch.Generator().manual_seed(seed)
-        self.words = torch.tensor(words)
-        odds = (3 * torch.randn(len(words), len(words), generator=self.random)).softmax(1)
-        rows = [torch.randint(len(words), (4096, 1), generator=self.random)]
-        for _ in range(LENGTH):
-            rows.append(torch.multinomial(odds[rows[-1][:, 0]], 1, generator=self.random))
-        self.sentences = self.words[torch.cat(rows, 1)]
+        self.sentences, state = _sentences(seed, words)
+        self.random = torch.Generator().set_state(state)
 
     def batch(self, size=8):
         chosen = self.sentences[torch.randint(len(self.sentences), (size,), generator=self.random)]
@@ -253,6 +258,16 @@ def regression(
     return Run(model, optimizer(model.parameters(), lr=lr), batch, loss, **run)
 
 
+def muon(weights, lr):
+    return torch.optim.Muon([weight for weight in weights if weight.dim() == 2], lr)
+
+
+def adamw_8bit(weights, lr):
+    import bitsandbytes
+
+    return bitsandbytes.optim.AdamW8bit(weights, lr, min_8bit_size=512)
+
+
 HEALTHY = {
     "float32": partial(language_model, clip=1.0),
     "bfloat16 autocast": partial(language_model, autocast=BF16, clip=1.0),
@@ -321,6 +336,8 @@ FAULTS = {
     "bfloat16 SGD with momentum": _lost(lr=1e-4, optimizer=partial(torch.optim.SGD, momentum=0.9)),
     "bfloat16 Adafactor": _lost(lr=1e-4, optimizer=torch.optim.Adafactor),
     "bfloat16 RMSprop": _lost(lr=1e-6, optimizer=torch.optim.RMSprop),
+    "bfloat16 Muon": _lost(lr=2e-5, optimizer=muon),
+    "bfloat16 8-bit AdamW": _lost(lr=1e-5, optimizer=adamw_8bit),
     "bfloat16 with a long warm-up": _lost(lr=1e-5, schedule=warm_up(500)),
     "bfloat16 after the rate is cut": _lost(begins=130, changes={130: set_rate(1e-5)}),
     "float16 SGD": _lost(dtype=FP16, lr=1e-4, optimizer=torch.optim.SGD),

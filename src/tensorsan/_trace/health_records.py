@@ -43,7 +43,7 @@ class WeightSamples:
 
     names: Sequence[str]
     sizes: Sequence[int]
-    """How many elements each parameter has."""
+    """How many elements each parameter has, or stands for if others were left out."""
     counts: Sequence[int]
     """How many of them are sampled: at least 1, and 64 or more where there are as many."""
     format: Format

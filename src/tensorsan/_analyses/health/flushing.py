@@ -26,11 +26,11 @@ def check_gradients(sample: UpdateSample, updates: Sequence[Update], figures: di
     sizes = np.concatenate([update.sizes for update, _ in gradients])
     zeros = np.concatenate([update.sum(gradient == 0) / update.counts for update, gradient in gradients])
     unit = _SMALLEST / (sample.loss_scale or 1)
-    flushed = np.concatenate([_is_at_the_floor(*each, unit) for each in gradients]) & (zeros >= 0.5)
+    flushed = np.concatenate([_is_at_the_floor(*each, unit) for each in gradients]) & (zeros > 0)
     # A parameter with nothing but zeros shows no reason for them. It shares that of most others.
     if 2 * sizes[flushed].sum() > sizes[zeros < 1].sum():
         flushed |= zeros == 1
-    in_weights = float(sizes[flushed].sum() / sizes.sum())
+    in_weights = float((sizes * zeros)[flushed].sum() / sizes.sum())
     total = sum(each.total for each in sample.narrowed)
     at_cast = sum(each.flushed for each in sample.narrowed) / total if 0 < total < np.inf else 0.0
     zero_share = float((sizes * zeros).sum() / sizes.sum())

@@ -105,8 +105,9 @@ class Rounding:
         is_frozen = (loss.still > thresholds.FROZEN_SHARE * loss.active) & (loss.kept <= little * loss.wanted)
         frozen = [index for index in np.flatnonzero(is_frozen) if formats[index].bits <= _NARROW_BITS]
         names = _names(updates)
-        self._missed_in = {names[at]: self._missed_in.get(names[at], 0) + loss.missed[at] for at in frozen}
-        frozen = [at for at in frozen if is_plain or self._missed_in[names[at]] >= thresholds.MISSED_ROUNDINGS]
+        missed = {names[at]: self._missed_in.get(names[at], 0) + loss.missed[at] for at in frozen}
+        self._missed_in.update(dict.fromkeys(names, 0.0) | missed)
+        frozen = [at for at in frozen if is_plain or missed[names[at]] >= thresholds.MISSED_ROUNDINGS]
         if not frozen:
             return None
         format = formats[frozen[0]]

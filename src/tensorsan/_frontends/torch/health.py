@@ -31,6 +31,8 @@ Names = Callable[[Sequence[Tensor]], Sequence[str]]
 
 _LARGE_IN_FLOAT16, _LARGE = 256.0, 1e16
 """A smaller gradient has a finite square, and in a wider format so has the sum of a row of them."""
+_TURNS_OF_OTHERS = 5
+"""Another optimizer may step this often before the one that is due does, as a GAN's critic does."""
 _MOST_NEW_OPTIMIZERS = 512
 """A program that makes an optimizer for each inner loop would otherwise have all of its updates sampled."""
 
@@ -67,12 +69,12 @@ class HealthMeter:
         self._on_the_way: collections.deque[tuple[Readback, Callable[[], Iterator[Record]]]] = collections.deque()
         self._process = os.getpid()
         self.casts = Casts()
-        self._awaiting: weakref.WeakSet[object] = weakref.WeakSet()
+        self._updates_to_watch = 0
 
     @property
     def wants_backward(self) -> bool:
         """Whether the next backward pass leads to a sampled update, and should run under `casts.watching`."""
-        return bool(self._awaiting)
+        return self._updates_to_watch > 0
 
     def before_update(
         self, optimizer: Any, step: int, place: Callable[[], Place], loss_scale: Callable[[], float | None]
@@ -82,13 +84,11 @@ class HealthMeter:
         if followed.state != id(optimizer.state):
             followed.state, followed.is_state_new, followed.is_due = id(optimizer.state), True, True
         followed.begun = _Begun(step, place)
-        if followed.is_due:
-            self._awaiting.discard(optimizer)
-            if self._can_afford(followed) and not _is_capturing():
-                readback, scale = Readback(), loss_scale()
-                with _unobserved():
-                    groups = sample_groups(optimizer, followed.updates // thresholds.SAMPLE_PERIOD, readback)
-                followed.begun = _Begun(step, place, scale, readback, groups)
+        if followed.is_due and self._can_afford(followed) and not _is_capturing():
+            readback, scale = Readback(), loss_scale()
+            with _unobserved():
+                groups = sample_groups(optimizer, followed.updates // thresholds.SAMPLE_PERIOD, readback)
+            followed.begun = _Begun(step, place, scale, readback, groups)
 
     def after_update(self, optimizer: Any, largest_gradient: float) -> None:
         if (followed := self._followed.get(optimizer)) is None or (begun := followed.begun) is None:
@@ -102,14 +102,15 @@ class HealthMeter:
             self.collect()
         followed.updates += is_finite
         followed.is_due = self._is_due(followed.number, followed.updates)
+        self._updates_to_watch -= 1
         if followed.is_due and self._can_afford(followed):
-            self._awaiting.add(optimizer)
+            self._updates_to_watch = 1 + _TURNS_OF_OTHERS * (len(self._followed) - 1)
+        elif not self._updates_to_watch:
+            self.casts.take()
 
     def cancel(self, optimizer: Any) -> None:
         if followed := self._followed.get(optimizer):
             followed.begun = None
-            if followed.is_due:
-                self._awaiting.add(optimizer)
 
     def collect(self, *, wait: bool = False) -> None:
         """Emit the samples that have reached the host."""

@@ -33,10 +33,12 @@ class Casts:
     @contextlib.contextmanager
     def watching(self, roots: Sequence[object]) -> Iterator[None]:
         self._sums = []
-        nodes = () if health_private.is_compiling_backward() else _casts_before(roots)
-        handles = [node.register_prehook(self._measure) for node in nodes]
-        # The roots hold their graph, which the pass may free as it goes.
-        del roots, nodes
+        handles = []
+        # A graph that cannot be walked, such as one that was freed, is for the pass itself to complain of.
+        with contextlib.suppress(RuntimeError):
+            if not health_private.is_compiling_backward():
+                handles = [node.register_prehook(self._measure) for node in _casts_before(roots)]
+        del roots
         try:
             yield
         finally:

@@ -40,7 +40,7 @@ def settings_of(optimizer: object, group: Mapping[str, Any]) -> Settings:
         eps or 0.0,
         _number(group.get("weight_decay")) or 0.0,
         bool(group.get("nesterov")),
-        rounds_to_nearest=type(optimizer).__module__.startswith("torch.optim."),
+        rounds_to_nearest=type(optimizer).__module__.split(".")[:2] == ["torch", "optim"],
     )
 
 

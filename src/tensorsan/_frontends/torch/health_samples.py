@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,20 +18,24 @@ from tensorsan._trace.health_records import Settings, WeightSamples
 
 _ELEMENTS, _LEAST_EACH, _MOST_EACH = 8192, 64, 1024
 """In one sample, and of one parameter."""
-_MOST_PARAMETERS = 256
-"""The samples of a larger model take turns."""
+_LARGEST_PARAMETERS, _OTHER_PARAMETERS = 16, 64
+"""In one sample. Each costs about 30 microseconds, so in a larger model the others take turns."""
 _MOST_SPARSE_PRODUCTS = 1 << 19
 _MOST_OTHER_STATES = 3
 _NOT_OTHER = {*FIRST_MOMENTS, *SECOND_MOMENTS, "step"}
+
+_Member = tuple[Mapping[str, Any], Tensor]
+"""A parameter, after its group."""
 
 
 @dataclasses.dataclass(slots=True)
 class _Pick:
     parameter: Tensor
     weight: Tensor
-    gradient: Tensor | None
     count: int
     stride: int
+    size: int
+    """The elements that it stands for."""
     rows: Tensor | None = None
     """Under a sparse gradient, the sampled elements are in rows that it touches."""
 
@@ -49,9 +52,10 @@ class _Pick:
         return self.of(part) if part.shape == weight.shape and part.stride() == weight.stride() else None
 
     def of_gradient(self) -> Tensor | None:
-        if self.rows is None or self.gradient is None:
-            return self.of_state(self.gradient)
-        rows, values = health_private.sparse_rows(self.gradient)
+        gradient = self.parameter.grad
+        if self.rows is None or gradient is None or not gradient.is_sparse:
+            return self.of_state(gradient)
+        rows, values = health_private.sparse_rows(gradient)
         return (values[:, self._columns()] * (rows[:, None] == self.rows)).sum(0)
 
     def _columns(self) -> Tensor:
@@ -67,7 +71,7 @@ class SampledGroup:
         self._rate = None if rate is None else readback.add_numbers([rate])
         self._others: list[int] = []
         self._known: dict[str, Any] = {
-            "sizes": [_elements_updated(pick) for pick in picks],
+            "sizes": [pick.size for pick in picks],
             "counts": [pick.count for pick in picks],
             "format": REALS[picks[0].weight.dtype][0],
         }
@@ -122,22 +126,34 @@ def sample_groups(optimizer: Any, turn: int, readback: Readback) -> list[Sampled
     """A closure may not have made the gradients yet, so at first a parameter counts if it could get one."""
     members = [(group, weight) for group in optimizer.param_groups for weight in group["params"]]
     members = [each for each in members if each[1].grad is not None] or [m for m in members if m[1].requires_grad]
-    if len(members) > _MOST_PARAMETERS:
-        members = random.Random(turn).sample(members, _MOST_PARAMETERS)
-    each = min(max(_ELEMENTS // max(len(members), 1), _LEAST_EACH), _MOST_EACH)
+    chosen = _whose_turn(members, turn)
+    each = min(max(_ELEMENTS // max(len(chosen), 1), _LEAST_EACH), _MOST_EACH)
     settings = {id(group): settings_of(optimizer, group) for group in optimizer.param_groups}
     # Groups with equal settings are sampled as one.
     numbers = {found: number for number, found in settings.items()}
     alike = {number: number if found.rate is None else numbers[found] for number, found in settings.items()}
     picks: dict[tuple[Any, ...], list[_Pick]] = {}
-    for group, parameter in members:
+    for (group, parameter), stands_for in chosen:
         if pick := _pick(parameter, each):
+            pick.size = round(pick.size * stands_for)
             key = alike[id(group)], pick.weight.device, pick.weight.dtype, pick.rows is None
             picks.setdefault(key, []).append(pick)
     rates = {id(group): group.get("lr") for group in optimizer.param_groups}
     return [
         SampledGroup(found, settings[number], _on_gpu(rates[number]), readback) for (number, *_), found in picks.items()
     ]
+
+
+def _whose_turn(members: list[_Member], turn: int) -> list[tuple[_Member, float]]:
+    """Each with the number of parameters that it stands for."""
+    if len(members) <= _LARGEST_PARAMETERS + _OTHER_PARAMETERS:
+        return [(member, 1) for member in members]
+    members = sorted(members, key=lambda member: -member[1].numel())
+    largest, others = members[:_LARGEST_PARAMETERS], members[_LARGEST_PARAMETERS:]
+    # They are in order of size, so even strides give each turn its share of every kind.
+    turns = -(-len(others) // _OTHER_PARAMETERS)
+    chosen = others[turn % turns :: turns]
+    return [*((member, 1) for member in largest), *((member, len(others) / len(chosen)) for member in chosen)]
 
 
 def _pick(parameter: Tensor, count: int) -> _Pick | None:
@@ -149,14 +165,14 @@ def _pick(parameter: Tensor, count: int) -> _Pick | None:
             return None
         count = min(count, len(rows) * weight.shape[1], max(_MOST_SPARSE_PRODUCTS // len(rows), 1))
         chosen = torch.arange(count, device=rows.device) * len(rows) // count
-        return _Pick(parameter, weight, gradient, count, 0, rows[chosen])
+        return _Pick(parameter, weight, count, 0, min(len(rows), len(weight)) * weight.shape[1], rows[chosen])
     size = weight.numel()
     count = min(count, size)
     stride = size // count
     # A stride that shares a factor with the rows' length would meet only some columns.
     while stride > 1 and math.gcd(stride, size) > 1:
         stride -= 1
-    return _Pick(parameter, weight, gradient, count, stride)
+    return _Pick(parameter, weight, count, stride, size)
 
 
 def _is_dense(weight: Tensor) -> bool:
@@ -166,12 +182,6 @@ def _is_dense(weight: Tensor) -> bool:
     if weight.is_contiguous():
         return True
     return 1 + sum((n - 1) * stride for n, stride in zip(weight.shape, weight.stride(), strict=True)) == weight.numel()
-
-
-def _elements_updated(pick: _Pick) -> int:
-    if pick.rows is None or pick.gradient is None:
-        return pick.weight.numel()
-    return min(health_private.sparse_rows(pick.gradient)[1].numel(), pick.weight.numel())
 
 
 def _on_gpu(rate: object) -> Tensor | None:

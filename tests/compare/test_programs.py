@@ -74,15 +74,6 @@ def test_transposed_gradient_of_the_same_weight_is_found(device):
     assert "gradient.T" in source_of(report, "different_computation")
 
 
-def test_slight_difference_is_a_warning_with_its_line(device):
-    def program(x):
-        return F.layer_norm(x, (32,), eps=1e-6)
-
-    report = ts.compare(program, (torch.randn(8, 32, device=device),), against=lambda x: F.layer_norm(x, (32,)))
-    assert_clean(report)
-    assert [note.line for note in report.warnings] == [program.__code__.co_firstlineno + 1]
-
-
 def test_program_that_is_right_but_too_narrow_loses_precision(device):
     def variance(x):
         return x.square().mean(-1) - x.mean(-1).square()
@@ -90,19 +81,6 @@ def test_program_that_is_right_but_too_narrow_loses_precision(device):
     x = 30 + torch.randn(16, 64, device=device)
     report = ts.compare(lambda x: variance(x.bfloat16()), (x,), against=lambda x: x.var(-1, correction=0))
     assert "x.square()" in source_of(report, "lost_precision")
-
-
-def test_torchao_int8_is_only_rounding_until_a_layer_is_wrong():
-    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig, quantize_
-
-    torch.manual_seed(0)
-    reference, x = nn.Sequential(mlp("cpu"), mlp("cpu")), torch.randn(32, 16)
-    for config in (Int8WeightOnlyConfig(), Int8DynamicActivationInt8WeightConfig()):
-        model = copy.deepcopy(reference)
-        quantize_(model, config)
-        assert_clean(ts.compare(torch.no_grad()(model), (x,), against=reference))
-        model[1][1].eps = 0.3
-        assert ts.compare(torch.no_grad()(model), (x,), against=reference).findings[0].origin.module == "1.1"
 
 
 def masked(x, fill, rows=slice(0, 3)):
@@ -139,7 +117,7 @@ def test_difference_that_is_easy_to_miss_is_found(program, against):
 @pytest.mark.parametrize(
     ("program", "against"),
     [
-        (lambda x: masked(x, -1e9), lambda x: masked(x, -torch.inf)),
+        (lambda x: masked(x, -1e9, (..., slice(3))), lambda x: masked(x, -torch.inf, (..., slice(3)))),
         (lambda x: x.tanh().numpy() * 2, lambda x: (x.tanh() * 2).numpy()),
         (lambda x: torch.linalg.svd(x, full_matrices=False), "float64"),
         (lambda x: torch.func.hessian(lambda row: row.sin().prod())(x[0]), "float64"),

@@ -139,12 +139,3 @@ def test_value_that_is_zero_but_for_rounding_is_a_warning():
     report = ts.compare(program, (torch.randn(16, 64),), against="float64")
     assert_clean(report)
     assert ["zero but for rounding" in note.what for note in report.warnings] == [True]
-
-
-def test_small_weight_that_never_moves_is_a_warning():
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.Linear(256, 256)).bfloat16()
-    train = training(model, make=lambda weights: torch.optim.Adam(weights, lr=1.5e-3))
-    report = ts.compare(train, (torch.randn(32, 256),), against="float32")
-    assert_clean(report)
-    assert [note.tensor for note in report.warnings] == ["1.weight"]

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
-from tensorsan._analyses.compare import wording
+from tensorsan._analyses.compare import printed, wording
 from tensorsan._analyses.compare.first_sight import at_first_sight
 from tensorsan._analyses.compare.inputs import inputs_rounded_in
 from tensorsan._analyses.compare.outcome import SUPPRESSED, Outcome
 from tensorsan._analyses.compare.precision import Precision
 from tensorsan._analyses.compare.programs import Programs
 from tensorsan._analyses.compare.repeats import judge_repeats
-from tensorsan._analyses.compare.shadow_errors import measure
+from tensorsan._analyses.compare.shadow_errors import loses_updates, measure
 from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side
 from tensorsan._analyses.compare.wording import percent
 from tensorsan._compare.ranks import Tapes, counterparts, judge_ranks
 from tensorsan._compare.runner import Runner
 from tensorsan._compare.runs import Runs
+from tensorsan._compare.substituting import Look, look_past_quantization
 from tensorsan._render.phrases import count
 from tensorsan._report import Note, Unchecked
 from tensorsan._trace import thresholds
@@ -68,46 +70,68 @@ class Methods:
         theirs = runs.record(reference, Recording(), "recording the reference")
         ours = runs.record(self._program, Recording(), "recording the program")
         if (first := judge_ranks(at_first_sight, ours, theirs)).is_settled:
-            return first
+            return self._with_printed(first, reference, (ours, theirs), (ours, theirs))
+        wide_theirs, wide_ours = _starting_as(ours, theirs), _starting_as(theirs, ours)
         try:
-            wide_theirs = runs.record(reference, _starting_as(ours, theirs), "widening the reference")
-            wide_ours = runs.record(self._program, _starting_as(theirs, ours), "widening the program")
+            other = Look(reference, wide_theirs, runs.record(reference, wide_theirs, "widening the reference"))
+            own = Look(self._program, wide_ours, runs.record(self._program, wide_ours, "widening the program"))
         except DoesNotFitError as error:
             self._note_unmeasured(error)
             return _with_sizes(self._judge(ours, theirs, (False, False)), first)
-        outcome = self._judge(wide_ours, wide_theirs, (True, True))
+        judge = functools.partial(self._judge, widened=(True, True))
+        outcome, *last = look_past_quantization(runs, judge(own.tapes, other.tapes), own, other, judge)
+        outcome = self._explain_real_errors(outcome, first, ours, own.tapes, other.tapes)
+        return self._with_printed(outcome, reference, (ours, theirs), last)
+
+    def _explain_real_errors(
+        self, outcome: Outcome, first: Outcome, ours: Tapes, wide_ours: Tapes, wide_theirs: Tapes
+    ) -> Outcome:
+        """`outcome` is that of the widened runs, and `first` that of the plain ones."""
         if flip := next((tape.flips[0] for tape in (*wide_ours, *wide_theirs) if tape.flips), None):
             outcome.flip = outcome.flip or wording.computed(flip.op, flip.place, flip.when)
         held, was_steered = outcome.worst_error, any(tape.steered for tape in (*wide_ours, *wide_theirs))
         if skipped := max(tape.skipped_steps for tape in (*wide_ours, *wide_theirs)):
             what = f"a loss scaler skips {count(skipped, 'step')}; the runs were compared as if it skipped none"
-            first = Outcome(warnings=[*first.warnings, Note(what)], errors=outcome.errors)
+            first = dataclasses.replace(first, warnings=[*first.warnings, Note(what)], errors=outcome.errors)
         outcome = _with_sizes(outcome, first)
         epsilon = max(result.epsilon for tape in ours for result in tape.results)
         is_healthy = all(
             error <= thresholds.healthy_error(kind, max(epsilon, 2 * outcome.coarse)) for kind, error in first.errors
         )
-        if (
-            outcome.findings
-            or outcome.is_refused
-            or is_healthy
-            or any(each.what == SUPPRESSED for each in outcome.warnings)
-        ):
+        is_decided = outcome.findings or outcome.is_refused or any(each.what == SUPPRESSED for each in outcome.warnings)
+        if is_decided or (is_healthy and not loses_updates(wide_ours)):
             return outcome
         # The programs are the same, so the difference is one side's rounding, or its compiler's.
         found = self._against_shadow("float32" if epsilon > FLOAT32_EPSILON else "float64")
-        if not found.findings and _ran_kernels(ours, "compiled code"):
+        if not (found.findings or is_healthy) and _ran_kernels(ours, "compiled code"):
             found = self._against_eager()
         if found.findings:
             return dataclasses.replace(outcome, findings=found.findings, curve=found.curve)
         outcome.unchecked += [] if found.is_refused else found.unchecked
-        outcome.warnings += _on_references_rounding(wide_ours, wide_theirs)
+        if is_healthy:
+            return outcome
+        _judge_references_rounding(outcome, wide_ours, wide_theirs)
         if first.worst_error > 10 * held and not (outcome.flip or was_steered):
             why = (
                 f"op by op the runs are only {percent(held)} apart, so it comes from a fused or compiled kernel, or "
                 "they do not repeat; try --against eager and --against itself on each"
             )
             outcome.unchecked.append(Unchecked(f"a difference of {percent(first.worst_error)}", why))
+        return outcome
+
+    def _with_printed(
+        self, outcome: Outcome, reference: Runner, plain: Sequence[Tapes], closest: Sequence[Tapes]
+    ) -> Outcome:
+        """Each has the program's tapes and the reference's. In `closest`, Python got the most alike values."""
+        if outcome.findings or outcome.is_refused:
+            return outcome
+        if found := printed.mismatches(closest[0][0], closest[1][0], _texts(closest)):
+            again = [self._runs.record(each, Recording(), "printing again") for each in (self._program, reference)]
+            if mismatch := next(printed.repeated(found, _texts(plain), _texts(again)), None):
+                same = list(printed.on_other_text(*_texts(plain)))
+                warnings = [each for each in outcome.warnings if each not in same]
+                unchecked = [*outcome.unchecked, mismatch.unchecked()]
+                return dataclasses.replace(outcome, warnings=warnings, unchecked=unchecked, identical=False)
         return outcome
 
     def _judge(self, ours: Tapes, theirs: Tapes, widened: tuple[bool, bool], *, compiled: bool = False) -> Outcome:
@@ -125,6 +149,7 @@ class Methods:
 def _with_sizes(outcome: Outcome, first: Outcome) -> Outcome:
     """The sizes that a user sees are those of the plain runs, unless a flipped choice is most of them."""
     outcome.warnings += first.warnings
+    outcome.unchecked += first.unchecked
     if outcome.flip and first.worst_error > 3 * outcome.worst_error:
         return dataclasses.replace(outcome, error_after_flip=first.worst_error)
     return dataclasses.replace(outcome, errors=first.errors or outcome.errors, flip=None)
@@ -140,12 +165,21 @@ def _ran_kernels(tapes: Tapes, op: str | None = None) -> bool:
     return any(each.kind is Kind.KERNEL and op in (None, each.op) for tape in tapes for each in tape.results)
 
 
-def _on_references_rounding(ours: Tapes, theirs: Tapes) -> list[Note]:
+def _texts(sides: Sequence[Tapes]) -> tuple[str, str]:
+    return sides[0][0].printed, sides[1][0].printed
+
+
+def _judge_references_rounding(outcome: Outcome, ours: Tapes, theirs: Tapes) -> None:
     own, others = (
         max((float(each.errors[0]) for each in measure(tapes).values() if each.output.kind == "value"), default=0)
         for tapes in (ours, theirs)
     )
     if others <= 4 * own:
-        return []
-    what = f"the reference's rounding is the larger: it is {percent(others)} off its own result in float64"
-    return [Note(f"{what}, and the program {percent(own)}")]
+        return
+    what = f"is {percent(others)} off its own result in float64, and the program {percent(own)}"
+    epsilon = max(result.epsilon for tape in theirs for result in tape.results)
+    if min(others, outcome.worst_error) > thresholds.spread_error(epsilon):
+        why = f"the reference {what}; compare the reference against float64 to get the line that loses it"
+        outcome.unchecked.append(Unchecked(f"a difference of {percent(outcome.worst_error)}", why))
+    else:
+        outcome.warnings.append(Note(f"the reference's rounding is the larger: it {what}"))

@@ -52,7 +52,9 @@ def prepare(arrays: list[Any]) -> Prepared:
     for each, mask, rest in zip(values, masks, data, strict=True):
         # A number of the usual size stands for each fill and infinity, so that its place and sign count.
         usual = float(np.sqrt(np.mean(np.square(rest * scale)))) if rest.size else 0.0
-        found.append(np.where(mask, -(usual or 1), np.where(np.isposinf(each), usual or 1, each * scale)))
+        found.append(
+            np.where(mask, -(usual or 1) * _shares(each, mask), np.where(np.isposinf(each), usual or 1, each * scale))
+        )
     return Prepared(found, scale, fill)
 
 
@@ -61,6 +63,17 @@ def on_host(array: Any) -> Array:
         array = array.detach().cpu().resolve_conj().resolve_neg()
         array = array.double() if array.is_floating_point() else array
     return np.atleast_1d(np.asarray(array))
+
+
+def _shares(values: Array, mask: Array) -> Array:
+    """What a softmax makes of each row that is masked whole, over an even share. Elsewhere the fill does not count."""
+    found = np.ones(values.shape)
+    if values.ndim > 1 and (whole := mask.all(-1)).any():
+        with np.errstate(invalid="ignore"):
+            weights = np.exp(values[whole] - values[whole].max(-1, keepdims=True))
+        # A row of -Inf has no softmax, and no row that has one is 2 throughout.
+        found[whole] = np.nan_to_num(weights / weights.mean(-1, keepdims=True), nan=2.0)
+    return found
 
 
 def _mask_in(values: Array) -> Array:

@@ -14,6 +14,7 @@ from tensorsan._report import Unchecked
 from tensorsan._trace.output_values import LARGEST_COMPARED, has_fill, needs_preparing, on_host, prepare
 from tensorsan._trace.places import Place, SavedPlace, When
 from tensorsan._trace.results import OUTSIDE, Array, Kind, Output, Recording, Result, ResultTape
+from tensorsan._trace.substitutes import Substitutes
 
 MOST_ROWS = 512
 MOST_ELEMENTS_IN_ROWS = 1 << 21
@@ -30,6 +31,7 @@ class ResultWriter:
         self.tape = ResultTape()
         self.sketcher = Sketcher()
         self.records_results = not recording.lanes
+        self.substitutes = Substitutes(recording, self.tape)
 
     def add(
         self,
@@ -53,6 +55,7 @@ class ResultWriter:
         results.append(
             Result(op, kind, *at, tuple(parents), tuple(real.shape), dtype, arguments, epsilon, slots[0], slots[-1])
         )
+        self.substitutes.note(len(results) - 1, real if wide is None else wide)
         if self.wants_rows(real.shape):
             self.add_rows(len(results) - 1, real if wide is None else wide)
         return len(results) - 1
@@ -88,24 +91,28 @@ class ResultWriter:
         read = [each for each in outputs if each.kind == "value" and each.how == "read"][-_MOST_SOURCES:]
         sums = self.sketcher.get(self.sketcher.add(array))["sums"]
         for each in reversed(read):
-            if math.prod(each.shape) == array.size and np.allclose(
-                self.sketcher.get(each.sketches[0])["sums"], sums, 1e-7, 0
-            ):
+            got = self.sketcher.get(each.handed if each.handed >= 0 else each.sketches[0])["sums"]
+            if math.prod(each.shape) == array.size and np.allclose(got, sums, 1e-7, 0):
                 outputs.append(each._replace(how=how, shape=array.shape))
                 return
         at = (read[-1].place, read[-1].when) if read else (SavedPlace(()), When("forward", 0))
         parents = [each.result for each in read if each.result >= 0]
         result = self.add(OUTSIDE, Kind.VIEW, at, parents, array, dtype=array.dtype.name, epsilon=epsilon)
         if parents and self.recording.close:
-            self.tape.coarse[result] = self._narrowest_before(result)
+            real = [each.result for each in read if each.handed < 0 and each.result >= 0]
+            self.tape.coarse[result] = max(epsilon, self._narrowest_before(real), *map(self._rounding_of, read))
         self.add_output("value", how, result, at, array, dtype=array.dtype.name)
 
-    def _narrowest_before(self, result: int) -> float:
-        results, behind = self.tape.results, {result}
-        for at in reversed(range(result + 1)):
+    def _rounding_of(self, read: Output) -> float:
+        """A single number reaches Python as wide as its shadow, and an array in its own format."""
+        return self.tape.results[read.result].epsilon if read.shape and read.result >= 0 else 0.0
+
+    def _narrowest_before(self, some: list[int]) -> float:
+        results, behind = self.tape.results, set(some)
+        for at in reversed(range(max(some, default=-1) + 1)):
             if at in behind:
                 behind.update(results[at].parents)
-        return max(results[at].epsilon for at in behind)
+        return max((results[at].epsilon for at in behind), default=0.0)
 
     def sketch_all(self, real: Any, shadows: Sequence[Any]) -> tuple[int, ...]:
         """The slots for `Output.sketches` or `Output.before`."""

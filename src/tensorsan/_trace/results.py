@@ -36,6 +36,19 @@ class Lane:
 
 
 @dataclass(frozen=True)
+class Substitute:
+    """A quantized layer's result, in place of which the run goes on with the other run's values."""
+
+    result: int
+    candidates: tuple[int, ...]
+    """The other run's results that may be its counterpart, each computed from one before it."""
+    tie: float = 0.0
+    """The relative distance under which two of those cannot be told apart. The later one is then taken."""
+    earlier: tuple[int, ...] = ()
+    """This run's results from which it was made in steps as small as that."""
+
+
+@dataclass(frozen=True)
 class Recording:
     """What a frontend is asked to record of one run."""
 
@@ -55,6 +68,11 @@ class Recording:
     shadows start from the rounded values, so that both start alike."""
     steps: int | None = None
     """The run ends after this many optimizer steps."""
+    folder: str = ""
+    """Where one run leaves values for another."""
+    kept: tuple[int, ...] = ()
+    """The results whose values it leaves there."""
+    substitutes: tuple[Substitute, ...] = ()
 
 
 class EndOfRecording(SystemExit):
@@ -124,6 +142,29 @@ class Output(NamedTuple):
     """The value with which some of its elements are masked."""
     weight: int = -1
     """For a gradient or an update: the sketch of the weight before its first step, if that is known."""
+    handed: int = -1
+    """The sketch of what Python got, if a close look gave it the shadow's values."""
+
+
+class Trend(NamedTuple):
+    """How much of one pattern there is in the error of a result."""
+
+    pattern: str
+    """"scale", "shift", or a small step that led to it: "own step" or "their step"."""
+    result: int
+    """That of the step, in its run."""
+    slope: float
+    standard_error: float
+    size: float
+    """That of the pattern, relative to the values."""
+
+
+class Substituted(NamedTuple):
+    """How a result differed from the other run's values, which replaced it."""
+
+    theirs: int
+    error: float
+    trends: tuple[Trend, ...]
 
 
 class Flip(NamedTuple):
@@ -163,6 +204,7 @@ class ResultTape:
     """The results that are weights, buffers or initializers, with their names where known."""
     coarse: dict[int, float] = field(default_factory=dict)
     """The relative size of a rounding that the shadow could not undo, as in quantization or a custom kernel."""
+    substituted: dict[int, Substituted] = field(default_factory=dict)
     fused: dict[int, tuple[Place, ...]] = field(default_factory=dict)
     """For a kernel's result: the places of the ops that it fuses."""
     lines: dict[str, Rounding] = field(default_factory=dict)
@@ -186,6 +228,11 @@ class ResultTape:
     """False if several processes gave out the outputs, in no fixed order."""
     printed: str = ""
     """What the run wrote to stdout."""
+
+    @functools.cached_property
+    def is_in_float64(self) -> bool:
+        """Whether the finished run computed in no narrower format."""
+        return not any(result.epsilon > 1e-10 and result.kind is not Kind.INPUT for result in self.results)
 
     def sketches_of(self, output: Output) -> Array:
         """One for each of `output.sketches`. An update has only its sums, and the norm that they estimate."""

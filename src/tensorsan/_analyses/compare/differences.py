@@ -15,7 +15,7 @@ from tensorsan._analyses.compare.wording import by_line, percent, shown, where
 from tensorsan._report import Finding
 from tensorsan._report.comparison import Computed, Difference
 from tensorsan._trace.places import Place, line_of
-from tensorsan._trace.results import Kind, Result
+from tensorsan._trace.results import OUTSIDE, Kind, Result
 
 _MOST_AGREED = 3
 _MATCH = "Make this line compute what the reference does"
@@ -37,6 +37,7 @@ def difference_finding(
     origin = side.results[at]
     place, cause, uncertain = origin.place, "different_computation", None
     difference = _difference(disagreement, stretch)
+    is_rounding = at in side.tape.coarse and pairing.program.coarse[at]
     if draw and draw.is_programs:
         difference = Difference(_agreed(pairing.program, [at]), (shown(origin),))
         explanation = f"{origin.op} draws random numbers here, as dropout does, and the reference draws none."
@@ -45,7 +46,7 @@ def difference_finding(
         place, cause = _line_in_kernel(side, other, stretch), "compiler_mismatch"
         explanation = f"From operands that agree, {origin.op} gives other values than the same lines do op by op."
         fix = _INDUCTORS_FAULT if at in side.tape.fused else _COMPILERS_FAULT
-    elif at in side.tape.coarse and pairing.program.coarse[at] and (stretch.same_op or not side.rearranges(at)):
+    elif is_rounding and origin.op != OUTSIDE and (stretch.same_op or not side.rearranges(at)):
         cause, error = "lost_precision", pairing.error(stretch.ours, stretch.theirs)
         explanation = (
             "The rounding here costs far more than rounding of this kind does elsewhere: it leaves a result "
@@ -57,7 +58,10 @@ def difference_finding(
         if len(difference.program) > 1:
             uncertain = "No value on these lines has a counterpart in the reference, so any of them may be at fault."
     if pairing.both_widened and cause == "different_computation" and not pairing.program.coarse[at]:
-        proof = f"With both programs in float64, it is still {percent(pair.wide_error)} off, so this is not rounding."
+        same = " and the same values after each quantized layer" if pairing.program.substituted else ""
+        proof = (
+            f"With both programs in float64{same}, it is still {percent(pair.wide_error)} off, so this is not rounding."
+        )
         difference = dataclasses.replace(difference, proof=proof)
     off = f"{wording.name_of(pair.ours.output)} is {percent(max(pair.real_error, pair.wide_error))} off the reference"
     finding = Finding(

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-import textwrap
-from collections.abc import Iterator
 
 import numpy as np
 
 from tensorsan._analyses.compare import wording
+from tensorsan._analyses.compare.fills import judge_fills
 from tensorsan._analyses.compare.outcome import Outcome
-from tensorsan._analyses.compare.output_pairs import OutputPairs, Pair, Sketched, is_result
+from tensorsan._analyses.compare.output_pairs import OutputPairs, Pair, Sketched, is_result, least_difference
+from tensorsan._analyses.compare.printed import on_other_text
 from tensorsan._analyses.compare.side import norm
 from tensorsan._render.phrases import count
 from tensorsan._report import Note
-from tensorsan._trace import thresholds
-from tensorsan._trace.places import line_of
 from tensorsan._trace.results import Kind, ResultTape
 
 
@@ -29,32 +27,18 @@ def at_first_sight(program: ResultTape, reference: ResultTape) -> Outcome:
         return outcome.refuse(why)
     outcome.errors = errors_of(outputs.pairs)
     is_whole = not (outputs.only_ours or outputs.only_theirs)
-    outcome.warnings += _remarks(outputs)
-    outcome.identical = is_whole and not outcome.warnings and all(pair.is_identical for pair in outputs.pairs)
-    outcome.is_settled = is_whole and all(pair.real_error <= thresholds.LEAST_DISAGREEMENT for pair in outputs.pairs)
-    if outcome.identical:
-        outcome.warnings += _on_printed_text(program.printed, reference.printed)
-    return outcome
-
-
-def _remarks(outputs: OutputPairs) -> Iterator[Note]:
     if outputs.is_reordered:
-        yield Note("the runs give out their values in different orders, and they were paired by value")
-    for ours, theirs in ((pair.ours.output, pair.theirs.output) for pair in outputs.pairs):
-        if ours.fill is not None and theirs.fill is not None and not math.isclose(ours.fill, theirs.fill, rel_tol=0.01):
-            fills = f"{ours.fill:.4g} here and {theirs.fill:.4g} in the reference"
-            yield Note(f"some elements are {fills}, and were taken to be masked in both", *line_of(ours.place))
-            return
-
-
-def _on_printed_text(ours: str, theirs: str) -> Iterator[Note]:
-    """It may be a time, or arithmetic in Python, which is not recorded."""
-    for one, other in zip(ours.splitlines(), theirs.splitlines(), strict=False):
-        if one != other:
-            one, other = (textwrap.shorten(each, 80) for each in (one, other))
-            texts = f"the program prints `{one}` where the reference prints `{other}`"
-            yield Note(f"what Python computes is not compared, and {texts}")
-            return
+        outcome.warnings.append(
+            Note("the runs give out their values in different orders, and they were paired by value")
+        )
+    judge_fills(outputs.pairs, program, outcome)
+    is_alike = is_whole and not (outcome.warnings or outcome.unchecked)
+    outcome.identical = is_alike and all(pair.is_identical for pair in outputs.pairs)
+    if outcome.identical:
+        outcome.warnings += on_other_text(program.printed, reference.printed)
+    least = least_difference(program, reference)
+    outcome.is_settled = is_whole and all(pair.real_error <= least for pair in outputs.pairs)
+    return outcome
 
 
 def _other_shapes(outputs: OutputPairs) -> str | None:

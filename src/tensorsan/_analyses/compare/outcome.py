@@ -10,7 +10,7 @@ from tensorsan._render import phrases
 from tensorsan._report import Finding, Note, Unchecked
 from tensorsan._report.comparison import Compared, Computed, ErrorAt
 from tensorsan._trace.places import Place
-from tensorsan._trace.results import Array, Result, own_frame
+from tensorsan._trace.results import Array, Result, Substitute, own_frame
 
 _MOST_POINTS = 400
 CAUSES = "lost_precision", "different_computation", "compiler_mismatch", "nondeterminism"
@@ -31,6 +31,11 @@ class Outcome:
     """Whether a closer look could show nothing more."""
     coarse: float = 0.0
     """The coarsest rounding that no shadow undid."""
+    hidden: Unchecked | None = None
+    """Where that rounding is all that excuses a difference, so that it may hide a fault."""
+    substitutes: tuple[Substitute, ...] = ()
+    """Where the quantized side would have to go on from the other's values to show such a fault."""
+    reference_is_quantized: bool = False
     widened_error: float | None = None
     flip: Computed | None = None
     error_after_flip: float | None = None

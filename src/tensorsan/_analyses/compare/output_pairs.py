@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorsan._analyses.compare.nearest import nearest
-from tensorsan._analyses.compare.pairing import Match, Pairing
-from tensorsan._analyses.compare.side import Side, norm, relative
+from tensorsan._analyses.compare.pairing import Pairing
+from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side, norm, relative
 from tensorsan._analyses.compare.weights import paired_weights
 from tensorsan._trace import thresholds
 from tensorsan._trace.results import OUTSIDE, Array, Output, ResultTape
@@ -115,8 +115,8 @@ class OutputPairs:
         self.only_theirs += theirs[len(ours) :]
 
 
-def tolerance_of(pair: Pair, pairing: Pairing) -> float:
-    """The relative error that rounding explains."""
+def tolerance_of(pair: Pair, pairing: Pairing, *, with_coarse: bool = True) -> float:
+    """The relative error that rounding explains. `with_coarse` counts the rounding that no shadow undid."""
     sides = (pair.ours, pairing.program), (pair.theirs, pairing.reference)
     epsilons = [_at(match.side.epsilon, each) for each, match in sides]
     noises = [float(norm(each.real["sums"] - each.wide["sums"])) for each, _ in sides]
@@ -126,9 +126,21 @@ def tolerance_of(pair: Pair, pairing: Pairing) -> float:
     least = float(pairing.least_tolerance(np.array(max(epsilons)))) if _is_float(pair, pairing.program.side) else 0.0
     if not (pairing.program.side.widened or pairing.reference.side.widened):
         least = max(least, thresholds.healthy_error(kind, max(epsilons))) if least else 0.0
-    if coarse:
+    if coarse > FLOAT32_EPSILON and with_coarse:
         least = max(least, min(2 * thresholds.healthy_error(kind, coarse), thresholds.MOST_ERROR_OF_ROUNDING))
+    elif coarse:
+        # An op that has no kernel in float64 ran in float32.
+        in_float32 = (
+            thresholds.LEAST_DIFFERENCE if kind == "value" else 2 * thresholds.healthy_error(kind, FLOAT32_EPSILON)
+        )
+        least = max(least, in_float32)
     return max(allowed, least)
+
+
+def least_difference(*tapes: ResultTape) -> float:
+    """Outputs that are nearer agree, whatever noise was measured."""
+    is_wide = all(tape.is_in_float64 for tape in tapes)
+    return thresholds.LEAST_DIFFERENCE_IN_FLOAT64 if is_wide else thresholds.LEAST_DISAGREEMENT
 
 
 def is_chaotic(pair: Pair) -> bool:
@@ -137,17 +149,6 @@ def is_chaotic(pair: Pair) -> bool:
     return bool(
         pair.ours.output.when.step and noise > thresholds.MOST_ERROR_OF_ROUNDING * norm(pair.theirs.wide["sums"])
     )
-
-
-def unexplained(left: list[Sketched], match: Match) -> Iterator[Sketched]:
-    """Of the outputs with no counterpart: the results, and whatever else the other run never computed."""
-    for each in left:
-        result, line = each.output.result, each.output.place.frames[-1:]
-        is_own = each.output.kind != "value" or each.size > 1 or not line or line[0].user
-        if is_result(each) or (
-            is_own and result >= 0 and not match.is_explained[result] and match.side.epsilon[result]
-        ):
-            yield each
 
 
 def is_result(each: Sketched) -> bool:

@@ -21,6 +21,8 @@ class Match:
 
     def __init__(self, side: Side, other: Side) -> None:
         self.side, self.other = side, other
+        self.substituted = {*side.tape.substituted, *(each.theirs for each in other.tape.substituted.values())}
+        """The results that agree only because one run was given the other's values."""
         self.nearest, self.distance = np.full(len(side), -1), np.full(len(side), np.inf)
         for ours, theirs in by_size(side.size, other.size):
             found, self.distance[ours] = nearest(side.sums(ours), other.sums(theirs))
@@ -34,6 +36,8 @@ class Match:
         self.coarse, self.inherited = np.zeros(len(side)), np.zeros(len(side))
         """The coarse rounding since the last tight agreement, and the error with which the operands agreed."""
         self.rounded_inputs: dict[int, float] = {}
+        self.roundings: dict[int, float] = {}
+        """The results that make a coarse rounding which the other run does not share, with its size."""
         self.row_share = np.zeros(len(side))
 
     def is_mutual(self, other: Match) -> Array:
@@ -59,7 +63,7 @@ class Match:
             result = side.results[position]
             rearranges = side.rearranges(position)
             level = 2 if tells[position] and result.epsilon else found[position]
-            if not level or result.kind is Kind.CHOICE:
+            if not level or result.kind is Kind.CHOICE or position in self.substituted:
                 continue
             for parent in result.parents:
                 found[parent] = max(found[parent], 1 if rearranges and sizes[parent] > sizes[position] else level)
@@ -85,7 +89,8 @@ class Pairing:
             match.agrees = match.tight = match.error <= match.tolerance
             match.rounded_inputs = _rounded_inputs(match)
         for match, other in (matches, matches[::-1]):
-            match.coarse = _coarse(match, other)
+            match.roundings = _roundings(match, other)
+            match.coarse = _coarse(match)
         for match, other in (matches, matches[::-1]):
             if match.coarse.any() or other.coarse.any():
                 _allow_coarse_rounding(match, other)
@@ -159,7 +164,7 @@ def _rounded_inputs(match: Match) -> dict[int, float]:
     return found
 
 
-def _coarse(match: Match, other: Match) -> Array:
+def _roundings(match: Match, other: Match) -> dict[int, float]:
     side, own = match.side, dict(match.rounded_inputs)
     for position, size in side.tape.coarse.items():
         # Where both programs round to integers or read the same ones, that is part of the computation.
@@ -167,6 +172,11 @@ def _coarse(match: Match, other: Match) -> Array:
         is_own = not (is_shared or _reads_shared_integers(match, position))
         if size and (side.results[position].kind is Kind.KERNEL or is_own or _is_format(size)):
             own[position] = size
+    return own
+
+
+def _coarse(match: Match) -> Array:
+    side, own = match.side, match.roundings
     if not own:
         return np.zeros(len(side))
     found, tight = list[float](), match.tight.tolist()

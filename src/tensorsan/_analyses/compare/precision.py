@@ -11,9 +11,8 @@ from tensorsan._analyses.compare import wording
 from tensorsan._analyses.compare.first_sight import why_nothing_to_compare
 from tensorsan._analyses.compare.outcome import Outcome, curve_of
 from tensorsan._analyses.compare.precision_advice import Blamed, precision_finding
-from tensorsan._analyses.compare.shadow_errors import Key, Measured, lost_updates, measure
+from tensorsan._analyses.compare.shadow_errors import ONE_WEIGHT, Key, Measured, measure
 from tensorsan._analyses.compare.side import Side, relative
-from tensorsan._render.phrases import count
 from tensorsan._report import Note, Unchecked
 from tensorsan._trace import thresholds
 from tensorsan._trace.places import Place, line_of
@@ -43,6 +42,8 @@ class Precision:
             if not self._is_zero(key)
         }
         self._failing = [key for key, limit in self._limits.items() if self._measured[key].errors[0] > limit]
+        # A weight alone is looked into only where the whole is healthy, since the whole says more.
+        self._failing = [key for key in self._failing if key[0] != ONE_WEIGHT] or self._failing
         self._outcome = Outcome()
 
     def judge(self) -> Outcome:
@@ -55,7 +56,7 @@ class Precision:
             if self._is_zero(key):
                 what = f"this value is zero but for rounding, so its digits differ {_in(self._shadow)}"
                 outcome.warnings.append(Note(what, *line_of(each.output.place)))
-            elif each.output.kind != "scores":
+            elif each.output.kind != "scores" and key[0] != ONE_WEIGHT:
                 outcome.errors += [(each.output.kind, float(each.errors[0]))] * each.members
         if not outcome.errors:
             return outcome.refuse("the program gives out only values that are zero but for rounding")
@@ -67,10 +68,6 @@ class Precision:
             finding = precision_finding(blamed, self._shadow, tape)
             outcome.findings.append((finding, blamed.lines[0].place))
             origin = _result_of(blamed.lines[0], tape)
-        elif lost := lost_updates(tape):
-            others = f" and {count(len(lost) - 1, 'other weight')}" if lost[1:] else ""
-            what = f"rounding spoils most of the update of {lost[0].how}{others}"
-            outcome.warnings.append(Note(what, *line_of(lost[0].place), tensor=lost[0].how))
         side = self._sides[0]
         band = np.array([thresholds.healthy_error("value", each) for each in side.epsilon])
         outcome.curve = curve_of(side.results, side.plotted, relative(side.noise, side.norm, 0.0), band, origin)
@@ -147,7 +144,7 @@ class Precision:
         if not is_proved and (allowed or not self._is_far_off()) and not (allowed and alone > self._limits[key]):
             return None
         lines = [self._lines[line] for line in suspects[:taken]]
-        return Blamed(lines, measured.output, total, alone, rests[taken - 1], is_proved)
+        return Blamed(lines, measured.output, total, alone, rests[taken - 1], is_proved, key[0] == ONE_WEIGHT)
 
     def _is_far_off(self) -> bool:
         """Whether the error is too large to pass, even if it is spread over many lines."""

@@ -25,6 +25,7 @@ class Blamed(NamedTuple):
     rest: float
     """Its error if all lines round but these."""
     is_proved: bool
+    is_one_weight: bool = False
 
 
 def precision_finding(blamed: Blamed, shadow: str, tape: ResultTape) -> Finding:
@@ -42,9 +43,11 @@ def precision_finding(blamed: Blamed, shadow: str, tape: ResultTape) -> Finding:
     name = {"gradient": "The gradients are", "update": "The weight updates are", "scores": "A choice's scores are"}.get(
         blamed.output.kind, f"{wording.name_of(blamed.output)} is"
     )
+    weight = (blamed.output.how or None) if blamed.is_one_weight else None
+    name = f"{wording.name_of(blamed.output)} is" if blamed.is_one_weight else name
     what = f"{name} {percent(blamed.total) if blamed.total < 1e3 else 'wholly'} off {'the CPU' if on_cpu else shadow}"
     return Finding(
-        wording.origin_of(origin.op, origin.place, origin.when, tape),
+        wording.origin_of(origin.op, origin.place, origin.when, tape, weight),
         "different_computation" if on_cpu else "lost_precision",
         explanation,
         fix,

@@ -9,18 +9,20 @@ import numpy as np
 from tensorsan._analyses.compare import inputs, wording
 from tensorsan._analyses.compare.differences import difference_finding
 from tensorsan._analyses.compare.first_sight import errors_of, listed
+from tensorsan._analyses.compare.lone_outputs import lone_outputs
 from tensorsan._analyses.compare.outcome import SUPPRESSED, Outcome, curve_of
 from tensorsan._analyses.compare.output_pairs import (
     OutputPairs,
     Pair,
     is_chaotic,
-    is_result,
+    least_difference,
     tolerance_of,
-    unexplained,
 )
 from tensorsan._analyses.compare.pairing import Pairing
-from tensorsan._analyses.compare.side import Side
+from tensorsan._analyses.compare.quantized_layers import QuantizedLayers, hidden_by_rounding
+from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side
 from tensorsan._analyses.compare.stretch import Stretch, find_stretch
+from tensorsan._analyses.compare.substitution import has_quantization, plan_substitutes
 from tensorsan._analyses.compare.wording import percent
 from tensorsan._report import Note, Unchecked
 from tensorsan._trace import thresholds
@@ -45,6 +47,9 @@ class Programs:
         self.pairing = Pairing(program, reference)
         self._outputs, self._compiled = OutputPairs(program.tape, reference.tape), compiled
         self._outcome, self._is_allowed = Outcome(), is_allowed
+        self._least = thresholds.LEAST_DIFFERENCE
+        if self.pairing.both_widened:
+            self._least = least_difference(program.tape, reference.tape)
         self._excused = np.zeros(len(program), bool)
         """What follows from a flipped choice or a suppressed line."""
 
@@ -53,10 +58,14 @@ class Programs:
         outcome.errors = errors_of(pairs)
         if self.pairing.both_widened and pairs:
             outcome.widened_error = max((error for _, error in errors_of(pairs, widened=True)), default=0.0)
-        origin = self._first_fault(list(filter(self._disagrees, pairs)))
+        layers = QuantizedLayers(self.pairing)
+        suspects = sorted([*layers.operands(), *pairs], key=lambda pair: pair.ours.output.result)
+        origin = self._first_fault(list(filter(self._disagrees, suspects)))
         if not (outcome.findings or outcome.is_refused):
-            self._account_for_the_rest()
-            self._warn_of_slight_difference()
+            origin = self._first_biased(layers)
+        if not (outcome.findings or outcome.is_refused):
+            outcome.unchecked += filter(None, [lone_outputs(self._outputs, self.pairing)])
+            self._account_for_coarse_rounding(layers)
         match = self.pairing.program
         paired = match.agrees | (match.error < thresholds.NEAR_MISS) & match.is_mutual(self.pairing.reference)
         shown = paired & match.side.plotted
@@ -79,8 +88,19 @@ class Programs:
             outcome.unchecked.append(Unchecked(listed([pair.ours for pair in bad]), why))
         return None
 
-    def _disagrees(self, pair: Pair, least: float = thresholds.LEAST_DIFFERENCE) -> bool:
-        if pair.wide_error <= least or pair.wide_error <= tolerance_of(pair, self.pairing):
+    def _first_biased(self, layers: QuantizedLayers) -> int | None:
+        for finding, place, origin in layers.biased():
+            if self._is_allowed(place):
+                self._outcome.warnings.append(Note(SUPPRESSED, *line_of(place)))
+            elif not self._excused[origin]:
+                self._outcome.findings.append((finding, place))
+                return origin
+        return None
+
+    def _disagrees(self, pair: Pair, *, with_coarse: bool = True) -> bool:
+        if pair.wide_error <= self._least or pair.wide_error <= tolerance_of(
+            pair, self.pairing, with_coarse=with_coarse
+        ):
             return False
         ours, theirs, output = self.pairing.program, self.pairing.reference, pair.ours.output
         if output.kind in ("gradient", "update") and output.weight not in self._outputs.weights:
@@ -91,20 +111,6 @@ class Programs:
         frames = output.place.frames
         is_librarys = output.how == "read" and pair.ours.size == 1 and bool(frames) and not frames[-1].user
         return not is_librarys or bool(ours.side.epsilon[output.result])
-
-    def _warn_of_slight_difference(self) -> None:
-        """One that is no rounding, but too small on these inputs to be a finding, such as another epsilon."""
-        if not self.pairing.both_widened or self._outcome.flip:
-            return
-        slight = (pair for pair in self._outputs.pairs if pair.wide_error <= thresholds.LEAST_DIFFERENCE)
-        if pair := next((pair for pair in slight if self._disagrees(pair, thresholds.LEAST_DISAGREEMENT)), None):
-            _, stretch = find_stretch(self.pairing, pair.ours.output.result, pair.theirs.output.result, pair.wide_error)
-            place = self.pairing.program.side.results[stretch.origin].place
-            what = (
-                f"the programs compute differently {wording.where(place)}, but here it costs only "
-                f"{percent(pair.wide_error)}"
-            )
-            self._outcome.warnings.append(Note(what, *line_of(place)))
 
     def _explain(self, pair: Pair) -> int | None:
         """Returns the origin, if there is a finding."""
@@ -122,12 +128,24 @@ class Programs:
         if self._is_near_tie(stretch, pair):
             return None
         if is_chaotic(pair) and not disagreement.is_leap(stretch):
-            why = "training has amplified the rounding so far that a fault would not show; compare fewer with --steps"
+            why = "training has amplified the rounding so far that a fault would not show; stop earlier with --steps"
             outcome.unchecked.append(Unchecked(f"step {pair.ours.output.when.step} and later ones", why))
             self._excused[stretch.ours :] = True
             return None
-        coarse = max(pairing.program.coarse[ours], pairing.reference.coarse[theirs])
-        if coarse and pairing.program.agrees[ours] and pair.wide_error <= thresholds.spread_error(coarse):
+        coarse = self._coarse_of(pair)
+        if (
+            coarse > FLOAT32_EPSILON
+            and pairing.program.agrees[ours]
+            and pair.wide_error <= thresholds.spread_error(coarse)
+        ):
+            return None
+        if pair.wide_error <= thresholds.LEAST_DIFFERENCE and not disagreement.is_leap(stretch):
+            why = (
+                f"with both programs in float64 it is still {percent(pair.wide_error)} off, but no one line makes "
+                "that; it may be amplified rounding of constants, so give both the same ones, or try other inputs"
+            )
+            outcome.unchecked.append(Unchecked(f"the {listed([pair.ours])}", why))
+            self._excused |= pairing.program.side.descendants(stretch.ours)
             return None
         finding, place, origin = difference_finding(disagreement, stretch, pair, compiled=self._compiled)
         if self._is_allowed(place):
@@ -135,6 +153,11 @@ class Programs:
             self._excused |= pairing.program.side.descendants(origin)
             return None
         outcome.findings.append((finding, place))
+        sources = pairing.program.side.parents_outside(stretch.program)
+        is_blurred = any(pairing.program.agrees[each] and not pairing.program.tight[each] for each in sources)
+        if is_blurred and pairing.both_widened and finding.cause == "different_computation":
+            # The fault may lie earlier, within the rounding of what agreed.
+            self._plan_substitutes()
         return origin
 
     def _is_near_tie(self, stretch: Stretch, pair: Pair) -> bool:
@@ -178,27 +201,29 @@ class Programs:
         ]
         outcome.errors = [("value", float(match.error[before[-1]]))] if before else outcome.errors
 
-    def _account_for_the_rest(self) -> None:
-        pairing, outputs, outcome = self.pairing, self._outputs, self._outcome
-        ours = list(unexplained(outputs.only_ours, pairing.program))
-        theirs = list(unexplained(outputs.only_theirs, pairing.reference))
+    def _account_for_coarse_rounding(self, layers: QuantizedLayers) -> None:
+        pairing, outcome = self.pairing, self._outcome
+        if pairing.floor != thresholds.LEAST_DISAGREEMENT:
+            # A search has moved the floor.
+            pairing.judge(thresholds.LEAST_DISAGREEMENT)
         outcome.coarse = max(match.coarse.max(initial=0) for match in (pairing.program, pairing.reference))
-        if ours and theirs:
-            why = f"the reference has none of that size, but {listed(theirs)}"
-            outcome.unchecked.append(Unchecked(f"the program's {listed(ours)}", why))
-        elif ours or theirs:
-            name, left = ("program", ours) if ours else ("reference", theirs)
-            what = f"only the {name} gives {listed(left)}, so that was not compared"
-            if any(each.output.kind != "value" or is_result(each) for each in left):
-                outcome.unchecked.append(Unchecked(f"the {name}'s {listed(left)}", "the other run has no such output"))
-            elif any(each.output.how != "read" or "float" in each.output.dtype for each in left):
-                outcome.warnings.append(Note(what, *line_of(left[0].output.place)))
-        coarse = max(
-            (tolerance_of(pair, pairing) for pair in outputs.pairs if pair.ours.output.kind == "value"), default=0
+        if outcome.coarse <= FLOAT32_EPSILON or not pairing.both_widened:
+            return
+        left = (pair for pair in self._outputs.pairs if not self._excused[pair.ours.output.result])
+        rounded = (pair for pair in left if self._coarse_of(pair) > FLOAT32_EPSILON)
+        pair = next((pair for pair in rounded if self._disagrees(pair, with_coarse=False)), None)
+        outcome.hidden = (
+            hidden_by_rounding(f"the {listed([pair.ours])}", pair.wide_error) if pair else layers.undecided()
         )
-        if coarse > 1e-3 and outcome.coarse > 1e-4:
-            what = (
-                "a quantization or a kernel rounds where no shadow can follow, so a fault under "
-                f"{percent(coarse)} would not show"
-            )
-            outcome.warnings.append(Note(what))
+        if outcome.hidden or outcome.flip:
+            self._plan_substitutes()
+
+    def _plan_substitutes(self) -> None:
+        pairing, outcome = self.pairing, self._outcome
+        outcome.reference_is_quantized = not has_quantization(pairing.program)
+        quantized = pairing.reference if outcome.reference_is_quantized else pairing.program
+        outcome.substitutes = tuple(plan_substitutes(quantized))
+
+    def _coarse_of(self, pair: Pair) -> float:
+        ours, theirs = self.pairing.program.coarse, self.pairing.reference.coarse
+        return float(max(ours[pair.ours.output.result], theirs[pair.theirs.output.result]))

@@ -16,6 +16,9 @@ _LEAST_SIZE_ALONE = 8
 _ONLY_NOISE = 1e-2
 _MOST_METRICS = 16
 _MOST_ERROR = 1e3
+_MUCH_LOST = 0.25
+ONE_WEIGHT = "one weight"
+"""Begins the key of one weight's update, which is in the group of all updates too."""
 
 Key = tuple[object, ...]
 
@@ -48,6 +51,8 @@ class _Member(NamedTuple):
     apart: Array
     size: float
     real_size: float
+    kept: float = 1.0
+    """How much of the shadow's values the real ones hold, whatever noise they add."""
 
     @property
     def errors(self) -> Array:
@@ -77,13 +82,28 @@ def _groups(tape: ResultTape) -> dict[Key, list[_Member]]:
             places = calls.setdefault(line, {})
             shape = () if output.how == "saved" or output.kind == "scores" else output.shape
             key = output.kind, line, places.setdefault(output.place, len(places)), output.how, shape
-        member = _Member(output, apart, size, float(norm(sketches["sums"][0])))
+        member = _Member(output, apart, size, float(norm(sketches["sums"][0])), _kept(*sketches["sums"][:2]))
         # A weight to which the loss is indifferent gets a gradient of pure noise, and Adam makes steps of that.
         if output.kind == "gradient" and member.size < _ONLY_NOISE * member.real_size:
             only_noise.add(output.how)
         elif not (output.kind == "update" and output.how in only_noise):
             groups.setdefault(key, []).append(member)
+    # Among all weights a small one counts for nothing, so one that stays behind is judged alone too.
+    for number, member in enumerate(groups.get(("update",), ())):
+        if _stays_behind(member):
+            groups[ONE_WEIGHT, number] = [member]
     return groups
+
+
+def _kept(real: Array, wide: Array) -> float:
+    return float(real @ wide / squares) if (squares := wide @ wide) else 1.0
+
+
+def _stays_behind(update: _Member) -> bool:
+    """Steps that round away leave a weight short of its way. Noise in a gradient only sends it elsewhere."""
+    # The steps of a few elements may cancel by chance, so those must hardly move.
+    most = 0.9 if math.prod(update.output.shape) >= _LEAST_SIZE_ALONE else 0.1
+    return update.kept < 1 - _MUCH_LOST and update.real_size < most * update.size
 
 
 def _joined(members: list[_Member]) -> Measured:
@@ -112,6 +132,5 @@ def _joined(members: list[_Member]) -> Measured:
     return Measured(worst.output, errors, len(members), worst.size / worst.real_size if worst.real_size else 1.0)
 
 
-def lost_updates(tape: ResultTape) -> list[Output]:
-    """The weights of whose update less than half is right."""
-    return [each.output for each in _groups(tape).get(("update",), ()) if each.errors[0] > 0.5]
+def loses_updates(tapes: Sequence[ResultTape]) -> bool:
+    return any(key[0] == ONE_WEIGHT for key in measure(tapes))

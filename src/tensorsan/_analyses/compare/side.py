@@ -78,6 +78,15 @@ class Side:
         return np.array([result.kind in sources for result in self.results], bool)
 
     @functools.cached_property
+    def is_weight(self) -> list[bool]:
+        """Whether each result is a weight, or only a copy or a view of weights."""
+        found: list[bool] = []
+        for at, result in enumerate(self.results):
+            is_moved = self.rearranges(at) and bool(result.parents) and all(found[each] for each in result.parents)
+            found.append(at in self.tape.weights or is_moved)
+        return found
+
+    @functools.cached_property
     def in_backward(self) -> Array:
         return np.array([result.when.phase == "backward" for result in self.results], bool)
 

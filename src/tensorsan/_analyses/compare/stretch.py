@@ -101,7 +101,8 @@ class Disagreement:
             stretch.same_op and side.results[stretch.ours].arguments == self._other.results[stretch.theirs].arguments
         )
         # Constants that were rounded to float32 make a leap too, from nothing.
-        return error > max(10 * before, 4 * FLOAT32_EPSILON) and not (only_amplifies and before > 1e-12)
+        least = 1000 * before if side.tape.is_in_float64 and self._other.tape.is_in_float64 else 4 * FLOAT32_EPSILON
+        return error > max(10 * before, least) and not (only_amplifies and before > 1e-12)
 
     def is_reordered(self, ours: int, theirs: int) -> bool:
         tolerance = min(self.pairing.program.tolerance[ours], thresholds.MOST_ERROR_OF_REARRANGED)

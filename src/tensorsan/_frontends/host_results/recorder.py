@@ -73,7 +73,10 @@ class HostRecorder:
         with self.guarding(f"{self._framework}'s {op.name}"):
             found = self._shadows_of(op)
             parents = op.parents or [each.known.result for each in op.operands if each.known.result >= 0]
-            for each, real, shadows in zip(known, op.results, found.of_results, strict=True):
+            for index, (each, shadows) in enumerate(zip(known, found.of_results, strict=True)):
+                if op.recorded and self.writer.substitutes.is_due():
+                    shadows = self._substitute(op, index, shadows)
+                real = op.results[index]
                 if shadows:
                     each.shadows = shadows
                     self._memory.hold(each)
@@ -149,6 +152,16 @@ class HostRecorder:
             with warnings.catch_warnings(action="ignore") if op.casts else contextlib.nullcontext():
                 return self.shadows.run(op)
         return Shadows([()] * len(op.results))
+
+    def _substitute(self, op: HostOp, index: int, shadows: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Give the program the other run's values for a result. Returns their shadows."""
+        real = op.results[index]
+        if not isinstance(real, np.ndarray) or real.dtype.kind == "c" or not format_of(real.dtype):
+            return shadows
+        if (found := self.writer.substitutes.in_place_of(shadows[0] if shadows else real)) is None:
+            return shadows
+        op.results[index] = found.astype(real.dtype)
+        return (found,)
 
     def _add_result(self, op: HostOp, parents: Sequence[int], real: Any, shadows: Sequence[Array], lost: float) -> int:
         is_float = isinstance(real, np.ndarray) and format_of(real.dtype)

@@ -85,10 +85,12 @@ class Dataflow:
         dtype = tensor.dtype
         name = name_of(dtype)
         if self._shadows is not None:
-            tensor = tensor.dequantize() if tensor.is_quantized else tensor
-            epsilon = epsilon_of_op(op.rpartition(".")[2], tensor)
-            wide = self._shadows.wide_of(tensor)
             with self._lock:
+                if kind is not Kind.INPUT and self._writer.substitutes.is_due():
+                    self._substitute(tensor.detach(), self._shadows)
+                tensor = tensor.dequantize() if tensor.is_quantized else tensor
+                epsilon = epsilon_of_op(op.rpartition(".")[2], tensor)
+                wide = self._shadows.wide_of(tensor)
                 return self._writer.add(
                     op, kind, at, parents, tensor.detach(), wide, dtype=name, epsilon=epsilon, arguments=arguments
                 )
@@ -99,6 +101,24 @@ class Dataflow:
         with self._lock:
             self._results.append(_new_result((op, kind, *at, parents, shape, name, arguments, epsilon, slot, slot)))
             return len(self._results) - 1
+
+    def _substitute(self, tensor: Tensor, shadows: Shadows) -> None:
+        """Put the other run's values in a tensor and its shadow."""
+        memory = self._memories.of(tensor)
+        if memory.is_old and not memory.writes:
+            return
+        if tensor.is_quantized:
+            if tensor.qscheme() is torch.per_tensor_affine and (found := self._theirs(tensor.dequantize())) is not None:
+                tensor.copy_(
+                    torch.quantize_per_tensor(found.float(), tensor.q_scale(), tensor.q_zero_point(), tensor.dtype)
+                )
+        elif tensor.is_floating_point() and (found := self._theirs(wide := shadows.writable(tensor)[0])) is not None:
+            wide.copy_(found)
+            tensor.copy_(found)
+
+    def _theirs(self, values: Tensor) -> Tensor | None:
+        found = self._writer.substitutes.in_place_of(values)
+        return None if found is None else torch.from_numpy(found).to(values.device)
 
     def _find(self, memory: Memory, tensor: Tensor, at: At) -> int:
         if memory.result == _UNWRITTEN:
@@ -123,7 +143,8 @@ class Dataflow:
         return found
 
     def _round_as_the_other_program_does(self, tensor: Tensor) -> None:
-        if self._rounded and self._shadows:
+        # What a norm saves for its backward pass looks like an input, but was computed, and has its shadow.
+        if self._rounded and self._shadows and self._shadows.wide_of(tensor) is None:
             sketcher = self._writer.sketcher
             if dtype := self._rounded.get(int(sketcher.get(sketcher.add(tensor.detach()))["fingerprint"])):
                 self._shadows.writable(tensor)[0].copy_(tensor.detach().to(getattr(torch, dtype)))

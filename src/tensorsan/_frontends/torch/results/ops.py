@@ -166,6 +166,11 @@ class OpRecorder:
         coarse = self.writer.tape.coarse
         if step := quantization_step(plan, operands, made):
             coarse[result] = step
+        elif shadows := self.shadows:
+            # Float8 values without a shadow were rounded before the run.
+            stored = (each for each in operands if each.itemsize == 1 and shadows.wide_of(each) is None)
+            if epsilon := max((epsilon_of(each.dtype) for each in stored), default=0.0):
+                coarse[result] = epsilon / 4
         if lost:
             coarse[result] = max(coarse.get(result, 0), *(epsilon_of(each.dtype) for each in (*operands, made)))
 

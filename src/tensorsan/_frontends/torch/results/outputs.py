@@ -72,8 +72,22 @@ class Outputs:
                 )
 
     def read(self, tensor: Tensor, how: str, frame: FrameType | None) -> None:
-        if _is_for_program(frame):
-            self.add(tensor, "value", how, self._op_context.of(frame))
+        if not _is_for_program(frame):
+            return
+        outputs = self._writer.tape.outputs
+        count = len(outputs)
+        self.add(tensor, "value", how, self._op_context.of(frame))
+        if self._writer.recording.close and how == "read" and len(outputs) == count + 1 and is_plain(tensor):
+            outputs[-1] = outputs[-1]._replace(handed=self._hand_over_shadow(tensor.detach(), outputs[-1]))
+
+    def _hand_over_shadow(self, tensor: Tensor, output: Output) -> int:
+        """Python then computes from the same numbers in both programs. Returns the sketch of those."""
+        shadows = self._shadows_of(tensor, updating=False)
+        # Nothing would undo a write to a tensor that is older than the run.
+        if shadows and not self._ops.memories.of(tensor).is_old and 0 not in tensor.stride():
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.copy_(shadows[0])
+        return self._writer.sketcher.add(tensor) if tensor.dim() else output.sketches[1]
 
     def before_backward(self, roots: Iterable[Any], at: At, *, outermost_pass: bool) -> list[Tensor]:
         """Returns the leaves that may get a gradient."""

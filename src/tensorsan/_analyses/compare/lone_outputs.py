@@ -1,0 +1,58 @@
+"""Accounts for the outputs that only one of two runs gives."""
+
+from __future__ import annotations
+
+import math
+
+from tensorsan._analyses.compare import printed, wording
+from tensorsan._analyses.compare.first_sight import listed
+from tensorsan._analyses.compare.output_pairs import OutputPairs, Sketched, is_result
+from tensorsan._analyses.compare.pairing import Match, Pairing
+from tensorsan._report import Unchecked
+
+_SOON = 32
+"""In results: how far on from a number that was read an op is looked for that takes it."""
+_LARGEST_FACTOR = 1 << 16
+
+
+def lone_outputs(outputs: OutputPairs, pairing: Pairing) -> Unchecked | None:
+    ours, theirs = (
+        _unexplained(outputs.only_ours, pairing.program),
+        _unexplained(outputs.only_theirs, pairing.reference),
+    )
+    if ours and theirs:
+        return Unchecked(f"the program's {listed(ours)}", f"the reference has none of that size, but {listed(theirs)}")
+    name, match, left = ("program", pairing.program, ours) if ours else ("reference", pairing.reference, theirs)
+    if printed.count_numbers(match.side.tape.printed) <= printed.count_numbers(match.other.tape.printed):
+        left = [each for each in left if not _steers(each, match)]
+    if not left:
+        return None
+    why = f"only the {name} gives it, {wording.where(left[0].output.place)}; have both give it, or neither"
+    return Unchecked(f"the {name}'s {listed(left)}", why)
+
+
+def _unexplained(left: list[Sketched], match: Match) -> list[Sketched]:
+    """The results, and whatever else the other run never computed."""
+
+    def counts(each: Sketched) -> bool:
+        result, line = each.output.result, each.output.place.frames[-1:]
+        is_own = each.output.kind != "value" or each.size > 1 or not line or line[0].user
+        return is_own and result >= 0 and not match.is_explained[result] and bool(match.side.epsilon[result])
+
+    return [each for each in left if is_result(each) or counts(each)]
+
+
+def _steers(each: Sketched, match: Match) -> bool:
+    """Whether Python only reads it to go on computing, so that the outputs which follow speak for it."""
+    output = each.output
+    if output.how != "read" or output.kind != "value":
+        return False
+    if not match.side.is_float(output.result):
+        return True
+    value = abs(float(each.wide["total"]))
+    later = match.side.results[output.result + 1 : output.result + 1 + _SOON]
+    numbers = (abs(number) for result in later for number in result.arguments if isinstance(number, float) and number)
+    # A scale is a number that was read, over a whole number such as 127, or the inverse of that.
+    ratios = (ratio for number in numbers for ratio in (value / number, value * number))
+    is_telling = each.size == 1 and not (value * _LARGEST_FACTOR).is_integer()
+    return is_telling and any(r < _LARGEST_FACTOR and math.isclose(r, round(r), rel_tol=1e-12) for r in ratios)

@@ -62,6 +62,10 @@ class Engine:
         loss = _WithGradients.apply(gradients, *roots)  # type: ignore[no-untyped-call]
         self._engine.backward(loss, scale_wrt_gas=False)
 
+    def steps_taken(self) -> int:
+        """Skipped ones too. A checkpoint keeps the count."""
+        return int(self._engine.global_steps)
+
     def is_update_due(self) -> bool:
         return bool(self._engine.is_gradient_accumulation_boundary())
 

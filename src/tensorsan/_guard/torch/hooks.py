@@ -19,9 +19,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.private import BACKWARD, dense_parts, running_node, uncompiled
-from tensorsan._guard.torch import deepspeed, private
+from tensorsan._guard.torch import deepspeed, parallel, private
 from tensorsan._guard.torch.call import AbortStep, Listener, current_call
 from tensorsan._guard.torch.holding import hold_back, let_updates_be_called_off, stepping_around
+from tensorsan._imports import when_imported
 from tensorsan._patching import SharedPatches, wrap
 
 if TYPE_CHECKING:
@@ -127,6 +128,7 @@ def _install_for_good() -> None:
     """
     register_optimizer_step_pre_hook(_before_any_step)
     _patch_scaler(torch.amp.GradScaler)
+    when_imported(parallel.SHARDED_SCALER, lambda module: _patch_scaler(module.ShardedGradScaler))
 
 
 def _install(undos: list[Undo]) -> None:

@@ -20,7 +20,7 @@ from tensorsan._census.codes import NOTHING, Counts
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.names import dotted, outermost, weight_names
-from tensorsan._guard.torch import deepspeed, private
+from tensorsan._guard.torch import deepspeed, parallel, private
 from tensorsan._guard.torch.probe import Probe, is_plain
 from tensorsan._guard.torch.step_check import Bad, Group, StepCheck
 from tensorsan._views.torch_memory import is_freed
@@ -49,7 +49,8 @@ class Watched:
         """Where each buffer is registered, since a module may put a new tensor there."""
         self.replica_group: Any = None
         """The process group of a DistributedDataParallel."""
-        self.sharded = False
+        self.sharded = self._is_fsdp1 = False
+        self._unreduced = parallel.Unreduced()
         self._names: list[str] = []
         self._buffer_names: list[str] = []
         self._unsaved: set[str] = set()
@@ -72,6 +73,16 @@ class Watched:
     @property
     def engines(self) -> list[deepspeed.Engine]:
         return list(filter(None, map(deepspeed.engine_of, self.optimizers)))
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether each rank has only a part of the gradients."""
+        return self.sharded or bool(self.engines)
+
+    @property
+    def can_keep_gradients(self) -> bool:
+        """Whether `set_gradients` can put back what a replay has overwritten."""
+        return not (self._is_fsdp1 or self.engines or self._unreduced.gradients())
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers = list(map(weakref.ref, [*self.optimizers, optimizer]))
@@ -179,24 +190,25 @@ class Watched:
 
     def gradients(self) -> list[Tensor | None]:
         found = list(map(_GRADIENT, self.weights))
-        for engine in self.engines:
-            found = list(map(engine.gradients().get, map(id, self.weights), found))
+        for hidden in filter(None, (each.gradients() for each in self._holders())):
+            found = list(map(hidden.get, map(id, self.weights), found))
         return found
 
     def has_gradients(self) -> bool:
-        return any(
-            gradient is not None for gradient in (self.gradients() if self.engines else map(_GRADIENT, self.weights))
-        )
+        if not self.is_partitioned:
+            return any(gradient is not None for gradient in map(_GRADIENT, self.weights))
+        # A rank may hold no part of any weight that is trained, and then cannot tell.
+        holds_none = self._is_fsdp1 and not any(weight.requires_grad and weight.numel() for weight in self.weights)
+        return holds_none or any(gradient is not None for gradient in self.gradients())
 
     def set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
-        """An engine's cannot be put back."""
-        for weight, gradient in () if self.engines else zip(self.weights, gradients, strict=True):
+        for weight, gradient in zip(self.weights, gradients, strict=True) if self.can_keep_gradients else ():
             weight.grad = gradient
 
     def drop_gradients(self, *, in_place: bool = False) -> None:
         """A CUDA graph writes to the gradients that it was captured with, so those must stay."""
-        for engine in self.engines:
-            engine.discard_gradients()
+        for each in self._holders():
+            each.discard_gradients()
         for weight in self.weights:
             if in_place and weight.grad is not None:
                 weight.grad.detach().zero_()
@@ -211,6 +223,10 @@ class Watched:
         engines = self.engines
         (engines[0].backward if len(engines) == 1 else torch.autograd.backward)(roots, gradients)
 
+    def _holders(self) -> list[deepspeed.Engine | parallel.Unreduced]:
+        """Those that keep gradients elsewhere than in `grad`."""
+        return [*self.engines, self._unreduced]
+
     def _stored(self) -> Iterator[Tensor]:
         return map(deepspeed.stored, self.weights)
 
@@ -222,13 +238,16 @@ class Watched:
             for path, module in model.named_modules(prefix=prefix):
                 if isinstance(module, DistributedDataParallel):
                     self.replica_group = module.process_group
-                self.sharded |= hasattr(module, "unshard")
+                self._is_fsdp1 |= parallel.is_fsdp1(module)
+                self.sharded |= self._is_fsdp1 or hasattr(module, "unshard")
                 self._unsaved.update(dotted(path, key) for key in private.unsaved_buffers(module))
                 table = private.buffer_table(module)
                 for key, buffer in table.items():
                     if self._is_ready(buffer):
                         self.slots.append((table, key))
                         self._buffer_names.append(dotted(path, key))
+        if self.sharded:
+            self._unreduced = parallel.Unreduced(module for model in self.models for module in model.modules())
         if not self.optimizers and self.sharded and self.weights:
             # Between a forward pass and its backward, a sharded model shows weights that it only borrows.
             return

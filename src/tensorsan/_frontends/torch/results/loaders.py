@@ -26,6 +26,7 @@ from tensorsan._frontends.torch.results.frontend import TorchResults
 from tensorsan._frontends.torch.results.memory import layout_of, parts_of
 from tensorsan._patching import wrap
 from tensorsan._trace.results import Recording
+from tensorsan._trace.substitutes import Substitutes
 from tensorsan._trace.tape_pieces import Cutter, Piece, Splicer
 from tensorsan._views.results import contents_of
 
@@ -164,9 +165,13 @@ def pack_batches(find: Callable[[], TorchResults | None]) -> Undo:
     def packing(fetch: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(fetch)
         def fetch_and_pack(*args: Any, **kwargs: Any) -> object:
-            batch, caller = fetch(*args, **kwargs), sys._getframe(1)
+            caller = sys._getframe(1)
             is_sent = caller.f_code.co_name == private.WORKER_LOOP and torch.utils.data.get_worker_info() is not None
-            return _open[frontend].pack(batch, caller) if is_sent and (frontend := find()) else batch
+            if not is_sent or (frontend := find()) is None:
+                return fetch(*args, **kwargs)
+            # Substitutes are planned by the ids of the parent's tape, which mean other results here.
+            frontend.writer.substitutes = Substitutes(Recording(), frontend.writer.tape)
+            return _open[frontend].pack(fetch(*args, **kwargs), caller)
 
         return fetch_and_pack
 

@@ -174,6 +174,24 @@ def test_a_gradient_of_nothing_but_zeros_is_a_warning():
     assert [each.partition(".")[0] for each in watcher.warnings] == ["Every gradient is zero"]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+def test_weights_that_a_pruning_mask_holds_at_0_have_lost_no_update(dtype):
+    run = regression(dtype=dtype)
+    masks = {weight: torch.rand(weight.shape) < 0.8 for weight in run.model.parameters()}
+
+    def prune(*_):
+        for weight, mask in masks.items():
+            weight.data[mask] = 0
+
+    run.optimizer.register_step_post_hook(prune)
+    assert not watched(run, 8).findings
+
+
+def test_float32_that_starts_at_an_optimum_is_only_a_warning():
+    watcher = watched(regression(optimizer=torch.optim.SGD, loss_factor=1e-10))
+    assert (watcher.causes, len(watcher.warnings)) == ([], 1)
+
+
 def test_a_hook_that_moves_the_weights_is_no_oversized_step():
     run = regression(lr=1e-4)
     run.optimizer.register_step_post_hook(lambda *_: run.model[0].weight.data.neg_())

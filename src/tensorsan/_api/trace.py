@@ -17,6 +17,7 @@ from tensorsan._log import log
 from tensorsan._render import plain_text
 from tensorsan._report import Finding, NumericsError, Report, Unchecked
 from tensorsan._report.merging import merge_reports
+from tensorsan._report.provenance import stamping
 from tensorsan._saves import SaveWatch
 from tensorsan._trace import patterns
 from tensorsan._trace.options import TraceOptions
@@ -42,6 +43,7 @@ class Trace:
         self._undo = contextlib.ExitStack()
 
     @property
+    @stamping
     def report(self) -> Report:
         """All that is known so far; whole once the block has ended."""
         report = self._seen()

@@ -62,7 +62,7 @@ def check_steps(sample: UpdateSample, updates: Sequence[Update], figures: dict[s
         return None
     format, moment = worst.samples.moment_format or worst.samples.format, worst.samples.moment_name
     why = (
-        f"{sample.optimizer_name} moved weights of {{names}} by up to {largest * (worst.settings.rate or 0):.3g}, "
+        f"{sample.optimizer_name} moved {{names}} by up to {largest * (worst.settings.rate or 0):.3g}, "
         f"which is {largest:,.0f} times the learning rate. "
     )
     if format.name == "float16":

@@ -15,7 +15,6 @@ from tensorsan.formats import Format
 
 _SMALL_WEIGHT = 0.2
 """Of a parameter's mean magnitude. An eighth of its weights are smaller, and their gaps are 8 times as fine or more."""
-_NARROW_BITS = 16
 
 
 class _Loss(NamedTuple):
@@ -63,7 +62,8 @@ class Rounding:
         loss = _Loss(*map(np.concatenate, zip(*(_loss_of(update, warm_up) for update in updates), strict=True)))
         is_plain = all(update.settings.rounds_to_nearest for update in updates)
         wanted, self.elements = float(loss.wanted.sum()), float(loss.active.sum())
-        if not self.elements or not (wanted or is_plain):
+        # If no weight moved at all, that is put down to rounding only where nothing else can well explain it.
+        if not self.elements or not (wanted or (is_plain and all(map(_is_narrow, formats)))):
             return None
         still = float(loss.still.sum()) / self.elements
         self.lost = min(still, max(0.0, 1 - float(loss.kept.sum()) / wanted)) if wanted else still
@@ -86,10 +86,12 @@ class Rounding:
             return None
         # Every run that converges, or whose rate decays to 0, ends like this.
         is_ending = passes or has_converged or (self._was_kept and decays)
-        is_narrow = format.bits <= _NARROW_BITS
+        is_narrow = _is_narrow(format)
         if is_ending and not is_narrow:
             return None
-        level = Level.WARNING if is_ending or (self._was_kept and not is_narrow) else Level.FINDING
+        # In a wide format, a usual rate is lost only on gradients that are mere noise, as at an optimum.
+        is_fault = is_narrow or (not self._was_kept and any(np.median(each.gap) > rate for each in updates))
+        level = Level.FINDING if is_fault and not is_ending else Level.WARNING
         at_rate = f"At a learning rate of {rate:.3g}, " if updates[0].settings.rate else "In each step, "
         why = (
             f"{at_rate}{self.lost:.0%} of the update is lost, and {still:.0%} of the weights do not move: their steps "
@@ -103,7 +105,7 @@ class Rounding:
         formats = [update.samples.format for update in updates for _ in update.names]
         little = 1 - thresholds.FROZEN_SHARE
         is_frozen = (loss.still > thresholds.FROZEN_SHARE * loss.active) & (loss.kept <= little * loss.wanted)
-        frozen = [index for index in np.flatnonzero(is_frozen) if formats[index].bits <= _NARROW_BITS]
+        frozen = [index for index in np.flatnonzero(is_frozen) if _is_narrow(formats[index])]
         names = _names(updates)
         missed = {names[at]: self._missed_in.get(names[at], 0) + loss.missed[at] for at in frozen}
         self._missed_in.update(dict.fromkeys(names, 0.0) | missed)
@@ -129,6 +131,8 @@ def _loss_of(update: Update, warm_up: float) -> _Loss:
         active, kept = wanted > 0, np.minimum(made, wanted + update.gap)
     else:
         active = made > 0 if update.gradient is None else update.gradient > 0
+        # Rounding never keeps a weight at 0, but a pruning mask does.
+        active &= (update.weight > 0) | (made > 0)
         wanted, kept = _step_of_small_weights(update, active) * active, made * active
     still = active & (made == 0)
     if _carries_remainder(update, still):
@@ -161,12 +165,16 @@ def _carries_remainder(update: Update, still: Floats) -> bool:
     return False
 
 
+def _is_narrow(format: Format) -> bool:
+    return format.bits <= 16
+
+
 def _names(updates: Sequence[Update]) -> list[str]:
     return [name for update in updates for name in update.names]
 
 
 def _fix(format: Format, framework: str) -> str:
-    if format.bits > _NARROW_BITS:
+    if not _is_narrow(format):
         return "Raise the learning rate, or rescale the model so that its weights are near 1."
     return (
         f"{keep_in_float32(framework, format.name)}. Or use an optimizer with stochastic rounding or Kahan summation."

@@ -187,10 +187,16 @@ class Training:
         Returns whether this graph began a step.
         """
         with self.recorder.lock:
+            self.step_not_sampled(weights, "compiled")
             values = [self.recorder.storages.read(weight, at) for weight in weights]
             self.recorder.pending.settle()
             self._emit_step(values, at)
         return self._passes_at_last_step != self.backward_passes
+
+    def step_not_sampled(self, weights: Sequence[Tensor], how: str) -> None:
+        """Only 16-bit weights are listed, since updates to wider ones seldom go wrong without a NaN or Inf."""
+        if self.health and any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights):
+            self.session.leave_unchecked("the health of updates to 16-bit weights", f"the optimizer is {how}")
 
     def _emit_step(
         self,
@@ -330,6 +336,7 @@ def hook_optimizers(find: Callable[[], Training | None]) -> Callable[[], None]:
                 return
             if recorder.capture is not None:
                 with recorder.lock, private.no_torch_function():
+                    training.step_not_sampled(_weights(optimizer), "captured in a CUDA graph")
                     recorder.capture.stepped(optimizer, _weights(optimizer), at)
                 return
             if recorder.watching:

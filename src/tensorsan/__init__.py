@@ -1,5 +1,6 @@
 """A sanitizer for tensor programs: finds where a NaN was born, why, and what to change."""
 
+import sys
 from importlib import import_module
 
 TYPE_CHECKING = False
@@ -73,5 +74,14 @@ def __getattr__(name: str) -> object:
     return value
 
 
+def load_ipython_extension(shell: object) -> None:
+    """Add the cell magic `%%tensorsan`."""
+    import_module("tensorsan._api.magic").register(shell)
+
+
 def __dir__() -> list[str]:
     return __all__
+
+
+if (_ipython := sys.modules.get("IPython")) and (_shell := getattr(_ipython, "get_ipython", lambda: None)()):
+    load_ipython_extension(_shell)

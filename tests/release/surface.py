@@ -30,6 +30,7 @@ SHOWN = {word for page in USER_DOCS for word in re.findall(r"\w+", page.read_tex
 # Users are handed these, and never make one.
 HANDED_OUT = {
     "ts.trace()": import_module("tensorsan._api.trace").Trace,
+    "ts.guard()": import_module("tensorsan._api.guard").GuardHandle,
     "ts.tensorrt.debug_listener()": DebugListener,
     "ts.tensorrt.error_recorder()": ErrorRecorder,
 }
@@ -84,7 +85,7 @@ def source_of(kind):
 
 
 def is_named(kind):
-    return kind in (ts.Finding, ts.status.Explanation)
+    return kind in (ts.Finding, ts.Report, ts.status.Explanation)
 
 
 def leaves(hint):

@@ -1,8 +1,10 @@
 """`explain`, on real logs and on each library's wording. logs/ has the output of failing.py on an H100."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import random
 import re
 import tracemalloc
@@ -382,7 +384,8 @@ def test_the_command_on_several_logs(tmp_path):
         (["-1", "--library", "cublas"], "-1 is not a known status of cuBLAS"),
         (["absent.log"], "'absent.log' is not a file"),
         (["clean.json", "absent.log"], "cannot read absent.log"),
-        (["old.log.gz"], "old.log.gz is compressed; pipe it in: zcat"),
+        (["old.log.zst"], "old.log.zst is compressed; pipe it in: zstdcat"),
+        (["cut.log.gz"], "cannot read cut.log.gz: Compressed file ended"),
         (["."], "cannot read .: Is a directory"),
         (["--library", "metal", "1"], "unknown library 'metal'"),
         (["clean.json", "--json", "clean.json"], "which the command also uses"),
@@ -390,7 +393,15 @@ def test_the_command_on_several_logs(tmp_path):
 )
 def test_the_command_says_why_it_explained_nothing(tmp_path, words, complaint):
     (tmp_path / "clean.json").write_text("{}")
-    (tmp_path / "old.log.gz").write_bytes(gzip.compress(b"CUDA error 2"))
+    (tmp_path / "old.log.zst").touch()
+    (tmp_path / "cut.log.gz").write_bytes(gzip.compress(b"CUDA error 2")[:-9])
     done = explain(tmp_path, *words)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and complaint in done.stderr
     assert (tmp_path / "clean.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_compressed_log_reads_as_the_plain_one(tmp_path, suffix, module):
+    text = b"step 1\n" * 100_000 + b"RuntimeError: CUDA error: an illegal memory access was encountered\n"
+    (log := tmp_path / f"train.log.{suffix}").write_bytes(module.compress(text))
+    assert [(each.code, each.log_line) for each in status.explain(log)] == [(700, 100_001)]

@@ -20,6 +20,7 @@ from tensorsan._compare.models import ModelRunner, is_model
 from tensorsan._compare.runner import WORDS, RunFailedError, without_recorded_gaps
 from tensorsan._patching import wrap
 from tensorsan._render import Report
+from tensorsan._report.provenance import stamping
 from tensorsan._trace import patterns
 from tensorsan._trace.results import EndOfRecording, Recording, ResultTape
 from tensorsan._tracers.results import RunRecorder, undone
@@ -27,6 +28,7 @@ from tensorsan._tracers.results import RunRecorder, undone
 Target = Callable[..., object] | str | os.PathLike[str]
 
 
+@stamping
 def compare(
     target: Target,
     args: Sequence[Any] = (),

@@ -11,12 +11,14 @@ from tensorsan._api.compare import compare
 from tensorsan._api.locate import locate
 from tensorsan._imports import require
 from tensorsan._report import Report
+from tensorsan._report.provenance import stamping
 from tensorsan._views.containers import is_module
 
 _Model = TypeVar("_Model")
 _NAMES = ("float16", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 
 
+@stamping
 def headroom(
     target: Any,
     batches: Iterable[Any],

@@ -15,6 +15,7 @@ from tensorsan._api.trace import Trace, trace
 from tensorsan._errors import TensorsanError
 from tensorsan._imports import is_installed, needs_extra, when_imported
 from tensorsan._report import Report, Unchecked
+from tensorsan._report.provenance import stamping
 from tensorsan._trace import patterns
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _NOTHING_RAN = Unchecked("the call", "it ran no PyTorch op and no JAX op")
 
 
+@stamping
 def locate(
     target: Callable[..., object] | str | os.PathLike[str],
     args: Sequence[Any] = (),

@@ -8,8 +8,10 @@ from collections.abc import Iterable
 from tensorsan._files import counting
 from tensorsan._files.scanning import Plan, without_collection
 from tensorsan._report import Report
+from tensorsan._report.provenance import stamping
 
 
+@stamping
 def scan(
     *paths: str | os.PathLike[str],
     include: str | Iterable[str] = (),

@@ -25,7 +25,7 @@ from tensorsan.status._table import number_in
 USAGE = "CODE | TEXT | LOGFILE... | -"
 # A pasted message, or a negative code, may start with a dash.
 CONTEXT = {"ignore_unknown_options": True}
-_UNPACKERS = {".gz": "zcat", ".bz2": "bzcat", ".xz": "xzcat", ".zst": "zstdcat", ".zip": "unzip -p"}
+_UNPACKERS = {".zst": "zstdcat", ".zip": "unzip -p"}
 
 
 def explain(

@@ -10,6 +10,7 @@ from tensorsan._cli.options import Shape, Verbose, refuse_shape_with_inputs
 from tensorsan._cli.report_files import HtmlPath, JsonPath, save_and_print
 from tensorsan._errors import TensorsanError
 from tensorsan._report.outputs import is_same_file
+from tensorsan._report.provenance import stamped
 
 USAGE = "MODEL"
 
@@ -54,4 +55,4 @@ def headroom(
     refuse_shape_with_inputs(shape, paths)
     batches = [(str(file), feeds.read(file)) for path in paths for file in feeds.files_at(path)]
     report = onnx_headroom(model, batches or [("", None)], format, write, seeds.parse_shapes(shape or ()))
-    raise typer.Exit(save_and_print(report, json=json, html=html, verbose=verbose))
+    raise typer.Exit(save_and_print(stamped(report), json=json, html=html, verbose=verbose))

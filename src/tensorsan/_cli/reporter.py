@@ -17,6 +17,7 @@ from tensorsan._render.phrases import count, toml_string
 from tensorsan._render.terminal import print_report
 from tensorsan._report import Note, Report, ReportError
 from tensorsan._report.atomic import is_stream
+from tensorsan._report.provenance import as_launched
 from tensorsan._trace.patterns import Suppressions
 
 
@@ -44,7 +45,7 @@ class Reporter:
         """Should the launcher be killed too, the files hold the findings so far, never an earlier run's all-clear."""
         json, html = (path if path and not is_stream(path) else None for path in (self.json, self.html))
         with contextlib.suppress(ReportError):
-            save_report(report, json=json, html=html)
+            save_report(as_launched(report), json=json, html=html)
 
     def on_end(self, evidence: Evidence) -> int:
         stopped = evidence.stopped and not self.keep_going
@@ -60,7 +61,7 @@ class Reporter:
             report = replace(report, warnings=(*_unmatched(self.suppressions, report), *report.warnings))
         problem = None
         try:
-            save_report(report, json=self.json, html=self.html)
+            save_report(as_launched(report), json=self.json, html=self.html)
         except ReportError as error:
             problem = error
         if report.findings:

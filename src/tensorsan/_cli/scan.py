@@ -45,6 +45,10 @@ def scan(
         broken = {part.what.partition(", ")[0] for part in report.unchecked}
         for output in filter(None, (json, html)):
             refuse_if_read(output, broken)
+        if json or html:
+            from tensorsan._report.provenance import stamped
+
+            report = stamped(report)
         return save_and_print(report, json=json, html=html, verbose=verbose)
 
     raise typer.Exit(scan_and_print(paths, conclude, fits=fits, **patterns))

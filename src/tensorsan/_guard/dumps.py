@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from tensorsan._report import Note, Report, ReportError
 from tensorsan._report.atomic import owner_only
+from tensorsan._report.provenance import stamped
 from tensorsan._report.redaction import Redactor
 
 VERSION = 1
@@ -29,7 +30,7 @@ def write_dump(root: Path, report: Report, step: int, framework: str, fill: Call
     draft = root / f".tensorsan-{os.urandom(8).hex()}.tmp"
     try:
         draft.mkdir(0o700, parents=True)
-        report = Redactor(fill(draft)).tree(report)
+        report = Redactor(fill(draft)).tree(stamped(report))
         write_text(draft / "report.json", report.to_json())
         manifest = {"version": VERSION, "framework": framework, "step": step, "rank": rank}
         manifest["files"] = sorted(file.name for file in draft.iterdir())

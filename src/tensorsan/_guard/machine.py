@@ -13,6 +13,7 @@ from tensorsan._guard.options import GuardEvent, Options
 from tensorsan._log import log
 from tensorsan._render import plain_text
 from tensorsan._report import NumericsError, Report, Unchecked
+from tensorsan._report.provenance import stamped
 
 
 class State(enum.Enum):
@@ -140,6 +141,7 @@ class Machine:
         *,
         skipped: bool = False,
     ) -> None:
+        report = report and stamped(report)
         for callback in filter(None, (*observers, self.options.callback)):
             try:
                 callback(GuardEvent(kind, step, figures, report, skipped))

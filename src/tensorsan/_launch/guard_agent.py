@@ -102,7 +102,7 @@ class GuardAgent:
 
     def _leaving_findings_to_the_launcher(self, original: Callable[..., None]) -> Callable[..., None]:
         def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-            if not (isinstance(error, NumericsError) and any(error.report is each for each in self._last_report)):
+            if not (isinstance(error, NumericsError) and error.report in self._last_report):
                 original(kind, error, traceback)
             # What follows the report is why the guard did not skip the step.
             elif reason := str(error).removeprefix(plain_text(error.report)).strip():

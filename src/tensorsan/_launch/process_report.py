@@ -1,13 +1,14 @@
 """What the launcher tells each process, and the part of the report that each hands back."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tensorsan._launch.mailbox import Mailbox
 from tensorsan._report import Finding, Report
 from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, encode
+from tensorsan._report.provenance import stamped
 from tensorsan._report.redaction import redacted
 from tensorsan._trace.options import TraceOptions
 from tensorsan.status import Explanation
@@ -61,6 +62,7 @@ def read_settings(mailbox: Mailbox) -> Settings:
 
 
 def write_part(mailbox: Mailbox, name: str, part: Part) -> None:
+    part = replace(part, report=stamped(part.report))
     # Only this process knows the secrets of its own environment and command line.
     write_atomically(Path(mailbox.parts, f"{name}.json"), json.dumps(encode(redacted(part))))
 

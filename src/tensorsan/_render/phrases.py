@@ -7,6 +7,7 @@ import re
 
 from tensorsan._report import Finding, Frame, Ignored, Link, Values
 from tensorsan._report.headroom import Layer
+from tensorsan._report.model import Run
 
 _INSTALL_FOLDER = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _FRAMEWORKS = ("torch/", "jax/")
@@ -97,6 +98,10 @@ def place(file: str | None, line: int | None) -> str:
     if not file:
         return ""
     return short_path(file) if line is None else f"{short_path(file)}:{line}"
+
+
+def run_facts(run: Run) -> list[str]:
+    return [fact for fact in (run.date, run.device, ", ".join(run.versions)) if fact]
 
 
 def toml_string(text: str) -> str:

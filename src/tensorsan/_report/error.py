@@ -14,5 +14,8 @@ class NumericsError(TensorsanError, FloatingPointError):
 
     def __init__(self, message: str, report: Report | None = None) -> None:
         super().__init__(message)
+        # Loaded late, since most scans raise nothing and should start quickly.
+        from tensorsan._report.provenance import stamped
+
         # A DataLoader raises a worker's error again from its text. The stand-in must not read as clean.
-        self.report = Report(unchecked=(_LOST,)) if report is None else report
+        self.report = Report(unchecked=(_LOST,)) if report is None else stamped(report)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tensorsan._report import Finding, Ignored, Magnitudes, Report
 from tensorsan._report.collectives import is_from_another_rank
+from tensorsan._report.model import Run
 
 
 def merge_reports(reports: Sequence[Report]) -> Report:
@@ -18,6 +19,7 @@ def merge_reports(reports: Sequence[Report]) -> Report:
         ignored=_merge_ignored(birth for report in reports for birth in report.ignored),
         unchecked=tuple(dict.fromkeys(part for report in reports for part in report.unchecked)),
         magnitudes=_magnitudes(reports, findings),
+        run=_run(reports, findings),
     )
 
 
@@ -35,6 +37,13 @@ def _magnitudes(reports: Sequence[Report], findings: Sequence[Finding]) -> tuple
     """Those of the process that has the first finding, or else of the first that has any."""
     ranked = sorted(reports, key=lambda report: not (findings and findings[0] in report.findings))
     return next((report.magnitudes for report in ranked if report.magnitudes), ())
+
+
+def _run(reports: Sequence[Report], findings: Sequence[Finding]) -> Run | None:
+    """That of the process with the first finding, or of one that trains. A launcher comes before its ranks."""
+    has_first = (report for report in reports if findings and findings[0] in report.findings)
+    has_stepped = (report for report in reports if report.magnitudes)
+    return next((report.run for report in (*has_first, *has_stepped, *reversed(reports)) if report.run), None)
 
 
 def _merge_ignored(births: Iterable[Ignored]) -> tuple[Ignored, ...]:

@@ -135,6 +135,18 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Run:
+    """What was run, where and when."""
+
+    command: str = ""
+    date: str = ""
+    """When the report was made, as local time with its offset."""
+    versions: tuple[str, ...] = ()
+    """Such as "torch 2.11.0"."""
+    device: str = ""
+
+
+@dataclass(frozen=True)
 class Note:
     """A warning: worth a look, and no change of exit status."""
 

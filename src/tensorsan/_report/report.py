@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ from tensorsan._errors import TensorsanError
 from tensorsan._report.codec import decode, dumps, fields_of
 from tensorsan._report.comparison import Comparison
 from tensorsan._report.headroom import Headroom
-from tensorsan._report.model import Finding, Ignored, Magnitudes, Note, StoredTensor, Unchecked
+from tensorsan._report.model import Finding, Ignored, Magnitudes, Note, Run, StoredTensor, Unchecked
 from tensorsan._report.outputs import JSON, write_output
 from tensorsan._report.scan import Scan
 from tensorsan.status._model import Explanation
@@ -47,6 +47,7 @@ class Report:
     comparison: Comparison | None = None
     statuses: tuple[Explanation, ...] = ()
     """The GPU errors that the program died of, root cause first."""
+    run: Run | None = field(default=None, compare=False)
 
     @property
     def verdict(self) -> Literal["clean", "findings", "incomplete"]:

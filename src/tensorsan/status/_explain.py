@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import bz2
+import errno
+import gzip
 import io
+import lzma
 import operator
 import os
 import re
 import traceback
+import zlib
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, SupportsIndex, cast
+from typing import IO, Any, SupportsIndex, cast
 
 from tensorsan.status._libraries import LIBRARIES, library_named, library_of
 from tensorsan.status._model import Explanation, Status
@@ -18,6 +23,7 @@ from tensorsan.status._table import find, number_in, spelling, tables
 
 Log = str | os.PathLike[str] | IO[bytes] | io.TextIOWrapper | io.StringIO
 
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _LONGEST_PHRASE = 1000
 _SHORTEST_PART = 12
 _TYPED = re.compile(
@@ -99,8 +105,11 @@ def _read(logs: list[Log]) -> tuple[tuple[Explanation, ...], str | None]:
     tally = Tally()
     for log in logs:
         if isinstance(log, str | os.PathLike):
-            with open(log, "rb") as file:
-                tally.read(file, os.fspath(log))
+            with _OPENERS.get(Path(log).suffix, open)(log, "rb") as file:
+                try:
+                    tally.read(file, os.fspath(log))
+                except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                    raise OSError(errno.EIO, str(error), os.fspath(log)) from error
         elif isinstance(log, io.StringIO):
             tally.read(io.BytesIO(log.read().encode(errors="ignore")))
         elif hasattr(log, "read"):

@@ -120,7 +120,7 @@ def run_session(block):
 
 
 @each("python")
-def test_python(block, capsys):
+def test_python(block, capsys, caplog):
     provide_files(" ".join(re.findall(r'"(.*?)"', block.code)))
     script = Path("example.py").absolute()
     script.write_text(block.code)
@@ -138,7 +138,7 @@ def test_python(block, capsys):
             if block.output is None:
                 raise
             print(f"{type(error).__name__}: {error}")
-        compare(block, capsys.readouterr().out)
+        compare(block, capsys.readouterr().out or "".join(f"{message}\n" for message in caplog.messages))
 
 
 def test_every_other_block_says_why_it_is_not_run():

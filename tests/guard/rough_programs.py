@@ -137,7 +137,7 @@ TUNED_ON = {
     "a last batch of one": partial(regression, size=lambda step: 1 if step % 150 == 149 else 128),
     "a summed loss": partial(regression, size=lambda step: 4 if step % 70 < 69 else 64, reduction="sum"),
     "converged, then hard samples": partial(separable, hard=0.001),
-    "converged under SGD": partial(separable, hard=0.001, optimizer=partial(SGD, momentum=0.9), lr=0.1),
+    "converged under SGD": partial(separable, hard=0.001, optimizer=partial(SGD, momentum=0.9), lr=0.03),
     "converged, then a new task": partial(separable, new_task_at=300, optimizer=AdamW, lr=3e-3, clip=1.0),
     "a rare class": rare_class,
     "a negative likelihood": likelihood,

@@ -31,6 +31,8 @@ class _Row(NamedTuple):
 class Peaks:
     def __init__(self) -> None:
         self._rows: dict[str, collections.deque[_Row]] = {kind: collections.deque(maxlen=_STEPS_KEPT) for kind in KINDS}
+        self.skipped: collections.deque[int] = collections.deque(maxlen=_STEPS_KEPT)
+        """Spikes whose update was held back, and which so cannot have wrecked the run."""
 
     def add(self, kind: str, step: int, names: Sequence[str], peaks: Sequence[float], scale: float = 1.0) -> None:
         """A peak is NaN or Inf if any value was. `scale` is a loss scale that they carry. A step's last row counts."""
@@ -76,9 +78,9 @@ class Peaks:
 
     def bad_batch(self, losses: Curve = ()) -> Growth | None:
         """The growth that one batch set off, if the run has not come back from it."""
-        if losses := losses or list(self.largest("loss")):
+        if losses := losses or self._trained_on("loss"):
             return leap("the loss", losses, self.moves)
-        return leap("the largest gradient", list(self.largest("gradient")), self.moves)
+        return leap("the largest gradient", self._trained_on("gradient"), self.moves)
 
     def first_to_grow(self) -> Growth | None:
         """The gradient whose divergence began first; of several, the one that rose most at that step.
@@ -97,6 +99,9 @@ class Peaks:
             if growth := history.divergence():
                 growths.append(growth)
         return min(growths, key=lambda each: (each.curve[0][0], each.curve[0][1] / each.curve[1][1]), default=None)
+
+    def _trained_on(self, kind: str) -> Curve:
+        return [(step, peak) for step, peak in self.largest(kind) if step not in self.skipped]
 
     def _table(self, kind: str) -> Magnitudes:
         rows = self._rows[kind]

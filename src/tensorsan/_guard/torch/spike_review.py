@@ -58,6 +58,8 @@ class SpikeReview:
         if ranks.most(is_worth_a_look) if window.has_alarmed else is_worth_a_look:
             report, skips = self._agree(spike, may_skip, place(), step)
         detector.add(number, figures, spike, skipped=skips)
+        if skips:
+            self._checker.peaks.skipped.append(number)
         window.has_spiked = spike is not None
         if report is not None and not skips:
             machine.spike(report, number, skipped=False)

@@ -38,12 +38,16 @@ class Unreduced:
 
 @contextlib.contextmanager
 def without_backward(model: Module) -> Iterator[None]:
-    """For a forward pass that no backward pass follows. DDP would reduce in the next, even under `no_sync`."""
-    replicas = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
+    """For a forward pass that no backward pass follows."""
     with contextlib.ExitStack() as stack:
-        for each in replicas:
-            stack.callback(setattr, each, "require_forward_param_sync", each.require_forward_param_sync)
-            stack.enter_context(each.no_sync())
+        for each in model.modules():
+            if isinstance(each, DistributedDataParallel):
+                # It would reduce in the next backward pass, even one under `no_sync`.
+                stack.callback(setattr, each, "require_forward_param_sync", each.require_forward_param_sync)
+                stack.enter_context(each.no_sync())
+            elif _fsdp2_state(each) is not None:
+                # The root would keep its gathered weights, and miss the update that follows.
+                stack.callback(each.reshard)  # type: ignore[arg-type]
         yield
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import unserializable_hook
 
 from tensorsan._frontends.torch.leaves import leaves
@@ -24,6 +26,13 @@ MOST_BYTES = 16 << 20
 _MOST_CALLS = 64
 
 
+@dataclasses.dataclass
+class MicroBatches:
+    """A window's calls of one module from one place, kept or not."""
+
+    count: int = 0
+
+
 class ModelCall:
     """One outermost call of a model, or of a part of it."""
 
@@ -33,6 +42,7 @@ class ModelCall:
         """`room` is the bytes that it may keep of gradients."""
         self._room = room
         self.module, self.place = module, place
+        self.number, self.peers = 0, MicroBatches(1)
         self.args, self.kwargs = _map_tensors(_without_graph, (args, kwargs))
         self.inputs: Leaves = self._inputs_now()
         """The leaves of the arguments, by the names that `forward` has for them."""
@@ -69,8 +79,9 @@ class ModelCall:
             return self.module(*args, **kwargs)
 
     def _inputs_now(self) -> Leaves:
-        """A compiled model's own `forward` does not have the names."""
+        """A wrapper's own `forward` does not have the names."""
         module = getattr(self.module, COMPILED_CHILD, self.module)
+        module = module.module if isinstance(module, DistributedDataParallel) else module
         return replayability.batch_of(module.forward, self.args, self.kwargs)
 
     @contextlib.contextmanager
@@ -104,11 +115,14 @@ class ModelCalls:
         self._differentiated = 0
         """How many of `current` came before the last backward pass."""
         self._is_frozen = False
+        self._peers: dict[tuple[int, int], MicroBatches] = {}
 
     def add(
         self, module: Module, args: Any, kwargs: Any, place: Place, has_gone_bad: Callable[[], bool]
     ) -> ModelCall | None:
         self.has_new = self.has_seen_any = True
+        peers = self._peers.setdefault((id(module), id(place)), MicroBatches())
+        peers.count += 1
         if self._differentiated and not self._is_frozen and self._is_full():
             # The earlier micro-batches make room, unless one of them is the bad one.
             self._is_frozen = has_gone_bad()
@@ -125,6 +139,7 @@ class ModelCalls:
         if call.nbytes > MOST_BYTES and any(isinstance(leaf, Tensor) and leaf.requires_grad for _, leaf in call.inputs):
             self.is_whole = False
             return None
+        call.number, call.peers = peers.count - 1, peers
         self.current.append(call)
         return call
 
@@ -139,7 +154,7 @@ class ModelCalls:
         if healthy and self.current:
             self.earlier = [] if self._is_full() else self.current
         self.current, self.is_whole, self.has_new = [], True, False
-        self._differentiated, self._is_frozen = 0, False
+        self._differentiated, self._is_frozen, self._peers = 0, False, {}
 
     def inputs(self) -> Leaves:
         if len(self.current) == 1:

@@ -302,8 +302,8 @@ class _Study:
             parts.append(
                 f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_MOST_ROWS_NAMED]))}{more} of {count:,}"
             )
-        if len(peers := [each for each in self._evidence.calls if _key(each) == _key(site.call)]) > 1:
-            parts.append(f"micro-batch {peers.index(site.call)} of {len(peers)}")
+        if site.call.peers.count > 1:
+            parts.append(f"micro-batch {site.call.number} of {site.call.peers.count}")
         return ", in ".join(parts) or None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from tensorsan._trace.input_records import InputSource
 from tensorsan._trace.inspector import Inspector
 from tensorsan._trace.ops import Rule
 from tensorsan._trace.places import Place, When
@@ -36,6 +37,8 @@ class ExternalWrite(NamedTuple, Generic[V_co]):
     """What is blamed instead, if what was written is NaN."""
     python_numbers: bool = False
     """Whether it wrote Python numbers, among which an Inf is more often a bound than data."""
+    source: InputSource | None = None
+    """For input: the shape of its damage, and what NumPy or pandas can tell of its past."""
 
 
 class FusedKernel(NamedTuple):
@@ -208,3 +211,5 @@ class Program(Record):
     has_optimizer: bool = False
     optimizer_place: Place | None = None
     rank: int | None = None
+    optimizer: str | None = None
+    """The name of its optimizers' class, if they have just one."""

@@ -25,8 +25,9 @@ import numpy as np
 from tensorsan import formats
 from tensorsan._census import Counts
 from tensorsan._errors import TensorsanError
-from tensorsan._report import Damage, Frame, Note, Report
+from tensorsan._report import Damage, Frame, Note, Report, Values
 from tensorsan._trace.health_records import NarrowedGradient, Settings, WeightSamples
+from tensorsan._trace.input_records import ArrayBirth, InputSource, Spread
 from tensorsan._trace.inspector import Inspector, Layout, SavedCall
 from tensorsan._trace.ops import Role, Rule, rule_for
 from tensorsan._trace.patterns import Suppressions
@@ -38,7 +39,7 @@ from tensorsan._trace.values import UNCOUNTED, Value
 VARIABLE = "TENSORSAN_TAPES"
 """Names the folder into which each trace saves its tape."""
 
-_SAMPLES = NarrowedGradient, Settings, WeightSamples
+_SAMPLES = NarrowedGradient, Settings, WeightSamples, ArrayBirth, InputSource, Spread, Values
 _PARTS = Counts, Damage, ExternalWrite, Frame, FusedKernel, Layout, Note, Role, Rule, UseKind, When, *_SAMPLES
 _QUESTIONS = [name for name in vars(Inspector) if not name.startswith("_") and name != "call"]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 
+from tensorsan._analyses import health
 from tensorsan._analyses.blame.entries import with_entry
 from tensorsan._analyses.blame.suppressor import Suppressor
 from tensorsan._analyses.compare.outcome import SUPPRESSED, Outcome, summary
@@ -58,9 +59,11 @@ def compare(
             error_after_flip=outcome.error_after_flip,
             curve=outcome.curve,
         )
+    found = (*last.findings, *map(_marked_as_references, in_reference), *findings)
     return dataclasses.replace(
         last,
-        findings=(*last.findings, *map(_marked_as_references, in_reference), *findings),
+        # A check of training health sees the effect at the step, and a comparison names the line that causes it.
+        findings=tuple(sorted(found, key=lambda each: each.cause in health.CAUSES)),
         warnings=tuple(dict.fromkeys((*outcome.warnings, *last.warnings))),
         ignored=(*suppressor.rows(), *last.ignored),
         unchecked=tuple(dict.fromkeys((*outcome.unchecked, *runs.gaps, *last.unchecked))),

@@ -37,7 +37,12 @@ def look_past_quantization(
         if not new or last.reference_is_quantized != outcome.reference_is_quantized:
             break
         planned |= new
-        ours, theirs = _rerun(runs, tuple(planned.values()), *(ours, theirs)[::order])[::order]
+        try:
+            ours, theirs = _rerun(runs, tuple(planned.values()), *(ours, theirs)[::order])[::order]
+        except DoesNotFitError:
+            if outcome.findings:
+                break
+            raise
         last = judge(ours.tapes, theirs.tapes)
         if last.findings:
             break

@@ -207,7 +207,7 @@ class Programs:
             # A search has moved the floor.
             pairing.judge(thresholds.LEAST_DISAGREEMENT)
         outcome.coarse = max(match.coarse.max(initial=0) for match in (pairing.program, pairing.reference))
-        if outcome.coarse <= FLOAT32_EPSILON or not pairing.both_widened:
+        if outcome.coarse <= FLOAT32_EPSILON:
             return
         left = (pair for pair in self._outputs.pairs if not self._excused[pair.ours.output.result])
         rounded = (pair for pair in left if self._coarse_of(pair) > FLOAT32_EPSILON)
@@ -215,7 +215,10 @@ class Programs:
         outcome.hidden = (
             hidden_by_rounding(f"the {listed([pair.ours])}", pair.wide_error) if pair else layers.undecided()
         )
-        if outcome.hidden or outcome.flip:
+        if not pairing.both_widened:
+            # Only a run with a shadow can be given the other's values.
+            outcome.unchecked += filter(None, [outcome.hidden])
+        elif outcome.hidden or outcome.flip:
             self._plan_substitutes()
 
     def _plan_substitutes(self) -> None:

@@ -78,6 +78,21 @@ class Inspector:
         """Whether each element of an operand, of any dtype, is one of these numbers."""
         return None
 
+    def earlier_ops(self, position: int | None) -> Sequence[str] | None:
+        """The ops that made an operand, nearest first, if the framework remembers them. A weight is "parameter".
+
+        With no position, inside a backward formula: those that made the operand of its forward op.
+        """
+        return None
+
+    def parameter_name(self, position: int) -> str | None:
+        """The name of an operand that is a weight."""
+        return None
+
+    def weight_with_zero_rows(self, rows: Array) -> str | None:
+        """The name of a weight near the op whose rows are all zero just where these booleans are true."""
+        return None
+
     def evidence(self, position: int, index: tuple[int, ...]) -> str | None:
         """The operands of one element of a result, as in "0 / 0 at [3, 3]"."""
         return None

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from tensorsan._census import Counts, census
 from tensorsan._census.result import as_counts
+from tensorsan._frontends.torch import operand_sources
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.plans import Plan, values_of
-from tensorsan._frontends.torch.private import call_with_lazy_values, to_numpy, unobserved
+from tensorsan._frontends.torch.private import call_with_lazy_values, running_node, to_numpy, unobserved
 from tensorsan._report import Damage
 from tensorsan._trace.damage import damage_of
 from tensorsan._trace.evidence import number_text, phrase
@@ -111,6 +112,24 @@ class TensorInspector(Inspector):
 
         with contextlib.suppress(torch.OutOfMemoryError), unobserved(), torch.no_grad():
             return SavedCall(str(call.plan.func), *tree_map(copy, (list(call.args), call.kwargs)))
+        return None
+
+    def earlier_ops(self, position: int | None) -> Sequence[str] | None:
+        # Autograd refuses to show the history of some views whose base was overwritten.
+        with contextlib.suppress(RuntimeError), unobserved():
+            if position is None:
+                return operand_sources.ops_before_operand(running_node())
+            return operand_sources.ops_that_made(self._operands[position])
+        return None
+
+    def parameter_name(self, position: int) -> str | None:
+        with contextlib.suppress(RuntimeError), unobserved():
+            return operand_sources.parameter_name(self._operands[position])
+        return None
+
+    def weight_with_zero_rows(self, rows: Array) -> str | None:
+        with contextlib.suppress(RuntimeError), unobserved(), torch.no_grad():
+            return operand_sources.weight_with_zero_rows(rows)
         return None
 
     def evidence(self, position: int, index: tuple[int, ...]) -> str | None:

@@ -24,6 +24,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 modes_beneath: Callable[[], int] = _C._len_torch_dispatch_stack
 running_node: Callable[[], Any] = _C._current_autograd_node
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+saved_exponent: Callable[[Any], float] = operator.attrgetter("_saved_exponent")
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 address_of: Callable[[Any], int] = operator.attrgetter("_cdata")
 no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
@@ -333,6 +334,11 @@ def is_data_worker(process: Any) -> bool:
 def reducers() -> dict[type, Callable[[Any], Any]]:
     """By type: how `multiprocessing` pickles it."""
     return ForkingPickler._extra_reducers  # type: ignore[attr-defined,no-any-return]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    with no_torch_function():
+        return tensor._base
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,112 @@
+"""Chooses a finding's explanation and fix, and fills them in with what is known of its birth."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from tensorsan._analyses.blame import advice, epsilons, forms, op_names
+from tensorsan._analyses.blame.explanations import EXPLANATIONS
+from tensorsan._analyses.blame.taints import Birth, Taint
+from tensorsan._render import phrases
+from tensorsan._trace.ops import VARIANCE
+from tensorsan._trace.records import Program
+from tensorsan._trace.values import NAN, NARROW, kind_names
+from tensorsan.formats import get
+
+_LEAST_BITS_NEAR_ONE = 16
+"""With fewer, a margin that survives beside 1 changes the result: acos(0.99) is 0.14."""
+
+
+def advice_for(
+    taint: Taint, cause: str, program: Program, fixes: advice.Fixes, terms: Mapping[str, str]
+) -> advice.Advice:
+    birth = taint.birth
+    op = birth.link.called.rpartition(".")[2].removesuffix("_")
+    circumstances, words = _circumstances(taint, op, program), _words(taint, program, terms)
+    explanation = advice.first_fit(EXPLANATIONS, cause, op, circumstances) or advice.CAUSES[cause].explanation
+    explanation = _with_details(explanation.format(**words), birth, cause)
+    fix = advice.fix_for(cause, op, circumstances, fixes).format(**words)
+    return advice.Advice("T" + explanation[1:] if explanation.startswith("the ") else explanation, fix)
+
+
+def _with_details(explanation: str, birth: Birth, cause: str) -> str:
+    known = [census.values().max_abs for census in birth.operands]
+    if cause == "overflow" and (largest := birth.clues.words.get("largest")):
+        explanation += f" {largest}."
+    elif cause == "overflow" and not birth.evidence and known and None not in known:
+        explanation += f" Its operands reach {_number(max(filter(None, known), default=0.0))}."
+    value = kind_names(birth.kinds)
+    if birth.kernel and cause == "unseen_kernel":
+        explanation = f"{value} came out of the compiled kernel {birth.kernel.name}, which could not be replayed."
+    if birth.number:
+        explanation = f"{birth.number} was {value}."
+    if birth.growth and not birth.growth.leapt:
+        (first, low), (last, high) = birth.growth.curve[0], birth.growth.curve[-1]
+        explanation += f" From step {first} to step {last}, {birth.growth.what} grew from {low:.3g} to {high:.3g}."
+    return explanation
+
+
+def _words(taint: Taint, program: Program, terms: Mapping[str, str]) -> dict[str, str]:
+    birth, link = taint.birth, taint.birth.link
+    format = link.census.format
+    assert format is not None
+    function, library = op_names.called_function(birth, program.optimizer), op_names.library_of(link.place)
+    op = op_names.op_name(birth, program.optimizer)
+    # JAX names a primitive after the library function that it is a part of.
+    within = function or (op if op.isidentifier() and op.lower() not in (birth.rule.name, "integer_pow") else None)
+    part = "the derivative of " if link.when.derivative and link.place.derives else ""
+    coarse = format.mantissa_bits < _LEAST_BITS_NEAR_ONE
+    words = {
+        "function": op,
+        "op": ("the variance in " if birth.rule is VARIANCE else part) + op,
+        "within": f" in {within}" if within else "",
+        "caller": library or function or op,
+        "module": phrases.module(link.place.module()) or "this layer",
+        "weight": taint.weight or "",
+        "value": kind_names(birth.kinds),
+        "format": format.name,
+        "limit": _number(format.max),
+        "most": f"{math.log(format.max):.3g}",
+        "eps": epsilons.text(epsilons.above_zero(format)),
+        "margin": epsilons.text(epsilons.below_one(get("float32") if coarse else format)),
+        "x": terms["widened"] if coarse else "x",
+        "where": "",
+        "owner": "",
+        **birth.clues.words,
+    }
+    if kernel := birth.kernel:
+        words |= {"kernel": kernel.name, "rounding": advice.ROUNDINGS.get(kernel.differs, "")}
+    return words | {name: term.format(**words) for name, term in terms.items()}
+
+
+def _circumstances(taint: Taint, op: str, program: Program) -> set[str]:
+    birth, link = taint.birth, taint.birth.link
+    format, function = link.census.format, op_names.called_function(birth)
+    frames = link.place.frames
+    holding = {
+        "mask": birth.masklike,
+        "number": birth.number is not None,
+        "mean of nothing": birth.kinds == NAN and math.prod(link.census.shape) == 1,
+        "missing": birth.composite is not None,
+        "scaled": birth.scaled,
+        "narrow": format is not None and format.name in NARROW,
+        "plain overflow": not (birth.rule.exponential or birth.scaled),
+        "optimizer": link.when.phase == "optimizer",
+        "LBFGS": program.optimizer == "LBFGS",
+        "training": program.has_optimizer,
+        "library": bool(function or op_names.library_of(link.place)),
+        "layer": bool(frames) and not frames[-1].user and link.place.module() is not None,
+        "cross_entropy": function == "F.cross_entropy",
+        "weight": taint.weight is not None,
+        "where": "where" in birth.clues.words,
+        "compiled": birth.rerun == "--eager",
+        "gone": birth.kernel is not None and birth.rerun == "--sync",
+        "rounding": birth.kernel is not None and birth.kernel.differs != "unknown",
+    }
+    found = forms.forms_of(op if link.when.derivative else birth.rule.name, birth.clues.earlier_ops, birth.later_ops)
+    return {name for name, holds in holding.items() if holds} | birth.clues.facts | found
+
+
+def _number(value: float) -> str:
+    return f"{value:,g}" if value < 1e6 else f"{value:.3g}"

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from tensorsan._errors import TensorsanError
@@ -43,6 +44,9 @@ class Engine:
         if self._GROUPS is None:
             return [group["params"] for group in self._engine.optimizer.param_groups]
         return list(getattr(self._engine.optimizer, self._GROUPS))
+
+    def trains(self, module: Module) -> bool:
+        return not {id(weight) for group in self.groups() for weight in group}.isdisjoint(map(id, module.parameters()))
 
     def gradients(self) -> dict[int, Tensor]:
         """By the id of the weight. One that is missing has its gradient in `grad`, if anywhere on this rank."""

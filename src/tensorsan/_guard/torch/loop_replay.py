@@ -169,7 +169,8 @@ def _replay_call(call: ModelCall, step: Step, context: StepContext, *, backward:
             output = call.run(gradients=backward or not watched.sharded)
         roots = roots_of(output)
         if backward and roots:
-            watched.backward([root for _, root in roots], [_gradient_for(call, *root) for root in roots])
+            gradients = [_gradient_for(call, *root) for root in roots]
+            watched.backward(call.module, [root for _, root in roots], gradients)
         elif any(bad.kind == "loss" for bad in step.bad):
             for _, tensor in roots or leaves(output, ""):
                 if isinstance(tensor, Tensor):

@@ -219,9 +219,10 @@ class Watched:
         models = self.models
         return {f"model[{number}]" if len(models) > 1 else "": each for number, each in enumerate(models)}
 
-    def backward(self, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        engines = self.engines
-        (engines[0].backward if len(engines) == 1 else torch.autograd.backward)(roots, gradients)
+    def backward(self, module: Module, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """From the outputs of that module."""
+        passes = (engine.backward for engine in self.engines if engine.trains(module))
+        next(passes, torch.autograd.backward)(roots, gradients)
 
     def _holders(self) -> list[deepspeed.Engine | parallel.Unreduced]:
         """Those that keep gradients elsewhere than in `grad`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorsan._views import bitsandbytes, cuda_arrays, dlpack, numpy_arrays
+from tensorsan._views import bitsandbytes, cuda_arrays, dlpack, numpy_arrays, pandas_tables, scipy_sparse
 from tensorsan._views.held import HeldStorage
 from tensorsan._views.piece import Array, HasKernel, pieces_of
 from tensorsan._views.readable import require_readable
@@ -86,6 +86,12 @@ def _adapter_for_type(kind: type) -> Adapter | None:
         from tensorsan._views import jax_arrays
 
         return jax_arrays.adapt
+    if _extends(kind, "pandas", "DataFrame"):
+        return pandas_tables.adapt_frame
+    if _extends(kind, "pandas", "Series"):
+        return pandas_tables.adapt_series
+    if _extends(kind, "scipy.sparse", "sparray") or _extends(kind, "scipy.sparse", "spmatrix"):
+        return scipy_sparse.adapt
     return cuda_arrays.adapt_cupy if _extends(kind, "cupy", "ndarray") else _by_protocol
 
 

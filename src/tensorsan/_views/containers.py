@@ -8,16 +8,16 @@ import os
 import sys
 from collections import deque
 from collections.abc import Mapping, Set
-from types import GeneratorType
+from types import GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from tensorsan._views import bitsandbytes
+from tensorsan._views import bitsandbytes, pandas_tables
 from tensorsan._views.adapters import adapter_for, not_an_array
 from tensorsan._views.numpy_arrays import adapt_other, holds_no_numbers, is_number
 from tensorsan._views.piece import Array, HasKernel, NoDataError
-from tensorsan._views.pytrees import Children, Leaves, TreeWalker, children
+from tensorsan._views.pytrees import Children, Leaves, TreeWalker, attributes, children
 
 Leaf = tuple[str, Any, Array]
 """A path, the object there, and what a census of it runs over."""
@@ -28,10 +28,11 @@ _TIMES = (datetime.date, datetime.time, datetime.timedelta)
 
 
 class Walk(TreeWalker):
-    """Collects arrays and numbers. A container's unknown objects are refused, or they would pass for checked."""
+    """Collects arrays and numbers. An object with no array in it is refused, or it would pass for checked."""
 
     leaves: list[Leaf]
     max_depth = 100
+    opens_objects = True
 
     def __init__(self, has_kernel: HasKernel) -> None:
         super().__init__()
@@ -40,21 +41,32 @@ class Walk(TreeWalker):
     def expand(self, x: Any, path: str) -> Children:
         adapter = adapter_for(x)
         if adapter is not None:
-            if self.ancestors and holds_no_numbers(x):
-                return None
             try:
+                if self.ancestors and _is_labels(x):
+                    return None
+                # Column by column, so that each has its name and its own format.
+                if pandas_tables.is_frame(x) and (columns := pandas_tables.columns_of(x)):
+                    return [(f"[{name!r}]", column) for _, name, column in columns]
+                if pandas_tables.is_frame(x) and (self.ancestors or not self.opens_objects):
+                    return None
                 self.leaves.append((path, x, adapter(x, self._has_kernel)))
             except (TypeError, ValueError) as error:
                 self.refuse(x, path, error)
         elif is_number(x) or (isinstance(x, list | tuple) and x and all(map(is_number, x))):
-            self.visit_numbers(x, path)
+            # An object's integers are sizes and flags.
+            if not (self.object_depth and np.asarray(x).dtype.kind in "iub"):
+                self.visit_numbers(x, path)
         elif (found := self.children(x)) is not None:
             return found
+        elif self.object_depth or (self.opens_objects and _ArraySearch().visit(x)):
+            return attributes(x) if _is_plain_object(x) and self.is_new(x) else None
         elif not (self.ancestors and is_inert(x)):
             self.visit_unknown(x, path)
         return None
 
     def stop_at(self, x: Any, path: str) -> None:
+        if id(x) in self.ancestors and self.object_depth:
+            return
         if id(x) in self.ancestors:
             raise ValueError(f"cannot check a cyclic container: {path} is {path[: self.ancestors[id(x)]]} itself")
         raise ValueError(f"cannot check containers nested more than {self.max_depth} deep, as at {path[:60]}...")
@@ -76,8 +88,26 @@ class Walk(TreeWalker):
         return children_of_any(x)
 
 
+class _ArraySearch(TreeWalker):
+    """Collects the first array in a plain object, if it has one."""
+
+    def expand(self, x: Any, path: str) -> Children:
+        if self.leaves or is_number(x) or is_inert(x) or not self.is_new(x):
+            return None
+        if adapter_for(x) is not None:
+            self.leaves += [] if _is_labels(x) else [x]
+            return None
+        found = children_of_any(x)
+        return attributes(x) if found is None and _is_plain_object(x) else found
+
+    def stop_at(self, x: Any, path: str) -> None:
+        pass
+
+
 class Arguments(Walk):
     """The arrays among a function's arguments. `max=inf` is no fault, and `self` may be anything."""
+
+    opens_objects = False
 
     def visit_numbers(self, x: Any, path: str) -> None:
         pass
@@ -90,7 +120,7 @@ class Arguments(Walk):
 
     def expand(self, x: Any, path: str) -> Children:
         # An array of labels is no more a fault than a string is.
-        return None if holds_no_numbers(x) else super().expand(x, path)
+        return None if _is_labels(x) else super().expand(x, path)
 
 
 class Results(Arguments):
@@ -141,6 +171,20 @@ def _packed_weights(module: Any, prefix: str) -> dict[str, Any]:
     return {}
 
 
+def _is_labels(x: object) -> bool:
+    if not pandas_tables.is_series(x):
+        return holds_no_numbers(x)
+    try:
+        return pandas_tables.numbers_in(x) is None
+    except TypeError:  # its adapter says why
+        return False
+
+
+def _is_plain_object(x: object) -> bool:
+    """A Python module or a logger would lead to everything else in the process."""
+    return not (is_inert(x) or isinstance(x, ModuleType) or type(x).__module__ == "logging")
+
+
 def is_inert(x: object) -> bool:
     kind = type(x)
     if kind.__module__ == "torch":
@@ -154,7 +198,7 @@ def is_module(x: object) -> bool:
 
 def leaves_of(x: object, name: str, has_kernel: HasKernel, kind: type[Walk] = Walk) -> list[Leaf]:
     """Return the leaves of what a caller named outright, which must not be text alone."""
-    if (adapter := adapter_for(x)) is not None:
+    if (adapter := adapter_for(x)) is not None and adapter is not pandas_tables.adapt_frame:
         try:
             return [(name, x, adapter(x, has_kernel))]
         except (TypeError, ValueError):

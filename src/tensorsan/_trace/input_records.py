@@ -9,6 +9,8 @@ from tensorsan._trace.places import Place
 
 MISSING = "missing"
 """The cause of the values that a file did not have."""
+GAP = "gap"
+"""The cause of a NaN that pandas wrote where it had no value, as in the first row after a shift."""
 
 
 class Spread(NamedTuple):

@@ -27,14 +27,14 @@ def spread_of(bad: Array, names: Sequence[object] | None = None) -> Spread | Non
     if height == 1:
         return Spread("vector", _listed("column" if names else "element", per_column, names))
     if bad.ndim > 2 and bad.shape[0] > 1:
-        channels = bad.all(axis=(0, *range(2, bad.ndim)))
+        channels = np.asarray(bad.all(axis=(0, *range(2, bad.ndim))))
         if int(channels.sum()) * (bad.size // bad.shape[1]) == total:
             return Spread("channels", f"all of {_listed('index', channels)} on axis 1")
     if (whole := per_column == height).any():
         rest = total - int(whole.sum()) * height
         more = f", and {rest:,} more value{'s' * (rest > 1)}" if rest else ""
         return Spread("columns", f"all of {_listed('column', whole, names)}{more}")
-    samples = bad.reshape(len(bad), -1).all(axis=1)
+    samples = np.asarray(bad.reshape(len(bad), -1).all(axis=1))
     if width > 1 and int(samples.sum()) * (bad.size // len(bad)) == total:
         return Spread("rows", f"all of {_listed('row' if bad.ndim == 2 else 'sample', samples)}")
     rows = int(np.count_nonzero(matrix.any(axis=1)))

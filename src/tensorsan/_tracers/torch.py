@@ -10,6 +10,7 @@ from tensorsan._analyses.blame.analysis import Blame
 from tensorsan._analyses.blame.origin_calls import BlameWithCalls
 from tensorsan._analyses.health import Health, stops_run
 from tensorsan._analyses.peaks import PeakHistory
+from tensorsan._frontends.numpy import frontend as numpy_frontend
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.frontend import TorchFrontend
 from tensorsan._frontends.torch.saved_files import SavedFile, saved_file
@@ -53,6 +54,7 @@ class Tracer:
         if on_stall:
             self.frontend.training.measure_health(self._health.is_due)
         self._saved_files: list[SavedFile] = []
+        self._end_numpy_watch: Callable[[], object] = lambda: None
         self._numbered: bool | None = None
         """Whether there are optimizer steps to number, if a guard has said so."""
 
@@ -70,6 +72,7 @@ class Tracer:
 
     def start(self) -> None:
         self.frontend.start()
+        self._end_numpy_watch = numpy_frontend.watch()
 
     def stop(self, *, failed: bool = False) -> Report:
         """`failed` says that the traced code ended with an error."""
@@ -80,6 +83,7 @@ class Tracer:
 
         if not self.frontend.recorder.stopped:
             self.frontend.stop(end)
+            self._end_numpy_watch()
             self._word_findings()
             self._tell_of_health()
         return self.report()

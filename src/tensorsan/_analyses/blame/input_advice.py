@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tensorsan._analyses.blame.taints import Birth
 from tensorsan._report import Finding, Link
-from tensorsan._trace.input_records import MISSING, ArrayBirth, InputSource, Spread
+from tensorsan._trace.input_records import GAP, MISSING, ArrayBirth, InputSource
 from tensorsan._trace.places import Place, line_of
 from tensorsan._trace.values import kind_names
 
@@ -34,7 +34,8 @@ _FIXES_OF_MISSING = {
     "dropna(). If they are missing labels, select the known ones before the loss.",
 }
 _WHY = {
-    "division_by_zero": "{op} divided by zero.",
+    GAP: "{op} had no value to give for {where}, and wrote NaN.",
+    "division_by_zero": "The divisor is 0 for {where}.",
     "logarithm": "{op} was given a value at which it is infinite.",
     "domain_error": "{op} is undefined for some of its operand's values.",
     "overflow": "The result of {op} is too large for {format}.",
@@ -43,6 +44,9 @@ _WHY = {
 }
 _SAFE_DIVISOR = "Divide by 1 where the divisor is 0, as with {safe}"
 _FIXES_BY_CAUSE = {
+    GAP: "Drop those rows with dropna(), or give them a value with fillna().",
+    f"{GAP} columns": "No row has a value, so dropping rows would drop them all. See that the keys or labels match, "
+    "also in type, and that each window or group has enough rows.",
     "division_by_zero columns": "The divisor is 0 for a whole column, as a constant column's deviation or range is, "
     f"so dropping samples cannot help. {_SAFE_DIVISOR}, or drop the column.",
     "division_by_zero rows": "The divisor is 0 for a whole sample, as an empty one's sum or norm is. "
@@ -89,9 +93,12 @@ def _born_outside(finding: Finding, birth: Birth, source: InputSource, made: Arr
     name = made.op.rpartition(".")[2]
     is_logarithm = made.cause == "division_by_zero" and name.startswith(("log", "arctanh"))
     cause = "logarithm" if is_logarithm else made.cause
-    explanation = _WHY[cause].format(op=made.op, format=made.values.dtype)
-    spread = _widest(made.spread, source.spread)
-    if spread:
+    # A result of one column may have been put into a table since, where it has a place and a name.
+    is_column = len(made.values.shape) < 2 or made.values.shape[1:] == (1,)
+    spread = source.spread if is_column and source.spread and source.spread.kind != "vector" else made.spread
+    where = spread.words if spread else "this value"
+    explanation = _WHY[cause].format(op=made.op, format=made.values.dtype, where=where)
+    if spread and "{where}" not in _WHY[cause]:
         explanation += f" That spoils {spread.words}."
     safe = "d.replace(0, 1)" if made.op.startswith("pandas") else "np.where(d == 0, 1, d)"
     fix = _FIXES_BY_CAUSE.get(f"{cause} {spread and spread.kind}", _FIXES_BY_CAUSE[cause]).format(safe=safe)
@@ -100,7 +107,7 @@ def _born_outside(finding: Finding, birth: Birth, source: InputSource, made: Arr
     entry = dataclasses.replace(entry, values=born.values, skipped=born.skipped)
     return dataclasses.replace(
         finding,
-        cause=made.cause,
+        cause="bad_input" if made.cause == GAP else made.cause,
         explanation=explanation,
         fix=fix,
         chain=(dataclasses.replace(born, values=made.values, skipped=0), entry, *later),
@@ -109,12 +116,6 @@ def _born_outside(finding: Finding, birth: Birth, source: InputSource, made: Arr
         damage=finding.damage if finding.values and finding.values.shape == made.values.shape else None,
         uncertain=_joined(finding.uncertain, _doubts(source)),
     )
-
-
-def _widest(at_birth: Spread | None, at_entry: Spread | None) -> Spread | None:
-    """A result of one axis may have become a column, which has a name by then."""
-    is_column = at_birth is None or at_birth.kind in ("vector", "all") or "column 0 " in at_birth.words
-    return at_entry if is_column and at_entry and at_entry.kind != "vector" else at_birth
 
 
 def _doubts(source: InputSource) -> str | None:

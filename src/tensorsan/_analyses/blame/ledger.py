@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from tensorsan._analyses.blame.causes import OVERFLOWS
 from tensorsan._analyses.blame.entries import with_entry
 from tensorsan._analyses.blame.suppressor import DELIBERATE, Suppressor
-from tensorsan._analyses.blame.taints import Birth, Intent
+from tensorsan._analyses.blame.taints import Birth, ChainLink, Intent
 from tensorsan._analyses.growth import Growth, History
 from tensorsan._analyses.peaks import Peaks
 from tensorsan._report import Finding, Ignored, Note, Report
@@ -80,6 +80,10 @@ class Ledger:
         """Whether a misuse at this place is let pass. If a pattern says so, it is counted as suppressed."""
         return self._suppressor.count(place) or place.deliberate
 
+    def lets_pass(self, link: ChainLink) -> bool:
+        """Whether a birth there would be suppressed or deliberate. It counts nothing."""
+        return link.place.deliberate or self._suppressor.covers(link)
+
     def suppresses(self, birth: Birth) -> bool:
         """Whether no symptom may be blamed on this birth."""
         return birth.intent is Intent.IGNORED and self._suppressor.covers(birth.link)
@@ -96,7 +100,9 @@ class Ledger:
         entry = self._entries.get((spot_of(link.place), link.when.phase))
         if entry is None or entry.handled is None:
             where = f" in {link.place.node}" if link.place.node else ""
-            note = Note(f"{kind_names(birth.kinds)} from {link.called}{where} {how}", *line_of(link.place))
+            note = Note(
+                f"{kind_names(birth.kinds)} from {birth.composite or link.called}{where} {how}", *line_of(link.place)
+            )
             if entry is None:
                 self.warnings[note] = None
             else:

@@ -1,4 +1,4 @@
-"""Follows a floating-point error to the array that it made, and tells the elements that were born from inherited ones."""
+"""Finds which elements of a call's result it made NaN or Inf, and which it only passed on."""
 
 from __future__ import annotations
 
@@ -113,12 +113,34 @@ def carried_into(result: object, parts: Sequence[Born], inputs: Sequence[Any]) -
     return first._replace(table=table, mask=mask) if first and mask.any() else None
 
 
+def gaps_in(result: object, arguments: Sequence[Any], cause: str) -> Born | None:
+    """The NaNs of a table that pandas has made, but for the columns in which it was given some."""
+    table = bad_table(result) if is_pandas(result) else None
+    if table is None:
+        return None
+    mask = np.isnan(table.numbers)
+    for argument in arguments:
+        # A window or a group keeps its table as `obj`.
+        is_view = type(argument).__module__.startswith("pandas.") and not is_pandas(argument)
+        given = bad_table(getattr(argument, "obj", None) if is_view else argument)
+        if given is None:
+            continue
+        if not (given.names and table.names and mask.ndim == given.numbers.ndim == 2):
+            return None
+        had_bad = {given.names[index] for index in np.flatnonzero(~np.isfinite(given.numbers).all(axis=0))}
+        # One of those may be in the result under a new name.
+        if not (had_bad <= set(table.names) or set(table.names) <= set(given.names)):
+            return None
+        mask &= np.array([name not in had_bad for name in table.names])
+    return Born(table, mask, cause, None) if mask.any() else None
+
+
 def birth_of(born: Born, place: Place, op: str) -> ArrayBirth:
     array, mask = born.table.numbers, born.mask
     index = tuple(map(int, np.unravel_index(int(mask.argmax()), mask.shape)))
     own = array[mask]
-    counts = (int(np.count_nonzero(each)) for each in (np.isnan(own), own == np.inf, own == -np.inf))
-    values = Values(array.dtype.name, array.shape, *counts, first_bad=index)  # type: ignore[misc]
+    nan, posinf, neginf = (int(np.count_nonzero(each)) for each in (np.isnan(own), own == np.inf, own == -np.inf))
+    values = Values(array.dtype.name, array.shape, nan, posinf, neginf, first_bad=index)
     evidence = born.numbers and born.numbers + (f" at {list(index)}" if index else "")
     return ArrayBirth(place, op, born.cause, evidence, values, spread_of(mask, born.table.names))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorsan._frontends.numpy import births, error_state, value_stack
 from tensorsan._frontends.numpy.births import Born, Error
+from tensorsan._frontends.numpy.budget import Budget
 from tensorsan._frontends.numpy.call_sites import ArraySite, caller_of, package_of
 from tensorsan._frontends.numpy.history import Kept, history
 from tensorsan._frontends.numpy.pandas_calls import watch_pandas
@@ -20,10 +21,10 @@ from tensorsan._frontends.numpy.tables import bad_table, floats_of, is_pandas
 from tensorsan._imports import when_imported
 from tensorsan._log import log
 from tensorsan._patching import SharedPatches, wrap
-from tensorsan._trace.input_records import MISSING, ArrayBirth, InputSource
+from tensorsan._trace.input_records import GAP, MISSING, ArrayBirth, InputSource
 from tensorsan._trace.inspector import Array
 from tensorsan._trace.patterns import ignore_blocks
-from tensorsan._views.dynamo import is_compiling, uncompiled
+from tensorsan._views.dynamo import is_compiling
 
 if TYPE_CHECKING:
     from tensorsan._patching import Undo
@@ -116,7 +117,7 @@ def _on_error(frame: FrameType, error: str, op: str) -> None:
     if (running := _thread.errors.get(frame)) is not None:
         running.kinds.add(error)
         return
-    caller, called = caller_of(frame)
+    caller, _ = caller_of(frame)
     call = _thread.calls.get(caller)
     budget = history.budget(_site_of(caller))
     if len(call.parts) < _MOST_PARTS if call else package_of(caller) != "tensorsan" and budget.allows():
@@ -143,33 +144,42 @@ def _await_results(frame: FrameType, kind: str, op: str) -> None:
         call.unseen()
 
 
-def _after_read(frame: FrameType, _: object, table: object) -> None:
+def _after_read(frame: FrameType, name: str, _: Sequence[Any], result: object) -> None:
     caller, called = caller_of(frame)
-    if is_pandas(table) and (budget := history.budget(_site_of(caller))).allows():
-        budget.spend(_looking, _keep_missing, caller, called.f_code.co_name if called else "", table)
+    if is_pandas(result) and not is_compiling() and (budget := history.budget(_site_of(caller))).allows():
+        name = called.f_code.co_name if called else name
+        op = f"pandas.{name if name.startswith('read_') else 'read_csv'}"
+        budget.spend(_looking, _keep_gaps, caller, op, MISSING, (), result)
 
 
-def _keep_missing(caller: FrameType, function: str, read: object) -> None:
-    if table := bad_table(read):
-        born = Born(table, ~np.isfinite(table.numbers), MISSING, None)
-        op = f"pandas.{function}" if function.startswith("read_") else "pandas"
+def _after_gaps(caller: FrameType, name: str, arguments: Sequence[Any], result: object) -> None:
+    if budget := _budget_if_programs(caller):
+        budget.spend(_looking, _keep_gaps, caller, f"pandas.{name}", GAP, arguments, result)
+
+
+def _keep_gaps(caller: FrameType, op: str, cause: str, arguments: Sequence[Any], result: object) -> None:
+    if born := births.gaps_in(result, arguments, cause):
         birth = births.birth_of(born, ArraySite(caller, deliberate=_is_deliberate()), op)
         history.suspect(_site_of(caller), birth)
-        history.keep(Kept(_site_of(caller), Snapshot(table.numbers, born.mask), birth))
+        history.keep(Kept(_site_of(caller), Snapshot(born.table.numbers, born.mask), birth))
 
 
-def _after_conversion(caller: FrameType, table: object, array: object) -> None:
-    if _thread.is_looking or package_of(caller) in ("pandas", "tensorsan"):
-        return
-    site = _site_of(caller)
-    if (budget := history.budget(site)).allows():
-        budget.spend(_looking, _keep_names, site, table, array)
+def _after_conversion(caller: FrameType, _: str, arguments: Sequence[Any], array: object) -> None:
+    if budget := _budget_if_programs(caller):
+        budget.spend(_looking, _keep_names, _site_of(caller), arguments[0], array)
 
 
-@uncompiled
 def _keep_names(site: object, converted: object, array: object) -> None:
     if table := bad_table(converted, array):
         history.keep(Kept(site, Snapshot(table.numbers), None, table.names))
+
+
+def _budget_if_programs(caller: FrameType) -> Budget | None:
+    """None for a call that pandas or tensorsan has made for itself, and where the time is used up."""
+    if _thread.is_looking or package_of(caller) in ("pandas", "tensorsan") or is_compiling():
+        return None
+    budget = history.budget(_site_of(caller))
+    return budget if budget.allows() else None
 
 
 def _site_of(frame: FrameType) -> object:
@@ -191,7 +201,7 @@ def _entering_thread(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _install(undos: list[Undo]) -> None:
     def on_pandas(pandas: Any) -> None:
-        undos.extend(_looking(watch_pandas, pandas, _after_read, _after_conversion) or ())
+        undos.extend(_looking(watch_pandas, pandas, _after_read, _after_gaps, _after_conversion) or ())
 
     error_state.listen(_on_error)
     undos += [history.clear, functools.partial(error_state.listen, None)]

@@ -64,15 +64,8 @@ class History:
 
     def keep(self, new: Kept) -> None:
         kept = [*self._kept, new._replace(order=next(self._order))]
-        while len(kept) > 1:
-            sites = collections.Counter(each.site for each in kept)
-            busiest, count = sites.most_common(1)[0]
-            if count > _MOST_OF_A_SITE or len(kept) > _MOST_KEPT:
-                del kept[next(index for index, each in enumerate(kept) if each.site == busiest)]
-            elif sum(each.snapshot.nbytes for each in kept) > _MOST_BYTES:
-                del kept[max(range(len(kept) - 1), key=lambda index: kept[index].snapshot.nbytes)]
-            else:
-                break
+        while len(kept) > 1 and (site := _site_over_its_share(kept)) is not None:
+            del kept[next(index for index, each in enumerate(kept) if each.site == site)]
         self._kept = kept
 
     def birth_of(self, array: Array, chosen: Array) -> ArrayBirth | None:
@@ -122,6 +115,18 @@ class History:
             return _distinct(fitting)
         has_nan, latest = bool(np.isnan(values).any()), list(self._suspects.values())[::-1]
         return _distinct([each for each in latest if has_nan or _may_be_infinite(each)])
+
+
+def _site_over_its_share(kept: Sequence[Kept]) -> object:
+    """A loop that makes many arrays pushes out its own, and not the one that another line made."""
+    counts, sizes = collections.Counter[object](), collections.Counter[object]()
+    for each in kept:
+        counts[each.site] += 1
+        sizes[each.site] += each.snapshot.nbytes
+    busiest, count = counts.most_common(1)[0]
+    if count > _MOST_OF_A_SITE or len(kept) > _MOST_KEPT:
+        return busiest
+    return sizes.most_common(1)[0][0] if sizes.total() > _MOST_BYTES else None
 
 
 def _may_be_infinite(birth: ArrayBirth) -> bool:

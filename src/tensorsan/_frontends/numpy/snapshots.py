@@ -107,7 +107,8 @@ class Snapshot:
             yield Match(Proof.POSITIONS, *same)
         elif len(other.bad) == len(self.bad) and _is_telling(pattern := other.bad[:, column]):
             for each in np.flatnonzero(self.own[row])[:_MOST_ANCHORS].tolist():
-                if np.array_equal(self.bad[:, each], pattern):
+                has_moved = other.bad.shape == self.bad.shape and each != column
+                if not has_moved and np.array_equal(self.bad[:, each], pattern):
                     yield Match(Proof.POSITIONS, row, each)
 
     def _in_memory(self, other: Snapshot, row: int, column: int) -> tuple[int, int] | None:

@@ -49,19 +49,24 @@ def bad_table(x: Any, converted: object = None) -> Table | None:
 
 
 def _numbers_of(x: Any) -> Array | None:
-    """A column that holds no numbers is given as zeros, so that the others keep their places."""
-    if x.ndim == 1:
-        return _column(x) if x.dtype.kind in "fiub" else None
-    dtypes = x.dtypes.tolist()
-    if all(isinstance(each, np.dtype) and each.kind in "fiub" for each in dtypes):
-        return np.asarray(x.to_numpy(np.float64)) if any(each.kind == "f" for each in dtypes) else None
-    columns = [_column(column) if column.dtype.kind in "fiub" else None for _, column in x.items()]
-    if all(column is None or np.isfinite(column).all() for column in columns):
+    """A column that holds no numbers is given as zeros, so that the others keep their places.
+
+    It takes pandas' private arrays. The public ways call `catch_warnings`, after which a warning that was to be shown
+    once is shown again.
+    """
+    columns = [_column(each) for each in ([x._values] if x.ndim == 1 else x._iter_column_arrays())]
+    if all(each is None or each.dtype.kind != "f" or np.isfinite(each).all() for each in columns):
         return None
-    return np.stack([np.zeros(len(x)) if column is None else column for column in columns], axis=1)
+    if x.ndim == 1:
+        return columns[0]
+    return np.array([np.zeros(len(x), np.float32) if each is None else each for each in columns]).T
 
 
-def _column(series: Any) -> Array:
-    if isinstance(series.dtype, np.dtype):
-        return np.asarray(series.to_numpy(np.float64))
-    return np.asarray(series.to_numpy(np.float64, na_value=np.nan))
+def _column(array: Any) -> Array | None:
+    if array.dtype.kind not in "fiub":
+        return None
+    if isinstance(array, np.ndarray):
+        return array
+    if hasattr(array, "_mask"):
+        return np.where(array._mask, np.nan, array._data)
+    return np.asarray(array.to_numpy(np.float64, na_value=np.nan))

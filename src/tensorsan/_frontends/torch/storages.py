@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tensorsan._frontends.numpy.frontend import source_of
 from tensorsan._frontends.torch.buffers import Buffer, Region, uncounted_writer
 from tensorsan._frontends.torch.counter import EMPTY
 from tensorsan._frontends.torch.dtypes import FORMATS
-from tensorsan._frontends.torch.inspector import RecountInspector
+from tensorsan._frontends.torch.inspector import RecountInspector, values_in_numpy
 from tensorsan._frontends.torch.pending import Pending
-from tensorsan._frontends.torch.private import dense_parts, no_dispatch
+from tensorsan._frontends.torch.private import dense_parts, no_dispatch, to_numpy, unobserved, view_base
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue, Writer
 from tensorsan._trace.inspector import Layout
 from tensorsan._trace.ops import RECOUNT
@@ -28,6 +29,8 @@ from tensorsan._trace.values import DATA, MASKS, NUMBERS, UNCOUNTED, finite_up_t
 
 DATA_SET = 1 << 24
 """Elements from which a tensor is too large to count for the sake of a few rows."""
+
+_NUMPYS = torch.float16, torch.float32, torch.float64
 
 FIRST_USE = "first use"
 _MADE_OUTSIDE = "it was made out of the tracer's sight; this is where it was first used"
@@ -200,6 +203,8 @@ class Storages:
             return record
         op = PendingOp("", RECOUNT, *at, values, [value])
         op.writer = _unseen_writer(record, at)
+        if op.writer and value.counted and value.bad > sum(each.bad for each in values if each.counted):
+            op.writer = _with_source(op.writer, tensor, shared=isinstance(record, Buffer) and record.shared)
         if _is_whole(tensor):
             self.write(tensor, value)
             if isinstance(record, Buffer) and all(each.finite or each is record.from_outside for each in values):
@@ -397,6 +402,24 @@ def _is_current(record: TensorValue | Buffer | None) -> bool:
 
 def _unseen_writer(record: TensorValue | Buffer, at: tuple[Place, When]) -> Writer | None:
     return (record.writer or first_use(at)) if isinstance(record, Buffer) and not _is_current(record) else None
+
+
+def _with_source(writer: Writer, tensor: Tensor, *, shared: bool) -> Writer:
+    """Ask NumPy's frontend where the new bad values of an input came from."""
+    entering = writer.of_nan or writer
+    if entering.cause != "bad_input" or entering.remote or entering.inputs or tensor.numel() > 4 * DATA_SET:
+        return writer
+    # A layer may first read it with its leading axes flattened.
+    if (base := view_base(tensor)) is not None and (base.numel(), base.dtype) == (tensor.numel(), tensor.dtype):
+        tensor = base
+    if shared and tensor.is_cpu and tensor.dtype in _NUMPYS and not tensor.untyped_storage().resizable():
+        with unobserved():
+            array = to_numpy(tensor)
+    else:
+        # A view for NumPy would keep the storage from ever being resized.
+        array = values_in_numpy(tensor)
+    entering = entering._replace(source=None if array is None else source_of(array, entering.place))
+    return writer._replace(of_nan=entering) if writer.of_nan else entering
 
 
 def _is_the_same(old: TensorValue, new: TensorValue) -> bool:

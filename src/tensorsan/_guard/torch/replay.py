@@ -141,7 +141,10 @@ def worth(finding: Finding, has_bad: bool) -> int:
     """How well a rank's finding explains the fault. The best is the one that all ranks report."""
     if finding.origin.op is None or is_from_another_rank(finding):
         return has_bad + (has_bad and finding.symptom.kind == "loss")
-    return 3 + (_PHASES.index(finding.origin.phase) if finding.origin.phase in _PHASES else 0)
+    # ZeRO 3 pads what it reduces with unwritten memory, where an earlier fault's NaN may still lie.
+    if finding.cause == "unwritten_memory":
+        return 3
+    return 4 + (_PHASES.index(finding.origin.phase) if finding.origin.phase in _PHASES else 0)
 
 
 @contextlib.contextmanager

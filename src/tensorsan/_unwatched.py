@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     Wrap = Callable[[Any, str, MakeWrapper], Undo]
 
 _REMEDIES = {
-    "JAX": "call the function under ts.locate, or decorate it with ts.guard",
+    "JAX": "decorate its step with ts.guard, or run it without --guard",
     "ONNX Runtime": "give the model's file to `tensorsan run`",
 }
 # These call the libraries for tensorsan's own purposes, or watch them.
@@ -40,10 +40,13 @@ def watch(
     on_use: Callable[[str], object],
     when_imported: Callable[[str, Callable[[Any], None]], Undo],
     wrap: Wrap | None = None,
+    *,
+    but: str = "",
 ) -> Undo:
     """Call `on_use` with a library's name the first time that it computes. Returns a function that ends the watch.
 
     A caller that has loaded this file by its path gives the `wrap` of _patching.py, so that the package is not loaded.
+    `but` names a library that the caller traces.
     """
     wrap = wrap or _wrap_of_package()
     unused = {library for library, _, _ in _HOOKS}
@@ -65,7 +68,8 @@ def watch(
         undos.append(when_imported(module_name, install))
 
     for row in _HOOKS:
-        await_library(*row)
+        if row[0] != but:
+            await_library(*row)
 
     def end() -> None:
         unused.clear()
@@ -73,6 +77,24 @@ def watch(
             undos.pop()()
 
     return end
+
+
+def only_jax(module: str, install: Callable[[Any], None]) -> Undo:
+    """A `when_imported` for `watch`, once JAX is loaded."""
+    if module == "jax":
+        install(sys.modules[module])
+    return lambda: None
+
+
+def watch_jax(on_use: Callable[[], object], applies: Callable[[], bool]) -> Undo:
+    """Call `on_use` whenever JAX, which is loaded, computes out of tensorsan's sight while `applies` says so."""
+
+    def notice(*_: object) -> None:
+        if applies() and _is_called_by_program():
+            on_use()
+
+    undos = _hook_jax(None, _wrap_of_package(), notice)
+    return lambda: [undo() for undo in reversed(undos)]
 
 
 def _wrap_of_package() -> Wrap:

@@ -7,24 +7,24 @@ def parts(traced):
     return [part.what for part in traced.report.unchecked]
 
 
-def test_jax_program_that_only_loads_its_data_with_pytorch_was_not_traced(tmp_path, write):
+def test_jax_program_is_not_watched_by_the_guard(tmp_path, write):
     program = write("""
         import jax, onnxruntime, optax
         for batch in torch.utils.data.DataLoader(torch.linspace(-1, 1, 4)):
             jax.numpy.sqrt(batch.numpy())
         """)
-    traced = run(program, cwd=tmp_path)
-    assert (traced.status, traced.report.verdict, parts(traced)) == (2, "incomplete", ["what JAX computed"])
+    traced = run("--guard", program, cwd=tmp_path)
+    assert (traced.status, traced.report.verdict, parts(traced)[-1]) == (2, "incomplete", "what JAX computed")
 
 
-def test_library_in_a_child_without_pytorch_is_listed(tmp_path, write):
+def test_jax_in_a_child_without_pytorch_is_traced(tmp_path, write):
     program = write("""
         import subprocess
         torch.nn.ReLU()(torch.ones(2))
-        subprocess.run([sys.executable, "-c", "import jax; jax.numpy.ones(2) + 1"], check=True)
+        subprocess.run([sys.executable, "-c", "import jax; print(jax.numpy.log(-1.0))"])
         """)
     traced = run(program, cwd=tmp_path)
-    assert (traced.status, parts(traced)) == (0, ["what JAX computed"])
+    assert (traced.status, [each.origin.op for each in traced.report.findings], parts(traced)) == (3, ["log"], [])
 
 
 def test_inductors_compile_workers_are_not_listed(tmp_path, write):

@@ -402,7 +402,7 @@ def test_a_graph_takes_its_script_with_it():
         y.tolist()
         del graph
         gc.collect()
-        assert not trace._tracer.frontend.recorder.graphs.captured
+        assert not trace._tracers.torch.frontend.recorder.graphs.captured
 
 
 def test_a_full_ring_loses_no_result(emulator, monkeypatch):

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import sys
 import uuid
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -25,18 +25,17 @@ def unchecked_in(compute):
     return [part.what for part in trace.report.unchecked]
 
 
-def test_jax_is_listed_whenever_it_computes():
+def test_jax_is_listed_only_in_a_thread_that_used_it_before_the_trace():
     import jax
 
     double, x = jax.jit(lambda x: 2 * x), jax.numpy.ones(2)
-    assert unchecked_in(lambda: None) == []
-    # The first call compiles, and later ones do not leave C++.
-    for _ in range(3):
-        assert unchecked_in(lambda: double(x)) == ["what JAX computed"]
-    with jax.debug_nans(False):
-        pass
-    assert unchecked_in(lambda: double(x)) == ["what JAX computed"]
+    assert unchecked_in(lambda: double(x)) == []
     assert unchecked_in(lambda: ts.check(x)) == unchecked_in(lambda: ts.locate(double, (x,))) == []
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(jax.numpy.arange, 2).result()
+        # The first call compiles, and later ones do not leave C++.
+        for _ in range(3):
+            assert "some of what JAX computed" in unchecked_in(lambda: pool.submit(double, x).result())
 
 
 def test_onnx_runtime_is_listed_when_it_runs_a_model(tmp_path):

@@ -23,7 +23,7 @@ from tensorsan._patching import replace
 from tensorsan._report import Report
 from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, encode
-from tensorsan._tracers.torch import Tracer
+from tensorsan._tracers.frameworks import Tracers
 
 TraceInChild = Callable[[str], contextlib.AbstractContextManager[object]]
 """Makes a spawned child's trace from the folder. It can be pickled."""
@@ -36,8 +36,9 @@ _following: dict[Recorder, Children] = {}
 class Children:
     """A child is given its parent's `folder`."""
 
-    def __init__(self, tracer: Tracer, trace_in_child: TraceInChild, folder: str | None = None) -> None:
-        self._tracer, self._trace_in_child, self._folder = tracer, trace_in_child, folder
+    def __init__(self, tracers: Tracers, trace_in_child: TraceInChild, folder: str | None = None) -> None:
+        assert tracers.torch is not None
+        self._tracers, self._tracer, self._trace_in_child, self._folder = tracers, tracers.torch, trace_in_child, folder
         self._is_child = folder is not None
         self._reports: list[Report] = []
         self._started: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
@@ -72,7 +73,7 @@ class Children:
         if self._is_child and self._folder:
             # The folder is gone if the child has outlived the trace.
             with contextlib.suppress(OSError):
-                write_atomically(Path(self._folder, f"{os.getpid()}.json"), json.dumps(encode(self._tracer.report())))
+                write_atomically(Path(self._folder, f"{os.getpid()}.json"), json.dumps(encode(self._tracers.report())))
 
     def _open_folder(self) -> str | None:
         try:
@@ -86,7 +87,7 @@ class Children:
         call_before_exit(self._finish_fork)
 
     def _finish_fork(self) -> None:
-        self._tracer.stop()
+        self._tracers.stop()
         self.send()
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from tensorsan._api.trace import Trace, trace
+from tensorsan._api.trace import Trace, block_options
 from tensorsan._errors import TensorsanError
 from tensorsan._imports import is_installed, needs_extra, when_imported
 from tensorsan._report import Report, Unchecked
@@ -89,8 +89,8 @@ class _Call:
             self._watching.callback(when_imported("jax", self._watch_jax))
             self._watching.callback(when_imported("torch", self._watch_pytorch))
             result = self._target(*self._args, **self._kwargs)
-            if self._pytorch:
-                self._pytorch._tracer.frontend.returned(result, caller)
+            if self._pytorch and (tracer := self._pytorch._tracers.torch):
+                tracer.frontend.returned(result, caller)
             if self._jax:
                 self._jax.frontend.returned(result)
 
@@ -99,7 +99,7 @@ class _Call:
         ran = bool(self._jax and self._jax.traced)
         if self._pytorch:
             reports.append(self._pytorch._seen())
-            ran |= bool(self._pytorch._tracer.traced)
+            ran |= bool(self._pytorch._tracers.traced)
         findings = sorted((f for report in reports for f in report.findings), key=lambda finding: finding.time or 0)
         unchecked = [part for report in reports for part in report.unchecked]
         return dataclasses.replace(
@@ -119,4 +119,5 @@ class _Call:
 
     def _watch_pytorch(self, _: object) -> None:
         if threading.get_ident() == self._thread:
-            self._pytorch = self._watching.enter_context(trace(on_fault="record", ignore=self._ignore, sync=True))
+            trace = Trace(block_options(self._ignore, sync=True), raises=False, jax=False)
+            self._pytorch = self._watching.enter_context(trace)

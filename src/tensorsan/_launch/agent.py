@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 
 from tensorsan._analyses.blame.entries import with_entry
 from tensorsan._api.exit_handlers import call_before_exit
-from tensorsan._frontends.torch import failures
 from tensorsan._frontends.torch.saved_files import is_computing
 from tensorsan._launch.mailbox import STOP_STATUS, Mailbox
 from tensorsan._launch.process_report import Part, read_settings, write_part
@@ -27,32 +26,42 @@ from tensorsan._render import headline, plain_text, printable
 from tensorsan._report import Finding, Report
 from tensorsan._saves import SaveWatch
 from tensorsan._streams import print_to_stderr
-from tensorsan._tracers.torch import Tracer, stopping
+from tensorsan._tracers.frameworks import Tracers, stopping
 from tensorsan.status import Explanation
 
 
 def start(folder: str) -> None:
+    """The process has loaded PyTorch."""
     mailbox = Mailbox(folder)
     if (guard := read_settings(mailbox).guard) is None:
-        Agent(folder).start()
+        _agent(folder).trace_torch()
     else:
         from tensorsan._launch.guard_agent import GuardAgent
 
         GuardAgent(mailbox, guard).start()
 
 
+def start_jax(folder: str) -> None:
+    _agent(folder).trace_jax()
+
+
+@functools.cache
+def _agent(folder: str) -> Agent:
+    agent = Agent(folder)
+    agent.start()
+    return agent
+
+
 class Agent:
+    _part: Part
+
     def __init__(self, folder: str) -> None:
         self._mailbox = Mailbox(folder)
         self._settings = read_settings(self._mailbox)
-        self._tracer = Tracer(self._settings.trace, self._on_finding, on_stall=self._on_stall)
+        self._tracer = Tracers(self._settings.trace, self._on_finding, self._on_stall)
 
     def start(self) -> None:
         self._open_part()
-        self._tracer.start()
-        if self._settings.steps:
-            self._tracer.frontend.end_after(self._settings.steps)
-        failures.listeners.append(self._on_gpu_error)
         # Handlers run last in, first out, so the program's own are still traced.
         atexit.register(self._finish)
         os.register_at_fork(after_in_child=self._after_fork)
@@ -62,15 +71,33 @@ class Agent:
         wrap(os, "execve", self._handing_over)
         wrap(ForkingPickler, "dumps", self._saving_after)
 
+    def trace_torch(self) -> None:
+        from tensorsan._frontends.torch import failures
+
+        frontend = self._tracer.start_torch().frontend
+        if self._settings.steps:
+            frontend.end_after(self._settings.steps)
+        failures.listeners.append(self._on_gpu_error)
+        if earlier := self._earlier_threads():
+            with self._lock:
+                self._part = replace(self._part, earlier_threads=earlier)
+                self._write()
+
+    def trace_jax(self) -> None:
+        self._tracer.start_jax()
+
+    def _earlier_threads(self) -> tuple[str, ...]:
+        # The native hook lists only those that compute.
+        torch = self._tracer.torch
+        threads = () if torch is None or torch.frontend.hook else threading.enumerate()
+        return tuple(thread.name for thread in threads if thread is not threading.current_thread())
+
     def _open_part(self) -> None:
         """Write a part at once, so that the process is missed if it is killed."""
         self._lock = threading.RLock()
         self._name = f"{time.time_ns()}-{os.getpid()}"
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
-        # The native hook lists only those that compute.
-        threads = () if self._tracer.frontend.hook else threading.enumerate()
-        earlier = tuple(thread.name for thread in threads if thread is not threading.current_thread())
-        self._part = Part(os.getpid(), program, Report(), earlier_threads=earlier)
+        self._part = Part(os.getpid(), program, Report(), earlier_threads=self._earlier_threads())
         self._write()
         log.debug("tracing process %d (%s)", os.getpid(), program)
 
@@ -143,7 +170,7 @@ class Agent:
             part = replace(self._part, report=report, traced=tracer.traced, steps=tracer.steps, finished=finished)
             project = self._settings.trace.ignore.project
             caught = tuple(with_entry(each, project) for each in tracer.findings_if_failed()) if finished else ()
-            part = replace(part, ran_model=tracer.frontend.ran_model, findings_if_failed=caught)
+            part = replace(part, ran_model=tracer.ran_model, findings_if_failed=caught)
             if part != self._part:
                 self._part = part
                 self._write()
@@ -160,7 +187,7 @@ class Agent:
         @functools.wraps(execute)
         def save_and_execute(*args: Any, **kwargs: Any) -> NoReturn:
             # The tracer is left running, since an exec may fail and the program go on.
-            self._save(self._tracer.report(), finished=True)
+            self._save(self._tracer.report_with_jax_settled(), finished=True)
             try:
                 execute(*args, **kwargs)
             finally:
@@ -177,7 +204,7 @@ class Agent:
         def dump_and_save(*args: Any, **kwargs: Any) -> Any:
             message = dumps(*args, **kwargs)
             if multiprocessing.current_process().daemon and not self._part.finished:
-                self._save(self._tracer.report())
+                self._save(self._tracer.report_with_jax_settled())
             return message
 
         return dump_and_save

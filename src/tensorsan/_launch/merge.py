@@ -43,7 +43,7 @@ class Evidence:
 
     @property
     def traced(self) -> bool:
-        """Whether the program's work was traced. A JAX program that only loads its data with PyTorch was not."""
+        """Whether the program's work was traced. A TensorFlow program that only loads its data with PyTorch was not."""
         if self.unwatched and not any(part.ran_model for part in self.parts):
             return False
         return self.saw_ops
@@ -85,7 +85,7 @@ def _skipped_steps(steps: int) -> Iterator[Unchecked]:
 
 def _gaps(evidence: Evidence, has_findings: bool) -> Iterator[Unchecked]:
     for why in evidence.unarmed:
-        yield Unchecked("a process that imported PyTorch", why)
+        yield Unchecked("a process that imported PyTorch or JAX", why)
     for command in evidence.untraced.values():
         yield Unchecked(f"the process `{command}`", _NOT_BOOTED)
     for part in evidence.parts:
@@ -110,8 +110,8 @@ def _gaps(evidence: Evidence, has_findings: bool) -> Iterator[Unchecked]:
 
 def _why_nothing_was_traced(evidence: Evidence) -> str:
     if not evidence.parts:
-        advice = "" if is_installed("torch") else f"; {needs_extra('tracing', 'torch')}"
-        return f"it never imported PyTorch, so nothing was traced{advice}"
+        advice = "" if is_installed("torch") or is_installed("jax") else f"; {needs_extra('tracing', 'torch')}"
+        return f"it never imported PyTorch or JAX, so nothing was traced{advice}"
     if any(part.guarded for part in evidence.parts):
         whys = (each.why for part in evidence.parts for each in part.report.unchecked)
         return next(
@@ -122,4 +122,4 @@ def _why_nothing_was_traced(evidence: Evidence) -> str:
         return f"--from-step {evidence.from_step} was never reached: the optimizer steps numbered {steps}"
     if evidence.from_step:
         return f"it ran no op after --from-step {evidence.from_step} was reached, so nothing was traced"
-    return "it imported PyTorch but ran no op, so nothing was traced"
+    return "it imported PyTorch or JAX but ran no op, so nothing was traced"

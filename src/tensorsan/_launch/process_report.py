@@ -30,6 +30,8 @@ class Settings:
     """The program is ended after this many optimizer steps."""
     guard: GuardSettings | None = None
     """If given, the program is guarded and not traced."""
+    compares: bool = False
+    """Whether it is a run of a comparison, whose recordings have seen what JAX computes."""
 
 
 @dataclass(frozen=True)

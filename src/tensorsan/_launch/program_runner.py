@@ -84,7 +84,7 @@ class ProgramRunner:
             reports.append(merge(evidence))
             return 0
 
-        settings = Settings(TraceOptions(ignore=self.suppressions, keep_going=True), steps=self.steps)
+        settings = Settings(TraceOptions(ignore=self.suppressions, keep_going=True), steps=self.steps, compares=True)
         hidden = None if is_last else subprocess.DEVNULL
         with (
             self.stdin.from_the_start() as stdin,

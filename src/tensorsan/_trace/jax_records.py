@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorsan._trace.places import When
 from tensorsan._trace.records import Op, Record, Use
@@ -98,3 +99,19 @@ class FailedStep(Record):
     """The call was the replay of a step whose result is not finite."""
 
     when: When
+
+
+@dataclass(frozen=True)
+class NextStep(Record):
+    """A program that is watched as a whole has begun another training step."""
+
+    has_optimizer: bool
+
+
+class Origins(NamedTuple):
+    """Where a value's NaNs and Infs, or the tests of them, come from. A frontend only compares the items."""
+
+    accidents: frozenset[object]
+    """The births that may yet become findings."""
+    others: frozenset[object]
+    """The places of those that are deliberate, suppressed or already reported."""

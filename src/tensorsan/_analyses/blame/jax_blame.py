@@ -21,10 +21,11 @@ from tensorsan._trace.values import DATA, NAN, Value, kind_names
 
 class JaxBlame(Blame):
     fixes = jax_advice.FIXES
+    terms = jax_advice.TERMS
     follows_wrong_numbers = False
 
-    def __init__(self, ignore: Iterable[str] = ()) -> None:
-        super().__init__(ignore)
+    def __init__(self, ignore: Iterable[str] = (), *, keep_going: bool = True) -> None:
+        super().__init__(ignore, keep_going=keep_going)
         self._paths: dict[Birth, str] = {}
         """For each bad input: its path among the arguments."""
         self._weights: set[Birth] = set()

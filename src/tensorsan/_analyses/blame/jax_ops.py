@@ -38,7 +38,7 @@ def finiteness_flags(op: ShadowOp) -> tuple[Flag, ...]:
         Flag(taint, ChainLink(op.name, op.place, op.when, value.census()), alarm=False)
         for value in op.inputs
         for taint in value.taints[:1]
-        if taint.reportable and not _is_scaled_overflow(taint.birth)
+        if taint.reportable and not is_scaled_overflow(taint.birth)
     )
 
 
@@ -54,7 +54,7 @@ def _row_of(stack: Shadow, index: int, result: Value) -> Shadow:
     return row
 
 
-def _is_scaled_overflow(birth: Birth) -> bool:
+def is_scaled_overflow(birth: Birth) -> bool:
     link = birth.link
     narrow = link.census.format is not None and link.census.format.name in NARROW
     return narrow and link.when.phase == "backward" and birth.cause in OVERFLOWS

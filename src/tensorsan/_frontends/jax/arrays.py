@@ -40,6 +40,10 @@ class ArrayState:
     """Whether it is one number, which may have been broadcast."""
     known: Shadowed | None = None
     """In a comparison, it stands in for `value`."""
+    basis: int | None = None
+    """For the finite result of a call that was not replayed: the basis that its value will have."""
+    used: bool = False
+    """In a program that is watched as a whole: whether a later call has taken it."""
 
 
 class TrackedArray(NamedTuple):
@@ -53,6 +57,12 @@ class ArrayRegistry:
     def __init__(self) -> None:
         self._states: dict[int, tuple[weakref.ref[Any], ArrayState]] = {}
 
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def drop(self, array: Any) -> None:
+        self._states.pop(id(array), None)
+
     def get(self, array: Any) -> ArrayState | None:
         entry = self._states.get(id(array))
         return entry[1] if entry else None
@@ -63,9 +73,10 @@ class ArrayRegistry:
             states[key] = weakref.ref(tracked.array, lambda _: states.pop(key, None)), tracked.state
         return tracked.array
 
-    def non_finite(self) -> list[Value]:
+    def non_finite(self, *, unused: bool = False) -> list[Value]:
         """The values of those that are alive and hold a NaN or an Inf."""
-        return [state.value for _, state in list(self._states.values()) if state.value and not state.value.finite]
+        states = (state for _, state in list(self._states.values()) if not (unused and state.used))
+        return [state.value for state in states if state.value and not state.value.finite]
 
 
 def literal(number: Any, site: JaxPlace) -> TrackedArray:

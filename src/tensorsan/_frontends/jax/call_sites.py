@@ -23,7 +23,19 @@ OVERFLOWED = "tensorsan.overflowed"
 JAX = os.path.join(os.path.dirname(jax.__file__), "")
 _RECOMPUTED = "rematted_computation"
 _JAXS_OWN_SCOPES = re.compile(f"checkpoint|{_RECOMPUTED}|{IGNORED}|{OVERFLOWED}|.*->.*")
-_OPTIMIZERS = re.compile(r"[/\\](optax[/\\](?!losses|assignment|projections)|example_libraries[/\\]optimizers\.py)")
+_OPTIMIZERS = re.compile(
+    r"[/\\](optax[/\\](?!losses|assignment|projections)|example_libraries[/\\]optimizers\.py|keras[/\\]src[/\\]optimizers)"
+)
+
+
+def is_optimizers(stack: Stack) -> bool:
+    """Whether an op with this stack is a part of an optimizer's update."""
+    return any(_is_optimizers_file(code.co_filename) for code, _ in stack)
+
+
+@functools.lru_cache(4096)
+def _is_optimizers_file(file: str) -> bool:
+    return bool(_OPTIMIZERS.search(file))
 
 
 class JaxPlace(Place):
@@ -89,8 +101,7 @@ class JaxPlace(Place):
     def phase(self) -> str:
         if self.transposed:
             return "backward"
-        updates = not self.differentiated and any(_OPTIMIZERS.search(code.co_filename) for code, _ in self.stack)
-        return "optimizer" if updates else "forward"
+        return "optimizer" if not self.differentiated and is_optimizers(self.stack) else "forward"
 
     def read_frames(self) -> tuple[Frame, ...]:
         frames = (entry for entry in reversed(self.stack) if not entry[0].co_filename.startswith((JAX, OWN_CODE)))

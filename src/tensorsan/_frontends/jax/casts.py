@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import threading
 import warnings
@@ -14,6 +15,7 @@ import numpy as np
 from jax.extend.core import primitives
 
 from tensorsan._frontends.jax import private
+from tensorsan._frontends.jax.arrays import format_of
 from tensorsan._frontends.jax.call_sites import JAX, OVERFLOWED
 
 
@@ -26,6 +28,22 @@ def marking_overflows() -> Iterator[None]:
             stack.enter_context(np.errstate(over="log", call=marker))
             stack.enter_context(private.wrapping_casts(marker.cast))
         yield
+
+
+def marking_numbers(convert: Callable[..., Any], operand: Any, *args: Any, **kwargs: Any) -> Any:
+    """Marks a single number that overflows, and leaves NumPy's error state alone. For `private.following`."""
+    result = convert(operand, *args, **kwargs)
+    given = private.uncast(operand, sys._getframe(1))
+    if isinstance(given, float | np.floating) and math.isfinite(given):
+        format = format_of(getattr(result, "dtype", None))
+        if format and abs(float(given)) >= format.max * (1 + format.eps / 4):
+            return _marked(result)
+    return result
+
+
+def _marked(result: Any) -> Any:
+    with jax.named_scope(OVERFLOWED):
+        return primitives.copy_p.bind(result)  # type: ignore[no-untyped-call]
 
 
 class _Marker(threading.local):
@@ -42,5 +60,4 @@ class _Marker(threading.local):
         overflowed, self.overflowed = self.overflowed, False
         if not overflowed or isinstance(operand, jax.Array):
             return result
-        with jax.named_scope(OVERFLOWED):
-            return primitives.copy_p.bind(result)  # type: ignore[no-untyped-call]
+        return _marked(result)

@@ -20,6 +20,8 @@ from tensorsan._frontends.jax.call_sites import JaxPlace
 
 Params = Mapping[str, Any]
 
+_MOST_JOINED = 32
+
 
 class JaxprWalker(abc.ABC):
     """A subclass runs and records the primitives."""
@@ -138,6 +140,16 @@ def holds_code(primitive: Any, params: Params) -> bool:
 @jax.jit
 def layer_of(stack: Any, index: int) -> Any:
     return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
+
+
+def stacked(layers: Sequence[Any]) -> Any:
+    """XLA's time to compile grows with the square of the number of operands, so a few are joined at a time."""
+    join = jax.numpy.stack
+    while True:
+        layers = [join(layers[at : at + _MOST_JOINED]) for at in range(0, len(layers), _MOST_JOINED)]
+        if len(layers) == 1:
+            return layers[0]
+        join = jax.numpy.concatenate  # type: ignore[assignment]
 
 
 def _last_uses(jaxpr: Any) -> list[list[Any]]:

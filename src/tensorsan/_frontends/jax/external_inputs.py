@@ -63,6 +63,16 @@ class ExternalInputs:
                 if not isinstance(leaf, jax.Array | jax.Ref) and not np.ndim(leaf):
                     self._numbers.add(complex(leaf))
 
+    def begin_call(self, step: int, arguments: Mapping[str, Any]) -> None:
+        """Forget the last call's arguments, and expect these."""
+        self._when, self._arguments, self._numbers = When("input", step), {}, set()
+        self.expect(arguments, None, {})
+
+    def written(self, tracked: TrackedArray, site: JaxPlace, writer: ExternalWrite[Value]) -> None:
+        """Blame this writer for the bad values of an array."""
+        value = tracked.state.value = value_of(tracked.array, place=site)
+        self._session.emit(Op(writer.op, RECOUNT, site, writer.when, (), [value], writer=writer))
+
     def is_argument(self, number: complex) -> bool:
         """JAX may have rounded it to float32."""
         return any(
@@ -72,7 +82,8 @@ class ExternalInputs:
 
     def array(self, tracked: TrackedArray, site: JaxPlace, writer: ExternalWrite[Value] | None = None) -> Value:
         """The value of an array that no recorded op made. `site` is where it is first used."""
-        value = tracked.state.value = value_of(tracked.array, basis_of(tracked.array))
+        basis = basis_of(tracked.array) if tracked.state.basis is None else tracked.state.basis
+        value = tracked.state.value = value_of(tracked.array, basis)
         if value.finite:
             return value
         alike = self._named(value)

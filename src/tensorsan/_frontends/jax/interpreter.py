@@ -12,10 +12,10 @@ import numpy as np
 from jax.extend import core
 
 from tensorsan._checks.jitted import CHECK
-from tensorsan._frontends.jax import kernels, ops
+from tensorsan._frontends.jax import compiling, kernels, ops
 from tensorsan._frontends.jax.arrays import TrackedArray
 from tensorsan._frontends.jax.call_sites import JaxPlace
-from tensorsan._frontends.jax.control import JaxprWalker, Params, holds_code, layer_of
+from tensorsan._frontends.jax.control import JaxprWalker, Params, holds_code, layer_of, stacked
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
 from tensorsan._trace.jax_records import BranchUse
 from tensorsan._trace.records import Use, UseKind
@@ -36,7 +36,8 @@ class JaxprInterpreter(JaxprWalker):
     ) -> list[TrackedArray]:
         name, recorder = primitive.name, self._recorder
         closed = holds_code(primitive, params)
-        results = kernels.run(primitive, params, [tracked.array for tracked in operands], closed)
+        compiling.count_op()
+        results = self._run(primitive, params, [tracked.array for tracked in operands], closed)
         if name in ops.PRINTS:
             for tracked in operands:
                 value = recorder.value(tracked, site)
@@ -55,6 +56,9 @@ class JaxprInterpreter(JaxprWalker):
             self._write(name, operands, site)
         return outputs
 
+    def _run(self, primitive: Any, params: Params, arrays: Sequence[Any], holds_code: bool) -> list[Any]:
+        return kernels.run(primitive, params, arrays, holds_code)
+
     def leave_unchecked(self, name: str, site: JaxPlace, why: str = "only its results were counted") -> None:
         where = f" at {site.line.file}:{site.line.line}" if site.line else ""
         self._recorder.session.leave_unchecked(f"the inside of {name}{where}", why)
@@ -69,7 +73,7 @@ class JaxprInterpreter(JaxprWalker):
         return self._recorder.record("slice", {}, [operand], [array], site, lambda arrays, _: arrays, row=index)[0]
 
     def _stack(self, layers: Sequence[TrackedArray], site: JaxPlace) -> TrackedArray:
-        array = jax.numpy.stack([tracked.array for tracked in layers])
+        array = stacked([tracked.array for tracked in layers])
         (stack,) = self._recorder.record("stack", {}, layers, [array], site, lambda arrays, _: [np.stack(arrays)])
         if stack.state.value and not stack.state.value.finite:
             stack.state.layers = [tracked.state for tracked in layers]

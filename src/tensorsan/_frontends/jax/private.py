@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax._src import api as _api
 from jax._src import array as _array
+from jax._src import cache_key as _cache_key
+from jax._src import compiler as _compiler
 from jax._src import core as _core
 from jax._src import pjit as _pjit
 from jax._src import source_info_util as _source_info
@@ -28,6 +31,7 @@ from tensorsan._patching import replace, wrap
 # These modules are typed for JAX's own use, and differently in each release.
 api: Any = _api
 array: Any = _array
+cache_key: Any = _cache_key
 core: Any = _core
 source_info: Any = _source_info
 ad: Any = _ad
@@ -47,6 +51,9 @@ LIBRARY = tuple(
 
 READS = "_value", "__dlpack__"
 """The attributes through which Python gets at an array's values."""
+
+COMPILE = _compiler, "backend_compile_and_load"
+"""The function that hands a module to XLA."""
 
 _T = TypeVar("_T")
 _lock = threading.RLock()
@@ -114,23 +121,60 @@ def intercepting(interceptor: Interceptor, on_read: Callable[[Any], None] | None
 
         return called
 
-    def opaque_state(self: Any, trace: Any) -> None:
-        self._trace_ref = core.eval_trace._weakref if isinstance(trace(), Interceptor) else trace
-
     with _lock, contextlib.ExitStack() as stack:
         stack.callback(wrap(array.ArrayImpl, "_value", reporting_reads))
         stack.callback(wrap(jax.stages.Compiled, "__call__", reporting_calls))
-        # Flax refuses to update a variable under another trace than the one that made it.
-        stack.callback(replace(core.OpaqueTraceState, "__init__", opaque_state))
-        # Folding would hide that 1e-8 or 1e5 was written, and leave a float16 0 or Inf.
-        stack.enter_context(_replacing(partial_eval.const_fold_rules, lax.convert_element_type_p, None))
-        for rules in (ad.primitive_transposes, ad.fancy_transposes):
-            if rule := rules.get(ad.custom_lin_p):
-                stack.enter_context(_replacing(rules, ad.custom_lin_p, _with_own_lines(rule)))
+        _prepare_tracing(stack)
         # Metadata is part of every cache's key, so functions are traced anew, with the changes above, and apart.
         stack.enter_context(metadata.set_xla_metadata(tensorsan=True))
         stack.enter_context(core.set_current_trace(interceptor))
         yield
+
+
+@contextlib.contextmanager
+def following(interceptor: Interceptor, run_compiled: Callable[..., Any], cast: Callable[..., Any]) -> Iterator[None]:
+    """Send the primitives of this thread, and of those that have yet to use JAX, to the interceptor.
+
+    Nothing is traced anew. `run_compiled` gets the calls of functions that were compiled ahead of time, and `cast` is
+    as for `wrapping_casts`.
+    """
+
+    def reporting_calls(call: Callable[..., Any]) -> Callable[..., Any]:
+        def called(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if core.trace_ctx.trace is not interceptor:
+                return call(self, *args, **kwargs)
+            with unobserved():
+                return run_compiled(call, self, args, kwargs)
+
+        return called
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(wrap(jax.stages.Compiled, "__call__", reporting_calls))
+        stack.callback(wrap(lax, "_convert_element_type", lambda convert: functools.partial(cast, convert)))
+        _prepare_tracing(stack)
+        stack.enter_context(core.set_current_trace(interceptor))
+        for setting, value in ((core.trace_state_strong_ref, interceptor), (core.trace_state, interceptor._weakref)):
+            stack.callback(setting.set_global, setting.get_global())
+            setting.set_global(value)
+        yield
+
+
+def evaluate(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    """What JAX does with a primitive when nothing intercepts it."""
+    return core.eval_trace.process_primitive(primitive, args, params)
+
+
+def _prepare_tracing(stack: contextlib.ExitStack) -> None:
+    def opaque_state(self: Any, trace: Any) -> None:
+        self._trace_ref = core.eval_trace._weakref if isinstance(trace(), Interceptor) else trace
+
+    # Flax refuses to update a variable under another trace than the one that made it.
+    stack.callback(replace(core.OpaqueTraceState, "__init__", opaque_state))
+    # Folding would hide that 1e-8 or 1e5 was written, and leave a float16 0 or Inf.
+    stack.enter_context(_replacing(partial_eval.const_fold_rules, lax.convert_element_type_p, None))
+    for rules in (ad.primitive_transposes, ad.fancy_transposes):
+        if rule := rules.get(ad.custom_lin_p):
+            stack.enter_context(_replacing(rules, ad.custom_lin_p, _with_own_lines(rule)))
 
 
 @contextlib.contextmanager
@@ -189,6 +233,11 @@ def file_of(function: Any) -> str:
     return getattr(function, "jaxpr", function).debug_info.func_filename or ""
 
 
+def argument_names(function: Any) -> tuple[str, ...]:
+    """The path of each array that the function of a jaxpr takes, such as `batch['image']`."""
+    return tuple(getattr(function, "jaxpr", function).debug_info.arg_names or ())
+
+
 def here() -> Any:
     """The source of the op that is being bound, in the form that an equation has."""
     return source_info.current()
@@ -244,3 +293,25 @@ def refill(donated: Any, copy: Any) -> None:
     """Give an array whose buffer was donated the buffer of its copy."""
     # An array of random keys wraps a plain one.
     getattr(donated, "_base_array", donated)._replace_with(getattr(copy, "_base_array", copy))
+
+
+class CompileRequest(NamedTuple):
+    """The arguments of a call of `COMPILE`."""
+
+    backend: Any
+    module: Any
+    executable_devices: Any
+    options: Any
+
+    @classmethod
+    def of(cls, compile: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> CompileRequest | None:
+        """None if the kernel calls back into this process, and so is of no use to another."""
+        given = inspect.signature(compile).bind(*args, **kwargs).arguments
+        return None if given["host_callbacks"] else cls(*(given[name] for name in cls._fields))
+
+    def key(self) -> str:
+        """It covers the module, the options, XLA's flags, the devices and the release."""
+        return str(cache_key.get(self.module, np.array(list(self.executable_devices)), self.options, self.backend))
+
+    def load(self, serialized: bytes) -> Any:
+        return self.backend.deserialize_executable(serialized, self.executable_devices, self.options)

@@ -38,6 +38,11 @@ class PrimitiveRecorder:
         self._derivatives = Derivatives()
         self._inputs = OpInputs(self.external_inputs)
 
+    def begin_call(self, step: int, arguments: Mapping[str, Any]) -> None:
+        """What follows is another call of a program that is watched as a whole."""
+        self._step = step
+        self.external_inputs.begin_call(step, arguments)
+
     def when(self, site: JaxPlace) -> When:
         return When(site.phase, self._step)
 

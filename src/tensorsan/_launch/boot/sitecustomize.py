@@ -1,7 +1,7 @@
 """Arms a Python process under `tensorsan run`, then makes way for the sitecustomize that it hides.
 
 This runs in every Python process of the program, whatever its version and whether or not it has tensorsan. Until
-PyTorch is imported it does not load the package, which would load NumPy before the program has set it up.
+PyTorch or JAX is imported it does not load the package, which would load NumPy before the program has set it up.
 """
 
 from __future__ import annotations
@@ -62,16 +62,22 @@ def _start_recording(_framework: object) -> None:
         _mark_unarmed(error)
 
 
-def _limit_steps(_jax: object) -> None:
+def _watch_jax(_jax: object) -> None:
     import json
 
     try:
-        with open(_mailbox.settings, "rb") as settings:
-            steps = json.load(settings).get("steps")
+        with open(_mailbox.settings, "rb") as file:
+            settings = json.load(file)
     except OSError:  # it has outlived the launcher
         return
     try:
-        if steps:
+        if not (settings.get("guard") or settings.get("compares")):
+            from tensorsan._launch import agent
+
+            agent.start_jax(_mailbox.folder)
+            return
+        _unwatched.watch(_mark_unwatched, _unwatched.only_jax, _wrap)
+        if steps := settings.get("steps"):
             from tensorsan._tracers.results import end_jax_after
 
             end_jax_after(steps)
@@ -228,8 +234,9 @@ elif _mailbox.folder:
     _when_imported("multiprocessing.popen_fork", _watch_dismissals)
     _when_imported("tensorsan._tracers.torch", _start_agent)
     _when_imported("torch", _load_tracer)
-    _when_imported("jax", _limit_steps)
-    _load("..", "..", "_unwatched.py").watch(_mark_unwatched, _when_imported, _wrap)
+    _unwatched = _load("..", "..", "_unwatched.py")
+    _unwatched.watch(_mark_unwatched, _when_imported, _wrap, but="JAX")
+    _when_imported("jax", _watch_jax)
 
 # If there is no other sitecustomize, `site` takes the ImportError to mean just that, as in a plain run.
 del sys.modules["sitecustomize"]

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ _ON_THE_WAY_OUT = frozenset({*_HOWS, *_READERS.split()})
 _GET_BUFFER = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
 _GET_SLOT = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
 _BUFFER_SLOT = 1
+_BUFFER_CALLBACK = "_watching_buffers.<locals>.noticed"
 _WORDS_BEFORE_BUFFER_METHODS = 18
 _callbacks: list[object] = []
 """Never freed, since another thread may be inside one."""
@@ -56,6 +58,11 @@ def watching_reads(on_read: OnRead) -> Iterator[bool]:
         for name in private.READS:
             stack.callback(wrap(private.array.ArrayImpl, name, noticing))
         yield stack.enter_context(_watching_buffers(private.array.ArrayImpl, notice))
+
+
+def is_in_buffer_read() -> bool:
+    """Whether `on_read` was called for NumPy's read of a buffer, from which no error can reach the program."""
+    return any(frame.f_code.co_qualname == _BUFFER_CALLBACK for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _how_read(frame: Any) -> str | None:

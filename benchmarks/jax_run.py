@@ -1,0 +1,109 @@
+"""What `tensorsan run` costs a healthy jitted training step of JAX's, and whether it changes a bit of the result.
+
+    python benchmarks/jax_run.py [--batch N] [--rounds N]
+
+A plain process and a watched one take turns, so that both meet the same load. The step trains a residual MLP with
+Adam and donates its state. Its size depends on the device, for a step of a little over 10 ms.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+STEPS = 20
+CASES = {"the loss is read every 20 steps": "rarely", "the loss is read after each step": "always"}
+
+
+def work(batch):
+    """Answers each line of its input with the seconds that a step takes."""
+    import jax
+    import jax.numpy as jnp
+    import numpy as np
+
+    on_cpu = jax.default_backend() == "cpu"
+    layers, width, dtype = (6, 128, jnp.float32) if on_cpu else (12, 1024, jnp.bfloat16)
+    batch = batch or (128 if on_cpu else 8192)
+
+    def loss_of(params, x):
+        h = x
+        for layer in params:
+            layer = jax.tree.map(lambda weight: weight.astype(dtype), layer)
+            normal = h * jax.lax.rsqrt((h * h).mean(-1, keepdims=True) + 1e-5) * layer["gain"]
+            h += jax.nn.relu(normal @ layer["up"] + layer["bias"]) @ layer["down"]
+        return ((h[:, 1:] - x[:, :-1]).astype(jnp.float32) ** 2).mean()
+
+    def train(state, x):
+        params, mean, square = state
+        loss, grads = jax.value_and_grad(loss_of)(params, x)
+        mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, grads)
+        square = jax.tree.map(lambda v, g: 0.99 * v + 0.01 * g * g, square, grads)
+        return (jax.tree.map(lambda p, m, v: p - 1e-5 * m / (v**0.5 + 1e-8), params, mean, square), mean, square), loss
+
+    step, random = jax.jit(train, donate_argnums=0), np.random.default_rng(0)
+    shapes = {"gain": (width,), "up": (width, 4 * width), "bias": (4 * width,), "down": (4 * width, width)}
+    layer = {name: 0.02 * random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    zeros = jax.tree.map(np.zeros_like, layer)
+    state = jax.tree.map(
+        lambda array: jax.device_put(array.copy()), tuple([each] * layers for each in (layer, zeros, zeros))
+    )
+    x = jax.device_put(random.standard_normal((batch, width), np.float32).astype(dtype))
+    for _ in range(3):
+        state, loss = step(state, x)
+    leaves = jax.tree.leaves(jax.block_until_ready(state))
+    model = f"{sum(each.size for each in leaves) / 3e6:.1f}M weights, {len(leaves) + 1} results, batch {batch}"
+    print(json.dumps(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; {model}"), flush=True)
+    del leaves
+    for line in sys.stdin:
+        began, used = time.perf_counter(), time.process_time()
+        for _ in range(STEPS):
+            state, loss = step(state, x)
+            if line.strip() == "always":
+                float(loss)
+        bits = float(loss).hex()
+        print(
+            json.dumps([(time.perf_counter() - began) / STEPS, (time.process_time() - used) / STEPS, bits]), flush=True
+        )
+
+
+def start(*command):
+    # Both processes share one device.
+    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
+
+
+def ask(worker, case):
+    print(case, file=worker.stdin, flush=True)
+    return json.loads(worker.stdout.readline())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--batch", type=int, default=0)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.worker:
+        return work(options.batch)
+    script = __file__, "--worker", "--batch", str(options.batch)
+    workers = start(sys.executable, *script), start(sys.executable, "-m", "tensorsan", "run", "--strict", *script)
+    print([json.loads(worker.stdout.readline()) for worker in workers].pop())
+    print(
+        "| case | plain | under `run` | ratio | ratio of CPU time | same loss |\n| --- | --- | --- | --- | --- | --- |"
+    )
+    for name, case in CASES.items():
+        rounds = [[ask(worker, case) for worker in workers] for _ in range(options.rounds)]
+        plain, watched = (1e3 * statistics.median(turn[side][0] for turn in rounds) for side in (0, 1))
+        wall, cpu = (statistics.median(b[at] / a[at] for a, b in rounds) for at in (0, 1))
+        same = "yes" if all(a[2] == b[2] for a, b in rounds) else "no"
+        print(f"| {name} | {plain:.2f} ms | {watched:.2f} ms | {wall:.2f}x | {cpu:.2f}x | {same} |", flush=True)
+    for worker in workers:
+        worker.stdin.close()
+    return max(worker.wait() for worker in workers)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

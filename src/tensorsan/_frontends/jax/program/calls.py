@@ -1,0 +1,112 @@
+"""The calls that have been sent to a device and are yet to be judged, each with what its replay would need."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tensorsan._frontends.jax.arrays import format_of
+from tensorsan._frontends.jax.control import Params
+from tensorsan._frontends.jax.leaves import is_array_type
+from tensorsan._frontends.jax.program.result_check import ResultCheck
+from tensorsan._frontends.jax.program.summaries import Summary
+
+_MOST_CALLS = 64
+_MOST_BYTES = 2**26
+_MOST_COPIED = 2**22
+"""A NumPy argument of up to this many bytes is copied, since the program may fill it anew before a replay."""
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """Made before the call runs. `returned` follows it."""
+
+    primitive: Any
+    """None for compiled code whose jaxpr is not known."""
+    params: Params
+    args: Sequence[Any]
+    summary: Summary
+    source: Any
+    step: int
+    x64: bool = dataclasses.field(default_factory=lambda: bool(jax.enable_x64.value))
+    results: Sequence[Any] = ()
+    before: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """What each `jax.Ref` held, by its id."""
+    written: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
+    """Each `jax.Ref` that it made or may have changed, with what that now holds."""
+    from_numpy: list[Any] = dataclasses.field(default_factory=list)
+    """Its floating-point NumPy arguments, which no earlier call has checked."""
+    size: int = 0
+    check: ResultCheck = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.args = args = list(self.args)
+        for at, arg in enumerate(args):
+            if is_array_type(type(arg)):
+                continue
+            if isinstance(arg, jax.Ref):
+                self._note_ref(arg)
+            elif isinstance(arg, np.ndarray) and arg.ndim:
+                args[at] = np.array(arg) if arg.nbytes <= _MOST_COPIED else arg
+                self.size += arg.nbytes
+                if format_of(arg.dtype):
+                    self.from_numpy.append(args[at])
+        for constant in self.summary.constants if self.summary.has_effects else ():
+            if isinstance(constant, jax.Ref):
+                self._note_ref(constant)
+
+    def returned(self, results: Sequence[Any]) -> None:
+        self.results = results
+        refs = [ref for ref, _ in self.written] + [each for each in results[:1] if isinstance(each, jax.Ref)]
+        self.written = [] if self.primitive and self.primitive.name == "freeze" else [(ref, ref[...]) for ref in refs]
+        floats = []
+        for array in (*results, *(array for _, array in self.written)):
+            if is_array_type(type(array)) and format_of(dtype := array.dtype):
+                floats.append(array)
+                self.size += array.size * dtype.itemsize
+        self.check = ResultCheck(floats)
+
+    def _note_ref(self, ref: Any) -> None:
+        self.before[id(ref)] = ref[...]
+        self.written.append((ref, None))
+
+
+class PendingCalls:
+    """Any thread may add one. Only the thread that holds the session's lock takes them."""
+
+    def __init__(self) -> None:
+        self._calls: collections.deque[Call] = collections.deque()
+        self.add, self.clear = self._calls.append, self._calls.clear
+
+    def maker_of(self, array: Any) -> Call | None:
+        return next((call for call in reversed(list(self._calls)) if id(array) in map(id, call.results)), None)
+
+    def due(self) -> Iterator[Call]:
+        """Those that the device has finished, and any that must be waited for so that they hold less memory."""
+        while self._calls and (self._is_full() or _is_ready(self._calls[0])):
+            yield self._calls.popleft()
+
+    def up_to(self, last: Call | None = None) -> Iterator[Call]:
+        """By default, all that there are now."""
+        calls = list(self._calls)
+        count = len(calls) if last is None else calls.index(last) + 1 if last in calls else 0
+        for _ in range(count):
+            yield self._calls.popleft()
+
+    def _is_full(self) -> bool:
+        """The largest call does not count, so the device still has a step to run while an earlier one is awaited."""
+        sizes = [call.size for call in list(self._calls)]
+        return len(sizes) > _MOST_CALLS or sum(sizes) - max(sizes) > _MOST_BYTES
+
+
+def _is_ready(call: Call) -> bool:
+    # Judging it will tell what is wrong with it.
+    with contextlib.suppress(RuntimeError):
+        return call.check.is_ready()
+    return True

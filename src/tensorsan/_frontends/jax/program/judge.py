@@ -1,0 +1,210 @@
+"""Puts a finished call on the tape: not at all if it is finite, else by a replay or as an earlier replay went."""
+
+from __future__ import annotations
+
+import cmath
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+
+from tensorsan._frontends.jax import private
+from tensorsan._frontends.jax.arrays import (
+    HOST_TYPES,
+    ArrayRegistry,
+    ArrayState,
+    TrackedArray,
+    basis_of,
+    dtype_of,
+    format_of,
+    literal,
+    value_of,
+)
+from tensorsan._frontends.jax.call_sites import JaxPlace
+from tensorsan._frontends.jax.compiling import replaying
+from tensorsan._frontends.jax.program.calls import Call
+from tensorsan._frontends.jax.program.replay import NotRepeatableError, ReplayInterpreter
+from tensorsan._frontends.jax.recorder import PrimitiveRecorder
+from tensorsan._trace.jax_records import Origins, Reentry
+from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.values import DATA, MASKS, NAN, NUMBERS, Value
+
+_FEW_ARRAYS = 8
+_FEW_PRIMITIVES = 40
+_MOST_OUTCOMES = 64
+_MOST_SITES = 4096
+_ONLY_COMPILED = "run op by op, the call does not give it; only XLA's code fails, or a NumPy argument has since changed"
+
+
+class CallJudge:
+    """With `replays_all`, finite calls are replayed too."""
+
+    def __init__(self, recorder: PrimitiveRecorder, origins_of: Callable[[Value], Origins], replays_all: bool) -> None:
+        self._recorder, self._origins_of, self._replays_all = recorder, origins_of, replays_all
+        self._interpreter = ReplayInterpreter(recorder, self.tracked)
+        self._sites: dict[object, JaxPlace] = {}
+        self._registry = ArrayRegistry()
+        self.followed = ArrayRegistry()
+        """The arrays that hold a NaN or an Inf, or that were worked out from one."""
+
+    def site(self, source: Any) -> JaxPlace:
+        if len(self._sites) > _MOST_SITES:
+            self._sites.clear()
+        key = private.key_of(source)
+        return self._sites.get(key) or self._sites.setdefault(key, JaxPlace(source))
+
+    def tracked(self, array: Any, site: JaxPlace) -> TrackedArray:
+        if state := self._registry.get(array):
+            return TrackedArray(array, state)
+        if isinstance(array, HOST_TYPES):
+            tracked = literal(array, site)
+            number = tracked.state.constant
+            is_data = isinstance(number, float | complex) and self._recorder.external_inputs.is_argument(number)
+            return TrackedArray(array, ArrayState()) if is_data else tracked
+        self._registry.put(tracked := TrackedArray(array, ArrayState()))
+        return tracked
+
+    def judge(self, call: Call) -> None:
+        bad = {id(array): value for array in call.check.suspects() if not (value := value_of(array)).finite}
+        given = self._given(call)
+        if not (bad or given or self._replays_all):
+            self._pass_on(call)
+            return
+        site = self.site(call.source)
+        made = [*((array, array) for array in call.results), *call.written]
+        values = [bad.get(id(array)) for _, array in made]
+        inputs = tuple((at, self._key_of(each)) for at, each in given.items())
+        key = site, inputs, tuple(map(_counts_of, values))
+        if (earlier := call.summary.outcomes.get(key)) is not None:
+            states = list(map(self._like, earlier, values))
+        else:
+            states = self._replay(call, site, [array for _, array in made], values)
+            if self._will_repeat(call, given, states):
+                if len(call.summary.outcomes) >= _MOST_OUTCOMES:
+                    call.summary.outcomes.clear()
+                call.summary.outcomes[key] = states
+        for (holder, _), state in zip(made, states, strict=True):
+            self._keep(holder, state)
+        for each in given.values():
+            if isinstance(each, ArrayState):
+                each.used = True
+
+    def _given(self, call: Call) -> dict[int, ArrayState | Value]:
+        """By position, the operands that are not finite or were worked out from such."""
+        given: dict[int, ArrayState | Value] = {}
+        if self.followed:
+            operands = enumerate((*call.args, *call.summary.constants))
+            given = {at: state for at, array in operands if (state := self.followed.get(array))}
+        for at, array in enumerate(call.from_numpy):
+            if not (value := value_of(array)).finite:
+                given[-1 - at] = value
+        return given
+
+    def _key_of(self, given: ArrayState | Value) -> Hashable:
+        if isinstance(given, Value):
+            return given.kinds
+        if given.constant is not None:
+            return str(given.constant), given.written_at
+        return given.value and (given.value.kinds, self._origins_of(given.value))
+
+    def _replay(
+        self, call: Call, site: JaxPlace, arrays: Sequence[Any], values: Sequence[Value | None]
+    ) -> list[ArrayState]:
+        recorder, summary = self._recorder, call.summary
+        named = zip(summary.argument_names, call.args, strict=False)
+        recorder.begin_call(call.step, {name: arg for name, arg in named if not self.followed.get(arg)})
+        x64 = jax.enable_x64(call.x64) if call.x64 != jax.enable_x64.value else contextlib.nullcontext()
+        try:
+            with x64, replaying(summary.name):
+                replayed = self._interpreter.replay(call, site)
+        except Exception as error:
+            why = error if isinstance(error, NotRepeatableError) else f"{type(error).__name__}: {error}"
+            self._interpreter.leave_unchecked(summary.name, site, f"it could not be replayed: {why}")
+            operands = [self.tracked(each, site) for each in call.args if self.followed.get(each)]
+            return [each.state for each in recorder.record(summary.name, {}, operands, arrays, site, opaque=True)]
+        return [self._adopt(*each, call, site) for each in zip(replayed, arrays, values, strict=True)]
+
+    def _adopt(self, replayed: TrackedArray, array: Any, real: Value | None, call: Call, site: JaxPlace) -> ArrayState:
+        """The state of a compiled result. XLA rounds less often than a replay does, so the two may differ."""
+        state = replayed.state
+        if state.constant is not None and (real is None) == cmath.isfinite(state.constant):
+            return dataclasses.replace(state)
+        if real is None:
+            is_finite = state.value is not None and state.value.finite
+            return dataclasses.replace(state) if is_finite else ArrayState(learned=state.learned)
+        value = self._recorder.value(replayed, site)
+        if (value.counts.nan, value.counts.posinf, value.counts.neginf) == real.counts[:3]:
+            return dataclasses.replace(state, used=False)
+        if not real.kinds & ~value.kinds or (value.kinds and self._origins_of(value).accidents):
+            return self._like(state, real)
+        when, made = self._recorder.when(site), TrackedArray(array, ArrayState())
+        name = f"the compiled {call.summary.name}"
+        writer = ExternalWrite[Value](name, site, when, "unseen_kernel", uncertain=_ONLY_COMPILED)
+        self._recorder.external_inputs.written(made, site, writer)
+        return made.state
+
+    def _like(self, earlier: ArrayState, real: Value | None) -> ArrayState:
+        """The state of a result whose bad values came about as those of an earlier one did."""
+        if real is None or earlier.value is None or earlier.constant is not None:
+            return dataclasses.replace(earlier, used=False)
+        value = Value(real.format, real.shape, real.size, earlier.value.basis, real.counts, earlier.value.place)
+        self._recorder.session.emit(Reentry(value, earlier.value))
+        return dataclasses.replace(earlier, value=value, layers=None, used=False)
+
+    def _will_repeat(self, call: Call, given: dict[int, ArrayState | Value], states: Sequence[ArrayState]) -> bool:
+        """Whether a call that looks the same can be spared its replay. A new accident has to be followed anew."""
+        summary = call.summary
+        is_quick = summary.primitives <= _FEW_PRIMITIVES and not summary.loops
+        values = [state.value for state in states if state.value]
+        if self._replays_all or summary.primitives == 1 or (is_quick and any(each.kinds & NAN for each in values)):
+            return False
+        inputs = [each.value for each in given.values() if isinstance(each, ArrayState) and each.value]
+        known = {birth for value in inputs for birth in self._origins_of(value).accidents}
+        # What becomes of an accident that goes in depends on the numbers that it meets.
+        if known and is_quick:
+            return False
+        return all(known.issuperset(self._origins_of(value).accidents) for value in values)
+
+    def _keep(self, array: Any, state: ArrayState) -> None:
+        self._registry.put(tracked := TrackedArray(array, state))
+        if state.constant is not None:
+            is_followed = not cmath.isfinite(state.constant)
+        else:
+            is_followed = state.value is not None and (not state.value.finite or any(self._origins_of(state.value)))
+        if is_followed:
+            self.followed.put(tracked)
+        else:
+            self.followed.drop(array)
+
+    def _pass_on(self, call: Call) -> None:
+        """Note what a finite result was computed from, which tells a mask from data and a model's output from both."""
+        for ref, _ in call.written:
+            self._registry.drop(ref)
+        summary = call.summary
+        if len(call.results) > _FEW_ARRAYS:
+            return
+        learned, basis = summary.has_layers or summary.differentiates, DATA
+        if len(call.args) + len(summary.constants) <= _FEW_ARRAYS:
+            states = [(each, self._registry.get(each)) for each in (*call.args, *summary.constants)]
+            learned |= any(state and state.learned for _, state in states)
+            basis = DATA if summary.is_random else min((_basis(*each) for each in states), default=MASKS)
+            basis = min(basis, NUMBERS) if summary.name == "iota" else basis
+        if learned or basis != DATA:
+            for array in call.results:
+                if format_of(dtype_of(array)):
+                    self._registry.put(TrackedArray(array, ArrayState(learned=learned, basis=basis)))
+
+
+def _basis(array: Any, state: ArrayState | None) -> int:
+    if (state and state.constant is not None) or (isinstance(array, HOST_TYPES) and not getattr(array, "ndim", 0)):
+        return MASKS
+    if state and state.value:
+        return state.value.basis
+    return basis_of(array) if state is None or state.basis is None else state.basis
+
+
+def _counts_of(value: Value | None) -> Hashable:
+    """A mask has another number of -Inf in each batch."""
+    return value and (value.counts.nan, value.counts.posinf, value.counts.neginf > 0, value.bad == value.size)

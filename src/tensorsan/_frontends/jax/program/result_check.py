@@ -1,0 +1,71 @@
+"""Finds the arrays that may hold a NaN or an Inf, behind the call that makes them and with no wait for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tensorsan._checks.jitted import widened
+
+_FEW = 4
+_SMALL = 2**14
+_MOST_ADDED = 32
+
+
+class ResultCheck:
+    """A few arrays are read on the host, which compiles nothing. Others get one compiled pass on their devices."""
+
+    def __init__(self, arrays: list[Any]) -> None:
+        self._arrays, self._sums = arrays, None
+        if len(arrays) <= _FEW and all(map(is_cheap_to_read, arrays)):
+            for array in arrays if jax.default_backend() != "cpu" else ():
+                array.copy_to_host_async()
+            return
+        # A sum over other processes' shards would be a collective that they do not expect.
+        self._local = arrays if all(array.is_fully_addressable for array in arrays[:1]) else []
+        try:
+            self._sums = _sums(self._local) if self._local else None
+        except Exception:  # they lie on different devices or meshes, and each is counted by itself
+            return
+        if self._sums is not None:
+            self._sums.copy_to_host_async()
+
+    def is_ready(self) -> bool:
+        return all(array.is_ready() for array in (self._arrays if self._sums is None else (self._sums,)))
+
+    def suspects(self) -> list[Any]:
+        """Waits for the answer."""
+        if self._sums is None:
+            return [array for array in self._arrays if not (array.size <= _SMALL and is_finite(array))]
+        if (finite := np.isfinite(np.asarray(self._sums))).all():
+            return []
+        groups = zip(_groups(self._arrays), finite, strict=True)
+        return [array for group, is_sound in groups if not is_sound for array in group]
+
+
+def is_cheap_to_read(array: Any) -> bool:
+    return bool(array.sharding.num_devices == 1 and (array.size <= _SMALL or jax.default_backend() == "cpu"))
+
+
+def is_finite(array: Any) -> bool:
+    """For one device's array, which is copied to the host. False for any other."""
+    return array.sharding.num_devices == 1 and bool(np.isfinite(np.asarray(array)).all())
+
+
+@jax.jit
+def _sums(arrays: list[Any]) -> Any:
+    """A GPU launches a kernel or two for each sum, so arrays of one shape are added up first, in the same pass."""
+    totals = (functools.reduce(jnp.add, map(widened, group)).sum() for group in _groups(arrays))
+    return jnp.stack([jnp.abs(total).astype(jnp.float32) for total in totals])
+
+
+def _groups(arrays: Sequence[Any]) -> list[list[Any]]:
+    alike: dict[Any, list[Any]] = {}
+    for array in arrays:
+        alike.setdefault((array.shape, jax.typeof(array).sharding), []).append(array)
+    return [group[at : at + _MOST_ADDED] for group in alike.values() for at in range(0, len(group), _MOST_ADDED)]

@@ -32,6 +32,8 @@ class Step:
         """The mutable arrays that compiled functions close over."""
         self.inert: Collection[int] = ()
         self.may_be_jaxs = True
+        self.aliases: Mapping[str, str] = {}
+        """Names that say what a leaf is, for arguments whose paths do not."""
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):

@@ -21,7 +21,7 @@ from tensorsan._guard.jax.donation import Donations
 from tensorsan._guard.jax.dump import save_arguments
 from tensorsan._guard.jax.health import UpdateHealth, has_constant_rate
 from tensorsan._guard.jax.layout import Layout, Leaves, layout_of
-from tensorsan._guard.jax.program import program_of
+from tensorsan._guard.jax.program import is_traceable, program_of
 from tensorsan._guard.jax.snapshot import Snapshot
 from tensorsan._guard.jax.spikes import LossSpikes
 from tensorsan._guard.jax.stalls import Stalls
@@ -51,7 +51,7 @@ class JaxGuard:
         keeping = private.without_donation(step) if isinstance(step, JITTED) else None
         self._given, self._step = step, Step(keeping or step, is_pure=is_pure or isinstance(step, COMPILED))
         self._donations = None if keeping else Donations()
-        self._has_begun = False
+        self._has_begun, self._is_compiled = False, is_traceable(type(step))
         self._layouts: dict[Any, Layout] = {}
         self._deliberate: dict[replay.BadPattern, bool] = {}
         """Whether each pattern that has passed may pass again without a replay."""
@@ -106,7 +106,7 @@ class JaxGuard:
         """The result, or None for a step that is skipped. All before the answer overlaps the step's own work."""
         before, after = call.sides()
         layout, old, new = self._layout(call, before, after), before.leaves, after.leaves
-        loss = new[layout.loss.index] if layout.loss else None
+        loss = new[layout.loss.index] if layout.loss and not getattr(new[layout.loss.index], "shape", ()) else None
         probes = [] if call.lost else [(old[i], new[j]) for i, j in layout.probes]
         wait = step_check.queue([new[j] for j in layout.arrays], probes, loss)
         others = floats_in([new[j] for j in layout.others], "") if layout.others else ()
@@ -136,13 +136,14 @@ class JaxGuard:
 
     def _layout(self, call: StepCall, before: Leaves, after: Leaves) -> Layout:
         # A flag may be a static argument that selects another program.
-        flags = [leaf for leaf in call.leaves if type(leaf) in (bool, str)] if {bool, str} & {*call.types} else ()
+        has_flags = self._is_compiled and not {bool, str}.isdisjoint(call.types)
+        flags = [leaf for leaf in call.leaves if type(leaf) in (bool, str)] if has_flags else ()
         key = call.structure, call.types, tuple(flags), after.structure, tuple(map(type, after.leaves)), after.in_place
         if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) == _MOST_LAYOUTS:
                 self._layouts.clear()
             program = None if call.lost else program_of(self._given, call.args, call.kwargs)
-            layout = self._layouts[key] = layout_of(self._step.name_of, before, after, program)
+            layout = self._layouts[key] = layout_of(self._step.name_of, self._step.aliases, before, after, program)
         return layout
 
     def _is_fault(self, call: StepCall, layout: Layout, bad: BadLeaves) -> bool:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tensorsan._frontends.jax.arrays import format_of
 from tensorsan._frontends.jax.frontend import RESULT
 from tensorsan._frontends.jax.leaves import is_array_type
 from tensorsan._guard.jax.program import Program
@@ -32,7 +31,7 @@ class Layout(NamedTuple):
     """Indices are into the leaves before the step (its arguments, then what it replaced in place) and after it."""
 
     arrays: Sequence[int]
-    """The floating-point JAX arrays after the step."""
+    """The JAX arrays after the step. Which of them are floats may change from call to call."""
     others: Sequence[int]
     """The leaves after the step that are no JAX arrays."""
     pairs: Mapping[str, tuple[int, int]]
@@ -58,14 +57,16 @@ class Leaves(NamedTuple):
     """The paths of the last leaves, which are not in `structure`."""
 
 
-def layout_of(name_of: Callable[[Any], str], before: Leaves, after: Leaves, program: Program | None) -> Layout:
+def layout_of(
+    name_of: Callable[[Any], str], aliases: Mapping[str, str], before: Leaves, after: Leaves, program: Program | None
+) -> Layout:
     """`name_of` names an argument by its position or its keyword."""
     old, new, returned = before.leaves, after.leaves, after.structure.num_leaves
     names = [_argument_name(name_of, path) for path in _paths(before)]
     paths = [RESULT + jax.tree_util.keystr(path) for path in _paths(after)]
     fixed = program.fixed if program and len(program.fixed) == returned and not after.in_place else [False] * returned
     matched = list(_matches(before, after))
-    named = [(names[i], i, j) for i, j in matched if not fixed[j]]
+    named = [(aliases.get(names[i], names[i]), i, j) for i, j in matched if not fixed[j]]
     named += [(spelt(path), len(names) + k, returned + k) for k, path in enumerate(before.in_place)]
     pairs = {name: (i, j) for name, i, j in named if old[i] is not new[j] and _are_alike(old[i], new[j])}
     updates = [(i, j) for name, (i, j) in pairs.items() if new[j].size > 1 and not _STATISTICS.search(name)]
@@ -75,7 +76,7 @@ def layout_of(name_of: Callable[[Any], str], before: Leaves, after: Leaves, prog
     scalars = {j: paths[j] for j in range(returned) if _is_float_scalar(new[j])}
     donated = program.donated if program and len(program.donated) == len(names) else [False] * len(names)
     return Layout(
-        [j for j, leaf in enumerate(new) if is_array_type(type(leaf)) and format_of(leaf.dtype)],
+        [j for j, leaf in enumerate(new) if is_array_type(type(leaf))],
         [j for j, leaf in enumerate(new) if not is_array_type(type(leaf))],
         pairs,
         updates,

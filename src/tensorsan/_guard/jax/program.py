@@ -40,9 +40,14 @@ class Program(NamedTuple):
     donated: Sequence[bool]
 
 
+def is_traceable(kind: type) -> bool:
+    """Whether it is the type of a jitted function, JAX's own or a library's."""
+    return hasattr(kind, "trace") and hasattr(kind, "lower")
+
+
 def program_of(step: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program | None:
     """None for a step that is plain Python. The trace is the one that JAX has cached for the call."""
-    if not (hasattr(type(step), "trace") and hasattr(type(step), "lower")):
+    if not is_traceable(type(step)):
         return None
     try:
         traced = step.trace(*args, **kwargs)

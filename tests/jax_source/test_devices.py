@@ -26,6 +26,13 @@ for kind in (AxisType.Auto, AxisType.Explicit):
         assert guarded(weights, put(bad)) is None
         assert len(weights.sharding.device_set) == 2 and not weights.is_fully_replicated
         assert (np.asarray(guarded(weights, put(good))) == 1).all()
+        def adam(state, x):
+            loss, g = jax.value_and_grad(lambda w: (w * jnp.log(x + 1)).sum())(state["params"])
+            mu, nu = 0.9 * state["mu"] + 0.1 * g, 0.99 * state["nu"] + 0.01 * g * g
+            return {"params": state["params"] - mu, "mu": mu, "nu": nu}, loss
+        events, state = [], {name: put(good) for name in ("params", "mu", "nu")}
+        ts.guard(callback=events.append)(jax.jit(adam))(state, put(good))
+        assert [(event.kind, event.report) for event in events] == [("health", None)], events
 first, second = (jax.device_put(x, device) for x, device in zip((good, bad), jax.devices()))
 assert ts.guard(on_fault="skip")(lambda a, b: (a + 1, jnp.log(b)))(first, second) is None
 (finding,) = ts.locate(jax.pmap(jnp.log), (bad[2:],)).findings

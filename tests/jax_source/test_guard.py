@@ -62,6 +62,18 @@ def test_donation_holds_on_a_healthy_step_and_is_undone_on_a_fault():
     np.testing.assert_array_equal(second["w"], expected)
 
 
+def test_a_donated_array_that_is_handed_back_stays_alive():
+    step, state = ts.guard()(jax.jit(lambda state: (state[0], state[1] + 1), donate_argnums=0)), (jnp.ones(2), 0.0)
+    assert step(step(state))[0].tolist() == [1, 1]
+
+
+def test_a_result_is_checked_although_it_held_integers_before():
+    step = ts.guard()(jax.jit(lambda x: x // x))
+    step(jnp.zeros(2, int))
+    with pytest.raises(ts.NumericsError):
+        step(jnp.zeros(2))
+
+
 def test_a_donated_key_comes_back_too():
     step = jax.jit(lambda key, x: (jax.random.fold_in(key, 1), jnp.log(x)), donate_argnums=0)
     assert ts.guard(on_fault="skip")(step)(key := jax.random.key(3), table()) is None

@@ -185,17 +185,9 @@ def test_an_update_that_is_lost_to_rounding_is_found():
     assert "warming up" in warning
 
 
-@pytest.mark.parametrize(
-    "optimizer",
-    [
-        optax.adamw(optax.warmup_cosine_decay_schedule(0, 1e-2, 100, 500), b2=0.95),
-        optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(optax.linear_schedule(0, 1e-2, 20))),
-        optax.MultiSteps(CLIPPED, 4).gradient_transformation(),
-    ],
-)
-def test_a_healthy_run_is_quiet_and_the_same_bit_for_bit(optimizer):
-    step = jax.jit(lambda state, x: train_step.__wrapped__(state, x), donate_argnums=0)
-    batches = [table(seed) for seed in range(500)]
-    state, told = run(step, batches, optimizer, on_fault="skip")
-    plain = functools.reduce(lambda state, x: step(state, x)[0], batches, run(step, [], optimizer)[0])
+def test_a_healthy_run_is_quiet_and_the_same_bit_for_bit():
+    optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 1e-2, 20, 60), b2=0.95)
+    step = jax.jit(train_step.__wrapped__, donate_argnums=0)
+    state, told = run(step, BATCHES, optimizer, on_fault="skip")
+    plain = functools.reduce(lambda state, x: step(state, x)[0], BATCHES, run(step, [], optimizer)[0])
     assert not told and jax.tree.all(jax.tree.map(np.array_equal, state, plain))

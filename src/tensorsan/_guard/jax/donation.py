@@ -8,6 +8,7 @@ import jax
 
 from tensorsan._guard.jax.call import StepCall
 
+_MOST_STRUCTURES = 256
 _MOST_BYTES = 2**30
 """Of arrays that are no arguments, copied only to learn whether they are donated. They may be a data set."""
 
@@ -19,6 +20,8 @@ class Donations:
 
     def before(self, call: StepCall) -> dict[Any, Any]:
         """Copy what the call may donate. Returns what `after` needs."""
+        if len(self._known) > _MOST_STRUCTURES:
+            self._known.clear()
         known = self._known.setdefault(call.structure, {})
         alive = {key: array for key, array in call.arrays().items() if not array.is_deleted()}
         if donated := [array for key, array in alive.items() if known.get(key)]:
@@ -29,7 +32,7 @@ class Donations:
         return alive
 
     def after(self, call: StepCall, alive: dict[Any, Any]) -> None:
-        known = self._known[call.structure]
+        known = self._known.setdefault(call.structure, {})
         for key, array in alive.items():
             # What the step deletes only now and then is kept from now on.
             if array.is_deleted():

@@ -24,7 +24,7 @@ from tensorsan._guard.machine import Machine
 from tensorsan._report import Note, Report
 from tensorsan._trace.health_records import Floats, Settings, UpdateSample, WeightSamples
 
-_MOST_WEIGHTS, _FITTED = 64, 256
+_MOST_WEIGHTS, _FITTED, _FEW = 64, 256, 8
 _SAMPLED = 4096
 """Elements in all, of the weights that share their formats."""
 _COPY = re.compile(r"(?<![a-z])(ema|target|average|avg|acc_grads|slow)(?![a-z])")
@@ -149,11 +149,23 @@ def _weight_samples(group: dict[str, list[Any]], table: Floats) -> WeightSamples
         after,
         fit[0],
         dataclasses.replace(fit[1], rounds_to_nearest=is_frozen),
+        wanted=_wanted(before, after, moments[1], moments[3], weight.eps) if weight.bits <= 16 else None,
         first_moment=moments[1],
         second_moment=moments[3],
         moment_format=second,
         moment_name="nu",
     )
+
+
+def _wanted(before: Floats, after: Floats, first: Floats, second: Floats, eps: float) -> Floats | None:
+    """Adam's step, at the rate that is shown by the weights which are too small for rounding to hide it."""
+    direction = np.where(second > 0, np.abs(first) / np.sqrt(second), 0)
+    made = np.abs(after - before)
+    shows = (made > 4 * eps * np.abs(before)) & (direction > 0)
+    if np.count_nonzero(shows) < _FEW:
+        return None
+    low, rate, high = np.quantile(made[shows] / direction[shows], (0.25, 0.5, 0.75))
+    return rate * direction if high < 1.25 * low else None
 
 
 def _gradient(moments: Any, first_eps: float, second_eps: float, tiny: float) -> tuple[Floats, Settings] | None:

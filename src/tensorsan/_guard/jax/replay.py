@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from tensorsan._analyses.blame.advice import Advice
 from tensorsan._frontends.jax import private
 from tensorsan._frontends.jax.arrays import Likeness, likeness
@@ -61,14 +59,20 @@ def explain(call: StepCall, bad: BadLeaves) -> Report:
 def explain_stall(call: StepCall) -> Report:
     """For a call that has been undone, whose results were finite."""
     try:
-        return dataclasses.replace(_on_the_tape(call)[0], warnings=())
+        report, _ = _on_the_tape(call)
     except Exception:  # the step itself has run, and must not be stopped by a replay that cannot
         return Report()
+    return Report(findings=tuple(each for each in report.findings if not _is_for_a_loss_scaler(each)))
 
 
 def has_overflowing_norm(report: Report) -> bool:
-    """An overflow in the backward pass itself may be a loss scaler's business."""
     return any(each.symptom.kind == "absorbed" and each.origin.phase != "backward" for each in report.findings)
+
+
+def _is_for_a_loss_scaler(finding: Finding) -> bool:
+    values = finding.values
+    is_overflow = values is not None and values.dtype == "float16" and bool(values.posinf or values.neginf)
+    return is_overflow and finding.origin.phase == "backward"
 
 
 def _on_the_tape(first: StepCall) -> tuple[Report, BadLeaves]:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from tensorsan._guard.jax.program import is_traceable
 from tensorsan._trace.frames import is_users
 from tensorsan._views.pytrees import slots_of
 
@@ -249,7 +250,7 @@ def _opener_of(kind: type) -> Any:
             return opener
     if hasattr(kind, "get_raw_value") and hasattr(kind, "set_raw_value"):
         return Snapshot._variable
-    if hasattr(kind, "lower") and hasattr(kind, "trace"):
+    if is_traceable(kind):
         return Snapshot._compiled
     packages = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
     is_closed = "torch" in packages or (packages[0] in _CLOSED and kind.__name__ not in _OPEN)

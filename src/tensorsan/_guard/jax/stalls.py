@@ -7,8 +7,8 @@ from tensorsan._report import Note, Report
 _LONG = 30
 _FREE_REPLAYS, _STEPS_FOR_A_REPLAY = 3, 100
 _ADVICE = (
-    "If the step clips by a norm that overflowed, or discards gradients that are not finite, its update is lost. "
-    "ts.locate on that step shows which"
+    "The update is lost if the norm of clipping has overflowed, if the step discards gradients that are not finite, or "
+    "if float16 has flushed them to zero. ts.locate on such a step shows the first two"
 )
 
 

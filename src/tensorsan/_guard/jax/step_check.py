@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorsan import formats
 from tensorsan._checks.jitted import may_be_abnormal, widened
+from tensorsan._frontends.jax.arrays import format_of
 
 _SAMPLED = 16
 _MOST_ADDED = 32
@@ -92,7 +93,7 @@ def _stalled_in_shards(pairs: Pairs, most: int | None) -> Any:
 def _figures(arrays: list[Any], probes: Pairs, loss: Any) -> Any:
     """A GPU launches a kernel or two for each sum, so arrays of one shape are added up first, in the same pass."""
     alike: dict[Any, list[Any]] = {}
-    for array in arrays:
+    for array in _floats(arrays):
         alike.setdefault((array.shape, jax.typeof(array).sharding), []).append(widened(array))
     groups = [group[at : at + _MOST_ADDED] for group in alike.values() for at in range(0, len(group), _MOST_ADDED)]
     total = sum(jnp.abs(sum(group[1:], group[0]).sum()) for group in groups)
@@ -103,7 +104,7 @@ def _figures(arrays: list[Any], probes: Pairs, loss: Any) -> Any:
 @functools.partial(jax.jit, static_argnums=1)
 def _stalled(pairs: Pairs, most: int | None) -> Any:
     """With no gradient, each array is a multiple of what it was, except for weights that momentum carries on."""
-    if not (pairs := [(old, new) for old, new in pairs if old.shape == new.shape and new.size]):
+    if not (pairs := [(old, new) for old, new in pairs if old.shape == new.shape and new.size and _floats([new])]):
         return False
     infos = [formats.get(new.dtype) for _, new in pairs]
     eps = np.array([max(2.5 * info.eps, 3e-7) for info in infos], np.float32)
@@ -130,7 +131,11 @@ def _ratios(old: Any, new: Any, tiny: Any) -> tuple[Any, Any]:
 
 @jax.jit
 def _abnormal(arrays: list[Any]) -> list[Any]:
-    return [functools.reduce(jnp.logical_or, map(may_be_abnormal, arrays))]
+    return [functools.reduce(jnp.logical_or, map(may_be_abnormal, _floats(arrays)), jnp.asarray(False))]
+
+
+def _floats(arrays: list[Any]) -> list[Any]:
+    return [array for array in arrays if format_of(array.dtype)]
 
 
 @jax.jit

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import io
 import pickle
 import sys
@@ -113,36 +114,35 @@ def test_state_that_was_set_in_a_trace_outlives_it():
 
 def test_heights_of_the_stack_are_those_of_the_interpreter():
     """Reading a slot above the stack could crash, so the reckoning is held to the truth on all kinds of code."""
-    import ctypes
-
-    compared, heights = [0], {}
+    compared, wrong = set(), []
 
     def step(frame, event, _):
-        frame.f_trace_opcodes = True
-        code = frame.f_code
-        slots = heights[code] if code in heights else heights.setdefault(code, value_stack._operand_slots(code))
-        if event == "opcode" and (span := slots.get(frame.f_lasti)):
-            top = ctypes.c_int.from_address(value_stack._data_of(frame) + value_stack._TOP).value
-            names = value_stack._instructions(code)[frame.f_lasti].opname == "CALL_KW"
-            compared[0] += 1
-            if span.stop + names != top:
-                compared.append((code, frame.f_lasti))
+        """The interpreter notes the top of the stack before a line, and in Python 3.11 before each instruction."""
+        frame.f_trace_opcodes = sys.version_info < (3, 12)
+        code, offset = frame.f_code, frame.f_lasti
+        if event in ("line", "opcode"):
+            top = ctypes.c_int.from_address(value_stack._data_of(frame) + value_stack._SLOTS - 8).value
+            span = value_stack._operand_slots(code).get(offset)
+            names = value_stack._instructions(code)[offset].opname == "CALL_KW"
+            compared.add((code, offset))
+            if top != (
+                span.stop + names if span else value_stack._variables(code) + value_stack.stack_heights(code)[offset]
+            ):
+                wrong.append((code, offset))
         return step
 
     async def work():
         async def items():
-            yield await asyncio.sleep(0, 1 + len(heights))
+            yield await asyncio.sleep(0, 1 + len(wrong))
 
         with contextlib.suppress(KeyError):
             return [each * 2 async for each in items()], {}[max(1, 2, key=abs)]
 
     before = sys.gettrace()
-    sys._getframe().f_trace_opcodes = True
     sys.settrace(step)
     try:
         asyncio.run(work())
         traceback.format_stack(limit=3)
     finally:
         sys.settrace(before)
-    assert compared[0] > 500 and not compared[1:]
-    assert all(value_stack.stack_heights(code) for code in heights)
+    assert len(compared) > 500 and not wrong, wrong

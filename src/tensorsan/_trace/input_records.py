@@ -17,7 +17,7 @@ class Spread(NamedTuple):
     """The shape of an array's damage."""
 
     kind: str
-    """One of "all", "columns", "channels", "rows", "cells" and "vector"."""
+    """One of "all", "columns", "channels", "rows", "slices", "cells" and "vector"."""
     words: str
     """Such as "all of column 2 ('age')"."""
 

@@ -36,7 +36,9 @@ def spread_of(bad: Array, names: Sequence[object] | None = None) -> Spread | Non
         return Spread("columns", f"all of {_listed('column', whole, names)}{more}")
     samples = np.asarray(bad.reshape(len(bad), -1).all(axis=1))
     if width > 1 and int(samples.sum()) * (bad.size // len(bad)) == total:
-        return Spread("rows", f"all of {_listed('row' if bad.ndim == 2 else 'sample', samples)}")
+        if bad.ndim > 2:
+            return Spread("slices", f"all of {_listed('index', samples)} on axis 0")
+        return Spread("rows", f"all of {_listed('row', samples)}")
     rows = int(np.count_nonzero(matrix.any(axis=1)))
     columns = f", in {_listed('column', per_column, names)}" if names or (bad.ndim == 2 and width > 1) else ""
     return Spread("cells", f"{'scattered cells' if total > 1 else 'one cell'} in {rows:,} of {height:,} rows{columns}")

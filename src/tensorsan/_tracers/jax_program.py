@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from tensorsan._analyses.blame.jax_program import JaxProgramBlame
 from tensorsan._frontends.jax.program.frontend import ProgramFrontend
+from tensorsan._frontends.numpy import frontend as numpy_frontend
 from tensorsan._frontends.torch.saved_files import SavedFile, saved_file
 from tensorsan._report import Finding, Report
 from tensorsan._trace.options import TraceOptions
@@ -26,6 +27,7 @@ class JaxProgramTracer:
         self.frontend = ProgramFrontend(self.session, options, self._blame.origins_of)
         self.frontend.on_news = self._deliver
         self._saved_files: list[SavedFile] = []
+        self._end_numpy_watch: Callable[[], object] = lambda: None
         self._is_untold = False
 
     @property
@@ -48,10 +50,12 @@ class JaxProgramTracer:
 
     def start(self) -> None:
         self.frontend.start()
+        self._end_numpy_watch = numpy_frontend.watch()
 
     def stop(self, *, failed: bool = False) -> None:
         if not self.frontend.stopped:
             self.frontend.stop(failed=failed)
+            self._end_numpy_watch()
             self._word_findings()
 
     def settle(self) -> None:

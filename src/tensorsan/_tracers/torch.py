@@ -11,6 +11,7 @@ from tensorsan._analyses.blame.origin_calls import BlameWithCalls
 from tensorsan._analyses.health import Health, stops_run
 from tensorsan._analyses.peaks import PeakHistory
 from tensorsan._frontends.numpy import frontend as numpy_frontend
+from tensorsan._frontends.numpy.entry_points import mark_entry_points
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.frontend import TorchFrontend
 from tensorsan._frontends.torch.saved_files import SavedFile, saved_file
@@ -72,6 +73,7 @@ class Tracer:
 
     def start(self) -> None:
         self.frontend.start()
+        mark_entry_points(private.uncompiled)
         self._end_numpy_watch = numpy_frontend.watch()
 
     def stop(self, *, failed: bool = False) -> Report:

@@ -21,6 +21,8 @@ _FIXES_BY_SPREAD = {
     "spoils every value: use nanmean and nanstd, and divide by 1 where the deviation is 0.",
     "rows": "Drop those samples where they are loaded. If each was scaled by its own sum, norm or deviation, that was "
     "0: divide by 1 there.",
+    "slices": "If that axis counts samples, drop those where they are loaded; if it counts channels, drop or fill "
+    "those. If each was scaled by its own range or deviation, that was 0: divide by 1 there.",
     "cells": "Fill those cells where the data is loaded, as with their column's median, or drop their rows. If they "
     "are missing labels, select the known ones before the loss.",
     "vector": "Fill those values where the data is loaded, or drop the sample. If every sample has them in the same "
@@ -121,7 +123,7 @@ def _born_outside(finding: Finding, birth: Birth, source: InputSource, made: Arr
 def _doubts(source: InputSource) -> str | None:
     doubts = []
     if source.by_position:
-        doubts.append("only the positions of the bad values link that line to the tensor; the other values differ")
+        doubts.append("only the positions of the bad values link that line to the tensor")
     if source.partly:
         doubts.append("other bad values in the same tensor did not come from that line")
     if source.candidates:

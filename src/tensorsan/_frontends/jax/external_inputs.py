@@ -13,11 +13,14 @@ from tensorsan._frontends.jax import ops
 from tensorsan._frontends.jax.arrays import Likeness, TrackedArray, basis_of, likeness, value_of
 from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.leaves import floats_in
+from tensorsan._frontends.numpy.frontend import source_of
+from tensorsan._trace.input_records import InputSource
 from tensorsan._trace.jax_records import Constant, NamedInput, Reentry, SelectedConstant
 from tensorsan._trace.ops import RECOUNT, Role, Rule
 from tensorsan._trace.places import When
 from tensorsan._trace.records import ExternalWrite, Op
 from tensorsan._trace.session import Session
+from tensorsan._trace.thresholds import MOST_ELEMENTS
 from tensorsan._trace.values import MASKS, NUMBERS, Value
 
 _MOST_ALIKE = 3
@@ -29,6 +32,15 @@ class _Named(NamedTuple):
     path: str
     array: Any
     is_weight: bool
+
+
+def _source(array: Any, site: JaxPlace) -> InputSource | None:
+    """The shape of an input's damage, and its past in NumPy."""
+    readable = isinstance(array, np.ndarray) or (isinstance(array, jax.Array) and array.is_fully_addressable)
+    if not readable or array.size > MOST_ELEMENTS or array.dtype.kind == "c":
+        return None
+    values = np.asarray(array)
+    return source_of(values if values.dtype.kind == "f" else values.astype(np.float32), site)
 
 
 class ExternalInputs:
@@ -94,13 +106,15 @@ class ExternalInputs:
         place = value.place = site.twin()
         when = self._when
         if alike:
-            writer = ExternalWrite("an argument", place, when, "bad_input")
+            writer = ExternalWrite("an argument", place, when, "bad_input", source=_source(tracked.array, site))
             path, is_weight = " or ".join(each.path for each in alike), all(each.is_weight for each in alike)
             self._session.emit(
                 NamedInput("an input", RECOUNT, place, when, (), [value], writer=writer, path=path, is_weight=is_weight)
             )
         else:
-            writer = writer or self.unseen or ExternalWrite("an array from outside", place, when, "bad_input")
+            if (writer := writer or self.unseen) is None:
+                source = _source(tracked.array, site)
+                writer = ExternalWrite("an array from outside", place, when, "bad_input", source=source)
             self._session.emit(Op("an input", RECOUNT, place, when, (), [value], writer=writer))
         return value
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from tensorsan._frontends.numpy.entry_points import entry_point
 from tensorsan._patching import replace
 from tensorsan._trace.frames import hide_own_frames
 
@@ -40,6 +41,7 @@ class _Log:
         self.state, self.settings = state, settings
         """The program's own state, and what it reads of it."""
 
+    @entry_point
     def write(self, line: str) -> None:
         message = line.removeprefix("Warning: ").rstrip("\n")
         words, _, op = message.partition(" encountered in ")
@@ -74,11 +76,13 @@ def enter_thread() -> None:
         _state.set(_changed_state())
 
 
+@entry_point
 def _programs_settings() -> dict[str, Any]:
     settings: dict[str, Any] = _read()
     return dict(log.settings) if type(log := settings["call"]) is _Log else settings
 
 
+@entry_point
 def _changed_state(**changes: Any) -> object:
     key = _state.get(), *changes.items()
     try:

@@ -14,9 +14,10 @@ from tensorsan._frontends.numpy import births, error_state, value_stack
 from tensorsan._frontends.numpy.births import Born, Error
 from tensorsan._frontends.numpy.budget import Budget
 from tensorsan._frontends.numpy.call_sites import ArraySite, caller_of, package_of
+from tensorsan._frontends.numpy.entry_points import entry_point
 from tensorsan._frontends.numpy.history import Kept, history
 from tensorsan._frontends.numpy.pandas_calls import watch_pandas
-from tensorsan._frontends.numpy.snapshots import Snapshot
+from tensorsan._frontends.numpy.snapshots import Snapshot, snapshots_of
 from tensorsan._frontends.numpy.tables import bad_table, floats_of, is_pandas
 from tensorsan._imports import when_imported
 from tensorsan._log import log
@@ -24,7 +25,6 @@ from tensorsan._patching import SharedPatches, wrap
 from tensorsan._trace.input_records import GAP, MISSING, ArrayBirth, InputSource
 from tensorsan._trace.inspector import Array
 from tensorsan._trace.patterns import ignore_blocks
-from tensorsan._views.dynamo import is_compiling
 
 if TYPE_CHECKING:
     from tensorsan._patching import Undo
@@ -70,9 +70,7 @@ class _Call:
     def __init__(self, caller: FrameType, called: FrameType | None, error: str, op: str) -> None:
         self.site = _site_of(caller)
         self.place = ArraySite(caller, deliberate=_is_deliberate())
-        self.op = f"{package_of(called) if called else 'numpy'}.{op}"
-        if called and package_of(called) == "numpy":
-            self.op = f"numpy.{called.f_code.co_name.strip('_')}"
+        self.op = _name_of(called, op)
         self.inputs = births.inputs_of(called) if called else []
         self.cause = _CAUSES[error]
         self.parts: list[Born] = []
@@ -106,12 +104,16 @@ class _Call:
             is_empty = self.op in ("numpy.mean", "numpy.var", "numpy.std") and born.cause == "division_by_zero"
             birth = births.birth_of(born._replace(cause="empty_reduction") if is_empty else born, self.place, self.op)
             history.suspect(self.site, birth)
-        if born.mask.size > 1:
-            history.keep(Kept(self.site, Snapshot(born.table.numbers, born.mask), birth))
+        _keep_values(self.site, born, birth)
+
+
+def _keep_values(site: object, born: Born, birth: ArrayBirth) -> None:
+    for snapshot in snapshots_of(born.table.numbers, born.mask):
+        history.keep(Kept(site, snapshot, birth))
 
 
 def _on_error(frame: FrameType, error: str, op: str) -> None:
-    if _thread.is_looking or is_compiling():
+    if _thread.is_looking:
         return
     # One ufunc may report several errors.
     if (running := _thread.errors.get(frame)) is not None:
@@ -144,14 +146,16 @@ def _await_results(frame: FrameType, kind: str, op: str) -> None:
         call.unseen()
 
 
+@entry_point
 def _after_read(frame: FrameType, name: str, _: Sequence[Any], result: object) -> None:
     caller, called = caller_of(frame)
-    if is_pandas(result) and not is_compiling() and (budget := history.budget(_site_of(caller))).allows():
+    if is_pandas(result) and (budget := history.budget(_site_of(caller))).allows():
         name = called.f_code.co_name if called else name
         op = f"pandas.{name if name.startswith('read_') else 'read_csv'}"
         budget.spend(_looking, _keep_gaps, caller, op, MISSING, (), result)
 
 
+@entry_point
 def _after_gaps(caller: FrameType, name: str, arguments: Sequence[Any], result: object) -> None:
     if budget := _budget_if_programs(caller):
         budget.spend(_looking, _keep_gaps, caller, f"pandas.{name}", GAP, arguments, result)
@@ -161,9 +165,10 @@ def _keep_gaps(caller: FrameType, op: str, cause: str, arguments: Sequence[Any],
     if born := births.gaps_in(result, arguments, cause):
         birth = births.birth_of(born, ArraySite(caller, deliberate=_is_deliberate()), op)
         history.suspect(_site_of(caller), birth)
-        history.keep(Kept(_site_of(caller), Snapshot(born.table.numbers, born.mask), birth))
+        _keep_values(_site_of(caller), born, birth)
 
 
+@entry_point
 def _after_conversion(caller: FrameType, _: str, arguments: Sequence[Any], array: object) -> None:
     if budget := _budget_if_programs(caller):
         budget.spend(_looking, _keep_names, _site_of(caller), arguments[0], array)
@@ -176,10 +181,17 @@ def _keep_names(site: object, converted: object, array: object) -> None:
 
 def _budget_if_programs(caller: FrameType) -> Budget | None:
     """None for a call that pandas or tensorsan has made for itself, and where the time is used up."""
-    if _thread.is_looking or package_of(caller) in ("pandas", "tensorsan") or is_compiling():
+    if _thread.is_looking or package_of(caller) in ("pandas", "tensorsan"):
         return None
     budget = history.budget(_site_of(caller))
     return budget if budget.allows() else None
+
+
+def _name_of(called: FrameType | None, ufunc: str) -> str:
+    """As near as may be to what the program wrote."""
+    if called is None or called.f_code.co_name == "__array_ufunc__":
+        return f"numpy.{ufunc}"
+    return f"numpy.{called.f_code.co_name.strip('_')}" if package_of(called) == "numpy" else f"pandas.{ufunc}"
 
 
 def _site_of(frame: FrameType) -> object:

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from tensorsan._frontends.numpy.call_sites import WRAPPERS_FILE
+from tensorsan._frontends.numpy.entry_points import entry_point
 from tensorsan._patching import wrap
 
 if TYPE_CHECKING:
@@ -69,4 +70,4 @@ def _wrapper(original: Callable[..., Any], owner: Any, name: str, after: After, 
     is_method = isinstance(owner, type)
     wrapper.__module__ = owner.__module__ if is_method else owner.__name__
     wrapper.__qualname__ = f"{owner.__qualname__}.{name}" if is_method else name
-    return wrapper
+    return entry_point(wrapper, callees_too=False)

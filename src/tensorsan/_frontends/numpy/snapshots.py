@@ -15,7 +15,7 @@ import numpy as np
 
 from tensorsan._trace.inspector import Array
 
-_MOST_VALUES = 1 << 22
+_MOST_VALUES = 1 << 21
 _MOST_ANCHORS, _MOST_LINES = 256, 8
 _ENOUGH = 3
 """Shared numbers that show two lines to be the same data. One that needs all of float32's digits counts as many."""
@@ -43,7 +43,7 @@ class Snapshot:
 
     def __init__(self, array: Array, own: Array | None = None) -> None:
         """`own` marks the values that it answers for; by default, all that are bad."""
-        self.shape = array.shape
+        self.shape, self._is_one_birth = array.shape, own is not None
         width = array.shape[-1] if array.ndim > 1 else 1
         matrix = array.reshape(-1, width)
         own = ~np.isfinite(matrix) if own is None else own.reshape(-1, width)
@@ -103,6 +103,9 @@ class Snapshot:
             yield Match(Proof.NEIGHBOURS, *same)
         for line, position in ((other.values[row], column), (other.values[:, column], row)):
             yield from self._by_neighbours(line, position)
+        if self._is_one_birth and self._is_reordered(other):
+            first = divmod(int(self.own.argmax()), self.values.shape[1])
+            yield Match(Proof.NEIGHBOURS, *first)
         if is_twin and _is_telling(self.bad):
             yield Match(Proof.POSITIONS, *same)
         elif len(other.bad) == len(self.bad) and _is_telling(pattern := other.bad[:, column]):
@@ -110,6 +113,13 @@ class Snapshot:
                 has_moved = other.bad.shape == self.bad.shape and each != column
                 if not has_moved and np.array_equal(self.bad[:, each], pattern):
                     yield Match(Proof.POSITIONS, row, each)
+
+    def _is_reordered(self, other: Snapshot) -> bool:
+        """Whether the other has all the same numbers, as after its axes were swapped."""
+        if other.values.size != self.values.size or not other.bad.sum() == self.bad.sum() == self.own.sum():
+            return False
+        ours, theirs = np.sort(self.values[~self.bad]), np.sort(other.values[~other.bad])
+        return len(np.unique(ours)) >= _FEWEST_PATTERNS and np.array_equal(ours, theirs)
 
     def _in_memory(self, other: Snapshot, row: int, column: int) -> tuple[int, int] | None:
         """Freed memory is used again, so the other's row must also hold what was there."""
@@ -153,6 +163,20 @@ class Snapshot:
                 yield Match(Proof.NEIGHBOURS, row, at)
             for at in _own_in(self.values[:, column], self.own[:, column], line, position, row - begin - anchor):
                 yield Match(Proof.NEIGHBOURS, at, column)
+
+
+def snapshots_of(array: Array, own: Array) -> list[Snapshot]:
+    """Of a large array also the rows with its own values, or if those are too many, some of their columns."""
+    if array.size < 2:
+        return []
+    found = [Snapshot(array, own)]
+    if array.size > _MOST_VALUES and array.ndim == 2:
+        rows, is_own = np.flatnonzero(own.any(axis=1)), np.asarray(own.any(axis=0))
+        room = _MOST_VALUES // len(rows) - int(is_own.sum())
+        if room > 0:
+            chosen = np.ix_(rows, np.flatnonzero(is_own | (np.cumsum(~is_own) <= room)))
+            found.append(Snapshot(array[chosen], own[chosen]))
+    return found
 
 
 def _own_in(kept: Array, own: Array, line: Array, position: int, shift: int) -> list[int]:

@@ -16,14 +16,16 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
+from tensorsan._frontends.numpy.entry_points import entry_point
+
 SUPPORTED = (
     sys.implementation.name == "cpython"
     and (3, 11) <= sys.version_info[:2] <= (3, 13)
     and object.__basicsize__ == 16  # 64 bits, with the GIL, and no debug build
 )
 
-_DATA, _TOP, _SLOTS = 24, 64, 72
-"""Offsets: of the interpreter's frame in a frame object, and in that of the stack's height and the variables."""
+_DATA, _SLOTS = 24, 72
+"""Offsets: of the interpreter's frame in a frame object, and in that of the variables, which the stack follows."""
 _CODE = 32 if sys.version_info[:2] == (3, 11) else 0
 _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _ENDS |= {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
@@ -62,11 +64,14 @@ def await_result(frame: FrameType, take: Callable[[Any], None]) -> bool:
     if instruction is None or instruction.opname not in ("BINARY_OP", "CALL_FUNCTION_EX", *_CALLS):
         return False
     _awaited.takers[frame], _awaited.calls = take, 0
-    frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = _on_step, False, True
+    # Python 3.12 needs the flag before the thread's function is set, and 3.13 needs the frame's function after it.
+    frame.f_trace_lines, frame.f_trace_opcodes = False, True
     sys.settrace(_on_call)
+    frame.f_trace = _on_step
     return True
 
 
+@entry_point
 def _on_call(frame: FrameType, event: str, argument: Any) -> None:
     _awaited.calls += 1
     if _awaited.calls > _MOST_CALLS:
@@ -74,6 +79,7 @@ def _on_call(frame: FrameType, event: str, argument: Any) -> None:
             _finish(each, None)
 
 
+@entry_point
 def _on_step(frame: FrameType, event: str, argument: Any) -> None:
     _finish(frame, _top(frame) if event == "opcode" else None)
 
@@ -89,14 +95,11 @@ def _finish(frame: FrameType, result: Any) -> None:
 
 
 def _top(frame: FrameType) -> Any:
-    """The interpreter notes the stack's height before it calls a trace function."""
     code = frame.f_code
-    if (data := _data_of(frame)) is None:
+    height = stack_heights(code).get(frame.f_lasti)
+    if not height or (data := _data_of(frame)) is None:
         return None
-    top = ctypes.c_int.from_address(data + _TOP).value
-    if not 0 < top - _variables(code) <= code.co_stacksize:
-        return None
-    address = _word_at(data + _SLOTS + 8 * (top - 1)).value
+    address = _word_at(data + _SLOTS + 8 * (_variables(code) + height - 1)).value
     return _object_at(address) if address else None
 
 
@@ -139,6 +142,7 @@ def _operand_slots(code: CodeType) -> dict[int, range]:
     return found
 
 
+@functools.lru_cache(256)
 def stack_heights(code: CodeType) -> dict[int, int]:
     """How many values are on the stack before each instruction, as the compiler reckons it. Empty if in doubt."""
     instructions = _instructions(code)

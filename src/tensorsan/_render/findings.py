@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
@@ -26,6 +27,32 @@ def findings_rows(findings: Sequence[Finding], verbose: bool) -> Iterator[Row]:
 
 
 def finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:
+    rows = _finding_rows(finding, verbose)
+    # A difference sets two programs' lines beside each other, which may be the same lines.
+    yield from rows if finding.difference else _without_repeats(rows)
+    if verbose:
+        yield from section("operands", (Row(phrases.operand(values)) for values in finding.operands))
+        yield from section("stack", (_frame_row(frame, frame.function) for frame in finding.stack))
+
+
+def _without_repeats(rows: Iterator[Row]) -> Iterator[Row]:
+    """A line of code is printed once. Later it is named by its place alone, and not at all if it was the last named."""
+    shown: set[str] = set()
+    last = None
+    for row in rows:
+        place = row.text.strip()
+        if not row.source:
+            yield row
+            continue
+        if place not in shown:
+            yield row
+        elif place != last or row.label:
+            yield dataclasses.replace(row, source="")
+        shown.add(place)
+        last = place
+
+
+def _finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:
     yield from section("born" if phrases.is_of_a_birth(finding) else "origin", _birth_rows(finding))
     yield from section("before", (row for link in finding.chain if link.role == "wrote" for row in _link_rows(link)))
     yield Row(f"{finding.explanation} [{finding.cause}]", "why", prose=True)
@@ -47,9 +74,6 @@ def finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:
     if finding.entry:
         setting = phrases.ignore_setting(finding.entry)
         yield Row(f"{setting}  # under [tool.tensorsan] in pyproject.toml", "allow", "aside")
-    if verbose:
-        yield from section("operands", (Row(phrases.operand(values)) for values in finding.operands))
-        yield from section("stack", (_frame_row(frame, frame.function) for frame in finding.stack))
 
 
 def _birth_rows(finding: Finding) -> Iterator[Row]:
@@ -66,14 +90,18 @@ def _birth_rows(finding: Finding) -> Iterator[Row]:
 
 
 def birth_frames(finding: Finding) -> Iterator[Frame]:
-    """The user's line that led to the birth, then the library's."""
-    origin = finding.origin
+    """The user's line that led to the birth, then the library's. Under a trainer, the line that computes is first."""
+    origin, library = finding.origin, phrases.library_frame(finding)
+    at_symptom = (origin.file, origin.line) == (finding.symptom.file, finding.symptom.line)
+    if library and at_symptom and not phrases.is_frameworks(library):
+        yield library
+        library = None
     if origin.file:
         computed = finding.difference.program if finding.difference else ()
         lines: tuple[Frame | Link | Computed, ...] = (*finding.stack, *finding.chain, *computed)
         source = next((at.source for at in lines if (at.file, at.line) == (origin.file, origin.line)), "")
         yield Frame(origin.file, origin.line or 0, source=source)
-    if library := phrases.library_frame(finding):
+    if library:
         yield library
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tensorsan._analyses.blame import advice, causes, loss_scaling, wider
+from tensorsan._analyses.blame import advice, causes, forms, loss_scaling, wider
 from tensorsan._analyses.blame.attribution import Attribution
 from tensorsan._analyses.blame.findings import finding_of
 from tensorsan._analyses.blame.handling import HandedToNumpy, Tests
+from tensorsan._analyses.blame.input_advice import with_source
 from tensorsan._analyses.blame.ledger import Ledger
 from tensorsan._analyses.blame.op_symptoms import look_for_harm
 from tensorsan._analyses.blame.shadows import Shadow, ShadowOp, Shadows
@@ -32,6 +33,8 @@ class Blame(Analysis):
 
     fixes: advice.Fixes = ()
     """Advice in a frontend's own terms, by its own names for ops."""
+    terms: Mapping[str, str] = advice.TERMS
+    """How its users write the code that advice names."""
     follows_wrong_numbers = True
     """Whether the frontend asks `follows`. Otherwise an absorbed overflow is harm at once."""
 
@@ -118,6 +121,7 @@ class Blame(Analysis):
             return
         if rule.unscales:
             self._scaling.unscaled(op)
+        forms.note_later_op(op)
         look_for_harm(self.verdicts, op, self._absorbed)
 
     def use(self, use: Use) -> None:
@@ -135,7 +139,7 @@ class Blame(Analysis):
         self._scaling.ended(end.steps)
 
     def finding(self, symptom: TracedSymptom, program: Program) -> Finding:
-        return finding_of(symptom, program, self.fixes)
+        return with_source(finding_of(symptom, program, self.fixes, self.terms), symptom.taint.birth)
 
     def _absorbed(self, op: ShadowOp, symptom: TracedSymptom) -> None:
         if self.follows_wrong_numbers:

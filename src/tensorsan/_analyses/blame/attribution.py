@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from tensorsan._analyses.blame import absorption, causes, elements, padding, wider
+from tensorsan._analyses.blame import absorption, causes, clues, elements, padding, wider
 from tensorsan._analyses.blame.counts import (
     MOVERS,
     bad_in,
@@ -27,6 +27,7 @@ from tensorsan._analyses.blame.handling import HandedToNumpy
 from tensorsan._analyses.blame.ledger import Ledger
 from tensorsan._analyses.blame.shadows import Shadow, ShadowOp, Shadows
 from tensorsan._analyses.blame.taints import Birth, ChainLink, Intent, Taint, most_suspect
+from tensorsan._trace.input_records import MISSING
 from tensorsan._trace.inspector import Array, Inspector
 from tensorsan._trace.ops import COLLECTIVE, NORMALISE_ROWS, OPAQUE, RECOUNT, Role
 from tensorsan._trace.records import ExternalWrite
@@ -240,6 +241,9 @@ class Attribution:
         birth.masklike = cause in causes.OVERFLOWS and kinds == NEGINF and (at_limit or output.basis != DATA)
         birth.log_of_zero = kinds == NEGINF and ((birth.masklike and at_limit) or op.rule.logarithm)
         birth.missing = bool(counted)
+        # One call has counted the values and divided by the count.
+        if counted and op.name == "aten.div" and op.inputs[-1].place is op.place:
+            birth.composite = "nanmean"
         return taint
 
     def _register(
@@ -253,6 +257,8 @@ class Attribution:
             birth.evidence = self._evidence(op, output)
             if op.inspector and birth.intent is not Intent.IGNORED:
                 birth.damage = op.inspector.damage(self._position)
+            if birth.intent in (Intent.ACCIDENT, Intent.PLAUSIBLE) and output.format:
+                birth.clues = clues.gather(op, output, birth, exact=self._exact)
         reportable = birth.intent is Intent.ACCIDENT
         return Taint(birth, kinds, reportable, learned=op.learned, differentiated=op.differentiated)
 
@@ -302,11 +308,23 @@ class Attribution:
             return [taint.onward(taint.kinds & kinds) for taint in sources if taint.kinds & kinds]
         may_be_mask = rule is OPAQUE and kinds == NEGINF
         intent = _WRITERS_INTENT.get(writer.cause, Intent.PLAUSIBLE if may_be_mask else Intent.ACCIDENT)
-        taint = self._register(op, output, kinds, writer.cause, intent)
+        taint = self._entered(op, writer, output, kinds, intent)
         taint.birth.uncertain = writer.uncertain
         is_bound = writer.python_numbers and not kinds & NAN
         taint.birth.masklike = is_bound or (writer.cause == "cast_overflow" and kinds == NEGINF)
         return [taint]
+
+    def _entered(
+        self, op: ShadowOp, writer: ExternalWrite[Shadow], output: Shadow, kinds: int, intent: Intent
+    ) -> Taint:
+        """A birth in NumPy changes the line that is named. The value is still input, and may mark missing data."""
+        entry, made = link_of(op, output), writer.source.birth if writer.source else None
+        # A pattern or a `ts.ignore` may cover either of the two lines.
+        if made and made.cause != MISSING and not self._ledger.lets_pass(entry):
+            op = ShadowOp(made.op, op.rule, made.place, op.when._replace(phase="input"), (), op.outputs)
+        taint = self._register(op, output, kinds, writer.cause, intent)
+        taint.birth.source, taint.birth.entry = writer.source, None if op.place is entry.place else entry
+        return taint
 
 
 _WRITERS_INTENT = {"bad_input": Intent.INPUT, "misused_sentinel": Intent.SENTINEL}

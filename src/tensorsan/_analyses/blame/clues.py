@@ -74,15 +74,18 @@ class _Search:
         self.words["where"] = _where(zeros, self._index)
         finite = values[np.isfinite(values)]
         if rule.logarithm:
-            self._add(fractions=bool(finite.min() >= 0 and finite.max() <= 1))
+            self._add(fractions=bool(finite.min() >= 0 and 0 < finite.max() <= 1))
             self._add(probabilities="fractions" in self.facts and _sums_to_one(values, self._format))
         elif not inverts and at:
             self._quotient(self._operand(at - 1), zeros)
         if op.place.frames and not op.place.frames[-1].user and zeros.size == max(zeros.shape, default=0):
             self._zero_weight(zeros.reshape(-1))
-        # Clamping must change nothing but the zeros.
+        # A clamp must change nothing but the zeros.
         least = finite[finite != 0].min(initial=np.inf)
-        self._add(clampable=bool(least >= epsilons.above_zero(self._format)), whole=bool((finite % 1 == 0).all()))
+        # A kernel may multiply by the reciprocal of a divisor, which must then fit too.
+        floor = epsilons.above_zero(self._format, -1.0 if rule.symbol == "/" else 0.0)
+        self.words.setdefault("eps", epsilons.text(floor))
+        self._add(clampable=bool(least >= floor), whole=bool((finite % 1 == 0).all()))
 
     def outside_domain(self) -> None:
         rule = self._op.rule

@@ -2,41 +2,26 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Mapping
 
-from tensorsan._analyses.blame import advice
-from tensorsan._analyses.blame.taints import Birth, ChainLink, Intent, TracedSymptom
+from tensorsan._analyses.blame import advice, wording
+from tensorsan._analyses.blame.taints import ChainLink, Intent, TracedSymptom
 from tensorsan._analyses.spike_findings import after_bad_batch
-from tensorsan._report import Finding, Link, Origin, Symptom
-from tensorsan._trace.ops import VARIANCE
-from tensorsan._trace.places import Place, line_of, spot_of
+from tensorsan._render.phrases import is_frameworks
+from tensorsan._report import Finding, Frame, Link, Origin, Symptom
+from tensorsan._trace.places import Line, Place, line_of, spot_of
 from tensorsan._trace.records import Program
-from tensorsan._trace.values import NAN, NARROW, kind_names
+from tensorsan._trace.values import kind_names
 
 
-def finding_of(symptom: TracedSymptom, program: Program, fixes: advice.Fixes = ()) -> Finding:
+def finding_of(
+    symptom: TracedSymptom, program: Program, fixes: advice.Fixes = (), terms: Mapping[str, str] = advice.TERMS
+) -> Finding:
     taint, birth = symptom.taint, symptom.taint.birth
     link = birth.link
     cause = _final_cause(symptom)
-    format = link.census.format
-    assert format is not None
-    op = f"the derivative of {link.called}" if link.when.derivative and link.place.derives else link.op
-    op = f"the variance in {op}" if birth.rule is VARIANCE else op
-    words = {"op": op, "value": kind_names(birth.kinds), "format": format.name, "limit": _number(format.max)}
-    if kernel := birth.kernel:
-        words |= {"kernel": kernel.name, "rounding": advice.ROUNDINGS.get(kernel.differs, "")}
-    explanation = advice.CAUSES[cause].explanation.format(**words)
-    explanation = explanation[0].upper() + explanation[1:] if explanation.startswith("the ") else explanation
-    known = [census.values().max_abs for census in birth.operands]
-    if cause == "overflow" and not birth.evidence and known and None not in known:
-        explanation += f" Its operands reach {_number(max(filter(None, known), default=0.0))}."
-    if kernel and cause == "unseen_kernel":
-        explanation = f"{words['value']} came out of the compiled kernel {kernel.name}, which could not be replayed."
-    if birth.number:
-        explanation = f"{birth.number} was {words['value']}."
-    if birth.growth and not birth.growth.leapt:
-        (first, low), (last, high) = birth.growth.curve[0], birth.growth.curve[-1]
-        explanation += f" From step {first} to step {last}, {birth.growth.what} grew from {low:.3g} to {high:.3g}."
+    explanation, fix = wording.advice_for(taint, cause, program, fixes, terms)
+    kernel = birth.kernel
     uncertain, rerun = birth.uncertain, birth.rerun
     if kernel and kernel.candidates:
         uncertain = f"it may have been born at {kernel.candidates}"
@@ -62,9 +47,7 @@ def finding_of(symptom: TracedSymptom, program: Program, fixes: advice.Fixes = (
         ),
         cause=cause,
         explanation=explanation,
-        fix=advice.fix_for(
-            cause, link.called.rpartition(".")[2].removesuffix("_"), _circumstances(birth, program), fixes
-        ).format(**words),
+        fix=fix,
         symptom=Symptom(
             symptom.kind,
             symptom.what,
@@ -119,10 +102,13 @@ def _chain(symptom: TracedSymptom, cause: str, program: Program) -> tuple[Link, 
     born = birth.link._replace(what=f"born as {kind_names(birth.kinds)}")
     way = [born, *(link for link, _ in taint.turns)]
     passed = [*(count for _, count in taint.turns), taint.passed]
-    links = [_link(link, program, count) for link, count in zip(way, passed, strict=True)]
+    trainer = _trainers_line(symptom)
+    links = [_link(link, program, trainer, count) for link, count in zip(way, passed, strict=True)]
     if birth.dropped and _discarded_forward(birth.dropped) and any(link.when.phase == "backward" for link in way):
-        links[:1] = _link(born, program), _link(birth.dropped, program, passed[0])
-    before = [_link(link, program) for link in birth.related]
+        links[:1] = _link(born, program, trainer), _link(birth.dropped, program, trainer, passed[0])
+    # One line that is reached by two stacks writes two values.
+    related = (_link(link, program, trainer) for link in birth.related)
+    before = list({(each.what, each.file, each.line, each.node): each for each in related}.values())
     setup = program.optimizer_place
     if setup and cause == "divergence" and line_of(setup) != line_of(birth.link.place):
         before = [Link("wrote", "sets up the optimizer", None, *line_of(setup), _source(setup))]
@@ -131,13 +117,27 @@ def _chain(symptom: TracedSymptom, cause: str, program: Program) -> tuple[Link, 
     return (*before, *links)
 
 
-def _link(link: ChainLink, program: Program, skipped: int = 0) -> Link:
+def _trainers_line(symptom: TracedSymptom) -> Line | None:
+    """The user's line, if the birth and the symptom both lie in a library that it called."""
+    born = symptom.taint.birth.link.place
+    in_library = _computing_frame(born) != born.line and _computing_frame(symptom.place) != symptom.place.line
+    return line_of(born) if in_library and line_of(born) == line_of(symptom.place) else None
+
+
+def _computing_frame(place: Place) -> Frame | None:
+    return next((frame for frame in reversed(place.frames) if not is_frameworks(frame)), place.line)
+
+
+def _link(link: ChainLink, program: Program, trainer: Line | None, skipped: int = 0) -> Link:
+    """The line that starts a trainer is the same for every link, so the library's line stands in its place."""
+    frame = _computing_frame(link.place) if line_of(link.place) == trainer else link.place.line
     return Link(
         link.role,
         link.what,
         link.called or None,
-        *line_of(link.place),
-        source=_source(link.place),
+        file=frame.file if frame else None,
+        line=frame.line if frame else None,
+        source=frame.source if frame else "",
         module=link.place.module(),
         phase=link.when.phase,
         step=link.when.step if program.has_optimizer else None,
@@ -147,26 +147,5 @@ def _link(link: ChainLink, program: Program, skipped: int = 0) -> Link:
     )
 
 
-def _circumstances(birth: Birth, program: Program) -> set[str]:
-    format = birth.link.census.format
-    holding = {
-        "mask": birth.masklike,
-        "number": birth.number is not None,
-        "mean of nothing": birth.kinds == NAN and math.prod(birth.link.census.shape) == 1,
-        "scaled": birth.scaled,
-        "narrow": format is not None and format.name in NARROW,
-        "optimizer": birth.link.when.phase == "optimizer",
-        "training": program.has_optimizer,
-        "compiled": birth.rerun == "--eager",
-        "gone": birth.kernel is not None and birth.rerun == "--sync",
-        "rounding": birth.kernel is not None and birth.kernel.differs != "unknown",
-    }
-    return {name for name, holds in holding.items() if holds}
-
-
 def _source(place: Place) -> str:
     return place.line.source if place.line else ""
-
-
-def _number(value: float) -> str:
-    return f"{value:,g}" if value < 1e6 else f"{value:.3g}"

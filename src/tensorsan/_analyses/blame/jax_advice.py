@@ -5,34 +5,35 @@ from tensorsan._analyses.blame.advice import Fixes
 _OVERFLOWS = ("overflow", "cast_overflow")
 _UNDEFINED = ("division_by_zero", "domain_error")
 
+TERMS = {
+    "nn": "jax.nn.",
+    "np": "jnp.",
+    "log_sigmoid": "jax.nn.log_sigmoid",
+    "logsumexp": "jax.nn.logsumexp",
+    "widened": "x.astype(jnp.float32)",
+    "at_least_eps": "jnp.maximum(x, {eps})",
+    "at_least_0": "jnp.maximum(x, 0)",
+    "at_least_1": "jnp.maximum(x, 1)",
+    "below_0": "jnp.minimum(x.astype(jnp.float32), -1e-7)",
+    "inside_1": "jnp.clip({x}, -1 + {margin}, 1 - {margin})",
+    "up_to_1": "jnp.clip(x, -1, 1)",
+    "variance": "jnp.var(x)",
+}
+
 FIXES: Fixes = (
     (_OVERFLOWS, "", "mask", "Use -1e4 as the mask, or write the mask with jnp.where and do not add it."),
-    (
-        ("overflow", "absorbed_overflow"),
-        "exp exp2 expm1 sinh cosh",
-        "",
-        "Use a stable form from jax.nn (sigmoid, softplus, logsumexp, log_softmax), subtract the maximum, or clip the "
-        "exponent.",
-    ),
     (
         ("overflow", "absorbed_overflow"),
         "reduce_prod cumprod det",
         "",
         "Work with logarithms: a sum of logs, or jnp.linalg.slogdet.",
     ),
-    (
-        ("discarded_branch",),
-        "",
-        "",
-        "Make the operand safe as well as the result, as in jnp.where(ok, f(jnp.where(ok, x, 1.0)), 0.0).",
-    ),
     (("misused_sentinel",), "mul", "", "0 * Inf and 0 * NaN are NaN. Select with jnp.where, not by a product."),
     (
         ("misused_sentinel",),
         "",
         "",
-        "Take those elements out before this op, with jnp.where or its where= argument, or write a finite value in "
-        "their place.",
+        "Take those elements out before this op, with jnp.where or its where= argument.",
     ),
     (
         ("masked_row",),
@@ -44,34 +45,26 @@ FIXES: Fixes = (
         ("singular_derivative",),
         "norm std",
         "",
-        "It has no derivative where it is 0. Write it with an epsilon under the root: jnp.sqrt(squares + 1e-12).",
+        "It has no derivative where it is 0. Write it with an epsilon under the root: jnp.sqrt(squares + {eps}).",
     ),
     (
-        ("singular_derivative",),
-        "eigh svd eig",
+        ("epsilon_underflow",),
         "",
-        "Two eigenvalues or singular values are equal. Add a little noise to the diagonal, or use only the values.",
+        "optimizer",
+        "Keep the weights and the optimizer's state in float32. A larger eps only hides this: the second moment "
+        "still underflows.",
     ),
-    (("epsilon_underflow",), "", "optimizer", "Keep the weights in float32, or give the optimizer eps=1e-4."),
+    (
+        ("overflow", "absorbed_overflow"),
+        "",
+        "narrow & plain overflow",
+        "Compute this in float32, with {widened} on the operands, or use bfloat16.",
+    ),
     (
         _UNDEFINED,
         "cholesky triangular_solve custom_linear_solve lu solve inv slogdet",
         "",
         "The matrix is singular or indefinite. Add a small multiple of the identity.",
-    ),
-    (_UNDEFINED, "acos asin atanh erf_inv", "", "Keep the operand inside its range with jnp.clip."),
-    (
-        ("division_by_zero",),
-        "log log1p",
-        "",
-        "Keep the operand above zero with jnp.maximum(x, eps), or work from logits with jax.nn.log_softmax or "
-        "jax.nn.log_sigmoid.",
-    ),
-    (
-        ("division_by_zero",),
-        "",
-        "",
-        "Keep the divisor away from zero with jnp.maximum(x, eps), or put 1 in place of its zeros with jnp.where.",
     ),
     (
         ("domain_error",),

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tensorsan._analyses.growth import Growth
 from tensorsan._report import Damage
+from tensorsan._trace.input_records import InputSource
 from tensorsan._trace.inspector import SavedCall
 from tensorsan._trace.ops import Rule
 from tensorsan._trace.places import Place, When
@@ -52,6 +53,17 @@ class ChainLink(NamedTuple):
         return (self.when.derivative and self.place.derives) or self.op
 
 
+class Clues(NamedTuple):
+    """What a birth's operands told about its fix."""
+
+    facts: frozenset[str] = frozenset()
+    """The circumstances by which advice is chosen."""
+    words: Mapping[str, str] = {}
+    """For the fields of that advice."""
+    earlier_ops: tuple[str, ...] = ()
+    """The ops that made the operand, nearest first."""
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class Birth:
     link: ChainLink
@@ -64,11 +76,20 @@ class Birth:
     damage: Damage | None = None
     related: tuple[ChainLink, ...] = ()
     """What came before: the lines that wrote a misused sentinel, or added an epsilon that was lost."""
+    clues: Clues = Clues()  # noqa: RUF009
+    later_ops: tuple[str, ...] = ()
+    """The first few ops that computed with it."""
+    composite: str | None = None
+    """The function of which the op is one part, if no frame shows it."""
     uncertain: str | None = None
     rerun: str | None = None
     kernel: FusedKernel | None = None
     tensor: str | None = None
     """The name of a model file's input or weight that brought it in."""
+    source: InputSource | None = None
+    """For input: what is known of it from before it came in."""
+    entry: ChainLink | None = None
+    """Where it came in, if `link` is its birth in NumPy or pandas."""
     growth: Growth | None = None
     masklike: bool = False
     """An Inf that may serve as a mask or a bound, such as a very negative constant that overflowed."""

@@ -62,7 +62,9 @@ class Uses:
         for taint in value.taints:
             birth = taint.birth
             if taint.reportable and birth.missing:
-                self._verdicts.handled(taint, "is a statistic of values that are all missing")
+                self._verdicts.handled(
+                    taint, "is a statistic of values that are all missing; leave it out of any average"
+                )
             elif taint.reportable and birth.masklike and birth.log_of_zero and taint.kinds == NEGINF:
                 self._verdicts.handled(taint, "is a sum below the format's least number, as for a probability of 0")
             elif taint.reportable:
@@ -70,7 +72,9 @@ class Uses:
         if any(_is_summed(each) and not (each.use and self._ledger.ignores(each.use.place)) for each in value.taints):
             self._warn(use, value, "a sum over deliberate values gives")
         elif any(taint.looked_up and taint.birth.intent is Intent.SENTINEL for taint in value.taints):
-            self._warn(use, value, "an index picks a masked element, which gives")
+            self._warn(
+                use, value, "an index picks a masked element, which gives", "; pick before masking, or leave it out"
+            )
         return None
 
     def _tested(self, use: Use, flag: Flag) -> None:
@@ -147,8 +151,8 @@ class Uses:
     def _harm(self, use: Use, kind: str, taint: Taint) -> None:
         self._verdicts.harm(kind, f"{kind_names(taint.kinds)} {use.how}", use.place, use.when, taint)
 
-    def _warn(self, use: Use, value: Shadow, what: str) -> None:
-        self._ledger.warn(f"{what} {kind_names(value.kinds)} {use.how}", use.place)
+    def _warn(self, use: Use, value: Shadow, what: str, fix: str = "") -> None:
+        self._ledger.warn(f"{what} {kind_names(value.kinds)} {use.how}{fix}", use.place)
 
 
 def _is_unwritten(taint: Taint) -> bool:

@@ -71,7 +71,8 @@ class Training:
     def program(self) -> Program:
         known = self.steps or self.optimizer_site
         has_optimizer = bool(known) or next(live_objects(torch.optim.Optimizer), None) is not None
-        return Program(has_optimizer, self.optimizer_site, own_rank())
+        kinds = {type(each).__name__ for each in (*self._optimizers, *self._updates) if not hasattr(each, "optimizer")}
+        return Program(has_optimizer, self.optimizer_site, own_rank(), kinds.pop() if len(kinds) == 1 else None)
 
     def trains(self) -> bool:
         """Whether there is an optimizer for the traced code. One for weights that no op has touched is another's."""

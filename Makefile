@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt $(shell find src/tensorsan/_census -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 
-.PHONY: demo test test-asan test-compare test-compiled test-install lint
+.PHONY: demo test test-asan test-compare test-compiled test-install test-training lint
 
 # Status 3 means a finding, which is what the demo is there to show.
 demo: $(VENV)/.built $(VENV)/.group-demo
@@ -31,6 +31,11 @@ test-compiled: $(VENV)/.built $(DEV)
 # Runs `tensorsan compare` on each program that has a known answer for it, which takes about half a minute apiece.
 test-compare: $(VENV)/.built $(DEV)
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto tests/compare/sweep_known_answers.py $(ARGS)
+
+# The long sweeps: healthy runs, planted faults and spikes, every stack, and JAX's scripts.
+test-training: $(VENV)/.built $(DEV)
+	OMP_NUM_THREADS=1 $(BIN)/python tests/health/sweep_training.py
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto tests/guard/sweep_*.py tests/jax_source/sweep_*.py $(ARGS)
 
 # The native hook under AddressSanitizer. The C++ library is loaded first too, or no exception could be thrown.
 test-asan: $(VENV)/.built $(DEV)

@@ -54,6 +54,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     if not (options.pop("on", all(marker.args)) if marker else item.config.getoption("--tensorsan")):
         return (yield)
     from tensorsan._analyses.blame.ledger import CAME_IN, NO_SYMPTOM
+    from tensorsan._analyses.health import stops_run
     from tensorsan._api.trace import NOTHING_TRACED, trace
     from tensorsan._render import phrases, plain_text
     from tensorsan._trace import patterns
@@ -70,8 +71,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     finally:
         report = watch.report
         item.stash[_SUPPRESSED] = [asdict(birth) for birth in report.ignored if birth.entry is not None]
-    if report.findings:
+    if any(map(stops_run, report.findings)):
         pytest.fail(plain_text(report, verbose=item.config.get_verbosity() > 1), pytrace=False)
+    # A test that takes a few steps is seldom meant to learn.
+    for finding in report.findings:
+        item.warn(pytest.PytestWarning(f"tensorsan: {phrases.headline(finding)}"))
     for note in report.warnings:
         item.warn(pytest.PytestWarning(f"tensorsan: {phrases.join(note.what, phrases.place(note.file, note.line))}"))
     # The test's own variables are gone by now, so a value that nothing used is not known to be dead or alive.

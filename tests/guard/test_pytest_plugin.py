@@ -110,7 +110,23 @@ def test_a_malformed_table_is_a_usage_error(tmp_path):
     assert f"{tmp_path}/pyproject.toml: [tool.tensorsan] has the unknown key 'ignores'" in done.stderr
 
 
+HARMLESS = """
+import torch
+
+def test_unused():
+    torch.zeros(2) / 0
+
+def test_that_learns_nothing():
+    model = torch.nn.Linear(64, 64).bfloat16()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6)
+    for _ in range(5):
+        model(torch.randn(8, 64).bfloat16()).square().mean().backward()
+        optimizer.step()
+"""
+
+
 def test_a_blanket_filter_does_not_make_its_warnings_errors(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\nfilterwarnings =\n    error\n    ignore:Module already imported\n")
-    failed, done = pytest_on("import torch\ndef test_unused():\n    torch.zeros(2) / 0\n", tmp_path, "--tensorsan")
+    failed, done = pytest_on(HARMLESS, tmp_path, "--tensorsan")
+    assert "tensorsan: Most of the update is lost to rounding" in done.stdout
     assert (failed, done.returncode) == (set(), 0) and "tensorsan: a NaN or Inf from aten.div" in done.stdout

@@ -181,8 +181,11 @@ def test_numpy_may_be_set_to_raise():
         assert Watcher(FAULTS["float16 fused AdamW"].make()).train(2).harmful
 
 
+# The GPU tests do not need bitsandbytes.
 GPU_RUNS = {
-    name: fault for name, fault in FAULTS.items() if fault.make.func is programs.language_model and not fault.begins
+    name: fault
+    for name, fault in FAULTS.items()
+    if fault.make.func is programs.language_model and not fault.begins and "8-bit" not in name
 }
 
 

@@ -17,9 +17,8 @@ from tensorsan._frontends.torch.results import wide_ops
 from tensorsan._frontends.torch.results.dataflow import plain_arguments
 from tensorsan._frontends.torch.results.frontend import TorchResults
 from tensorsan._frontends.torch.results.memory import is_plain, parts_of
-from tensorsan._frontends.torch.results.shadows import DoesNotFitError
 from tensorsan._trace.frames import hide_own_frames
-from tensorsan._trace.results import EndOfRecording
+from tensorsan._trace.results import DoesNotFitError, EndOfRecording
 from tensorsan._views.pytrees import flatten
 
 

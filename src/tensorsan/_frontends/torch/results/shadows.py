@@ -15,7 +15,7 @@ from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact
 from tensorsan._frontends.torch.results.memory import Memories, Memory, is_plain, parts_of
 from tensorsan._trace.free_memory import free_host_bytes
 from tensorsan._trace.result_writer import ResultWriter
-from tensorsan._trace.results import DoesNotFitError as DoesNotFitError
+from tensorsan._trace.results import DoesNotFitError
 
 _CHECK_EVERY = 32 << 20
 _LEAST_SPARE = 256 << 20

@@ -93,3 +93,20 @@ def test_a_jitted_function_has_a_twin_that_donates_nothing():
     assert twin(x, n=2).tolist() == [2, 2] and not x.is_deleted()
     assert twin.trace(x, n=2).jaxpr is step.trace(x, n=2).jaxpr
     assert private.without_donation(twin) is twin
+
+
+def test_a_watched_function_stays_in_cpp_and_tells_its_jaxpr():
+    def no_python(*_):
+        pytest.fail("the call went through `bind`")
+
+    ran, x = [], jnp.ones(2)
+    interceptor = private.Interceptor(no_python, no_python)
+    interceptor.ran_jitted = lambda params, args, results: ran.append((params["jaxpr"], args, results))
+    with private.following(interceptor, no_python, lambda convert, *args, **kwargs: convert(*args, **kwargs)):
+        double = jax.jit(lambda batch: {"y": batch["x"] * 2}, donate_argnums=0)
+        results = [double({"x": x}) for _ in range(2)]
+        assert double._cache_size() > 0
+    for (jaxpr, (arg,), (result,)), returned in zip(ran, results, strict=True):
+        assert (arg is x, result is returned["y"], private.argument_names(jaxpr)) == (True, True, ("batch['x']",))
+    assert not x.is_deleted() and not private.is_intercepted()
+    assert set(private.CompileRequest._fields) < set(inspect.signature(getattr(*private.COMPILE)).parameters)

@@ -84,7 +84,8 @@ class Agent:
                 self._write()
 
     def trace_jax(self) -> None:
-        self._tracer.start_jax()
+        # If PyTorch came first, JAX's own exit handler closes its devices before `_finish` runs.
+        atexit.register(self._tracer.start_jax().settle)
 
     def _earlier_threads(self) -> tuple[str, ...]:
         # The native hook lists only those that compute.

@@ -6,9 +6,12 @@ from collections.abc import Iterable
 
 from tensorsan._analyses.blame import jax_ops
 from tensorsan._analyses.blame.jax_blame import JaxBlame
-from tensorsan._analyses.blame.taints import Intent, Taint, origin_key
+from tensorsan._analyses.blame.taints import Birth, Intent, Taint, origin_key
 from tensorsan._trace import jax_records as records
+from tensorsan._trace.records import UseKind
 from tensorsan._trace.values import NAN, Value, kind_names
+
+_LAYERS = "dot_general", "conv_general_dilated"
 
 
 class JaxProgramBlame(JaxBlame):
@@ -16,6 +19,8 @@ class JaxProgramBlame(JaxBlame):
         super().__init__(ignore, keep_going=keep_going)
         self._takers[records.NextStep] = self._next_step
         self._has_optimizer = False
+        self._applied: set[Birth] = set()
+        """Overflows in scaled gradients whose step was not skipped after all."""
 
     def origins_of(self, value: Value) -> records.Origins:
         shadow = self.shadows.of(value)
@@ -31,17 +36,26 @@ class JaxProgramBlame(JaxBlame):
             birth = taint.birth
             if record.primitive == "is_finite" and taint.reportable and jax_ops.is_scaled_overflow(birth):
                 # A loss scaler has seen it, so the program may log the norm of these gradients.
-                birth.scaled = birth.seen_by_scaler = True
-            elif record.differentiated and record.when.phase == "forward" and _came_of_an_update(taint, record):
-                birth.scaled = False
-                if self._has_optimizer and taint.kinds & NAN:
+                birth.seen_by_scaler = True
+                birth.scaled |= birth not in self._applied
+            elif taint.reportable and taint.in_gradients and _is_used_as_weight(taint, record):
+                self._apply(birth)
+                if self._has_optimizer and record.differentiated and taint.kinds & NAN:
                     what = f"{kind_names(taint.kinds)} in a weight after an update"
                     self.verdicts.harm("weight", what, record.place, record.when, taint)
         super()._primitive(record)
 
     def _host_read(self, use: records.HostUse) -> None:
+        if use.kind is UseKind.EXPORT and (value := self.shadows.of(use.values[0])).size > 1:
+            for taint in value.taints:
+                self._apply(taint.birth)
         super()._host_read(use)
         self.verdicts.release_absorbed()
+
+    def _apply(self, birth: Birth) -> None:
+        if birth.scaled:
+            birth.scaled = False
+            self._applied.add(birth)
 
     def _next_step(self, step: records.NextStep) -> None:
         self.tests.close(failed=False, has_optimizer=step.has_optimizer)
@@ -53,6 +67,10 @@ def _may_become_a_finding(taint: Taint) -> bool:
     return taint.reportable and not taint.birth.reported and taint.birth.intent is not Intent.IGNORED
 
 
-def _came_of_an_update(taint: Taint, record: records.PrimitiveOp) -> bool:
-    """Whether it was in the gradients of an earlier step."""
-    return taint.reportable and taint.in_gradients and taint.birth.link.when.step < record.when.step
+def _is_used_as_weight(taint: Taint, record: records.PrimitiveOp) -> bool:
+    """For a value that has been in gradients: whether a later step takes it, or a model that is evaluated."""
+    if record.when.phase != "forward":
+        return False
+    if record.differentiated:
+        return taint.birth.link.when.step < record.when.step
+    return record.primitive in _LAYERS and record.outputs[0].size > 1

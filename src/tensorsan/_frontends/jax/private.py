@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -61,6 +63,9 @@ _lock = threading.RLock()
 
 class Interceptor(core.EvalTrace):  # type: ignore[misc]
     """Takes the place of plain evaluation, under all transformations, and so sees each primitive with real arrays."""
+
+    ran_jitted: Callable[[Mapping[str, Any], Sequence[Any], Sequence[Any]], None] | None = None
+    """If given, jitted functions may skip `run`. It is then told the parameters, operands and results of `jit`."""
 
     def __init__(self, run: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any], unseen: Callable[[str], None]):
         super().__init__()
@@ -151,12 +156,114 @@ def following(interceptor: Interceptor, run_compiled: Callable[..., Any], cast: 
     with contextlib.ExitStack() as stack:
         stack.callback(wrap(jax.stages.Compiled, "__call__", reporting_calls))
         stack.callback(wrap(lax, "_convert_element_type", lambda convert: functools.partial(cast, convert)))
+        stack.callback(wrap(pjit._jax, "pjit", _with_shortcut))
         _prepare_tracing(stack)
         stack.enter_context(core.set_current_trace(interceptor))
         for setting, value in ((core.trace_state_strong_ref, interceptor), (core.trace_state, interceptor._weakref)):
             stack.callback(setting.set_global, setting.get_global())
             setting.set_global(value)
         yield
+
+
+def _with_shortcut(make: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the constructor of the C++ object that `jax.jit` returns."""
+
+    def make_jitted(name: str, function: Any, on_miss: Any, *rest: Any, **more: Any) -> Any:
+        if not getattr(on_miss, "__qualname__", "").startswith("_cpp_pjit."):
+            return make(name, function, on_miss, *rest, **more)
+        shortcut = _Shortcut(on_miss, lambda on_twins_miss: make(name, function, on_twins_miss, *rest, **more))
+        jitted = make(name, function, shortcut, *rest, **more)
+        shortcut.jitted = weakref.ref(jitted)
+        return jitted
+
+    return make_jitted
+
+
+@jax.tree_util.register_static
+class _Variant:
+    """Comes back with the results of a compiled function, and so tells which of its traces has run."""
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        self.params = params
+
+
+class _Shortcut:
+    """What C++ calls for a jitted function when it has no executable for the arguments and the current trace.
+
+    Under an interceptor it never has, and JAX's Python takes 20 microseconds for each array. So the call goes to a
+    twin, which donates nothing and stays in C++. The two share one cache, in which `_TWINS_TRACE` keeps them apart.
+    """
+
+    jitted: Callable[[], Any]
+
+    def __init__(self, on_miss: Callable[..., Any], make_twin: Callable[[Any], Any]) -> None:
+        self._on_miss, self._make_twin = on_miss, make_twin
+        self._twin = self._undonating = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        trace = core.trace_ctx.trace
+        if not (isinstance(trace, Interceptor) and (ran := trace.ran_jitted) and (jitted := self.jitted())):
+            return self._on_miss(*args, **kwargs)
+        info = jitted._jit_info
+        # A strong reference would keep the function's closure alive until the next collection.
+        twin = self._twin = self._twin or self._make_twin(_weakly(self._miss))
+        with core.set_current_trace(_TWINS_TRACE):
+            variant, result = twin(*args, **kwargs)
+        if variant is None:
+            return self._on_miss(*args, **kwargs)
+        static = info.static_argnums, info.static_argnames
+        registry = pjit.tree_util.tracing_registry
+        _, operands = pjit.jax_jit.parse_arguments(args, tuple(kwargs.values()), tuple(kwargs), *static, registry)
+        with unobserved():
+            ran(variant.params, operands, registry.flatten(result)[0])
+        return result, None, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A jitted function that is copied or pickled is a plain one."""
+        return operator.getitem, ((self._on_miss,), 0)
+
+    def _miss(self, /, *args: Any, **kwargs: Any) -> Any:
+        """It gives no variant, and runs nothing, for a function that the interceptor has to see before it runs."""
+        jitted = self.jitted()
+        undonating = self._undonating or without_donation(jitted)
+        self._undonating = None if undonating is jitted else undonating
+        with unobserved():
+            traced, _ = pjit._infer_params(jitted._fun, (undonating or jitted)._jit_info, args, kwargs)
+            function = traced.params["jaxpr"]
+            if undonating is None or traced.consts or function.effects or getattr(function, "jaxpr", function).is_high:
+                return (None, None), None, False
+            result, fast, *rest = undonating._cache_miss(*args, **kwargs)
+        variant = _Variant(traced.params)
+        if fast is not None:
+            pair = pjit.tree_util.dispatch_registry.flatten((variant, 0))[1]
+            fast = fast._replace(out_pytree_def=pair.compose(fast.out_pytree_def))
+        return (variant, result), fast, *rest
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    reference: Any = weakref.WeakMethod(method)
+    return lambda *args, **kwargs: reference()(*args, **kwargs)
+
+
+_TWINS_TRACE = core.EvalTrace()
+
+
+def canonical(operand: Any) -> Any:
+    """A Python number or a NumPy array as a primitive gets it, in the format that JAX gives it."""
+    return pjit.dtypes.canonicalize_value(operand)
+
+
+def wrap_shards(notice: Callable[[Any], None]) -> Callable[[], object]:
+    """Call `notice` with each array whose shards are asked for. Returns a function that ends this."""
+
+    def noticing(shards_of: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def noticed(self: Any) -> Any:
+            notice(self)
+            return shards_of(self)
+
+        return noticed
+
+    return wrap(array.ArrayImpl, "addressable_shards", noticing)
 
 
 def evaluate(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:

@@ -10,8 +10,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import primitives
 
-from tensorsan._frontends.jax.arrays import format_of
+from tensorsan._frontends.jax import private
+from tensorsan._frontends.jax.arrays import HOST_TYPES, format_of
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.leaves import is_array_type
 from tensorsan._frontends.jax.program.result_check import ResultCheck
@@ -47,16 +49,19 @@ class Call:
 
     def __post_init__(self) -> None:
         self.args = args = list(self.args)
-        for at, arg in enumerate(args):
-            if is_array_type(type(arg)):
+        others = {kind for kind in set(map(type, args)) if not is_array_type(kind)}
+        for at, arg in enumerate(args) if others else ():
+            if type(arg) not in others:
                 continue
             if isinstance(arg, jax.Ref):
                 self._note_ref(arg)
             elif isinstance(arg, np.ndarray) and arg.ndim:
-                args[at] = np.array(arg) if arg.nbytes <= _MOST_COPIED else arg
+                args[at] = private.canonical(np.array(arg) if arg.nbytes <= _MOST_COPIED else arg)
                 self.size += arg.nbytes
                 if format_of(arg.dtype):
                     self.from_numpy.append(args[at])
+            elif isinstance(arg, HOST_TYPES):
+                args[at] = private.canonical(arg)
         for constant in self.summary.constants if self.summary.has_effects else ():
             if isinstance(constant, jax.Ref):
                 self._note_ref(constant)
@@ -65,12 +70,14 @@ class Call:
         self.results = results
         refs = [ref for ref, _ in self.written] + [each for each in results[:1] if isinstance(each, jax.Ref)]
         self.written = [] if self.primitive and self.primitive.name == "freeze" else [(ref, ref[...]) for ref in refs]
-        floats = []
-        for array in (*results, *(array for _, array in self.written)):
-            if is_array_type(type(array)) and format_of(dtype := array.dtype):
-                floats.append(array)
-                self.size += array.size * dtype.itemsize
-        self.check = ResultCheck(floats)
+        arrays = [*results, *(array for _, array in self.written)]
+        floats = self.summary.floats or _floats_among(arrays)
+        # Only a jaxpr's results always have the same types.
+        if self.primitive is primitives.jit_p:
+            self.summary.floats = floats
+        positions, size = floats
+        self.size += size
+        self.check = ResultCheck([arrays[at] for at in positions])
 
     def _note_ref(self, ref: Any) -> None:
         self.before[id(ref)] = ref[...]
@@ -103,6 +110,11 @@ class PendingCalls:
         """The largest call does not count, so the device still has a step to run while an earlier one is awaited."""
         sizes = [call.size for call in list(self._calls)]
         return len(sizes) > _MOST_CALLS or sum(sizes) - max(sizes) > _MOST_BYTES
+
+
+def _floats_among(arrays: Sequence[Any]) -> tuple[list[int], int]:
+    positions = [at for at, array in enumerate(arrays) if is_array_type(type(array)) and format_of(array.dtype)]
+    return positions, sum(arrays[at].nbytes for at in positions)
 
 
 def _is_ready(call: Call) -> bool:

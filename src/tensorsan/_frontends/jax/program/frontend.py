@@ -29,7 +29,8 @@ from tensorsan._frontends.jax.program.result_check import is_finite
 from tensorsan._frontends.jax.program.steps import StepCounter
 from tensorsan._frontends.jax.program.summaries import Summaries, Summary
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
-from tensorsan._frontends.jax.results.reads import is_in_buffer_read, watching_reads
+from tensorsan._frontends.jax.results.reads import is_in_buffer_read, watch_saved_shards, watching_reads
+from tensorsan._frontends.torch.saved_files import SAVED
 from tensorsan._patching import wrap
 from tensorsan._saves import stack_of
 from tensorsan._trace.frames import OWN_CODE
@@ -41,7 +42,7 @@ from tensorsan._trace.records import End, Use, UseKind
 from tensorsan._trace.session import Session
 from tensorsan._trace.values import NAN, Value
 
-_HOWS = {"read": "read by Python", "printed": "printed", "saved": "in a tensor that is saved"}
+_HOWS = {"read": "read by Python", "printed": "printed", "saved": SAVED}
 _SMALL = 2**14
 _MOST_HANDED_OUT = 256
 _FINITE = Value(None, (), 1, 0)
@@ -73,9 +74,12 @@ class ProgramFrontend:
         if private.is_tracing():
             self._session.leave_unchecked("what JAX computed", "the trace began inside jit, grad or vmap")
             return
+        self._interceptor.ran_jitted = self._ran_jitted
+        undo.callback(setattr, self._interceptor, "ran_jitted", None)
         undo.enter_context(private.following(self._interceptor, self._run_compiled, casts.marking_numbers))
         if not undo.enter_context(watching_reads(self._read)):
             self._session.leave_unchecked("the arrays that NumPy took from JAX", "this Python hides those reads")
+        undo.callback(watch_saved_shards(self._read))
         undo.callback(self._lowered.start())
         undo.callback(wrap(private.array.ArrayImpl, "delete", self._judging_first))
         undo.callback(hooks.on_failure(self._check_failed))
@@ -111,6 +115,10 @@ class ProgramFrontend:
         result = private.evaluate(primitive, args, params)
         self._end(call, result if primitive.multiple_results else [result])
         return result
+
+    def _ran_jitted(self, params: Params, args: Sequence[Any], results: Sequence[Any]) -> None:
+        if call := self._begin(primitives.jit_p, args, params):
+            self._end(call, results)
 
     def _run_compiled(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         leaves = jax.tree.leaves((args, kwargs))
@@ -217,7 +225,7 @@ class ProgramFrontend:
         with self._judging():
             if maker or how == "saved":
                 self._judge_each(self._pending.up_to(None if how == "saved" else maker))
-            self._emit_read(array, _HOWS[how])
+            self._emit_read(array, how)
         self._deliver()
 
     def _is_own_read(self) -> bool:
@@ -237,7 +245,8 @@ class ProgramFrontend:
                     del handed_out[next(iter(handed_out))]
                 handed_out[likeness(value)] = value
         answer = bool(array) if array.dtype == np.bool_ and array.size == 1 else None
-        self._session.emit(HostUse(UseKind.READ, [value], how, site, self._when(), answer=answer))
+        kind = UseKind.EXPORT if how == "saved" else UseKind.READ
+        self._session.emit(HostUse(kind, [value], _HOWS[how], site, self._when(), answer=answer))
 
     def _check_failed(self, array: object, path: str) -> None:
         if isinstance(array, jax.Array) and not _is_callback_thread() and _open[-1] is self:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import cmath
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -67,8 +67,7 @@ class CallJudge:
         return tracked
 
     def judge(self, call: Call) -> None:
-        bad = {id(array): value for array in call.check.suspects() if not (value := value_of(array)).finite}
-        given = self._given(call)
+        bad, given = call.check.bad_values(), self._given(call)
         if not (bad or given or self._replays_all):
             self._pass_on(call)
             return
@@ -76,17 +75,24 @@ class CallJudge:
         made = [*((array, array) for array in call.results), *call.written]
         values = [bad.get(id(array)) for _, array in made]
         inputs = tuple((at, self._key_of(each)) for at, each in given.items())
-        key = site, inputs, tuple(map(_counts_of, values))
-        if (earlier := call.summary.outcomes.get(key)) is not None:
-            states = list(map(self._like, earlier, values))
+        key = site, inputs, tuple((at, _counts_of(value)) for at, value in enumerate(values) if value)
+        outcomes = call.summary.outcomes
+        if (earlier := outcomes.get(key)) is not None:
+            states = {at: self._like(state, values[at]) for at, state in earlier.items()}
+            self._pass_on(call)
         else:
-            states = self._replay(call, site, [array for _, array in made], values)
-            if self._will_repeat(call, given, states):
-                if len(call.summary.outcomes) >= _MOST_OUTCOMES:
-                    call.summary.outcomes.clear()
-                call.summary.outcomes[key] = states
-        for (holder, _), state in zip(made, states, strict=True):
-            self._keep(holder, state)
+            states = dict(enumerate(self._replay(call, site, [array for _, array in made], values)))
+            followed = {at: state for at, state in states.items() if self._is_followed(state)}
+            if self._will_repeat(call, given, followed.values()):
+                if len(outcomes) >= _MOST_OUTCOMES:
+                    outcomes.clear()
+                outcomes[key] = {at: dataclasses.replace(state) for at, state in followed.items()}
+        for at, state in states.items():
+            self._registry.put(tracked := TrackedArray(made[at][0], state))
+            if self._is_followed(state):
+                self.followed.put(tracked)
+            else:
+                self.followed.drop(tracked.array)
         for each in given.values():
             if isinstance(each, ArrayState):
                 each.used = True
@@ -153,7 +159,7 @@ class CallJudge:
         self._recorder.session.emit(Reentry(value, earlier.value))
         return dataclasses.replace(earlier, value=value, layers=None, used=False)
 
-    def _will_repeat(self, call: Call, given: dict[int, ArrayState | Value], states: Sequence[ArrayState]) -> bool:
+    def _will_repeat(self, call: Call, given: dict[int, ArrayState | Value], states: Iterable[ArrayState]) -> bool:
         """Whether a call that looks the same can be spared its replay. A new accident has to be followed anew."""
         summary = call.summary
         is_quick = summary.primitives <= _FEW_PRIMITIVES and not summary.loops
@@ -167,21 +173,16 @@ class CallJudge:
             return False
         return all(known.issuperset(self._origins_of(value).accidents) for value in values)
 
-    def _keep(self, array: Any, state: ArrayState) -> None:
-        self._registry.put(tracked := TrackedArray(array, state))
+    def _is_followed(self, state: ArrayState) -> bool:
         if state.constant is not None:
-            is_followed = not cmath.isfinite(state.constant)
-        else:
-            is_followed = state.value is not None and (not state.value.finite or any(self._origins_of(state.value)))
-        if is_followed:
-            self.followed.put(tracked)
-        else:
-            self.followed.drop(array)
+            return not cmath.isfinite(state.constant)
+        return state.value is not None and (not state.value.finite or any(self._origins_of(state.value)))
 
     def _pass_on(self, call: Call) -> None:
         """Note what a finite result was computed from, which tells a mask from data and a model's output from both."""
         for ref, _ in call.written:
             self._registry.drop(ref)
+            self.followed.drop(ref)
         summary = call.summary
         if len(call.results) > _FEW_ARRAYS:
             return
@@ -193,7 +194,8 @@ class CallJudge:
             basis = min(basis, NUMBERS) if summary.name == "iota" else basis
         if learned or basis != DATA:
             for array in call.results:
-                if format_of(dtype_of(array)):
+                # `device_put` may give back its operand.
+                if format_of(dtype_of(array)) and not self._registry.get(array):
                     self._registry.put(TrackedArray(array, ArrayState(learned=learned, basis=basis)))
 
 
@@ -205,6 +207,6 @@ def _basis(array: Any, state: ArrayState | None) -> int:
     return basis_of(array) if state is None or state.basis is None else state.basis
 
 
-def _counts_of(value: Value | None) -> Hashable:
+def _counts_of(value: Value) -> Hashable:
     """A mask has another number of -Inf in each batch."""
-    return value and (value.counts.nan, value.counts.posinf, value.counts.neginf > 0, value.bad == value.size)
+    return value.counts.nan, value.counts.posinf, value.counts.neginf > 0, value.bad == value.size

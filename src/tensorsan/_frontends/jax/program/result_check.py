@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tensorsan._checks.jitted import widened
+from tensorsan._frontends.jax.arrays import value_of
+from tensorsan._trace.values import Value
 
 _FEW = 4
 _SMALL = 2**14
@@ -23,23 +25,29 @@ class ResultCheck:
     def __init__(self, arrays: list[Any]) -> None:
         self._arrays, self._sums = arrays, None
         if len(arrays) <= _FEW and all(map(is_cheap_to_read, arrays)):
-            for array in arrays if jax.default_backend() != "cpu" else ():
+            for array in () if _is_on_cpu() else arrays:
                 array.copy_to_host_async()
             return
         # A sum over other processes' shards would be a collective that they do not expect.
-        self._local = arrays if all(array.is_fully_addressable for array in arrays[:1]) else []
+        if not arrays[0].is_fully_addressable:
+            return
         try:
-            self._sums = _sums(self._local) if self._local else None
+            self._sums = _sums(arrays)
         except Exception:  # they lie on different devices or meshes, and each is counted by itself
             return
-        if self._sums is not None:
-            self._sums.copy_to_host_async()
+        self._sums.copy_to_host_async()
 
     def is_ready(self) -> bool:
         return all(array.is_ready() for array in (self._arrays if self._sums is None else (self._sums,)))
 
-    def suspects(self) -> list[Any]:
-        """Waits for the answer."""
+    def bad_values(self) -> dict[int, Value]:
+        """Waits for the answer, and counts the arrays that are not finite. They go by their ids."""
+        counted = (
+            (array, value_of(np.asarray(array) if is_cheap_to_read(array) else array)) for array in self._suspects()
+        )
+        return {id(array): value for array, value in counted if not value.finite}
+
+    def _suspects(self) -> list[Any]:
         if self._sums is None:
             return [array for array in self._arrays if not (array.size <= _SMALL and is_finite(array))]
         if (finite := np.isfinite(np.asarray(self._sums))).all():
@@ -49,12 +57,17 @@ class ResultCheck:
 
 
 def is_cheap_to_read(array: Any) -> bool:
-    return bool(array.sharding.num_devices == 1 and (array.size <= _SMALL or jax.default_backend() == "cpu"))
+    return bool(array.sharding.num_devices == 1 and (array.size <= _SMALL or _is_on_cpu()))
 
 
 def is_finite(array: Any) -> bool:
     """For one device's array, which is copied to the host. False for any other."""
     return array.sharding.num_devices == 1 and bool(np.isfinite(np.asarray(array)).all())
+
+
+@functools.cache
+def _is_on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 @jax.jit

@@ -36,6 +36,8 @@ class Summary:
     """Only for a function that is not JAX's own."""
     constants: tuple[Any, ...] = ()
     """The arrays that it closes over."""
+    floats: tuple[list[int], int] | None = None
+    """The positions of its floating-point results, and their bytes, once it has run."""
     outcomes: dict[object, Any] = dataclasses.field(default_factory=dict)
     """What earlier replays made of its results."""
 

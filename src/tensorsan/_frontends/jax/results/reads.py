@@ -60,6 +60,16 @@ def watching_reads(on_read: OnRead) -> Iterator[bool]:
         yield stack.enter_context(_watching_buffers(private.array.ArrayImpl, notice))
 
 
+def watch_saved_shards(on_read: OnRead) -> Callable[[], object]:
+    """A checkpointer reads a sharded array shard by shard, and those are arrays that no primitive made."""
+
+    def notice(array: Any) -> None:
+        if _how_read(sys._getframe(2)) == "saved":
+            on_read(array, "saved")
+
+    return private.wrap_shards(notice)
+
+
 def is_in_buffer_read() -> bool:
     """Whether `on_read` was called for NumPy's read of a buffer, from which no error can reach the program."""
     return any(frame.f_code.co_qualname == _BUFFER_CALLBACK for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -1,6 +1,7 @@
 """A NaN or an Inf that NumPy or pandas made is blamed on its own line, but only where the link is shown."""
 
 import contextlib
+import gc
 import io
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,14 @@ from tensorsan._tracers.replay import replay
 from tracing import blamed, clean
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Writing up a finding walks the heap, which earlier tests have filled with whole libraries."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def train(x):
@@ -243,13 +252,10 @@ def test_shape_of_the_damage_picks_the_advice(words):
 def test_guard_gives_the_same_shape_and_advice():
     model, x = torch.nn.Linear(4, 1), torch.ones(8, 4)
     x[:, 2] = torch.nan
-
-    @ts.guard(model)
-    def step(batch):
-        model(batch).sum().backward()
-
-    with pytest.raises(ts.NumericsError) as caught:
-        step(x)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with pytest.raises(ts.NumericsError) as caught, ts.guard(model, optimizer):
+        model(x).sum().backward()
+        optimizer.step()
     (finding,) = caught.value.report.findings
     assert "all of column 2" in finding.explanation and "dropping samples cannot help" in finding.fix
 
@@ -269,6 +275,14 @@ def test_worker_of_a_data_loader():
         for batch in DataLoader(Images(), batch_size=2, num_workers=1):
             train(batch)
     assert only(trace).uncertain is None
+
+
+def test_jax_takes_the_same_records():
+    import jax.numpy as jnp
+
+    with blamed("domain_error"):
+        x = np.sqrt(table() - 1.5)  # origin
+        float((jnp.asarray(x) @ jnp.ones(4)).sum())
 
 
 def test_thread():

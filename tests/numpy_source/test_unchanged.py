@@ -125,9 +125,8 @@ def test_heights_of_the_stack_are_those_of_the_interpreter():
             span = value_stack._operand_slots(code).get(offset)
             names = value_stack._instructions(code)[offset].opname == "CALL_KW"
             compared.add((code, offset))
-            if top != (
-                span.stop + names if span else value_stack._variables(code) + value_stack.stack_heights(code)[offset]
-            ):
+            reckoned = value_stack._variables(code) + value_stack.stack_heights(code)[offset]
+            if top != (span.stop + names if span else reckoned):
                 wrong.append((code, offset))
         return step
 

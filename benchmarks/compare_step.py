@@ -3,17 +3,17 @@
 python benchmarks/compare_step.py [--workloads gpt2 llama] [--rounds 3]
 """
 
-import argparse
 import collections
 import contextlib
 import functools
 import statistics
 import warnings
 
+import recording
 import torch
 import transformers
 from torch.utils._debug_mode import DebugMode
-from training_step import measure, outside_allocator, ways_to_run
+from training_step import LABELS, measure, outside_allocator, ways_to_run
 
 from tensorsan._trace.results import EndOfRecording, Recording
 from tensorsan._tracers.results import RunRecorder
@@ -44,14 +44,27 @@ def hashed():
         yield
 
 
+def cells(workload, results, outside):
+    """Each ratio to the plain step, with the memory that it adds to the peak of PyTorch's allocations."""
+    plain, peak = statistics.median(seconds for seconds, _ in results["plain"]), results["plain"][-1][1]
+    row = {"workload": LABELS[workload], "plain": recording.milliseconds(plain), "its peak": recording.memory(peak)}
+    for name in ("recorded", "DebugMode", "float32 shadow"):
+        if runs := results.get(name):
+            ratio = statistics.median(seconds for seconds, _ in runs) / plain
+            row[name] = f"{ratio:.2f}, {recording.memory(runs[-1][1] - peak)}"
+        else:
+            row[name] = "does not fit"
+    return row | {"tensorsan's buffers": recording.memory(outside)}
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = recording.argument_parser(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=("gpt2", "llama", "launch-bound"), default=["gpt2", "llama"])
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    recorder = recording.Recorder(__file__, arguments.results, recording.torch_device(), "torch", "transformers")
     outside = 0
     for workload in arguments.workloads:
         step, _ = ways_to_run(workload)
@@ -63,20 +76,14 @@ def main():
         for _ in range(arguments.rounds):
             for name, watcher in {"plain": contextlib.nullcontext, "recorded": recorded}.items():
                 results[name].append(measure(step, watcher, 4))
-        print(workload)
         for name, watcher in {"DebugMode": hashed, "float32 shadow": functools.partial(recorded, "float32")}.items():
             try:
                 results[name] = [measure(step, watcher, 1)]
             except DoesNotFitError as error:
                 print(f"  {error}")
-        plain = statistics.median(seconds for seconds, _ in results["plain"])
-        for name, runs in results.items():
-            seconds, peak = statistics.median(each for each, _ in runs), runs[-1][1] - results["plain"][-1][1]
-            print(f"  {name:<16}{seconds * 1000:8.1f} ms {seconds / plain:6.2f}x   peak {peak / 2**20:+9.1f} MiB")
-        print(f"  the plain step's peak is {results['plain'][-1][1] / 2**20:,.0f} MiB", flush=True)
+        recorder.row("step", cells(workload, results, outside))
         del step
         torch.cuda.empty_cache()
-    print(f"tensorsan's own device memory: {outside / 2**20:.1f} MiB")
 
 
 if __name__ == "__main__":

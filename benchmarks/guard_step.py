@@ -4,7 +4,6 @@ python benchmarks/guard_step.py [--workloads gpt2 llama launch-bound compiled-ll
                                 [--loop fused|foreach|scaler|trainer]
 """
 
-import argparse
 import collections
 import contextlib
 import copy
@@ -15,9 +14,10 @@ import tempfile
 import time
 import warnings
 
+import recording
 import torch
 import transformers
-from training_step import WORKLOADS, outside_allocator
+from training_step import LABELS, WORKLOADS, outside_allocator
 
 import tensorsan as ts
 from tensorsan._guard.torch import hooks
@@ -106,20 +106,23 @@ def run(workload, seconds, loop):
     plain_peak, outside = measure(steps["plain"], ids)[1], outside_allocator()
     peaks = [measure(steps[name], ids)[1] for name in GUARDS for _ in range(STEPS_OF_HISTORY // STEPS_A_TURN)]
     more = max(peaks) - plain_peak + outside_allocator() - outside
-    times, order, deadline = collections.defaultdict(list), random.Random(0), time.monotonic() + seconds
+    times, order, deadline = {name: [] for name in steps}, random.Random(0), time.monotonic() + seconds
     while time.monotonic() < deadline or len(times["plain"]) < 3:
         for name in order.sample(list(steps), len(steps)):
             times[name].append(measure(steps[name], ids)[0])
-    print(f"{workload}, {loop}: {len(times['plain'])} rounds; both guards take {more / 2**20:.1f} MiB more")
-    show(times)
+    return cells(workload, times) | {"more memory, both guards": f"{more / 2**20:.1f} MiB"}
 
 
-def show(times):
-    """Means, since health is measured in only some of the steps."""
+def cells(workload, times):
+    """Ratios of means, since health is measured in only some of the steps, and the range of the rounds."""
+    plain = times["plain"]
+    label = LABELS["compiled" if workload.startswith(COMPILED) else workload]
+    row = {"workload": label, "plain": recording.milliseconds(statistics.mean(plain)), "rounds": len(plain)}
     for name, own in times.items():
-        ratios = [mine / plain for mine, plain in zip(own, times["plain"], strict=True)]
-        ratio, milliseconds = sum(own) / sum(times["plain"]), statistics.mean(own) * 1000
-        print(f"  {name:<24}{milliseconds:8.2f} ms {ratio:7.3f}x   {min(ratios):.3f} to {max(ratios):.3f}", flush=True)
+        if name != "plain":
+            ratios = [mine / theirs for mine, theirs in zip(own, plain, strict=True)]
+            row[name] = f"{sum(own) / sum(plain):.3f} ({min(ratios):.3f}-{max(ratios):.3f})"
+    return row
 
 
 class Clock(transformers.TrainerCallback):
@@ -156,13 +159,12 @@ def run_trainer(workload):
         times[name].append((clock.times[1] - clock.times[0]) / timed)
         del trainer
         gc.collect()
-    print(f"{workload}, trainer: 2 rounds")
-    show(times)
+    return cells(workload, times)
 
 
 def main():
-    workloads = [*WORKLOADS, f"{COMPILED}llama"]
-    parser = argparse.ArgumentParser(description=__doc__)
+    workloads = ["gpt2", "llama", "launch-bound", f"{COMPILED}llama"]
+    parser = recording.argument_parser(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--seconds", type=float, default=20, help="of timing, for each workload")
     parser.add_argument(
@@ -174,12 +176,10 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    recorder = recording.Recorder(__file__, arguments.results, recording.torch_device(), "torch", "transformers")
     for workload in arguments.workloads:
-        if arguments.loop == "trainer":
-            run_trainer(workload)
-        else:
-            run(workload, arguments.seconds, arguments.loop)
+        row = run_trainer(workload) if arguments.loop == "trainer" else run(workload, arguments.seconds, arguments.loop)
+        recorder.row(arguments.loop, row)
         gc.collect()
         torch.cuda.empty_cache()
 

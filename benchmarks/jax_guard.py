@@ -5,7 +5,6 @@ python benchmarks/jax_guard.py --large     # sizes for a GPU
 python benchmarks/jax_guard.py --others    # also JAX's own checks, and ts.locate, which take minutes to compile
 """
 
-import argparse
 import collections
 import statistics
 import time
@@ -13,6 +12,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+import recording
 from jax.experimental import checkify
 
 import tensorsan as ts
@@ -161,12 +161,13 @@ def breakdown(guarded, state, tokens, steps):
     return rows | {f"alone: {part}": seconds for part, seconds in zip(parts, np.median(alone, axis=0), strict=True)}
 
 
-def measure(name, size, options):
+def measure(name, size, options, recorder):
     layers, width, sequences, length = size
     clock, events = time.process_time if options.cpu_time else time.perf_counter, []
     initial = initial_state(layers, width)
     tokens = jax.device_put(np.random.default_rng(1).integers(VOCABULARY, size=(sequences, length), dtype="i"))
-    runs = contenders(events) | (other_checks() if options.others else {})
+    guards, others = contenders(events), other_checks() if options.others else {}
+    runs = guards | others
     # Each goes on from its own state, since a run that started over would look like a spike.
     states = {label: timed(run, jax.device_put(initial), tokens, FIRST_STEPS, clock)[1] for label, run in runs.items()}
     same = {
@@ -184,16 +185,30 @@ def measure(name, size, options):
     mebibytes = sum(leaf.nbytes for leaf in jax.tree.leaves(initial)) / 2**20
     print(f"\n{name}: {layers} layers of width {width}, {sequences}x{length} tokens, {mebibytes:.0f} MiB of state")
     print(f"  {len(events)} samples of health, {sum(bool(event.report) for event in events)} reports")
-    for label, own in times.items():
-        added, ratio = (np.median(compare(own, times[base_of(label)])) for compare in (np.subtract, np.divide))
-        bits = "the same bits" if same[label] else "OTHER BITS" if repeats else "(the plain step does not repeat)"
-        print(f"  {label:26}{1000 * statistics.median(own):9.2f} ms{1000 * added:+8.2f} ms{ratio:8.3f}x   {bits}")
+    other_bits = ", ".join(label for label in times if not same[label]) or "none"
+    print(f"  other bits than the plain step: {other_bits}" if repeats else "  the plain step does not repeat its bits")
+
+    def against_plain(label, compare):
+        return np.median(compare(times[label], times[base_of(label)]))
+
+    def ratios(labels):
+        return {label: f"{against_plain(label, np.divide):.2f}" for label in labels if not label.startswith("plain")}
+
+    row = {
+        "model": f"width {width:,}, {sequences}x{length} tokens",
+        "plain": recording.milliseconds(statistics.median(times["plain"])),
+    }
+    added = {"ts.guard adds": f"{1000 * against_plain('ts.guard', np.subtract):.2f} ms"}
+    recorder.row(f"guard-{jax.default_backend()}", row | ratios(guards) | added)
     for part, seconds in breakdown(runs["ts.guard"], states["ts.guard"], tokens, max(steps, 10)).items():
         print(f"    {part:44}{1000 * seconds:8.3f} ms")
-    for label in ("ts.locate, first call", "ts.locate, again") if options.others else ():
-        start = clock()
-        assert ts.locate(PLAIN, (states["plain"], tokens)).verdict == "clean"
-        print(f"  {label:26}{1000 * (clock() - start):9.0f} ms")
+    if others:
+        row |= ratios(others)
+        for label in ("ts.locate, first call", "ts.locate, again"):
+            start = clock()
+            assert ts.locate(PLAIN, (states["plain"], tokens)).verdict == "clean"
+            row[label] = f"{clock() - start:.2f} s"
+        recorder.row(f"others-{jax.default_backend()}", row)
 
 
 def base_of(label):
@@ -201,14 +216,14 @@ def base_of(label):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = recording.argument_parser(__doc__)
     parser.add_argument("--large", action="store_true")
     parser.add_argument("--others", action="store_true")
     parser.add_argument("--only", choices=[*SIZES, "large"], help="one of the sizes")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cpu-time", action="store_true", help="count CPU time, for a machine that is busy")
     options = parser.parse_args()
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    recorder = recording.Recorder(__file__, options.results, recording.jax_device(), "jax")
     sizes = LARGE_SIZES if options.large else SIZES
     for name, size in ({options.only: (SIZES | LARGE_SIZES)[options.only]} if options.only else sizes).items():
-        measure(name, size, options)
+        measure(name, size, options, recorder)

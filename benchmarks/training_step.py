@@ -26,6 +26,13 @@ LLAMA = {
     "num_key_value_heads": 4,
     "vocab_size": 32000,
 }
+LABELS = {
+    "gpt2": "GPT-2 124M, 16x1024",
+    "llama": "Llama 1.1B, 4x2048",
+    "launch-bound": "GPT-2 124M, 1x128 (launch-bound)",
+    "generate": "Llama `generate`, batch 8, 8 tokens",
+    "compiled": "Llama 1.1B, 4x2048, each layer compiled",
+}
 # name: (configuration, dtype of the weights, batch, length)
 WORKLOADS = {
     "gpt2": (transformers.GPT2Config(), torch.float32, 16, 1024),

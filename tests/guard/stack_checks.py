@@ -48,17 +48,17 @@ def where(report):
     return mark_of(finding), finding.origin.step, finding.origin.rank
 
 
-def check_findings(name, reports, *, replays_step):
+def check_findings(name, reports, *, replays_step, first_step=0):
     plan = plan_for(name)
     findings = list(map(finding_in, reports))
-    assert [(each.origin.step, each.origin.rank) for each in findings] == [(step, 1) for step in plan]
+    assert [(each.origin.step, each.origin.rank) for each in findings] == [(first_step + step, 1) for step in plan]
     for (step, fault), finding in zip(plan.items(), findings, strict=True):
         if fault == "input":
             # A trace of the steps that follow a fault sees the program write that NaN.
             assert finding.cause == ("bad_input" if replays_step else "misused_sentinel")
         elif fault == "spike":
             assert finding.cause == "bad_batch"
-        elif fault == "outside" and not replays_step and plan.get(step - 1) != "outside":
+        elif fault == "outside" and not (replays_step or finding.origin.op) and plan.get(step - 1) != "outside":
             assert finding.cause == "outside_model"
         else:
             assert mark_of(finding) == fault
@@ -67,7 +67,8 @@ def check_findings(name, reports, *, replays_step):
 def check_under_run(name, plain, guarded):
     (healthy, first), (_, second) = guarded
     assert not healthy["reports"] and first["reports"] == second["reports"]
-    check_findings(name, first["reports"], replays_step=False)
+    # An optimizer that is still alive shares the guard with the next case's, and their steps are counted together.
+    check_findings(name, first["reports"], replays_step=False, first_step=where(first["reports"][0])[1] - 1)
     assert [each["state"] for rank in guarded for each in rank] == [each["state"] for rank in plain for each in rank]
 
 

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
+import sys
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -24,7 +29,7 @@ from tensorsan._guard.torch.probe import Probe
 from tensorsan._guard.torch.snapshot import BufferCopy
 from tensorsan._guard.torch.step import Step
 from tensorsan._guard.torch.step_check import StepCheck, Verdict
-from tensorsan._guard.torch.watched import Watched
+from tensorsan._guard.torch.watched import Watched, weights_of
 from tensorsan._report import NumericsError
 
 _OWNER = "_tensorsan_guard"
@@ -40,6 +45,9 @@ _NO_UPDATE = (
 )
 _CAPTURED = "the optimizer's step is in a CUDA graph, where it cannot be held back. Step it outside the graph"
 
+_outlived: collections.deque[tuple[Watched, Options]] = collections.deque(maxlen=4)
+"""Models whose guard has gone with its optimizers. Few are kept, since a callback may hold on to its model."""
+
 
 class LoopGuard(Guard):
     """Its optimizers keep it alive, and it does not keep them, so that `del optimizer` still frees their state."""
@@ -52,17 +60,40 @@ class LoopGuard(Guard):
         """The optimizers that have used the gradients of the last check."""
         self._scaled_losses: list[Tensor] | None = None
         self._resets = self._updates = 0
+        self._has_new_optimizer = False
         self._schedules: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         """For each scheduler, how many updates had been made when it last stepped."""
         self._updates_of: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._early_buffers, self._has_early_buffers = BufferCopy(), False
+        """As they were before the window's first call in training mode without gradients."""
+        self._zeroed: set[int] = set()
+        """The ids of the weights whose gradients `zero_grad` has reset since the last backward pass."""
+        self._dropped_gradients: list[tuple[Tensor, Tensor | None]] = []
+        """The weights that had one when the update was held back, each with that gradient if it must be used again."""
+        self._thread: int | None = None
+        """The one that last called the model."""
+        self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         super().__init__(watched, scaler, options)
         self._replay = LoopReplay(self._calls, follows=options.on_fault == "skip")
         for optimizer in watched.optimizers:
             vars(optimizer)[_OWNER] = self
         hooks.loops.add(self)
+        for entry in list(_outlived):
+            if not entry[0].models or any(map(entry[0].is_trained_by, watched.optimizers)):
+                _outlived.remove(entry)
+
+    @property
+    def has_trained(self) -> bool:
+        return self._checker.has_trained
+
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        if optimizer not in self._strangers and not self.watched.is_trained_by(optimizer):
+            self._strangers.add(optimizer)
+        return optimizer not in self._strangers
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self.watched.add_optimizer(optimizer)
+        self._has_new_optimizer = True
         hooks.listen_to(optimizer, self)
         vars(optimizer)[_OWNER] = self
 
@@ -86,25 +117,46 @@ class LoopGuard(Guard):
     def is_model(self, module: Module) -> bool:
         if not self._has_run:
             self._open()
+        if self._has_new_optimizer:  # or its model's first call and loss would go unseen
+            self._has_new_optimizer = False
+            self.watched.refresh(self._probe)
         return super().is_model(module)
 
+    def called_without_gradients(self, module: Module) -> None:
+        """In training mode such a call writes to the buffers too, as for pseudo-labels or a reentrant checkpoint."""
+        if self._has_early_buffers or self._calls.current or self.watched.is_partitioned:
+            return
+        with torch.inference_mode(False):
+            if self.is_model(module):
+                self.watched.adopt(module, self._probe)
+                self._early_buffers.take(self.watched.slots)
+                self._has_early_buffers = True
+
+    def zeroed(self, owner: Module | Optimizer) -> None:
+        if self._step is not None and self._step.call.passes and not self.watched.is_partitioned:
+            self._zeroed.update(map(id, filter(self.watched.has_weight, weights_of(owner))))
+
     def model_called(self, module: Module, args: Any, kwargs: Any) -> ModelCall | None:
-        step = self._open()
+        step, self._thread = self._open(), threading.get_ident()
         self.watched.adopt(module, self._probe)
         if not self._buffers.is_of(self.watched.slots) or not (self._calls.current or step.call.passes):
             self._buffers.take(self.watched.slots)
         return self._calls.add(module, args, kwargs, self._here(), self._has_gone_bad)
 
     def scaled(self, scaler: Any, losses: list[Tensor]) -> None:
-        self._open().call.scaler, self._scaled_losses = scaler, losses
+        if not self._is_in_another_thread():
+            self._open().call.scaler, self._scaled_losses = scaler, losses
 
     def backward(self, losses: list[Tensor]) -> None:
         """A pass is about to fill gradients. It may be that of another model."""
+        if self._is_in_another_thread():
+            return
         losses, self._scaled_losses = losses if self._scaled_losses is None else self._scaled_losses, None
         step, window, calls = self._open(), self._window, self._calls
         window.forget_drop()
-        if step.call.passes and not self.watched.has_gradients():
+        if step.call.passes and (not self.watched.has_gradients() or self._were_zeroed()):
             self._restart(step)
+        self._zeroed.clear()
         # Where no call is ever seen, as in a compiled step, any pass is taken for this model's.
         if calls.has_new or not calls.has_seen_any:
             step.call.losses = [*step.call.losses[-_MOST_LOSSES:], *losses]
@@ -129,10 +181,13 @@ class LoopGuard(Guard):
             self._checker.leave_unchecked(_CAPTURED)
             return True
         if self._window.holds(optimizer):
+            self._note_gradients()
             return False
         # Gradients that came with no backward pass, as from a CUDA graph, are new if the last ones have been used.
         is_new = not self._checked_for or optimizer in self._checked_for
         if is_new or (self._step is not None and self._step.call.passes > max(self._step.passes_seen, 0)):
+            if self._step is not None and self.watched.has_new_groups():
+                self.watched.refresh(self._probe)
             step = self._open()
             self._number_steps()
             self._checked_for.clear()
@@ -155,7 +210,9 @@ class LoopGuard(Guard):
         if not self.machine.dropped:
             self.machine.passed()
             self._updates_of[optimizer] = self._updates_of.get(optimizer, 0) + 1
-        self._updates, self._step = self._updates + 1, None
+        self._updates, self._step, self._has_early_buffers = self._updates + 1, None, False
+        if self._dropped_gradients:
+            self._leave_zero_gradients()
         if not self._calls.current:
             self._buffers.take(self.watched.slots)
         self._close_window(optimizer)
@@ -168,6 +225,38 @@ class LoopGuard(Guard):
             if not self._buffers.is_of(self.watched.slots):
                 self._buffers.take(self.watched.slots)
         return self._step
+
+    def _is_in_another_thread(self) -> bool:
+        """A thread that has not called the model, and has called another, differentiates that other."""
+        here = threading.get_ident()
+        if self._thread in (None, here):
+            return False
+        return any(isinstance(loop, LoopGuard) and loop._thread == here for loop in list(hooks.loops))
+
+    def _were_zeroed(self) -> bool:
+        """Whether `zero_grad` has reset all that the window's passes can have filled."""
+        if not self._zeroed:
+            return False
+        called = [weight for module in self._calls.differentiated_modules() for weight in module.parameters()]
+        filled = filter(self.watched.has_weight, called or self.watched.weights)
+        return all(id(weight) in self._zeroed or weight.grad is None for weight in filled)
+
+    def _note_gradients(self) -> None:
+        """A replay needs their room, so only sparse ones are kept, and views, as of a flat buffer."""
+        if not (self._dropped_gradients or self.watched.is_partitioned):
+            self._dropped_gradients = [
+                (weight, gradient if gradient.layout is not torch.strided or private.is_view(gradient) else None)
+                for weight in self.watched.weights
+                if (gradient := weight.grad) is not None
+            ]
+
+    def _leave_zero_gradients(self) -> None:
+        """The loop may read them after the update, and `zero_grad(set_to_none=False)` would have kept them."""
+        dropped, self._dropped_gradients = self._dropped_gradients, []
+        for weight, kept in dropped:
+            if weight.grad is None:
+                dtype = getattr(weight, "grad_dtype", None)
+                weight.grad = torch.zeros_like(weight, dtype=dtype) if kept is None else kept.detach().zero_()
 
     def _restart(self, step: Step) -> None:
         """The program has discarded the window's gradients itself."""
@@ -203,6 +292,7 @@ class LoopGuard(Guard):
 
     def _is_harmless(self, step: Step, optimizer: Optimizer) -> bool:
         context = self._context(step)
+        self._note_gradients()
         step.batch, step.random = self._calls.inputs(), self._calls.first_random_state()
         try:
             with saves.unchecked(), hooks.unwatched():
@@ -214,7 +304,7 @@ class LoopGuard(Guard):
             raise
         if report is None:
             self._allow(step)
-            step.verdict = Verdict.HEALTHY
+            step.verdict, self._dropped_gradients = Verdict.HEALTHY, []
             return True
         self._drop(step, optimizer)
         if step.verdict is Verdict.HARMED or step.mid_update:
@@ -225,13 +315,19 @@ class LoopGuard(Guard):
     def _drop(self, step: Step, optimizer: Optimizer) -> None:
         self._call_update_off(optimizer)
         self._window.drop(call_failed=False)
+        self._note_gradients()
         self.watched.drop_gradients(in_place=not step.call.passes)
         self._buffers.restore()
+        if self._has_early_buffers:
+            found = StepCheck(self._probe, {"buffer": self.watched.buffers()}).finish().bad
+            self._probe.silence()
+            if any(map(self.watched.is_news, found)):
+                self._early_buffers.restore()
 
     def _abandon(self, step: Step) -> None:
         if step.call.scaler is not None:
             private.forget_step(step.call.scaler)
-        self._step = None
+        self._step, self._dropped_gradients, self._has_early_buffers = None, [], False
         self._checked_for.clear()
         self._calls.next_window(healthy=False)
         self._window.close()
@@ -240,6 +336,35 @@ class LoopGuard(Guard):
     def _may_undo_buffers(self) -> bool:
         return False
 
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and self._is_attached and (models := self.watched.models):
+            options = dataclasses.replace(self.machine.options, first_step=self.machine.step)
+            _outlived.append((Watched(models, []), options))
+        super().__del__()
+
     def __reduce__(self) -> tuple[type, Sequence[object]]:
         """An optimizer of the program's own may pickle all of its attributes."""
         return tuple, ()
+
+
+def guard_of_weights(optimizer: Optimizer) -> LoopGuard | None:
+    return next((each for each in list(hooks.loops) if isinstance(each, LoopGuard) and each.is_trained_by(optimizer)), None)
+
+
+def _adopt(optimizer: Optimizer) -> None:
+    """Guard an optimizer that trains a guarded model: one inside SAM or Lookahead, or one for a later stage."""
+    if (guard := guard_of_weights(optimizer)) is not None:
+        # An engine steps optimizers of its own, inside the update that the guard has checked.
+        if not guard.watched.engines:
+            guard.add_optimizer(optimizer)
+        return
+    for entry in reversed(list(_outlived)):
+        watched, options = entry
+        if watched.is_trained_by(optimizer):
+            _outlived.remove(entry)
+            watched.add_optimizer(optimizer)
+            LoopGuard(watched, None, options)
+            return
+
+
+hooks.on_unguarded_step.append(_adopt)

@@ -85,12 +85,14 @@ class SpikeReview:
                 self._checker.loss_scale or 1.0,
             )
             finding, blames_batch = self._explain(spike, evidence)
-            finding = dataclasses.replace(finding, origin=dataclasses.replace(finding.origin, rank=own_rank()))
+            # Averaged gradients jump on every rank, and the loss or an input only on the one with the bad batch.
+            is_here = spike.figure == "loss" or finding.origin.tensor is not None
+            rank = own_rank() if is_here or ranks.size == 1 else None
+            finding = dataclasses.replace(finding, origin=dataclasses.replace(finding.origin, rank=rank))
             skips = may_skip and blames_batch
             if skips or spike.is_news:
                 report = Report(findings=(finding,), magnitudes=self._checker.peaks.magnitudes())
-                # Averaged gradients jump on every rank, and the loss only on the one with the bad batch.
-                worth = 1 + skips + 2 * (spike.figure == "loss")
+                worth = 1 + skips + 2 * is_here
         (report, skips), is_own = ranks.best(worth, (report, skips))
         if report is None or not skips or not ranks.most(folder is not None):
             return report, skips

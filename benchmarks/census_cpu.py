@@ -3,7 +3,6 @@
 Usage: python benchmarks/census_cpu.py [--rounds 3]
 """
 
-import argparse
 import ctypes
 import os
 import statistics
@@ -17,6 +16,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import recording
 import torch
 
 import tensorsan as ts
@@ -25,6 +25,7 @@ from tensorsan._census import cpu
 BYTES = 1 << 30
 FORMATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2fnuz", "complex64", "int8"]
 PEERS_FORMATS = ["float32", "bfloat16", "float8_e4m3fn"]
+CORES = "one core", "all cores"
 # The ceiling gets the best of these distances of prefetch, to L1 and to L2.
 PREFETCHES = [(0, 0), (1024, 0), (2048, 0), (4096, 0), (4096, 16384)]
 
@@ -77,80 +78,92 @@ def in_turns(works, rounds, number=1):
     return np.median([[seconds(work, 1, number) for work in works] for _ in range(rounds)], axis=0)
 
 
-def bandwidth(rounds):
+def bandwidth(recorder, rounds):
     reader, memory, cores = compile_reader(), np.empty(BYTES, np.uint8), cpu.thread_limit()
-    columns = f"{'ceiling':>9}{'census':>14}{'check':>14}"
-    print(f"\n{'':20}{'one core':^37}{f'{cores} cores':^37}\n{f'{BYTES >> 20} MiB, GB/s':<20}{columns * 2}   peers")
     for name in FORMATS:
         piece = normals(name, 1 << 18)
         array = memory.view(piece.dtype)
         array.reshape(-1, piece.size)[:] = piece
         # A check of integers reads nothing.
-        ours = [partial(call, array) for call in ([ts.census] if "int" in name else [ts.census, ts.check])]
-        row = f"{name:<20}"
-        for threads, turns in ((1, rounds), (cores, 4 * rounds)):
+        calls = ["census"] if "int" in name else ["census", "check"]
+        ours = [partial(getattr(ts, call), array) for call in calls]
+        row = {"format": name} | {f"`ts.{call}`, {on}": "" for call in ("check", "census") for on in CORES}
+        for on, threads, turns in zip(CORES, (1, cores), (rounds, 4 * rounds), strict=True):
             cpu.limit_threads(threads)
             reads = [partial(reader, memory.ctypes.data, BYTES, threads, *ahead) for ahead in PREFETCHES]
             times = in_turns(ours + reads, turns)
             read = min(times[len(ours) :])
-            shares = "".join(f"{BYTES / own / 1e9:7.1f} ({read / own:4.0%})" for own in times[: len(ours)])
-            row += f"{BYTES / read / 1e9:9.1f}{shares:<28}"
-        print(row + (peers(array[: array.size // 8]) if name in PEERS_FORMATS else ""))
+            for call, own in zip(calls, times, strict=False):
+                row[f"`ts.{call}`, {on}"] = f"{BYTES / own / 1e9:.1f} ({read / own:.0%})"
+        recorder.row("bandwidth", row | peers(array[: array.size // 8]))
 
 
 def peers(array):
-    text = f"   np.isfinite {array.nbytes / seconds(lambda: np.isfinite(array).all(), 2) / 1e9:.1f}"
-    if array.itemsize == 1:
-        return text
-    tensor = torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
-    return f"{text}, torch.isfinite {array.nbytes / seconds(lambda: tensor.isfinite().all(), 2) / 1e9:.1f}"
+    def speed(work):
+        return f"{array.nbytes / seconds(work, 2) / 1e9:.1f}"
+
+    by_numpy = by_torch = ""
+    if array.dtype.name in PEERS_FORMATS:
+        by_numpy = speed(lambda: np.isfinite(array).all())
+        if array.itemsize > 1:
+            tensor = torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
+            by_torch = speed(lambda: tensor.isfinite().all())
+    return {"`np.isfinite(x).all()`": by_numpy, "`torch.isfinite(x).all()`": by_torch}
 
 
-def against_numpy(rounds):
+def against_numpy(recorder, rounds):
     sizes = [100_000, 1_000_000, 10_000_000]
-    print(f"\nts.check / np.isfinite(x).all(), us{sizes[0]:>9,}" + "".join(f"{size:>20,}" for size in sizes[1:]))
     for name in ("float64", "float32", "float16", "bfloat16", "complex64", "complex128"):
-        row = f"{name:<24}"
+        row = {"format": name}
         for size in sizes:
             x, number = np.resize(normals(name, sizes[0]), size), max(2_000_000 // size, 1)
             works = [lambda x=x: ts.check(x), lambda x=x: np.isfinite(x).all()]
-            ours, theirs = in_turns(works, 4 * rounds, number) * 1e6
-            row += f"{f'{ours:.1f} / {theirs:.1f}':>20}"
-        print(row)
+            row[f"{size:,} values"] = " / ".join(map(recording.number, in_turns(works, 4 * rounds, number) * 1e6))
+        recorder.row("against-numpy", row)
 
 
-def small():
+def small(recorder):
     names = {"ts": ts, "np": np, "x": np.ones(16, np.float32), "t": torch.ones(16)}
-    print("\n16 float32 values, us")
 
-    def show(statement, label=""):
+    def measure(statement, label=""):
         best = min(timeit.repeat(statement, globals=names, repeat=50, number=500)) / 500
-        print(f"{label or statement:<34}{best * 1e6:6.2f}")
+        recorder.row("small", {"16 float32 values": label or f"`{statement}`", "µs": recording.number(best * 1e6)})
 
-    for statement in ("ts.check(x)", "ts.check(t)", "np.isfinite(x).all()", "t.isfinite().all().item()"):
-        show(statement)
+    measure("ts.check(x)", "`ts.check`, NumPy array")
+    measure("ts.check(t)", "`ts.check`, PyTorch tensor")
     os.environ["TENSORSAN_CHECK"] = "off"
-    show("ts.check(x)", "ts.check(x), mode off")
+    measure("ts.check(x)", "`ts.check`, mode off")
     del os.environ["TENSORSAN_CHECK"]
+    measure("np.isfinite(x).all()")
+    measure("t.isfinite().all().item()")
 
 
-def imports():
-    print("\nWhole process, ms")
-    for program in ("import numpy, ml_dtypes", "import tensorsan", "import tensorsan; tensorsan.check(1.0)"):
+def imports(recorder):
+    programs = {
+        "`import numpy, ml_dtypes`": "import numpy, ml_dtypes",
+        "`import tensorsan`": "import tensorsan",
+        "`import tensorsan` and a first check": "import tensorsan; tensorsan.check(1.0)",
+    }
+    for label, program in programs.items():
         times = []
         for _ in range(5):
             start = time.perf_counter()
             subprocess.run([sys.executable, "-c", program], check=True)
             times.append(time.perf_counter() - start)
-        print(f"{program:<42}{statistics.median(times) * 1e3:6.0f}")
+        recorder.row("imports", {"whole process": label, "ms": f"{statistics.median(times) * 1e3:,.0f}"})
+
+
+def main():
+    parser = recording.argument_parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    hardware = f"{recording.cpu(cpu.thread_limit())} ({cpu.instruction_sets()[0]})"
+    recorder = recording.Recorder(__file__, options.results, hardware, "numpy", "torch")
+    bandwidth(recorder, options.rounds)
+    against_numpy(recorder, options.rounds)
+    small(recorder)
+    imports(recorder)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    print(f"{cpu.instruction_sets()[0]}, NumPy {np.__version__}, PyTorch {torch.__version__}")
-    bandwidth(rounds)
-    against_numpy(rounds)
-    small()
-    imports()
+    main()

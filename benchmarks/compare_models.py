@@ -1,11 +1,11 @@
 """`ts.compare` on pretrained models: healthy pairs, one planted fault at a time, and a real overflow."""
 
-import argparse
 import copy
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import recording
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -13,6 +13,7 @@ import tensorsan as ts
 
 SMOL, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
 TEXT = "The lighthouse keeper climbed the stairs each night, counted the ships, and wrote their names in a book."
+PLANTED = "SmolLM2 with a fault in one layer"
 Case = tuple[str, str | None, Callable[[], ts.Report]]
 """Its name, what the origin's module must contain (None if it is only rounding), and the comparison."""
 
@@ -49,10 +50,10 @@ def smol_cases() -> Iterator[Case]:
         return versus(model, reference)
 
     reference = load()
-    yield "sdpa against eager", None, lambda: versus(load("sdpa"), reference)
-    yield "bfloat16 against its float32 shadow", None, lambda: versus(load("sdpa", torch.bfloat16), "float32")
-    yield "bfloat16 sdpa against the float32 model", None, lambda: versus(load("sdpa", torch.bfloat16), reference)
-    yield "torchao int8 weights against float32", None, quantized
+    yield "SmolLM2, sdpa against eager attention", None, lambda: versus(load("sdpa"), reference)
+    yield "SmolLM2, bfloat16 against its float32 shadow", None, lambda: versus(load("sdpa", torch.bfloat16), "float32")
+    yield "SmolLM2, bfloat16 against the float32 model", None, lambda: versus(load("sdpa", torch.bfloat16), reference)
+    yield "SmolLM2, torchao's int8 weights against float32", None, quantized
     faults: dict[str, tuple[str, Callable[[Any], Any]]] = {
         "epsilon": (
             "post_attention_layernorm",
@@ -71,7 +72,7 @@ def smol_cases() -> Iterator[Case]:
     for dtype in (torch.float32, torch.bfloat16):
         for name, (module, plant) in faults.items():
             yield (
-                f"{name}, {str(dtype)[6:]}",
+                f"{PLANTED}: {name}, {str(dtype)[6:]}",
                 f"layers.11.{module}",
                 lambda plant=plant, dtype=dtype: planted(plant, dtype),
             )
@@ -85,14 +86,26 @@ def t5_cases() -> Iterator[Case]:
         labels = tokenizer("Das Haus ist wunderbar.", return_tensors="pt").input_ids
         return ts.compare(torch.no_grad()(lambda: model(**batch, labels=labels).logits), against="float32")
 
-    yield "flan-t5-small under .half()", "DenseReluDense.wo", half
+    yield "flan-t5-small under `.half()`, against its float32 shadow", "DenseReluDense.wo", half
+
+
+def result(report: ts.Report, found: Any, error: float, is_right: bool) -> str:
+    if found:
+        text = f"`{found.origin.module}`"
+    elif report.verdict == "clean":
+        text = f"only rounding, {error:{'.1%' if error >= 1e-3 else '.0e'}}"
+    else:
+        text = report.verdict
+    return text if is_right else f"WRONG: {text}"
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = recording.argument_parser(__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name holds this")
     parser.add_argument("--reports", action="store_true", help="print each report")
     options, misses = parser.parse_args(), 0
+    recorder = recording.Recorder(__file__, options.results, recording.torch_device("cpu"), "torch", "transformers")
+    planted = []
     for name, module, run in (*smol_cases(), *t5_cases()):
         if options.only in name:
             start, report = time.monotonic(), run()
@@ -101,12 +114,17 @@ def main() -> int:
             misses += not is_right
             assert report.comparison is not None
             error = max((each.error for each in report.comparison.compared), default=float("nan"))
-            named = found.origin.module if found else report.verdict
-            seconds = time.monotonic() - start
-            cost = f"{report.comparison.runs} runs, {seconds:.0f} s"
-            print(f"{'right' if is_right else 'WRONG'}  {name:42} {error:8.2g}  {named}  ({cost})", flush=True)
+            text = result(report, found, error, is_right)
+            print(f"  {name}: {text} ({report.comparison.runs} runs, {time.monotonic() - start:.0f} s)", flush=True)
+            if name.startswith(PLANTED):
+                planted.append(is_right)
+            else:
+                recorder.row("models", {"comparison": name, "result": text})
             if options.reports or not is_right:
                 print(report)
+    if planted and options.only in PLANTED:
+        score = f"that layer's module, {sum(planted)} of {len(planted)}"
+        recorder.row("models", {"comparison": PLANTED, "result": score})
     return misses
 
 

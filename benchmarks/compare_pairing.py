@@ -1,15 +1,15 @@
 """How long it takes to pair the results of two runs and name the origin, as the runs grow.
 
-python benchmarks/compare_pairing.py [--results 100000 1000000]
+python benchmarks/compare_pairing.py [--ops 100000 1000000]
 
 The tapes are made up, since recording a million ops takes minutes: blocks of ten ops in four sizes, with rows for
 the two small sizes. The reference has an extra op in each block, and the fault lies a tenth of the way in.
 """
 
-import argparse
 import time
 
 import numpy as np
+import recording
 
 from tensorsan._analyses.compare.programs import Programs
 from tensorsan._analyses.compare.side import Side
@@ -56,9 +56,11 @@ def tape_of(count, *, is_reference):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--results", nargs="+", type=int, default=[100_000, 1_000_000])
-    for count in parser.parse_args().results:
+    parser = recording.argument_parser(__doc__)
+    parser.add_argument("--ops", nargs="+", type=int, default=[100_000, 1_000_000])
+    options = parser.parse_args()
+    recorder = recording.Recorder(__file__, options.results, recording.cpu(), "numpy")
+    for count in options.ops:
         tapes = tape_of(count, is_reference=False), tape_of(count, is_reference=True)
         start = time.perf_counter()
         programs = Programs(*(Side(tape, widened=True) for tape in tapes))
@@ -66,7 +68,8 @@ def main():
         ((finding, _),) = programs.judge().findings
         end = time.perf_counter()
         assert finding.origin.line == FAULTY_LINE, finding
-        print(f"{count:>10,} results a side: paired in {paired - start:5.1f} s, origin named in {end - start:5.1f} s")
+        times = {"paired": f"{paired - start:.1f} s", "origin named": f"{end - start:.1f} s"}
+        recorder.row("pairing", {"results on each side": f"{count:,}"} | times)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python benchmarks/cpu_step.py [--rounds 15]
 """
 
-import argparse
 import contextlib
 import os
 import statistics
@@ -11,6 +10,7 @@ import time
 import warnings
 from unittest import mock
 
+import recording
 import torch
 
 import tensorsan as ts
@@ -28,8 +28,8 @@ def traced(hook):
 
 WATCHERS = {
     "plain": contextlib.nullcontext,
-    "tensorsan": lambda: traced("native"),
-    "tensorsan in Python": lambda: traced("python"),
+    "traced": lambda: traced("native"),
+    "in Python": lambda: traced("python"),
     "detect_anomaly": torch.autograd.detect_anomaly,
 }
 
@@ -60,17 +60,18 @@ def measure(step, watcher):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = recording.argument_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args().rounds
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    recorder = recording.Recorder(__file__, options.results, recording.cpu(1), "torch")
     step = make_step()
-    times = [[measure(step, watcher) for watcher in WATCHERS.values()] for _ in range(rounds)]
-    print(f"torch {torch.__version__}")
-    for column, name in enumerate(WATCHERS):
-        ratio = statistics.median(each[column] / each[0] for each in times)
-        print(f"  {name:<22}{statistics.median(each[column] for each in times) * 1000:8.2f} ms {ratio:6.2f}x")
+    times = [[measure(step, watcher) for watcher in WATCHERS.values()] for _ in range(options.rounds)]
+    row = {"model": "20 layers of width 32", "plain": f"{statistics.median(each[0] for each in times) * 1000:.1f} ms"}
+    for column, name in enumerate(list(WATCHERS)[1:], 1):
+        row[name] = f"{statistics.median(each[column] / each[0] for each in times):.1f}"
+    recorder.row("step", row)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,12 @@
 python benchmarks/graphed_decoding.py [--cache 1024] [--rounds 5] [--profile]
 """
 
-import argparse
 import collections
 import contextlib
 import statistics
 import time
 
+import recording
 import torch
 import transformers
 from training_step import LLAMA, outside_allocator, traced
@@ -59,10 +59,10 @@ def measure(model, length, watcher, *, profiled=False):
         graph, token, logits = graphed_step(model, length)
         for _ in range(3):
             graph.replay()
-        found = {"ms, host ahead": 1000 * seconds_a_step(graph, lambda: None)[0]}
+        found = {"ahead": 1000 * seconds_a_step(graph, lambda: None)[0]}
         total, host = seconds_a_step(graph, token.tolist)
-        found |= {"ms, each token read": 1000 * total, "ms of the host in replay": 1000 * host}
-        found["MiB at the peak"] = (torch.cuda.max_memory_reserved() + outside_allocator()) / 2**20
+        found |= {"read": 1000 * total, "host": 1000 * host}
+        found["peak"] = torch.cuda.max_memory_reserved() + outside_allocator()
         if profiled:
             profile(graph)
         return found, logits.cpu()
@@ -80,14 +80,29 @@ def profile(graph):
         print(f"  {kind:<26}{len(times):>6} launches {sum(times) / 1000:8.3f} ms")
 
 
+def median(rounds, name):
+    return statistics.median(found[name] for found in rounds)
+
+
+def cells(length, plain, watched):
+    return {
+        "static cache": f"{length:,}",
+        "plain": f"{median(plain, 'ahead'):.2f} ms",
+        "traced": f"{median(watched, 'ahead') / median(plain, 'ahead'):.2f}",
+        "with each token read": f"{median(watched, 'read') / median(plain, 'read'):.2f}",
+        # What the tracer allocates once is still there in the later plain rounds.
+        "more memory": recording.memory(max(found["peak"] for found in watched) - plain[0]["peak"]),
+    }
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = recording.argument_parser(__doc__)
     parser.add_argument("--cache", type=int, nargs="+", default=[128, 1024], help="lengths of the static cache")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--profile", action="store_true", help="also split a traced step's GPU time by kernel")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    recorder = recording.Recorder(__file__, arguments.results, recording.torch_device(), "torch", "transformers")
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**LLAMA), dtype=torch.bfloat16)
     model.eval()
@@ -96,14 +111,11 @@ def main():
             [measure(model, length, watcher) for watcher in (contextlib.nullcontext, traced)]
             for _ in range(arguments.rounds)
         ]
-        print(f"{f'a cache of {length}':<28}{'plain':>10}{'traced':>10}")
-        for name in rounds[0][0][0]:
-            plain, watched = ([each[side][0][name] for each in rounds] for side in (0, 1))
-            # What the tracer allocates once is still there in the later plain rounds.
-            a, b = (plain[0], max(watched)) if "MiB" in name else map(statistics.median, (plain, watched))
-            print(f"  {name:<26}{a:10.3f}{b:10.3f}" + (f"{b - a:+9.1f}" if "MiB" in name else f"{b / a:8.2f}x"))
+        plain, watched = ([each[side][0] for each in rounds] for side in (0, 1))
+        recorder.row("step", cells(length, plain, watched))
         same = [sum(torch.equal(each[side][1], rounds[0][0][1]) for each in rounds) for side in (0, 1)]
-        print(f"  {'rounds with the same bits':<26}{same[0]:10}{same[1]:10}")
+        print(f"  rounds with the same bits: {same[0]} plain, {same[1]} traced")
+        print(f"  the host's ms in replay: {median(plain, 'host'):.3f} plain, {median(watched, 'host'):.3f} traced")
         if arguments.profile:
             measure(model, length, traced, profiled=True)
 

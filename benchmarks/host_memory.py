@@ -3,9 +3,8 @@
 python benchmarks/host_memory.py [--device cuda]
 """
 
-import argparse
-
 import psutil
+import recording
 import torch
 from torch import nn
 
@@ -34,13 +33,15 @@ def resident_at(steps, device, training):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    device = parser.parse_args().device
-    for training in (True, False):
-        early, late = resident_at((1_000, 10_000), device, training)
-        name = "training" if training else "inference"
-        print(f"{name:<10}{device}: {early:.1f} MiB at step 1,000, {late:.1f} MiB at step 10,000 ({late - early:+.2f})")
+    parser = recording.argument_parser(__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    options = parser.parse_args()
+    recorder = recording.Recorder(__file__, options.results, recording.torch_device(options.device), "torch")
+    row = {"device": options.device}
+    for name, training in {"training": True, "inference, no optimizer": False}.items():
+        early, late = resident_at((1_000, 10_000), options.device, training)
+        row[name] = f"{late - early:.2f} MiB"
+    recorder.row("growth", row)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import recording
 from playwright.sync_api import sync_playwright
 
 from tensorsan._render.html import html_page
@@ -22,13 +23,13 @@ QUIET = "disable-gpu disable-quic no-first-run disable-background-networking dis
 PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
 
-def measure(what, action):
+def measure(recorder, what, action):
     seconds = []
     for _ in range(ROUNDS):
         start = time.perf_counter()
         result = action()
         seconds.append(time.perf_counter() - start)
-    print(f"{what:<44}{statistics.median(seconds):6.2f} s")
+    recorder.row("times", {"action": what, "seconds": f"{statistics.median(seconds):.2f}"})
     return result
 
 
@@ -41,26 +42,31 @@ def mixture_of_experts():
 
 
 def main():
+    options = recording.argument_parser(__doc__).parse_args()
+    recorder = recording.Recorder(__file__, options.results, recording.cpu(), "playwright")
     report = Report(tensors=tuple(mixture_of_experts()))
-    text = measure("write the JSON", report.to_json)
-    data = measure("json.loads, which checks and builds nothing", lambda: json.loads(text))
-    measure("json.dumps of those dicts", lambda: json.dumps(data))
-    measure("read the JSON", lambda: Report.from_json(text))
-    page = measure("write the page", lambda: html_page(report))
-    print(f"JSON {len(text) / 1e6:.1f} MB, page {len(page) / 1e6:.1f} MB")
+    text = measure(recorder, "write the JSON", report.to_json)
+    data = measure(recorder, "`json.loads`, which checks and builds nothing", lambda: json.loads(text))
+    measure(recorder, "`json.dumps` of the same as plain dicts", lambda: json.dumps(data))
+    measure(recorder, "read the JSON", lambda: Report.from_json(text))
+    page = measure(recorder, "write the page", lambda: html_page(report))
+    sizes = {"JSON": f"{len(text) / 1e6:.1f} MB", "page": f"{len(page) / 1e6:.1f} MB"}
+    recorder.row("sizes", {"tensors": f"{TENSORS:,}"} | sizes)
 
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         path = Path(folder, "page.html")
         path.write_text(page, encoding="utf-8")
         flags = [f"--{flag}" for flag in QUIET.split()]
-        tab = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        recorder.run["versions"]["Chromium"] = browser.version
+        tab = browser.new_page()
         actions = {
             "open the page": lambda: tab.goto(path.as_uri()),
             "sort by magnitude": lambda: tab.click("th.magnitude"),
             "filter by two words": lambda: tab.fill("input", "layers.42. down"),
         }
         for what, action in actions.items():
-            measure(f"{what}, until painted", lambda action=action: (action(), tab.evaluate(PAINTED)))
+            measure(recorder, f"{what}, until painted", lambda action=action: (action(), tab.evaluate(PAINTED)))
 
 
 if __name__ == "__main__":

@@ -3,12 +3,12 @@
 python benchmarks/indexed_write.py [--device cuda] [--rows 60000]
 """
 
-import argparse
 import contextlib
 import math
 import time
 
 import numpy as np
+import recording
 import torch
 from torch import nn
 
@@ -74,17 +74,29 @@ def microseconds(make, step, rows, device, traced, steps=50):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = recording.argument_parser(__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--rows", type=int, default=60_000, help="of the smaller buffer")
     options = parser.parse_args()
     sizes = options.rows, 10 * options.rows
-    small, large = (f"{rows * WIDTH * 4 >> 20} MiB" for rows in sizes)
-    print(f"| work | plain, {small} | plain, {large} | traced, {small} | traced, {large} | large / small |")
-    print("| --- " * 6 + "|")
+    recorder = recording.Recorder(__file__, options.results, recording.torch_device(options.device), "torch")
+    plain, traced, growth = [], [], []
+    print("µs, plain and then traced, for the smaller buffer and the larger")
     for name, work in WORK.items():
-        times = [microseconds(*work, rows, options.device, traced) for traced in (False, True) for rows in sizes]
-        print(f"| {name} | {' | '.join(f'{each:.0f} µs' for each in times)} | {times[3] / times[2]:.2f} |", flush=True)
+        times = [microseconds(*work, rows, options.device, watched) for watched in (False, True) for rows in sizes]
+        print(f"  {name:<28}", *(f"{each:8.0f}" for each in times), flush=True)
+        growth.append(times[3] / times[2])
+        if work[0] is zeros:
+            plain += [each / 1000 for each in times[:2]]
+            traced += [each / 1000 for each in times[2:]]
+    small, large = (f"{rows * WIDTH * 4 >> 20} MiB" for rows in sizes)
+    row = {
+        "buffers": f"{small} and {large}, {options.device}",
+        "a plain write, ms": recording.span(plain, ".2f"),
+        "a traced write, ms": recording.span(traced, ".2f"),
+        "traced, the larger to the smaller": recording.span(growth, ".2f"),
+    }
+    recorder.row("row", row)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 
 import jax
+import recording
 
 import tensorsan as ts
 
@@ -44,22 +45,35 @@ def grade(lines):
     for mark in ("origin", "decoy"):
         if any(text.endswith(f"# {mark}") for text in texts):
             return mark
-    return "other line" if any(lines) else "no line" if lines else "silent"
+    return "other line" if any(lines) else "no line"
 
 
 TOOLS = {
-    "ts.locate": by_tensorsan,
-    "debug_nans": by_jax,
-    "+ debug_infs": lambda function, args: by_jax(function, args, infs=True),
-    "+ disable_jit": lambda function, args: by_jax(function, args, jit=False),
+    "`ts.locate`": by_tensorsan,
+    "`jax_debug_nans`": by_jax,
+    "with `jax_debug_infs`": lambda function, args: by_jax(function, args, infs=True),
+    "`jax_debug_nans` with `disable_jit`": lambda function, args: by_jax(function, args, jit=False),
+}
+COLUMNS = {
+    "origin": "the origin's line",
+    "decoy": "a decoy",
+    "other line": "another line",
+    "no line": "no line, or silent",
 }
 
-if __name__ == "__main__":
-    print(f"JAX {jax.__version__}".ljust(40), *(tool.ljust(14) for tool in TOOLS))
+
+def main():
+    options = recording.argument_parser(__doc__).parse_args()
+    recorder = recording.Recorder(__file__, options.results, recording.jax_device(), "jax")
+    print(*TOOLS, sep="; ")
     rows = []
     for name, answer in programs.FAULTS.items():
         with contextlib.redirect_stdout(None), warnings.catch_warnings(action="ignore"):
             rows.append([grade(tool(*answer.build())) for tool in TOOLS.values()])
         print(name.ljust(40), *(cell.ljust(14) for cell in rows[-1]))
-    totals = (f"{column.count('origin')} of {len(rows)}" for column in zip(*rows, strict=True))
-    print("at the origin".ljust(40), *(total.ljust(14) for total in totals))
+    for tool, grades in zip(TOOLS, zip(*rows, strict=True), strict=True):
+        recorder.row("lines", {"tool": tool} | {column: grades.count(name) for name, column in COLUMNS.items()})
+
+
+if __name__ == "__main__":
+    main()

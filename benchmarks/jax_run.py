@@ -14,6 +14,8 @@ import subprocess
 import sys
 import time
 
+import recording
+
 STEPS = 20
 CASES = {"the loss is read every 20 steps": "rarely", "the loss is read after each step": "always"}
 
@@ -55,7 +57,7 @@ def work(batch):
         state, loss = step(state, x)
     leaves = jax.tree.leaves(jax.block_until_ready(state))
     model = f"{sum(each.size for each in leaves) / 3e6:.1f}M weights, {len(leaves) + 1} results, batch {batch}"
-    print(json.dumps(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; {model}"), flush=True)
+    print(json.dumps([jax.default_backend(), recording.jax_device(), model]), flush=True)
     del leaves
     for line in sys.stdin:
         began, used = time.perf_counter(), time.process_time()
@@ -82,7 +84,7 @@ def ask(worker, case):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = recording.argument_parser(__doc__)
     parser.add_argument("--batch", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
@@ -91,16 +93,16 @@ def main():
         return work(options.batch)
     script = __file__, "--worker", "--batch", str(options.batch)
     workers = start(sys.executable, *script), start(sys.executable, "-m", "tensorsan", "run", "--strict", *script)
-    print([json.loads(worker.stdout.readline()) for worker in workers].pop())
-    print(
-        "| case | plain | under `run` | ratio | ratio of CPU time | same loss |\n| --- | --- | --- | --- | --- | --- |"
-    )
+    backend, hardware, model = [json.loads(worker.stdout.readline()) for worker in workers].pop()
+    recorder = recording.Recorder(__file__, options.results, hardware, "jax")
     for name, case in CASES.items():
         rounds = [[ask(worker, case) for worker in workers] for _ in range(options.rounds)]
         plain, watched = (1e3 * statistics.median(turn[side][0] for turn in rounds) for side in (0, 1))
         wall, cpu = (statistics.median(b[at] / a[at] for a, b in rounds) for at in (0, 1))
         same = "yes" if all(a[2] == b[2] for a, b in rounds) else "no"
-        print(f"| {name} | {plain:.2f} ms | {watched:.2f} ms | {wall:.2f}x | {cpu:.2f}x | {same} |", flush=True)
+        row = {"model": model, "case": name, "plain": f"{plain:.2f} ms", "under `run`": f"{watched:.2f} ms"}
+        row |= {"ratio": f"{wall:.2f}", "ratio of CPU time": f"{cpu:.2f}", "same loss": same}
+        recorder.row(f"step-{backend}", row, keys=2)
     for worker in workers:
         worker.stdin.close()
     return max(worker.wait() for worker in workers)

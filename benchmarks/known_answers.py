@@ -10,9 +10,9 @@ import re
 import runpy
 import traceback
 import warnings
-from collections import Counter
 from pathlib import Path
 
+import recording
 import torch
 import torch._dynamo  # every optimizer imports it, so each fork would
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,7 +21,12 @@ from torch.utils._pytree import tree_leaves
 import tensorsan as ts
 
 PROGRAMS = Path(__file__).resolve().parents[1] / "tests" / "programs"
-GRADES = {"fault": ("origin", "another line", "silent"), "clean": ("false alarm",)}
+COLUMNS = {
+    "origin": "the origin's line",
+    "another line": "another line",
+    "silent": "silent",
+    "false alarm": "false alarms on clean programs",
+}
 
 
 def run(program):
@@ -75,10 +80,10 @@ def by_first_bad_op(program, is_bad):
 
 
 TOOLS = {
-    "tensorsan": by_tensorsan,
-    "detect_anomaly": by_detect_anomaly,
-    "first NaN or Inf": lambda program: by_first_bad_op(program, lambda x: ~x.isfinite()),
-    "first NaN": lambda program: by_first_bad_op(program, torch.isnan),
+    "`ts.trace`": by_tensorsan,
+    "`detect_anomaly`": by_detect_anomaly,
+    "the first op with a NaN or an Inf": lambda program: by_first_bad_op(program, lambda x: ~x.isfinite()),
+    "the first op with a NaN": lambda program: by_first_bad_op(program, torch.isnan),
 }
 
 
@@ -108,17 +113,18 @@ def grade(program, lines):
     return "another line" if lines else "silent"
 
 
-def show(title, cells):
-    print(title.ljust(46), *(cell.ljust(17) for cell in cells), flush=True)
+def main():
+    options = recording.argument_parser(__doc__).parse_args()
+    recorder = recording.Recorder(__file__, options.results, recording.cpu(), "torch")
+    print(*TOOLS, sep="; ")
+    rows = []
+    for kind in ("fault", "clean"):
+        for program in sorted((PROGRAMS / kind).glob("*.py")):
+            rows.append([grade(program, in_a_fork(tool, program)) for tool in TOOLS.values()])
+            print(program.stem.ljust(46), *(cell.ljust(14) for cell in rows[-1]), flush=True)
+    for tool, grades in zip(TOOLS, zip(*rows, strict=True), strict=True):
+        recorder.row("lines", {"tool": tool} | {column: grades.count(name) for name, column in COLUMNS.items()})
 
 
 if __name__ == "__main__":
-    show(f"PyTorch {torch.__version__}", TOOLS)
-    for kind, grades in GRADES.items():
-        rows = []
-        for program in sorted((PROGRAMS / kind).glob("*.py")):
-            rows.append([grade(program, in_a_fork(tool, program)) for tool in TOOLS.values()])
-            show(program.stem, rows[-1])
-        tallies = [Counter(column) for column in zip(*rows, strict=True)]
-        for name in grades:
-            show(f"== {name}", (f"{tally[name]} of {len(rows)}" for tally in tallies))
+    main()

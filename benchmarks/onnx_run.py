@@ -3,7 +3,6 @@
 pip install polygraphy; python benchmarks/onnx_run.py [--rounds 1] [--batch 16]
 """
 
-import argparse
 import os
 import statistics
 import subprocess
@@ -11,6 +10,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import recording
 
 PREPARE = """import sys, numpy as np, onnx
 from huggingface_hub import hf_hub_download
@@ -42,7 +43,7 @@ def commands(model, shape):
 
 
 def measure(command, folder):
-    """Wall seconds, CPU seconds and peak MiB of a whole process."""
+    """Wall seconds and peak MiB of a whole process."""
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
@@ -51,25 +52,27 @@ def measure(command, folder):
         if process.returncode:
             log.seek(0)
             sys.exit(f"{command} ended with {process.returncode}:\n{log.read()[-2000:]}")
-    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    return seconds, usage.ru_maxrss / 1024
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = recording.argument_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--batch", type=int, default=16, help="rows of 128 tokens in the large batch")
     options = parser.parse_args()
     small, large = "1x16", f"{options.batch}x128"
-    print("| MiniLM | tool | seconds | CPU seconds | peak MiB |\n| --- | --- | --- | --- | --- |")
+    recorder = recording.Recorder(__file__, options.results, recording.cpu(), "onnxruntime", "polygraphy")
     with tempfile.TemporaryDirectory() as folder:
         # In a process of its own, since a child's peak starts from its parent's size.
         measure([sys.executable, "-c", PREPARE, small, large], folder)
         for format, shape in (("float32", small), ("float32", large), ("float16", large)):
             tools = commands(f"{format}.onnx", shape)
             rounds = [{tool: measure(each, folder) for tool, each in tools.items()} for _ in range(options.rounds)]
+            row = {"format, batch x tokens": f"{format}, {shape}"}
             for tool in tools:
-                wall, cpu, peak = map(statistics.median, zip(*(each[tool] for each in rounds), strict=True))
-                print(f"| {format}, {shape} | {tool} | {wall:.2f} | {cpu:.2f} | {peak:,.0f} |", flush=True)
+                wall, peak = map(statistics.median, zip(*(each[tool] for each in rounds), strict=True))
+                row[tool] = f"{wall:.1f} s, {peak:,.0f} MiB"
+            recorder.row("minilm", row)
 
 
 if __name__ == "__main__":

@@ -102,6 +102,16 @@ def jax_device():
     return cpu() if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
 
 
+def number(value):
+    """With two digits or more."""
+    return f"{value:,.{0 if value >= 10 else 1 if value >= 1 else 2}f}"
+
+
+def span(values, spec):
+    """The range of some values, or the one value if they print alike."""
+    return " to ".join(dict.fromkeys(format(each(values), spec) for each in (min, max))) if values else ""
+
+
 def milliseconds(seconds):
     return f"{seconds * 1000:,.{0 if seconds >= 0.01 else 2}f} ms"
 

@@ -6,7 +6,6 @@ python benchmarks/scan.py --only checksums --python NEW/bin/python --baseline OL
 The files that it writes are removed when it ends. `model` downloads google/flan-t5-base.
 """
 
-import argparse
 import json
 import os
 import statistics
@@ -17,7 +16,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import recording
+
 SCAN = [sys.executable, "-m", "tensorsan", "scan"]
+OURS = "`tensorsan scan`"
 WITH_NUMPY = """
 import sys, numpy
 from safetensors import safe_open
@@ -90,16 +92,18 @@ def measure(command, bytecode):
     return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
-def compare(title, commands, folder, rounds):
-    """Take turns, after a round that warms the caches. Ratios are those of the first command to each."""
-    print(title, flush=True)
+def compare(file, commands, folder, rounds):
+    """Yield a row for each command. They take turns, after a round that warms the caches."""
     runs = [[measure(command, folder / "bytecode") for command in commands.values()] for _ in range(rounds + 1)][1:]
-    seconds = [statistics.median(run[number][0] for run in runs) for number in range(len(commands))]
-    cpus = [statistics.median(run[number][1] for run in runs) for number in range(len(commands))]
-    for number, name in enumerate(commands):
-        cpu, peak = cpus[number], max(run[number][2] for run in runs)
-        ratio = f"{seconds[0] / seconds[number]:8.2f}x{cpus[0] / cpu:7.2f}x CPU" if number else ""
-        print(f"  {name:<28}{seconds[number]:7.3f} s{cpu:8.3f} CPU s{peak:7.0f} MiB{ratio}", flush=True)
+    for name, own in zip(commands, zip(*runs, strict=True), strict=True):
+        seconds, cpu_seconds, peaks = zip(*own, strict=True)
+        yield {
+            "file": file,
+            "command": name,
+            "seconds": f"{statistics.median(seconds):.2f}",
+            "CPU seconds": f"{statistics.median(cpu_seconds):.2f}",
+            "resident MiB": f"{max(peaks):,.0f}",
+        }
 
 
 def dd(path):
@@ -111,18 +115,24 @@ def model(folder, _):
         "from huggingface_hub import hf_hub_download as get; print(get('google/flan-t5-base', 'model.safetensors'))"
     )
     path = subprocess.check_output(python(download), text=True).strip()
-    peers = {"safetensors + np.isfinite": python(WITH_NUMPY, path), "safetensors + torch": python(WITH_TORCH, path)}
-    compare("google/flan-t5-base, 990 MB", {"tensorsan scan": [*SCAN, path], **peers, "dd": dd(path)}, folder, 7)
+    commands = {
+        OURS: [*SCAN, path],
+        "safetensors + `np.isfinite`": python(WITH_NUMPY, path),
+        "safetensors + `torch.isfinite`": python(WITH_TORCH, path),
+        "`dd`": dd(path),
+    }
+    yield from compare("google/flan-t5-base, 990 MB", commands, folder, 7)
 
 
 def checksums(folder, options):
     subprocess.run(python(WRITE_PYTORCH, path := folder / "with.pt", plain := folder / "without.pt"), check=True)
     os.sync()
     scan = [options.python, *SCAN[1:]]
-    commands = {"tensorsan scan": [*scan, path], "saved without checksums": [*scan, plain]}
+    commands = {OURS: [*scan, path], "the same, if saved without checksums": [*scan, plain]}
     if options.baseline:
         commands["the baseline's scan"] = [options.baseline, *SCAN[1:], path]
-    compare(f"a PyTorch file of {path.stat().st_size / 1e6:.0f} MB", {**commands, "dd": dd(path)}, folder, 21)
+    file = f"a PyTorch zip of {path.stat().st_size / 1e6:.0f} MB"
+    yield from compare(file, {**commands, "`dd`": dd(path)}, folder, 21)
     path.unlink()
     plain.unlink()
 
@@ -143,21 +153,21 @@ def large(folder, options):
         file.write(struct.pack("<Q", len(header := json.dumps(entries).encode())) + header)
         file.writelines([block] * 16 * count)
         os.fsync(file.fileno())
-    compare(f"{count * size / 1e9:.1f} GB of bfloat16", {"tensorsan scan": [*SCAN, path], "dd": dd(path)}, folder, 5)
+    yield from compare(f"{options.gigabytes:g} GB of bfloat16", {OURS: [*SCAN, path], "`dd`": dd(path)}, folder, 5)
     path.unlink()
 
 
 def many(folder, _):
     subprocess.run(python(WRITE_MANY, folder), check=True)
-    for name in ("safetensors", "pytorch"):
+    for name, label in {"safetensors": "safetensors", "pytorch": "a PyTorch zip"}.items():
         command = [*SCAN, folder / name]
-        commands = {"tensorsan scan": command, "tensorsan scan --json": [*command, "--json", folder / "report.json"]}
-        compare(f"100,000 tensors of 8x8, {name}", commands, folder, 3)
+        commands = {OURS: command, "with `--json`": [*command, "--json", folder / "report.json"]}
+        yield from compare(f"100,000 tensors of 8x8, {label}", commands, folder, 3)
 
 
 def vocabulary(folder, _):
     subprocess.run(python(WRITE_GGUF, path := folder / "vocabulary"), check=True)
-    compare("a GGUF with 150,000 tokens and as many merges", {"tensorsan scan": [*SCAN, path]}, folder, 5)
+    yield from compare("a GGUF with 150,000 tokens and as many merges", {OURS: [*SCAN, path]}, folder, 5)
     measure(python(OPEN_GGUF, path), folder / "bytecode")
 
 
@@ -166,12 +176,13 @@ def formats(folder, _):
     for name, program in WRITE_FORMATS.items():
         with tempfile.TemporaryDirectory(dir=folder) as inner:
             subprocess.run(python(start + program, path := f"{inner}/w"), check=True)
-            compare(f"one tensor of 512 MiB, {name}", {"tensorsan scan": [*SCAN, path]}, folder, 1)
+            (row,) = compare(name, {OURS: [*SCAN, path]}, folder, 1)
+            yield {"format": name, "resident MiB": row["resident MiB"]}
 
 
 def main():
     parts = {part.__name__: part for part in (model, checksums, large, many, vocabulary, formats)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = recording.argument_parser(__doc__)
     parser.add_argument(
         "--only", nargs="+", choices=parts, default=["model", "checksums", "large", "many", "vocabulary"]
     )
@@ -180,9 +191,12 @@ def main():
     parser.add_argument("--python", default=sys.executable, help="for `checksums`: the Python whose tensorsan is timed")
     parser.add_argument("--baseline", help="for `checksums`: a Python with another version of tensorsan")
     options = parser.parse_args()
+    recorder = recording.Recorder(__file__, options.results, recording.cpu())
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         for name in options.only:
-            parts[name](Path(folder).absolute(), options)
+            table, keys = ("formats", 1) if name == "formats" else ("files", 2)
+            for row in parts[name](Path(folder).absolute(), options):
+                recorder.row(table, row, keys)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@
 Times are CPU times. Each log is written to a temporary file, and so is read from the page cache.
 """
 
-import argparse
 import itertools
 import json
 import os
@@ -17,6 +16,7 @@ import time
 import timeit
 from pathlib import Path
 
+import recording
 from cuda.bindings import runtime
 
 from tensorsan import status
@@ -53,18 +53,23 @@ def nothing(result):
     pass
 
 
-def time_checks():
+def time_checks(recorder):
     success = runtime.cudaError_t.cudaSuccess
     names = {"check": status.check, "errcheck": status.errcheck("cublas"), "by_hand": by_hand, "nothing": nothing}
     names |= {"success": success, "pair": (success, 4096)}
-    statements = ["check(pair)", "check(success)", "check(0, 'cublas', message='gemm')", "errcheck(0, None, ())"]
-    print("| call | ns |\n| --- | --- |")
-    statements += ["by_hand(pair)", "nothing(pair)"]
-    timers = [timeit.Timer(statement, globals=names, timer=time.process_time) for statement in statements]
+    statements = {
+        "`ts.status.check` of cuda-bindings' `(status, value)`": "check(pair)",
+        "of a bare enum": "check(success)",
+        "of an integer, with its library and a message": "check(0, 'cublas', message='gemm')",
+        "`errcheck`": "errcheck(0, None, ())",
+        "the usual hand-written helper, on the same tuple": "by_hand(pair)",
+        "a Python function that does nothing": "nothing(pair)",
+    }
+    timers = [timeit.Timer(statement, globals=names, timer=time.process_time) for statement in statements.values()]
     # In turns, since a shared machine's speed drifts.
     rounds = [[timer.timeit(50_000) / 50_000 for timer in timers] for _ in range(100)]
-    for statement, *seconds in zip(statements, *rounds, strict=True):
-        print(f"| `{statement}` | {min(seconds) * 1e9:.0f} |")
+    for label, *seconds in zip(statements, *rounds, strict=True):
+        recorder.row("calls", {"a successful call": label, "ns": f"{min(seconds) * 1e9:.0f}"})
 
 
 def write_log(path, templates, megabytes):
@@ -92,8 +97,7 @@ def measure(*command):
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
-def time_logs(megabytes):
-    print("\n| log | explain, MB/s | its peak memory, MB | `grep -ciE`, MB/s | `wc -l`, MB/s |\n|" + " --- |" * 5)
+def time_logs(recorder, megabytes):
     with tempfile.TemporaryDirectory() as folder:
         log, found = Path(folder, "log"), Path(folder, "found.json")
         for name, templates in LOGS.items():
@@ -102,14 +106,19 @@ def time_logs(megabytes):
             seconds, memory = measure(sys.executable, "-m", "tensorsan", "explain", "--json", found, log)
             assert "cudaErrorIllegalAddress" in [each["name"] for each in json.loads(found.read_text())["statuses"]]
             grep, wc = measure("env", "LC_ALL=C", "grep", "-aciE", GREP, log)[0], measure("wc", "-l", log)[0]
-            print(
-                f"| {name} | {size / seconds:,.0f} | {memory:.0f} | {size / grep:,.0f} | {size / wc:,.0f} |", flush=True
-            )
+            row = {"log": name, "explain, MB/s": f"{size / seconds:,.0f}", "its peak memory, MB": f"{memory:.0f}"}
+            peers = {"`grep -ciE`, MB/s": f"{size / grep:,.0f}", "`wc -l`, MB/s": f"{size / wc:,.0f}"}
+            recorder.row("logs", row | peers)
+
+
+def main():
+    parser = recording.argument_parser(__doc__)
+    parser.add_argument("--megabytes", type=int, default=1000, help="the size of each log")
+    options = parser.parse_args()
+    recorder = recording.Recorder(__file__, options.results, recording.cpu(1), "cuda-bindings")
+    time_checks(recorder)
+    time_logs(recorder, options.megabytes)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--megabytes", type=int, default=1000, help="the size of each log")
-    megabytes = parser.parse_args().megabytes
-    time_checks()
-    time_logs(megabytes)
+    main()

@@ -3,7 +3,6 @@
 python benchmarks/training_step.py [--workloads gpt2 llama launch-bound generate compiled] [--rounds 5] [--profile]
 """
 
-import argparse
 import collections
 import contextlib
 import functools
@@ -13,6 +12,7 @@ import time
 import warnings
 from unittest import mock
 
+import recording
 import torch
 import transformers
 
@@ -80,7 +80,7 @@ def ways_to_run(workload):
             with watcher():
                 yield
 
-    watchers = {"plain": contextlib.nullcontext, "tensorsan": traced, "tensorsan in Python": lambda: traced("python")}
+    watchers = {"plain": contextlib.nullcontext, "traced": traced, "in Python": lambda: traced("python")}
     if workload == "compiled":
         watchers = {name: functools.partial(compiled, watcher) for name, watcher in watchers.items()}
         watchers["nan_asserts"] = functools.partial(compiled, contextlib.nullcontext, nan_asserts=True)
@@ -110,7 +110,7 @@ def outside_allocator():
 
 
 def profile(step, watcher):
-    """Where a traced step's time on the GPU goes."""
+    """Print where a traced step's time on the GPU goes, and return the milliseconds of its censuses."""
     with watcher():
         step()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
@@ -130,37 +130,42 @@ def profile(step, watcher):
             kernels[kind].append(event.device_time)
     for kind, times in sorted(kernels.items()):
         print(f"  {kind:<22}{len(times):>6} launches {sum(times) / 1000:8.2f} ms")
+    return sum(sum(times) for kind, times in kernels.items() if "censuses" in kind) / 1000
+
+
+def cells(workload, results, censuses):
+    medians = {name: statistics.median(seconds for seconds, _ in runs) for name, runs in results.items()}
+    row = {"workload": LABELS[workload], "plain": recording.milliseconds(medians["plain"])}
+    for name in ("traced", "in Python", "detect_anomaly", "nan_asserts"):
+        row[name] = f"{medians[name] / medians['plain']:.2f}" if name in medians else ""
+    more = results["traced"][-1][1] - results["plain"][-1][1]
+    return row | {"censuses on the GPU": censuses, "more memory": recording.memory(more)}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = recording.argument_parser(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--profile", action="store_true", help="also split a traced step's GPU time by kernel")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    recorder = recording.Recorder(__file__, arguments.results, recording.torch_device(), "torch", "transformers")
     outside = 0
     for workload in arguments.workloads:
         step, watchers = ways_to_run(workload)
         measure(step, watchers["plain"], 2)
         before = outside_allocator()
-        with watchers["tensorsan"]():
+        with watchers["traced"]():
             step()
             # The buffers of one trace are kept for the next, so they are paid for once.
             outside += outside_allocator() - before
         results = collections.defaultdict(list)
         for _ in range(arguments.rounds):
             for name, watcher in watchers.items():
-                results[name].append(measure(step, watcher, 4 if name in ("plain", "tensorsan") else 1))
-        medians = {name: statistics.median(seconds for seconds, _ in runs) for name, runs in results.items()}
-        print(workload)
-        for name, seconds in medians.items():
-            peak = (results[name][-1][1] - results["plain"][-1][1]) / 2**20
-            print(f"  {name:<22}{seconds * 1000:8.1f} ms {seconds / medians['plain']:6.2f}x   peak {peak:+7.1f} MiB")
-        if arguments.profile:
-            profile(step, watchers["tensorsan"])
+                results[name].append(measure(step, watcher, 4 if name in ("plain", "traced") else 1))
+        censuses = f"{profile(step, watchers['traced']):.1f} ms" if arguments.profile else ""
+        recorder.row("step", cells(workload, results, censuses))
         del step, watchers
         torch.cuda.empty_cache()
     print(f"tensorsan's own device memory: {outside / 2**20:.1f} MiB")

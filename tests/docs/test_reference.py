@@ -104,4 +104,4 @@ def test_the_figures_of_the_readme_are_those_of_the_benchmarks():
         return set(re.findall(r"\d+(?:[.,]\d+)*", text))
 
     section = PAGES["README.md"].text.partition("## Figures")[2].partition("\n## ")[0]
-    assert numbers(section) and numbers(section) <= numbers(PAGES["benchmarks.md"].text)
+    assert numbers(section) and numbers(section) <= numbers("".join(PAGES[n].text for n in PAGES if "bench" in n))

@@ -110,7 +110,7 @@ def test_headroom_writes_a_flan_t5_that_works(encoder, tmp_path):
     report = ts.headroom(encoder, [tokens(FLAN, text) for text in GIVEN], write=mixed)
     assert report.findings[0].origin.node == "/encoder/block.1/layer.0/layer_norm/Pow"
     assert (report.headroom.held_out, report.headroom.error < 0.01) == (5, True)
-    # docs/benchmarks.md takes its figures from what this prints.
+    # docs/benchmarks-files.md takes its figures from what this prints.
     print(report)
     session = ort.InferenceSession(encoder)
     for feed in (*(tokens(FLAN, text) for text in OTHERS), tokens(FLAN, *OTHERS)):

@@ -1,14 +1,17 @@
-"""The cases of Keras that are too slow for every run of the tests."""
+"""Keras 3, in a process for each backend, which is too slow for every run of the tests."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from guard.test_keras import run
+CASES = "skipping", "raising", "refusing", "scaling", "harming", "mixed"
+BY_BACKEND = {"jax": CASES, "torch": (*CASES, "with_another_optimizer"), "numpy": ("on_another_backend",)}
 
 
-@pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_loss_scaling_a_harmful_last_update_and_a_healthy_run_in_float16(backend, tmp_path):
-    run(backend, tmp_path, "scaling", "harming", "mixed", *["with_another_optimizer"] * (backend == "torch"))
-
-
-def test_another_backend_is_refused(tmp_path):
-    run("numpy", tmp_path, "on_another_backend")
+@pytest.mark.parametrize("backend", BY_BACKEND)
+def test_the_cases_of_a_backend(backend, tmp_path):
+    command = [sys.executable, Path(__file__).with_name("keras_program.py"), tmp_path, *BY_BACKEND[backend]]
+    subprocess.run(command, env=os.environ | {"KERAS_BACKEND": backend}, check=True)

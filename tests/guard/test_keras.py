@@ -1,18 +1,21 @@
-"""Keras 3, in a process for each backend. sweep_keras.py has more cases."""
+"""Keras 3 on JAX. A process has one backend, so sweep_keras.py has the others, and more cases."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
+import numpy as np
 import pytest
 
-
-def run(backend, folder, *cases):
-    command = [sys.executable, Path(__file__).with_name("keras_program.py"), folder, *cases]
-    subprocess.run(command, env=os.environ | {"KERAS_BACKEND": backend}, check=True)
+import tensorsan as ts
+from tensorsan.integrations import guard_trainer
 
 
-@pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_a_run_that_skips_a_fault_and_a_spike_is_that_of_one_that_never_saw_them(backend, tmp_path):
-    run(backend, tmp_path, "skipping", "raising", "refusing")
+def test_a_bad_batch_is_skipped_or_raised_and_leaves_the_model_as_it_was(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    import keras
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="ones", use_bias=False)])
+    model.compile(keras.optimizers.SGD(0.25), "mse")
+    x, y = np.float32([[np.nan, 1], [1, 1]]), np.float32([0, 1])
+    options = {"batch_size": 1, "shuffle": False, "verbose": 0}
+    assert guard_trainer(model, on_fault="skip").fit(x, y, **options).history == {"loss": [1]}
+    with pytest.raises(ts.NumericsError, match=r"(?s)step 1.*bad_input"):
+        guard_trainer(model).fit(x, y, **options)
+    assert model.get_weights()[0].tolist() == [[0.5], [0.5]]

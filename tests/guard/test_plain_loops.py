@@ -345,15 +345,15 @@ def test_harm_by_the_last_update_is_told(end, caplog):
 
 
 def test_guard_that_protects_nothing_says_so(caplog):
-    run, other = Loop(), Loop()
+    run = Loop()
     ts.guard(run.model)
     assert "protects nothing" in caplog.text
     with pytest.raises(TypeError, match="needs the optimizer"), ts.guard(run.model):
         pass
-    run.optimizer = torch.optim.SGD(run.model.parameters(), 0.1)
-    unused = torch.optim.SGD(run.model.parameters(), 0.1)
-    ts.guard(other.model, unused)
-    train(run, batches(10))
+    ts.guard(run.model, run.optimizer)
+    for batch in batches(10):
+        run.loss(batch).backward()
+        run.optimizer.zero_grad()
     assert caplog.text.count("no optimizer of the guard's has stepped") == 1
 
 

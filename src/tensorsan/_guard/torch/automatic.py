@@ -3,28 +3,64 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorsan._frontends.torch.private import uncompiled
 from tensorsan._guard.options import Options
 from tensorsan._guard.torch import hooks
-from tensorsan._guard.torch.loop_guard import LoopGuard
+from tensorsan._guard.torch.loop_guard import LoopGuard, guard_of_weights
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._patching import wrap
 
+_lock = threading.RLock()
+
+
+class _SharedGuard(LoopGuard):
+    """A guard serves one thread. If another thread calls a model, the optimizers are given a guard each."""
+
+    def __init__(self, optimizer: Optimizer, options: Options) -> None:
+        self._maker, self._is_split = threading.get_ident(), False
+        super().__init__(Watched([], [optimizer], adopts=True), None, options)
+
+    @property
+    def takes_more(self) -> bool:
+        is_new = not (self.has_trained or self._is_split)
+        return is_new and bool(self.watched.optimizers) and self._maker == threading.get_ident()
+
+    def is_model(self, module: Module) -> bool:
+        if not self._is_split and self._maker != threading.get_ident():
+            with _lock:
+                if not self._is_split and super().is_model(module):
+                    self._split()
+        return super().is_model(module)
+
+    def _split(self) -> None:
+        optimizers = self.watched.optimizers
+        own = Watched(self.watched.models, optimizers[:1])
+        for optimizer in optimizers[1:]:
+            if not own.is_trained_by(optimizer):
+                _SharedGuard(optimizer, self.machine.options)
+        self.watched.refresh(self._probe)
+        self._is_split = True
+
 
 class AutomaticGuard:
-    """Optimizers that exist at one time share a guard, since they may share a loss."""
+    """Optimizers that are made before the first update share a guard, since they may share a loss.
+
+    A later one has a guard of its own, as each run of a sweep needs, unless it trains a model that is guarded.
+    """
 
     def __init__(self, options: Options, on_optimizer: Callable[[], None]) -> None:
         self._options, self._on_optimizer = options, on_optimizer
-        self._guard: Callable[[], LoopGuard | None] = lambda: None
+        self._guard: Callable[[], _SharedGuard | None] = lambda: None
         self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def start(self) -> None:
@@ -45,10 +81,12 @@ class AutomaticGuard:
         self._on_optimizer()
         if hooks.is_guarded(optimizer):
             return
-        if (guard := self._guard()) is not None and guard.watched.optimizers:
+        if (guard := guard_of_weights(optimizer)) is not None:
             guard.add_optimizer(optimizer)
+        elif (shared := self._guard()) is not None and shared.takes_more:
+            shared.add_optimizer(optimizer)
         else:
-            self._guard = weakref.ref(LoopGuard(Watched([], [optimizer], adopts=True), None, self._options))
+            self._guard = weakref.ref(_SharedGuard(optimizer, self._options))
 
 
 def _followed_by(then: Callable[[Any], None], constructor: Callable[..., None]) -> Callable[..., None]:

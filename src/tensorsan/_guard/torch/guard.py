@@ -128,7 +128,9 @@ class Guard:
     def _number_steps(self) -> None:
         """A run that was resumed goes on counting from its optimizers' state."""
         if not self._is_numbered:
-            self.number_from(sum(map(_steps_taken, self.watched.optimizers)))
+            # A wrapper such as Lookahead may show the state of the optimizer inside it.
+            counts = {id(getattr(each, "state", each)): _steps_taken(each) for each in self.watched.optimizers}
+            self.number_from(sum(counts.values()))
 
     def _context(self, step: Step) -> StepContext:
         checker, machine = self._checker, self.machine

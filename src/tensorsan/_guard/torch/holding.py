@@ -21,6 +21,8 @@ class _CallOff(BaseException):
 class _Thread(threading.local):
     stepping: tuple[Optimizer, ...] = ()
     """The optimizers whose steps are under way and can be called off, outermost first."""
+    hooked: tuple[Optimizer, ...] = ()
+    """Those of them whose pre-hooks have run, once for each time."""
 
 
 _thread = _Thread()
@@ -39,6 +41,26 @@ def hold_back(optimizer: Optimizer) -> None:
 def stepping_around(optimizer: Optimizer) -> Optimizer | None:
     """Another optimizer, whose step has called this one's."""
     return next((each for each in _thread.stepping if each is not optimizer), None)
+
+
+def enter_step(optimizer: Optimizer) -> bool:
+    """Whether this is its outermost step. The hooks run again when a subclass calls `super().step()`."""
+    if optimizer not in _thread.stepping:
+        return True
+    _thread.hooked += (optimizer,)
+    return _thread.hooked.count(optimizer) == 1
+
+
+def has_entered(optimizer: Optimizer) -> bool:
+    """The step of a wrapper that never ran `Optimizer.__init__` runs no hooks."""
+    return optimizer in _thread.hooked
+
+
+def leave_step(optimizer: Optimizer) -> bool:
+    """Whether this was its outermost step."""
+    if _thread.hooked and _thread.hooked[-1] is optimizer:
+        _thread.hooked = _thread.hooked[:-1]
+    return optimizer not in _thread.hooked
 
 
 def let_updates_be_called_off(optimizer: Optimizer, then: Callable[[Optimizer], None]) -> None:
@@ -61,11 +83,14 @@ def _catching(
     def step(*args: Any, **kwargs: Any) -> Any:
         optimizer: Any = args[0] if bound is None else bound()
         outer, _thread.stepping = _thread.stepping, (*_thread.stepping, optimizer)
+        hooked = _thread.hooked
         try:
             return original(*args, **kwargs)
         except _CallOff:
+            if optimizer in outer:
+                raise
             then(optimizer)
         finally:
-            _thread.stepping = outer
+            _thread.stepping, _thread.hooked = outer, hooked
 
     return uncompiled(step, callees_too=False)

@@ -21,7 +21,14 @@ from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.private import BACKWARD, dense_parts, running_node, uncompiled
 from tensorsan._guard.torch import deepspeed, parallel, private
 from tensorsan._guard.torch.call import AbortStep, Listener, current_call
-from tensorsan._guard.torch.holding import hold_back, let_updates_be_called_off, stepping_around
+from tensorsan._guard.torch.holding import (
+    enter_step,
+    has_entered,
+    hold_back,
+    leave_step,
+    let_updates_be_called_off,
+    stepping_around,
+)
 from tensorsan._imports import when_imported
 from tensorsan._patching import SharedPatches, wrap
 
@@ -38,6 +45,10 @@ class Loop(Listener, Protocol):
 
     def holds_schedule(self, scheduler: object, optimizer: Optimizer) -> bool: ...
 
+    def called_without_gradients(self, module: Module) -> None: ...
+
+    def zeroed(self, owner: Module | Optimizer) -> None: ...
+
 
 class _Thread(threading.local):
     inside_update = False
@@ -46,6 +57,8 @@ class _Thread(threading.local):
 
 
 loops: weakref.WeakSet[Loop] = weakref.WeakSet()
+on_unguarded_step: list[Callable[[Optimizer], None]] = []
+"""They hear of an optimizer that is about to step outside any guard's update, and may give it a guard."""
 _guards: weakref.WeakSet[Listener] = weakref.WeakSet()
 _listeners: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Listener]] = weakref.WeakKeyDictionary()
 _held_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -77,10 +90,12 @@ def listen_to_scaler(scaler: Any) -> None:
 def listen_to(optimizer: Optimizer, listener: Listener) -> None:
     if optimizer not in _listeners:
         _listeners[optimizer] = weakref.WeakSet()
-        optimizer.register_step_pre_hook(_before_step)
-        optimizer.register_step_post_hook(_after_step)
-        optimizer.register_load_state_dict_post_hook(_after_load)
-        let_updates_be_called_off(optimizer, end_update)
+        # Otherwise the optimizer inside it is guarded when that first steps.
+        if private.has_step_hooks(optimizer):
+            optimizer.register_step_pre_hook(_before_step)
+            optimizer.register_step_post_hook(_after_step)
+            optimizer.register_load_state_dict_post_hook(_after_load)
+            let_updates_be_called_off(optimizer, end_update)
     for older in list(_listeners[optimizer]):
         older.give_way(optimizer)
     _listeners[optimizer].add(listener)
@@ -153,6 +168,7 @@ def _install(undos: list[Undo]) -> None:
     undos.append(wrap(importlib.import_module(BACKWARD[0]), BACKWARD[1], noting(_note_pass)))
     undos.append(wrap(clip_grad, private.CLIP_WITH_NORM, noting(_note_clipping)))
     undos.append(wrap(torch.nn.utils, "clip_grads_with_norm_", noting(_note_clipping)))
+    undos += (wrap(owner, "zero_grad", noting(_note_zeroing)) for owner in (Module, Optimizer))
     for kind in vars(lr_scheduler).values():
         if isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler) and "step" in vars(kind):
             undos.append(wrap(kind, "step", noting(_holds_schedule)))
@@ -166,8 +182,12 @@ def _intercept(module: Module, compiled: Any) -> Any:
     if _thread.in_model or _thread.unwatched:
         return compiled
     call = current_call()
-    listeners = [call.listener] if call is not None else list(loops) if torch.is_grad_enabled() else ()
+    has_graph = call is not None or torch.is_grad_enabled()
+    listeners = [call.listener] if call is not None else list(loops) if has_graph or module.training else ()
     if not listeners or running_node() is not None or private.is_transformed() or private.is_capturing():
+        return compiled
+    if not has_graph:
+        _note_call_without_gradients(module)
         return compiled
     if not (listeners := [listener for listener in listeners if listener.is_model(module)]):
         return compiled
@@ -195,6 +215,18 @@ def _note_model_call(module: Module, listeners: list[Listener], args: Any, kwarg
     if (call := current_call()) is not None:
         call.note_inputs(args, kwargs)
     return [listener.model_called(module, args, kwargs) for listener in listeners]
+
+
+@uncompiled
+def _note_call_without_gradients(module: Module) -> None:
+    for loop in list(loops):
+        loop.called_without_gradients(module)
+
+
+@uncompiled
+def _note_zeroing(owner: Module | Optimizer, *args: Any, **kwargs: Any) -> None:
+    for loop in list(loops):
+        loop.zeroed(owner)
 
 
 @uncompiled
@@ -261,7 +293,7 @@ def end_update(optimizer: Optimizer) -> None:
 def _is_part_of_update(optimizer: Optimizer) -> bool:
     """Whether a scaler or a guarded optimizer has called this one, and so has begun the update."""
     outer = stepping_around(optimizer)
-    return _thread.inside_update or (outer is not None and is_guarded(outer))
+    return _thread.inside_update or (outer is not None and has_entered(outer) and is_guarded(outer))
 
 
 def _after_load(optimizer: Optimizer) -> None:
@@ -271,7 +303,7 @@ def _after_load(optimizer: Optimizer) -> None:
 
 @private.never_traced
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    if _is_part_of_update(optimizer) or not _listeners_of(optimizer):
+    if not enter_step(optimizer) or _is_part_of_update(optimizer) or not _listeners_of(optimizer):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
@@ -292,18 +324,27 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 @private.never_traced
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not _is_part_of_update(optimizer):
+    if leave_step(optimizer) and not _is_part_of_update(optimizer):
         end_update(optimizer)
 
 
 @uncompiled
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or (call := current_call()) is None or is_guarded(innermost(optimizer)):
+    if torch.compiler.is_compiling() or is_guarded(innermost(optimizer)):
+        return
+    if (call := current_call()) is None:
+        _offer(innermost(optimizer))
         return
     if call.replay:
         raise AbortStep
     if not call.updating:  # an optimizer may be made of others
         call.stray = type(optimizer).__name__
+
+
+def _offer(optimizer: Optimizer) -> None:
+    if isinstance(optimizer, Optimizer) and not _is_part_of_update(optimizer):
+        for adopt in on_unguarded_step:
+            adopt(optimizer)
 
 
 @functools.cache
@@ -343,6 +384,8 @@ def note_scaled(scaler: Any, outputs: Any) -> None:
 def _scaler_step(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """A scaler that finds an overflow never calls the optimizer, so the update begins here."""
     inner = innermost(optimizer)
+    if not is_guarded(inner) and current_call() is None:
+        _offer(inner)
     if _thread.inside_update or not is_guarded(inner):
         return original(scaler, optimizer, *args, **kwargs)
     if (call := current_call()) is not None:

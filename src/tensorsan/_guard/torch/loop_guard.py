@@ -168,7 +168,8 @@ class LoopGuard(Guard):
 
     def holds_schedule(self, scheduler: object, optimizer: Optimizer) -> bool:
         """A scheduler that steps after each update passes over one that was skipped."""
-        updates = self._updates_of.get(optimizer, 0)
+        # A wrapper such as SAM makes its updates through another optimizer.
+        updates = self._updates_of.get(optimizer) or sum(self._updates_of.values())
         if self.machine.state is State.HELD and self._schedules.get(scheduler, 0) == updates:
             return True
         self._schedules[scheduler] = updates
@@ -348,7 +349,9 @@ class LoopGuard(Guard):
 
 
 def guard_of_weights(optimizer: Optimizer) -> LoopGuard | None:
-    return next((each for each in list(hooks.loops) if isinstance(each, LoopGuard) and each.is_trained_by(optimizer)), None)
+    return next(
+        (each for each in list(hooks.loops) if isinstance(each, LoopGuard) and each.is_trained_by(optimizer)), None
+    )
 
 
 def _adopt(optimizer: Optimizer) -> None:

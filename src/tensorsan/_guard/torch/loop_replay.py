@@ -103,6 +103,8 @@ class LoopReplay:
             reason = "the ranks have not kept the same calls"
         reason = ranks.best(reason is not None, reason)[0]
         bad_loss = bool(ranks.most(any(bad.kind == "loss" for bad in step.bad)))
+        if ranks.size == 1:
+            calls = sorted(calls, key=lambda call: call.is_evaluation)
         for call in () if reason else calls:
             try:
                 outcome = _replay_call(call, step, context, backward=step.verdict is Verdict.FAULT and not bad_loss)

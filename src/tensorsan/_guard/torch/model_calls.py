@@ -24,6 +24,7 @@ from tensorsan._views.pytrees import Leaves
 MOST_BYTES = 16 << 20
 """What one step's calls may keep alive. That of the step before is kept too."""
 _MOST_CALLS = 64
+_LEAST_CALLS_OF_A_PLACE = 8
 
 
 @dataclasses.dataclass
@@ -58,6 +59,11 @@ class ModelCall:
                 self.nbytes, self._room = self.nbytes + size, self._room - size
                 keep = functools.partial(_keep, self.output_gradients, path)
                 tensor.register_hook(unserializable_hook(keep))  # type: ignore[no-untyped-call]
+
+    @property
+    def is_evaluation(self) -> bool:
+        """Whether it ran in eval mode, and no gradient is known to have reached it."""
+        return not (self._training or self.output_gradients)
 
     def why_unreplayable(self) -> str | None:
         return replayability.changed(self._marks, replayability.marks_of(self._inputs_now()))
@@ -128,6 +134,10 @@ class ModelCalls:
             self._is_frozen = has_gone_bad()
             if not self._is_frozen:
                 self.forget_differentiated()
+        if not self._is_frozen and len(self.current) >= _MOST_CALLS and peers.count <= _LEAST_CALLS_OF_A_PLACE:
+            # An evaluation without `no_grad` must not crowd out the call that trains.
+            self.current.remove(max(reversed(self.current), key=lambda each: each.peers.count))
+            self.is_whole = False
         if self._is_frozen or len(self.current) >= _MOST_CALLS:
             self.is_whole &= self._is_frozen
             return None
@@ -145,6 +155,9 @@ class ModelCalls:
 
     def differentiated(self) -> None:
         self._differentiated, self.has_new = len(self.current), False
+
+    def differentiated_modules(self) -> set[Module]:
+        return {call.module for call in self.current[: self._differentiated]}
 
     def forget_differentiated(self) -> None:
         del self.current[: self._differentiated]

@@ -67,8 +67,33 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
 
 
+class _ScriptBuffers:
+    """TorchScript's table of buffers is no dict, and has no `get`."""
+
+    def __init__(self, table: Any) -> None:
+        self._table, self.items = table, table.items
+
+    def get(self, key: str) -> Any:
+        return self._table[key]
+
+    def __setitem__(self, key: str, buffer: Any) -> None:
+        self._table[key] = buffer
+
+
 def buffer_table(module: Module) -> dict[str, Any]:
-    return module._buffers
+    table: Any = module._buffers
+    return table if isinstance(table, dict) else cast("dict[str, Any]", _ScriptBuffers(table))
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper such as Lookahead may never have run `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks") and hasattr(
+        optimizer, "_optimizer_load_state_dict_post_hooks"
+    )
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
 
 
 def unsaved_buffers(module: Module) -> set[str]:

@@ -113,6 +113,16 @@ class Watched:
     def has_weight(self, weight: Tensor) -> bool:
         return id(weight) in self._name_by_id
 
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        """Whether it has a weight of the models or of the optimizers."""
+        own = {id(weight) for model in self.models for weight in model.parameters()}
+        own.update(id(weight) for each in self.optimizers for weight in weights_of(each))
+        return not own.isdisjoint(map(id, weights_of(optimizer)))
+
+    def has_new_groups(self) -> bool:
+        """Whether an optimizer or a group of weights was added since the last `refresh`."""
+        return sum(len(deepspeed.groups_of(each)) for each in self.optimizers) != len(self._groups)
+
     def names_of(self, weights: Sequence[Tensor]) -> list[str]:
         return [self._name_by_id.get(id(weight), f"parameter {place}") for place, weight in enumerate(weights)]
 
@@ -281,6 +291,10 @@ class Watched:
                 if bad.kind == "weight" and bad.counts.nan:
                     self.nan_from_the_start.append(bad)
         probe.silence()
+
+
+def weights_of(owner: Module | Optimizer) -> Iterable[Tensor]:
+    return owner.parameters() if isinstance(owner, Module) else chain.from_iterable(deepspeed.groups_of(owner))
 
 
 def _entries(state: Any) -> Iterable[tuple[object, object]]:

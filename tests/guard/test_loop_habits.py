@@ -1,0 +1,168 @@
+"""Habits of real loops, beside which the guard must neither miss a batch nor lose one."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, Optimizer
+
+import tensorsan as ts
+from guard.training import skipped
+
+BAD = 3
+
+
+class Net(nn.Module):
+    def __init__(self, norm=True):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4) if norm else nn.Identity())
+        self.rare = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return self.body(x.log())
+
+
+class Subclass(Adam):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+class Lookahead(Optimizer):
+    """Like the usual ones, it never runs `Optimizer.__init__`."""
+
+    def __init__(self, weights):
+        self.base = Adam(weights)
+        self.param_groups, self.state = self.base.param_groups, self.base.state
+
+    def zero_grad(self):
+        self.base.zero_grad()
+
+    def step(self):
+        self.base.step()
+
+
+def loss_of(output):
+    return (output - 1).square().mean()
+
+
+def train(model, optimizer, data, before=lambda x: None):
+    for x in data:
+        before(x)
+        optimizer.zero_grad()
+        loss_of(model(x)).backward()
+        optimizer.step()
+    return model
+
+
+def guarded(guard, model, kind=Adam):
+    optimizer = kind(model.parameters())
+    guard(model, optimizer)
+    return model, optimizer
+
+
+def scripted(guard, data):
+    with torch.jit.optimized_execution(False):
+        return train(*guarded(guard, torch.jit.script(Net())), data)
+
+
+def subclass(guard, data):
+    Adam(Net().parameters())  # only now does `Adam.step` run the hooks too
+    return train(*guarded(guard, Net(), Subclass), data)
+
+
+def lookahead(guard, data):
+    return train(*guarded(guard, Net(), Lookahead), data)
+
+
+def later_stage(guard, data):
+    model = train(*guarded(guard, Net()), data[:2])
+    return train(model, SGD(model.parameters(), 0.01), data[2:])
+
+
+def pseudo_labels(guard, data):
+    model, optimizer = guarded(guard, Net())
+    return train(model, optimizer, data, torch.no_grad()(model))
+
+
+def evaluation_with_gradients(guard, data):
+    model, optimizer = guarded(guard, Net())
+
+    def evaluate(x):
+        model.eval()
+        for _ in range(70 if x is data[BAD] else 0):
+            model(torch.full_like(x, torch.nan))
+        model.train()
+
+    return train(model, optimizer, data, evaluate)
+
+
+def gradients_kept(guard, data):
+    model, optimizer = guarded(guard, Net())
+    for x in data:
+        loss_of(model(x) * (model.rare if x is data[0] else 1)).backward()
+        optimizer.step()
+        assert all(weight.grad.isfinite().all() for weight in model.parameters())
+        optimizer.zero_grad(set_to_none=False)
+    return model
+
+
+def own_skip(guard, data):
+    model, optimizer = guarded(guard, Net(norm=False))
+    for x in data:
+        optimizer.zero_grad(set_to_none=False)
+        (loss := loss_of(model(x))).backward()
+        if loss.isfinite():
+            optimizer.step()
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "loop",
+    [scripted, subclass, lookahead, later_stage, pseudo_labels, evaluation_with_gradients, gradients_kept, own_skip],
+)
+def test_skipping_is_like_never_seeing_the_batch(loop, caplog):
+    data = list(torch.rand(6, 8, 4) + 0.5)
+    data[BAD][1, 1] = -1
+    torch.manual_seed(0)
+    expected = loop(lambda *_: None, data[:BAD] + data[BAD + 1 :]).state_dict()
+    torch.manual_seed(0)
+    found = loop(lambda *given: ts.guard(*given, on_fault="skip"), data).state_dict()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    origins = [(report.findings[0].origin.op, report.findings[0].origin.step) for report in skipped(caplog)]
+    assert origins == [("aten.log", BAD)] * (loop is not own_skip)
+
+
+SWEEP = """
+import threading, torch
+from tensorsan._guard.options import Options
+from tensorsan._guard.torch.automatic import AutomaticGuard
+
+AutomaticGuard(Options("skip", callback=lambda event: event.skipped and print(event.step)), lambda: None).start()
+
+def make():
+    model = torch.nn.Linear(2, 1)
+    return model, torch.optim.SGD(model.parameters(), 0.01)
+
+def train(model, optimizer, bad, meet=lambda: None):
+    for step in range(4):
+        optimizer.zero_grad()
+        model(torch.full((2,), torch.nan if step == bad else 1.0)).sum().backward()
+        meet()
+        optimizer.step()
+        meet()
+
+train(*(first := make()), None)
+first[0].weight.data.fill_(torch.nan)
+train(*make(), 1)
+meet = threading.Barrier(2, timeout=60).wait
+for thread in [threading.Thread(target=train, args=(*make(), bad, meet)) for bad in (2, None)]:
+    thread.start()
+"""
+
+
+def test_runs_of_a_sweep_and_of_threads_are_guarded_apart():
+    done = subprocess.run([sys.executable, "-c", SWEEP], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["1", "2"] and "Traceback" not in done.stderr, done.stderr

@@ -117,6 +117,17 @@ def test_inf_that_became_nan_is_blamed_where_it_was_born():
         train(y)
 
 
+def test_write_into_a_tensors_memory():
+    x = table().astype(np.float32)
+    x[6, 1] = 0
+    with blamed("division_by_zero") as trace:
+        batch = torch.zeros(x.shape)
+        staging = batch.numpy()
+        np.log(x, out=staging)  # origin
+        train(batch)
+    assert only(trace).uncertain is None
+
+
 def test_link_by_positions_says_so():
     x = table()
     x[3, 1] = -1

@@ -309,7 +309,7 @@ class Attribution:
         may_be_mask = rule is OPAQUE and kinds == NEGINF
         intent = _WRITERS_INTENT.get(writer.cause, Intent.PLAUSIBLE if may_be_mask else Intent.ACCIDENT)
         taint = self._entered(op, writer, output, kinds, intent)
-        taint.birth.uncertain = writer.uncertain
+        taint.birth.uncertain = None if taint.birth.entry else writer.uncertain
         is_bound = writer.python_numbers and not kinds & NAN
         taint.birth.masklike = is_bound or (writer.cause == "cast_overflow" and kinds == NEGINF)
         return [taint]
@@ -321,7 +321,9 @@ class Attribution:
         entry, made = link_of(op, output), writer.source.birth if writer.source else None
         # A pattern or a `ts.ignore` may cover either of the two lines.
         if made and made.cause != MISSING and not self._ledger.lets_pass(entry):
-            op = ShadowOp(made.op, op.rule, made.place, op.when._replace(phase="input"), (), op.outputs)
+            # Memory may have been shared many steps before NumPy wrote to it.
+            when = op.when if writer.cause == "bad_input" else self._op.when
+            op = ShadowOp(made.op, op.rule, made.place, when._replace(phase="input"), (), op.outputs)
         taint = self._register(op, output, kinds, writer.cause, intent)
         taint.birth.source, taint.birth.entry = writer.source, None if op.place is entry.place else entry
         return taint

@@ -405,9 +405,10 @@ def _unseen_writer(record: TensorValue | Buffer, at: tuple[Place, When]) -> Writ
 
 
 def _with_source(writer: Writer, tensor: Tensor, *, shared: bool) -> Writer:
-    """Ask NumPy's frontend where the new bad values of an input came from."""
+    """Ask NumPy's frontend where the new bad values of an input, or of shared memory, came from."""
     entering = writer.of_nan or writer
-    if entering.cause != "bad_input" or entering.remote or entering.inputs or tensor.numel() > 4 * DATA_SET:
+    from_outside = entering.cause == "bad_input" or (shared and tensor.is_cpu)
+    if not from_outside or entering.remote or entering.inputs or tensor.numel() > 4 * DATA_SET:
         return writer
     # A layer may first read it with its leading axes flattened.
     if (base := view_base(tensor)) is not None and (base.numel(), base.dtype) == (tensor.numel(), tensor.dtype):

@@ -1,7 +1,7 @@
 """Habits of real loops, beside which the guard must neither miss a batch nor lose one."""
 
-import subprocess
-import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +10,8 @@ from torch.optim import SGD, Adam, Optimizer
 
 import tensorsan as ts
 from guard.training import skipped
+from tensorsan._guard.options import Options
+from tensorsan._guard.torch.automatic import AutomaticGuard
 
 BAD = 3
 
@@ -108,6 +110,10 @@ def gradients_kept(guard, data):
     return model
 
 
+def beside_another_model(guard, data):
+    return train(*guarded(guard, Net()), data, lambda x: torch.ones((), requires_grad=True).backward())
+
+
 def own_skip(guard, data):
     model, optimizer = guarded(guard, Net(norm=False))
     for x in data:
@@ -121,7 +127,17 @@ def own_skip(guard, data):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize(
     "loop",
-    [scripted, subclass, lookahead, later_stage, pseudo_labels, evaluation_with_gradients, gradients_kept, own_skip],
+    [
+        beside_another_model,
+        scripted,
+        subclass,
+        lookahead,
+        later_stage,
+        pseudo_labels,
+        evaluation_with_gradients,
+        gradients_kept,
+        own_skip,
+    ],
 )
 def test_skipping_is_like_never_seeing_the_batch(loop, caplog):
     data = list(torch.rand(6, 8, 4) + 0.5)
@@ -135,34 +151,45 @@ def test_skipping_is_like_never_seeing_the_batch(loop, caplog):
     assert origins == [("aten.log", BAD)] * (loop is not own_skip)
 
 
-SWEEP = """
-import threading, torch
-from tensorsan._guard.options import Options
-from tensorsan._guard.torch.automatic import AutomaticGuard
-
-AutomaticGuard(Options("skip", callback=lambda event: event.skipped and print(event.step)), lambda: None).start()
-
-def make():
-    model = torch.nn.Linear(2, 1)
-    return model, torch.optim.SGD(model.parameters(), 0.01)
-
-def train(model, optimizer, bad, meet=lambda: None):
-    for step in range(4):
-        optimizer.zero_grad()
-        model(torch.full((2,), torch.nan if step == bad else 1.0)).sum().backward()
-        meet()
-        optimizer.step()
-        meet()
-
-train(*(first := make()), None)
-first[0].weight.data.fill_(torch.nan)
-train(*make(), 1)
-meet = threading.Barrier(2, timeout=60).wait
-for thread in [threading.Thread(target=train, args=(*make(), bad, meet)) for bad in (2, None)]:
-    thread.start()
-"""
+@pytest.mark.parametrize("way", ["scaler left out", "autograd.grad", "changed in place"])
+def test_gradients_are_checked_as_the_optimizer_finds_them(way):
+    model, scaler = nn.Linear(1, 1), torch.amp.GradScaler("cpu", enabled=way == "scaler left out")
+    first, second = SGD([model.weight], 0.1), SGD([model.bias], 0.1)
+    ts.guard(model, [first, second])
+    with pytest.raises(ts.NumericsError, match=r"gradient"):
+        if way == "scaler left out":
+            scaler.scale((model(torch.ones(1)) * 0).sqrt()).backward()
+        else:
+            model(torch.ones(1)).backward()
+            first.step()
+        if way == "autograd.grad":
+            (model.bias.grad,) = torch.autograd.grad(model(torch.ones(1)) / 0, model.bias)
+        elif way == "changed in place":
+            model.bias.grad /= 0
+        second.step()
+    assert model.bias.isfinite()
 
 
-def test_runs_of_a_sweep_and_of_threads_are_guarded_apart():
-    done = subprocess.run([sys.executable, "-c", SWEEP], capture_output=True, text=True, check=True)
-    assert done.stdout.split() == ["1", "2"] and "Traceback" not in done.stderr, done.stderr
+def test_runs_of_a_sweep_and_of_threads_are_guarded_apart(caplog):
+    automatic = AutomaticGuard(Options("skip"), lambda: None)
+
+    def make():
+        model = nn.Linear(2, 1)
+        automatic._adopt(optimizer := SGD(model.parameters(), 0.01))
+        return model, optimizer
+
+    def run(model, optimizer, bad, meet=lambda: None):
+        for step in range(4):
+            optimizer.zero_grad()
+            model(torch.full((2,), torch.nan if step == bad else 1.0)).sum().backward()
+            meet()
+            optimizer.step()
+            meet()
+
+    run(*(dead := make()), None)
+    dead[0].weight.grad.fill_(torch.nan)
+    run(*make(), 1)
+    meet = threading.Barrier(2, timeout=60).wait
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda given: run(*given), [(*make(), bad, meet) for bad in (2, None)]))
+    assert [report.findings[0].origin.step for report in skipped(caplog)] == [1, 2]

@@ -58,6 +58,10 @@ class LoopGuard(Guard):
         """The window under way, from its first call of the model or backward pass."""
         self._checked_for: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         """The optimizers that have used the gradients of the last check."""
+        self._checked_gradients: dict[int, tuple[weakref.ref[Tensor], int]] | None = None
+        """With several optimizers: by the id of its weight, each gradient at the last check, and its version."""
+        self._is_plain = False
+        """Whether the update under way has neither a loss scaler nor a closure."""
         self._scaled_losses: list[Tensor] | None = None
         self._resets = self._updates = 0
         self._has_new_optimizer = False
@@ -139,7 +143,9 @@ class LoopGuard(Guard):
     def model_called(self, module: Module, args: Any, kwargs: Any) -> ModelCall | None:
         step, self._thread = self._open(), threading.get_ident()
         self.watched.adopt(module, self._probe)
-        if not self._buffers.is_of(self.watched.slots) or not (self._calls.current or step.call.passes):
+        # Neither an evaluation nor another model's backward pass begins the window.
+        is_first = not self._calls.current or (module.training and not self._calls.has_training())
+        if not self._buffers.is_of(self.watched.slots) or (is_first and step.place is None):
             self._buffers.take(self.watched.slots)
         return self._calls.add(module, args, kwargs, self._here(), self._has_gone_bad)
 
@@ -185,14 +191,18 @@ class LoopGuard(Guard):
             self._note_gradients()
             return False
         # Gradients that came with no backward pass, as from a CUDA graph, are new if the last ones have been used.
-        is_new = not self._checked_for or optimizer in self._checked_for
+        is_new = not self._checked_for or optimizer in self._checked_for or self._has_other_gradients(optimizer)
+        self._is_plain = plain and not hasattr(optimizer, "found_inf")
         if is_new or (self._step is not None and self._step.call.passes > max(self._step.passes_seen, 0)):
             if self._step is not None and self.watched.has_new_groups():
                 self.watched.refresh(self._probe)
             step = self._open()
             self._number_steps()
             self._checked_for.clear()
-            step.mid_update, step.call.updating = step.call.updating, True
+            # With no closure, an update that has begun was ended by an error, such as Ctrl-C.
+            step.mid_update = step.call.updating and not plain and step.call.scaler is None
+            step.call.updating = True
+            self._mark_gradients(step, optimizer)
             limits = self._spikes.limits(optimizer)
             self._checker.check(step, trains=True, limits=limits, behind=optimizer if plain else None)
             if not self._checker.is_pending and not self._passes(step, optimizer):
@@ -233,6 +243,32 @@ class LoopGuard(Guard):
         if self._thread in (None, here):
             return False
         return any(isinstance(loop, LoopGuard) and loop._thread == here for loop in list(hooks.loops))
+
+    def _mark_gradients(self, step: Step, first: Optimizer) -> None:
+        """Not on several ranks, which must agree on when to check, nor if a loss scaler has yet to write to them."""
+        others = [each for each in self.watched.optimizers if each is not first]
+        self._checked_gradients = None
+        if others and step.call.scaler is None and self._checker.ranks(trains=True).size == 1:
+            self._checked_gradients = {
+                id(weight): (weakref.ref(gradient), private.version(gradient))
+                for optimizer in others
+                for weight in weights_of(optimizer)
+                if (gradient := weight.grad) is not None
+            }
+
+    def _has_other_gradients(self, optimizer: Optimizer) -> bool:
+        """Whether the loop has set or changed its gradients since the check, as with `autograd.grad`."""
+        if (marks := self._checked_gradients) is None:
+            return False
+        found = ((marks.get(id(weight)), weight.grad) for weight in weights_of(optimizer) if weight.grad is not None)
+        return any(mark is None or mark[0]() is not now or mark[1] != private.version(now) for mark, now in found)
+
+    def _steps_on_overflow(self, step: Step, optimizer: Optimizer) -> bool:
+        """A loss scaler skips only the updates that it makes itself."""
+        if step.verdict is not Verdict.OVERFLOW or not self._is_plain or self.watched.engines:
+            return False
+        own = set(self.watched.names_of(list(weights_of(optimizer))))
+        return bool(self._checker.ranks(trains=True).most(any(bad.name in own for bad in step.bad)))
 
     def _were_zeroed(self) -> bool:
         """Whether `zero_grad` has reset all that the window's passes can have filled."""
@@ -277,6 +313,8 @@ class LoopGuard(Guard):
     def _passes(self, step: Step, optimizer: Optimizer) -> bool:
         """Act on the verdict. Returns whether the update may go on, unless it raises."""
         try:
+            if self._steps_on_overflow(step, optimizer):
+                step.verdict = Verdict.FAULT
             if step.verdict > Verdict.OVERFLOW and not self._is_harmless(step, optimizer):
                 return False
             number = self.machine.step

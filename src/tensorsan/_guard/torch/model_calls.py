@@ -49,7 +49,7 @@ class ModelCall:
         """The leaves of the arguments, by the names that `forward` has for them."""
         self.output_gradients: dict[str, Tensor] = {}
         """What backward brought to each output, by its path. Those of large outputs are not kept."""
-        self.random, self._modes, self._training = RandomState(), Modes(()), module.training
+        self.random, self._modes, self.training = RandomState(), Modes(()), module.training
         self._marks = replayability.marks_of(self.inputs)
         self.nbytes = sum(_bytes_of(leaf) for _, leaf in self.inputs if isinstance(leaf, Tensor))
 
@@ -63,7 +63,7 @@ class ModelCall:
     @property
     def is_evaluation(self) -> bool:
         """Whether it ran in eval mode, and no gradient is known to have reached it."""
-        return not (self._training or self.output_gradients)
+        return not (self.training or self.output_gradients)
 
     def why_unreplayable(self) -> str | None:
         return replayability.changed(self._marks, replayability.marks_of(self._inputs_now()))
@@ -93,12 +93,12 @@ class ModelCall:
     @contextlib.contextmanager
     def _as_it_was(self) -> Iterator[None]:
         random, modes = RandomState(), Modes(())
-        switched = [(each, each.training) for each in self.module.modules() if self.module.training != self._training]
+        switched = [(each, each.training) for each in self.module.modules() if self.module.training != self.training]
         try:
             self.random.restore()
             self._modes.restore()
             if switched:
-                self.module.train(self._training)
+                self.module.train(self.training)
             yield
         finally:
             for module, training in switched:
@@ -155,6 +155,9 @@ class ModelCalls:
 
     def differentiated(self) -> None:
         self._differentiated, self.has_new = len(self.current), False
+
+    def has_training(self) -> bool:
+        return any(call.training for call in self.current)
 
     def differentiated_modules(self) -> set[Module]:
         return {call.module for call in self.current[: self._differentiated]}

@@ -162,6 +162,15 @@ def test_deleted_argument_is_judged_first():
     assert origins(recorded(program)) == [ROOT]
 
 
+def test_program_may_set_a_mesh():
+    def program():
+        with jax.set_mesh(jax.make_mesh((1,), ("data",))):
+            y = jax.jit(root)(jax.device_put(X, jax.P("data")))
+        print(y)
+
+    assert origins(recorded(program)) == [ROOT]
+
+
 def test_new_thread_is_watched():
     def program():
         thread = threading.Thread(target=lambda: print(root(jnp.array(X))))

@@ -7,6 +7,7 @@ import functools
 import inspect
 import operator
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -56,6 +57,8 @@ READS = "_value", "__dlpack__"
 
 COMPILE = _compiler, "backend_compile_and_load"
 """The function that hands a module to XLA."""
+
+_NEED_TOP_LEVEL = "sharding_impls.py", "stateful_rng.py", "jax2tf.py", "indexing.py", "pmap.py"
 
 _T = TypeVar("_T")
 _lock = threading.RLock()
@@ -271,10 +274,25 @@ def evaluate(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> 
     return core.eval_trace.process_primitive(primitive, args, params)
 
 
+def _also_when_intercepted(is_top_level: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """JAX refuses `set_mesh` and the like under any trace. Its other askers would go around the interceptor."""
+
+    def answer(context: Any) -> bool:
+        if not isinstance(context.trace, Interceptor):
+            return is_top_level(context)
+        asker: Any = sys._getframe(1)
+        while asker.f_code.co_name in ("trace_state_clean", "answer"):
+            asker = asker.f_back
+        return asker.f_code.co_filename.endswith(_NEED_TOP_LEVEL) and context.axis_env is core.top_axis_env
+
+    return answer
+
+
 def _prepare_tracing(stack: contextlib.ExitStack) -> None:
     def opaque_state(self: Any, trace: Any) -> None:
         self._trace_ref = core.eval_trace._weakref if isinstance(trace(), Interceptor) else trace
 
+    stack.callback(wrap(type(core.trace_ctx), "is_top_level", _also_when_intercepted))
     # Flax refuses to update a variable under another trace than the one that made it.
     stack.callback(replace(core.OpaqueTraceState, "__init__", opaque_state))
     # Folding would hide that 1e-8 or 1e5 was written, and leave a float16 0 or Inf.

@@ -193,3 +193,15 @@ def test_runs_of_a_sweep_and_of_threads_are_guarded_apart(caplog):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda given: run(*given), [(*make(), bad, meet) for bad in (2, None)]))
     assert [report.findings[0].origin.step for report in skipped(caplog)] == [1, 2]
+
+
+def test_buffers_of_a_model_that_only_a_compiled_step_calls_are_guarded():
+    model, data = Net(), torch.rand(3, 8, 4) + 0.5
+    data[1, 0, 0] = -1
+    AutomaticGuard(Options("skip"), lambda: None)._adopt(optimizer := SGD(model.parameters(), 0.01))
+    forward = torch.compile(lambda x: loss_of(model(x)), backend="eager")
+    for x in data:
+        optimizer.zero_grad()
+        forward(x).backward()
+        optimizer.step()
+    assert model.body[1].running_mean.isfinite().all() and model.body[1].num_batches_tracked == 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorsan._frontends.torch.private import uncompiled
 from tensorsan._guard.options import Options
-from tensorsan._guard.torch import hooks
+from tensorsan._guard.torch import hooks, private
 from tensorsan._guard.torch.loop_guard import LoopGuard, guard_of_weights
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._patching import wrap
@@ -41,6 +42,16 @@ class _SharedGuard(LoopGuard):
                 if not self._is_split and super().is_model(module):
                     self._split()
         return super().is_model(module)
+
+    def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
+        """A compiled step hides the model's calls, so the model is looked for. Its buffers must be guarded too."""
+        if not (self.has_trained or self.watched.models) and private.has_compiled():
+            self._open()
+            for each in gc.get_objects():
+                if issubclass(type(each), Module) and private.is_built(each) and self.watched.is_model(each):
+                    self.watched.adopt(each, self._probe)
+            self._buffers.take(self.watched.slots)
+        return super().begin_update(optimizer, plain=plain)
 
     def _split(self) -> None:
         optimizers = self.watched.optimizers

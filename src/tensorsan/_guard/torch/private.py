@@ -92,6 +92,17 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     )
 
 
+def has_compiled() -> bool:
+    """Whether Dynamo has compiled any function in this process."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return frames is not None and bool(frames.output_codes.seen)
+
+
+def is_built(module: Module) -> bool:
+    """Its constructor may have failed."""
+    return "_modules" in vars(module)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

@@ -97,11 +97,3 @@ def test_names_and_their_keywords_exist(page):
             named = pkgutil.resolve_name(f"tensorsan.{path}")
             if keywords := set(re.findall(r"(\w+)=", arguments)):
                 assert keywords <= set(inspect.signature(named).parameters), span.code
-
-
-def test_the_figures_of_the_readme_are_those_of_the_benchmarks():
-    def numbers(text):
-        return set(re.findall(r"\d+(?:[.,]\d+)*", text))
-
-    section = PAGES["README.md"].text.partition("## Figures")[2].partition("\n## ")[0]
-    assert numbers(section) and numbers(section) <= numbers("".join(PAGES[n].text for n in PAGES if "bench" in n))

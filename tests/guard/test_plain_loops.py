@@ -454,3 +454,13 @@ def test_large_weights_are_read_seldom_but_at_once_after_a_fault_or_an_unsafe_up
 
     (finding,) = failure(loop).findings
     assert finding.origin.tensor == "weight" and optimizer.state[model.weight]["step"] == found_at
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_model_can_be_scripted_traced_and_exported_while_it_is_guarded():
+    run, x = Run(), torch.ones(2, 4)
+    with run.guard():
+        train(run, batches(2))
+        model = run.model.eval()
+        copies = torch.jit.script(model), torch.jit.trace(model, x), torch.fx.symbolic_trace(model)
+        assert all(torch.equal(each(x), model(x)) for each in (*copies, torch.export.export(model, (x,)).module()))

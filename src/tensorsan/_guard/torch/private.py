@@ -50,7 +50,8 @@ def intercept_module_calls(interceptor: Callable[[Module, Any], Any]) -> Undo:
     def put(module: Module, compiled: Any) -> None:
         module.__dict__[_COMPILED_CALL] = compiled
 
-    return replace(Module, _COMPILED_CALL, property(uncompiled(get), put))
+    # TorchScript compiles every property of a module that is not marked as unused.
+    return replace(Module, _COMPILED_CALL, property(torch.jit.unused(uncompiled(get)), put))
 
 
 def call_of(module: Module) -> Callable[..., Any]:

@@ -81,6 +81,7 @@ class StepGuard(Guard):
         if step is None:
             return self._begin_later_update(optimizer)
         if self.machine.dropped:
+            window.add_call()
             window.close()
             raise AbortStep
         call = step.call

@@ -186,11 +186,11 @@ def _intercept(module: Module, compiled: Any) -> Any:
     listeners = [call.listener] if call is not None else list(loops) if has_graph or module.training else ()
     if not listeners or running_node() is not None or private.is_transformed() or private.is_capturing():
         return compiled
-    if not has_graph:
-        _note_call_without_gradients(module)
-        return compiled
     if not (listeners := [listener for listener in listeners if listener.is_model(module)]):
         return compiled
+    if not has_graph:
+        _note_call_without_gradients(module, listeners)
+        listeners = []
     return functools.partial(_call_model, module, compiled or private.call_of(module), listeners)
 
 
@@ -218,8 +218,8 @@ def _note_model_call(module: Module, listeners: list[Listener], args: Any, kwarg
 
 
 @uncompiled
-def _note_call_without_gradients(module: Module) -> None:
-    for loop in list(loops):
+def _note_call_without_gradients(module: Module, guards: list[Any]) -> None:
+    for loop in guards:
         loop.called_without_gradients(module)
 
 

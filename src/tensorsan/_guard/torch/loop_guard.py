@@ -131,10 +131,9 @@ class LoopGuard(Guard):
         if self._has_early_buffers or self._calls.current or self.watched.is_partitioned:
             return
         with torch.inference_mode(False):
-            if self.is_model(module):
-                self.watched.adopt(module, self._probe)
-                self._early_buffers.take(self.watched.slots)
-                self._has_early_buffers = True
+            self.watched.adopt(module, self._probe)
+            self._early_buffers.take(self.watched.slots)
+            self._has_early_buffers = True
 
     def zeroed(self, owner: Module | Optimizer) -> None:
         if self._step is not None and self._step.call.passes and not self.watched.is_partitioned:

@@ -15,8 +15,8 @@ BEFORE_THE_STEP = {
     "uninitialised_router_bias": "bad_weight",
     "worker_standardises_blank_image": "bad_input",
 }
-# The value reaches no loss, gradient, weight or buffer; and the other has no loop (test_steps.py has its closure).
-LEFT_OUT = {"ema_debiased_before_first_update", "lbfgs_steps_to_negative_variance"}
+# The value reaches no loss, gradient, weight or buffer; and the others have no loop (test_steps.py has a closure).
+LEFT_OUT = {"ema_debiased_before_first_update", "pandas_constant_column", "lbfgs_steps_to_negative_variance"}
 TRAINING = [
     program for program in FAULTS + CLEAN if ".backward()" in program.read_text() and program.stem not in LEFT_OUT
 ]

@@ -16,11 +16,14 @@ from tensorsan._frontends.jax import private
 from tensorsan._frontends.jax.arrays import HOST_TYPES, format_of
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.leaves import is_array_type
-from tensorsan._frontends.jax.program.result_check import ResultCheck
+from tensorsan._frontends.jax.program.result_check import ResultCheck, is_on_cpu
 from tensorsan._frontends.jax.program.summaries import Summary
 
 _MOST_CALLS = 64
 _MOST_BYTES = 2**26
+_MOST_BYTES_ON_CPU = 2**20
+"""There a wait costs next to nothing, and fresh memory costs page faults."""
+_LARGE_BLOCK = 31 * 2**20
 _MOST_COPIED = 2**22
 """A NumPy argument of up to this many bytes is copied, since the program may fill it anew before a replay."""
 
@@ -90,6 +93,9 @@ class PendingCalls:
     def __init__(self) -> None:
         self._calls: collections.deque[Call] = collections.deque()
         self.add, self.clear = self._calls.append, self._calls.clear
+        # With no donation each step frees its old state. Once glibc has freed a block this large, it keeps such memory
+        # for the next step, and does not hand it back to be faulted in again.
+        np.empty(_LARGE_BLOCK, np.uint8)
 
     def maker_of(self, array: Any) -> Call | None:
         return next((call for call in reversed(list(self._calls)) if id(array) in map(id, call.results)), None)
@@ -108,8 +114,9 @@ class PendingCalls:
 
     def _is_full(self) -> bool:
         """The largest call does not count, so the device still has a step to run while an earlier one is awaited."""
+        most = _MOST_BYTES_ON_CPU if is_on_cpu() else _MOST_BYTES
         sizes = [call.size for call in list(self._calls)]
-        return len(sizes) > _MOST_CALLS or sum(sizes) - max(sizes) > _MOST_BYTES
+        return len(sizes) > _MOST_CALLS or sum(sizes) - max(sizes) > most
 
 
 def _floats_among(arrays: Sequence[Any]) -> tuple[list[int], int]:

@@ -25,7 +25,7 @@ class ResultCheck:
     def __init__(self, arrays: list[Any]) -> None:
         self._arrays, self._sums = arrays, None
         if len(arrays) <= _FEW and all(map(is_cheap_to_read, arrays)):
-            for array in () if _is_on_cpu() else arrays:
+            for array in () if is_on_cpu() else arrays:
                 array.copy_to_host_async()
             return
         # A sum over other processes' shards would be a collective that they do not expect.
@@ -57,7 +57,7 @@ class ResultCheck:
 
 
 def is_cheap_to_read(array: Any) -> bool:
-    return bool(array.sharding.num_devices == 1 and (array.size <= _SMALL or _is_on_cpu()))
+    return bool(array.sharding.num_devices == 1 and (array.size <= _SMALL or is_on_cpu()))
 
 
 def is_finite(array: Any) -> bool:
@@ -66,7 +66,7 @@ def is_finite(array: Any) -> bool:
 
 
 @functools.cache
-def _is_on_cpu() -> bool:
+def is_on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
@@ -78,6 +78,8 @@ def _sums(arrays: list[Any]) -> Any:
 
 
 def _groups(arrays: Sequence[Any]) -> list[list[Any]]:
+    if is_on_cpu():
+        return [[array] for array in arrays]
     alike: dict[Any, list[Any]] = {}
     for array in arrays:
         alike.setdefault((array.shape, jax.typeof(array).sharding), []).append(array)

@@ -51,11 +51,11 @@ def test_flag_traces_every_test(tmp_path):
     assert "did not check" not in done.stdout
 
 
-def test_a_test_that_computes_only_with_another_library_gets_a_warning(tmp_path):
+def test_a_nan_of_jaxs_that_nothing_uses_gets_a_warning(tmp_path):
     source = "import jax\ndef test_jax(): jax.numpy.log(-1.0)\ndef test_idle(): pass\n"
     _, done = pytest_on(source, tmp_path, "--tensorsan")
     assert "2 passed" in done.stdout and done.stdout.count("PytestWarning: tensorsan") == 1
-    assert "did not check what JAX computed" in done.stdout
+    assert "a NaN or Inf from log" in done.stdout and "did not check" not in done.stdout
 
 
 def test_marker_traces_one(tmp_path):

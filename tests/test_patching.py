@@ -175,16 +175,20 @@ def seen():
     return json.loads(done.stdout)
 
 
-def test_a_trace_and_a_locate_leave_nothing_patched():
+# Another thread's error state may outlive a trace, so these stay, and then only pass calls on.
+NUMPY = [f"numpy._core._ufunc_config.{name}" for name in ("_get_extobj_dict", "_make_extobj")]
+
+
+def test_a_trace_and_a_locate_leave_only_numpys_error_state_patched():
     assert {"torch.Tensor.__new__", "threading.Thread.start"} <= set(seen()["in trace"])
     assert any(name.endswith("ArrayImpl._value") for name in seen()["in locate"])
-    assert seen()["after trace"] == seen()["after locate"] == []
+    assert seen()["after trace"] == seen()["after locate"] == NUMPY
 
 
 def test_a_dead_guard_leaves_only_the_scaler_patched():
     assert {"torch.save", "torch.serialization.save", "torch.autograd._engine_run_backward"} <= set(seen()["in guard"])
     scaler = [f"torch.amp.grad_scaler.GradScaler.{name}" for name in ("scale", "step", "update")]
-    assert seen()["after guard"] == seen()["changed"] == scaler
+    assert seen()["after guard"] == seen()["changed"] == NUMPY + scaler
 
 
 def test_a_dead_guards_wrapper_beneath_a_trace_counts_nothing():

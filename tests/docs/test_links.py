@@ -27,5 +27,6 @@ def test_paths_in_the_repository_exist(page):
     assert not [path for path in in_the_package if not (ROOT / "src/tensorsan" / path).exists()]
 
 
-def test_the_readme_lists_every_page():
-    assert {f"docs/{name}" for name in PAGES if name != "README.md"} <= set(PAGES["README.md"].links)
+def test_the_readme_or_the_benchmarks_list_every_page():
+    listed = {*PAGES["README.md"].links, *(f"docs/{link}" for link in PAGES["benchmarks.md"].links)}
+    assert {f"docs/{name}" for name in PAGES if name != "README.md"} <= listed

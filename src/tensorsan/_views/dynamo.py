@@ -10,14 +10,21 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_modules = sys.modules
+
+def _has_dynamo() -> bool:
+    return sys.modules.get("torch._dynamo") is not None
+
+
+# As `assume_constant_result` marks it. Dynamo would copy all of `sys.modules`, and fail if an import changed that.
+_has_dynamo._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_compiling() -> bool:
     """Also in a frame that Dynamo has passed over, as for a sparse argument: it still compiles the frames below."""
-    if _modules.get("torch._dynamo") is None:
+    if not _has_dynamo():
         return False
-    torch = _modules["torch"]
+    import torch
+
     return bool(torch.compiler.is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
@@ -26,14 +33,16 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.cache
     def disabled() -> Callable[P, R]:
-        return _modules["torch"].compiler.disable(function)  # type: ignore[no-any-return]
+        return sys.modules["torch"].compiler.disable(function)  # type: ignore[no-any-return]
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         if is_compiling():
-            return _modules["torch"].compiler.disable(function)(*args, **kwargs)  # type: ignore[no-any-return]
+            import torch
+
+            return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-any-return]
         # Dynamo passes over a frame that holds no tensor, and still compiles those that it calls.
-        return (disabled() if "torch._dynamo" in _modules else function)(*args, **kwargs)
+        return (disabled() if _has_dynamo() else function)(*args, **kwargs)
 
     return with_own_code(wrapper)
 

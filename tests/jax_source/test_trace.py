@@ -9,9 +9,11 @@ import threading
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import tensorsan as ts
+from tensorsan._analyses.blame import jax_program
 from tensorsan._frontends.jax import compiling
 from tensorsan._frontends.jax.program.replay import ReplayInterpreter
 
@@ -221,6 +223,56 @@ def test_scaled_overflow_that_is_tested_but_applied_is_a_finding():
             print(loss)
 
     assert [finding.origin.phase for finding in recorded(program).findings] == ["backward"]
+
+
+def training(optimizer, loss, batches):
+    @jax.jit
+    def step(w, state, x):
+        updates, state = optimizer.update(jax.grad(loss)(w, x), state, w)
+        return optax.apply_updates(w, updates), state
+
+    def program():
+        w, state = jnp.array(X), optimizer.init(X)
+        for x in batches:
+            w, state = step(w, state, x)
+
+    return program
+
+
+def length(w, x):
+    return jnp.sqrt(((w * x) ** 2).sum())
+
+
+SKIPPING = optax.apply_if_finite(optax.sgd(0.1), 100)
+
+
+@pytest.mark.parametrize("optimizer", [SKIPPING, optax.chain(optax.zero_nans(), optax.sgd(0.1, momentum=0.9))])
+def test_step_that_keeps_dropping_its_gradients_is_a_finding(optimizer):
+    report = recorded(training(optimizer, length, [X] * 2 + [X * 0] * 4))
+    assert origins(report) == [(length.__code__.co_firstlineno + 1, "sqrt")]
+
+
+def test_loss_scale_that_always_overflows_is_a_collapse(monkeypatch):
+    monkeypatch.setattr(jax_program, "SKIPS_OF_A_COLLAPSE", 3)
+    program = training(SKIPPING, lambda w, x: (w.astype(jnp.float16) * x).sum() * 2.0**17, [X] * 4)
+    assert [finding.symptom.kind for finding in recorded(program).findings] == ["collapse"]
+
+
+@pytest.mark.parametrize(("rate", "replays"), [(0.1, 0), (0.0, 1)])
+def test_healthy_step_that_tests_its_gradients_is_replayed_only_if_frozen(rate, replays):
+    program = training(optax.apply_if_finite(optax.sgd(rate), 3), length, [X] * 9)
+    with ts.trace(sync=True) as trace:
+        assert count_calls(ReplayInterpreter.replay, program) == replays
+    assert trace.report.verdict == "clean"
+
+
+def test_replay_is_not_held_to_the_transfer_guard():
+    def program():
+        x = jnp.array(X)
+        with jax.transfer_guard("disallow"):
+            jax.device_get(jax.jit(lambda x: root(x) * 3)(x))
+
+    assert origins(recorded(program)) == [ROOT]
 
 
 def test_save_is_finished_before_the_stop(tmp_path):

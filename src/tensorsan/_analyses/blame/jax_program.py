@@ -9,6 +9,7 @@ from tensorsan._analyses.blame.jax_blame import JaxBlame
 from tensorsan._analyses.blame.taints import Birth, Intent, Taint, origin_key
 from tensorsan._trace import jax_records as records
 from tensorsan._trace.records import UseKind
+from tensorsan._trace.thresholds import SKIPS_OF_A_COLLAPSE
 from tensorsan._trace.values import NAN, Value, kind_names
 
 _LAYERS = "dot_general", "conv_general_dilated"
@@ -21,6 +22,8 @@ class JaxProgramBlame(JaxBlame):
         self._has_optimizer = False
         self._applied: set[Birth] = set()
         """Overflows in scaled gradients whose step was not skipped after all."""
+        self._skipped = range(0)
+        """The latest steps in a row in which a loss scaler has found an overflow."""
 
     def origins_of(self, value: Value) -> records.Origins:
         shadow = self.shadows.of(value)
@@ -38,6 +41,7 @@ class JaxProgramBlame(JaxBlame):
                 # A loss scaler has seen it, so the program may log the norm of these gradients.
                 birth.seen_by_scaler = True
                 birth.scaled |= birth not in self._applied
+                self._count_skip(taint, record)
             elif taint.reportable and taint.in_gradients and _is_used_as_weight(taint, record):
                 self._apply(birth)
                 if self._has_optimizer and record.differentiated and taint.kinds & NAN:
@@ -51,6 +55,15 @@ class JaxProgramBlame(JaxBlame):
                 self._apply(taint.birth)
         super()._host_read(use)
         self.verdicts.release_absorbed()
+
+    def _count_skip(self, taint: Taint, record: records.PrimitiveOp) -> None:
+        step, skipped = taint.birth.link.when.step, self._skipped
+        if step < skipped.stop:
+            return
+        self._skipped = range(skipped.start if step == skipped.stop else step, step + 1)
+        if len(self._skipped) == SKIPS_OF_A_COLLAPSE:
+            what = f"{kind_names(taint.kinds)} in the gradients of {SKIPS_OF_A_COLLAPSE} steps in a row"
+            self.verdicts.harm("collapse", what, record.place, record.when, taint)
 
     def _apply(self, birth: Birth) -> None:
         if birth.scaled:

@@ -68,7 +68,10 @@ class CallJudge:
 
     def judge(self, call: Call) -> None:
         bad, given = call.check.bad_values(), self._given(call)
-        if not (bad or given or self._replays_all):
+        dropped = call.summary.dropped_steps
+        if dropped and not dropped.needs_replay(call.args, call.results):
+            dropped = None
+        if not (bad or given or dropped or self._replays_all):
             self._pass_on(call)
             return
         site = self.site(call.source)
@@ -77,11 +80,14 @@ class CallJudge:
         inputs = tuple((at, self._key_of(each)) for at, each in given.items())
         key = site, inputs, tuple((at, _counts_of(value)) for at, value in enumerate(values) if value)
         outcomes = call.summary.outcomes
-        if (earlier := outcomes.get(key)) is not None:
+        if not dropped and (earlier := outcomes.get(key)) is not None:
             states = {at: self._like(state, values[at]) for at, state in earlier.items()}
             self._pass_on(call)
         else:
+            self._recorder.training.went_non_finite = False
             states = dict(enumerate(self._replay(call, site, [array for _, array in made], values)))
+            if dropped:
+                dropped.replayed(had_bad_gradients=self._recorder.training.went_non_finite)
             followed = {at: state for at, state in states.items() if self._is_followed(state)}
             if self._will_repeat(call, given, followed.values()):
                 if len(outcomes) >= _MOST_OUTCOMES:
@@ -123,7 +129,7 @@ class CallJudge:
         recorder.begin_call(call.step, {name: arg for name, arg in named if not self.followed.get(arg)})
         x64 = jax.enable_x64(call.x64) if call.x64 != jax.enable_x64.value else contextlib.nullcontext()
         try:
-            with x64, replaying(summary.name):
+            with x64, jax.transfer_guard("allow"), replaying(summary.name):
                 replayed = self._interpreter.replay(call, site)
         except Exception as error:
             why = error if isinstance(error, NotRepeatableError) else f"{type(error).__name__}: {error}"

@@ -13,6 +13,7 @@ from jax.extend import core
 from tensorsan._frontends.jax import ops, private
 from tensorsan._frontends.jax.call_sites import JAX, is_optimizers
 from tensorsan._frontends.jax.control import Params
+from tensorsan._frontends.jax.program.dropped_steps import DroppedSteps
 from tensorsan._trace.frames import OWN_CODE
 
 _RANDOM = "random_", "threefry", "rng_"
@@ -30,6 +31,10 @@ class Summary:
     differentiates: bool = False
     transposes: bool = False
     optimizes: bool = False
+    tests_finiteness: bool = False
+    """Whether it tests for NaN or Inf outside of what it differentiates."""
+    dropped_steps: DroppedSteps | None = None
+    """Only for a function that could drop the gradients that it computes."""
     is_own: bool = False
     """Whether it is one of tensorsan's functions, such as a guard's check."""
     argument_names: tuple[str, ...] = ()
@@ -68,10 +73,12 @@ def _summary(primitive: str, params: Params, function: Any) -> Summary:
     summary.constants = tuple(each for each in getattr(function, "consts", ()) if isinstance(each, jax.Array | jax.Ref))
     _note(summary, primitive)
     _walk(summary, core.jaxprs_in_params(params), set())
+    if summary.transposes and summary.tests_finiteness:
+        summary.dropped_steps = DroppedSteps(summary.argument_names, loops=summary.loops)
     return summary
 
 
-def _walk(summary: Summary, jaxprs: Iterable[Any], seen: set[int]) -> None:
+def _walk(summary: Summary, jaxprs: Iterable[Any], seen: set[int], in_derivative: bool = False) -> None:
     for jaxpr in jaxprs:
         if id(jaxpr) in seen:
             continue
@@ -86,7 +93,14 @@ def _walk(summary: Summary, jaxprs: Iterable[Any], seen: set[int]) -> None:
             summary.transposes |= "transpose" in transformations
             if not (summary.optimizes or "jvp" in transformations):
                 summary.optimizes = is_optimizers(private.stack_of(source))
-            _walk(summary, core.jaxprs_in_params(equation.params), seen)
+            is_derivative = in_derivative or "jvp" in transformations
+            summary.tests_finiteness |= not is_derivative and _tests_finiteness(equation)
+            _walk(summary, core.jaxprs_in_params(equation.params), seen, is_derivative)
+
+
+def _tests_finiteness(equation: Any) -> bool:
+    name, operands = equation.primitive.name, equation.invars
+    return bool(name == "is_finite" or (name in ("ne", "eq") and operands[0] is operands[1]))
 
 
 def _note(summary: Summary, primitive: str) -> None:

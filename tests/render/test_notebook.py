@@ -55,6 +55,10 @@ def test_healthy_cell_keeps_its_variables_and_shows_its_value(cell):
     assert cell("y.softmax(0).tolist()")[2] == "[0.5, 0.5, 0.0]"
 
 
+def test_annotations_of_a_cell_are_evaluated(cell):
+    assert cell("%%tensorsan\ndef f(x: int): ...\nassert f.__annotations__['x'] is int")[1]
+
+
 def test_page_and_guard_speak_of_cells_too(cell):
     number, _, shown = cell("ts.locate(lambda: torch.zeros(1).log())")
     assert f"Cell In[{number}]" in shown and "a notebook" in shown and "ipykernel_" not in shown

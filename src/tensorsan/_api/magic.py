@@ -48,7 +48,8 @@ def _compiled(shell: Any, cell: str) -> tuple[Any, Any]:
     name = shell.compile.cache(source, _number_of_cell(shell), raw_code=source)
     tree = shell.compile.ast_parse(source, filename=name)
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    return compile(tree, name, "exec"), last and compile(ast.Expression(last.value), name, "eval")
+    # The shell's compiler has the notebook's `__future__` imports, and not this file's.
+    return shell.compile(tree, name, "exec"), last and shell.compile(ast.Expression(last.value), name, "eval")
 
 
 def _number_of_cell(shell: Any) -> int:

@@ -87,13 +87,18 @@ def lifetimes():
     return [each() for each in references], sys.gettrace(), sys._getframe().f_trace
 
 
+def vectorized():
+    """NumPy warns again of the flags that the last call has left in the processor."""
+    return np.vectorize(lambda x: np.float64(x) / 0, otypes="d")(X).tobytes()
+
+
 def tables():
     df = pd.read_csv(io.StringIO("a,b\n1,\n0,0,0\n0,0"), on_bad_lines="warn")
     scaled = np.log(df / df.shift())
     return scaled.values.tobytes(), pickle.loads(pickle.dumps((pd.merge, pd.Series.shift)))[0] is pd.merge
 
 
-@pytest.mark.parametrize("program", [errors, states, callbacks, failures, thread, lifetimes, tables])
+@pytest.mark.parametrize("program", [errors, states, callbacks, failures, thread, lifetimes, vectorized, tables])
 @pytest.mark.parametrize("action", ["always", "default"])
 def test_program_sees_the_same(program, action):
     outcomes = []

@@ -15,6 +15,7 @@ from tensorsan._frontends.numpy.births import Born, Error
 from tensorsan._frontends.numpy.budget import Budget
 from tensorsan._frontends.numpy.call_sites import ArraySite, caller_of, package_of
 from tensorsan._frontends.numpy.entry_points import entry_point
+from tensorsan._frontends.numpy.float_flags import kept_flags
 from tensorsan._frontends.numpy.history import Kept, history
 from tensorsan._frontends.numpy.pandas_calls import watch_pandas
 from tensorsan._frontends.numpy.snapshots import Snapshot, snapshots_of
@@ -55,7 +56,7 @@ def _looking(work: Callable[..., Any], *args: Any) -> Any:
     """A failure here costs only detail: a bad value is still seen where it enters a tensor."""
     before, _thread.is_looking = _thread.is_looking, True
     try:
-        with np.errstate(all="ignore"):
+        with kept_flags(), np.errstate(all="ignore"):
             return work(*args)
     except Exception:
         log.debug("could not follow a value in NumPy", exc_info=True)

@@ -1,5 +1,6 @@
 """`ts.trace` watches JAX as `tensorsan run` does: calls run as compiled, and only a bad one is replayed."""
 
+import _thread
 import copy
 import os
 import pickle
@@ -128,6 +129,19 @@ def test_bad_numpy_argument_is_named_although_the_result_is_an_integer():
     assert (finding.cause, finding.origin.tensor, finding.symptom.kind) == ("bad_input", "batch['x']", "choice")
 
 
+def test_bad_number_or_closure_is_named_although_the_result_is_an_integer():
+    table = np.array([np.nan, 1], np.float32)
+    for program in (
+        lambda: int(jax.jit(lambda x, scale: (x * scale).argmax())(X, np.nan)),
+        lambda: int(jax.jit(lambda x: (x * table).argmax())(X)),
+    ):
+        assert [(each.cause, each.symptom.kind) for each in recorded(program).findings] == [("bad_input", "choice")]
+
+
+def test_shard_keeps_its_origin():
+    assert origins(recorded(lambda: print(OLDER(jnp.array(X)).addressable_data(0)))) == [ROOT]
+
+
 def test_replay_repeats_no_side_effect():
     seen = []
 
@@ -178,6 +192,15 @@ def test_new_thread_is_watched():
         thread = threading.Thread(target=lambda: print(root(jnp.array(X))))
         thread.start()
         thread.join()
+
+    assert origins(recorded(program)) == [ROOT]
+
+
+def test_thread_that_threading_does_not_know_is_watched():
+    def program():
+        done = threading.Event()
+        _thread.start_new_thread(lambda: (print(root(jnp.array(X))), done.set()), ())
+        assert done.wait(60)
 
     assert origins(recorded(program)) == [ROOT]
 

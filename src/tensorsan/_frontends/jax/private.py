@@ -269,6 +269,23 @@ def wrap_shards(notice: Callable[[Any], None]) -> Callable[[], object]:
     return wrap(array.ArrayImpl, "addressable_shards", noticing)
 
 
+def wrap_parts(notice: Callable[[Any, Sequence[Any]], None]) -> Callable[[], object]:
+    """Call `notice` with an array and those of its shards that are given out. Returns a function that ends this."""
+
+    def noticing(get: Callable[..., Any]) -> Callable[..., Any]:
+        def noticed(self: Any, *args: Any, **kwargs: Any) -> Any:
+            found = get(self, *args, **kwargs)
+            notice(self, [shard.data for shard in found] if isinstance(found, list) else [found])
+            return found
+
+        return noticed
+
+    stack = contextlib.ExitStack()
+    for name in ("addressable_shards", "addressable_data"):
+        stack.callback(wrap(array.ArrayImpl, name, noticing))
+    return stack.close
+
+
 def evaluate(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
     """What JAX does with a primitive when nothing intercepts it."""
     return core.eval_trace.process_primitive(primitive, args, params)

@@ -15,6 +15,8 @@ class TrainingTracker:
     def __init__(self) -> None:
         self.went_non_finite = False
         """Whether a backward pass or an optimizer has had a non-finite result."""
+        self.bad_gradients = 0
+        """How many ops of a backward pass have had one."""
         self._passes = 0
         self._in_backward = self._has_optimizer = False
 
@@ -34,6 +36,7 @@ class TrainingTracker:
             self._in_backward = False
         self._has_optimizer |= site.phase == "optimizer"
         self.went_non_finite |= when.phase != "forward" and not all(value.finite for value in outputs)
+        self.bad_gradients += site.transposed and not all(value.finite for value in outputs)
         gradient = site.transposed or any(each.state.gradient for each in operands)
         learned = primitive in ops.LAYERS or site.differentiated or any(each.state.learned for each in operands)
         return ArrayState(learned=learned, gradient=gradient)

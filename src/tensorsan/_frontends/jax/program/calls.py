@@ -46,7 +46,7 @@ class Call:
     written: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
     """Each `jax.Ref` that it made or may have changed, with what that now holds."""
     from_numpy: list[Any] = dataclasses.field(default_factory=list)
-    """Its floating-point NumPy arguments, which no earlier call has checked."""
+    """Its floating-point NumPy arguments and its Python NaNs, which no earlier call has checked."""
     size: int = 0
     check: ResultCheck = dataclasses.field(init=False)
 
@@ -65,6 +65,9 @@ class Call:
                     self.from_numpy.append(args[at])
             elif isinstance(arg, HOST_TYPES):
                 args[at] = private.canonical(arg)
+                # An Inf, or a NaN that is given to one of JAX's own functions, is a bound or a filler.
+                if self.summary.argument_names and arg != arg:
+                    self.from_numpy.append(args[at])
         for constant in self.summary.constants if self.summary.has_effects else ():
             if isinstance(constant, jax.Ref):
                 self._note_ref(constant)

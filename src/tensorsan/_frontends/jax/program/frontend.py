@@ -20,7 +20,7 @@ from tensorsan import _unwatched
 from tensorsan._checks import hooks
 from tensorsan._frontends.jax import casts, private
 from tensorsan._frontends.jax.arrays import format_of, likeness
-from tensorsan._frontends.jax.call_sites import IGNORED, JaxPlace
+from tensorsan._frontends.jax.call_sites import IGNORED, JAX, JaxPlace
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.program.ahead_of_time import LoweredFunctions, with_copies_to_donate
 from tensorsan._frontends.jax.program.calls import Call, PendingCalls
@@ -80,6 +80,7 @@ class ProgramFrontend:
         if not undo.enter_context(watching_reads(self._read)):
             self._session.leave_unchecked("the arrays that NumPy took from JAX", "this Python hides those reads")
         undo.callback(watch_saved_shards(self._read))
+        undo.callback(private.wrap_parts(self._took_shards))
         undo.callback(self._lowered.start())
         undo.callback(wrap(private.array.ArrayImpl, "delete", self._judging_first))
         undo.callback(hooks.on_failure(self._check_failed))
@@ -228,6 +229,17 @@ class ProgramFrontend:
             self._emit_read(array, how)
         self._deliver()
 
+    def _took_shards(self, array: Any, shards: Sequence[Any]) -> None:
+        maker = self._pending.maker_of(array)
+        if not (maker or self._judge.followed.get(array)) or _is_callback_thread() or self._is_own_read():
+            return
+        if all(shard is array for shard in shards):
+            return
+        with self._judging():
+            if maker:
+                self._judge_each(self._pending.up_to(maker))
+            self._judge.follow_shards(array, shards)
+
     def _is_own_read(self) -> bool:
         """A callback that a replay runs reads its arguments."""
         if not self._session.lock.acquire(blocking=False):
@@ -310,7 +322,13 @@ class ProgramFrontend:
 
 def _is_callback_thread() -> bool:
     """One of XLA's, which runs a callback for a call that is still pending. Waiting there would never end."""
-    return type(threading.current_thread()).__name__ == "_DummyThread"
+    if type(threading.current_thread()).__name__ != "_DummyThread":
+        return False
+    # Qt and `_thread` also start threads that `threading` does not know, and those begin in the program's code.
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith((JAX, OWN_CODE))
 
 
 def _is_small_and_finite(array: Any) -> bool:

@@ -84,10 +84,10 @@ class CallJudge:
             states = {at: self._like(state, values[at]) for at, state in earlier.items()}
             self._pass_on(call)
         else:
-            self._recorder.training.went_non_finite = False
+            before = self._recorder.training.bad_gradients
             states = dict(enumerate(self._replay(call, site, [array for _, array in made], values)))
             if dropped:
-                dropped.replayed(had_bad_gradients=self._recorder.training.went_non_finite)
+                dropped.replayed(had_bad_gradients=self._recorder.training.bad_gradients > before)
             followed = {at: state for at, state in states.items() if self._is_followed(state)}
             if self._will_repeat(call, given, followed.values()):
                 if len(outcomes) >= _MOST_OUTCOMES:
@@ -103,14 +103,23 @@ class CallJudge:
             if isinstance(each, ArrayState):
                 each.used = True
 
+    def follow_shards(self, array: Any, shards: Iterable[Any]) -> None:
+        """A shard is an array that no primitive made. Its bad values are those of the whole."""
+        if (state := self.followed.get(array)) is None:
+            return
+        for shard in shards:
+            if not (self.followed.get(shard) or (value := value_of(shard)).finite):
+                self._registry.put(tracked := TrackedArray(shard, self._like(state, value)))
+                self.followed.put(tracked)
+
     def _given(self, call: Call) -> dict[int, ArrayState | Value]:
         """By position, the operands that are not finite or were worked out from such."""
         given: dict[int, ArrayState | Value] = {}
         if self.followed:
             operands = enumerate((*call.args, *call.summary.constants))
             given = {at: state for at, array in operands if (state := self.followed.get(array))}
-        for at, array in enumerate(call.from_numpy):
-            if not (value := value_of(array)).finite:
+        for at, value in enumerate((*call.summary.bad_constants, *map(value_of, call.from_numpy))):
+            if not value.finite:
                 given[-1 - at] = value
         return given
 

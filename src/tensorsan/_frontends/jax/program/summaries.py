@@ -8,13 +8,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from tensorsan._frontends.jax import ops, private
+from tensorsan._frontends.jax.arrays import value_of
 from tensorsan._frontends.jax.call_sites import JAX, is_optimizers
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.program.dropped_steps import DroppedSteps
 from tensorsan._trace.frames import OWN_CODE
+from tensorsan._trace.values import NAN, Value
 
 _RANDOM = "random_", "threefry", "rng_"
 _LOOPS = "scan", "while"
@@ -41,6 +44,8 @@ class Summary:
     """Only for a function that is not JAX's own."""
     constants: tuple[Any, ...] = ()
     """The arrays that it closes over."""
+    bad_constants: tuple[Value, ...] = ()
+    """The NumPy arrays with a NaN that it closes over, which no call has checked."""
     floats: tuple[list[int], int] | None = None
     """The positions of its floating-point results, and their bytes, once it has run."""
     outcomes: dict[object, Any] = dataclasses.field(default_factory=dict)
@@ -71,6 +76,8 @@ def _summary(primitive: str, params: Params, function: Any) -> Summary:
     if primitive == "jit" and not file.startswith(JAX):
         summary.argument_names = private.argument_names(function)
     summary.constants = tuple(each for each in getattr(function, "consts", ()) if isinstance(each, jax.Array | jax.Ref))
+    from_numpy = (value_of(each) for each in getattr(function, "consts", ()) if isinstance(each, np.ndarray))
+    summary.bad_constants = tuple(value for value in from_numpy if value.kinds & NAN)
     _note(summary, primitive)
     _walk(summary, core.jaxprs_in_params(params), set())
     if summary.transposes and summary.tests_finiteness:

@@ -26,7 +26,7 @@ def _run(shell: Any, line: str, cell: str) -> Any:
         watch = trace(**eval(f"(lambda **options: options)({line}\n)", shell.user_ns))
     except (SyntaxError, NameError, TypeError, ValueError) as error:
         usage = 'takes the arguments of ts.trace, such as `sync=True, on_fault="record"`'
-        raise UsageError(f"%%tensorsan {usage}: {error}") from None  # type: ignore[no-untyped-call]
+        raise UsageError(f"%%tensorsan {usage}: {error}") from None
     statements, result = _compiled(shell, cell)
     try:
         with watch:

@@ -68,6 +68,14 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Writing up a finding walks the heap, which earlier tests have filled with whole libraries."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("chromium") and not shutil.which("chromium"):
         if item.config.getoption("--chromium"):

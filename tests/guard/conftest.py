@@ -1,4 +1,3 @@
-import gc
 
 import pytest
 import torch
@@ -11,8 +10,4 @@ def device(request):
 
 @pytest.fixture(autouse=True)
 def fresh():
-    """Writing up a finding walks the heap, which earlier tests have filled with whole libraries."""
     torch.manual_seed(0)
-    gc.freeze()
-    yield
-    gc.unfreeze()

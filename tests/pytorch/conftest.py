@@ -1,6 +1,5 @@
 """The `device` fixture runs a test three ways: counted at once, counted late as on a GPU, and on a real GPU."""
 
-import gc
 import os
 from ctypes import POINTER, PYFUNCTYPE, Structure, c_bool, c_double, c_int64, c_uint64, c_void_p, cast
 
@@ -121,11 +120,3 @@ def device(request, monkeypatch):
     torch.manual_seed(0)
     with torch.device("cuda" if request.param == "cuda" else "cpu"):
         yield request.param
-
-
-@pytest.fixture(autouse=True)
-def small_heap():
-    """Writing up a finding walks the heap, which earlier tests have filled with whole libraries."""
-    gc.freeze()
-    yield
-    gc.unfreeze()

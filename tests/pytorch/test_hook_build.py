@@ -100,5 +100,5 @@ def test_many_at_once_build_once_and_another_pytorch_again(built, compiler, monk
 def test_a_choice_that_cannot_be_met_is_refused(monkeypatch, value, words):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("TENSORSAN_HOOK", value)
-    with pytest.raises(ts.TensorsanError, match=words):
-        ts.trace()
+    with pytest.raises(ts.TensorsanError, match=words), ts.trace():
+        pass

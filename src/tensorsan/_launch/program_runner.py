@@ -57,6 +57,7 @@ class ProgramRunner:
                 _appends_taken_back() as journal,
             ):
                 program = start(self.command, mailbox, journal, stdin=stdin, stdout=printed, stderr=errors)
+                relay.started(program)
                 while program.poll() is None:
                     time.sleep(_TICK_SECONDS)
                     relay.forward_to(program)

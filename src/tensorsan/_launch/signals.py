@@ -39,6 +39,12 @@ class SignalRelay:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
+    def started(self, program: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
+        """A signal that came before the program existed has reached the witness, and not the program."""
+        for number in list(self._received):
+            program.send_signal(number)
+        return program
+
     def forward_to(self, program: subprocess.Popen[bytes]) -> None:
         if not self._received:
             return

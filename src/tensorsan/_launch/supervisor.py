@@ -49,7 +49,7 @@ def supervise(
         write_settings(mailbox, settings)
         with open(mailbox.exit_lock, "wb") as exit_lock:
             fcntl.flock(exit_lock, fcntl.LOCK_EX)
-            run = _Run(start(command, mailbox, **streams), mailbox, relay, settings)
+            run = _Run(relay.started(start(command, mailbox, **streams)), mailbox, relay, settings)
             run.follow(on_news, release=exit_lock.close)
         return on_end(run.evidence())
 

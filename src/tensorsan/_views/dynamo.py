@@ -40,7 +40,7 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
         if is_compiling():
             import torch
 
-            return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-any-return]
+            return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-any-return, no-untyped-call]
         # Dynamo passes over a frame that holds no tensor, and still compiles those that it calls.
         return (disabled() if _has_dynamo() else function)(*args, **kwargs)
 

@@ -53,7 +53,13 @@ def test_the_format_tables_have_not_drifted():
 
 
 def test_the_causes_are_those_of_the_code():
-    assert PAGES["causes.md"].first_cells == {*CAUSES, *health.CAUSES, *spike_findings.CAUSES, *outcome.CAUSES, "outside_model"}
+    assert PAGES["causes.md"].first_cells == {
+        *CAUSES,
+        *health.CAUSES,
+        *spike_findings.CAUSES,
+        *outcome.CAUSES,
+        "outside_model",
+    }
 
 
 def test_every_command_has_a_page():

@@ -464,3 +464,10 @@ def test_model_can_be_scripted_traced_and_exported_while_it_is_guarded():
         model = run.model.eval()
         copies = torch.jit.script(model), torch.jit.trace(model, x), torch.fx.symbolic_trace(model)
         assert all(torch.equal(each(x), model(x)) for each in (*copies, torch.export.export(model, (x,)).module()))
+
+
+def test_guard_that_waits_while_another_loop_trains_says_nothing(caplog):
+    waiting, run = Loop(), Loop()
+    with waiting.guard(), run.guard():
+        train(run, batches(12))
+    assert not caplog.records

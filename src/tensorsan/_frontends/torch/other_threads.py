@@ -57,6 +57,8 @@ def list_if_they_run(session: Session) -> Callable[[], None]:
         thread: _cpu_time(thread)
         for ident, thread in _other_threads().items()
         if ident and not _is_traced(thread) and _may_compute(frames.get(ident))
+        # These share their first function with threads that do run cells.
+        if type(thread).__module__ not in ("ipykernel.control", "ipykernel.shellchannel")
     }
 
     def finish() -> None:

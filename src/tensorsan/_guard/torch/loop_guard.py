@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from tensorsan._errors import TensorsanError
 from tensorsan._frontends.torch.private import running_node
-from tensorsan._guard.machine import State
+from tensorsan._guard.machine import Machine, State
 from tensorsan._guard.options import Options
 from tensorsan._guard.torch import hooks, private, saves
 from tensorsan._guard.torch.call import Call
@@ -64,6 +64,7 @@ class LoopGuard(Guard):
         """Whether the update under way has neither a loss scaler nor a closure."""
         self._scaled_losses: list[Tensor] | None = None
         self._resets = self._updates = 0
+        self._steps_of_all = Machine.steps_in_process
         self._has_new_optimizer = False
         self._schedules: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         """For each scheduler, how many updates had been made when it last stepped."""
@@ -298,7 +299,9 @@ class LoopGuard(Guard):
         """The program has discarded the window's gradients itself."""
         step.call.losses = []
         self._calls.forget_differentiated()
-        self._resets += self._calls.has_new or not self._calls.has_seen_any
+        # If another guard has seen a step since, the pass was that of another loop.
+        steps, self._steps_of_all = self._steps_of_all, Machine.steps_in_process
+        self._resets += self._calls.has_new or (not self._calls.has_seen_any and steps == self._steps_of_all)
         if self._resets == _RESETS_WITH_NO_UPDATE and not self._updates:
             self._checker.leave_unchecked(_NO_UPDATE)
 

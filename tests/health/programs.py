@@ -258,6 +258,10 @@ def regression(
     return Run(model, optimizer(model.parameters(), lr=lr), batch, loss, **run)
 
 
+HAS_MUON = hasattr(torch.optim, "Muon")
+"""PyTorch 2.8 lacks it."""
+
+
 def muon(weights, lr):
     return torch.optim.Muon([weight for weight in weights if weight.dim() == 2], lr)
 
@@ -336,7 +340,7 @@ FAULTS = {
     "bfloat16 SGD with momentum": _lost(lr=1e-4, optimizer=partial(torch.optim.SGD, momentum=0.9)),
     "bfloat16 Adafactor": _lost(lr=1e-4, optimizer=torch.optim.Adafactor),
     "bfloat16 RMSprop": _lost(lr=1e-6, optimizer=torch.optim.RMSprop),
-    "bfloat16 Muon": _lost(lr=2e-5, optimizer=muon),
+    **({"bfloat16 Muon": _lost(lr=2e-5, optimizer=muon)} if HAS_MUON else {}),
     "bfloat16 8-bit AdamW": _lost(lr=1e-5, optimizer=adamw_8bit),
     "bfloat16 with a long warm-up": _lost(lr=1e-5, schedule=warm_up(500)),
     "bfloat16 after the rate is cut": _lost(begins=130, changes={130: set_rate(1e-5)}),

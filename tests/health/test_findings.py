@@ -198,7 +198,9 @@ def test_a_hook_that_moves_the_weights_is_no_oversized_step():
     assert not watched(run).findings
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.Adafactor, programs.muon, programs.adamw_8bit])
+@pytest.mark.parametrize(
+    "optimizer", [torch.optim.Adafactor, *[programs.muon] * programs.HAS_MUON, programs.adamw_8bit]
+)
 def test_an_optimizer_whose_rule_is_not_known_is_healthy_at_a_rate_that_works(optimizer):
     assert not watched(small_model(dtype=BF16, optimizer=optimizer, lr=1e-2), 3).findings
 

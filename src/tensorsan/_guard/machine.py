@@ -58,7 +58,7 @@ class Machine:
         """The number of the step under way. Skipped steps count."""
         self.skipped = 0
         self._in_a_row = {"training": 0, "inference": 0}
-        """Counted apart, since evaluation between two updates is to neither break nor lengthen their run of skips."""
+        """Skips in a row, counted apart so that an evaluation between two updates does not change their count."""
 
     @property
     def dropped(self) -> bool:
@@ -90,13 +90,13 @@ class Machine:
 
     def stop(self, report: Report, step: int, reason: str = "") -> NoReturn:
         """For a fault that cannot be skipped, such as harmed weights."""
-        self._tell("fault", step, {"skipped_steps": self.skipped}, report)
+        self._tell("fault", step, self._figures, report)
         raise NumericsError(plain_text(report) + reason, report) from None
 
     def harmed_at_end(self, report: Report, step: int) -> None:
         """The last update did harm, and the program is past where an error could reach it."""
         log.error("The last update harmed the weights: %s", plain_text(report), extra={"report": report})
-        self._tell("fault", step, {"skipped_steps": self.skipped}, report)
+        self._tell("fault", step, self._figures, report)
 
     def spike(self, report: Report, step: int, *, skipped: bool) -> None:
         """A spike never stops a run. Skip one only if `may_skip`."""
@@ -104,7 +104,7 @@ class Machine:
             self._skip("spike", report, step, "training")
             return
         log.warning("Step %d goes on: %s", step, plain_text(report), extra={"report": report})
-        self._tell("spike", step, {"skipped_steps": self.skipped}, report)
+        self._tell("spike", step, self._figures, report)
 
     def health(self, report: Report, figures: Mapping[str, float], step: int, *, harmful: bool) -> None:
         """`report` has the findings and the warnings that are new."""
@@ -121,6 +121,10 @@ class Machine:
         log.warning("The guard does not protect this loop: %s.", why)
         self._tell("fault", self.step, {}, report)
 
+    @property
+    def _figures(self) -> dict[str, float]:
+        return {"skipped_steps": self.skipped}
+
     def _may_skip(self, kind: str) -> bool:
         return self.options.on_fault == "skip" and self._in_a_row[kind] < self.options.max_skips
 
@@ -130,7 +134,7 @@ class Machine:
         message = "Skipped step %d (%d of at most %d in a row): %s"
         text = plain_text(report)
         log.warning(message, step, self._in_a_row[kind], self.options.max_skips, text, extra={"report": report})
-        self._tell(what, step, {"skipped_steps": self.skipped}, report, skipped=True)
+        self._tell(what, step, self._figures, report, skipped=True)
 
     def _tell(
         self,

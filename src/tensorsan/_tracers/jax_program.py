@@ -15,6 +15,7 @@ from tensorsan._report import Finding, Report
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.records import Program
 from tensorsan._trace.session import Session
+from tensorsan._tracers.findings import word_findings
 
 
 class JaxProgramTracer:
@@ -87,16 +88,7 @@ class JaxProgramTracer:
             self._on_finding()
 
     def _word_findings(self) -> bool:
-        """Returns whether there are new ones."""
-        session = self.session
-        with session.lock:
-            known = len(self._blame.findings)
-            # A symptom whose wording fails is dropped, and the next try goes on with the rest.
-            for _ in range(len(self._blame.verdicts.convicted)):
-                if session.has_news:
-                    with session.record_tracer_errors("the origin of a non-finite value"):
-                        session.emit(self._program())
-            return len(self._blame.findings) > known
+        return word_findings(self.session, self._blame, self._program)
 
     def _program(self) -> Program:
         return Program(has_optimizer=self.steps > 0)

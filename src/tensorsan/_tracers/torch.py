@@ -22,6 +22,7 @@ from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.records import End, Program
 from tensorsan._trace.session import Session
 from tensorsan._trace.tape_file import TapeWriter
+from tensorsan._tracers.findings import word_findings
 
 Curve = Iterable[tuple[int, float]]
 
@@ -150,16 +151,8 @@ class Tracer:
         return news.harmful
 
     def _word_findings(self) -> bool:
-        """Returns whether there are new ones."""
-        session = self.session
-        with session.lock, private.no_torch_function():
-            known = len(self._blame.findings)
-            # A symptom whose wording fails is dropped, and the next try goes on with the rest.
-            for _ in range(len(self._blame.verdicts.convicted)):
-                if session.has_news:
-                    with session.record_tracer_errors("the origin of a non-finite value"):
-                        session.emit(self._program())
-            return len(self._blame.findings) > known
+        with private.no_torch_function():
+            return word_findings(self.session, self._blame, self._program)
 
     def _program(self) -> Program:
         program = self.frontend.training.program()

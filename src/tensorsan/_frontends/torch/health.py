@@ -84,7 +84,7 @@ class HealthMeter:
         if followed.state != id(optimizer.state):
             followed.state, followed.is_state_new, followed.is_due = id(optimizer.state), True, True
         followed.begun = _Begun(step, place)
-        if followed.is_due and self._can_afford(followed) and not _is_capturing():
+        if followed.is_due and self._can_afford(followed) and not private.is_capturing():
             readback, scale = Readback(), loss_scale()
             with _unobserved():
                 groups = sample_groups(optimizer, followed.updates // thresholds.SAMPLE_PERIOD, readback)
@@ -95,7 +95,9 @@ class HealthMeter:
             return
         followed.begun = None
         is_finite = largest_gradient < math.inf
-        if is_finite and (begun.readback or (largest_gradient > followed.large_gradient and not _is_capturing())):
+        if is_finite and (
+            begun.readback or (largest_gradient > followed.large_gradient and not private.is_capturing())
+        ):
             with _unobserved():
                 self._measure(optimizer, followed, begun, largest_gradient)
         if self._on_the_way:
@@ -117,7 +119,7 @@ class HealthMeter:
         if self._on_the_way and self._process != os.getpid():
             # A fork cannot ask its parent's GPU.
             self._on_the_way.clear()
-        while self._on_the_way and not _is_capturing() and self._on_the_way[0][0].has_arrived(wait=wait):
+        while self._on_the_way and not private.is_capturing() and self._on_the_way[0][0].has_arrived(wait=wait):
             for record in self._on_the_way.popleft()[1]():
                 self._emit(record)
 
@@ -186,10 +188,6 @@ def _largest_moments(optimizer: Any, name_of: dict[int, str], readback: Readback
 
 def _has_values(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and bool(tensor.numel() and tensor.data_ptr())
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
 
 
 @contextlib.contextmanager

@@ -405,3 +405,8 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
 def is_built(module: torch.nn.Module) -> bool:
     """Whether its constructor got far enough for its buffers to be listed."""
     return "_buffers" in vars(module)
+
+
+def is_capturing() -> bool:
+    """Whether the current stream is being captured into a CUDA graph. Asking does not start the driver."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]

@@ -14,6 +14,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from tensorsan._frontends.torch.call_sites import Places
+from tensorsan._frontends.torch.private import is_capturing
 from tensorsan._guard.machine import Machine
 from tensorsan._guard.options import Options
 from tensorsan._guard.torch import deepspeed, deepspeed_hooks, harm, hooks, private, saves
@@ -222,7 +223,7 @@ class Guard:
 
     def finish_quietly(self) -> None:
         """For the end of the program or of the guard's life, where no error can be raised."""
-        if not private.is_capturing():
+        if not is_capturing():
             self._finish(raises=False)
         self.detach()
 

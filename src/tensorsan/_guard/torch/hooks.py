@@ -18,7 +18,7 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorsan._frontends.torch.leaves import leaves
-from tensorsan._frontends.torch.private import BACKWARD, dense_parts, running_node, uncompiled
+from tensorsan._frontends.torch.private import BACKWARD, dense_parts, is_capturing, running_node, uncompiled
 from tensorsan._guard.torch import deepspeed, parallel, private
 from tensorsan._guard.torch.call import AbortStep, Listener, current_call
 from tensorsan._guard.torch.holding import (
@@ -184,7 +184,7 @@ def _intercept(module: Module, compiled: Any) -> Any:
     call = current_call()
     has_graph = call is not None or torch.is_grad_enabled()
     listeners = [call.listener] if call is not None else list(loops) if has_graph or module.training else ()
-    if not listeners or running_node() is not None or private.is_transformed() or private.is_capturing():
+    if not listeners or running_node() is not None or private.is_transformed() or is_capturing():
         return compiled
     if not (listeners := [listener for listener in listeners if listener.is_model(module)]):
         return compiled
@@ -247,7 +247,7 @@ def _note_pass(roots: Any, *args: Any, accumulate_grad: bool = True, **kwargs: A
         call.fills_gradients |= accumulate_grad
         if call.scaler is None:
             call.losses += _losses_in(roots)
-    elif accumulate_grad and not private.is_capturing():
+    elif accumulate_grad and not is_capturing():
         for loop in list(loops):
             loop.backward(_losses_in(roots))
 
@@ -257,7 +257,7 @@ def _note_clipping(parameters: Any, max_norm: float, total_norm: Tensor, *args: 
     call = current_call()
     weights = [parameters] if isinstance(parameters, Tensor) else parameters
     # A generator is the clipping's to consume.
-    if isinstance(weights, list | tuple) and not (call and call.replay) and not private.is_capturing():
+    if isinstance(weights, list | tuple) and not (call and call.replay) and not is_capturing():
         for guard in list(_guards):
             guard.clipped(weights, total_norm)
 

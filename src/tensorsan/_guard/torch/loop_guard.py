@@ -16,7 +16,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from tensorsan._errors import TensorsanError
-from tensorsan._frontends.torch.private import running_node
+from tensorsan._frontends.torch.private import is_capturing, running_node
 from tensorsan._guard.machine import Machine, State
 from tensorsan._guard.options import Options
 from tensorsan._guard.torch import hooks, private, saves
@@ -184,7 +184,7 @@ class LoopGuard(Guard):
     def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
         if running_node() is not None:
             raise TensorsanError(_IN_BACKWARD)
-        if private.is_capturing():
+        if is_capturing():
             self._checker.leave_unchecked(_CAPTURED)
             return True
         if self._window.holds(optimizer):
@@ -212,7 +212,7 @@ class LoopGuard(Guard):
         return True
 
     def end_update(self, optimizer: Optimizer) -> None:
-        if private.is_capturing():
+        if is_capturing():
             return
         if self._checker.is_pending and (step := self._step) is not None:
             was_called_off = self._checker.finish(step)
@@ -238,14 +238,17 @@ class LoopGuard(Guard):
         return self._step
 
     def _is_in_another_thread(self) -> bool:
-        """A thread that has not called the model, and has called another, differentiates that other."""
+        """Whether this thread last called another guard's model, so that its backward pass belongs to that guard."""
         here = threading.get_ident()
         if self._thread in (None, here):
             return False
         return any(isinstance(loop, LoopGuard) and loop._thread == here for loop in list(hooks.loops))
 
     def _mark_gradients(self, step: Step, first: Optimizer) -> None:
-        """Not on several ranks, which must agree on when to check, nor if a loss scaler has yet to write to them."""
+        """Remember the other optimizers' gradients, to see if the loop changes them before their updates.
+
+        This is off on several ranks, which must agree on when to check, and under a loss scaler, which writes to them.
+        """
         others = [each for each in self.watched.optimizers if each is not first]
         self._checked_gradients = None
         if others and step.call.scaler is None and self._checker.ranks(trains=True).size == 1:
@@ -279,7 +282,7 @@ class LoopGuard(Guard):
         return all(id(weight) in self._zeroed or weight.grad is None for weight in filled)
 
     def _note_gradients(self) -> None:
-        """A replay needs their room, so only sparse ones are kept, and views, as of a flat buffer."""
+        """Remember which weights have a gradient. Only sparse ones and views are kept: a replay needs the memory."""
         if not (self._dropped_gradients or self.watched.is_partitioned):
             self._dropped_gradients = [
                 (weight, gradient if gradient.layout is not torch.strided or private.is_view(gradient) else None)

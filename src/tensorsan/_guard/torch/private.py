@@ -64,10 +64,6 @@ def is_transformed() -> bool:
     return by_functorch or torch.compiler.is_compiling() or torch._C._get_tracing_state() is not None
 
 
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
-
-
 class _ScriptBuffers:
     """TorchScript's table of buffers is no dict, and has no `get`."""
 

@@ -43,13 +43,13 @@ class SpikeReview:
         self._detectors.clear()
 
     def review(self, optimizer: Optimizer, place: Callable[[], Place], step: Step | None = None) -> Report | None:
-        """Return the report of a spike that is to be skipped. Any other is told of here. `step` has the batch."""
+        """Return the report of a spike that is to be skipped. Any other is logged here. `step` has the batch."""
         machine, window, number = self._machine, self._window, self._machine.step
         if not machine.options.spikes or (figures := window.take_figures()) is None:
             return None
         detector = self._detectors.get(optimizer) or self._detectors.setdefault(optimizer, SpikeDetector())
         ranks = self._checker.ranks(trains=True)
-        # Only an alarm, which every rank hears, can bring them to agree on more.
+        # Judging a spike takes more collectives, so ranks do it only after an alarm that all of them saw.
         may_be_spike = window.has_alarmed or ranks.size == 1
         spike = detector.judge(number, figures) if may_be_spike else None
         may_skip = spike is not None and machine.may_skip and not spike.persists

@@ -1,4 +1,4 @@
-"""Says when a check must read the weights, which is half of what it reads."""
+"""Decides which checks read the weights. They are half of the bytes that a check reads."""
 
 from __future__ import annotations
 

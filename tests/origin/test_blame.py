@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorsan as ts
-from tensorsan._analyses.blame import advice
+from tensorsan._analyses.blame import advice, fixes
 from tensorsan._analyses.blame.analysis import Blame
 from tensorsan._analyses.growth import History
 from tensorsan._census import Counts
@@ -133,7 +133,7 @@ def test_divergence(magnitudes, start):
 
 
 def test_every_fix_belongs_to_a_cause():
-    assert {cause for causes, *_ in advice.FIXES for cause in causes} <= advice.CAUSES.keys()
+    assert {cause for causes, *_ in fixes.FIXES for cause in causes} <= advice.CAUSES.keys()
     assert len(advice.CAUSES) == 20
 
 

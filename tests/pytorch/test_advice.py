@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorsan as ts
-from tensorsan._analyses.blame import advice, epsilons, explanations, jax_advice, onnx_advice
+from tensorsan._analyses.blame import advice, epsilons, explanations, fixes, jax_advice, onnx_advice
 from tensorsan._render import plain_text
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
@@ -229,8 +229,8 @@ def test_no_line_of_code_is_printed_twice():
 
 
 def test_every_text_has_at_most_two_sentences():
-    rows = (*advice.FIXES, *jax_advice.FIXES, *onnx_advice.FIXES, *explanations.EXPLANATIONS)
+    rows = (*fixes.FIXES, *jax_advice.FIXES, *onnx_advice.FIXES, *explanations.EXPLANATIONS)
     for text in (*(row[-1] for row in rows), *(each.fix for each in advice.CAUSES.values())):
         assert len(re.findall(r"\. [A-Z`]", text)) <= 1, text
-    assert advice.TERMS.keys() == jax_advice.TERMS.keys()
+    assert fixes.TERMS.keys() == jax_advice.TERMS.keys()
     assert [epsilons.text(each) for each in (1e-4, 2.5e-8)] == ["1e-4", "2.5e-8"]

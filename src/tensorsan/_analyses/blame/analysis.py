@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tensorsan._analyses.blame import advice, causes, forms, loss_scaling, wider
-from tensorsan._analyses.blame.attribution import Attribution
+from tensorsan._analyses.blame.attribution import taints_of
 from tensorsan._analyses.blame.findings import finding_of
+from tensorsan._analyses.blame.fixes import TERMS
 from tensorsan._analyses.blame.handling import HandedToNumpy, Tests
 from tensorsan._analyses.blame.input_advice import with_source
 from tensorsan._analyses.blame.ledger import Ledger
@@ -31,9 +32,9 @@ from tensorsan._trace.values import DATA, NEGINF, UNCOUNTED, Value
 class Blame(Analysis):
     """Without `keep_going` it makes only the first finding. A `Program` record has the findings so far worded."""
 
-    fixes: advice.Fixes = ()
+    fixes: advice.Rows = ()
     """Advice in a frontend's own terms, by its own names for ops."""
-    terms: Mapping[str, str] = advice.TERMS
+    terms: Mapping[str, str] = TERMS
     """How its users write the code that advice names."""
     follows_wrong_numbers = True
     """Whether the frontend asks `follows`. Otherwise an absorbed overflow is harm at once."""
@@ -108,7 +109,7 @@ class Blame(Analysis):
             self._variance_overflowed(op, op.reciprocals, zeros)
         for position, output in enumerate(op.outputs):
             if not output.finite:
-                output.taints = Attribution(self.ledger, self._handed, self.shadows, op, position).taints()
+                output.taints = taints_of(op, position, self.ledger, self.shadows, self._handed)
             if output.is_narrow:
                 self._note_rounding(op, output)
             if (rule.symbol == "*" or rule.role is Role.RECOUNT) and output.size == 1 and op.inputs:

@@ -1,11 +1,11 @@
-"""What happened, where the finding knows more than its cause. The rows are read as those of `advice.FIXES` are."""
+"""What happened, where the finding knows more than its cause. The rows are read as those of `fixes.FIXES` are."""
 
-from tensorsan._analyses.blame.advice import Fixes
+from tensorsan._analyses.blame.advice import Rows
 
 _ZERO = ("division_by_zero",)
 _LOG = "The operand of the logarithm{within} is 0{where}"
 
-EXPLANATIONS: Fixes = (
+EXPLANATIONS: Rows = (
     (_ZERO, "", "zero weight", "The divisor{within} is 0{where}. So is every value in {rows}."),
     (_ZERO, "", "zero number", "The divisor{within} is a Python number, and it is 0."),
     (_ZERO, "", "missing", "Every value that {op} takes is NaN, so it divides by a count of 0."),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tensorsan._analyses.blame import advice, wording
+from tensorsan._analyses.blame.fixes import TERMS
 from tensorsan._analyses.blame.taints import ChainLink, Intent, TracedSymptom
 from tensorsan._analyses.spike_findings import after_bad_batch
 from tensorsan._render.phrases import is_frameworks
@@ -15,7 +16,7 @@ from tensorsan._trace.values import kind_names
 
 
 def finding_of(
-    symptom: TracedSymptom, program: Program, fixes: advice.Fixes = (), terms: Mapping[str, str] = advice.TERMS
+    symptom: TracedSymptom, program: Program, fixes: advice.Rows = (), terms: Mapping[str, str] = TERMS
 ) -> Finding:
     taint, birth = symptom.taint, symptom.taint.birth
     link = birth.link

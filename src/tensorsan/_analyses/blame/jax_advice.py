@@ -1,15 +1,14 @@
 """The fixes that differ for JAX, by the names of its primitives and library functions."""
 
-from tensorsan._analyses.blame.advice import Fixes
-
-_OVERFLOWS = ("overflow", "cast_overflow")
-_UNDEFINED = ("division_by_zero", "domain_error")
+from tensorsan._analyses.blame.advice import Rows
+from tensorsan._analyses.blame.fixes import SINGULAR_MATRIX, TOO_LARGE
 
 TERMS = {
     "nn": "jax.nn.",
     "np": "jnp.",
     "log_sigmoid": "jax.nn.log_sigmoid",
     "logsumexp": "jax.nn.logsumexp",
+    "select": "jnp.where",
     "widened": "x.astype(jnp.float32)",
     "at_least_eps": "jnp.maximum(x, {eps})",
     "at_least_0": "jnp.maximum(x, 0)",
@@ -20,20 +19,19 @@ TERMS = {
     "variance": "jnp.var(x)",
 }
 
-FIXES: Fixes = (
-    (_OVERFLOWS, "", "mask", "Use -1e4 as the mask, or write the mask with jnp.where and do not add it."),
+FIXES: Rows = (
     (
-        ("overflow", "absorbed_overflow"),
-        "reduce_prod cumprod det",
+        ("overflow", "cast_overflow"),
         "",
-        "Work with logarithms: a sum of logs, or jnp.linalg.slogdet.",
+        "mask",
+        "Use -1e4 as the mask, or write the mask with jnp.where and do not add it.",
     ),
-    (("misused_sentinel",), "mul", "", "0 * Inf and 0 * NaN are NaN. Select with jnp.where, not by a product."),
     (
         ("misused_sentinel",),
         "",
-        "",
-        "Take those elements out before this op, with jnp.where or its where= argument.",
+        "marked target",
+        "Replace the NaNs before {function}, as in jnp.where(jnp.isnan(y), 0, y), and then mask its result. Masking "
+        "only the result leaves NaN in the gradient.",
     ),
     (
         ("masked_row",),
@@ -55,16 +53,16 @@ FIXES: Fixes = (
         "still underflows.",
     ),
     (
-        ("overflow", "absorbed_overflow"),
+        TOO_LARGE,
         "",
         "narrow & plain overflow",
         "Compute this in float32, with {widened} on the operands, or use bfloat16.",
     ),
     (
-        _UNDEFINED,
+        ("division_by_zero", "domain_error"),
         "cholesky triangular_solve custom_linear_solve lu solve inv slogdet",
         "",
-        "The matrix is singular or indefinite. Add a small multiple of the identity.",
+        SINGULAR_MATRIX,
     ),
     (
         ("domain_error",),

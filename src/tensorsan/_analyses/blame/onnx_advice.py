@@ -1,22 +1,21 @@
 """The fixes that differ for ONNX, by the names of its ops."""
 
-from tensorsan._analyses.blame.advice import Fixes
+from tensorsan._analyses.blame.advice import Rows
+from tensorsan._analyses.blame.fixes import TOO_LARGE
 
-_OVERFLOWS = ("overflow", "absorbed_overflow")
 
-
-def _fixes(then: str) -> Fixes:
+def _fixes(then: str) -> Rows:
     """`then` says how to come by a model with the right nodes in float32."""
     return (
         (("overflow", "cast_overflow"), "", "mask", "Use -1e4 as the mask, or choose with Where and do not add it."),
         (
-            _OVERFLOWS,
+            TOO_LARGE,
             "Exp Sinh Cosh",
             "",
             "Use a stable op (Sigmoid, Softplus, Softmax, ReduceLogSumExp), or scale down what feeds this one.",
         ),
-        (_OVERFLOWS, "ReduceProd CumProd Det", "", "Work with a sum of logarithms."),
-        (_OVERFLOWS, "", "narrow", f"Keep this node and those that read its result in float32. {then}"),
+        (TOO_LARGE, "ReduceProd CumProd Det", "", "Work with a sum of logarithms."),
+        (TOO_LARGE, "", "narrow", f"Keep this node and those that read its result in float32. {then}"),
         (("cast_overflow",), "", "narrow", f"Keep this value in float32. {then}"),
         (("misused_sentinel",), "Mul", "", "0 * Inf and 0 * NaN are NaN. Choose with Where, not by a product."),
         (

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from tensorsan._analyses.blame import advice, epsilons, forms, op_names
 from tensorsan._analyses.blame.explanations import EXPLANATIONS
+from tensorsan._analyses.blame.fixes import fix_for
 from tensorsan._analyses.blame.taints import Birth, Taint
 from tensorsan._render import phrases
 from tensorsan._trace.ops import VARIANCE
@@ -19,14 +20,14 @@ _LEAST_BITS_NEAR_ONE = 16
 
 
 def advice_for(
-    taint: Taint, cause: str, program: Program, fixes: advice.Fixes, terms: Mapping[str, str]
+    taint: Taint, cause: str, program: Program, fixes: advice.Rows, terms: Mapping[str, str]
 ) -> advice.Advice:
     birth = taint.birth
     op = birth.link.called.rpartition(".")[2].removesuffix("_")
     circumstances, words = _circumstances(taint, op, program), _words(taint, program, terms)
     explanation = advice.first_fit(EXPLANATIONS, cause, op, circumstances) or advice.CAUSES[cause].explanation
     explanation = _with_details(explanation.format(**words), birth, cause)
-    fix = advice.fix_for(cause, op, circumstances, fixes).format(**words)
+    fix = fix_for(cause, op, circumstances, fixes).format(**words)
     return advice.Advice("T" + explanation[1:] if explanation.startswith("the ") else explanation, fix)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tensorsan._analyses.blame import advice
+from tensorsan._analyses.blame import advice, fixes
 from tensorsan._analyses.growth import Growth
 from tensorsan._analyses.spike_findings import after_bad_batch
 from tensorsan._census import census
@@ -163,7 +163,7 @@ def harmed(finding: Finding, bad: Bad, updates: Sequence[Update]) -> Finding:
     if _loses_epsilon(update, bad.tensor):
         cause = "epsilon_underflow"
         why = advice.CAUSES[cause].explanation.format(op=op, format=format.name)
-        fix = advice.fix_for(cause, "", {"optimizer"})
+        fix = fixes.fix_for(cause, "", {"optimizer"})
     return dataclasses.replace(
         finding,
         origin=origin,

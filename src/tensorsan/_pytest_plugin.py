@@ -57,6 +57,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     from tensorsan._analyses.health import stops_run
     from tensorsan._api.trace import NOTHING_TRACED, trace
     from tensorsan._render import phrases, plain_text
+    from tensorsan._render.op_names import op_name
     from tensorsan._trace import patterns
 
     options["ignore"] = patterns.checked(options.get("ignore", ()), _project(item.config))
@@ -77,11 +78,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     for finding in report.findings:
         item.warn(pytest.PytestWarning(f"tensorsan: {phrases.headline(finding)}"))
     for note in report.warnings:
-        item.warn(pytest.PytestWarning(f"tensorsan: {phrases.join(note.what, phrases.place(note.file, note.line))}"))
+        item.warn(pytest.PytestWarning(f"tensorsan: {phrases.warning(note)}"))
     # The test's own variables are gone by now, so a value that nothing used is not known to be dead or alive.
     for birth in report.ignored:
         if birth.reason.endswith(NO_SYMPTOM) and not birth.reason.startswith(CAME_IN):
-            where = phrases.join(birth.op, phrases.place(birth.file, birth.line))
+            where = phrases.join(birth.op and op_name(birth.op), phrases.place(birth.file, birth.line))
             item.warn(pytest.PytestWarning(f"tensorsan: a NaN or Inf from {where}: {birth.reason}"))
     for part in report.unchecked:
         if part != NOTHING_TRACED:

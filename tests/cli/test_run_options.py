@@ -72,7 +72,7 @@ def test_from_step_that_is_never_reached_is_not_clean(tmp_path, write):
 def test_ignore_suppresses_a_birth_and_the_report_lists_it(tmp_path, write):
     traced = run("--ignore", "encoder.*", "--ignore", "program.py:5", "--verbose", write("fault()"), cwd=tmp_path)
     assert traced.status == 0
-    assert 'suppressed  1 time by "program.py:5": program.py:5, aten.log' in traced.stderr
+    assert 'suppressed  1 time by "program.py:5": program.py:5, log' in traced.stderr
 
 
 def test_poison_shows_a_read_of_unwritten_memory(tmp_path, write):
@@ -98,7 +98,7 @@ def test_rerun_command_works_as_printed(tmp_path, write):
 def test_pdb_opens_in_the_users_frame_after_the_finding(tmp_path, write):
     with Terminal(*TENSORSAN, "run", "--pdb", write(DEBUGGED), cwd=tmp_path) as terminal:
         before = terminal.read(until="(Pdb)")
-        assert before.index("aten.log") < before.index("step()")
+        assert before.index("log, forward") < before.index("step()")
         terminal.type("p f'secret={secret}'\n")
         terminal.read(until="secret=42")
         terminal.type("continue\n")

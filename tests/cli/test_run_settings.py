@@ -28,7 +28,7 @@ def test_the_table_reaches_every_process_and_an_idle_entry_is_named(tmp_path, wr
     assert traced.stderr.splitlines()[1:] == [
         '  warning     --ignore "encoder" matched no NaN or Inf in this run',
         f'  warning     ignore "program.py:5" matched no NaN or Inf in this run, {tmp_path}/pyproject.toml',
-        '  suppressed  2 times by "src/program.py:5": program.py:5, aten.log',
+        '  suppressed  2 times by "src/program.py:5": program.py:5, log',
     ]
 
 
@@ -61,4 +61,4 @@ def test_a_test_for_nan_after_which_the_program_goes_on_is_a_warning(tmp_path, w
     traced = run(write(CAUGHT.format("y = torch.zeros(3)")), cwd=tmp_path)
     assert (traced.status, traced.stdout, traced.report.verdict) == (0, "3.0\n", "clean")
     (note,) = traced.report.warnings
-    assert (note.what, note.line) == ("NaN from aten.sqrt was caught by the program's own test", 11)
+    assert (note.what, note.line) == ("NaN from sqrt was caught by the program's own test", 11)

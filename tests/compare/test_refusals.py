@@ -35,7 +35,7 @@ def fails(x):
         (
             lambda x: x + torch.randn(8, 16, generator=torch.Generator().manual_seed(1)),
             lambda x: x + torch.randn(8, 16, generator=torch.Generator().manual_seed(2)),
-            "different random numbers, first in aten.randn",
+            "different random numbers, first in randn",
         ),
         (
             lambda x: x + torch.from_numpy(np.random.default_rng(1).random((8, 16))),

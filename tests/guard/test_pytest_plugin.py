@@ -98,9 +98,9 @@ def test_warnings_and_what_the_project_suppresses_are_shown(tmp_path):
     (tmp_path / "pyproject.toml").write_text('[tool.tensorsan]\nignore = ["test_them.py:19"]')
     _, done = pytest_on(WARNED, tmp_path, "--tensorsan", "-n", "1")
     assert "4 passed" in done.stdout and done.stdout.count("PytestWarning: tensorsan") == 2
-    assert "a NaN or Inf from aten.div, test_them.py:5: division by zero, but it reached no symptom" in done.stdout
-    assert "NaN from aten.sqrt was caught by the program's own test, test_them.py:11" in done.stdout
-    assert '2 times by "test_them.py:19": test_them.py:19, aten.log' in done.stdout
+    assert "a NaN or Inf from the division, test_them.py:5: division by zero, but it reached no symptom" in done.stdout
+    assert "NaN from sqrt was caught by the program's own test, test_them.py:11" in done.stdout
+    assert '2 times by "test_them.py:19": test_them.py:19, log' in done.stdout
 
 
 def test_a_malformed_table_is_a_usage_error(tmp_path):
@@ -129,4 +129,4 @@ def test_a_blanket_filter_does_not_make_its_warnings_errors(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\nfilterwarnings =\n    error\n    ignore:Module already imported\n")
     failed, done = pytest_on(HARMLESS, tmp_path, "--tensorsan")
     assert "tensorsan: Most of the update is lost to rounding" in done.stdout
-    assert (failed, done.returncode) == (set(), 0) and "tensorsan: a NaN or Inf from aten.div" in done.stdout
+    assert (failed, done.returncode) == (set(), 0) and "tensorsan: a NaN or Inf from the division" in done.stdout

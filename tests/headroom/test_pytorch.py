@@ -62,14 +62,14 @@ def test_magnitudes_are_only_evidence():
     assert max(each.max_abs for each in report.headroom.layers) > 1e6
     assert (report.verdict, report.headroom.keep) == ("clean", ())
     assert [each.op for each in report.headroom.layers if each.wide][:2] == ["aten.pow", "aten.mean"]
-    assert "aten.pow" not in plain_text(report)
-    assert re.search(r"float32 .* 1 \(aten.pow\)", plain_text(report, verbose=True))
+    assert "(power)" not in plain_text(report)
+    assert re.search(r"float32 .* 1 \(power\)", plain_text(report, verbose=True))
 
 
 def test_a_float32_result_that_is_cast_down_is_among_the_largest():
     report = ts.headroom(between_layers(lambda x: x.float().pow(2).to(x.dtype), 1000), [X])
     assert not any(each.wide for each in report.headroom.layers)
-    assert re.search(r"largest .* 1 \(aten.pow\)", plain_text(report))
+    assert re.search(r"largest .* 1 \(power\)", plain_text(report))
 
 
 @pytest.mark.parametrize("conversion", ["cast", "autocast"])

@@ -149,7 +149,7 @@ def test_without_its_operands_a_kernel_is_named_with_its_candidates(step, device
     (finding,) = trace.report.findings
     assert (finding.cause, finding.origin.phase, finding.rerun) == ("unseen_kernel", "backward", "--sync")
     assert "_fused_" in finding.explanation
-    assert f":{distance.__code__.co_firstlineno + 2} (aten.div" in finding.uncertain
+    assert f":{distance.__code__.co_firstlineno + 2} (the division" in finding.uncertain
     with blamed("singular_derivative", sync=True):
         step(shift=0.0)
 

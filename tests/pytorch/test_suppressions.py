@@ -118,8 +118,8 @@ def test_the_table_and_the_argument_add_up_and_each_is_counted(project):
     report = traced(project, source, ignore=f"program.py:{FIRST + 2}")
     assert str(report).splitlines() == [
         "tensorsan: no finding.",
-        f'  suppressed  3 times by "src/program.py:{FIRST + 1}": program.py:{FIRST + 1}, aten.log',
-        f'  suppressed  1 time by "program.py:{FIRST + 2}": program.py:{FIRST + 2}, aten.sqrt',
+        f'  suppressed  3 times by "src/program.py:{FIRST + 1}": program.py:{FIRST + 1}, log',
+        f'  suppressed  1 time by "program.py:{FIRST + 2}": program.py:{FIRST + 2}, sqrt',
     ]
 
 

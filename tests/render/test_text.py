@@ -22,12 +22,12 @@ def test_whole_report():
         "",
         "  born       train.py:9   loss = model(**batch).loss",
         "             transformers/models/t5/modeling_t5.py:312   hidden = self.wo(hidden)",
-        "             aten.mm, forward, step 3, rank 1",
+        "             matrix product, forward, step 3, rank 1",
         "             3 of 1,024 float16 values are Inf, first at [0, 7]",
         "             9000 * 21.5 at [0, 7]",
         "  why        The product is too large for float16, which ends at 65,504. [overflow]",
         "  growth     300 at step 1, 9e+03 at step 2, inf at step 3",
-        "  then       Inf * 0 = NaN (aten.mul, block.7.norm), and 40 ops pass it on",
+        "  then       Inf * 0 = NaN (multiplication, block.7.norm), and 40 ops pass it on",
         "  seen       train.py:11   loss.backward()",
         "  uncertain  An extension may have written its input.",
         "  fix        Keep this layer in float32, or use bfloat16.",
@@ -42,7 +42,7 @@ def test_whole_report():
 def test_verbose_adds_the_ignored_the_operands_and_the_stack():
     short, long = plain_text(REPORT), plain_text(REPORT, verbose=True)
     for detail in (
-        "train.py:4, aten.full, 12 times: a constant",
+        "train.py:4, full, 12 times: a constant",
         "float16 [64, 512], finite, largest finite magnitude 21.5",
         "train.py:20 in <module>   main()",
         "torch/nn/modules/linear.py:134",
@@ -161,9 +161,9 @@ def test_each_entry_that_matched_has_a_line_and_verbose_lists_its_places():
     births = tuple(replace(birth, entry="*.py") for birth in REPORT.ignored)
     assert plain_text(Report(ignored=births)).splitlines() == [
         "tensorsan: no finding.",
-        '  suppressed  13 times by "*.py": train.py:4, aten.full, and 1 more place',
+        '  suppressed  13 times by "*.py": train.py:4, full, and 1 more place',
     ]
     assert plain_text(Report(ignored=births), verbose=True).splitlines()[1:] == [
-        '  suppressed  12 times by "*.py": train.py:4, aten.full',
-        '  suppressed  1 time by "*.py": train.py:6, aten.log',
+        '  suppressed  12 times by "*.py": train.py:4, full',
+        '  suppressed  1 time by "*.py": train.py:6, log',
     ]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorsan._imports import is_installed, needs_extra
 from tensorsan._launch.process_report import Part
+from tensorsan._render.op_names import op_name
 from tensorsan._report import Note, Origin, Report, Unchecked
 from tensorsan._report.merging import merge_reports
 from tensorsan._unwatched import describe
@@ -74,7 +75,7 @@ def merge(evidence: Evidence) -> Report:
 
 
 def _is_about(note: Note, origin: Origin) -> bool:
-    return (note.file, note.line) == (origin.file, origin.line) and f" from {origin.op} " in note.what
+    return (note.file, note.line) == (origin.file, origin.line) and f" from {op_name(origin.op or '')} " in note.what
 
 
 def _skipped_steps(steps: int) -> Iterator[Unchecked]:

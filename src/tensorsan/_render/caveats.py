@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from tensorsan._render import phrases
+from tensorsan._render.op_names import op_label
 from tensorsan._render.row import Row, shortened
 from tensorsan._report import Ignored, Report
 
@@ -13,7 +14,7 @@ _MOST_NOTES = 8
 
 def caveat_rows(report: Report, verbose: bool) -> Iterator[Row]:
     unchecked = [f"{part.what}: {part.why}" for part in report.unchecked]
-    warnings = [phrases.join(note.what, note.tensor, phrases.place(note.file, note.line)) for note in report.warnings]
+    warnings = list(map(phrases.warning, report.warnings))
     for label, texts in {"unchecked": unchecked, "warning": warnings}.items():
         yield from shortened([Row(text, label, "doubt", prose=True) for text in texts], _MOST_NOTES, verbose)
     yield from (Row(line, "suppressed", prose=True) for line in suppressed_lines(report.ignored, verbose))
@@ -40,4 +41,6 @@ def suppressed_lines(ignored: Iterable[Ignored], verbose: bool) -> Iterator[str]
 
 
 def _where(birth: Ignored) -> str:
-    return phrases.join(phrases.place(birth.file, birth.line), birth.op, phrases.owner(birth))
+    place, owner = phrases.place(birth.file, birth.line), phrases.owner(birth)
+    # With neither, an ignore pattern names the op itself.
+    return phrases.join(place, op_label(birth.op) if place or owner else birth.op, owner)

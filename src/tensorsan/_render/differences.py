@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorsan._render import phrases
+from tensorsan._render.op_names import op_label
 from tensorsan._render.row import Row, section
 from tensorsan._report.comparison import Computed, Difference
 
@@ -53,7 +54,7 @@ def line_rows(line: Line) -> Iterator[Row]:
 
 def _line(results: list[Computed]) -> Line:
     last = results[-1]
-    ops = list(dict.fromkeys(each.op for each in results if each.op))
+    ops = list(dict.fromkeys(op_label(each.op) for each in results if each.op))
     named = phrases.join(*(ops if len(ops) <= _MOST_OPS else [ops[0], "...", *ops[2 - _MOST_OPS :]]))
     place = phrases.place(last.file, last.line)
     owner = phrases.module(last.module)

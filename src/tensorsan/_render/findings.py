@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorsan._render import phrases
 from tensorsan._render.differences import difference_rows
+from tensorsan._render.op_names import label_of
 from tensorsan._render.row import Row, section
 from tensorsan._report import Finding, Frame, Link
 from tensorsan._report.comparison import Computed
@@ -31,6 +32,8 @@ def finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:
     # A difference sets two programs' lines beside each other, which may be the same lines.
     yield from rows if finding.difference else _without_repeats(rows)
     if verbose:
+        if (op := finding.origin.op) and op != label_of(finding.origin):
+            yield Row(op, "op")
         yield from section("operands", (Row(phrases.operand(values)) for values in finding.operands))
         yield from section("stack", (_frame_row(frame, frame.function) for frame in finding.stack))
 
@@ -81,7 +84,7 @@ def _birth_rows(finding: Finding) -> Iterator[Row]:
     yield from map(_frame_row, birth_frames(finding))
     labelled = {"step": origin.step, "rank": origin.rank, "node": origin.node, "tensor": origin.tensor}
     facts = (f"{name} {value}" for name, value in labelled.items() if value is not None)
-    if text := phrases.join(*dict.fromkeys([origin.op, origin.phase]), *facts):
+    if text := phrases.join(*dict.fromkeys([label_of(origin), origin.phase]), *facts):
         yield Row(text)
     if finding.values and (damage := phrases.damage(finding.values)):
         yield Row(damage, prose=True)
@@ -133,8 +136,9 @@ def _chain_rows(chain: tuple[Link, ...], verbose: bool) -> Iterator[Row]:
 
 
 def _link_rows(link: Link) -> Iterator[Row]:
-    phase = link.phase if link.phase != "forward" else None
-    context = phrases.join(link.op, phrases.owner(link), phase)
+    # An optimizer's name says the phase.
+    phase = None if link.phase == "forward" or (link.phase == "optimizer" and link.function) else link.phase
+    context = phrases.join(label_of(link), phrases.owner(link), phase)
     text = f"{link.what} ({context})" if context else link.what
     yield Row(f"{text}, and {phrases.passed_on(link.skipped)}" if link.skipped else text, prose=True)
     if link.file:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from tensorsan._render import phrases
 from tensorsan._render.caveats import caveat_rows
 from tensorsan._render.findings import findings_rows
+from tensorsan._render.op_names import op_label
 from tensorsan._render.row import Row, Tone, section, shortened
 from tensorsan._report import Report
 from tensorsan._report.headroom import Headroom, Layer
@@ -95,7 +96,7 @@ def _kept(headroom: Headroom, verbose: bool) -> list[Row]:
 
 def _named(layer: Layer) -> str:
     module = phrases.module_beside_name(layer)
-    return f"{layer.name} ({layer.op}){f' in {module}' if module else ''}"
+    return f"{layer.name} ({op_label(layer.op)}){f' in {module}' if module else ''}"
 
 
 def _errors(headroom: Headroom) -> Iterator[Row]:

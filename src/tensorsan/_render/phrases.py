@@ -5,7 +5,7 @@ import math
 import os
 import re
 
-from tensorsan._report import Finding, Frame, Ignored, Link, Values
+from tensorsan._report import Finding, Frame, Ignored, Link, Note, Values
 from tensorsan._report.headroom import Layer
 from tensorsan._report.model import Run
 
@@ -98,6 +98,11 @@ def place(file: str | None, line: int | None) -> str:
     if not file:
         return ""
     return short_path(file) if line is None else f"{short_path(file)}:{line}"
+
+
+def warning(note: Note) -> str:
+    where = join(note.tensor, place(note.file, note.line))
+    return f"{note.what} ({where})" if where and note.what.endswith(".") else join(note.what, where)
 
 
 def run_facts(run: Run) -> list[str]:

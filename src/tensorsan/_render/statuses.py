@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from tensorsan._render import phrases
+from tensorsan._render.op_names import op_label
 from tensorsan._render.row import Row, section
 from tensorsan.status import Explanation
 from tensorsan.status._libraries import RESTART, heading
@@ -36,7 +37,7 @@ def _detail_rows(status: Explanation) -> Iterator[Row]:
     culprit = [Row(phrases.place(status.file, status.line), tone="place", source=status.source)] if status.file else []
     if status.op:
         yield from section(
-            "from", [*culprit, Row(phrases.join(status.op, phrases.module(status.module), status.phase))]
+            "from", [*culprit, Row(phrases.join(op_label(status.op), phrases.module(status.module), status.phase))]
         )
     yield from section(
         "seen", [*([Row(_seen(status), tone="place")] if _seen(status) else []), *map(Row, status.quotes)]

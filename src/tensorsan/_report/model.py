@@ -31,6 +31,8 @@ class Origin:
     rank: int | None = None
     node: str | None = None
     tensor: str | None = None
+    function: str | None = None
+    """The framework's function of which `op` is one part, such as `F.normalize` or `AdamW.step`."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Link:
     values: Values | None = None
     skipped: int = 0
     node: str | None = None
+    function: str | None = None
 
 
 @dataclass(frozen=True)

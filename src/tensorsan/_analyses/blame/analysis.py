@@ -19,6 +19,7 @@ from tensorsan._analyses.blame.taints import TracedSymptom
 from tensorsan._analyses.blame.uses import Uses
 from tensorsan._analyses.blame.verdicts import Verdicts
 from tensorsan._analyses.blame.wrong_numbers import WrongNumbers
+from tensorsan._render.op_names import op_name
 from tensorsan._report import Finding, Report
 from tensorsan._trace import interests, records
 from tensorsan._trace.bounds import may_overflow_variance
@@ -218,7 +219,7 @@ class Blame(Analysis):
         if wrong:
             self._variance_overflowed(op, output, 1)
         elif wrong is None and operand.exact and operand.max_abs > VARIANCE_OVERFLOW:
-            self.ledger.warn(f"the operand of {op.name} is so large that its variance overflows", op.place)
+            self.ledger.warn(f"the operand of {op_name(op.name)} is so large that its variance overflows", op.place)
 
     def _note_rounding(self, op: ShadowOp, output: Shadow) -> None:
         assert output.format is not None

@@ -9,6 +9,7 @@ from tensorsan._analyses.blame.counts import (
 from tensorsan._analyses.blame.ledger import Ledger
 from tensorsan._analyses.blame.shadows import Shadow, ShadowOp
 from tensorsan._analyses.blame.taints import Birth, ChainLink, Intent, Taint, most_suspect
+from tensorsan._render.op_names import op_name
 from tensorsan._trace.ops import NORMALISE_ROWS, Role
 from tensorsan._trace.values import DATA, MASKS, NAN, NEGINF, kind_names
 
@@ -61,7 +62,7 @@ class Births:
             name, place = op.setting or (None, op.place)
             source = ShadowOp(op.name, op.rule, place, op.when, op.inputs, op.outputs)
             taint = self.register(source if name else op, output, kinds, "bad_input", Intent.ACCIDENT)
-            taint.birth.number = f"A Python or NumPy number that was given to {op.name}"
+            taint.birth.number = f"A Python or NumPy number that was given to {op_name(op.name)}"
             if name:
                 taint.birth.number = f"The optimizer's {name}, a Python or NumPy number,"
             return taint

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tensorsan._analyses.blame import advice, wording
+from tensorsan._analyses.blame import advice, callers, wording
 from tensorsan._analyses.blame.fixes import TERMS
 from tensorsan._analyses.blame.taints import ChainLink, Intent, TracedSymptom
 from tensorsan._analyses.spike_findings import after_bad_batch
+from tensorsan._render.op_names import op_name
 from tensorsan._render.phrases import is_frameworks
 from tensorsan._report import Finding, Frame, Link, Origin, Symptom
 from tensorsan._trace.places import Line, Place, line_of, spot_of
@@ -27,7 +28,7 @@ def finding_of(
     if kernel and kernel.candidates:
         uncertain = f"it may have been born at {kernel.candidates}"
     elif taint.unseen and birth.intent is not Intent.ACCIDENT:
-        uncertain = f"the value went through {taint.unseen}, which may have dropped it and made another"
+        uncertain = f"the value went through {op_name(taint.unseen)}, which may have dropped it and made another"
     elif taint.picked and (rivals := _other_spots(taint.rivals, (link, *birth.related))):
         uncertain = f"values born at {' or '.join(rivals)} may have been in the same tensor, and only some were used"
         rerun = "--sync"
@@ -45,6 +46,7 @@ def finding_of(
             rank=program.rank,
             node=link.place.node,
             tensor=taint.weight,
+            function=birth.composite or _function(link, program),
         ),
         cause=cause,
         explanation=explanation,
@@ -145,7 +147,12 @@ def _link(link: ChainLink, program: Program, trainer: Line | None, skipped: int 
         values=link.census.values(),
         skipped=skipped,
         node=link.place.node,
+        function=_function(link, program),
     )
+
+
+def _function(link: ChainLink, program: Program) -> str | None:
+    return callers.function_at(link, f"{program.optimizer or 'optimizer'}.step") if link.op else None
 
 
 def _source(place: Place) -> str:

@@ -11,6 +11,7 @@ from tensorsan._analyses.blame.suppressor import DELIBERATE, Suppressor
 from tensorsan._analyses.blame.taints import Birth, ChainLink, Intent
 from tensorsan._analyses.growth import Growth, History
 from tensorsan._analyses.peaks import Peaks
+from tensorsan._render.op_names import op_name
 from tensorsan._report import Finding, Ignored, Note, Report
 from tensorsan._trace.places import Place, Spot, line_of, spot_of
 from tensorsan._trace.thresholds import LOSS_GROWTH, WEIGHT_GROWTH
@@ -101,7 +102,8 @@ class Ledger:
         if entry is None or entry.handled is None:
             where = f" in {link.place.node}" if link.place.node else ""
             note = Note(
-                f"{kind_names(birth.kinds)} from {birth.composite or link.called}{where} {how}", *line_of(link.place)
+                f"{kind_names(birth.kinds)} from {birth.composite or op_name(link.called)}{where} {how}",
+                *line_of(link.place),
             )
             if entry is None:
                 self.warnings[note] = None
@@ -150,5 +152,5 @@ def _reason(birth: Birth) -> str:
         return "gradient overflow in a step that the loss scaler skipped"
     what = CAME_IN if birth.intent is Intent.INPUT else birth.cause.replace("_", " ")
     if birth.dropped is not None:
-        return f"{what}, but {birth.dropped.op} gave a finite result"
+        return f"{what}, but {op_name(birth.dropped.op)} gave a finite result"
     return f"{what}, but {NO_SYMPTOM}"

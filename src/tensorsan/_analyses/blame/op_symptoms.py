@@ -11,6 +11,7 @@ from tensorsan._analyses.blame.counts import link_of, sources_of
 from tensorsan._analyses.blame.shadows import ShadowOp
 from tensorsan._analyses.blame.taints import ChainLink, Flag, TracedSymptom
 from tensorsan._analyses.blame.verdicts import Verdicts
+from tensorsan._render.op_names import op_name
 from tensorsan._trace.ops import Role
 from tensorsan._trace.values import DATA, NAN, kind_names
 
@@ -27,7 +28,9 @@ def look_for_harm(verdicts: Verdicts, op: ShadowOp, on_absorbed: OnAbsorbed) -> 
         for taint in op.inputs[rule.drops_nan].taints:
             met = link_of(op, op.inputs[rule.drops_nan])
             if taint.reportable and taint.kinds & NAN and not padding.excuses(verdicts, taint, met):
-                verdicts.harm("choice", f"NaN turned into a finite number by {op.name}", op.place, op.when, taint)
+                verdicts.harm(
+                    "choice", f"NaN turned into a finite number by {op_name(op.name)}", op.place, op.when, taint
+                )
     elif rule.keeps_state:
         for taint in (taint for value in op.outputs for taint in value.taints):
             if taint.reportable and not taint.passed and not op.outputs[0].taints:
@@ -52,22 +55,22 @@ def decided(verdicts: Verdicts, flag: Flag) -> None:
     one_of_many = not taint.spread and born.counts.bad < math.prod(born.shape)
     wiped_out = link.census.counts.nan == math.prod(link.census.shape) > 1 and not one_of_many
     if flag.compared and not wiped_out and not (taint.learned and taint.spread):
-        verdicts.handled(taint, f"was turned away by a comparison ({link.op})")
+        verdicts.handled(taint, "was turned away by a comparison")
     elif not padding.excuses(verdicts, taint, link):
-        verdicts.harm("choice", f"{kind_names(taint.kinds)} decides {link.op}", link.place, link.when, taint)
+        verdicts.harm("choice", f"{kind_names(taint.kinds)} decides {op_name(link.op)}", link.place, link.when, taint)
 
 
 def _check_absorption(verdicts: Verdicts, op: ShadowOp, on_absorbed: OnAbsorbed) -> None:
     if (absorbed := absorption.harmful(op)) is not None:
         absorbed = absorbed.onward(absorbed.kinds)
         absorbed.turn(link_of(op, op.outputs[0], "makes a wrong finite number of it", "absorbed"))
-        what = f"An overflow is absorbed by {op.name}"
+        what = f"An overflow is absorbed by {op_name(op.name)}"
         on_absorbed(op, TracedSymptom("absorbed", what, op.place, op.when, absorbed, time.time()))
     elif op.rule.role is Role.MOVE and not op.when.derivative:
         _check_scrubbing(verdicts, op)
     elif (levelled := absorption.undecided(op)) is not None:
         doubt = "its true value is not known" if op.inspector else "--sync tells whether the result is right"
-        verdicts.ledger.handle(levelled.birth, f"is levelled off by {op.name}; {doubt}")
+        verdicts.ledger.handle(levelled.birth, f"is levelled off by {op_name(op.name)}; {doubt}")
 
 
 def _check_scrubbing(verdicts: Verdicts, op: ShadowOp) -> None:
@@ -83,10 +86,10 @@ def _check_scrubbing(verdicts: Verdicts, op: ShadowOp) -> None:
             # A ratio of counts is 0/0 where there was nothing to count, so no data is lost with it.
             of_counts = birth.cause == "division_by_zero" and value.basis != DATA
             if (value.size > 1 and not of_counts) or taint.last.when.phase in ("backward", "optimizer"):
-                what = f"{kind_names(value.kinds)} throughout a tensor that {op.name} then wipes out"
+                what = f"{kind_names(value.kinds)} throughout a tensor that {op_name(op.name)} then wipes out"
                 verdicts.harm("scrubbed", what, op.place, op.when, taint)
             else:
-                verdicts.handled(taint, f"was replaced by {op.name}")
+                verdicts.handled(taint, f"was replaced by {op_name(op.name)}")
 
 
 def _chose(verdicts: Verdicts, op: ShadowOp) -> None:
@@ -97,7 +100,7 @@ def _chose(verdicts: Verdicts, op: ShadowOp) -> None:
         if taint.kinds & NAN or (taint.reportable and taint.kinds & ~harmless):
             if padding.excuses(verdicts, taint, link_of(op, op.inputs[0])):
                 continue
-            kind, how = ("cast", "cast to an integer") if rule.casts else ("choice", f"decides {op.name}")
+            kind, how = ("cast", "cast to an integer") if rule.casts else ("choice", f"decides {op_name(op.name)}")
             verdicts.harm(kind, f"{kind_names(taint.kinds & ~harmless)} {how}", op.place, op.when, taint)
             return
 

@@ -9,6 +9,7 @@ from tensorsan._analyses.blame.counts import link_of
 from tensorsan._analyses.blame.shadows import Shadow, ShadowOp
 from tensorsan._analyses.blame.taints import ChainLink, Taint
 from tensorsan._analyses.blame.verdicts import Verdicts
+from tensorsan._render.op_names import op_name
 from tensorsan._trace.values import NEGINF, TensorCensus
 
 
@@ -40,7 +41,9 @@ def excuses(verdicts: Verdicts, taint: Taint, choice: ChainLink) -> bool:
     same_rows = born.is_bad_only_at_the_end and _share(met) <= _share(born)
     if taint.crossed or not (choice.when.replayed and (met.is_bad_only_at_the_end or same_rows)):
         return False
-    verdicts.handled(taint, f"reached {choice.op} in a CUDA graph, but only in the last rows, which may be padding")
+    verdicts.handled(
+        taint, f"reached {op_name(choice.op)} in a CUDA graph, but only in the last rows, which may be padding"
+    )
     return True
 
 

@@ -10,6 +10,7 @@ from tensorsan._analyses.blame.op_symptoms import decided
 from tensorsan._analyses.blame.shadows import Shadow
 from tensorsan._analyses.blame.taints import Flag, Intent, Taint, TracedSymptom, most_suspect
 from tensorsan._analyses.blame.verdicts import Verdicts
+from tensorsan._render.op_names import op_name
 from tensorsan._trace.records import Use, UseKind
 from tensorsan._trace.thresholds import MOST_ELEMENTS
 from tensorsan._trace.values import NAN, NEGINF, POSINF, kind_names
@@ -135,11 +136,11 @@ class Uses:
 
     def _refused(self, use: Use, values: Sequence[Shadow]) -> None:
         for flag in (flag for value in values for flag in value.flags if flag.taint.reportable):
-            what = f"{kind_names(flag.taint.kinds)} fails {use.how}"
+            what = f"{kind_names(flag.taint.kinds)} fails {op_name(use.how)}"
             self._verdicts.harm("test", what, use.place, use.when, flag.taint)
         for taint in most_suspect(taint for value in values for taint in value.taints):
             if taint.kinds & NAN or (taint.reportable and taint.kinds & POSINF):
-                what = f"{kind_names(taint.kinds)} reaches {use.how}"
+                what = f"{kind_names(taint.kinds)} reaches {op_name(use.how)}"
                 if use.kind is UseKind.VALIDATED:
                     self._verdicts.harm("refusal", what, use.place, use.when, taint)
                 elif symptom := self._verdicts.symptom("refusal", what, use.place, use.when, taint):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from tensorsan._analyses.blame import advice, epsilons, forms, op_names
+from tensorsan._analyses.blame import advice, callers, epsilons, forms
 from tensorsan._analyses.blame.explanations import EXPLANATIONS
 from tensorsan._analyses.blame.fixes import fix_for
 from tensorsan._analyses.blame.taints import Birth, Taint
 from tensorsan._render import phrases
+from tensorsan._render.op_names import as_subject, op_name
 from tensorsan._trace.ops import VARIANCE
 from tensorsan._trace.records import Program
 from tensorsan._trace.values import NAN, NARROW, kind_names
@@ -28,7 +29,7 @@ def advice_for(
     explanation = advice.first_fit(EXPLANATIONS, cause, op, circumstances) or advice.CAUSES[cause].explanation
     explanation = _with_details(explanation.format(**words), birth, cause)
     fix = fix_for(cause, op, circumstances, fixes).format(**words)
-    return advice.Advice("T" + explanation[1:] if explanation.startswith("the ") else explanation, fix)
+    return advice.Advice(as_subject(explanation), fix)
 
 
 def _with_details(explanation: str, birth: Birth, cause: str) -> str:
@@ -52,8 +53,8 @@ def _words(taint: Taint, program: Program, terms: Mapping[str, str]) -> dict[str
     birth, link = taint.birth, taint.birth.link
     format = link.census.format
     assert format is not None
-    function, library = op_names.called_function(birth, program.optimizer), op_names.library_of(link.place)
-    op = op_names.op_name(birth, program.optimizer)
+    function, library = callers.called_function(birth, program.optimizer), callers.library_of(link.place)
+    op = function or op_name(link.called)
     # JAX names a primitive after the library function that it is a part of.
     within = function or (op if op.isidentifier() and op.lower() not in (birth.rule.name, "integer_pow") else None)
     part = "the derivative of " if link.when.derivative and link.place.derives else ""
@@ -83,7 +84,7 @@ def _words(taint: Taint, program: Program, terms: Mapping[str, str]) -> dict[str
 
 def _circumstances(taint: Taint, op: str, program: Program) -> set[str]:
     birth, link = taint.birth, taint.birth.link
-    format, function = link.census.format, op_names.called_function(birth)
+    format, function = link.census.format, callers.called_function(birth)
     frames = link.place.frames
     holding = {
         "mask": birth.masklike,
@@ -96,7 +97,7 @@ def _circumstances(taint: Taint, op: str, program: Program) -> set[str]:
         "optimizer": link.when.phase == "optimizer",
         "LBFGS": program.optimizer == "LBFGS",
         "training": program.has_optimizer,
-        "library": bool(function or op_names.library_of(link.place)),
+        "library": bool(function or callers.library_of(link.place)),
         "layer": bool(frames) and not frames[-1].user and link.place.module() is not None,
         "cross_entropy": function == "F.cross_entropy",
         "weight": taint.weight is not None,

@@ -12,6 +12,7 @@ from tensorsan._analyses.compare.relations import how_they_differ
 from tensorsan._analyses.compare.side import Side
 from tensorsan._analyses.compare.stretch import Disagreement, Stretch
 from tensorsan._analyses.compare.wording import by_line, percent, shown, where
+from tensorsan._render.op_names import op_label, op_name, op_subject
 from tensorsan._report import Finding
 from tensorsan._report.comparison import Computed, Difference
 from tensorsan._trace.places import Place, line_of
@@ -40,11 +41,14 @@ def difference_finding(
     is_rounding = at in side.tape.coarse and pairing.program.coarse[at]
     if draw and draw.is_programs:
         difference = Difference(_agreed(pairing.program, [at]), (shown(origin),))
-        explanation = f"{origin.op} draws random numbers here, as dropout does, and the reference draws none."
+        explanation = (
+            f"{op_subject(origin.op)} draws random numbers here, as dropout does, and the reference draws none."
+        )
         fix = "Turn it off as the reference does: call eval(), or give a dropout rate of 0 outside training."
     elif compiled:
         place, cause = _line_in_kernel(side, other, stretch), "compiler_mismatch"
-        explanation = f"From operands that agree, {origin.op} gives other values than the same lines do op by op."
+        op = op_name(origin.op)
+        explanation = f"From operands that agree, {op} gives other values than the same lines do op by op."
         fix = _INDUCTORS_FAULT if at in side.tape.fused else _COMPILERS_FAULT
     elif is_rounding and origin.op != OUTSIDE and (stretch.same_op or not side.rearranges(at)):
         cause, error = "lost_precision", pairing.error(stretch.ours, stretch.theirs)
@@ -115,14 +119,16 @@ def _explanation(side: Side, other: Side, stretch: Stretch, draw: inputs.Draw | 
         return explanation, "Check how this weight is loaded or converted."
     if stretch.other_operand:
         operand = other.results[stretch.other_operand[1]]
-        explanation = f"Both run {ours.op}, but the reference gives it another operand: the result of {operand.op}."
+        op, source = op_name(ours.op), op_name(operand.op)
+        explanation = f"Both run {op}, but the reference gives it another operand: the result of {source}."
         return explanation, f"{_MATCH} {where(operand.place)}."
     if stretch.same_op and ours.arguments != theirs.arguments:
         given = f"{_listed(ours)} here and {_listed(theirs)} in the reference"
-        return f"Both run {ours.op} on operands that agree, with {given}.", fix
+        return f"Both run {op_name(ours.op)} on operands that agree, with {given}.", fix
     if stretch.same_op:
-        return f"Both run {ours.op} on operands that agree, and get different results.", fix
-    return f"From values that agree, the program's {ours.op} gives other values than the reference's {theirs.op}.", fix
+        return f"Both run {op_name(ours.op)} on operands that agree, and get different results.", fix
+    one, other_op = op_label(ours.op), op_label(theirs.op)
+    return f"From values that agree, the program's {one} gives other values than the reference's {other_op}.", fix
 
 
 def _listed(result: Result) -> str:

@@ -7,6 +7,7 @@ import math
 from tensorsan._analyses.compare import wording
 from tensorsan._analyses.compare.outcome import Outcome
 from tensorsan._analyses.compare.output_pairs import Pair
+from tensorsan._render.op_names import op_subject
 from tensorsan._report import Note, Unchecked
 from tensorsan._trace.output_values import has_fill
 from tensorsan._trace.places import line_of
@@ -21,8 +22,8 @@ def judge_fills(pairs: list[Pair], program: ResultTape, outcome: Outcome) -> Non
         fills = f"some elements are {ours.fill:.4g} here and {theirs.fill:.4g} in the reference"
         if reduced := _reduction_of_fill(program, ours.result):
             why = (
-                f"{fills}. {reduced.op} {wording.where(reduced.place)} made them of a mask's fill, so they may be "
-                "results and no mask; give both programs the same fill"
+                f"{fills}. {op_subject(reduced.op)} {wording.where(reduced.place)} made them of a mask's fill, so "
+                "they may be results and no mask; give both programs the same fill"
             )
             outcome.unchecked.append(Unchecked(wording.name_of(ours).replace("The", "the", 1), why))
             return

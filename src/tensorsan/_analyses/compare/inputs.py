@@ -13,6 +13,7 @@ from tensorsan._analyses.compare.pairing import Match
 from tensorsan._analyses.compare.side import Side, norm
 from tensorsan._analyses.compare.stretch import Disagreement
 from tensorsan._analyses.compare.wording import percent, where
+from tensorsan._render.op_names import op_name
 from tensorsan._trace.results import Kind, ResultTape
 
 _LARGEST_CONSTANT = 16
@@ -44,8 +45,8 @@ def different_input(disagreement: Disagreement) -> str | None:
             drawn = [each for each in same_size if other.results[each].op == one.op]
             if any(other.results[each].arguments == one.arguments for each in drawn):
                 return (
-                    f"the runs draw different random numbers, first in {one.op} {where(one.place)}; give both the same "
-                    "seed, and have them draw in the same order and format"
+                    f"the runs draw different random numbers, first in {op_name(one.op)} {where(one.place)}; give "
+                    "both the same seed, and have them draw in the same order and format"
                 )
             continue
         is_large = side.size[source] > _LARGEST_CONSTANT

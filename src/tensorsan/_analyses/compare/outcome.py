@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorsan._render import phrases
+from tensorsan._render.op_names import op_label
 from tensorsan._report import Finding, Note, Unchecked
 from tensorsan._report.comparison import Compared, Computed, ErrorAt
 from tensorsan._trace.places import Place
@@ -78,4 +79,6 @@ def curve_of(
 
 def _label(result: Result) -> str:
     frame = own_frame(result.place)
-    return phrases.join(result.op, result.place.node or (phrases.place(frame.file, frame.line) if frame else None))
+    return phrases.join(
+        op_label(result.op), result.place.node or (phrases.place(frame.file, frame.line) if frame else None)
+    )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tensorsan import formats
 from tensorsan._analyses.compare import wording
 from tensorsan._analyses.compare.wording import percent
+from tensorsan._render.op_names import op_name, op_subject
 from tensorsan._report import Finding
 from tensorsan._report.comparison import Difference
 from tensorsan._trace.results import Output, ResultTape, Rounding
@@ -62,7 +63,8 @@ def precision_finding(blamed: Blamed, shadow: str, tape: ResultTape) -> Finding:
 
 def _on_gpu(origin: Rounding) -> tuple[str, str]:
     explanation = (
-        f"From the same operands, {origin.op} gives a result on the GPU that is {percent(origin.error)} off the CPU's."
+        f"From the same operands, {op_name(origin.op)} gives a result on the GPU that is "
+        f"{percent(origin.error)} off the CPU's."
     )
     if origin.dtype == "float32" and 1e-5 < origin.error < 5e-3 and ("mm" in origin.op or "conv" in origin.op):
         return (
@@ -80,13 +82,13 @@ def _why(origin: Rounding, output: Output, shadow: str) -> tuple[str, str]:
     widen = f"Compute this line in {shadow}, outside autocast, and cast back only after its result has been used."
     if math.isinf(origin.error):
         return (
-            f"{origin.op} reaches {origin.max_abs:.3g}, beyond the {format.max:.5g} of {origin.dtype}. "
+            f"{op_subject(origin.op)} reaches {origin.max_abs:.3g}, beyond the {format.max:.5g} of {origin.dtype}. "
             "Later ops hide the Inf.",
             f"Keep this layer and what it adds to in {shadow}, or use bfloat16, which has the range.",
         )
     if origin.flushed >= _MUCH_FLUSHED:
         explanation = (
-            f"{origin.flushed:.0%} of the results of {origin.op} are too small for {origin.dtype}, and lose "
+            f"{origin.flushed:.0%} of the results of {op_name(origin.op)} are too small for {origin.dtype}, and lose "
             "their digits or become 0."
         )
         if origin.when.phase == "backward":
@@ -98,7 +100,7 @@ def _why(origin: Rounding, output: Output, shadow: str) -> tuple[str, str]:
         return explanation, widen
     if output.kind == "update" and origin.when.phase == "optimizer":
         return (
-            f"The optimizer's steps are smaller than the spacing of {origin.dtype}, so {origin.op} rounds "
+            f"The optimizer's steps are smaller than the spacing of {origin.dtype}, so {op_name(origin.op)} rounds "
             "most of them away.",
             "Keep the weights and the optimizer's state in float32 and use autocast, or use an optimizer "
             "with stochastic rounding or Kahan summation.",
@@ -106,6 +108,7 @@ def _why(origin: Rounding, output: Output, shadow: str) -> tuple[str, str]:
     spacing = format.eps * 2.0 ** math.floor(math.log2(origin.max_abs)) if origin.max_abs else 0.0
     steps = f", in steps of {spacing:.3g} at {origin.max_abs:.4g}" if spacing else ""
     return (
-        f"{origin.op} rounds its result to {origin.dtype}{steps}, and what follows needs the digits that are lost.",
+        f"{op_subject(origin.op)} rounds its result to {origin.dtype}{steps}, and what follows needs the "
+        "digits that are lost.",
         widen,
     )

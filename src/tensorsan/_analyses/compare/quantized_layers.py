@@ -13,6 +13,7 @@ from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side, norm, relati
 from tensorsan._analyses.compare.substitution import is_affine, is_inner
 from tensorsan._analyses.compare.suspects import stem_of
 from tensorsan._analyses.compare.wording import percent, shown
+from tensorsan._render.op_names import op_name
 from tensorsan._report import Finding, Symptom, Unchecked
 from tensorsan._report.comparison import Difference
 from tensorsan._trace import thresholds
@@ -152,7 +153,8 @@ class QuantizedLayers:
             is_programs = (trend.pattern == "own step") == self._is_programs
             ours, theirs = (trend.result, theirs) if is_programs else (ours, trend.result)
             name, step = ("program", side.results[ours]) if is_programs else ("reference", other.results[theirs])
-            how = f"Only the {name} takes the step of {step.op} {wording.where(step.place)}, which makes {size}."
+            where = wording.where(step.place)
+            how = f"Only the {name} takes the step of {op_name(step.op)} {where}, which makes {size}."
         elif trend.pattern == "scale":
             factor = 1 + trend.slope if self._is_programs else 1 / (1 + trend.slope)
             how = f"The program's values are {factor:.4g} times the reference's."
@@ -210,7 +212,7 @@ def _layer(match: Match, result: int) -> list[int]:
 
 
 def _named(side: Side, at: int) -> str:
-    return f"{side.results[at].op} {wording.where(side.results[at].place)}"
+    return f"{op_name(side.results[at].op)} {wording.where(side.results[at].place)}"
 
 
 def _as_output(side: Side, at: int) -> Sketched:

@@ -10,6 +10,7 @@ from tensorsan._analyses.compare.outcome import Outcome, curve_of
 from tensorsan._analyses.compare.output_pairs import OutputPairs, Pair
 from tensorsan._analyses.compare.side import Side, norm, relative
 from tensorsan._analyses.compare.wording import by_line, percent, shown, where
+from tensorsan._render.op_names import op_name, op_subject
 from tensorsan._report import Finding
 from tensorsan._report.comparison import Difference
 from tensorsan._trace.results import Kind, ResultTape
@@ -56,15 +57,15 @@ def _different_input(side: Side, at: int, other: Side, twin: int | None) -> str 
     result = side.results[at]
     if result.kind is Kind.RANDOM or result.op == "aten.multinomial":
         return (
-            f"the runs draw different random numbers, first in {result.op} {where(result.place)}; set a seed "
-            "before that"
+            f"the runs draw different random numbers, first in {op_name(result.op)} {where(result.place)}; set a "
+            "seed before that"
         )
     if result.kind is Kind.INPUT:
         what = f"a {result.dtype} input of shape {list(result.shape)}, first used {where(result.place)}"
         return f"the runs read different data: {what}; seed whatever makes it, and keep no state between runs"
     if twin is not None and other.results[twin].arguments != result.arguments:
         numbers = f"{result.arguments} in one run and {other.results[twin].arguments} in the other"
-        return f"the runs read different data: {result.op} {where(result.place)} is given {numbers}"
+        return f"the runs read different data: {op_name(result.op)} {where(result.place)} is given {numbers}"
     return None
 
 
@@ -72,7 +73,7 @@ def _finding(side: Side, at: int, other: Side, twin: int | None, pair: Pair) -> 
     result = side.results[at]
     error = _error(side, at, other) if twin is not None and side.size[at] == other.size[at] else None
     explanation, fix = (
-        f"{result.op} gave different bits in two runs, from operands that were the same to the bit.",
+        f"{op_subject(result.op)} gave different bits in two runs, from operands that were the same to the bit.",
         _DETERMINISTIC,
     )
     if result.kind is Kind.UNINITIALIZED:
@@ -82,7 +83,8 @@ def _finding(side: Side, at: int, other: Side, twin: int | None, pair: Pair) -> 
         )
     elif twin is None:
         explanation = (
-            f"The first run did not run {result.op} at this point, so the program's own code took another path."
+            f"The first run did not run {op_name(result.op)} at this point, so the program's own code took "
+            "another path."
         )
         fix = "Look for the order of a set, a clock or an unseeded generator in what leads to this line."
     elif not result.op.startswith("aten."):

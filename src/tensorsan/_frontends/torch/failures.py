@@ -13,6 +13,7 @@ import torch
 from tensorsan._frontends.torch.indices import out_of_range
 from tensorsan._frontends.torch.op_context import At, OpContext
 from tensorsan._render import phrases
+from tensorsan._render.op_names import op_name
 from tensorsan._views.pytrees import flatten
 from tensorsan.status import Explanation, explain
 from tensorsan.status._table import follows
@@ -68,7 +69,7 @@ class waited_for:
 
     def _unseen(self, status: Explanation) -> Explanation:
         at = _pinned(status, self._op_context.of(self._frame), self._op)
-        note = _UNSEEN.format(f"{at.op} at {phrases.place(at.file, at.line)}" if at.file else at.op)
+        note = _UNSEEN.format(" at ".join(filter(None, (op_name(self._op), phrases.place(at.file, at.line)))))
         return replace(status, notes=(note,), advice=_ADVICE_IF_UNSEEN)
 
 

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from tensorsan._render import phrases
+from tensorsan._render.op_names import label_of
 from tensorsan._report import Finding, Link
 
 _LABELS = {"wrote": "before", "changed": "then", "passed": "then"}
@@ -44,7 +45,7 @@ def _stop(link: Link) -> Stop:
     return Stop(
         label=_LABELS.get(link.role, link.role),
         what=link.what,
-        context=phrases.join(link.op, phrases.owner(link), link.phase, _step(link.step)),
+        context=phrases.join(label_of(link), phrases.owner(link), link.phase, _step(link.step)),
         place=phrases.place(link.file, link.line),
         source=link.source,
         tone="before" if link.role == "wrote" else tone,

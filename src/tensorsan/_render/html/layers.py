@@ -12,6 +12,7 @@ from tensorsan._render.html.opening import Tile
 from tensorsan._render.html.plots import Bar, Profile, profile
 from tensorsan._render.html.scale import LogScale, number, percent, rank
 from tensorsan._render.html.table import Table, column, counts, magnitudes, table, words
+from tensorsan._render.op_names import op_label
 from tensorsan._report import Report
 from tensorsan._report.headroom import Headroom, Layer
 
@@ -48,7 +49,7 @@ def layer_profile(headroom: Headroom) -> Profile | None:
             layer.name,
             layer.max_abs,
             _tone(layer, headroom),
-            phrases.join(layer.op, phrases.module_beside_name(layer), _remark(layer, headroom)),
+            phrases.join(op_label(layer.op), phrases.module_beside_name(layer), _remark(layer, headroom)),
             layer.kept,
         )
         for layer in headroom.layers
@@ -66,7 +67,7 @@ def layer_table(report: Report, layers: Sequence[Layer], noun: str) -> Table | N
         counts("#", [at + 1 for at in order]),
         words("Name", [row.name for row in rows], "name"),
         words("In", [phrases.module_beside_name(row) for row in rows], "name"),
-        words("Op", [row.op for row in rows]),
+        words("Op", [op_label(row.op) for row in rows]),
         magnitudes("Largest", [row.max_abs for row in rows], scale),
         column("Headroom", "count", room, _times, rank),
         column("Flushed", "count", [row.flushed for row in rows], percent, rank),

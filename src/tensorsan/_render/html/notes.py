@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensorsan._render import phrases
 from tensorsan._render.caveats import harmless
 from tensorsan._render.html.table import Table, counts, table, words
+from tensorsan._render.op_names import op_label
 from tensorsan._report import Report
 
 MOST_CARDS = 20
@@ -45,7 +46,7 @@ def suppressed_table(report: Report) -> Table | None:
     columns = [
         words("Entry", [row.entry for row in rows], "name"),
         words("Place", [phrases.place(row.file, row.line) for row in rows], "name"),
-        words("Op", [row.op for row in rows]),
+        words("Op", [op_label(row.op) for row in rows]),
         words("In", [phrases.owner(row) for row in rows], "name"),
         counts("Times", [row.count for row in rows]),
     ]
@@ -56,7 +57,7 @@ def ignored_table(report: Report) -> Table | None:
     rows = harmless(report)
     columns = [
         words("Place", [phrases.place(row.file, row.line) for row in rows], "name"),
-        words("Op", [row.op for row in rows]),
+        words("Op", [op_label(row.op) for row in rows]),
         words("In", [phrases.owner(row) for row in rows], "name"),
         words("Why it did no harm", [row.reason for row in rows], "prose"),
         counts("Times", [row.count for row in rows]),

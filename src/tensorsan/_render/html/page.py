@@ -15,7 +15,7 @@ from markupsafe import Markup
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Number, Operator, String
 
-from tensorsan._render import comparison, differences, findings, phrases, scan, statuses
+from tensorsan._render import comparison, differences, findings, op_names, phrases, scan, statuses
 from tensorsan._render.html import chain, errors, grids, layers, notes, opening, plots, scale, table, tensors
 from tensorsan._render.text import printable
 from tensorsan._report import Report
@@ -42,7 +42,7 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         tokens=_tokens, segments=_SEGMENT_END.split, at=lambda share: f"{share * 100:.2f}%", printable=printable
     )
-    words = (comparison, differences, findings, phrases, scan, statuses)
+    words = (comparison, differences, findings, op_names, phrases, scan, statuses)
     figures = (chain, errors, grids, layers, notes, opening, plots, scale, table, tensors)
     script = _read("page.js")
     environment.globals.update(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensorsan._frontends.torch.inductor.fx_graph import Graph, Node
 from tensorsan._frontends.torch.inductor.source_lines import SourceLines
 from tensorsan._frontends.torch.inductor.wrapper import Kernel
+from tensorsan._render.op_names import op_name
 from tensorsan._trace.ops import Role, rule_for
 
 _MOST_LISTED = 8
@@ -50,7 +51,7 @@ def listed(nodes: list[Node], lines: SourceLines, near: int) -> str:
     by_line: dict[str, dict[str, None]] = {}
     for node in nodes:
         if line := lines.place_of(node, near).line:
-            by_line.setdefault(f"{line.file}:{line.line}", {})[node.op] = None
+            by_line.setdefault(f"{line.file}:{line.line}", {})[op_name(node.op)] = None
     parts = [f"{line} ({', '.join(ops)})" for line, ops in by_line.items()]
     more = f" or {len(parts) - _MOST_LISTED} more lines" if len(parts) > _MOST_LISTED else ""
     return " or ".join(parts[:_MOST_LISTED]) + more

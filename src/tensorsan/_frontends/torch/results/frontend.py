@@ -23,6 +23,7 @@ from tensorsan._frontends.torch.results.outputs import Outputs
 from tensorsan._frontends.torch.results.undo import Undo
 from tensorsan._frontends.torch.step_limit import end_loop_after
 from tensorsan._imports import when_imported
+from tensorsan._render.op_names import op_name
 from tensorsan._trace.result_writer import ResultWriter
 from tensorsan._trace.results import EndOfRecording
 from tensorsan._trace.session import Session
@@ -136,7 +137,9 @@ class TorchResults:
     def lose_shadows(self, name: str, at: At) -> None:
         if self.recording.shadow and not self.recording.close:
             where = f" at {at[0].line.file}:{at[0].line.line}" if at[0].line else ""
-            self.writer.leave_unchecked(f"what led to {name}{where}", "a shadow cannot follow values through it")
+            self.writer.leave_unchecked(
+                f"what led to {op_name(name)}{where}", "a shadow cannot follow values through it"
+            )
 
     def _stop_compiling(self, _: object) -> None:
         self.restore.push(torch.compiler.set_stance("force_eager"))

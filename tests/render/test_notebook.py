@@ -73,6 +73,34 @@ def test_page_and_guard_speak_of_cells_too(cell):
     assert "run the cell under `%%tensorsan`." in shown and " --" not in shown
 
 
+def test_cell_may_await(cell):
+    cell("import asyncio\nasync def fetch(x):\n    await asyncio.sleep(0.01)\n    return x.sqrt()")
+    _, succeeded, shown = cell("%%tensorsan\nz = await fetch(torch.ones(2))\nawait fetch(z * 4)")
+    assert succeeded and "tensorsan: no finding." in shown and shown.endswith("tensor([2., 2.])")
+    number, succeeded, shown = cell(
+        "%%tensorsan\na, b = await asyncio.gather(fetch(z), fetch(-z))\nb.sum().item()\nprint('after')"
+    )
+    assert not succeeded and "after" not in shown
+    assert f"(Cell In[{number}]:3), born as NaN at Cell In[{number - 2}]:4" in shown
+    # The trace has ended with its cell.
+    assert cell("(await fetch(-z)).sum().item()")[1:] == (True, "nan")
+
+
+def test_cell_can_be_named_in_a_pattern(cell):
+    number, _, _ = cell("def root(x):\n    return x.sqrt()")
+    _, succeeded, shown = cell(f"%%tensorsan ignore='Cell In[{number}]:2'\nroot(-torch.ones(1)).item()")
+    assert succeeded and "suppressed" in shown
+
+
+def test_checks_and_statuses_advise_the_magic(cell):
+    number, _, shown = cell(
+        "try: ts.check(torch.zeros(1).log())\n"
+        "except ts.NumericsError as error: print(error.report, ts.status.explain('cudaErrorAssert')[0].advice)"
+    )
+    assert f"Cell In[{number}]:1" in shown and "Run the cell under `%%tensorsan`" in shown
+    assert "`%%tensorsan sync=True`" in shown and "tensorsan run" not in shown
+
+
 def test_wrong_option_is_explained(cell):
     _, succeeded, shown = cell("%%tensorsan --sync\n1")
     assert not succeeded and "takes the arguments of ts.trace" in shown

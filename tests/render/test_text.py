@@ -7,6 +7,7 @@ import pytest
 
 from commands import call
 from samples import FINDING, REPORT
+from tensorsan._invocation import as_command
 from tensorsan._render import plain_text
 from tensorsan._render.phrases import damage
 from tensorsan._report import Finding, Link, Origin, Report, Unchecked, Values
@@ -16,6 +17,7 @@ def text_of(verbose=False, **changes):
     return plain_text(Report(findings=(replace(FINDING, **changes),)), verbose)
 
 
+@as_command()
 def test_whole_report():
     assert plain_text(REPORT).splitlines() == [
         "NaN in the loss (train.py:11), born as Inf in block.6.wo",
@@ -51,6 +53,7 @@ def test_verbose_adds_the_ignored_the_operands_and_the_stack():
         assert detail not in short
 
 
+@as_command()
 def test_clean_report_is_one_line():
     assert plain_text(Report()) == "tensorsan: no finding."
     assert plain_text(Report(ignored=REPORT.ignored[:1])) == (
@@ -58,6 +61,7 @@ def test_clean_report_is_one_line():
     )
 
 
+@as_command()
 def test_incomplete_report_does_not_read_as_clean():
     gaps = tuple(Unchecked(f"shard {number}", "missing") for number in range(20))
     lines = plain_text(Report(unchecked=gaps)).splitlines()
@@ -167,3 +171,10 @@ def test_each_entry_that_matched_has_a_line_and_verbose_lists_its_places():
         '  suppressed  12 times by "*.py": train.py:4, full',
         '  suppressed  1 time by "*.py": train.py:6, log',
     ]
+
+
+def test_api_is_told_of_arguments_and_not_of_flags():
+    report = replace(REPORT, findings=(replace(FINDING, rerun="--sync"),))
+    assert "with sync=True" in plain_text(report) and "--" not in plain_text(report)
+    with as_command():
+        assert "under tensorsan run --sync" in plain_text(report)

@@ -12,6 +12,7 @@ from tensorsan._checks.check import beside_tracers
 from tensorsan._checks.counting import run
 from tensorsan._checks.mode import Setting, bits_of, is_off
 from tensorsan._checks.verdict import Call
+from tensorsan._invocation import source_name
 from tensorsan._views import NoDataError
 from tensorsan._views.containers import WALKS
 from tensorsan._views.dynamo import is_compiling, with_own_code
@@ -74,7 +75,7 @@ class _Checks:
         self._mode, self._write_only, self._defer = mode, tuple(write_only), defer
         self._name = _name_of(function)
         code = getattr(inspect.unwrap(function), "__code__", None)
-        self._file: str | None = code.co_filename if code else None
+        self._file: str | None = source_name(code.co_filename) if code else None
         self._line: int | None = code.co_firstlineno if code else None
         try:
             parameters = list(inspect.signature(function).parameters.values())

@@ -13,6 +13,7 @@ from tensorsan._checks import wording
 from tensorsan._checks.damage import Survey, survey
 from tensorsan._checks.hooks import hooks
 from tensorsan._checks.mode import FAIL, INFO, SUBNORMAL, WARN
+from tensorsan._invocation import source_name, under_tracer
 from tensorsan._log import log as logger
 from tensorsan._render import printable
 from tensorsan._render.phrases import place
@@ -36,7 +37,7 @@ class Call(NamedTuple):
 
     @classmethod
     def at(cls, bits: int, code: CodeType, line: int) -> Call:
-        return cls(bits, code.co_qualname, code.co_filename, line)
+        return cls(bits, code.co_qualname, source_name(code.co_filename), line)
 
 
 Site = tuple[int, CodeType, int]
@@ -143,7 +144,7 @@ def _finding(outcome: Outcome, damage: Survey) -> Finding:
         cause="bad_input" if is_input else "unknown",
         explanation=f"{_subject(outcome, damage.label)} holds {_counts(outcome)}"
         + (f": {damage.shape}." if damage.shape else "."),
-        fix="Run the program under `tensorsan run` to find the op where the value was born.",
+        fix=f"Run {under_tracer()} to find the op where the value was born.",
         symptom=Symptom("check", f"{_counts(outcome)} in {path}", call.file, call.line),
         values=Values(
             wording.format_names(outcome.array),

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from tensorsan._cli.exit_status import UNCHECKED
 from tensorsan._errors import TensorsanError
+from tensorsan._invocation import as_command
 from tensorsan._render import printable
 from tensorsan._streams import print_to_stderr, protect_standard_streams, stdout_error
 
@@ -23,6 +24,7 @@ def main() -> None:
         _exit(130)
 
 
+@as_command()
 def _run_command() -> None:
     command, *words = sys.argv[1:] or [""]
     # With no option there is nothing to parse, and loading Typer takes longer than scanning a gigabyte.

@@ -12,18 +12,19 @@ from tensorsan._files.errors import WrongCallError
 from tensorsan._files.listing import Tensor
 from tensorsan._files.patterns import Patterns
 from tensorsan._files.series import Member, model_files
+from tensorsan._invocation import has_flags
 from tensorsan._report import Finding, Ignored, Note, Origin, StoredTensor, Symptom, Values
 from tensorsan.formats import Format
 
 FLOATS = frozenset(format.name for format in formats.FORMATS if format.is_float)
 _FIX = (
     "Use an earlier checkpoint, or mend how this one was saved or converted. "
-    "If the values are meant, as in a mask, name the tensor with --allow."
+    "If the values are meant, as in a mask, name the tensor with {allow}."
 )
 _SETTING, _ZEROS = CAUSES["bad_setting"], CAUSES["zero_weight"]
 _FIX_A_DIVERGENCE = (
     "Resume from before the growth began, with a lower learning rate or with clipping. "
-    "If the weight is meant to be so large, name it with --allow."
+    "If the weight is meant to be so large, name it with {allow}."
 )
 
 
@@ -111,6 +112,7 @@ class Judge:
     def _add(self, row: StoredTensor, step: int | None, cause: str, explanation: str, fix: str, what: str) -> None:
         values = Values(row.dtype, row.shape, row.nan, row.posinf, row.neginf, row.max_abs, row.first_bad)
         origin = Origin(row.file, step=step, tensor=row.name)
+        fix = fix.format(allow="--allow" if has_flags() else "allow=")
         self.findings.append(Finding(origin, cause, explanation, fix, Symptom("stored", what), values=values))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensorsan._render import phrases
 from tensorsan._render.op_names import op_label
-from tensorsan._render.row import Row, section
+from tensorsan._render.row import Row, hint, section
 from tensorsan._report.comparison import Computed, Difference
 
 _MOST_LINES = 7
@@ -76,6 +76,6 @@ def _side_rows(all_lines: list[Line], verbose: bool) -> Iterator[Row]:
     hidden = 0 if verbose or len(all_lines) <= _MOST_LINES + 1 else len(all_lines) - _MOST_LINES
     for index, line in enumerate(all_lines):
         if hidden and index == 1:
-            yield Row(f"... {phrases.count(hidden, 'more line')} (--verbose lists them)", tone="aside")
+            yield Row(f"... {phrases.count(hidden, 'more line')}{hint('--verbose lists them')}", tone="aside")
         if not 1 <= index <= hidden:
             yield from line_rows(line)

@@ -6,10 +6,11 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+from tensorsan._invocation import has_flags, option
 from tensorsan._render import phrases
 from tensorsan._render.differences import difference_rows
 from tensorsan._render.op_names import label_of
-from tensorsan._render.row import Row, section
+from tensorsan._render.row import Row, hint, section
 from tensorsan._report import Finding, Frame, Link
 from tensorsan._report.comparison import Computed
 
@@ -109,8 +110,10 @@ def birth_frames(finding: Finding) -> Iterator[Frame]:
 
 
 def rerun_command(finding: Finding) -> str | None:
-    bare_flag = finding.rerun and finding.rerun.startswith("--")
-    return f"under tensorsan run {finding.rerun}" if bare_flag else finding.rerun
+    """`run` puts the whole command in the place of the bare flag."""
+    if not (finding.rerun and finding.rerun.startswith("--")):
+        return finding.rerun
+    return f"under tensorsan run {finding.rerun}" if has_flags() else f"with {option(finding.rerun[2:])}"
 
 
 def _frame_row(frame: Frame, function: str = "") -> Row:
@@ -132,7 +135,9 @@ def _chain_rows(chain: tuple[Link, ...], verbose: bool) -> Iterator[Row]:
         if index < _MOST_LINKS - 1 or index >= _MOST_LINKS - 1 + hidden:
             yield from _link_rows(link)
         elif index == _MOST_LINKS - 1:
-            yield Row(f"... {phrases.count(hidden, 'more link')} (--verbose shows the whole chain)", tone="aside")
+            yield Row(
+                f"... {phrases.count(hidden, 'more link')}{hint('--verbose shows the whole chain')}", tone="aside"
+            )
 
 
 def _link_rows(link: Link) -> Iterator[Row]:

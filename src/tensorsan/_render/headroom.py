@@ -10,7 +10,7 @@ from tensorsan._render import phrases
 from tensorsan._render.caveats import caveat_rows
 from tensorsan._render.findings import findings_rows
 from tensorsan._render.op_names import op_label
-from tensorsan._render.row import Row, Tone, section, shortened
+from tensorsan._render.row import Row, Tone, hint, section, shortened
 from tensorsan._report import Report
 from tensorsan._report.headroom import Headroom, Layer
 
@@ -27,7 +27,10 @@ def headroom_rows(report: Report, verbose: bool) -> Iterator[Row]:
     shown = report.findings if verbose else report.findings[:1]
     yield from findings_rows(shown, verbose)
     if more := len(report.findings) - len(shown):
-        yield from (Row(f"  And {phrases.count(more, 'more finding')} (--verbose lists them).", tone="aside"), Row())
+        yield from (
+            Row(f"  And {phrases.count(more, 'more finding')}{hint('--verbose lists them')}.", tone="aside"),
+            Row(),
+        )
     ordered = [headroom.layers[at] for at in gravest_first(report, headroom.layers)]
     real = [layer for layer in ordered if not layer.mask and not layer.wide]
     flushing = sorted((x for x in ordered if x.flushed >= _WORTH_TELLING and not x.wide), key=lambda x: -x.flushed)

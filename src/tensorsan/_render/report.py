@@ -8,7 +8,7 @@ from tensorsan._render import phrases
 from tensorsan._render.caveats import caveat_rows, harmless
 from tensorsan._render.comparison import comparison_rows, no_difference
 from tensorsan._render.findings import findings_rows
-from tensorsan._render.row import Row
+from tensorsan._render.row import Row, hint
 from tensorsan._report import Report
 from tensorsan._report.model import TRACER_FAILED
 
@@ -59,4 +59,5 @@ def _no_finding(report: Report, verbose: bool) -> Row:
 
 def _ignored_count(report: Report) -> str:
     places = len({(birth.file, birth.line, birth.node) for birth in harmless(report)})
-    return f"Ignored as harmless: {phrases.count(places, 'place')} (--verbose lists {'them' if places > 1 else 'it'})."
+    how = f"--verbose lists {'them' if places > 1 else 'it'}"
+    return f"Ignored as harmless: {phrases.count(places, 'place')}{hint(how)}."

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tensorsan._invocation import has_flags
+
 Tone = Literal["plain", "bad", "good", "doubt", "place", "aside"]
 
 
@@ -28,8 +30,13 @@ def section(label: str, rows: Iterable[Row]) -> Iterator[Row]:
         yield replace(row, label="" if index else label)
 
 
+def hint(text: str) -> str:
+    """What a flag would show, in brackets. The API has no flags, and its report holds everything."""
+    return f" ({text})" if has_flags() else ""
+
+
 def shortened(rows: Sequence[Row], most: int, verbose: bool) -> Iterator[Row]:
     """The first few rows and a count of the rest, unless `verbose`."""
     yield from rows if verbose else rows[:most]
     if not verbose and len(rows) > most:
-        yield Row(f"and {len(rows) - most:,} more (--verbose lists them)", "", "aside")
+        yield Row(f"and {len(rows) - most:,} more{hint('--verbose lists them')}", "", "aside")

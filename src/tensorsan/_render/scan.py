@@ -9,7 +9,7 @@ from itertools import dropwhile, groupby
 
 from tensorsan._render import phrases
 from tensorsan._render.caveats import caveat_rows
-from tensorsan._render.row import Row, Tone, section
+from tensorsan._render.row import Row, Tone, hint, section
 from tensorsan._report import Finding, Report, StoredTensor
 from tensorsan._report.scan import Checkpoint, Scan, last_healthy
 
@@ -105,7 +105,7 @@ def _finding_rows(findings: Sequence[Finding], most: int, verbose: bool) -> Iter
                 text += f"{first} ({values.dtype} {list(values.shape)})"
             yield Row(text, "", "bad")
     if len(shown) < len(findings):
-        yield Row(f"and {len(findings) - len(shown):,} more (--all lists them)", "", "aside")
+        yield Row(f"and {len(findings) - len(shown):,} more{hint('--all lists them')}", "", "aside")
 
 
 def runs(scan: Scan | None) -> list[tuple[list[Checkpoint], str | None]]:
@@ -116,7 +116,11 @@ def runs(scan: Scan | None) -> list[tuple[list[Checkpoint], str | None]]:
 
 def _run_rows(run: list[Checkpoint], resume: str | None, verbose: bool) -> Iterator[Row]:
     shown = run if verbose else run[-_MOST_CHECKPOINTS:]
-    rows = [Row(f"{len(run) - len(shown):,} earlier (--all lists them)", tone="aside")] if len(shown) < len(run) else []
+    rows = (
+        [Row(f"{len(run) - len(shown):,} earlier{hint('--all lists them')}", tone="aside")]
+        if len(shown) < len(run)
+        else []
+    )
     width = _width([f"{checkpoint.step or 0:,}" for checkpoint in shown])
     verdicts = list(map(verdict_of, shown))
     word_width = max(10, _width([word for word, _ in verdicts]))

@@ -1,7 +1,6 @@
 """Rows laid out as lines of text. Nothing here needs Rich, so an error's message can use it."""
 
 import re
-import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 
@@ -21,11 +20,7 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 
 def plain_text(report: Report, verbose: bool = False) -> str:
     """The report with no colour and no folded lines."""
-    if "IPython" not in sys.modules:
-        return "\n".join(plain_lines(report_rows(report, verbose)))
-    from tensorsan._report import notebook
-
-    return notebook.without_hints("\n".join(plain_lines(report_rows(notebook.reworded(report), verbose))))
+    return "\n".join(plain_lines(report_rows(report, verbose)))
 
 
 def plain_lines(rows: Iterable[Row]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ParamSpec
 
-from tensorsan._report import notebook
+from tensorsan._invocation import shell
 from tensorsan._report.model import Run
 from tensorsan._report.report import Report
 
@@ -28,7 +28,7 @@ def stamped(report: Report) -> Report:
         return report
     date = datetime.datetime.now().astimezone().isoformat(" ", "seconds")
     run = Run(command(), date, tuple(_versions()), _device())
-    return dataclasses.replace(notebook.reworded(report), run=run)
+    return dataclasses.replace(report, run=run)
 
 
 def stamping(function: Callable[_P, Report]) -> Callable[_P, Report]:
@@ -47,7 +47,7 @@ def as_launched(report: Report) -> Report:
 
 def command() -> str:
     """As it was typed, without the folder of the executable. Its secrets go when the report is saved."""
-    if notebook.shell() is not None:
+    if shell() is not None:
         return "a notebook"
     executable, *words = sys.orig_argv or ["python"]
     if words and os.path.basename(words[0]) == "tensorsan":

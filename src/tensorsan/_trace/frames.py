@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import linecache
 import os
@@ -9,6 +10,7 @@ import re
 import sysconfig
 from types import CodeType
 
+from tensorsan._invocation import source_name
 from tensorsan._report import Frame
 
 OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -28,7 +30,13 @@ def frame_at(code: CodeType, offset: int, framework: str) -> Frame:
     """The frame whose running instruction is at this offset."""
     line = next((line for start, stop, line in code.co_lines() if start <= offset < stop), None) or code.co_firstlineno
     file = code.co_filename
-    return Frame(file, line, code.co_name, linecache.getline(file, line).strip(), is_users(file, framework))
+    source = linecache.getline(file, line).strip()
+    return Frame(source_name(file), line, code.co_name, source, is_users(file, framework))
+
+
+def in_cell(frame: Frame) -> Frame:
+    """A frame that was read from text, named as `frame_at` would name it."""
+    return dataclasses.replace(frame, file=source_name(frame.file))
 
 
 def printed_frames(stack: str, framework: str) -> tuple[Frame, ...]:

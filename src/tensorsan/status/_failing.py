@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from tensorsan._invocation import source_name
 from tensorsan._log import log
 from tensorsan.status._debugger import break_if_asked, users_frame
 from tensorsan.status._errors import OUT_OF_MEMORY, StatusError
@@ -22,7 +23,7 @@ def fail(
     frame, root = users_frame(), cause or status
     file, function, line = frame.f_code.co_filename, frame.f_code.co_qualname, frame.f_lineno
     rows = [
-        ("at", f"{file}:{line} in {function}"),
+        ("at", f"{source_name(file)}:{line} in {function}"),
         *(("logged", text) for text in logged),
         ("cause", heading(cause) if cause else ""),
         ("means", root.meaning),

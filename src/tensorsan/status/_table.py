@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsIndex
 
+from tensorsan._invocation import tracer
 from tensorsan.status._libraries import LIBRARIES, library_named
 from tensorsan.status._model import Status
 
@@ -99,4 +100,6 @@ def advice() -> dict[str, dict[str, Any]]:
     import tomllib
 
     entries = tomllib.loads((_HERE / "advice.toml").read_text(encoding="utf-8"))["status"]
+    for entry in (each for each in entries if "advice" in each):
+        entry["advice"] = entry["advice"].format(tracer=tracer(), synced_tracer=tracer("sync"))
     return {name: entry for entry in entries for name in entry.pop("names").split()}

@@ -73,7 +73,7 @@ CAUSES = {
     "zero_weight": Advice(
         "All {size:,} values are zero{sign}.",
         "Use an earlier checkpoint, and see that the weights are gathered and loaded when they are saved. "
-        "If the zeros are meant, name the tensor with --allow.",
+        "If the zeros are meant, name the tensor with {allow}.",
     ),
     "bad_weight": Advice(
         "A weight already held {value} before the traced code used it.",

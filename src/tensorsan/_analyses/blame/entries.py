@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 
+from tensorsan._invocation import is_cell
 from tensorsan._render.phrases import installed_path, is_frameworks
 from tensorsan._report import Finding, Frame
 from tensorsan._trace.patterns import paths_of
@@ -26,6 +27,9 @@ def _entry(finding: Finding, folder: str) -> str | None:
     if origin.node or not stack:
         name = origin.node or origin.module or origin.op
         return name and _literal(name, _SPECIAL_IN_NAMES)
+    # A cell's number changes each time that it runs, so it cannot go into pyproject.toml.
+    if is_cell(origin.file or ""):
+        return None
     # A line covers all that it calls, so the line that starts a trainer would suppress the whole run.
     last = max((index for index, frame in enumerate(stack) if _is_model_code(frame)), default=len(stack) - 1)
     # For the same reason a layer of PyTorch's own is named by its path, unless it has only the name of its class.

@@ -318,7 +318,7 @@ FIXES: Rows = (
         "Do not count on exact cancellation: clamp the operand to where {op} is defined, as with clamp(min=0) under a "
         "root.",
     ),
-    (("unseen_kernel",), "", "gone", "Run again with --sync, which keeps the operands and finds the op and the cause."),
+    (("unseen_kernel",), "", "gone", "Run again with {sync}, which keeps the operands and finds the op and the cause."),
     (("unseen_kernel",), "", "compiled", "Run again without compilation to find the op inside."),
 )
 

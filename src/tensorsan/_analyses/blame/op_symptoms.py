@@ -11,6 +11,7 @@ from tensorsan._analyses.blame.counts import link_of, sources_of
 from tensorsan._analyses.blame.shadows import ShadowOp
 from tensorsan._analyses.blame.taints import ChainLink, Flag, TracedSymptom
 from tensorsan._analyses.blame.verdicts import Verdicts
+from tensorsan._invocation import option
 from tensorsan._render.op_names import op_name
 from tensorsan._trace.ops import Role
 from tensorsan._trace.values import DATA, NAN, kind_names
@@ -69,7 +70,7 @@ def _check_absorption(verdicts: Verdicts, op: ShadowOp, on_absorbed: OnAbsorbed)
     elif op.rule.role is Role.MOVE and not op.when.derivative:
         _check_scrubbing(verdicts, op)
     elif (levelled := absorption.undecided(op)) is not None:
-        doubt = "its true value is not known" if op.inspector else "--sync tells whether the result is right"
+        doubt = "its true value is not known" if op.inspector else f"{option('sync')} tells whether the result is right"
         verdicts.ledger.handle(levelled.birth, f"is levelled off by {op_name(op.name)}; {doubt}")
 
 

@@ -9,6 +9,7 @@ from tensorsan._analyses.blame import advice, callers, epsilons, forms
 from tensorsan._analyses.blame.explanations import EXPLANATIONS
 from tensorsan._analyses.blame.fixes import fix_for
 from tensorsan._analyses.blame.taints import Birth, Taint
+from tensorsan._invocation import option
 from tensorsan._render import phrases
 from tensorsan._render.op_names import as_subject, op_name
 from tensorsan._trace.ops import VARIANCE
@@ -73,6 +74,7 @@ def _words(taint: Taint, program: Program, terms: Mapping[str, str]) -> dict[str
         "eps": epsilons.text(epsilons.above_zero(format)),
         "margin": epsilons.text(epsilons.below_one(get("float32") if coarse else format)),
         "x": terms["widened"] if coarse else "x",
+        "sync": option("sync"),
         "where": "",
         "owner": "",
         **birth.clues.words,

@@ -12,6 +12,7 @@ import torch
 
 from tensorsan._frontends.torch.indices import out_of_range
 from tensorsan._frontends.torch.op_context import At, OpContext
+from tensorsan._invocation import option, tracer
 from tensorsan._render import phrases
 from tensorsan._render.op_names import op_name
 from tensorsan._views.pytrees import flatten
@@ -24,8 +25,8 @@ listeners: list[Callable[[tuple[Explanation, ...]], None]] = []
 _TOLD = "_tensorsan_told"
 _UNSEEN = "The GPU had failed before {} began, in a kernel that is not a PyTorch op."
 _ADVICE_IF_UNSEEN = (
-    "Suspect an extension, a Triton kernel, compiled code or a CUDA graph just before that line. --eager looks inside "
-    "compiled code, and compute-sanitizer names the kernel."
+    "Suspect an extension, a Triton kernel, compiled code or a CUDA graph just before that line. "
+    f"{option('eager')} looks inside compiled code, and compute-sanitizer names the kernel."
 )
 _ADVICE_IF_OUT_OF_RANGE = "Correct that value where it is made, or make the table or the layer large enough for it."
 _ADVICE_IF_PINNED = "Check this op's operands. compute-sanitizer gives the kernel and the address."
@@ -65,7 +66,7 @@ class waited_for:
         status = _pinned(status, self._op_context.of(self._frame), self._op)
         if status.sticky and self._remark:
             return replace(status, notes=(self._remark,), causes="", advice=_ADVICE_IF_OUT_OF_RANGE)
-        return replace(status, advice=_ADVICE_IF_PINNED) if "--sync" in status.advice else status
+        return replace(status, advice=_ADVICE_IF_PINNED) if tracer("sync") in status.advice else status
 
     def _unseen(self, status: Explanation) -> Explanation:
         at = _pinned(status, self._op_context.of(self._frame), self._op)

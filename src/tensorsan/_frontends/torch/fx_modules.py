@@ -10,14 +10,14 @@ import torch
 
 from tensorsan._frontends.torch.names import live_objects
 from tensorsan._report import Frame
-from tensorsan._trace.frames import printed_frames
+from tensorsan._trace.frames import in_cell, printed_frames
 
 
 def with_traced_lines(frames: Iterable[Frame], framework: str) -> Iterator[Frame]:
     for frame in frames:
         node = re.match(r"\w+", frame.source) if frame.file.startswith("<eval_with_key>") else None
         traced = printed_frames(_stacks_in(frame.file).get(node[0], ""), framework) if node else ()
-        yield from traced or (frame,)
+        yield from map(in_cell, traced) if traced else (frame,)
 
 
 @functools.lru_cache(maxsize=256)

@@ -24,6 +24,7 @@ from tensorsan._frontends.torch.storages import FIRST_USE
 from tensorsan._guard.torch import deepspeed
 from tensorsan._guard.torch.private import local_part
 from tensorsan._guard.torch.step_check import Bad
+from tensorsan._invocation import has_flags, shell, tracer, under_tracer
 from tensorsan._report import Finding, Origin, StoredTensor, Symptom, Values
 from tensorsan._trace.places import Place
 from tensorsan._views.pytrees import Leaves
@@ -37,10 +38,12 @@ _WHERE = {
     "result": "in the {}",
     "state": "in the optimizer's state {}",
 }
-_RUN = "Run the program under `tensorsan run --from-step N`, with a step a little before this one."
+_WITHOUT_GUARD = " without --guard" if has_flags() else ""
+_FROM_STEP = "" if shell() else ", with --from-step a little before this step"
+_RUN = f"Run {under_tracer()}{_WITHOUT_GUARD}{_FROM_STEP}."
 _FOR_THE_LINE = (
-    "Look at those lines. For the exact one, run the program under `tensorsan run` without --guard, with --from-step "
-    "a little before this step. A guard that skips faults finds it too, at the next such fault."
+    f"Look at those lines. For the exact one, run {under_tracer()}{_WITHOUT_GUARD}{_FROM_STEP}. A guard that skips "
+    "faults finds it too, at the next such fault."
 )
 
 # Why a step has no origin: (cause, explanation, fix).
@@ -49,7 +52,7 @@ _NO_ORIGIN = {
         "unknown",
         "There is no origin, because the step cannot be replayed: {}.",
         "Take the batch outside the guarded function, pass it in, and leave it as it is; give the guard every "
-        "optimizer. Or run the program under `tensorsan run`, which needs no replay.",
+        f"optimizer. Or run {under_tracer()}, which needs no replay.",
     ),
     "compiled": (
         "unseen_kernel",
@@ -61,7 +64,7 @@ _NO_ORIGIN = {
         "unknown",
         "The replay was clean, but the step fails again when nothing watches it. The tracer waits after each op, "
         "which hides a race between streams, and it changes what unwritten memory holds.",
-        "Look for a stream that is not waited for, and try `tensorsan run --poison`.",
+        f"Look for a stream that is not waited for, and try {tracer('poison')}.",
     ),
     "once": (
         "unknown",

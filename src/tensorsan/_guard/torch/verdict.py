@@ -19,6 +19,7 @@ from tensorsan._guard.torch.step_check import Bad, StepCheck, Verdict
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._guard.torch.weight_checks import WeightChecks
 from tensorsan._guard.torch.window import Window
+from tensorsan._invocation import tracer
 from tensorsan._log import log
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ _PASSED = (
 )
 _UNDECIDED = (
     "The guarded function's {} is not finite, and no replay could tell whether that is deliberate, so the guard goes "
-    "on. It says this once. `tensorsan run` needs no replay."
+    f"on. It says this once. {tracer()} needs no replay."
 )
 
 

@@ -21,8 +21,9 @@ from typing import Any
 from tensorsan._frontends.torch.call_sites import TORCH_CODE, Site
 from tensorsan._frontends.torch.inductor import private
 from tensorsan._frontends.torch.inductor.fx_graph import Node
+from tensorsan._invocation import source_name
 from tensorsan._report import Frame
-from tensorsan._trace.frames import is_users, printed_frames
+from tensorsan._trace.frames import in_cell, is_users, printed_frames
 from tensorsan._trace.places import Place
 
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(\w+)_at_\d+")
@@ -64,7 +65,7 @@ class SourceLines:
         namesakes = (node.frame for node in nodes if code and node.frame and node.frame.function == code.co_name)
         self._root = self._stacks[0][1][0] if self._stacks else next(namesakes, None)
         """A frame of the compiled function, as it was recorded."""
-        own = [at for at, frame in enumerate(call.frames) if code and frame.file == code.co_filename]
+        own = [at for at, frame in enumerate(call.frames) if code and frame.file == source_name(code.co_filename)]
         self._outer = call.frames[: own[-1]] if own else call.frames
 
     def noted_between(self, first: int, last: int) -> list[Place]:
@@ -114,7 +115,7 @@ class SourceLines:
 
     def _place(self, frames: tuple[Frame, ...]) -> Place:
         if frames not in self._places:
-            own = (frame for frame in frames if frame.user or frame.function != "__torch_function__")
+            own = (in_cell(frame) for frame in frames if frame.user or frame.function != "__torch_function__")
             self._places[frames] = NodePlace(self._call, (*self._outer, *own))
         return self._places[frames]
 

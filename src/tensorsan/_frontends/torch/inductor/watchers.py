@@ -23,6 +23,7 @@ from tensorsan._frontends.torch.inductor.wrapper import running
 from tensorsan._frontends.torch.patches import Watch
 from tensorsan._frontends.torch.tensor_values import PendingOp
 from tensorsan._frontends.torch.training import Training
+from tensorsan._invocation import option
 from tensorsan._trace.ops import OPAQUE
 from tensorsan._trace.values import UNCOUNTED
 
@@ -79,7 +80,7 @@ class CompiledCode:
                 running.listener, running.code = outer
                 call.launch_censuses()
             if not call.was_seen or self.session.inspects_every_op:
-                why = "its results were counted, but not each op; --eager looks inside"
+                why = f"its results were counted, but not each op; {option('eager')} looks inside"
                 self.session.leave_unchecked(describe(NAME, call.site), why)
             with recorder.lock:
                 if not captured:

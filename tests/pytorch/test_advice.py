@@ -61,6 +61,38 @@ def test_a_clamp_of_the_divisor_survives_and_changes_only_the_zeros(dtype):
     assert (x / x.amax(1, keepdim=True).clamp(min=least)).tolist() == [[0.5, 1], [0, 0], [0.75, 1]]
 
 
+def test_softmax_is_offered_with_its_axis():
+    x = torch.tensor([[[100.0, 100.0], [0.0, 200.0]]])
+    finding = finding_of(lambda x: (e := x.exp()) / e.sum(-1, keepdim=True), x)
+    assert printed(r"as (F.softmax\(.*?\))", finding)(x=x, axis=-1).tolist() == [[[0.5, 0.5], [0, 1]]]
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "words"),
+    [
+        (torch.corrcoef, [[1.0, 2.0], [1.0, 1.0]], "inside the function that this line calls"),
+        (lambda x: F.kl_div(x, x, reduction="sum"), [-0.5, -1.0], "pass log_target=True"),
+        (lambda x: torch.distributions.Normal(0.0, x, validate_args=False).log_prob(x), [0.0, 1.0], "F.softplus(x)"),
+        (lambda x: x.requires_grad_().tanh().atanh().detach(), [20.0, 1.0], "the value that went into tanh"),
+        (lambda x: x / x.amax((1, 2), keepdim=True), [[[1.0, 2.0]], [[0.0, 0.0]]], "The divisor is 0 in row 1,"),
+    ],
+)
+def test_advice_names_what_the_user_can_change(function, x, words):
+    finding = report_of(lambda: function(torch.tensor(x)).tolist()).findings[0]
+    assert words in f"{finding.explanation} {finding.fix}"
+
+
+def test_sync_is_not_advised_where_the_operands_were_at_hand():
+    def program():
+        table, state = torch.full((120, 2), math.nan), torch.ones(2)
+        for row in range(120):
+            table[row] = state = state * 8
+        table.numpy()
+
+    (finding,) = report_of(program).findings
+    assert finding.rerun is None
+
+
 @pytest.mark.parametrize("x", [torch.tensor([-2.0, 0.0]), torch.tensor([1e-20, 0.0]), trained(2, 0)])
 def test_no_clamp_is_offered_that_would_change_a_value_or_a_gradient(x):
     finding = finding_of(lambda x: x / x, x)
@@ -110,7 +142,6 @@ def test_a_function_of_pytorchs_own_is_named():
         (lambda x: x.exp().sum(-1).log(), (200, 201), r"as (torch.logsumexp)"),
         (lambda x: (1 + x.exp()).log(), (0, 200), r"as (\S+)\(x\),"),
         (lambda x: (e := x.exp()) / (1 + e), (0, 200), r"as (\S+)\(x\),"),
-        (lambda x: (e := x.exp()) / e.sum(), (0, 200), r"as (\S+)\(x\),"),
     ],
 )
 def test_the_stable_form_gives_the_true_value(unstable, numbers, pattern):

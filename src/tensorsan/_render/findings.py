@@ -53,7 +53,8 @@ def _without_repeats(rows: Iterator[Row]) -> Iterator[Row]:
         elif place != last or row.label:
             yield dataclasses.replace(row, source="")
         shown.add(place)
-        last = place
+        # A library's line lies beneath the user's.
+        last = place if row.tone == "place" else last
 
 
 def _finding_rows(finding: Finding, verbose: bool) -> Iterator[Row]:

@@ -52,7 +52,8 @@ def birth(finding: Finding) -> tuple[str, str]:
 def library_frame(finding: Finding) -> Frame | None:
     """The line that ran the op when it is not the origin's: a model's own code says more than the framework's."""
     last_of_user = max((index for index, frame in enumerate(finding.stack) if frame.user), default=-1)
-    inner = finding.stack[last_of_user + 1 :]
+    # Operators such as ** pass through a wrapper, whose line says nothing.
+    inner = [frame for frame in finding.stack[last_of_user + 1 :] if short_path(frame.file) != "torch/_tensor.py"]
     if not inner:
         return None
     frame = next((frame for frame in reversed(inner) if not is_frameworks(frame)), inner[-1])

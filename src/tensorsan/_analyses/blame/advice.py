@@ -21,7 +21,7 @@ CAUSES = {
         "Keep it in float32, or scale it to within {limit} before the cast. A clamp would change its value.",
     ),
     "division_by_zero": Advice(
-        "{op} divided by zero, or was given a value at which it is infinite, such as log(0).",
+        "{op} is infinite at some of its operand's values, as 1 / x and log(x) are at 0.",
         "Leave out the elements whose divisor is 0, or mend what makes it 0. For 0 / 0, divide by 1 instead.",
     ),
     "domain_error": Advice(
@@ -38,7 +38,7 @@ CAUSES = {
         "Make the operand safe as well as the result, as in {np}where(ok, f({np}where(ok, x, 1.0)), other).",
     ),
     "masked_row": Advice(
-        "A row of {op} is masked out entirely, so there is nothing to normalise over.",
+        "A row given to {function} is masked out entirely, so there is nothing to normalise over.",
         "Leave at least one position of each row unmasked, such as its diagonal, and zero those rows afterwards.",
     ),
     "empty_reduction": Advice(

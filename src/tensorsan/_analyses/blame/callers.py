@@ -11,7 +11,7 @@ _PUBLIC_FILES = {
     "torch/nn/functional.py": "F.",
     "torch/functional.py": "torch.",
     "torch/nn/utils/clip_grad.py": "",
-    "torch/distributions/": "the distribution's ",
+    "torch/distributions/": "",
 }
 
 
@@ -30,6 +30,10 @@ def function_at(link: ChainLink, optimizer: str) -> str | None:
         if prefix is not None and not frame.function.startswith(("_", "<")):
             return prefix + frame.function
     return None
+
+
+def in_distribution(place: Place) -> bool:
+    return any(short_path(frame.file).startswith("torch/distributions/") for frame in _frameworks_frames(place))
 
 
 def library_of(place: Place) -> str | None:

@@ -87,9 +87,8 @@ def upstream(op: ShadowOp, cause: str) -> tuple[ChainLink, ...]:
         return ()
     place = operand.place
     if operand.lost_epsilon:
-        epsilon, place = operand.lost_epsilon
-        what = f"its epsilon, {epsilon:g}, is 0 in {operand.format.name}"
-    elif place is None or (place.line, place.node) == (op.place.line, op.place.node):
+        what, place = "added the epsilon", operand.lost_epsilon[1]
+    if place is None or (place.line, place.node) == (op.place.line, op.place.node):
         return ()
     return (ChainLink("", place, op.when, operand.census(), what, "wrote"),)
 

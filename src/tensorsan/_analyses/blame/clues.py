@@ -63,6 +63,9 @@ class _Search:
         inverts = rule.name in ("reciprocal", "rsqrt") or rule.power
         self._add(logarithm=rule.logarithm, divisor=causes.divides_by_tensor(op) or inverts, inverse=inverts)
         self._add(counts=operand.basis != DATA, **{"ratio of counts": op.basis != DATA and not inverts})
+        # One call has made the divisor and divided by it. A compiler's places are whole lines.
+        is_eager = op.name.startswith("aten.") and op.kernel is None and not op.when.derivative
+        self._add(**{"inside a call": is_eager and operand.place is op.place})
         if operand.lost_epsilon:
             self._lost_epsilon(operand.lost_epsilon[0])
         if rule.normalises and op.inspector:
@@ -101,6 +104,7 @@ class _Search:
             return
         worst = tuple(map(int, np.unravel_index(excess.argmax(), values.shape)))
         self.words |= {"number": number_text(values[worst].item()), "where": f" at {list(worst)}" if worst else ""}
+        self.words["is"] = "reaches" if outside.sum() > 1 else "is"
         scale = abs(values[np.isfinite(values)]).max() if has_floor and not floor else 1.0
         if self.earlier_ops == ("parameter",):
             self.facts.add("parameter")
@@ -204,6 +208,9 @@ def _where(found: Array, index: tuple[int, ...] | None) -> str:
         return ""
     if found.all():
         return " everywhere"
+    # A statistic of each sample, kept for broadcasting, stands for that sample's row.
+    while found.ndim > 2 and found.shape[-2:] == (1, 1):
+        found, index = found[..., 0], index and index[:-1]
     own = tuple(min(at, length - 1) for at, length in zip(reversed(index or ()), reversed(found.shape), strict=False))
     own = own[::-1]
     if len(own) < found.ndim or not found[own]:

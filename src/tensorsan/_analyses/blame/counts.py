@@ -86,6 +86,7 @@ def with_rivals(op: ShadowOp, output: Shadow, taints: tuple[Taint, ...]) -> tupl
         rivals.append(link_of(op, output))
     distinct = {link.place: link for link in rivals if link.place is not first.birth.link.place}
     first.rivals = tuple(distinct.values())[:MOST_ORIGINS]
+    first.unsynced |= any(each.unsynced for each in others) or (bool(first.rivals) and op.inspector is None)
     # Another origin may have been the first suspect when some values were left out.
     first.picked |= any(each.picked for each in others)
     first.picked |= (

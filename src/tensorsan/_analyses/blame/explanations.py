@@ -47,13 +47,20 @@ EXPLANATIONS: Rows = (
         "lost epsilon",
         "The divisor{within} is 0{where}, since its epsilon ({lost}) is 0 in {format}.",
     ),
-    (("domain_error",), "", "outside", "The operand of {op} is {number}{where}, where it is not defined."),
+    (("domain_error",), "", "outside", "The operand of {op} {is} {number}{where}, where it is not defined."),
     (
         ("singular_derivative",),
         "sqrt",
         "",
         "The operand of sqrt is 0{where}. The root is finite there, but its derivative is not.",
     ),
+    (
+        ("singular_derivative",),
+        "pow",
+        "where",
+        "The base of the power is 0{where}. The power is finite there, but its derivative is not.",
+    ),
+    (_ZERO, "atanh erfinv erf_inv", "", "The operand of {op} is 1 or -1{where}, where the result is infinite."),
     (
         ("singular_derivative",),
         "acos asin",

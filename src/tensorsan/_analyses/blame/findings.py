@@ -31,7 +31,7 @@ def finding_of(
         uncertain = f"the value went through {op_name(taint.unseen)}, which may have dropped it and made another"
     elif taint.picked and (rivals := _other_spots(taint.rivals, (link, *birth.related))):
         uncertain = f"values born at {' or '.join(rivals)} may have been in the same tensor, and only some were used"
-        rerun = "--sync"
+        rerun = "--sync" if taint.unsynced else rerun
     if rerun == "--sync" and link.when.replayed:
         # No wait keeps the operands of a graph's ops.
         rerun = None
@@ -113,10 +113,9 @@ def _chain(symptom: TracedSymptom, cause: str, program: Program) -> tuple[Link, 
     related = (_link(link, program, trainer) for link in birth.related)
     before = list({(each.what, each.file, each.line, each.node): each for each in related}.values())
     setup = program.optimizer_place
-    if setup and cause == "divergence" and line_of(setup) != line_of(birth.link.place):
+    of_setting = cause == "divergence" or (cause == "epsilon_underflow" and birth.link.when.phase == "optimizer")
+    if setup and of_setting and line_of(setup) != line_of(birth.link.place):
         before = [Link("wrote", "sets up the optimizer", None, *line_of(setup), _source(setup))]
-    elif setup and cause == "epsilon_underflow" and birth.link.when.phase == "optimizer":
-        before = [Link("wrote", link.what, None, *line_of(setup), _source(setup)) for link in before]
     return (*before, *links)
 
 

@@ -55,7 +55,12 @@ FIXES: Rows = (
     # Formulas that have a stable form.
     (_OF_EXP, "", "softplus", "Write log(1 + exp(x)) as {nn}softplus(x), which does not overflow."),
     (_OF_EXP, "", "sigmoid", "Write exp(x) / (1 + exp(x)) as {nn}sigmoid(x), which does not overflow."),
-    (_OF_EXP, "", "softmax", "Write exp(x) / sum(exp(x)) as {nn}softmax(x), which subtracts the maximum first."),
+    (
+        _OF_EXP,
+        "",
+        "softmax",
+        "Write exp(x) / sum(exp(x)) as {nn}softmax(x, axis), with the axis of the sum. It subtracts the maximum first.",
+    ),
     (
         (*_OF_EXP, *_OF_LOG),
         "",
@@ -83,6 +88,22 @@ FIXES: Rows = (
         "sqrt",
         "norm",
         "Write sqrt(sum(x ** 2)) as torch.linalg.vector_norm(x, dim=...), whose gradient at 0 is 0.",
+    ),
+    (_ZERO, "", "inverse of tanh", "tanh has rounded to 1 or -1. Keep the value that went into tanh, and use that."),
+    # Functions of the framework, whose own lines cannot be changed.
+    (
+        (*_OF_LOG, *_DOMAIN),
+        "",
+        "distribution",
+        "A parameter of the distribution, or the value given to it, is at the edge of its range or beyond. Make a "
+        "scale or a rate with {nn}softplus(x) + 1e-6, and keep the value strictly inside the support.",
+    ),
+    (
+        _DOMAIN,
+        "",
+        "F.kl_div",
+        "The target has negative values. If they are log-probabilities, pass log_target=True; if they are logits, "
+        "take their softmax.",
     ),
     # Overflows.
     (
@@ -158,7 +179,7 @@ FIXES: Rows = (
     (
         _SENTINEL,
         "sum",
-        "cross_entropy",
+        "F.cross_entropy",
         "Label smoothing averages over the masked classes too. Slice them off the logits, or set label_smoothing=0.",
     ),
     (("masked_row",), "logsumexp logaddexp", "", "Mask with a large finite number, such as -1e4, and not with -Inf."),
@@ -215,6 +236,13 @@ FIXES: Rows = (
         "",
         "divisor & library",
         "The division is inside {caller}: drop or mend the inputs that make the divisor 0.",
+    ),
+    (
+        _ZERO,
+        "",
+        "divisor & inside a call",
+        "The division is inside the function that this line calls: drop or mend the inputs that make the divisor 0, "
+        "such as a variable that is constant or has one sample.",
     ),
     (_ZERO, "", "logarithm & library", "The logarithm is inside {caller}: drop or mend the inputs that make it 0."),
     (_ZERO, "", "times zero", "It is then multiplied by 0, so {at_least_eps} inside the logarithm changes no result."),

@@ -16,6 +16,7 @@ _BY_EARLIER_OPS = {
     "log of exponentials": ("log sum exp", "log add exp", "log mean exp"),
     "log of product": ("log prod", "log cumprod", "log linalgdet", "log abs linalgdet"),
     "log of 1 - exp": ("log1p neg exp", "log rsub exp"),
+    "inverse of tanh": ("atanh tanh",),
     "norm": ("sqrt sum square",),
     "root": ("div sqrt",),
 }

@@ -49,10 +49,9 @@ _FIXES_BY_CAUSE = {
     GAP: "Drop those rows with dropna(), or give them a value with fillna().",
     f"{GAP} columns": "No row has a value, so dropping rows would drop them all. See that the keys or labels match, "
     "also in type, and that each window or group has enough rows.",
-    "division_by_zero columns": "The divisor is 0 for a whole column, as a constant column's deviation or range is, "
+    "division_by_zero columns": "A constant column has a deviation and a range of 0, "
     f"so dropping samples cannot help. {_SAFE_DIVISOR}, or drop the column.",
-    "division_by_zero rows": "The divisor is 0 for a whole sample, as an empty one's sum or norm is. "
-    f"{_SAFE_DIVISOR}, or drop those samples.",
+    "division_by_zero rows": f"An empty sample has a sum and a norm of 0. {_SAFE_DIVISOR}, or drop those samples.",
     "division_by_zero": f"{_SAFE_DIVISOR}, if the dividend is 0 there too. Otherwise the ratio has no value: drop "
     "those rows, or choose one for them.",
     "logarithm": "Keep the operand off that value: use np.log1p for counts, and for probabilities clip to a small "

@@ -145,12 +145,14 @@ class Taint:
     passed: int = 0
     crossed: bool = False
     """Whether an op in a CUDA graph has carried it from the last rows of a batch into earlier ones."""
+    unsynced: bool = False
+    """Whether it got rivals at an op whose operands were gone, so that waiting for the GPU may tell them apart."""
 
     def onward(self, kinds: int) -> Taint:
         return Taint(
             self.birth, kinds, self.reportable, self.computed, self.spread, self.rooted, self.weight, self.unseen,
             self.rivals, self.picked, self.learned, self.differentiated, self.looked_up, self.use, self.turns,
-            self.passed + 1, self.crossed,
+            self.passed + 1, self.crossed, self.unsynced,
         )  # fmt: skip
 
     def turn(self, link: ChainLink) -> None:

@@ -101,7 +101,9 @@ def _circumstances(taint: Taint, op: str, program: Program) -> set[str]:
         "training": program.has_optimizer,
         "library": bool(function or callers.library_of(link.place)),
         "layer": bool(frames) and not frames[-1].user and link.place.module() is not None,
-        "cross_entropy": function == "F.cross_entropy",
+        "distribution": callers.in_distribution(link.place),
+        # Such as "F.kl_div".
+        function or "": True,
         "weight": taint.weight is not None,
         "where": "where" in birth.clues.words,
         "compiled": birth.rerun == "--eager",

@@ -32,7 +32,7 @@ def test_a_comparison_that_turns_a_nan_away_is_a_warning(tmp_path):
     body = "r = Sqrt(x)  big = Greater(r, x)  y = Where(big, x, zero)"
     report = run(tmp_path, body, single(-1, 1e-2))
     assert report.verdict == "clean"
-    assert [note.what for note in report.warnings] == ["NaN from Sqrt in r was turned away by a comparison (Greater)"]
+    assert [note.what for note in report.warnings] == ["NaN from Sqrt in r was turned away by a comparison"]
     assert outcome(run(tmp_path, body, single(-1, -2))) == [("r", "choice")]
 
 

@@ -189,22 +189,6 @@ def test_harm_by_the_update_always_raises_at_the_next_step(device, on_fault):
     assert finding.cause == "epsilon_underflow" and "weights are harmed" in finding.explanation
 
 
-def test_closure_that_goes_bad_in_the_midst_of_an_update():
-    variance = nn.Parameter(torch.tensor(0.2))
-    optimizer = torch.optim.LBFGS([variance], max_iter=3)
-
-    def closure():
-        optimizer.zero_grad()
-        loss = variance.log() + 0.0025 / variance  # origin
-        loss.backward()
-        return loss
-
-    report = failure(ts.guard(optimizer=optimizer, on_fault="skip")(lambda: optimizer.step(closure)))
-    (finding,) = report.findings
-    assert (mark_of(finding), finding.origin.phase, finding.cause) == ("origin", "forward", "domain_error")
-    assert "weights are harmed" in report.warnings[0].what
-
-
 def test_second_of_two_updates(device):
     first, second = Run(device), Run(device, "fused")
 

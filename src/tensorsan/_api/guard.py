@@ -145,7 +145,7 @@ def _watched(model: Any, optimizer: Any, scaler: Any, *, in_loop: bool = True) -
     import torch
 
     from tensorsan._guard.torch import deepspeed
-    from tensorsan._guard.torch.hooks import innermost
+    from tensorsan._guard.torch.update_hooks import innermost
     from tensorsan._guard.torch.watched import Watched
 
     models, optimizers = (

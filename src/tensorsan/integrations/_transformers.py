@@ -20,6 +20,7 @@ def attach(trainer: Any, late: LateGuard) -> None:
 
     def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
         guard = late.of(model, [trainer.optimizer], trainer.accelerator.scaler, trainer.state.global_step)
+        guard.rechecks = any(map(_may_change_gradients, trainer.callback_handler.callbacks))
         loss = guard.call(training_step, (model, *args), kwargs)
         if loss is not None:
             return loss
@@ -30,6 +31,14 @@ def attach(trainer: Any, late: LateGuard) -> None:
 
     replace(trainer, "training_step", guarded)
     _guard_saves(trainer, late)
+
+
+def _may_change_gradients(callback: object) -> bool:
+    """Between `training_step` and the update the trainer itself only clips them, which makes no NaN."""
+    from transformers import TrainerCallback
+
+    own = getattr(type(callback), "on_pre_optimizer_step", None)
+    return own is not getattr(TrainerCallback, "on_pre_optimizer_step", None)
 
 
 def _guard_saves(trainer: Any, late: LateGuard) -> None:

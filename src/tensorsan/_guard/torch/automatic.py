@@ -16,8 +16,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorsan._frontends.torch.private import uncompiled
 from tensorsan._guard.options import Options
-from tensorsan._guard.torch import hooks, private
+from tensorsan._guard.torch import private, scaler_hooks, update_hooks
 from tensorsan._guard.torch.loop_guard import LoopGuard, guard_of_weights
+from tensorsan._guard.torch.pending_update import PendingUpdate
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._patching import wrap
 
@@ -43,7 +44,7 @@ class _SharedGuard(LoopGuard):
                     self._split()
         return super().is_model(module)
 
-    def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
+    def begin_update(self, update: PendingUpdate) -> bool:
         """A compiled step hides the model's calls, so the model is looked for. Its buffers must be guarded too."""
         if not (self.has_trained or self.watched.models) and private.has_compiled():
             self._open()
@@ -51,7 +52,7 @@ class _SharedGuard(LoopGuard):
                 if issubclass(type(each), Module) and private.is_built(each) and self.watched.is_model(each):
                     self.watched.adopt(each, self._probe)
             self._buffers.take(self.watched.slots)
-        return super().begin_update(optimizer, plain=plain)
+        return super().begin_update(update)
 
     def _split(self) -> None:
         optimizers = self.watched.optimizers
@@ -76,7 +77,7 @@ class AutomaticGuard:
 
     def start(self) -> None:
         wrap(Optimizer, "__init__", functools.partial(_followed_by, self._adopt))
-        wrap(torch.amp.GradScaler, "__init__", functools.partial(_followed_by, hooks.listen_to_scaler))
+        wrap(torch.amp.GradScaler, "__init__", functools.partial(_followed_by, scaler_hooks.listen_to))
         # An optimizer that was unpickled or copied has run no constructor.
         register_optimizer_step_pre_hook(self._before_step)
 
@@ -90,7 +91,7 @@ class AutomaticGuard:
             return
         self._seen.add(optimizer)
         self._on_optimizer()
-        if hooks.is_guarded(optimizer):
+        if update_hooks.is_guarded(optimizer):
             return
         if (guard := guard_of_weights(optimizer)) is not None:
             guard.add_optimizer(optimizer)

@@ -16,6 +16,7 @@ from tensorsan._frontends.torch.dtypes import FORMATS, NUMPY_CODES, from_numpy
 from tensorsan._frontends.torch.leaves import leaves, results_in
 from tensorsan._frontends.torch.private import uncompiled
 from tensorsan._guard.torch import private
+from tensorsan._guard.torch.pending_update import PendingUpdate
 from tensorsan._guard.torch.step_check import Group
 from tensorsan._guard.torch.watched import Watched
 
@@ -25,8 +26,8 @@ class AbortStep(BaseException):
 
 
 class Listener(Protocol):
-    def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
-        """Return whether it may go on, or raise `AbortStep`. It is `plain` with neither a scaler nor a closure."""
+    def begin_update(self, update: PendingUpdate) -> bool:
+        """Return whether it may go on, or raise `AbortStep`."""
 
     def end_update(self, optimizer: Optimizer) -> None: ...
 

@@ -10,7 +10,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from tensorsan._frontends.torch.names import live_objects
-from tensorsan._guard.torch import deepspeed, hooks, private, saves
+from tensorsan._guard.torch import deepspeed, hooks, private, saves, update_hooks
+from tensorsan._guard.torch.pending_update import PendingUpdate
 from tensorsan._imports import when_imported
 from tensorsan._patching import wrap
 
@@ -47,14 +48,14 @@ def _patch(module: Any) -> None:
 
 def _guarded_optimizer(engine: Any) -> Optimizer | None:
     optimizer = deepspeed.optimizer_of(engine)
-    return optimizer if optimizer is not None and hooks.is_guarded(optimizer) else None
+    return optimizer if optimizer is not None and update_hooks.is_guarded(optimizer) else None
 
 
 def _constructing(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def construct(engine: Any, /, *args: Any, **kwargs: Any) -> None:
         # ZeRO may step the optimizer once, to make its state.
-        with hooks.inside_update():
+        with update_hooks.inside_update():
             original(engine, *args, **kwargs)
         if (optimizer := _guarded_optimizer(engine)) is not None:
             deepspeed.adapt(engine, optimizer)
@@ -87,22 +88,22 @@ def _step(run: Callable[[], Any], engine: deepspeed.Engine, optimizer: Optimizer
         run()
         return
     try:
-        goes_on = hooks.begin_update(optimizer, plain=False)
+        goes_on = update_hooks.begin_update(PendingUpdate(optimizer, None, lambda: engine.scaler is not None))
     except BaseException:
         engine.pass_over_update(run)
         raise
     if goes_on:
-        with hooks.inside_update():
+        with update_hooks.inside_update():
             run()
     else:
         engine.discard_gradients()
         engine.pass_over_update(run)
-    hooks.end_update(optimizer)
+    update_hooks.end_update(optimizer)
 
 
 def _save(run: Callable[[], Any], engine: deepspeed.Engine, optimizer: Optimizer, _: object) -> Any:
     """Every rank calls it and writes files of its own, so they agree before the first is written."""
-    for guard in hooks.guards_of(optimizer):
+    for guard in update_hooks.guards_of(optimizer):
         guard.check_state(all_ranks=True, saving=True, optimizers=True)
     with saves.unchecked():
         return run()

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorsan._analyses.peaks import Peaks
-from tensorsan._guard.dumps import write_dump
 from tensorsan._guard.torch import dump, findings
 from tensorsan._guard.torch.ranks import Ranks
 from tensorsan._guard.torch.replay import Outcome, worth
@@ -44,7 +43,9 @@ def diagnose(step: Step, context: StepContext, replay: Callable[[Finding], Outco
     # The bad gradients are as large as the model, and the replay needs their room.
     step.bad = [bad._replace(tensor=bad.tensor.new_empty(0)) if bad.kind == "gradient" else bad for bad in step.bad]
     if step.verdict is Verdict.HARMED:
-        own = findings.harmed(blank, harmed[0], context.updates) if harmed else findings.explained(blank, "elsewhere")
+        own = findings.explained(blank, "elsewhere")
+        if harmed:
+            own = findings.harmed(blank, harmed[0], context.updates, undone=not step.is_harmed_for_good())
         outcome = Outcome((own,))
     else:
         outcome = replay(blank)
@@ -63,21 +64,14 @@ def diagnose(step: Step, context: StepContext, replay: Callable[[Finding], Outco
         magnitudes=context.peaks.magnitudes(),
     )
     report, is_own = ranks.best(worth(fault, bool(rows)), report)
-    if not ranks.most(context.dump is not None):
-        return report
-    if is_own and context.dump is not None:
-        fill = functools.partial(
-            dump.fill, batch=step.batch, random=step.random, finding=fault, call=outcome.origin_call
-        )
-        report = write_dump(context.dump, report, context.number, "torch", fill)
-    # No rank may raise, and so have the others killed, before the dump is whole.
-    return ranks.best(is_own, report)[0]
+    fill = functools.partial(dump.fill, batch=step.batch, random=step.random, finding=fault, call=outcome.origin_call)
+    return dump.write_on_one_rank(ranks, is_own, context.dump, report, context.number, fill)
 
 
 def _notes(step: Step, ranks: Ranks, finding: Finding) -> Iterator[Note]:
     if (births := ranks.total(worth(finding, False) > 0)) > 1:
         yield Note(f"bad values were born on {births} of {ranks.size} ranks; this is the first of them")
-    if step.mid_update:
+    if step.has_moved_for_good:
         yield _MID_UPDATE
     if step.call.updates:
         yield Note("the step had made an update before it went bad, and that one stays")

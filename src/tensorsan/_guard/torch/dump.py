@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.dtypes import NUMPY_CODES, from_numpy
 from tensorsan._guard import dumps
 from tensorsan._guard.arguments import without_secrets
+from tensorsan._guard.torch.ranks import Ranks
 from tensorsan._guard.torch.snapshot import RandomState
 from tensorsan._render import headline, printable
-from tensorsan._report import Finding
+from tensorsan._report import Finding, Report
 from tensorsan._report.redaction import Redactor
 from tensorsan._trace.inspector import SavedCall
 from tensorsan._views.pytrees import Leaves, tree_map
@@ -43,6 +45,18 @@ result = args[0] if result is None else result
 outputs = result if isinstance(result, (tuple, list)) else [result]
 tensors = [(f"output {{place}}", each) for place, each in enumerate(outputs)]"""
 _SHOW_BATCH = "tensors = [(ascii(name), each) for name, each in saved.items()]"
+
+
+def write_on_one_rank(
+    ranks: Ranks, is_own: bool, folder: Path | None, report: Report, step: int, fill: Callable[[Path], Any]
+) -> Report:
+    """The rank whose own report this is writes the dump, and all get the report that names it."""
+    if not ranks.most(folder is not None):
+        return report
+    if is_own and folder is not None:
+        report = dumps.write_dump(folder, report, step, "torch", fill)
+    # No rank may raise, and so have the others killed, before the dump is whole.
+    return ranks.best(is_own, report)[0]
 
 
 def fill(folder: Path, batch: Leaves, random: RandomState | None, finding: Finding, call: SavedCall | None) -> set[str]:

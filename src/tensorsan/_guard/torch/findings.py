@@ -80,6 +80,11 @@ _NO_ORIGIN = {
     ),
     "outside": ("outside_model", "{}.", _FOR_THE_LINE),
     "unreplayed": ("unknown", "{}.", _FOR_THE_LINE),
+    "after_return": (
+        "outside_model",
+        "The guarded function left no such gradient, so the code between it and the update made this one.",
+        "Move that code, and the optimizer's step, into the guarded function. The replay will then find the line.",
+    ),
     "unseen": ("unknown", "The replay fails in the same way, but the tracer saw no birth that explains it.", _RUN),
     "elsewhere": ("unknown", "The value was born on another rank.", "See that rank's finding."),
 }
@@ -87,6 +92,7 @@ _HARMED = (
     "The weights are harmed, and that cannot be undone: they were finite before this update of the optimizer, and "
     "are not now."
 )
+_UNDONE = "The optimizer made the weights non-finite between two calls of its closure. The guard has put them back."
 _NOT_UPDATED = {
     "weight": "The weights are harmed, and no optimizer that the guard was given has updated them since they were "
     "finite.",
@@ -141,7 +147,7 @@ def update_of(weight: Tensor, updates: Sequence[Update]) -> Update | None:
     return next((each for each in reversed(updates) if _group_of(each, weight)), None)
 
 
-def harmed(finding: Finding, bad: Bad, updates: Sequence[Update]) -> Finding:
+def harmed(finding: Finding, bad: Bad, updates: Sequence[Update], *, undone: bool = False) -> Finding:
     update = update_of(bad.tensor, updates)
     found = census(bad.tensor)
     format = FORMATS[bad.tensor.dtype]
@@ -171,12 +177,14 @@ def harmed(finding: Finding, bad: Bad, updates: Sequence[Update]) -> Finding:
         finding,
         origin=origin,
         cause=cause,
-        explanation=" ".join(filter(None, (_HARMED, why, finding.explanation))),
-        fix=f"{_RESUME} {fix}",
+        explanation=" ".join(filter(None, (_UNDONE if undone else _HARMED, why, finding.explanation))),
+        fix=fix if undone else f"{_RESUME} {fix}",
         stack=tuple(frame for frame in update.place.frames if not frame.file.startswith(TORCH_CODE)),
         values=values,
         damage=damage_of_tensor(local_part(bad.tensor)),
-        uncertain=None if why else "code that ran between the guard's two checks may have written them instead",
+        uncertain=None
+        if why or undone
+        else "code that ran between the guard's two checks may have written them instead",
     )
 
 

@@ -17,16 +17,18 @@ from tensorsan._frontends.torch.call_sites import Places
 from tensorsan._frontends.torch.private import is_capturing
 from tensorsan._guard.machine import Machine
 from tensorsan._guard.options import Options
-from tensorsan._guard.torch import deepspeed, deepspeed_hooks, harm, hooks, private, saves
+from tensorsan._guard.torch import deepspeed, deepspeed_hooks, harm, hooks, private, saves, scaler_hooks, update_hooks
 from tensorsan._guard.torch.diagnose import StepContext
 from tensorsan._guard.torch.findings import Update
 from tensorsan._guard.torch.model_calls import ModelCall, ModelCalls
+from tensorsan._guard.torch.pending_update import PendingUpdate
+from tensorsan._guard.torch.probe import Probe
 from tensorsan._guard.torch.ranks import Ranks
 from tensorsan._guard.torch.spike_review import SpikeReview
 from tensorsan._guard.torch.step import Step
-from tensorsan._guard.torch.step_check import Bad
+from tensorsan._guard.torch.step_check import Bad, StepCheck, Verdict
 from tensorsan._guard.torch.verdict import StepChecker
-from tensorsan._guard.torch.watched import Watched
+from tensorsan._guard.torch.watched import Watched, weights_of
 from tensorsan._guard.torch.window import Window
 from tensorsan._report import Report
 from tensorsan._trace.places import Place
@@ -54,9 +56,13 @@ class Guard:
         self._places, self._pid = Places(), os.getpid()
         self._has_run = self._harm_reported = False
         self._is_numbered = options.first_step is not None
-        self._stop_listening = hooks.listen(self, scaler), saves.listen(self)
+        update_hooks.install()
+        scaler_hooks.install()
+        if scaler is not None:
+            scaler_hooks.listen_to(scaler)
+        self._stop_listening = hooks.listen(self), saves.listen(self)
         for optimizer in watched.optimizers:
-            hooks.listen_to(optimizer, self)
+            update_hooks.listen_to(optimizer, self)
         self._is_attached = True
         _alive.add(self)
 
@@ -71,7 +77,7 @@ class Guard:
         self._is_attached = False
         _alive.discard(self)
         for optimizer in self.watched.optimizers:
-            hooks.stop_listening_to(optimizer, self)
+            update_hooks.stop_listening_to(optimizer, self)
         for stop in self._stop_listening:
             stop()
 
@@ -102,7 +108,7 @@ class Guard:
     def watches(self, model: Module) -> bool:
         return self.watched.has_weights_of(model)
 
-    def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
+    def begin_update(self, update: PendingUpdate) -> bool:
         raise NotImplementedError
 
     def end_update(self, optimizer: Optimizer) -> None:
@@ -145,6 +151,51 @@ class Guard:
             list(checker.updates.values()),
             machine.options.dump,
         )
+
+    def _check_update(self, step: Step, update: PendingUpdate) -> None:
+        optimizer, checker = update.optimizer, self._checker
+        if update.has_moved:
+            checker.updates[id(optimizer)] = Update.of(optimizer, self._here(), self.machine.step)
+        behind = optimizer if update.is_plain else None
+        checker.check(step, trains=True, limits=self._spikes.limits(optimizer), behind=behind)
+
+    def _count_gradients(self, optimizer: Optimizer, probe: Probe) -> StepCheck:
+        own = set(self.watched.names_of(list(weights_of(optimizer))))
+        found = {name: each for name, each in zip(*self.watched.trained()["gradient"], strict=True) if name in own}
+        check = StepCheck(probe, {"gradient": (list(found), list(found.values()))}).finish()
+        if check.bad:
+            probe.silence()
+        return check
+
+    def _recheck(self, update: PendingUpdate, probe: Probe) -> list[Bad] | None:
+        """The gradients that have gone bad since the check, or None if no rank has any that the update would apply.
+
+        The program may have written to them through `data`, which leaves no mark, so they are read again.
+        """
+        if self.watched.engines:
+            return None
+        bad = self._count_gradients(update.optimizer, probe).bad
+        return bad if self._would_apply(bad, update) else None
+
+    def _refuse_unskipped_overflow(self, step: Step) -> None:
+        """A loss scaler skips only the updates that it makes itself, and only for what it found when it unscaled."""
+        if step.verdict is Verdict.OVERFLOW and (update := step.update) is not None and not self.watched.engines:
+            own = set(self.watched.names_of(list(weights_of(update.optimizer))))
+            if self._would_apply([bad for bad in step.bad if bad.name in own], update):
+                step.verdict = Verdict.FAULT
+
+    def _would_apply(self, bad: Sequence[Bad], update: PendingUpdate) -> bool:
+        ranks = self._checker.ranks(trains=True)
+        # A scaler that the guard was not given hands its flag to a fused optimizer.
+        if not ranks.most(bool(bad)) or hasattr(update.optimizer, "found_inf"):
+            return False
+        return bool(ranks.most(not (update.leave_to_scaler and update.leave_to_scaler())))
+
+    def _tell_fault(self, step: Step, report: Report, number: int, *, trains: bool = True) -> None:
+        """The step has been undone as far as it can be."""
+        if self._checker.ranks(trains=step.trains).most(step.is_harmed_for_good()):
+            self._stop_for_harm(report, number)
+        self.machine.fault(report, number, trains=trains)
 
     def _let_update_begin(self, optimizer: Optimizer) -> None:
         # An engine steps its optimizer piece by piece, on flat copies of the weights, which health cannot follow.

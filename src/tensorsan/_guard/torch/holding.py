@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from tensorsan._frontends.torch.private import uncompiled
 from tensorsan._patching import wrap
@@ -16,6 +16,9 @@ from tensorsan._patching import wrap
 
 class _CallOff(BaseException):
     """Ends an optimizer's step. No `except Exception` of the optimizer's own may catch it."""
+
+    def __init__(self, loss: object) -> None:
+        self.loss = loss
 
 
 class _Thread(threading.local):
@@ -29,13 +32,16 @@ _thread = _Thread()
 _wrapped: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def hold_back(optimizer: Optimizer) -> None:
-    """PyTorch's optimizers pass over a weight that has no gradient. Others may take it for zero, or count the step."""
+def hold_back(optimizer: Optimizer, loss: object = None) -> None:
+    """PyTorch's optimizers pass over a weight that has no gradient. Others may take it for zero, or count the step.
+
+    The step returns `loss`, which is that of its closure.
+    """
     for group in optimizer.param_groups:
         for weight in group["params"]:
             weight.grad = None
     if _thread.stepping and _thread.stepping[-1] is optimizer:
-        raise _CallOff
+        raise _CallOff(loss)
 
 
 def stepping_around(optimizer: Optimizer) -> Optimizer | None:
@@ -66,7 +72,7 @@ def leave_step(optimizer: Optimizer) -> bool:
 def let_updates_be_called_off(optimizer: Optimizer, then: Callable[[Optimizer], None]) -> None:
     """`then` runs in place of the post-hooks."""
     kind = type(optimizer)
-    if kind.__module__.startswith("torch.optim."):
+    if kind.__module__.startswith("torch.optim.") and kind is not LBFGS:
         return
     if kind not in _wrapped:
         _wrapped.add(kind)
@@ -86,10 +92,11 @@ def _catching(
         hooked = _thread.hooked
         try:
             return original(*args, **kwargs)
-        except _CallOff:
+        except _CallOff as call_off:
             if optimizer in outer:
                 raise
             then(optimizer)
+            return call_off.loss
         finally:
             _thread.stepping, _thread.hooked = outer, hooked
 

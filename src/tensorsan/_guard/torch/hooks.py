@@ -1,4 +1,4 @@
-"""Where a guard meets a step: at a model's call, backward, clipping, the update, the loss scaler and the schedule."""
+"""Where a guard meets a loop on its way to the update: at a model's call, backward, clipping and the schedule."""
 
 from __future__ import annotations
 
@@ -15,21 +15,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer, lr_scheduler
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.private import BACKWARD, dense_parts, is_capturing, running_node, uncompiled
-from tensorsan._guard.torch import deepspeed, parallel, private
-from tensorsan._guard.torch.call import AbortStep, Listener, current_call
-from tensorsan._guard.torch.holding import (
-    enter_step,
-    has_entered,
-    hold_back,
-    leave_step,
-    let_updates_be_called_off,
-    stepping_around,
-)
-from tensorsan._imports import when_imported
+from tensorsan._guard.torch import private, update_hooks
+from tensorsan._guard.torch.call import Listener, current_call
 from tensorsan._patching import SharedPatches, wrap
 
 if TYPE_CHECKING:
@@ -51,77 +41,31 @@ class Loop(Listener, Protocol):
 
 
 class _Thread(threading.local):
-    inside_update = False
     in_model = False
     unwatched = False
 
 
 loops: weakref.WeakSet[Loop] = weakref.WeakSet()
-on_unguarded_step: list[Callable[[Optimizer], None]] = []
-"""They hear of an optimizer that is about to step outside any guard's update, and may give it a guard."""
 _guards: weakref.WeakSet[Listener] = weakref.WeakSet()
-_listeners: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Listener]] = weakref.WeakKeyDictionary()
-_held_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
 _thread = _Thread()
 
 
-def innermost(optimizer: Any) -> Any:
-    """Accelerate, Lightning and DeepSpeed wrap the optimizer that does the work."""
-    inner = getattr(optimizer, "optimizer", None)
-    return innermost(inner) if isinstance(inner, Optimizer) or deepspeed.is_wrapper(inner) else optimizer
-
-
-def listen(listener: Listener, scaler: Any) -> Undo:
+def listen(listener: Listener) -> Undo:
     _PATCHES.acquire()
-    _install_for_good()
     _guards.add(listener)
-    if scaler is not None:
-        listen_to_scaler(scaler)
     stop = weakref.finalize(listener, _PATCHES.release)
     stop.atexit = False
     return stop
 
 
-def listen_to_scaler(scaler: Any) -> None:
-    for kind in type(scaler).__mro__[:-1]:
-        _patch_scaler(kind)
-
-
-def listen_to(optimizer: Optimizer, listener: Listener) -> None:
-    if optimizer not in _listeners:
-        _listeners[optimizer] = weakref.WeakSet()
-        # Otherwise the optimizer inside it is guarded when that first steps.
-        if private.has_step_hooks(optimizer):
-            optimizer.register_step_pre_hook(_before_step)
-            optimizer.register_step_post_hook(_after_step)
-            optimizer.register_load_state_dict_post_hook(_after_load)
-            let_updates_be_called_off(optimizer, end_update)
-    for older in list(_listeners[optimizer]):
-        older.give_way(optimizer)
-    _listeners[optimizer].add(listener)
-
-
-def stop_listening_to(optimizer: Optimizer, listener: Listener) -> None:
-    if optimizer in _listeners:
-        _listeners[optimizer].discard(listener)
-
-
-def is_guarded(optimizer: Optimizer) -> bool:
-    return bool(_listeners.get(optimizer))
-
-
-def guards_of(optimizer: Optimizer) -> list[Any]:
-    return list(_listeners.get(optimizer, ()))
-
-
-@contextlib.contextmanager
-def inside_update() -> Iterator[None]:
-    """For a loss scaler or an engine, which has begun the update itself before it calls the optimizer."""
-    before, _thread.inside_update = _thread.inside_update, True
-    try:
-        yield
-    finally:
-        _thread.inside_update = before
+def note_scaled(scaler: Any, outputs: Any) -> None:
+    losses = _losses_in(leaf for _, leaf in leaves(outputs, ""))
+    if (call := current_call()) is not None:
+        call.scaler = scaler
+        call.losses += losses
+    elif not _thread.unwatched:
+        for loop in list(loops):
+            loop.scaled(scaler, losses)
 
 
 @contextlib.contextmanager
@@ -132,18 +76,6 @@ def unwatched() -> Iterator[None]:
         yield
     finally:
         _thread.unwatched = before
-
-
-@functools.cache
-def _install_for_good() -> None:
-    """These outlive the last guard, and then only pass calls on.
-
-    The garbage collector may free a guard at any moment. `Optimizer.step` raises if a hook is removed while it loops
-    over them, and a scaler whose step was held back raises in the `update` that follows, unless that is wrapped.
-    """
-    register_optimizer_step_pre_hook(_before_any_step)
-    _patch_scaler(torch.amp.GradScaler)
-    when_imported(parallel.SHARDED_SCALER, lambda module: _patch_scaler(module.ShardedGradScaler))
 
 
 def _install(undos: list[Undo]) -> None:
@@ -264,146 +196,14 @@ def _note_clipping(parameters: Any, max_norm: float, total_norm: Tensor, *args: 
 
 @uncompiled
 def _holds_schedule(scheduler: Any, *args: Any, **kwargs: Any) -> bool:
-    optimizer = innermost(getattr(scheduler, "optimizer", None))
+    optimizer = update_hooks.innermost(getattr(scheduler, "optimizer", None))
     if not loops or not isinstance(optimizer, Optimizer):
         return False
-    return any(loop.holds_schedule(scheduler, optimizer) for loop in list(loops) if loop in _listeners_of(optimizer))
+    guards = update_hooks.listeners_of(optimizer)
+    return any(loop.holds_schedule(scheduler, optimizer) for loop in list(loops) if loop in guards)
 
 
 def _losses_in(roots: Iterable[object]) -> list[Tensor]:
     """A root with many values may hold a mask, and is judged by the gradients that it gives."""
     found = (root for root in roots if isinstance(root, Tensor) and root.numel() == 1)
     return [root.detach() for root in found if torch.func.debug_unwrap(root) is root]
-
-
-def _listeners_of(optimizer: Optimizer) -> list[Listener]:
-    call = current_call()
-    return [call.listener] if call is not None and call.replay else list(_listeners.get(optimizer, ()))
-
-
-def begin_update(optimizer: Optimizer, *, plain: bool) -> bool:
-    return all([listener.begin_update(optimizer, plain=plain) for listener in _listeners_of(optimizer)])  # noqa: C419
-
-
-def end_update(optimizer: Optimizer) -> None:
-    for listener in _listeners_of(optimizer):
-        listener.end_update(optimizer)
-
-
-def _is_part_of_update(optimizer: Optimizer) -> bool:
-    """Whether a scaler or a guarded optimizer has called this one, and so has begun the update."""
-    outer = stepping_around(optimizer)
-    return _thread.inside_update or (outer is not None and has_entered(outer) and is_guarded(outer))
-
-
-def _after_load(optimizer: Optimizer) -> None:
-    for listener in _listeners_of(optimizer):
-        listener.reloaded()
-
-
-@private.never_traced
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    if not enter_step(optimizer) or _is_part_of_update(optimizer) or not _listeners_of(optimizer):
-        return None
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        if not begin_update(optimizer, plain=True):
-            hold_back(optimizer)
-        return None
-
-    def closure_then_check(*args: Any, **kwargs: Any) -> Any:
-        loss = closure(*args, **kwargs)
-        if not begin_update(optimizer, plain=False):
-            hold_back(optimizer)
-        return loss
-
-    if len(args) > 1:
-        return (args[0], closure_then_check, *args[2:]), kwargs
-    return args, {**kwargs, "closure": closure_then_check}
-
-
-@private.never_traced
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if leave_step(optimizer) and not _is_part_of_update(optimizer):
-        end_update(optimizer)
-
-
-@uncompiled
-def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or is_guarded(innermost(optimizer)):
-        return
-    if (call := current_call()) is None:
-        _offer(innermost(optimizer))
-        return
-    if call.replay:
-        raise AbortStep
-    if not call.updating:  # an optimizer may be made of others
-        call.stray = type(optimizer).__name__
-
-
-def _offer(optimizer: Optimizer) -> None:
-    if isinstance(optimizer, Optimizer) and not _is_part_of_update(optimizer):
-        for adopt in on_unguarded_step:
-            adopt(optimizer)
-
-
-@functools.cache
-def _patch_scaler(kind: type) -> None:
-    for name, watcher in (("scale", _scale), ("step", _scaler_step), ("update", _scaler_update)):
-        if name in vars(kind):
-            wrap(kind, name, functools.partial(_watching, watcher=watcher))
-
-
-def _watching(original: Callable[..., Any], watcher: Callable[..., Any]) -> Callable[..., Any]:
-    watch = private.never_traced(watcher)
-
-    @functools.wraps(original)
-    def method(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-        if not scaler.is_enabled():
-            return original(scaler, *args, **kwargs)
-        return watch(original, scaler, *args, **kwargs)
-
-    return method
-
-
-def _scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-    note_scaled(scaler, outputs)
-    return original(scaler, outputs)
-
-
-def note_scaled(scaler: Any, outputs: Any) -> None:
-    losses = _losses_in(leaf for _, leaf in leaves(outputs, ""))
-    if (call := current_call()) is not None:
-        call.scaler = scaler
-        call.losses += losses
-    elif not _thread.unwatched:
-        for loop in list(loops):
-            loop.scaled(scaler, losses)
-
-
-def _scaler_step(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """A scaler that finds an overflow never calls the optimizer, so the update begins here."""
-    inner = innermost(optimizer)
-    if not is_guarded(inner) and current_call() is None:
-        _offer(inner)
-    if _thread.inside_update or not is_guarded(inner):
-        return original(scaler, optimizer, *args, **kwargs)
-    if (call := current_call()) is not None:
-        call.scaler = scaler
-    result = None
-    if begin_update(inner, plain=False):
-        _held_scalers.discard(scaler)
-        with inside_update():
-            result = original(scaler, optimizer, *args, **kwargs)
-    else:
-        _held_scalers.add(scaler)
-    end_update(inner)
-    return result
-
-
-def _scaler_update(original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> None:
-    if scaler in _held_scalers:
-        _held_scalers.discard(scaler)
-        private.forget_step(scaler)
-    else:
-        original(scaler, *args, **kwargs)

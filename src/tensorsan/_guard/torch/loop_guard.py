@@ -19,12 +19,14 @@ from tensorsan._errors import TensorsanError
 from tensorsan._frontends.torch.private import is_capturing, running_node
 from tensorsan._guard.machine import Machine, State
 from tensorsan._guard.options import Options
-from tensorsan._guard.torch import hooks, private, saves
+from tensorsan._guard.torch import hooks, private, saves, update_hooks
 from tensorsan._guard.torch.call import Call
 from tensorsan._guard.torch.diagnose import diagnose
+from tensorsan._guard.torch.dropped_gradients import DroppedGradients
 from tensorsan._guard.torch.guard import Guard
 from tensorsan._guard.torch.loop_replay import LoopReplay
 from tensorsan._guard.torch.model_calls import ModelCall
+from tensorsan._guard.torch.pending_update import PendingUpdate
 from tensorsan._guard.torch.probe import Probe
 from tensorsan._guard.torch.snapshot import BufferCopy
 from tensorsan._guard.torch.step import Step
@@ -58,10 +60,6 @@ class LoopGuard(Guard):
         """The window under way, from its first call of the model or backward pass."""
         self._checked_for: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         """The optimizers that have used the gradients of the last check."""
-        self._checked_gradients: dict[int, tuple[weakref.ref[Tensor], int]] | None = None
-        """With several optimizers: by the id of its weight, each gradient at the last check, and its version."""
-        self._is_plain = False
-        """Whether the update under way has neither a loss scaler nor a closure."""
         self._scaled_losses: list[Tensor] | None = None
         self._resets = self._updates = 0
         self._steps_of_all = Machine.steps_in_process
@@ -73,8 +71,7 @@ class LoopGuard(Guard):
         """As they were before the window's first call in training mode without gradients."""
         self._zeroed: set[int] = set()
         """The ids of the weights whose gradients `zero_grad` has reset since the last backward pass."""
-        self._dropped_gradients: list[tuple[Tensor, Tensor | None]] = []
-        """The weights that had one when the update was held back, each with that gradient if it must be used again."""
+        self._dropped = DroppedGradients(watched)
         self._thread: int | None = None
         """The one that last called the model."""
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -99,14 +96,14 @@ class LoopGuard(Guard):
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self.watched.add_optimizer(optimizer)
         self._has_new_optimizer = True
-        hooks.listen_to(optimizer, self)
+        update_hooks.listen_to(optimizer, self)
         vars(optimizer)[_OWNER] = self
 
     def give_way(self, optimizer: Optimizer) -> None:
         """A newer guard has this optimizer now."""
         self._window.forget_drop()
         self.watched.remove_optimizer(optimizer)
-        hooks.stop_listening_to(optimizer, self)
+        update_hooks.stop_listening_to(optimizer, self)
         vars(optimizer).pop(_OWNER, None)
         if not self.watched.optimizers:
             self.detach()
@@ -181,30 +178,27 @@ class LoopGuard(Guard):
         self._schedules[scheduler] = updates
         return False
 
-    def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
+    def begin_update(self, update: PendingUpdate) -> bool:
         if running_node() is not None:
             raise TensorsanError(_IN_BACKWARD)
         if is_capturing():
             self._checker.leave_unchecked(_CAPTURED)
             return True
-        if self._window.holds(optimizer):
-            self._note_gradients()
+        optimizer = update.optimizer
+        if self._repeats_held_update(optimizer) or self._window.holds(optimizer):
+            self._dropped.note(keep_all=self._step is None or not self._step.call.passes)
             return False
         # Gradients that came with no backward pass, as from a CUDA graph, are new if the last ones have been used.
-        is_new = not self._checked_for or optimizer in self._checked_for or self._has_other_gradients(optimizer)
-        self._is_plain = plain and not hasattr(optimizer, "found_inf")
-        if is_new or (self._step is not None and self._step.call.passes > max(self._step.passes_seen, 0)):
+        is_new = not self._checked_for or optimizer in self._checked_for
+        is_new |= self._step is not None and self._step.call.passes > max(self._step.passes_seen, 0)
+        if is_new or self._recheck(update, self._probe) is not None:
             if self._step is not None and self.watched.has_new_groups():
                 self.watched.refresh(self._probe)
             step = self._open()
             self._number_steps()
             self._checked_for.clear()
-            # With no closure, an update that has begun was ended by an error, such as Ctrl-C.
-            step.mid_update = step.call.updating and not plain and step.call.scaler is None
-            step.call.updating = True
-            self._mark_gradients(step, optimizer)
-            limits = self._spikes.limits(optimizer)
-            self._checker.check(step, trains=True, limits=limits, behind=optimizer if plain else None)
+            step.update = update
+            self._check_update(step, update)
             if not self._checker.is_pending and not self._passes(step, optimizer):
                 return False
         self._checked_for.add(optimizer)
@@ -222,8 +216,7 @@ class LoopGuard(Guard):
             self.machine.passed()
             self._updates_of[optimizer] = self._updates_of.get(optimizer, 0) + 1
         self._updates, self._step, self._has_early_buffers = self._updates + 1, None, False
-        if self._dropped_gradients:
-            self._leave_zero_gradients()
+        self._dropped.leave_zeros()
         if not self._calls.current:
             self._buffers.take(self.watched.slots)
         self._close_window(optimizer)
@@ -244,34 +237,13 @@ class LoopGuard(Guard):
             return False
         return any(isinstance(loop, LoopGuard) and loop._thread == here for loop in list(hooks.loops))
 
-    def _mark_gradients(self, step: Step, first: Optimizer) -> None:
-        """Remember the other optimizers' gradients, to see if the loop changes them before their updates.
-
-        This is off on several ranks, which must agree on when to check, and under a loss scaler, which writes to them.
-        """
-        others = [each for each in self.watched.optimizers if each is not first]
-        self._checked_gradients = None
-        if others and step.call.scaler is None and self._checker.ranks(trains=True).size == 1:
-            self._checked_gradients = {
-                id(weight): (weakref.ref(gradient), private.version(gradient))
-                for optimizer in others
-                for weight in weights_of(optimizer)
-                if (gradient := weight.grad) is not None
-            }
-
-    def _has_other_gradients(self, optimizer: Optimizer) -> bool:
-        """Whether the loop has set or changed its gradients since the check, as with `autograd.grad`."""
-        if (marks := self._checked_gradients) is None:
+    def _repeats_held_update(self, optimizer: Optimizer) -> bool:
+        """A second step on the zeros that a skip has left would still move the weights, by momentum and decay."""
+        if optimizer not in self._window.held or self.watched.is_partitioned:
             return False
-        found = ((marks.get(id(weight)), weight.grad) for weight in weights_of(optimizer) if weight.grad is not None)
-        return any(mark is None or mark[0]() is not now or mark[1] != private.version(now) for mark, now in found)
-
-    def _steps_on_overflow(self, step: Step, optimizer: Optimizer) -> bool:
-        """A loss scaler skips only the updates that it makes itself."""
-        if step.verdict is not Verdict.OVERFLOW or not self._is_plain or self.watched.engines:
-            return False
-        own = set(self.watched.names_of(list(weights_of(optimizer))))
-        return bool(self._checker.ranks(trains=True).most(any(bad.name in own for bad in step.bad)))
+        check = self._count_gradients(optimizer, self._probe)
+        peaks = check.peaks.get("gradient", ((), ()))[1]
+        return not self._checker.ranks(trains=True).most(bool(check.bad) or not peaks or any(peaks))
 
     def _were_zeroed(self) -> bool:
         """Whether `zero_grad` has reset all that the window's passes can have filled."""
@@ -280,23 +252,6 @@ class LoopGuard(Guard):
         called = [weight for module in self._calls.differentiated_modules() for weight in module.parameters()]
         filled = filter(self.watched.has_weight, called or self.watched.weights)
         return all(id(weight) in self._zeroed or weight.grad is None for weight in filled)
-
-    def _note_gradients(self) -> None:
-        """Remember which weights have a gradient. Only sparse ones and views are kept: a replay needs the memory."""
-        if not (self._dropped_gradients or self.watched.is_partitioned):
-            self._dropped_gradients = [
-                (weight, gradient if gradient.layout is not torch.strided or private.is_view(gradient) else None)
-                for weight in self.watched.weights
-                if (gradient := weight.grad) is not None
-            ]
-
-    def _leave_zero_gradients(self) -> None:
-        """The loop may read them after the update, and `zero_grad(set_to_none=False)` would have kept them."""
-        dropped, self._dropped_gradients = self._dropped_gradients, []
-        for weight, kept in dropped:
-            if weight.grad is None:
-                dtype = getattr(weight, "grad_dtype", None)
-                weight.grad = torch.zeros_like(weight, dtype=dtype) if kept is None else kept.detach().zero_()
 
     def _restart(self, step: Step) -> None:
         """The program has discarded the window's gradients itself."""
@@ -318,8 +273,7 @@ class LoopGuard(Guard):
     def _passes(self, step: Step, optimizer: Optimizer) -> bool:
         """Act on the verdict. Returns whether the update may go on, unless it raises."""
         try:
-            if self._steps_on_overflow(step, optimizer):
-                step.verdict = Verdict.FAULT
+            self._refuse_unskipped_overflow(step)
             if step.verdict > Verdict.OVERFLOW and not self._is_harmless(step, optimizer):
                 return False
             number = self.machine.step
@@ -336,7 +290,7 @@ class LoopGuard(Guard):
 
     def _is_harmless(self, step: Step, optimizer: Optimizer) -> bool:
         context = self._context(step)
-        self._note_gradients()
+        self._dropped.note(keep_all=not step.call.passes)
         step.batch, step.random = self._calls.inputs(), self._calls.first_random_state()
         try:
             with saves.unchecked(), hooks.unwatched():
@@ -348,18 +302,18 @@ class LoopGuard(Guard):
             raise
         if report is None:
             self._allow(step)
-            step.verdict, self._dropped_gradients = Verdict.HEALTHY, []
+            step.verdict = Verdict.HEALTHY
+            self._dropped.forget()
             return True
         self._drop(step, optimizer)
-        if step.verdict is Verdict.HARMED or step.mid_update:
-            self._stop_for_harm(report, context.number)
-        self.machine.fault(report, context.number)
+        self._tell_fault(step, report, context.number)
         return False
 
     def _drop(self, step: Step, optimizer: Optimizer) -> None:
         self._call_update_off(optimizer)
+        step.undo_update()
         self._window.drop(call_failed=False)
-        self._note_gradients()
+        self._dropped.note(keep_all=not step.call.passes)
         self.watched.drop_gradients(in_place=not step.call.passes)
         self._buffers.restore()
         if self._has_early_buffers:
@@ -371,7 +325,8 @@ class LoopGuard(Guard):
     def _abandon(self, step: Step) -> None:
         if step.call.scaler is not None:
             private.forget_step(step.call.scaler)
-        self._step, self._dropped_gradients, self._has_early_buffers = None, [], False
+        self._step, self._has_early_buffers = None, False
+        self._dropped.forget()
         self._checked_for.clear()
         self._calls.next_window(healthy=False)
         self._window.close()
@@ -413,4 +368,4 @@ def _adopt(optimizer: Optimizer) -> None:
             return
 
 
-hooks.on_unguarded_step.append(_adopt)
+update_hooks.on_unguarded_step.append(_adopt)

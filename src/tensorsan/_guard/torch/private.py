@@ -126,6 +126,22 @@ def has_unscaled(scaler: Any) -> bool:
     return any(state["stage"].name != "READY" for state in scaler._per_optimizer_states.values())
 
 
+def leave_to_scaler(scaler: Any, optimizer: object) -> bool:
+    """Whether it will skip this optimizer's update, whose gradients are not finite.
+
+    It looks at them only when it unscales them. Clipping then spreads one optimizer's overflow to the gradients of the
+    others, so those are marked as overflowed too.
+    """
+    states = scaler._per_optimizer_states
+    if (own := states.get(id(optimizer))) is None or own["stage"].name == "READY":
+        return True
+    if not any(flag.item() for state in states.values() for flag in state["found_inf_per_device"].values()):
+        return False
+    for flag in own["found_inf_per_device"].values():
+        flag.fill_(1)
+    return True
+
+
 def forget_step(scaler: Any) -> None:
     """Undo the bookkeeping of `unscale_` and `step`, and leave the scale as it is."""
     scaler._per_optimizer_states.clear()

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from tensorsan._analyses.spikes import Figures, Spike, SpikeDetector
 from tensorsan._frontends.torch.external_inputs import own_rank
-from tensorsan._guard.dumps import write_dump
 from tensorsan._guard.torch import dump, hooks, saves
 from tensorsan._guard.torch.model_calls import ModelCalls
 from tensorsan._guard.torch.replay import eagerly
@@ -94,13 +93,11 @@ class SpikeReview:
                 report = Report(findings=(finding,), magnitudes=self._checker.peaks.magnitudes())
                 worth = 1 + skips + 2 * is_here
         (report, skips), is_own = ranks.best(worth, (report, skips))
-        if report is None or not skips or not ranks.most(folder is not None):
+        if report is None or not skips:
             return report, skips
-        if is_own and folder is not None:
-            fill = functools.partial(dump.fill, batch=batch, random=random, finding=report.findings[0], call=None)
-            with saves.unchecked():
-                report = write_dump(folder, report, self._machine.step, "torch", fill)
-        return ranks.best(is_own, report)[0], skips
+        fill = functools.partial(dump.fill, batch=batch, random=random, finding=report.findings[0], call=None)
+        with saves.unchecked():
+            return dump.write_on_one_rank(ranks, is_own, folder, report, self._machine.step, fill), skips
 
     def _explain(self, spike: Spike, evidence: Evidence) -> Explanation:
         """The update may yet be made, so the forward passes leave no trace."""

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from tensorsan._guard.torch import private, replayability
 from tensorsan._guard.torch.call import AbortStep, Call
+from tensorsan._guard.torch.pending_update import PendingUpdate
 from tensorsan._guard.torch.probe import Probe
 from tensorsan._guard.torch.snapshot import BufferCopy, Modes, RandomState
 from tensorsan._guard.torch.step_check import Bad, StepCheck, Verdict
@@ -33,11 +34,27 @@ class Step:
         """Where it was cut short, or in a loop where it last ran backward."""
         self.passes_seen = -1
         """The number of backward passes at the last check."""
-        self.mid_update = False
-        """Whether the fault came when an optimizer that calls a closure again and again had moved the weights."""
+        self.update: PendingUpdate | None = None
+        """The one under way."""
         self.batch: Leaves = []
         self.random: RandomState | None = None
         """As it was when the step began."""
+
+    @property
+    def has_moved_for_good(self) -> bool:
+        """Whether the optimizer has moved the weights before a call of its closure, with no copy to go back to."""
+        closure = self.update and self.update.closure
+        return closure is not None and closure.has_moved and not closure.can_undo
+
+    def is_harmed_for_good(self) -> bool:
+        if self.verdict is not Verdict.HARMED or not any(bad.kind == "weight" for bad in self.bad):
+            return self.has_moved_for_good
+        closure = self.update and self.update.closure
+        return not (closure is not None and closure.has_moved and closure.began_finite())
+
+    def undo_update(self) -> None:
+        if self.update is not None:
+            self.update.undo()
 
 
 class FunctionStep(Step):
@@ -129,7 +146,7 @@ class Rerun:
         self.checked = False
         self._updates, self._check, self.is_model = updates, check, watched.is_model
 
-    def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
+    def begin_update(self, update: PendingUpdate) -> bool:
         if self.call.updates == self._updates:
             self.checked = True
             self._check()

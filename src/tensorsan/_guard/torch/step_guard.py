@@ -15,20 +15,21 @@ from torch.optim import Optimizer
 
 from tensorsan._frontends.torch.private import uncompiled
 from tensorsan._guard.options import Options
-from tensorsan._guard.torch import private, replayability, saves
+from tensorsan._guard.torch import findings, private, replayability, saves
 from tensorsan._guard.torch.call import AbortStep, Call, current_call
 from tensorsan._guard.torch.counters import Counters
 from tensorsan._guard.torch.diagnose import diagnose
 from tensorsan._guard.torch.guard import Guard
 from tensorsan._guard.torch.model_calls import ModelCall
+from tensorsan._guard.torch.pending_update import PendingUpdate
 from tensorsan._guard.torch.probe import Probe
 from tensorsan._guard.torch.references import reachable
-from tensorsan._guard.torch.replay import Replay
+from tensorsan._guard.torch.replay import Outcome, Replay
 from tensorsan._guard.torch.snapshot import BufferCopy, RandomState, generators_in
-from tensorsan._guard.torch.step import FunctionStep
-from tensorsan._guard.torch.step_check import Verdict
+from tensorsan._guard.torch.step import FunctionStep, Step
+from tensorsan._guard.torch.step_check import Bad, Verdict
 from tensorsan._guard.torch.watched import Watched
-from tensorsan._report import NumericsError
+from tensorsan._report import Finding, NumericsError, Report
 
 _ABOUT_NON_FINITE = re.compile(r"\b(nan|inf|non-finite|not finite|between 0 and 1)\b", re.IGNORECASE)
 
@@ -47,6 +48,8 @@ class StepGuard(Guard):
     def __init__(self, watched: Watched, scaler: Any, options: Options) -> None:
         self._parts = watched.models, watched.optimizers
         """`watched` does not keep them alive."""
+        self.rechecks = True
+        """Whether the program's own code may change the gradients between the function's return and the update."""
         self._own = _Own()
         self._generators: weakref.WeakKeyDictionary[Any, tuple[list[object], bool]] = weakref.WeakKeyDictionary()
         super().__init__(watched, scaler, options)
@@ -76,10 +79,11 @@ class StepGuard(Guard):
             return None
         return self._calls.add(module, args, kwargs, self._here(), lambda: False)
 
-    def begin_update(self, optimizer: Optimizer, *, plain: bool) -> bool:
-        step, window = self._own.step, self._window
+    def begin_update(self, update: PendingUpdate) -> bool:
+        step, window, optimizer = self._own.step, self._window, update.optimizer
         if step is None:
-            return self._begin_later_update(optimizer)
+            return self._begin_later_update(update)
+        step.update = update
         if self.machine.dropped:
             window.add_call()
             window.close()
@@ -88,12 +92,10 @@ class StepGuard(Guard):
         if self._own.resumed is not None:
             self._own.resumed()
             self._own.resumed = None
-        if call.passes != step.passes_seen:
+        if call.passes != step.passes_seen or self._recheck(update, step.probe) is not None:
             if not call.updating:
                 window.add_call()
-            step.mid_update = call.updating
-            limits = self._spikes.limits(optimizer)
-            self._checker.check(step, trains=True, limits=limits, behind=optimizer if plain else None)
+            self._check_update(step, update)
         if not self._checker.is_pending:
             self._abort_if_bad(step, optimizer)
         call.updating = True
@@ -107,29 +109,48 @@ class StepGuard(Guard):
                 self._abort_if_bad(step, optimizer)
                 if was_called_off:
                     private.step_without_hooks(optimizer)
-            step.call.updating = False
+            step.call.updating, step.update = False, None
             step.call.updates += 1
         elif not self.machine.dropped:
             self.machine.passed()
         self._close_window(optimizer)
 
-    def _begin_later_update(self, optimizer: Optimizer) -> bool:
+    def _begin_later_update(self, update: PendingUpdate) -> bool:
         """The function has returned, and its gradients were checked then."""
+        optimizer, number = update.optimizer, self.machine.step
         if self._has_run and not self._checker.has_trained:
             self._checker.warn_blind()
         if self._window.holds(optimizer):
             return False
-        number = self.machine.step
+        if self._checker.has_trained and self.rechecks and (bad := self._recheck(update, self._own.probe)) is not None:
+            report = self._report_after_return(bad)
+            self._drop_after_return()
+            self.machine.fault(report, number)
+            return False
         if (spike := self._spikes.review(optimizer, self._here)) is not None:
-            self._window.drop(call_failed=False)
-            self.watched.drop_gradients()
-            if self._window.buffers is not None:
-                self._window.buffers.restore()
+            self._drop_after_return()
             self.machine.spike(spike, number, skipped=True)
             return False
         if self._checker.has_trained:
             self._let_update_begin(optimizer)
         return True
+
+    def _report_after_return(self, bad: list[Bad]) -> Report:
+        def explain(blank: Finding) -> Outcome:
+            return Outcome((findings.explained(blank, "after_return" if bad else "elsewhere"),))
+
+        step = Step(Call(self), self.watched, self._own.probe)
+        step.trains, step.verdict, step.bad = True, Verdict.FAULT, bad
+        with saves.unchecked():
+            report = diagnose(step, self._context(step), explain)
+        assert report is not None
+        return report
+
+    def _drop_after_return(self) -> None:
+        self._window.drop(call_failed=False)
+        self.watched.drop_gradients()
+        if self._window.buffers is not None:
+            self._window.buffers.restore()
 
     @uncompiled
     def _begin(self, function: Callable[..., Any], args: Any, kwargs: Any) -> FunctionStep:
@@ -230,9 +251,7 @@ class StepGuard(Guard):
             watched.nan_from_the_start = []
             return call.result
         trains = self._drop(step)
-        if step.verdict is Verdict.HARMED or step.mid_update:
-            self._stop_for_harm(report, context.number)
-        self.machine.fault(report, context.number, trains=trains)
+        self._tell_fault(step, report, context.number, trains=trains)
         return None
 
     def _may_undo_buffers(self) -> bool:
@@ -240,6 +259,7 @@ class StepGuard(Guard):
 
     def _drop(self, step: FunctionStep) -> bool:
         """Undo a bad call. Returns whether it was to train."""
+        step.undo_update()
         if step.trains and self.watched.optimizers:
             self._window.drop(call_failed=bool(step.error and not step.call.updates))
             self._undo_window(step)
@@ -252,6 +272,7 @@ class StepGuard(Guard):
     def _resume(self, step: FunctionStep, gradients: list[Any], counters: Counters) -> Any:
         """The step was cut short for a mask. It runs once more, and makes the update as its first run would have."""
         self._allow(step)
+        step.undo_update()
         step.rewind()
         # Or a step that updates at every nth call would pass its update by.
         counters.wind_back()
@@ -278,6 +299,7 @@ class StepGuard(Guard):
             self._window.forget_drop()
 
     def _abort_if_bad(self, step: FunctionStep, optimizer: Optimizer) -> None:
+        self._refuse_unskipped_overflow(step)
         if step.verdict <= Verdict.OVERFLOW:
             step.spike = self._spikes.review(optimizer, self._here, step)
         if step.verdict > Verdict.OVERFLOW or step.spike is not None:

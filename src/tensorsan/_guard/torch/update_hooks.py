@@ -1,0 +1,183 @@
+"""Where a guard meets an optimizer's update."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from tensorsan._frontends.torch.private import uncompiled
+from tensorsan._guard.torch import deepspeed, private
+from tensorsan._guard.torch.call import AbortStep, Listener, current_call
+from tensorsan._guard.torch.closures import ClosureStep
+from tensorsan._guard.torch.holding import (
+    enter_step,
+    has_entered,
+    hold_back,
+    leave_step,
+    let_updates_be_called_off,
+    stepping_around,
+)
+from tensorsan._guard.torch.pending_update import PendingUpdate
+from tensorsan._report import NumericsError
+
+
+class _Thread(threading.local):
+    inside_update = False
+
+
+on_unguarded_step: list[Callable[[Optimizer], None]] = []
+"""They hear of an optimizer that is about to step outside any guard's update, and may give it a guard."""
+_listeners: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Listener]] = weakref.WeakKeyDictionary()
+_thread = _Thread()
+
+
+@functools.cache
+def install() -> None:
+    """It is never removed: a guard may be freed at any moment, and `Optimizer.step` raises if its hooks change."""
+    register_optimizer_step_pre_hook(_before_any_step)
+
+
+def innermost(optimizer: Any) -> Any:
+    """Accelerate, Lightning and DeepSpeed wrap the optimizer that does the work."""
+    inner = getattr(optimizer, "optimizer", None)
+    return innermost(inner) if isinstance(inner, Optimizer) or deepspeed.is_wrapper(inner) else optimizer
+
+
+def listen_to(optimizer: Optimizer, listener: Listener) -> None:
+    if optimizer not in _listeners:
+        _listeners[optimizer] = weakref.WeakSet()
+        # Otherwise the optimizer inside it is guarded when that first steps.
+        if private.has_step_hooks(optimizer):
+            optimizer.register_step_pre_hook(_before_step)
+            optimizer.register_step_post_hook(_after_step)
+            optimizer.register_load_state_dict_post_hook(_after_load)
+            let_updates_be_called_off(optimizer, end_update)
+    for older in list(_listeners[optimizer]):
+        older.give_way(optimizer)
+    _listeners[optimizer].add(listener)
+
+
+def stop_listening_to(optimizer: Optimizer, listener: Listener) -> None:
+    if optimizer in _listeners:
+        _listeners[optimizer].discard(listener)
+
+
+def is_guarded(optimizer: Optimizer) -> bool:
+    return bool(_listeners.get(optimizer))
+
+
+def guards_of(optimizer: Optimizer) -> list[Any]:
+    return list(_listeners.get(optimizer, ()))
+
+
+@contextlib.contextmanager
+def inside_update() -> Iterator[None]:
+    """For a loss scaler or an engine, which has begun the update itself before it calls the optimizer."""
+    before, _thread.inside_update = _thread.inside_update, True
+    try:
+        yield
+    finally:
+        _thread.inside_update = before
+
+
+def is_inside_update() -> bool:
+    return _thread.inside_update
+
+
+def listeners_of(optimizer: Optimizer) -> list[Listener]:
+    call = current_call()
+    return [call.listener] if call is not None and call.replay else list(_listeners.get(optimizer, ()))
+
+
+def begin_update(update: PendingUpdate) -> bool:
+    return all([listener.begin_update(update) for listener in listeners_of(update.optimizer)])  # noqa: C419
+
+
+def end_update(optimizer: Optimizer) -> None:
+    for listener in listeners_of(optimizer):
+        listener.end_update(optimizer)
+
+
+def _is_part_of_update(optimizer: Optimizer) -> bool:
+    """Whether a scaler or a guarded optimizer has called this one, and so has begun the update."""
+    outer = stepping_around(optimizer)
+    return _thread.inside_update or (outer is not None and has_entered(outer) and is_guarded(outer))
+
+
+def _after_load(optimizer: Optimizer) -> None:
+    for listener in listeners_of(optimizer):
+        listener.reloaded()
+
+
+@private.never_traced
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    if not enter_step(optimizer) or _is_part_of_update(optimizer) or not listeners_of(optimizer):
+        return None
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        if not begin_update(PendingUpdate(optimizer)):
+            hold_back(optimizer)
+        return None
+    checked = _checking(optimizer, closure)
+    return ((args[0], checked, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": checked})
+
+
+def _checking(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
+    """The closure, followed by a check of the gradients that it has made."""
+    step = ClosureStep(optimizer)
+    update = PendingUpdate(optimizer, step)
+
+    def run_and_check(*args: Any, **kwargs: Any) -> Any:
+        try:
+            loss = closure(*args, **kwargs)
+            goes_on = begin_update(update)
+        except NumericsError:
+            step.undo()
+            raise
+        if not goes_on:
+            step.undo()
+            hold_back(optimizer, loss)
+        return loss
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        step.closure_called()
+        return run_and_check(*args, **kwargs)
+
+    # The closure must run even then: Lightning insists on it, and the other ranks wait for its collectives.
+    if step.would_move_by_bad_gradients():
+        with torch.enable_grad():
+            run_and_check()
+    return checked
+
+
+@private.never_traced
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if leave_step(optimizer) and not _is_part_of_update(optimizer):
+        end_update(optimizer)
+
+
+@uncompiled
+def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_compiling() or is_guarded(innermost(optimizer)):
+        return
+    if (call := current_call()) is None:
+        offer(innermost(optimizer))
+        return
+    if call.replay:
+        raise AbortStep
+    if not call.updating:  # an optimizer may be made of others
+        call.stray = type(optimizer).__name__
+
+
+def offer(optimizer: Optimizer) -> None:
+    if isinstance(optimizer, Optimizer) and not _is_part_of_update(optimizer):
+        for adopt in on_unguarded_step:
+            adopt(optimizer)

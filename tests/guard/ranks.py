@@ -95,6 +95,28 @@ def collectives_of_a_healthy_step(way):
     return sent
 
 
+class Averaged(nn.Module):
+    def forward(self, x):
+        dist.all_reduce(mean := x.detach().mean())
+        return x + 0 * mean
+
+
+def spike(*first):
+    """One row of the last rank's batch is far too large."""
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(*first, nn.Linear(8, 4), nn.Linear(4, 1)).to(DEVICE))
+    optimizer, events = torch.optim.SGD(model.parameters(), 0.01), []
+    with ts.guard(model, optimizer, on_fault="skip", callback=events.append):
+        for number in range(14):
+            x = batch(number)
+            x[1] *= 1e4 if (RANK, number) == (SIZE - 1, 12) else 1
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    found = [(event.step, event.report.findings[0]) for event in events if event.skipped]
+    return [(step, each.origin.rank, each.origin.module, each.evidence) for step, each in found]
+
+
 def trainers():
     from guard.test_integrations import fit, make_trainer, weights_after
     from guard.training import batches
@@ -169,6 +191,7 @@ for way in ("ddp", "fsdp"):
     results[way] = collectives_of_a_healthy_step(way)
     for fault in ("forward", "backward", "in place"):
         results[f"{way} {fault}"] = raising(way, fault) | skipping(way, fault)
+results["spike"], results["spike with a collective"] = spike(), spike(Averaged())
 if "trainers" in sys.argv:
     results["trainers"] = trainers()
     results["harmed trainers"] = harmed_trainers()

@@ -58,6 +58,12 @@ def test_healthy_step_sends_one_float(world, way):
     assert [result[way] for result in world.results] == [[4]] * world.size
 
 
+def test_spike_under_ddp_has_its_layer_unless_the_model_needs_the_other_ranks(world):
+    for result in world.results:
+        assert result["spike"] == [[12, world.size - 1, "module.0", "row 1 of 4"]]
+        assert result["spike with a collective"] == [[12, world.size - 1, None, "row 1 of 4"]]
+
+
 def test_trainers_skip_together(world):
     expected = {"as if never seen": [True, True], "origins": [["aten.div", 1, 1], ["aten.sqrt", 1, 1]]}
     assert [result.get("trainers") for result in world.results] == [expected if world.size == 2 else None] * world.size

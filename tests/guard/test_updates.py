@@ -50,7 +50,7 @@ def guarded(form, step, *parts, **options):
 
 
 def sam_run(data, form=None):
-    run = Run()
+    run = Run(data[0][0]["x"].device)
     run.optimizer = SAM(run.model.parameters())
 
     def step(first, second):
@@ -68,9 +68,9 @@ def sam_run(data, form=None):
 @pytest.mark.parametrize("bad", [0, 2])
 @pytest.mark.parametrize("which_pass", [0, 1])
 @pytest.mark.parametrize("fault", ["forward", "backward"])
-def test_sam_skips_a_fault_in_either_pass(form, bad, which_pass, fault, caplog):
-    passes = [batches(4), batches(4)]
-    passes[which_pass] = batches(4, **{fault: bad})
+def test_sam_skips_a_fault_in_either_pass(form, bad, which_pass, fault, caplog, device):
+    passes = [batches(4, device), batches(4, device)]
+    passes[which_pass] = batches(4, device, **{fault: bad})
     data = list(zip(*passes, strict=True))
     assert sam_run(data, form) == sam_run(data[:bad] + data[bad + 1 :])
     ((finding,),) = (report.findings for report in skipped(caplog))
@@ -165,6 +165,31 @@ def test_gradients_that_a_graph_writes_to_stay_after_a_skip():
     assert weight.item() == -3
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("optimizer", ["adamw", "fused"])
+def test_loop_that_replays_a_cuda_graph_goes_on_after_a_skip(optimizer):
+    def train(data, **options):
+        run, static = Run("cuda", optimizer), batches(1, "cuda")[0]
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            side.wait_stream(torch.cuda.default_stream())
+            run.loss(static).backward()
+        torch.cuda.synchronize()
+        run.optimizer.zero_grad()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            run.loss(static).backward()
+        if options:
+            run.guard(**options)
+        for batch in data:
+            for name, tensor in static.items():
+                tensor.copy_(batch[name])
+            graph.replay()
+            run.optimizer.step()
+        return run.state()
+
+    data = batches(5, "cuda", input=2)
+    assert train(data, on_fault="skip") == train(data[:2] + data[3:])
+
+
 def two_optimizers():
     model = nn.Linear(1, 1)
     return model, SGD([model.weight], 0.1), SGD([model.bias], 0.1)
@@ -222,9 +247,9 @@ def test_function_that_bypasses_its_scaler():
     assert model.weight.isfinite()
 
 
-def test_gradient_that_is_spoilt_after_the_function_has_returned(caplog):
+def test_gradient_that_is_spoilt_after_the_function_has_returned(caplog, device):
     def train(data, bad=None):
-        run = Run()
+        run = Run(device, "fused")
         step = run.guard(on_fault="skip")(lambda batch: run.loss(batch).backward())
         for batch in data:
             step(batch)
@@ -233,7 +258,7 @@ def test_gradient_that_is_spoilt_after_the_function_has_returned(caplog):
             run.optimizer.zero_grad()
         return run.state()
 
-    data = batches(3)
+    data = batches(3, device)
     assert train(data, data[1]) == train(data[::2])
     ((finding,),) = (report.findings for report in skipped(caplog))
     assert (finding.cause, finding.symptom.step) == ("outside_model", 1) and "0.bias.grad" in finding.explanation

@@ -17,6 +17,7 @@ from torch.nn import Module
 
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.private import COMPILED_CHILD
+from tensorsan._guard.torch import parallel
 from tensorsan._guard.torch.model_calls import ModelCall
 from tensorsan._views.pytrees import Leaves
 
@@ -77,16 +78,16 @@ def size_of(leaf: object, rows: int) -> Size | None:
 class Runner:
     """Runs calls again on today's weights, within one budget. A pass that fails or is over budget gives None."""
 
-    def __init__(self, models: Mapping[str, Module], *, may_run: bool) -> None:
+    def __init__(self, models: Mapping[str, Module], *, is_alone: bool) -> None:
         self._names = {
             module: f"{prefix.rstrip('.')}.{name}".strip(".").replace(f"{COMPILED_CHILD}.", "")
             for prefix, model in models.items()
             for name, module in model.named_modules()
         }
-        self._passes = 0 if may_run else _MOST_PASSES
+        self._passes, self._is_alone = 0, is_alone
         self._deadline = time.monotonic() + _MOST_SECONDS
         self._done: dict[ModelCall, Pass | None] = {}
-        self.failure: str | None = None if may_run else "a forward pass needs the other ranks"
+        self.failure: str | None = None
         """Why the first whole pass that gave None did so."""
 
     def measure(self, call: ModelCall) -> Pass | None:
@@ -126,6 +127,9 @@ class Runner:
             with self._hooked(call.module, functools.partial(self._note, layers, rows)):
                 output = self._run(call)
             return Pass(layers, _largest(output, rows) or Size(0.0, ()), _loss_in(output), _pull(output, call))
+        except parallel.NeedsOtherRanksError:
+            self.failure = self.failure or "a forward pass needs the other ranks"
+            return None
         except Exception as error:  # the user's model, which may also run out of memory
             self.failure = self.failure or f"it raised {type(error).__name__}: {error}"
             return None
@@ -134,7 +138,12 @@ class Runner:
         self._passes += 1
         if self._passes > _MOST_PASSES or (self._passes > 2 and time.monotonic() > self._deadline):
             raise TimeoutError("the time for replays is spent")
-        return call.run(rows=rows, batch_size=count)
+        if self._is_alone:
+            return call.run(rows=rows, batch_size=count)
+        if (replica := parallel.replica_in(call.module)) is None:
+            raise parallel.NeedsOtherRanksError
+        with parallel.without_collectives():
+            return call.run(replica, rows=rows, batch_size=count)
 
     def _note(self, layers: dict[str, Size], rows: int, module: Module, _: object, output: object) -> None:
         name, size = self._names.get(module, ""), _largest(output, rows)

@@ -68,9 +68,17 @@ class ModelCall:
     def why_unreplayable(self) -> str | None:
         return replayability.changed(self._marks, replayability.marks_of(self._inputs_now()))
 
-    def run(self, *, gradients: bool = False, rows: Sequence[int] | None = None, batch_size: int = 0) -> Any:
+    def run(
+        self,
+        module: Module | None = None,
+        *,
+        gradients: bool = False,
+        rows: Sequence[int] | None = None,
+        batch_size: int = 0,
+    ) -> Any:
         """Call the model again, with the weights as they are now. The caller restores the buffers.
 
+        `module` is called in place of its wrapper.
         `rows` picks samples from each argument whose first axis has `batch_size` entries.
         """
 
@@ -82,7 +90,7 @@ class ModelCall:
 
         with self._as_it_was(), torch.set_grad_enabled(gradients):
             args, kwargs = _map_tensors(pick, (self.args, self.kwargs))
-            return self.module(*args, **kwargs)
+            return (self.module if module is None else module)(*args, **kwargs)
 
     def _inputs_now(self) -> Leaves:
         """A wrapper's own `forward` does not have the names."""

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
+
+from tensorsan._frontends.torch.private import COMPILED_CHILD, Mode
 
 SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
 
@@ -34,6 +37,31 @@ class Unreduced:
             each.unsharded_accumulated_grad = None
             if hasattr(each, "_unsharded_param"):
                 each._unsharded_param.grad = None
+
+
+class NeedsOtherRanksError(RuntimeError):
+    pass
+
+
+class _WithoutCollectives(Mode):  # type: ignore[no-untyped-call]
+    """Ends a forward pass that one rank runs alone at its first collective, which no other rank would join."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in op.namespace:
+            raise NeedsOtherRanksError
+        return op(*args, **(kwargs or {}))
+
+
+def without_collectives() -> contextlib.AbstractContextManager[object]:
+    return _WithoutCollectives()  # type: ignore[no-untyped-call]
+
+
+def replica_in(module: Module) -> Module | None:
+    """This rank's own copy of the model, if `module` is a DDP of all ranks. Any other layout may split the model."""
+    module = getattr(module, COMPILED_CHILD, module)
+    if isinstance(module, DistributedDataParallel) and module.process_group.size() == dist.get_world_size():
+        return cast(Module, module.module)
+    return None
 
 
 @contextlib.contextmanager

@@ -71,7 +71,7 @@ class SpikeReview:
         batch, random = (step.batch, step.random) if step else (self._calls.inputs(), self._calls.first_random_state())
         worth, report, skips = 0, None, False
         if spike is not None:
-            watched, calls, alone = self._watched, self._calls, own_rank() is None
+            watched, calls = self._watched, self._calls
             evidence = Evidence(
                 spike.step,
                 place,
@@ -80,7 +80,7 @@ class SpikeReview:
                 calls.earlier,
                 watched.named_models(),
                 self._checker.peaks,
-                alone,
+                own_rank() is None,
                 self._checker.loss_scale or 1.0,
             )
             finding, blames_batch = self._explain(spike, evidence)

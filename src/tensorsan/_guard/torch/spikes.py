@@ -37,8 +37,8 @@ class Evidence(NamedTuple):
     models: Mapping[str, Module]
     """By the prefix of their parameters' names."""
     peaks: Peaks
-    may_run: bool
-    """False when a forward pass needs the other ranks."""
+    is_alone: bool
+    """False if there are other ranks."""
     loss_scale: float = 1.0
     """What the calls' output gradients carry."""
 
@@ -93,7 +93,7 @@ def explain(spike: Spike, evidence: Evidence) -> Explanation:
 class _Study:
     def __init__(self, spike: Spike, evidence: Evidence) -> None:
         self._spike, self._evidence = spike, evidence
-        self._runner = Runner(evidence.models, may_run=evidence.may_run)
+        self._runner = Runner(evidence.models, is_alone=evidence.is_alone)
         # A squared loss grows with the square of what is wrong, and a norm between takes some more away.
         self._least = min(max(LEAST_EXCESS[0], spike.times**0.25), LEAST_EXCESS[1])
         self._earlier = {_key(call): call for call in evidence.earlier_calls}

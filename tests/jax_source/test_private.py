@@ -10,6 +10,7 @@ import pytest
 
 import tensorsan as ts
 from tensorsan._frontends.jax import ops, private
+from tensorsan._frontends.jax.program import rewriting
 from tensorsan._trace.ops import listed_names
 
 
@@ -95,13 +96,22 @@ def test_a_jitted_function_has_a_twin_that_donates_nothing():
     assert private.without_donation(twin) is twin
 
 
+def test_xla_knows_the_option_that_turns_cuda_graphs_off(monkeypatch):
+    monkeypatch.setattr(rewriting, "is_on_cpu", lambda: False)
+    with ts.trace() as trace:
+        assert jax.jit(lambda x: x + 1, donate_argnums=0)(jnp.ones(1)).tolist() == [2]
+    assert trace.report.verdict == "clean"
+
+
 def test_a_watched_function_stays_in_cpp_and_tells_its_jaxpr():
     def no_python(*_):
         pytest.fail("the call went through `bind`")
 
     ran, x = [], jnp.ones(2)
     interceptor = private.Interceptor(no_python, no_python)
-    interceptor.ran_jitted = lambda params, args, results: ran.append((params["jaxpr"], args, results))
+    interceptor.jit_watcher = private.JitWatcher(
+        rewriting.rewritten, lambda params, *rest: ran.append((params["jaxpr"], *rest))
+    )
     with private.following(interceptor, no_python, lambda convert, *args, **kwargs: convert(*args, **kwargs)):
         double = jax.jit(lambda batch: {"y": batch["x"] * 2}, donate_argnums=0)
         results = [double({"x": x}) for _ in range(2)]

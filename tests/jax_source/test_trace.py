@@ -163,10 +163,10 @@ def test_replay_repeats_no_side_effect():
 
 def test_call_that_cannot_be_replayed_is_blamed_as_a_whole():
     shape = jax.ShapeDtypeStruct((2,), np.float32)
-    step = jax.jit(lambda x: root(jax.experimental.io_callback(lambda x: x, shape, x)))
+    step = jax.jit(lambda x: root(jax.experimental.io_callback(lambda x: x, shape, x))).lower(X).compile()
     report = recorded(lambda: print(step(X)))
     assert [finding.cause for finding in report.findings] == ["unseen_kernel"]
-    assert "side effects" in report.unchecked[0].why
+    assert "compiled before the trace" in report.unchecked[0].why
 
 
 def test_deleted_argument_is_judged_first():

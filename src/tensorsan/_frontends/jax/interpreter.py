@@ -13,7 +13,7 @@ from jax.extend import core
 
 from tensorsan._checks.jitted import CHECK
 from tensorsan._frontends.jax import compiling, kernels, ops
-from tensorsan._frontends.jax.arrays import TrackedArray
+from tensorsan._frontends.jax.arrays import TrackedArray, value_of
 from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.control import JaxprWalker, Params, holds_code, layer_of, stacked
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
@@ -38,11 +38,13 @@ class JaxprInterpreter(JaxprWalker):
         closed = holds_code(primitive, params)
         compiling.count_op()
         results = self._run(primitive, params, [tracked.array for tracked in operands], closed)
-        if name in ops.PRINTS:
+        # A bad value that a callback gives back is followed further.
+        if name in ops.PRINTS or (name in ops.CALLBACKS and all(value_of(each).finite for each in results)):
+            how = "printed" if name in ops.PRINTS else "passed to a callback"
             for tracked in operands:
                 value = recorder.value(tracked, site)
-                recorder.session.emit(Use(UseKind.READ, [value], "printed", site, recorder.when(site)))
-        if opaque := closed or name in ops.KERNELS:
+                recorder.session.emit(Use(UseKind.READ, [value], how, site, recorder.when(site)))
+        if (opaque := closed or name in ops.KERNELS) and (results or name not in ops.CALLBACKS):
             self.leave_unchecked(name, site)
         scrubs_nothing = name == "select_n" and self._select(operands, results[0], site)
         repeatable = not opaque and name != "bitcast_convert_type" and not _has_effects(params)

@@ -56,7 +56,9 @@ CALLS = {
 }
 """Primitives that run one function once, and the parameter that holds it."""
 
-KERNELS = frozenset({"pure_callback", "io_callback", "ffi_call", "pallas_call", "call_exported"})
+CALLBACKS = frozenset({"pure_callback", "io_callback"})
+
+KERNELS = frozenset({*CALLBACKS, "buffer_callback", "ffi_call", "pallas_call", "call_exported"})
 """They run code that is no jaxpr of plain arrays."""
 
 COMBINERS = ("scatter", "reduce", "select_and_scatter", "custom_linear_solve")
@@ -75,6 +77,14 @@ WRITES = frozenset({"swap", "addupdate"})
 
 KEEP_A_CONSTANT = frozenset({*_LIKE["clone"].split(), "convert_element_type"}) - {"concatenate", "stack"}
 """Their result holds one number throughout, if their operand does."""
+
+_KEEP_NON_FINITE = """add add_any sub mul div neg abs sqrt square log log1p reduce_sum cumsum dot_general
+    convert_element_type broadcast_in_dim reshape transpose squeeze rev concatenate stack copy stop_gradient name
+    reshard sharding_constraint"""
+KEEP_NON_FINITE = frozenset(_KEEP_NON_FINITE.split())
+"""A NaN or an Inf anywhere in an operand leaves one in the result. Only an infinite divisor does not."""
+KEEP_NAN = frozenset({"exp", "expm1", "tanh", "logistic", "erf", "erfc", "rsqrt", "sin", "cos", "max", "min"})
+"""A NaN does. `reduce_max` is not among them, since XLA may drop a NaN there."""
 
 _EXACT = """add add_any sub mul div neg abs sqrt square integer_pow max min reduce_max reduce_min eq ne lt le gt ge
     and or not is_finite select_n convert_element_type iota broadcast_in_dim reshape transpose squeeze rev concatenate

@@ -64,11 +64,18 @@ _T = TypeVar("_T")
 _lock = threading.RLock()
 
 
+class JitWatcher(NamedTuple):
+    rewrite: Callable[[Mapping[str, Any]], Mapping[str, Any]]
+    """Gives the parameters of the `jit` that runs in place of one with these. It may have further results."""
+    ran: Callable[[Mapping[str, Any], Sequence[Any], Sequence[Any]], None]
+    """It is told the original parameters, the operands and all results."""
+
+
 class Interceptor(core.EvalTrace):  # type: ignore[misc]
     """Takes the place of plain evaluation, under all transformations, and so sees each primitive with real arrays."""
 
-    ran_jitted: Callable[[Mapping[str, Any], Sequence[Any], Sequence[Any]], None] | None = None
-    """If given, jitted functions may skip `run`. It is then told the parameters, operands and results of `jit`."""
+    jit_watcher: JitWatcher | None = None
+    """If given, jitted functions may skip `run`."""
 
     def __init__(self, run: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any], unseen: Callable[[str], None]):
         super().__init__()
@@ -186,66 +193,66 @@ def _with_shortcut(make: Callable[..., Any]) -> Callable[..., Any]:
 class _Variant:
     """Comes back with the results of a compiled function, and so tells which of its traces has run."""
 
-    def __init__(self, params: Mapping[str, Any]) -> None:
-        self.params = params
+    def __init__(self, params: Mapping[str, Any], out_tree: Any) -> None:
+        self.params, self.out_tree, self.count = params, out_tree, out_tree.num_leaves
 
 
 class _Shortcut:
     """What C++ calls for a jitted function when it has no executable for the arguments and the current trace.
 
     Under an interceptor it never has, and JAX's Python takes 20 microseconds for each array. So the call goes to a
-    twin, which donates nothing and stays in C++. The two share one cache, in which `_TWINS_TRACE` keeps them apart.
+    twin, which is rewritten and stays in C++. The two share one cache, in which `_TWINS_TRACE` keeps them apart.
     """
 
     jitted: Callable[[], Any]
 
     def __init__(self, on_miss: Callable[..., Any], make_twin: Callable[[Any], Any]) -> None:
         self._on_miss, self._make_twin = on_miss, make_twin
-        self._twin = self._undonating = None
+        self._twin = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         trace = core.trace_ctx.trace
-        if not (isinstance(trace, Interceptor) and (ran := trace.ran_jitted) and (jitted := self.jitted())):
+        if not (isinstance(trace, Interceptor) and (watcher := trace.jit_watcher) and (jitted := self.jitted())):
             return self._on_miss(*args, **kwargs)
         info = jitted._jit_info
         # A strong reference would keep the function's closure alive until the next collection.
-        twin = self._twin = self._twin or self._make_twin(_weakly(self._miss))
+        twin = self._twin = self._twin or self._make_twin(_weakly(self._miss, watcher.rewrite))
         with core.set_current_trace(_TWINS_TRACE):
-            variant, result = twin(*args, **kwargs)
+            variant, results = twin(*args, **kwargs)
         if variant is None:
             return self._on_miss(*args, **kwargs)
         static = info.static_argnums, info.static_argnames
         registry = pjit.tree_util.tracing_registry
         _, operands = pjit.jax_jit.parse_arguments(args, tuple(kwargs.values()), tuple(kwargs), *static, registry)
         with unobserved():
-            ran(variant.params, operands, registry.flatten(result)[0])
-        return result, None, False
+            watcher.ran(variant.params, operands, results)
+        return variant.out_tree.unflatten(results[: variant.count]), None, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A jitted function that is copied or pickled is a plain one."""
         return operator.getitem, ((self._on_miss,), 0)
 
-    def _miss(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _miss(self, rewrite: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
         """It gives no variant, and runs nothing, for a function that the interceptor has to see before it runs."""
         jitted = self.jitted()
-        undonating = self._undonating or without_donation(jitted)
-        self._undonating = None if undonating is jitted else undonating
         with unobserved():
-            traced, _ = pjit._infer_params(jitted._fun, (undonating or jitted)._jit_info, args, kwargs)
+            traced, operands = pjit._infer_params(jitted._fun, jitted._jit_info, args, kwargs)
             function = traced.params["jaxpr"]
-            if undonating is None or traced.consts or function.effects or getattr(function, "jaxpr", function).is_high:
+            if traced.consts or function.effects or getattr(function, "jaxpr", function).is_high:
                 return (None, None), None, False
-            result, fast, *rest = undonating._cache_miss(*args, **kwargs)
-        variant = _Variant(traced.params)
-        if fast is not None:
-            pair = pjit.tree_util.dispatch_registry.flatten((variant, 0))[1]
-            fast = fast._replace(out_pytree_def=pair.compose(fast.out_pytree_def))
-        return (variant, result), fast, *rest
+            params = rewrite(traced.params)
+            tree = jax.tree.structure((_Variant(traced.params, traced.out_tree), [0] * len(params["out_shardings"])))
+            rewritten = traced._replace(params=params, out_tree=tree)
+            answer, results, _, operands, function, executable, *rest = pjit._run_python_pjit(
+                rewritten, operands, jitted._fun, args, kwargs
+            )
+        fast = pjit._get_fastpath_data(executable, tree, operands, results, function.effects, function.consts, *rest)
+        return answer, fast, pjit._need_to_rebuild_with_fdo(rest[0])
 
 
-def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+def _weakly(method: Callable[..., Any], first: Any) -> Callable[..., Any]:
     reference: Any = weakref.WeakMethod(method)
-    return lambda *args, **kwargs: reference()(*args, **kwargs)
+    return lambda *args, **kwargs: reference()(first, *args, **kwargs)
 
 
 _TWINS_TRACE = core.EvalTrace()
@@ -385,6 +392,17 @@ def here() -> Any:
     return source_info.current()
 
 
+def nowhere() -> Any:
+    return source_info.new_source_info()
+
+
+def written_at(equation: Any) -> contextlib.AbstractContextManager[None]:
+    """What is bound in this block has the equation's source."""
+    source = equation.source_info
+    names = source_info.current_name_stack() + source.name_stack
+    return source_info.user_context(source.traceback, name_stack=names)  # type: ignore[no-any-return]
+
+
 def source_of(equation: Any) -> Any:
     return equation.source_info
 
@@ -429,6 +447,12 @@ def without_donation(jitted: Any) -> Any:
         return pjit._cpp_pjit(jitted._fun, info._replace(donate_argnums=(), donate_argnames=()))
     except (AttributeError, TypeError):
         return None
+
+
+def with_another_result(params: Mapping[str, Any], function: Any) -> dict[str, Any]:
+    """The parameters of `jit` for a jaxpr that gives one more array, which XLA places as it likes."""
+    shardings, layouts = (*params["out_shardings"], pjit.UNSPECIFIED), (*params["out_layouts"], None)
+    return {**params, "jaxpr": function, "out_shardings": shardings, "out_layouts": layouts}
 
 
 def refill(donated: Any, copy: Any) -> None:

@@ -48,6 +48,8 @@ class Call:
     from_numpy: list[Any] = dataclasses.field(default_factory=list)
     """Its floating-point NumPy arguments and its Python NaNs, which no earlier call has checked."""
     size: int = 0
+    probes: Any = None
+    """The further result of a call that has probes."""
     check: ResultCheck = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -72,18 +74,22 @@ class Call:
             if isinstance(constant, jax.Ref):
                 self._note_ref(constant)
 
-    def returned(self, results: Sequence[Any]) -> None:
+    def returned(self, results: Sequence[Any], *, has_probes: bool) -> None:
+        if has_probes:
+            *results, self.probes = results
+            if not is_on_cpu() and self.probes.is_fully_addressable:
+                self.probes.copy_to_host_async()
         self.results = results
         refs = [ref for ref, _ in self.written] + [each for each in results[:1] if isinstance(each, jax.Ref)]
         self.written = [] if self.primitive and self.primitive.name == "freeze" else [(ref, ref[...]) for ref in refs]
         arrays = [*results, *(array for _, array in self.written)]
-        floats = self.summary.floats or _floats_among(arrays)
+        floats = self.summary.floats or _floats_among(arrays, self.summary.rewriting.implied)
         # Only a jaxpr's results always have the same types.
         if self.primitive is primitives.jit_p:
             self.summary.floats = floats
-        positions, size = floats
+        checked, implied, size = floats
         self.size += size
-        self.check = ResultCheck([arrays[at] for at in positions])
+        self.check = ResultCheck([arrays[at] for at in checked], [arrays[at] for at in implied])
 
     def _note_ref(self, ref: Any) -> None:
         self.before[id(ref)] = ref[...]
@@ -122,13 +128,13 @@ class PendingCalls:
         return len(sizes) > _MOST_CALLS or sum(sizes) - max(sizes) > most
 
 
-def _floats_among(arrays: Sequence[Any]) -> tuple[list[int], int]:
+def _floats_among(arrays: Sequence[Any], implied: frozenset[int]) -> tuple[list[int], list[int], int]:
     positions = [at for at, array in enumerate(arrays) if is_array_type(type(array)) and format_of(array.dtype)]
-    return positions, sum(arrays[at].nbytes for at in positions)
+    return [at for at in positions if at not in implied], sorted(implied), sum(arrays[at].nbytes for at in positions)
 
 
 def _is_ready(call: Call) -> bool:
     # Judging it will tell what is wrong with it.
     with contextlib.suppress(RuntimeError):
-        return call.check.is_ready()
+        return call.check.is_ready() and (call.probes is None or call.probes.is_ready())
     return True

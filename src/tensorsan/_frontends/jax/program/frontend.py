@@ -26,6 +26,7 @@ from tensorsan._frontends.jax.program.ahead_of_time import LoweredFunctions, wit
 from tensorsan._frontends.jax.program.calls import Call, PendingCalls
 from tensorsan._frontends.jax.program.judge import CallJudge
 from tensorsan._frontends.jax.program.result_check import is_finite
+from tensorsan._frontends.jax.program.rewriting import CONTROL, probed_control, rewritten
 from tensorsan._frontends.jax.program.steps import StepCounter
 from tensorsan._frontends.jax.program.summaries import Summaries, Summary
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
@@ -74,8 +75,8 @@ class ProgramFrontend:
         if private.is_tracing():
             self._session.leave_unchecked("what JAX computed", "the trace began inside jit, grad or vmap")
             return
-        self._interceptor.ran_jitted = self._ran_jitted
-        undo.callback(setattr, self._interceptor, "ran_jitted", None)
+        self._interceptor.jit_watcher = private.JitWatcher(rewritten, self._ran_jitted)
+        undo.callback(setattr, self._interceptor, "jit_watcher", None)
         undo.enter_context(private.following(self._interceptor, self._run_compiled, casts.marking_numbers))
         if not undo.enter_context(watching_reads(self._read)):
             self._session.leave_unchecked("the arrays that NumPy took from JAX", "this Python hides those reads")
@@ -110,22 +111,40 @@ class ProgramFrontend:
     def _run(self, primitive: Any, args: Sequence[Any], params: Params) -> Any:
         if (call := self._begin(primitive, args, params)) is None:
             return private.evaluate(primitive, args, params)
-        if any(params.get("donated_invars", ())):
-            # A replay needs the arguments, and keeping them costs less than copying them.
-            params = {**params, "donated_invars": (False,) * len(args)}
+        if primitive is primitives.jit_p:
+            results = private.evaluate(primitive, args, rewritten(params))
+            return self._end(call, results, has_probes=call.summary.rewriting.function is not None)
+        if primitive.name in CONTROL and (
+            function := self._prepared(call, lambda: probed_control(primitive, args, params))
+        ):
+            return self._end(call, function(*args), has_probes=True)
         result = private.evaluate(primitive, args, params)
         self._end(call, result if primitive.multiple_results else [result])
         return result
 
+    def _prepared(self, call: Call, add_probes: Callable[[], Any]) -> Any:
+        try:
+            return add_probes()
+        except Exception as error:
+            self._leave_unprobed(call.summary, f"{type(error).__name__}: {_first_line(error)}")
+            return None
+
+    def _leave_unprobed(self, summary: Summary, why: str) -> None:
+        self._session.leave_unchecked(f"the comparisons, casts and callbacks in {summary.name}", why)
+
     def _ran_jitted(self, params: Params, args: Sequence[Any], results: Sequence[Any]) -> None:
         if call := self._begin(primitives.jit_p, args, params):
-            self._end(call, results)
+            self._end(call, results, has_probes=call.summary.rewriting.function is not None)
 
     def _run_compiled(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        leaves = jax.tree.leaves((args, kwargs))
+        leaves, tree = jax.tree.flatten((args, kwargs))
         params = self._lowered.params_of(function, len(leaves))
         if (call := self._begin(params and primitives.jit_p, leaves, params or {})) is None:
             return run(function, *args, **kwargs)
+        jaxpr = call.summary.rewriting.function
+        is_probed = jaxpr is not None and tree == function.in_tree
+        if is_probed and (probed := self._prepared(call, lambda: self._lowered.with_probes(function, jaxpr))):
+            return function.out_tree.unflatten(self._end(call, run(probed, *leaves), has_probes=True))
         args, kwargs = with_copies_to_donate(function, args, kwargs)
         result = run(function, *args, **kwargs)
         self._end(call, jax.tree.leaves(result))
@@ -144,15 +163,18 @@ class ProgramFrontend:
             if counter.step < self._options.from_step:
                 return None
             self.traced = True
+            if summary.rewriting.failure:
+                self._leave_unprobed(summary, summary.rewriting.failure)
             return Call(primitive, params, args, summary, source, counter.step)
         except Exception as error:
             self._session.give_up("a call of JAX's", error)
             return None
 
-    def _end(self, call: Call, results: Sequence[Any]) -> None:
+    def _end(self, call: Call, results: Sequence[Any], *, has_probes: bool = False) -> Sequence[Any]:
+        """Returns the results that are the program's."""
         session = self._session
         try:
-            call.returned(results)
+            call.returned(results, has_probes=has_probes)
             self._pending.add(call)
         except Exception as error:
             session.give_up("a call of JAX's", error)
@@ -169,6 +191,7 @@ class ProgramFrontend:
             finally:
                 session.lock.release()
         self._deliver()
+        return results[:-1] if has_probes else results
 
     @contextlib.contextmanager
     def _judging(self) -> Iterator[None]:

@@ -25,6 +25,7 @@ from tensorsan._frontends.jax.arrays import (
 from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.compiling import replaying
 from tensorsan._frontends.jax.program.calls import Call
+from tensorsan._frontends.jax.program.probes import Reading
 from tensorsan._frontends.jax.program.replay import NotRepeatableError, ReplayInterpreter
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
 from tensorsan._trace.jax_records import Origins, Reentry
@@ -68,24 +69,25 @@ class CallJudge:
 
     def judge(self, call: Call) -> None:
         bad, given = call.check.bad_values(), self._given(call)
+        reading = Reading() if call.probes is None else Reading.of(call.probes)
         dropped = call.summary.dropped_steps
         if dropped and not dropped.needs_replay(call.args, call.results):
             dropped = None
-        if not (bad or given or dropped or self._replays_all):
+        if not (bad or given or reading.codes or dropped or self._replays_all):
             self._pass_on(call)
             return
         site = self.site(call.source)
         made = [*((array, array) for array in call.results), *call.written]
         values = [bad.get(id(array)) for _, array in made]
         inputs = tuple((at, self._key_of(each)) for at, each in given.items())
-        key = site, inputs, tuple((at, _counts_of(value)) for at, value in enumerate(values) if value)
+        key = site, inputs, reading.codes, tuple((at, _counts_of(value)) for at, value in enumerate(values) if value)
         outcomes = call.summary.outcomes
         if not dropped and (earlier := outcomes.get(key)) is not None:
             states = {at: self._like(state, values[at]) for at, state in earlier.items()}
             self._pass_on(call)
         else:
             before = self._recorder.training.bad_gradients
-            states = dict(enumerate(self._replay(call, site, [array for _, array in made], values)))
+            states = dict(enumerate(self._replay(call, site, [array for _, array in made], values, reading)))
             if dropped:
                 dropped.replayed(had_bad_gradients=self._recorder.training.bad_gradients > before)
             followed = {at: state for at, state in states.items() if self._is_followed(state)}
@@ -131,7 +133,7 @@ class CallJudge:
         return given.value and (given.value.kinds, self._origins_of(given.value))
 
     def _replay(
-        self, call: Call, site: JaxPlace, arrays: Sequence[Any], values: Sequence[Value | None]
+        self, call: Call, site: JaxPlace, arrays: Sequence[Any], values: Sequence[Value | None], reading: Reading
     ) -> list[ArrayState]:
         recorder, summary = self._recorder, call.summary
         named = zip(summary.argument_names, call.args, strict=False)
@@ -139,7 +141,7 @@ class CallJudge:
         x64 = jax.enable_x64(call.x64) if call.x64 != jax.enable_x64.value else contextlib.nullcontext()
         try:
             with x64, jax.transfer_guard("allow"), replaying(summary.name):
-                replayed = self._interpreter.replay(call, site)
+                replayed = self._interpreter.replay(call, site, reading.answers)
         except Exception as error:
             why = error if isinstance(error, NotRepeatableError) else f"{type(error).__name__}: {error}"
             self._interpreter.leave_unchecked(summary.name, site, f"it could not be replayed: {why}")

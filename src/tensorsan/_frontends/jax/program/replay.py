@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from tensorsan._frontends.jax import ops
 from tensorsan._frontends.jax.arrays import TrackedArray
 from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.interpreter import JaxprInterpreter
+from tensorsan._frontends.jax.program.callbacks import Answers
 from tensorsan._frontends.jax.program.calls import Call
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
 
@@ -28,14 +31,17 @@ class ReplayInterpreter(JaxprInterpreter):
         self._track = track
         self._refs: dict[int, TrackedArray] = {}
         self._site: JaxPlace
+        self._path: list[int] = []
+        self._answers: Answers | None = None
 
-    def replay(self, call: Call, site: JaxPlace) -> list[TrackedArray]:
+    def replay(self, call: Call, site: JaxPlace, answers: Answers | None) -> list[TrackedArray]:
         """Returns the results, and then what stood in for each `jax.Ref` that it wrote."""
         if call.primitive is None:
             raise NotRepeatableError("it was compiled before the trace began, or in another process")
         if not all(getattr(array, "is_fully_addressable", True) for array in (*call.args, *call.results)):
             raise NotRepeatableError("its arrays lie in several processes")
         self._site = site
+        self._answers = {(): collections.deque([call.results])} if call.primitive.name in ops.CALLBACKS else answers
         try:
             for ref in (each for each in (*call.args, *call.summary.constants) if id(each) in call.before):
                 self._refs[id(ref)] = TrackedArray(jax.new_ref(call.before[id(ref)]), self._track(ref, site).state)
@@ -43,17 +49,35 @@ class ReplayInterpreter(JaxprInterpreter):
             return [*results, *(self._refs.get(id(ref)) or results[0] for ref, _ in call.written)]
         finally:
             self._refs.clear()
+            self._answers = None
             self._last_uses.cache_clear()
+
+    def apply(
+        self, primitive: Any, params: Params, operands: Sequence[TrackedArray], site: JaxPlace
+    ) -> list[TrackedArray]:
+        self._path.append(id(params))
+        try:
+            return super().apply(primitive, params, operands, site)
+        finally:
+            self._path.pop()
 
     def _constant(self, array: Any) -> TrackedArray:
         return self._refs.get(id(array)) or self._track(array, self._site)
 
     def _run(self, primitive: Any, params: Params, arrays: Sequence[Any], holds_code: bool) -> list[Any]:
-        if primitive.name in ops.PRINTS or (primitive.name == "io_callback" and not params["result_avals"]):
+        if primitive.name in ops.PRINTS or (primitive.name in ops.CALLBACKS and not params["result_avals"]):
             return []
-        if primitive.name == "io_callback" or params.get("has_side_effect") or (holds_code and _acts(params)):
-            raise NotRepeatableError(f"its {primitive.name} has side effects")
+        if primitive.name in ops.CALLBACKS and self._answers is not None:
+            return self._answer(self._answers, params["result_avals"])
+        if _acts(primitive, params):
+            raise NotRepeatableError(f"its {primitive.name} may have side effects")
         return super()._run(primitive, params, arrays, holds_code)
+
+    def _answer(self, answers: Answers, types: Sequence[Any]) -> list[Any]:
+        """XLA may have dropped a pure callback whose results nothing needs, or moved one out of its loop."""
+        given = answers.get(tuple(self._path[1:])) or collections.deque([[np.ones(each.shape) for each in types]])
+        arrays = given.popleft() if len(given) > 1 else given[0]
+        return [jax.numpy.asarray(array, each.dtype) for array, each in zip(arrays, types, strict=True)]
 
     def _check(self, params: Params, operands: Sequence[TrackedArray], site: JaxPlace) -> list[TrackedArray]:
         """The compiled call has made the check itself."""
@@ -63,9 +87,11 @@ class ReplayInterpreter(JaxprInterpreter):
         return []
 
 
-def _acts(params: Params) -> bool:
-    return any(
-        equation.primitive.name in (*ops.PRINTS, "io_callback") or _acts(equation.params)
-        for jaxpr in jax.extend.core.jaxprs_in_params(params)
-        for equation in jaxpr.eqns
-    )
+def _acts(primitive: Any, params: Params) -> bool:
+    """Whether it, or any equation in it, calls back into Python or declares a side effect."""
+    if "callback" in primitive.name or primitive.name in ops.PRINTS or params.get("has_side_effect"):
+        return True
+    jaxprs: list[Any] = list(jax.extend.core.jaxprs_in_params(params))
+    if primitive.name == "custom_linear_solve":
+        jaxprs = [getattr(each, "jaxpr", each) for each in params["jaxprs"] if each]
+    return any(_acts(equation.primitive, equation.params) for jaxpr in jaxprs for equation in jaxpr.eqns)

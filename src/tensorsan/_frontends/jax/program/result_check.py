@@ -22,8 +22,9 @@ _MOST_ADDED = 32
 class ResultCheck:
     """A few arrays are read on the host, which compiles nothing. Others get one compiled pass on their devices."""
 
-    def __init__(self, arrays: list[Any]) -> None:
-        self._arrays, self._sums = arrays, None
+    def __init__(self, arrays: list[Any], implied: Sequence[Any] = ()) -> None:
+        """The arrays of `implied` are finite if the others are."""
+        self._arrays, self._implied, self._sums = arrays, implied, None
         if len(arrays) <= _FEW and all(map(is_cheap_to_read, arrays)):
             for array in () if is_on_cpu() else arrays:
                 array.copy_to_host_async()
@@ -42,10 +43,8 @@ class ResultCheck:
 
     def bad_values(self) -> dict[int, Value]:
         """Waits for the answer, and counts the arrays that are not finite. They go by their ids."""
-        counted = (
-            (array, value_of(np.asarray(array) if is_cheap_to_read(array) else array)) for array in self._suspects()
-        )
-        return {id(array): value for array, value in counted if not value.finite}
+        bad = _bad_among(self._suspects())
+        return bad | _bad_among(self._implied) if bad else bad
 
     def _suspects(self) -> list[Any]:
         if self._sums is None:
@@ -54,6 +53,11 @@ class ResultCheck:
             return []
         groups = zip(_groups(self._arrays), finite, strict=True)
         return [array for group, is_sound in groups if not is_sound for array in group]
+
+
+def _bad_among(arrays: Sequence[Any]) -> dict[int, Value]:
+    counted = ((array, value_of(np.asarray(array) if is_cheap_to_read(array) else array)) for array in arrays)
+    return {id(array): value for array, value in counted if not value.finite}
 
 
 def is_cheap_to_read(array: Any) -> bool:

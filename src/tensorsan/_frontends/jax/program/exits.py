@@ -1,0 +1,229 @@
+"""Finds where a NaN or an Inf could leave a call without showing in its floating-point results."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from tensorsan._frontends.jax import ops, private
+from tensorsan._frontends.jax.arrays import format_of
+from tensorsan._frontends.jax.call_sites import JAX, JaxPlace
+from tensorsan._frontends.jax.control import Params
+
+_ACTIVATIONS = tuple(os.path.join(JAX, "_src", folder, "") for folder in ("nn", "scipy"))
+_SAMPLERS = os.path.join(JAX, "_src", "random")
+_LONGEST_FORMULA = 12
+
+
+class Shows(enum.IntEnum):
+    """Which bad values of an array are sure to make a result of the call non-finite."""
+
+    UNUSED = 0
+    NONE = 1
+    NAN = 2
+    ALL = 3
+
+
+class Exit(enum.Flag):
+    COMPARISON = enum.auto()
+    CHOICE = enum.auto()
+    """An index, as from `argmax` or a sort."""
+    TEST = enum.auto()
+    VALUE = enum.auto()
+    """A cast to an integer, a callback, or any other."""
+
+
+_NO_EXIT = Exit(0)
+_EXITS = {
+    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), Exit.COMPARISON),
+    **dict.fromkeys(("argmax", "argmin", "sort", "top_k", "approx_top_k"), Exit.CHOICE),
+    "is_finite": Exit.TEST,
+}
+_SHOWS = {**dict.fromkeys(ops.KEEP_NAN, Shows.NAN), **dict.fromkeys(ops.KEEP_NON_FINITE, Shows.ALL)}
+
+
+@dataclasses.dataclass
+class Plan:
+    """What to add to one jaxpr."""
+
+    probes: dict[Any, Exit] = dataclasses.field(default_factory=dict)
+    """The variables to test."""
+    inner: dict[int, list[Plan]] = dataclasses.field(default_factory=dict)
+    """By an equation's position, a plan for each of its jaxprs. A callback that has results is listed with none."""
+
+    def __bool__(self) -> bool:
+        return bool(self.probes or self.inner)
+
+    def size(self) -> int:
+        return len(self.probes) + sum(plan.size() for plans in self.inner.values() for plan in plans)
+
+
+def bodies_of(primitive: str, params: Params) -> Sequence[Any]:
+    """The jaxprs of a call, a loop or a branch."""
+    if primitive == "while":
+        return params["cond_jaxpr"], params["body_jaxpr"]
+    if primitive == "cond":
+        return params["branches"]  # type: ignore[no-any-return]
+    body = params.get("jaxpr" if primitive == "scan" else ops.CALLS.get(primitive, ""))
+    return () if body is None else (body,)
+
+
+class Exits:
+    """Reads the jaxprs of one call from the results backwards."""
+
+    def __init__(self, primitive: str, params: Params) -> None:
+        self.masks: set[float] = set()
+        """The infinities that the program writes. They may be compared and ranked."""
+        self.implied: set[int] = set()
+        """The positions of the results whose bad values would show in another, as Adam's mean does in the weights."""
+        self.has_callbacks = False
+        bodies, site = bodies_of(primitive, params), JaxPlace(private.nowhere())
+        if primitive == "jit":
+            jaxpr = _open(bodies[0])
+            results = {atom: at for at, atom in enumerate(jaxpr.outvars) if not isinstance(atom, core.Literal)}
+            self.plans = [self._read(bodies[0], (), site, results=results)[0]]
+        else:
+            self.plans = self._control(primitive, params, [Shows.ALL] * len(_open(bodies[-1]).outvars), site)[0]
+
+    def _read(
+        self,
+        function: Any,
+        outputs: Sequence[Shows],
+        site: JaxPlace,
+        *,
+        results: dict[Any, int] | None = None,
+        is_call: bool = False,
+    ) -> tuple[Plan, list[tuple[Shows, Exit]]]:
+        """Returns what becomes of each operand too. A plain call leaves the probes of those to its caller."""
+        jaxpr, plan = _open(function), Plan()
+        shows: dict[Any, Shows] = collections.defaultdict(lambda: Shows.UNUSED)
+        exits: dict[Any, Exit] = collections.defaultdict(lambda: _NO_EXIT)
+
+        def use(atom: Any, level: Shows, exit: Exit = _NO_EXIT) -> None:
+            if not isinstance(atom, core.Literal):
+                shows[atom] = max(shows[atom], level)
+                if exit and _is_float(atom) and atom.aval.size:
+                    exits[atom] |= exit
+
+        def settle(variable: Any) -> Shows:
+            """All of its uses have been read."""
+            level = shows[variable]
+            if results and variable in results:
+                # XLA may go on with a narrow value as it was before its rounding.
+                if level is Shows.ALL and variable.aval.dtype.itemsize >= 4:
+                    self.implied.add(results[variable])
+                return Shows.ALL if _is_float(variable) else Shows.NONE
+            if (exit := exits.get(variable)) and level < (Shows.NAN if exit is Exit.COMPARISON else Shows.ALL):
+                plan.probes[variable] = exit
+                return Shows.NAN
+            return level
+
+        for atom, level in zip(jaxpr.outvars, outputs, strict=False):
+            use(atom, level if _is_float(atom) else min(level, Shows.NONE))
+        for at, equation in reversed(list(enumerate(jaxpr.eqns))):
+            levels, name = list(map(settle, equation.outvars)), equation.primitive.name
+            if not (any(levels) or equation.effects):
+                continue
+            if _EXITS.get(name) is not Exit.COMPARISON:
+                numbers = (atom.val for atom in equation.invars if isinstance(atom, core.Literal) and _is_float(atom))
+                self.masks.update(
+                    float(each) for each in numbers if not np.ndim(each) and each in (math.inf, -math.inf)
+                )
+            if bodies_of(name, equation.params):
+                plans, uses = self._control(name, equation.params, levels, site.inside(equation))
+                if any(plans):
+                    plan.inner[at] = plans
+            else:
+                exit = _exit_of(jaxpr.eqns, at, levels, site)
+                uses = [(level, exit) for level in _passed_on(equation, levels)]
+                if name in ops.CALLBACKS and equation.outvars:
+                    plan.inner[at], self.has_callbacks = [], True
+            for atom, (level, exit) in zip(equation.invars, uses, strict=True):
+                use(atom, level, exit)
+        for variable in jaxpr.constvars:
+            settle(variable)
+        return plan, [(shows[each], exits[each]) if is_call else (settle(each), _NO_EXIT) for each in jaxpr.invars]
+
+    def _control(
+        self, primitive: str, params: Params, outputs: Sequence[Shows], site: JaxPlace
+    ) -> tuple[list[Plan], list[tuple[Shows, Exit]]]:
+        bodies = bodies_of(primitive, params)
+        if primitive in ops.CALLS:
+            plan, uses = self._read(bodies[0], outputs, site, is_call=True)
+            return [plan], uses
+        count = len(_open(bodies[-1]).invars) + (primitive == "cond") + params.get("cond_nconsts", 0)
+        # A rejection sampler turns down its own NaNs.
+        if primitive == "while" and any(code.co_filename.startswith(_SAMPLERS) for code, _ in site.call):
+            return [Plan(), Plan()], [(Shows.NONE, Exit.COMPARISON)] * count
+        # The next iteration may overwrite what a loop carries.
+        if primitive != "cond":
+            carried = private.scan_layout(params)[1] if primitive == "scan" else len(outputs) + 1
+            outputs = [*[Shows.NONE] * carried, *outputs[carried:]]
+        return [self._read(body, outputs, site)[0] for body in bodies], [(Shows.NONE, _NO_EXIT)] * count
+
+
+def _passed_on(equation: Any, outputs: Sequence[Shows]) -> list[Shows]:
+    """What shows of each operand."""
+    name, count = equation.primitive.name, len(equation.invars)
+    level = _SHOWS.get(name, Shows.NONE)
+    if name == "integer_pow":
+        level = Shows.ALL if equation.params["y"] > 0 else Shows.NONE
+    elif name == "pow" and isinstance(exponent := equation.invars[1], core.Literal) and np.all(exponent.val != 0):
+        level = Shows.NAN
+    if level is Shows.NONE or not _holds_bad_values(equation.outvars[0]):
+        return [Shows.NONE] * count
+    level = min(level, outputs[0])
+    return [level, min(level, Shows.NAN)] if name == "div" else [level] * count
+
+
+def _exit_of(equations: Sequence[Any], at: int, outputs: Sequence[Shows], caller: JaxPlace) -> Exit:
+    equation = equations[at]
+    name = equation.primitive.name
+    if name in ops.CALLBACKS or name in ops.PRINTS or name in ops.WITH_USERS_CODE:
+        return Exit.VALUE
+    gives_integers = any(level and not _is_float(each) for each, level in zip(equation.outvars, outputs, strict=True))
+    if not (gives_integers and any(map(_is_float, equation.invars))):
+        return _NO_EXIT
+    exit, site = _EXITS.get(name, Exit.VALUE), caller.inside(equation)
+    if exit in (Exit.COMPARISON, Exit.TEST) and _passes_nan_on(site):
+        return _NO_EXIT
+    if exit is Exit.COMPARISON and site.differentiated:
+        # In a backward formula, as that of `max`, it only repeats what the op did with a NaN.
+        before = (
+            each for each in equations[max(at - _LONGEST_FORMULA, 0) : at] if each.primitive.name in ops.WITH_FORMULAS
+        )
+        if (
+            site.recomputed
+            or (site.transposed and site.in_library)
+            or any(caller.inside(each).call == site.call for each in before)
+        ):
+            return _NO_EXIT
+    return exit
+
+
+def _passes_nan_on(site: JaxPlace) -> bool:
+    """Whether it is inside a function of JAX's, such as `leaky_relu` or `logsumexp`, that gives NaN for NaN."""
+    if site.composite:
+        return not site.composite.startswith("nan")
+    return any(code.co_filename.startswith(_ACTIVATIONS) and "one_hot" not in code.co_name for code, _ in site.call[:2])
+
+
+def _open(function: Any) -> Any:
+    return getattr(function, "jaxpr", function)
+
+
+def _is_float(atom: Any) -> bool:
+    return isinstance(atom.aval, private.core.ShapedArray) and format_of(atom.aval.dtype) is not None
+
+
+def _holds_bad_values(atom: Any) -> bool:
+    """A format of 8 bits or fewer may saturate."""
+    return _is_float(atom) and atom.aval.dtype.itemsize > 1 and atom.aval.size > 0

@@ -9,7 +9,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
@@ -19,10 +18,10 @@ from tensorsan._analyses.blame.entries import with_entry
 from tensorsan._api.exit_handlers import call_before_exit
 from tensorsan._frontends.torch.saved_files import is_computing
 from tensorsan._launch.mailbox import STOP_STATUS, Mailbox
-from tensorsan._launch.process_report import Part, read_settings, write_part
+from tensorsan._launch.process_report import Part, PartFile, new_part, read_settings
 from tensorsan._log import log
 from tensorsan._patching import wrap
-from tensorsan._render import headline, plain_text, printable
+from tensorsan._render import headline, printable
 from tensorsan._report import Finding, Report
 from tensorsan._saves import SaveWatch
 from tensorsan._streams import print_to_stderr
@@ -81,7 +80,7 @@ class Agent:
         if earlier := self._earlier_threads():
             with self._lock:
                 self._part = replace(self._part, earlier_threads=earlier)
-                self._write()
+                self._file.write(self._part)
 
     def trace_jax(self) -> None:
         # If PyTorch came first, JAX's own exit handler closes its devices before `_finish` runs.
@@ -96,11 +95,10 @@ class Agent:
     def _open_part(self) -> None:
         """Write a part at once, so that the process is missed if it is killed."""
         self._lock = threading.RLock()
-        self._name = f"{time.time_ns()}-{os.getpid()}"
-        program = os.path.basename(sys.argv[0]) if sys.argv else ""
-        self._part = Part(os.getpid(), program, Report(), earlier_threads=self._earlier_threads())
-        self._write()
-        log.debug("tracing process %d (%s)", os.getpid(), program)
+        self._file = PartFile(self._mailbox)
+        self._part = replace(new_part(), earlier_threads=self._earlier_threads())
+        self._file.write(self._part)
+        log.debug("tracing process %d (%s)", os.getpid(), self._part.program)
 
     def _after_fork(self) -> None:
         # `subprocess` runs fork handlers for the sake of `preexec_fn`, in a child that goes on to exec from C.
@@ -136,7 +134,7 @@ class Agent:
         with self._lock:
             if not any(status.sticky for status in self._part.statuses):
                 self._part = replace(self._part, statuses=statuses)
-                self._write()
+                self._file.write(self._part)
 
     def _stop_program(self, saves: SaveWatch) -> None:
         # The report can now name the file that was saved.
@@ -174,15 +172,7 @@ class Agent:
             part = replace(part, ran_model=tracer.ran_model, findings_if_failed=caught)
             if part != self._part:
                 self._part = part
-                self._write()
-
-    def _write(self) -> None:
-        try:
-            write_part(self._mailbox, self._name, self._part)
-        except OSError as error:
-            if self._part.report.findings:
-                print_to_stderr(plain_text(self._part.report))
-                print_to_stderr(f"tensorsan: the above could not be handed to the launcher: {error}")
+                self._file.write(self._part)
 
     def _handing_over(self, execute: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
         @functools.wraps(execute)

@@ -6,7 +6,6 @@ import atexit
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +17,7 @@ from tensorsan._guard.options import GuardEvent, Options
 from tensorsan._guard.torch.automatic import AutomaticGuard
 from tensorsan._guard.torch.guard import finish_all
 from tensorsan._launch.mailbox import Mailbox
-from tensorsan._launch.process_report import GuardSettings, Part, write_part
-from tensorsan._log import log
+from tensorsan._launch.process_report import GuardSettings, PartFile, new_part
 from tensorsan._patching import wrap
 from tensorsan._render import headline, plain_text
 from tensorsan._report import Note, NumericsError, Report
@@ -48,9 +46,7 @@ class GuardAgent:
     def _open_part(self) -> None:
         """A process with no optimizer, such as a data loader's worker, has nothing to finish."""
         self._lock = threading.RLock()
-        self._name = f"{time.time_ns()}-{os.getpid()}"
-        program = os.path.basename(sys.argv[0]) if sys.argv else ""
-        self._part = Part(os.getpid(), program, Report(), finished=True, guarded=True)
+        self._file, self._part = PartFile(self._mailbox), replace(new_part(), finished=True, guarded=True)
         self._skipped: list[int] = []
         self._last_report: list[Report] = []
 
@@ -88,11 +84,7 @@ class GuardAgent:
     def _write(self) -> None:
         report, steps = self._part.report, machine.Machine.steps_in_process
         report = replace(report, warnings=(*self._skipped_note(), *report.warnings))
-        part = replace(self._part, report=report, steps=steps, traced=steps > 0, ran_model=steps > 0)
-        try:
-            write_part(self._mailbox, self._name, part)
-        except OSError as error:
-            log.warning("tensorsan: the guard's report could not be handed to the launcher: %s", error)
+        self._file.write(replace(self._part, report=report, steps=steps, traced=steps > 0, ran_model=steps > 0))
 
     def _skipped_note(self) -> tuple[Note, ...]:
         """Faults of one origin are one finding, so this says how many there were."""

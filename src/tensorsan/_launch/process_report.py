@@ -1,15 +1,20 @@
 """What the launcher tells each process, and the part of the report that each hands back."""
 
 import json
+import os
+import sys
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tensorsan._launch.mailbox import Mailbox
+from tensorsan._render import plain_text
 from tensorsan._report import Finding, Report
 from tensorsan._report.atomic import write_atomically
 from tensorsan._report.codec import decode, encode
 from tensorsan._report.provenance import stamped
 from tensorsan._report.redaction import redacted
+from tensorsan._streams import print_to_stderr
 from tensorsan._trace.options import TraceOptions
 from tensorsan.status import Explanation
 
@@ -63,10 +68,25 @@ def read_settings(mailbox: Mailbox) -> Settings:
     return decode(Settings, json.loads(Path(mailbox.settings).read_bytes()), "settings")
 
 
-def write_part(mailbox: Mailbox, name: str, part: Part) -> None:
-    part = replace(part, report=stamped(part.report))
-    # Only this process knows the secrets of its own environment and command line.
-    write_atomically(Path(mailbox.parts, f"{name}.json"), json.dumps(encode(redacted(part))))
+def new_part() -> Part:
+    return Part(os.getpid(), os.path.basename(sys.argv[0]) if sys.argv else "", Report())
+
+
+class PartFile:
+    """Where this process writes its part. A forked child makes its own."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._path = Path(mailbox.parts, f"{time.time_ns()}-{os.getpid()}.json")
+
+    def write(self, part: Part) -> None:
+        part = replace(part, report=stamped(part.report))
+        try:
+            # Only this process knows the secrets of its own environment and command line.
+            write_atomically(self._path, json.dumps(encode(redacted(part))))
+        except OSError as error:
+            if part.report.findings:
+                print_to_stderr(plain_text(part.report))
+                print_to_stderr(f"tensorsan: the above could not be handed to the launcher: {error}")
 
 
 def read_parts(mailbox: Mailbox) -> list[Part]:

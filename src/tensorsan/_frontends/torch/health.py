@@ -19,7 +19,7 @@ from torch import Tensor
 from tensorsan._frontends.torch import health_private, private
 from tensorsan._frontends.torch.dtypes import REALS
 from tensorsan._frontends.torch.health_casts import Casts
-from tensorsan._frontends.torch.health_optimizers import SUMS_OF_SQUARES, local_part
+from tensorsan._frontends.torch.health_optimizers import SUMS_OF_SQUARES, plain_part
 from tensorsan._frontends.torch.health_readback import Readback
 from tensorsan._frontends.torch.health_samples import SampledGroup, sample_groups
 from tensorsan._trace import thresholds
@@ -177,7 +177,7 @@ def _largest_moments(optimizer: Any, name_of: dict[int, str], readback: Readback
     found: dict[tuple[str, torch.dtype, torch.device], dict[str, Tensor]] = {}
     for weight, state in optimizer.state.items():
         for moment in filter(state.__contains__, SUMS_OF_SQUARES) if id(weight) in name_of else ():
-            part = local_part(state[moment])
+            part = plain_part(state[moment])
             if part is not None and part.is_floating_point() and part.itemsize > 1 and _has_values(part):
                 found.setdefault((moment, part.dtype, part.device), {})[name_of[id(weight)]] = part
     return [

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tensorsan import formats
 from tensorsan._frontends.torch import health_private, private
-from tensorsan._frontends.torch.health_optimizers import local_part
+from tensorsan._frontends.torch.health_optimizers import plain_part
 
 _MOST_NODES, _MOST_CASTS = 64, 4
 _MOST_ELEMENTS = 1 << 18
@@ -49,7 +49,7 @@ class Casts:
     def _measure(self, gradients: Sequence[Tensor | None]) -> None:
         # An error here would end the program's backward pass.
         with contextlib.suppress(RuntimeError), private.unobserved(), torch.no_grad():
-            gradient = local_part(gradients[0])
+            gradient = plain_part(gradients[0])
             if (
                 gradient is None
                 or not gradient.numel()

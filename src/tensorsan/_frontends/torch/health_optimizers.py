@@ -44,7 +44,7 @@ def settings_of(optimizer: object, group: Mapping[str, Any]) -> Settings:
     )
 
 
-def local_part(tensor: object) -> Tensor | None:
+def plain_part(tensor: object) -> Tensor | None:
     """The one plain tensor that holds this process's values, as of a DTensor. A quantized one has several."""
     if type(tensor) in _PLAIN:
         return tensor  # type: ignore[return-value]

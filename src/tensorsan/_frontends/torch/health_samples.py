@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tensorsan._frontends.torch import health_private
 from tensorsan._frontends.torch.dtypes import REALS
-from tensorsan._frontends.torch.health_optimizers import FIRST_MOMENTS, SECOND_MOMENTS, local_part, settings_of
+from tensorsan._frontends.torch.health_optimizers import FIRST_MOMENTS, SECOND_MOMENTS, plain_part, settings_of
 from tensorsan._frontends.torch.health_readback import Readback
 from tensorsan._trace.health_records import Settings, WeightSamples
 
@@ -46,7 +46,7 @@ class _Pick:
 
     def of_state(self, state: object) -> Tensor | None:
         """None unless it lies in memory just as the weight does."""
-        part, weight = local_part(state), self.weight
+        part, weight = plain_part(state), self.weight
         if part is None or part.layout is not torch.strided or part.dtype not in REALS or part.device != weight.device:
             return None
         return self.of(part) if part.shape == weight.shape and part.stride() == weight.stride() else None
@@ -157,7 +157,7 @@ def _whose_turn(members: list[_Member], turn: int) -> list[tuple[_Member, float]
 
 
 def _pick(parameter: Tensor, count: int) -> _Pick | None:
-    weight, gradient = local_part(parameter), parameter.grad
+    weight, gradient = plain_part(parameter), parameter.grad
     if weight is None or weight.dtype not in REALS or weight.layout is not torch.strided or not _is_dense(weight):
         return None
     if gradient is not None and gradient.is_sparse:

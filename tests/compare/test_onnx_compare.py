@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from onnx import numpy_helper
@@ -82,6 +83,17 @@ def test_the_changed_node_is_named(encoder, exported, change, module, tmp_path):
     onnx.save(proto, path)
     assert ts.compare(path, (x,), against=model).findings[0].origin.node in names
     assert ts.compare(model, (x,), against=path).findings[0].origin.module == module
+
+
+@pytest.mark.parametrize("exported", ["torchscript"], indirect=True)
+def test_what_python_makes_of_a_session_s_result_is_compared(encoder, exported):
+    session = onnxruntime.InferenceSession(exported)
+
+    def scoring(ddof):
+        return lambda x: print(session.run(None, {session.get_inputs()[0].name: x})[0].std(ddof=ddof))
+
+    assert ts.compare(scoring(0), (encoder[1].numpy(),), against=scoring(0)).verdict == "clean"
+    assert ts.compare(scoring(1), (encoder[1].numpy(),), against=scoring(0)).verdict == "incomplete"
 
 
 def test_a_fault_of_the_graph_optimizer_is_no_all_clear(encoder, exported, monkeypatch):

@@ -1,6 +1,7 @@
 """A fault that is smaller than a quantization's rounding is found, and the rounding alone is clean."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 
 import tensorsan as ts
 from compare.calls import assert_clean, refusal, source_of
+from tensorsan._analyses.compare.outcome import Outcome
+from tensorsan._compare import methods
 
 
 class Block(nn.Module):
@@ -33,12 +36,16 @@ def compare_quantized(scheme, spoil=lambda block: None, *, swapped=False):
         "int4": ao.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=ao.PerGroup(32)),
         "float8": ao.Float8WeightOnlyConfig(),
     }
-    ao.quantize_(model, configs[scheme])
+    if scheme == "torch.ao":
+        with warnings.catch_warnings(action="ignore"):
+            model = torch.ao.quantization.quantize_dynamic(model)
+    else:
+        ao.quantize_(model, configs[scheme])
     program, against = (reference, model) if swapped else (model, reference)
     return ts.compare(program, (torch.randn(32, 32),), against=against)
 
 
-@pytest.mark.parametrize("scheme", ["int8", "dynamic", "int4", "float8"])
+@pytest.mark.parametrize("scheme", ["int8", "dynamic", "int4", "float8", "torch.ao"])
 def test_quantization_alone_is_only_rounding(scheme):
     assert_clean(compare_quantized(scheme, swapped=scheme == "dynamic"))
 
@@ -53,6 +60,10 @@ def test_quantization_alone_is_only_rounding(scheme):
         ("int4", lambda block: setattr(block, "after", lambda x: x + 0.002), "1"),
         ("int8", lambda block: block.down.weight.mul_(0.99), "1.down"),
         ("int4", lambda block: block.up.weight.mul_(1.05), "1.up"),
+        ("int4", lambda block: block.up.weight[5, 2].add_(0.1), "1.up"),
+        ("float8", lambda block: block.up.weight[5].mul_(1.2), "1.up"),
+        ("dynamic", lambda block: block.down.bias[:2].zero_(), "1.down"),
+        ("torch.ao", lambda block: block.down.bias[:2].zero_(), "1.down"),
     ],
 )
 def test_fault_within_the_rounding_is_named(scheme, spoil, module):
@@ -60,23 +71,76 @@ def test_fault_within_the_rounding_is_named(scheme, spoil, module):
     assert [(each.cause, each.origin.module) for each in report.findings] == [("different_computation", module)]
 
 
-def test_step_that_the_weights_might_make_up_for_is_undecided():
-    report = compare_quantized("int4", lambda block: setattr(block, "before", lambda x: x * 1.01))
-    assert "only one program takes this step" in refusal(report)
+@pytest.mark.parametrize(
+    ("spoil", "module"),
+    [
+        (lambda block: setattr(block.norm, "eps", 1e-3), "1.norm"),
+        (lambda block: setattr(block, "after", lambda x: x + 0.002), "1"),
+        (lambda block: block.up.weight.mul_(1.05), "1.up"),
+    ],
+)
+def test_fault_is_named_by_its_trend_where_the_rounding_cannot_be_undone(spoil, module, monkeypatch):
+    monkeypatch.setattr(methods, "look_without_rounding", lambda *_: (Outcome(), None))
+    assert [each.origin.module for each in compare_quantized("int4", spoil).findings] == [module]
 
 
-def rounded(weight):
+def rounded(weight, to_integers=torch.round):
     step = weight.abs().amax(0) / 127
-    return (weight / step).round() * step
+    return to_integers(weight / step) * step
 
 
-def test_layers_with_no_shared_values_between_them_are_undecided():
+def floored(values):
+    """It rounds too, but no shadow knows how to undo that."""
+    return (values + 0.5).floor()
+
+
+def test_step_that_the_weights_might_make_up_for_is_undecided_unless_the_rounding_is_undone(monkeypatch):
+    def compare():
+        return compare_quantized("int4", lambda block: setattr(block, "before", lambda x: x * 1.01))
+
+    assert "1.01" in source_of(compare(), "different_computation")
+    monkeypatch.setattr(methods, "look_without_rounding", lambda *_: (Outcome(), None))
+    assert "only one program takes this step" in refusal(compare())
+
+
+def test_layers_with_no_shared_values_between_them_are_undecided_unless_the_rounding_is_undone():
     torch.manual_seed(0)
     x, up, down, order = torch.randn(16, 32), torch.randn(32, 32), torch.randn(32, 32), torch.randperm(32)
-    report = ts.compare(
-        lambda: F.gelu(x @ rounded(up[:, order])) @ rounded(down[order]), against=lambda: F.gelu(x @ up) @ down
-    )
-    assert "share no values" in refusal(report)
+
+    def compare(how):
+        return ts.compare(
+            lambda: F.gelu(x @ rounded(up[:, order], how)) @ rounded(down[order], how),
+            against=lambda: F.gelu(x @ up) @ down,
+        )
+
+    assert_clean(compare(torch.round))
+    assert "share no values" in refusal(compare(floored))
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_layer_that_is_quantized_in_the_run_must_be_exact_without_its_rounding(lost):
+    torch.manual_seed(0)
+    x, weight = torch.randn(32, 64), torch.randn(64, 64)
+
+    def codes_of(values, axis):
+        scale = values.abs().amax(axis, keepdim=True) / 127.5
+        return (values / scale).round_().clamp_(-128, 127).to(torch.int8), scale
+
+    def quantized():
+        (rows, row_scale), (columns, column_scale) = codes_of(x, 1), codes_of(weight, 0)
+        columns[7, :lost] = 0
+        return torch._int_mm(rows, columns) * row_scale * column_scale
+
+    report = ts.compare(quantized, against=lambda: x @ weight)
+    assert report.verdict == ("findings" if lost else "clean"), str(report)
+
+
+def test_codes_that_are_not_the_nearest_are_undecided():
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 32, 32)
+    scale = weight.abs().max() / 127
+    codes = (weight / scale + torch.rand(32, 32)).floor().clamp(-127, 127).to(torch.int8)
+    assert "not the nearest" in refusal(ts.compare(lambda: x @ codes.float() * scale, against=lambda: x @ weight))
 
 
 def test_jax_goes_on_from_the_references_values():

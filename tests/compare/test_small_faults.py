@@ -1,8 +1,13 @@
 """Differences that are small, or lie outside the tensors that both runs give, are never only rounding."""
 
 import itertools
+import json
 import math
+import os
+import pickle
+import time
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,6 +47,45 @@ def test_number_in_other_words_is_compared(x):
         lambda x: print("ppl", 2 ** x.std().item()), (x,), against=lambda x: print("perplexity:", math.exp(x.std()))
     )
     assert "`ppl 2." in refusal(report)
+
+
+def write_atomically(path, values):
+    path.with_suffix(".tmp").write_text(json.dumps(values.tolist()))
+    os.replace(path.with_suffix(".tmp"), path)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("scores.csv", np.savetxt),
+        ("scores.npy", np.save),
+        ("scores.npz", np.savez_compressed),
+        ("scores.pkl", lambda path, values: path.write_bytes(pickle.dumps({"scores": values}))),
+        ("scores.json", write_atomically),
+    ],
+)
+def test_numbers_that_python_writes_to_a_file_are_compared(x, tmp_path, name, write):
+    def saving(prefix, centre):
+        def save(x):
+            (tmp_path / "time.txt").write_text(f"finished at {time.time()}")
+            write(tmp_path / f"{prefix}{name}", centre(x.sin().numpy()))
+
+        return save
+
+    reference = saving("reference_", lambda values: values - values.mean(0))
+    assert_clean(ts.compare(saving("", lambda values: values - (values / 8).sum(0)), (x,), against=reference))
+    report = ts.compare(saving("", lambda values: values - values.sum(0) / 7.9), (x,), against=reference)
+    assert "Python's own arithmetic" in refusal(report) and name in report.unchecked[0].what
+
+
+def test_other_bytes_from_the_same_values_are_unchecked(x, tmp_path):
+    def saving(gain):
+        return lambda x: (
+            (tmp_path / "sound.pcm").write_bytes((x.sin().numpy() * gain).astype(np.int32).tobytes()) and None
+        )
+
+    assert_clean(ts.compare(saving(32767), (x,), against=saving(32767)))
+    assert "write other bytes" in refusal(ts.compare(saving(16384), (x,), against=saving(32767)))
 
 
 def test_clocks_and_sizes_are_no_results(x):
@@ -84,6 +128,18 @@ def test_slight_difference_is_found(x, dtype, epsilon):
 
     report = ts.compare(lambda x: program(x.to(dtype)), (x,), against=lambda x: F.layer_norm(x.double(), (16,)))
     assert "eps=epsilon" in source_of(report, "different_computation")
+
+
+def test_convolution_with_another_padding_is_named():
+    torch.manual_seed(0)
+    image, kernel = torch.randn(2, 4, 10, 10), torch.randn(8, 4, 3, 3)
+
+    def program():
+        features = F.conv2d(image, kernel, stride=2, padding=2, dilation=2)
+        return F.mish(features).mean((2, 3))
+
+    report = ts.compare(program, against=lambda: F.mish(F.conv2d(image, kernel, stride=2, padding=1)).mean((2, 3)))
+    assert "dilation=2" in source_of(report, "different_computation")
 
 
 def test_float64_rounds_too(x):

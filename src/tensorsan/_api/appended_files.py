@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     """What happened, and the path. For an append also its start, its end and its checksum."""
 
 _FILES = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO
-_CREATED, _EMPTIED, _APPENDED = "created", "emptied", "appended"
+_CREATED, _EMPTIED, _APPENDED, _MOVED = "created", "emptied", "appended", "moved"
 
 
 class AppendWatch:
@@ -39,9 +39,10 @@ class AppendWatch:
 
     def install(self, wrap: Callable[[Any, str, MakeWrapper], Undo]) -> list[Undo]:
         watchers = (builtins, "open", self._open), (io, "open", self._open), (os, "open", self._open_descriptor)
+        movers = (os, "replace", self._move), (os, "rename", self._move)
         return [
             wrap(module, name, lambda original, call=call, home=module.__name__: _StandIn(original, call, home))  # type: ignore[misc]
-            for module, name, call in (*watchers, (os, "write", self._write))
+            for module, name, call in (*watchers, (os, "write", self._write), *movers)
         ]
 
     def follow_streams(self) -> None:
@@ -104,6 +105,11 @@ class AppendWatch:
         if path := self._path_of(descriptor):
             self.wrote(path, descriptor, data, count)
         return count
+
+    def _move(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if len(args) == 2 and not kwargs and self._is_watched() and os.path.isfile(args[1]):
+            self._note((_MOVED, os.path.realpath(os.fsdecode(args[1])), 0, 0, 0))
 
     def wrote(self, path: str, descriptor: int, data: Any, count: int) -> None:
         if self._is_watched():
@@ -189,12 +195,21 @@ def read_journal(path: str) -> list[Entry]:
         return [ast.literal_eval(line.decode()) for line in journal if line.endswith(b"\n")]
 
 
+def written_parts(entries: Iterable[Entry]) -> dict[str, int]:
+    """The path of each file that the run wrote, with the position from which it did."""
+    starts: dict[str, int] = {}
+    for _, path, start, _, _ in entries:
+        starts[path] = min(start, starts.get(path, start))
+    return starts
+
+
 def take_back(entries: Iterable[Entry], still_open: Iterable[str] = ()) -> None:
     """A file that the run both made and appended to is removed, unless it is `still_open`."""
     first: dict[str, str] = {}
     appends: dict[str, dict[int, tuple[int, int]]] = {}
     for what, path, start, end, checksum in entries:
-        first.setdefault(path, what)
+        if what != _MOVED:
+            first.setdefault(path, what)
         if what == _APPENDED and end > start:
             appends.setdefault(path, {})[end] = start, checksum
     for path, by_end in appends.items():

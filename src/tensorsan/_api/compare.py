@@ -13,16 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from tensorsan._api.appended_files import AppendWatch, take_back
+from tensorsan._api.appended_files import AppendWatch, take_back, written_parts
 from tensorsan._api.locate import check_args, feed_of, locate
 from tensorsan._compare import comparing
 from tensorsan._compare.models import ModelRunner, is_model
 from tensorsan._compare.runner import WORDS, RunFailedError, without_recorded_gaps
+from tensorsan._compare.written_files import read_written
 from tensorsan._patching import wrap
 from tensorsan._render import Report
 from tensorsan._report.provenance import stamping
 from tensorsan._trace import patterns
-from tensorsan._trace.results import EndOfRecording, Recording, ResultTape
+from tensorsan._trace.results import EndOfRecording, Recording, ResultTape, Written
 from tensorsan._tracers.results import RunRecorder, undone
 
 Target = Callable[..., object] | str | os.PathLike[str]
@@ -72,7 +73,7 @@ class _CallRunner:
 
     def record(self, recording: Recording) -> Sequence[ResultTape]:
         recorder = RunRecorder(recording, undo=True)
-        with _out_of_sight() as printed:
+        with _out_of_sight() as (printed, written):
             recorder.start()
             try:
                 recorder.returned(self.function(*self.args, **self.kwargs))
@@ -86,7 +87,7 @@ class _CallRunner:
                 raise RunFailedError(f"it raised {type(error).__name__}: {error}") from error
             finally:
                 tape = recorder.stop()
-        tape.printed = printed.getvalue()
+        tape.printed, tape.written = printed.getvalue(), written
         return [tape]
 
     def trace(self, *, is_last: bool) -> Report:
@@ -100,28 +101,31 @@ class _CallRunner:
 
 
 @contextlib.contextmanager
-def _out_of_sight() -> Iterator[io.StringIO]:
+def _out_of_sight() -> Iterator[tuple[io.StringIO, list[Written]]]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with _appends_taken_back(), contextlib.redirect_stdout(io.StringIO()) as printed:
-            yield printed
+        with _appends_taken_back() as written, contextlib.redirect_stdout(io.StringIO()) as printed:
+            yield printed, written
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
 
 
 @contextlib.contextmanager
-def _appends_taken_back() -> Iterator[None]:
+def _appends_taken_back() -> Iterator[list[Written]]:
+    """Gives a list that has, after the block, what that wrote."""
     # Threads that are older than the call have work of their own.
     others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
     entries: list[Any] = []
     watch = AppendWatch(entries.append, lambda: threading.get_ident() not in others)
     watch.follow_open_files()
     undos = watch.install(wrap)
+    written: list[Written] = []
     try:
-        yield
+        yield written
     finally:
         for undo in undos:
             undo()
         still_open = watch.let_go()
+        written += read_written(written_parts(entries))
         take_back(entries, still_open)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
-from tensorsan._analyses.compare import printed, wording
+from tensorsan._analyses.compare import printed, wording, written
 from tensorsan._analyses.compare.first_sight import at_first_sight
 from tensorsan._analyses.compare.inputs import inputs_rounded_in
 from tensorsan._analyses.compare.outcome import SUPPRESSED, Outcome
@@ -20,6 +20,8 @@ from tensorsan._compare.ranks import Tapes, counterparts, judge_ranks
 from tensorsan._compare.runner import Runner
 from tensorsan._compare.runs import Runs
 from tensorsan._compare.substituting import Look, look_past_quantization
+from tensorsan._compare.unrounding import look_without_rounding
+from tensorsan._invocation import option
 from tensorsan._render.phrases import count
 from tensorsan._report import Note, Unchecked
 from tensorsan._trace import thresholds
@@ -78,10 +80,32 @@ class Methods:
         except DoesNotFitError as error:
             self._note_unmeasured(error)
             return _with_sizes(self._judge(ours, theirs, (False, False)), first)
-        judge = functools.partial(self._judge, widened=(True, True))
-        outcome, *last = look_past_quantization(runs, judge(own.tapes, other.tapes), own, other, judge)
+        outcome, last = self._judge_widened(own, other)
         outcome = self._explain_real_errors(outcome, first, ours, own.tapes, other.tapes)
         return self._with_printed(outcome, reference, (ours, theirs), last)
+
+    def _judge_widened(self, own: Look, other: Look) -> tuple[Outcome, Sequence[Tapes]]:
+        """Returns the tapes too in which the two came nearest."""
+        runs, judge = self._runs, functools.partial(self._judge, widened=(True, True))
+        outcome = judge(own.tapes, other.tapes)
+        if not outcome.quantization:
+            return outcome, (own.tapes, other.tapes)
+        exact, unrounded = look_without_rounding(runs, outcome.quantization, own, other, judge)
+        if unrounded and (exact.findings or exact.is_refused):
+            has_named = any(finding.cause == "different_computation" for finding, _ in outcome.findings)
+            is_uncertain = any(finding.uncertain for finding, _ in exact.findings)
+            return outcome if has_named and is_uncertain else exact, unrounded
+        if exact.findings:
+            return dataclasses.replace(outcome, findings=exact.findings, unchecked=[]), (own.tapes, other.tapes)
+        if unrounded:
+            judge = functools.partial(judge, same_inputs=True)
+            outcome = judge(own.tapes, other.tapes) if outcome.is_refused else outcome
+        outcome, *last = look_past_quantization(runs, outcome, own, other, judge)
+        if unrounded:
+            # Only the rounding differs, so nothing hides in it. It may still be too coarse, or biased.
+            return dataclasses.replace(outcome, unchecked=exact.unchecked, warnings=exact.warnings), unrounded
+        outcome.unchecked += [] if outcome.findings else exact.unchecked
+        return outcome, last
 
     def _explain_real_errors(
         self, outcome: Outcome, first: Outcome, ours: Tapes, wide_ours: Tapes, wide_theirs: Tapes
@@ -114,7 +138,7 @@ class Methods:
         if first.worst_error > 10 * held and not (outcome.flip or was_steered):
             why = (
                 f"op by op the runs are only {percent(held)} apart, so it comes from a fused or compiled kernel, or "
-                "they do not repeat; try --against eager and --against itself on each"
+                f"they do not repeat; try {option('against', 'eager')} and {option('against', 'itself')} on each"
             )
             outcome.unchecked.append(Unchecked(f"a difference of {percent(first.worst_error)}", why))
         return outcome
@@ -125,19 +149,20 @@ class Methods:
         """Each has the program's tapes and the reference's. In `closest`, Python got the most alike values."""
         if outcome.findings or outcome.is_refused:
             return outcome
-        if found := printed.mismatches(closest[0][0], closest[1][0], _texts(closest)):
-            again = [self._runs.record(each, Recording(), "printing again") for each in (self._program, reference)]
-            if mismatch := next(printed.repeated(found, _texts(plain), _texts(again)), None):
-                same = list(printed.on_other_text(*_texts(plain)))
+        if found := list(written.mismatches(closest[0][0], closest[1][0])):
+            again = [self._runs.record(each, Recording(), "writing again") for each in (self._program, reference)]
+            twice = ((first[0], second[0]) for first, second in zip(plain, again, strict=True))
+            if mismatch := next(written.repeated(found, *twice), None):
+                same = list(printed.on_other_text(plain[0][0].printed, plain[1][0].printed))
                 warnings = [each for each in outcome.warnings if each not in same]
-                unchecked = [*outcome.unchecked, mismatch.unchecked()]
+                unchecked = [*outcome.unchecked, mismatch.unchecked]
                 return dataclasses.replace(outcome, warnings=warnings, unchecked=unchecked, identical=False)
         return outcome
 
-    def _judge(self, ours: Tapes, theirs: Tapes, widened: tuple[bool, bool], *, compiled: bool = False) -> Outcome:
+    def _judge(self, ours: Tapes, theirs: Tapes, widened: tuple[bool, bool], **known: bool) -> Outcome:
         def judge(one: ResultTape, other: ResultTape) -> Outcome:
             sides = Side(one, widened=widened[0]), Side(other, widened=widened[1])
-            return Programs(*sides, compiled=compiled, is_allowed=self._is_allowed).judge()
+            return Programs(sides[0], sides[1], is_allowed=self._is_allowed, **known).judge()
 
         return judge_ranks(judge, ours, theirs)
 
@@ -163,10 +188,6 @@ def _starting_as(narrow: Tapes, wide: Tapes) -> Recording:
 
 def _ran_kernels(tapes: Tapes, op: str | None = None) -> bool:
     return any(each.kind is Kind.KERNEL and op in (None, each.op) for tape in tapes for each in tape.results)
-
-
-def _texts(sides: Sequence[Tapes]) -> tuple[str, str]:
-    return sides[0][0].printed, sides[1][0].printed
 
 
 def _judge_references_rounding(outcome: Outcome, ours: Tapes, theirs: Tapes) -> None:

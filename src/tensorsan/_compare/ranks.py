@@ -38,6 +38,7 @@ def judge_ranks(judge: Callable[[ResultTape, ResultTape], Outcome], ours: Tapes,
         hidden=next((outcome.hidden for outcome in outcomes if outcome.hidden), None),
         substitutes=tuple(each for outcome in outcomes for each in outcome.substitutes),
         reference_is_quantized=any(outcome.reference_is_quantized for outcome in outcomes),
+        quantization=next((outcome.quantization for outcome in outcomes if outcome.quantization), None),
         flip=next((outcome.flip for outcome in outcomes if outcome.flip), None),
         curve=leading.curve,
     )

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from tensorsan._analyses.compare.outcome import Outcome
@@ -60,16 +60,20 @@ def look_past_quantization(
     return judged, ours.tapes, theirs.tapes
 
 
+def keep_results(runs: Runs, look: Look, kept: Collection[int], folder: str, doing: str) -> Tapes:
+    """Run it again, and have it leave the values of these results in the folder."""
+    size = sum(8 * math.prod(tape.results[at].shape) for tape in look.tapes for at in kept if at < len(tape.results))
+    if 2 * size > shutil.disk_usage(folder).free:
+        raise DoesNotFitError(f"the quantized layers' values take {size / 2**30:.1f} GiB, too much for {folder}")
+    return runs.record(look.runner, dataclasses.replace(look.recording, folder=folder, kept=tuple(kept)), doing)
+
+
 def _rerun(runs: Runs, substitutes: tuple[Substitute, ...], quantized: Look, other: Look) -> tuple[Look, Look]:
-    kept = tuple(sorted({result for each in substitutes for result in each.candidates}))
-    size = sum(8 * math.prod(tape.results[at].shape) for tape in other.tapes for at in kept if at < len(tape.results))
+    kept = {result for each in substitutes for result in each.candidates}
     with tempfile.TemporaryDirectory(prefix="tensorsan-", ignore_cleanup_errors=True) as folder:
-        if 2 * size > shutil.disk_usage(folder).free:
-            raise DoesNotFitError(f"the quantized layers' results take {size / 2**30:.1f} GiB, too much for {folder}")
-        giving = dataclasses.replace(other.recording, folder=folder, kept=kept)
         taking = dataclasses.replace(quantized.recording, folder=folder, substitutes=substitutes)
         gaps = dict(runs.gaps)
-        other = other._replace(tapes=runs.record(other.runner, giving, "keeping the unquantized layers' results"))
+        other = other._replace(tapes=keep_results(runs, other, kept, folder, "keeping the unquantized layers' results"))
         quantized = quantized._replace(tapes=runs.record(quantized.runner, taking, "judging each quantized layer"))
     # The earlier runs have the true gaps. This one is meant to part from what its compiled code gives.
     runs.gaps = gaps

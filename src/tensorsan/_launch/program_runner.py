@@ -14,8 +14,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from tensorsan._api.appended_files import read_journal, take_back
+from tensorsan._api.appended_files import read_journal, take_back, written_parts
 from tensorsan._compare.runner import RunFailedError, without_recorded_gaps
+from tensorsan._compare.written_files import read_written
 from tensorsan._launch.mailbox import DIED, UNARMED, Mailbox
 from tensorsan._launch.merge import Evidence, merge
 from tensorsan._launch.process_report import Settings
@@ -65,6 +66,7 @@ class ProgramRunner:
                     raise KeyboardInterrupt
                 lost = _lost_recordings(mailbox)
                 said, text = _end_of(errors), _start_of(printed)
+                written = read_written(written_parts(read_journal(journal)))
             # The folder is private, and only our own agents have written to it.
             tapes: list[ResultTape] = [
                 pickle.loads(path.read_bytes()) for path in sorted(Path(mailbox.parts).glob(f"*{TAPE}"))
@@ -74,7 +76,7 @@ class ProgramRunner:
             if why := next(iter(mailbox.texts(UNARMED)), None):
                 raise RunFailedError(why)
         tapes = _by_rank(tapes)
-        tapes[0].printed = text
+        tapes[0].printed, tapes[0].logged, tapes[0].written = text, said, written
         tapes[0].gaps += lost
         return tapes
 

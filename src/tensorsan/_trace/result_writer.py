@@ -15,6 +15,7 @@ from tensorsan._trace.output_values import LARGEST_COMPARED, has_fill, needs_pre
 from tensorsan._trace.places import Place, SavedPlace, When
 from tensorsan._trace.results import OUTSIDE, Array, Kind, Output, Recording, Result, ResultTape
 from tensorsan._trace.substitutes import Substitutes
+from tensorsan._trace.unrounding import Unrounding
 
 MOST_ROWS = 512
 MOST_ELEMENTS_IN_ROWS = 1 << 21
@@ -32,6 +33,7 @@ class ResultWriter:
         self.sketcher = Sketcher()
         self.records_results = not recording.lanes
         self.substitutes = Substitutes(recording, self.tape)
+        self.unrounding = Unrounding(recording, self.tape) if recording.unrounded else None
 
     def add(
         self,
@@ -55,6 +57,8 @@ class ResultWriter:
         results.append(
             Result(op, kind, *at, tuple(parents), tuple(real.shape), dtype, arguments, epsilon, slots[0], slots[-1])
         )
+        if self.unrounding:
+            self.unrounding.note(has_fractions=not epsilon and wide is not None and "float" in str(wide.dtype))
         self.substitutes.note(len(results) - 1, real if wide is None else wide)
         if self.wants_rows(real.shape):
             self.add_rows(len(results) - 1, real if wide is None else wide)
@@ -150,6 +154,8 @@ class ResultWriter:
             self.tape.gaps.append(gap)
 
     def finish(self) -> ResultTape:
+        if self.unrounding:
+            self.unrounding.finish()
         self.tape.sketches = self.sketcher.collect()
         return self.tape
 

@@ -16,6 +16,10 @@ from tensorsan._trace.places import Place, When
 Array = np.ndarray[Any, Any]
 OUTSIDE = "code outside the framework"
 """The op of a returned array that NumPy or Python computed."""
+SATURATION = (
+    "On x86 CPUs without VNNI, ONNX Runtime adds products with int8 weights in 16 bits, where they saturate. "
+    "Quantize with reduce_range=True, or with uint8 weights."
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,18 @@ class Substitute:
 
 
 @dataclass(frozen=True)
+class Unrounded:
+    """The quantizations that a shadow undoes."""
+
+    lines: tuple[str, ...]
+    """Those that round to integers, as `line_key` gives them. ONNX's quantizing nodes need not be listed."""
+    loaded: tuple[int, ...]
+    """The fingerprints of the codes that were rounded before the run. The folder has what they lost."""
+    limits: tuple[float, ...]
+    """At which the other program clamps. A quantization's range may end there, in place of that op."""
+
+
+@dataclass(frozen=True)
 class Recording:
     """What a frontend is asked to record of one run."""
 
@@ -73,6 +89,7 @@ class Recording:
     kept: tuple[int, ...] = ()
     """The results whose values it leaves there."""
     substitutes: tuple[Substitute, ...] = ()
+    unrounded: Unrounded | None = None
 
 
 class EndOfRecording(SystemExit):
@@ -193,6 +210,23 @@ class Rounding(NamedTuple):
     """Among the run's ops."""
 
 
+class WrittenArray(NamedTuple):
+    counts: tuple[int, int]
+    """Of its elements, and of those that are not finite."""
+    epsilon: float
+    sums: Array
+
+
+class Written(NamedTuple):
+    """What a run wrote to one file."""
+
+    name: str
+    text: str
+    arrays: tuple[WrittenArray, ...] = ()
+    checksum: int = 0
+    """Of the bytes that could be read as neither."""
+
+
 @dataclass
 class ResultTape:
     results: list[Result] = field(default_factory=list)
@@ -205,6 +239,10 @@ class ResultTape:
     coarse: dict[int, float] = field(default_factory=dict)
     """The relative size of a rounding that the shadow could not undo, as in quantization or a custom kernel."""
     substituted: dict[int, Substituted] = field(default_factory=dict)
+    miscomputed: dict[int, float] = field(default_factory=dict)
+    """The results of integer kernels that are further from their formula than rounding explains, with the error."""
+    is_unrounded: bool = False
+    """Whether the shadow could follow all codes that it was asked not to round."""
     fused: dict[int, tuple[Place, ...]] = field(default_factory=dict)
     """For a kernel's result: the places of the ops that it fuses."""
     lines: dict[str, Rounding] = field(default_factory=dict)
@@ -227,7 +265,9 @@ class ResultTape:
     is_ordered: bool = True
     """False if several processes gave out the outputs, in no fixed order."""
     printed: str = ""
-    """What the run wrote to stdout."""
+    logged: str = ""
+    """What the run wrote to stdout and to stderr."""
+    written: list[Written] = field(default_factory=list)
 
     @functools.cached_property
     def is_in_float64(self) -> bool:

@@ -30,7 +30,7 @@ class Substitutes:
     def note(self, result: int, values: Any) -> None:
         if result in self._kept:
             (folder := self._folder / str(os.getpid())).mkdir(exist_ok=True)
-            np.save(folder / f"{result}.npy", on_host(values).astype(np.float64))
+            np.save(folder / f"{result}.npy", _compact(on_host(values)))
         if result in self._to_hold:
             self._held[result] = on_host(values).astype(np.float64)
 
@@ -71,7 +71,15 @@ class Substitutes:
     @staticmethod
     def _candidates(plan: Substitute, folder: Path, ours: Array) -> dict[int, Array]:
         found = {at: np.load(path) for at in plan.candidates if (path := folder / f"{at}.npy").exists()}
-        return {at: each.reshape(ours.shape) for at, each in found.items() if each.size == ours.size}
+        return {at: each.reshape(ours.shape).astype(np.float64) for at, each in found.items() if each.size == ours.size}
+
+
+def _compact(values: Array) -> Array:
+    if values.dtype.kind in "iu":
+        return values
+    with np.errstate(over="ignore"):
+        wide, narrow = values.astype(np.float64), values.astype(np.float32)
+    return narrow if (narrow == wide).all() else wide
 
 
 def _norm(values: Array) -> float:

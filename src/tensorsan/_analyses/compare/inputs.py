@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorsan._analyses.compare.nearest import by_size, nearest
 from tensorsan._analyses.compare.pairing import Match
+from tensorsan._analyses.compare.quantization import loaded_codes
 from tensorsan._analyses.compare.side import Side, norm
 from tensorsan._analyses.compare.stretch import Disagreement
 from tensorsan._analyses.compare.wording import percent, where
@@ -33,7 +34,10 @@ def different_input(disagreement: Disagreement) -> str | None:
     side, other = pairing.program.side, pairing.reference.side
     ours, theirs = _sources(pairing.program, disagreement.ours), _sources(pairing.reference, disagreement.theirs)
     weights, other_weights = _weights(side), _weights(other)
-    few_weights_differ = 2 * sum(not pairing.program.is_explained[each] for each in weights) <= len(weights)
+    codes = set(loaded_codes(pairing.program)) if pairing.program.roundings else set()
+    # Codes and their scales have no counterparts, but the weights that they stand for have.
+    match, counted = (pairing.reference, other_weights) if side.tape.is_unrounded else (pairing.program, weights)
+    few_weights_differ = 2 * sum(not match.is_explained[each] for each in counted) <= len(counted)
     computed_alike = any(side.results[each].kind is Kind.COMPUTE for each in side.parents_outside(disagreement.ours))
     for source in ours:
         one = side.results[source]
@@ -52,6 +56,13 @@ def different_input(disagreement: Disagreement) -> str | None:
         is_large = side.size[source] > _LARGEST_CONSTANT
         rivals = same_size or [each for each in rivals if is_large and other.size[each] > _LARGEST_CONSTANT]
         if rivals and (is_large or not computed_alike) and (same_size or not computed_alike):
+            if source in codes and all(map(other.is_float, rivals)):
+                name = f"the quantized weight {weights.get(source, '')}".strip()
+                return (
+                    f"{name}, first used {where(one.place)}, is no rounding of one of the reference's: it is from "
+                    "another checkpoint, or is packed, fused or folded with a norm; compare against the very model "
+                    "that was quantized"
+                )
             error = min(pairing.error(source, each) for each in rivals)
             what = f"the weight {weights[source]}".strip() if source in weights else f"a {one.dtype} input"
             differs = f"is {percent(error)} off the reference's" if np.isfinite(error) else "has another size there"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tensorsan._analyses.compare.quantization import Quantization
 from tensorsan._render import phrases
 from tensorsan._render.op_names import op_label
 from tensorsan._report import Finding, Note, Unchecked
@@ -37,6 +38,7 @@ class Outcome:
     substitutes: tuple[Substitute, ...] = ()
     """Where the quantized side would have to go on from the other's values to show such a fault."""
     reference_is_quantized: bool = False
+    quantization: Quantization | None = None
     widened_error: float | None = None
     flip: Computed | None = None
     error_after_flip: float | None = None

@@ -192,7 +192,8 @@ def _reads_shared_integers(match: Match, position: int) -> bool:
     side = match.side
     for parent in side.results[position].parents:
         while not side.is_float(parent):
-            if match.tight[parent] and side.size[parent] > 1:
+            # Zero points may be all zeros, as something in the other run is too.
+            if match.tight[parent] and side.size[parent] > 1 and side.norm[parent]:
                 return True
             if not side.results[parent].parents:
                 break

@@ -1,4 +1,4 @@
-"""Compares the numbers in the text that two programs print, which Python may have computed from their tensors."""
+"""Compares the numbers in two programs' texts, which Python may have computed from their tensors."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from tensorsan._analyses.compare.output_pairs import OutputPairs, Sketched
 from tensorsan._analyses.compare.side import norm, relative
-from tensorsan._report import Note, Unchecked
+from tensorsan._report import Note
 from tensorsan._trace import thresholds
-from tensorsan._trace.results import Array, ResultTape
+from tensorsan._trace.results import Array, Output, ResultTape
 
 _TENSOR = re.compile(r"(?:tensor\(|\b(?![Aa]rray\()\w+\(\[)[^)]*\)")
 """PyTorch's text for a tensor, whose values are compared already."""
@@ -23,7 +23,8 @@ _MEASURE = re.compile(
     r" ?(?:[mnuµ]?s|secs?|(?:milli)?seconds?|min(?:utes?)?|[kmgt]i?b|bytes|bits?|\w+/s(?:ec)?)\b", re.IGNORECASE
 )
 """After a time, a rate or a size, in which two programs are meant to differ."""
-_AMPLIFICATION = 32
+_WIDTH, _LEAST_ARRAY = 80, 8
+AMPLIFICATION = 32
 """How much Python may magnify an error, as a perplexity does that of a loss."""
 
 
@@ -37,47 +38,34 @@ class _Number(NamedTuple):
     """The words of its line, how many such lines came before, and its position in the line."""
 
 
-class Mismatch(NamedTuple):
-    ours: _Number
-    theirs: _Number
+class Apart(NamedTuple):
+    """Of the values that Python got from the two programs' tensors."""
 
-    def unchecked(self) -> Unchecked:
-        why = (
-            f"the tensors agree, but {_quoted(self.ours.line, self.theirs.line)}. Python's own arithmetic is not "
-            "recorded: compute the number with tensors to get its line, or print the same in both if it is no result"
-        )
-        return Unchecked(f"the printed number {self.ours.text}", why)
+    error: float
+    distance: float
+    """For each element."""
 
 
-def mismatches(program: ResultTape, reference: ResultTape, texts: tuple[str, str]) -> list[Mismatch]:
-    """The numbers that are further apart than the values which the programs read can explain."""
-    if texts[0] == texts[1] or not any(each.how == "read" for tape in (program, reference) for each in tape.outputs):
-        return []
-    error, distance = _apart_in_python(program, reference, with_printed=not _TENSOR.search(texts[0]))
-
-    def differ(ours: list[_Number], theirs: list[_Number]) -> Iterator[Mismatch]:
-        for one, other in zip(ours, theirs, strict=True):
-            size = min(abs(one.value), abs(other.value))
-            allowed = 1.01 * max(one.unit, other.unit) + _AMPLIFICATION * max(error * size, distance)
-            if (
-                one.text != other.text
-                and not abs(one.value - other.value) <= allowed + thresholds.LEAST_DISAGREEMENT * size
-            ):
-                yield Mismatch(one, other)
-
-    found: list[Mismatch] = []
-    for ours, theirs in _counterparts(*map(_numbers, texts)):
-        # Several processes print in no fixed order.
-        if program.rank is not None or not (program.is_ordered and reference.is_ordered):
+def mismatches(
+    one: str, other: str, apart: Apart, *, is_ordered: bool, is_log: bool
+) -> Iterator[tuple[_Number, _Number]]:
+    """A log also has libraries' warnings and times of day, so only the fractions on lines with the same words count."""
+    for ours, theirs in _counterparts(_numbers(one), _numbers(other), is_log) if one != other else ():
+        if not is_ordered:
             ours, theirs = (sorted(each, key=lambda number: (number.key[2], number.value)) for each in (ours, theirs))
-        found += differ(ours, theirs)
-    return found
+        fractions = sorted(abs(each.value) for each in ours if each.unit)
+        # In an array of float32, the small elements have the rounding errors of the usual ones.
+        usual = fractions[len(fractions) // 2] if len(fractions) >= _LEAST_ARRAY else 0.0
+        for a, b in zip(ours, theirs, strict=True):
+            size = min(abs(a.value), abs(b.value))
+            allowed = 1.01 * max(a.unit, b.unit) + AMPLIFICATION * max(apart.error * size, apart.distance)
+            allowed += thresholds.LEAST_DISAGREEMENT * max(size, usual)
+            if a.text != b.text and not abs(a.value - b.value) <= allowed and (a.unit or not is_log):
+                yield a, b
 
 
-def repeated(found: list[Mismatch], first: tuple[str, str], second: tuple[str, str]) -> Iterator[Mismatch]:
-    """Those that two plain runs of each program print alike, unlike a clock or a process id."""
-    ours, theirs = (_steady(*texts) for texts in zip(first, second, strict=True))
-    return (each for each in found if each.ours.key in ours and each.theirs.key in theirs)
+def numbers_in(text: str) -> Iterator[_Number]:
+    return (each for line in _numbers(text).values() for each in line)
 
 
 def count_numbers(text: str) -> int:
@@ -87,18 +75,30 @@ def count_numbers(text: str) -> int:
 def on_other_text(ours: str, theirs: str) -> Iterator[Note]:
     for one, other in zip(ours.splitlines(), theirs.splitlines(), strict=False):
         if one != other:
-            yield Note(f"the tensors are the same, but {_quoted(one, other)}")
+            yield Note(f"the tensors are the same, but {_quoted(one, other, 'prints')}")
             return
 
 
-def _quoted(ours: str, theirs: str) -> str:
-    return (
-        f"the program prints `{textwrap.shorten(ours, 80)}` where the reference prints `{textwrap.shorten(theirs, 80)}`"
-    )
+def quoted(ours: _Number, theirs: _Number, verb: str) -> str:
+    one, other = (each.line if len(each.line) <= _WIDTH else each.text for each in (ours, theirs))
+    return _quoted(one, other, verb)
 
 
-def _apart_in_python(program: ResultTape, reference: ResultTape, *, with_printed: bool) -> tuple[float, float]:
-    """The largest error and the largest distance for each element, of the values that Python got."""
+def _quoted(ours: str, theirs: str, verb: str) -> str:
+    one, other = (textwrap.shorten(each, _WIDTH) for each in (ours, theirs))
+    return f"the program {verb} `{one}` where the reference {verb} `{other}`"
+
+
+def apart_in_python(program: ResultTape, reference: ResultTape) -> Apart | None:
+    """None if Python got no values."""
+
+    def is_read(output: Output) -> bool:
+        # What a session of ONNX Runtime returns is in NumPy's arrays.
+        return output.how == "read" or (output.kind == "value" and bool(output.place.node))
+
+    if not any(is_read(each) for tape in (program, reference) for each in tape.outputs):
+        return None
+    with_printed = not _TENSOR.search(program.printed)
 
     def got(each: Sketched, tape: ResultTape) -> Array:
         output = each.output
@@ -108,14 +108,14 @@ def _apart_in_python(program: ResultTape, reference: ResultTape, *, with_printed
 
     error = distance = 0.0
     for ours, theirs in OutputPairs(program, reference).pairs:
-        if ours.output.how == "read" or (with_printed and ours.output.how == "printed"):
+        if is_read(ours.output) or (with_printed and ours.output.how == "printed"):
             one, other = got(ours, program), got(theirs, reference)
             apart = float(norm(one - other))
             # A value that is zero but for rounding is wholly off, and counts by its distance.
-            if (share := float(relative(apart, norm(one), norm(other)))) < 1 / _AMPLIFICATION:
+            if (share := float(relative(apart, norm(one), norm(other)))) < 1 / AMPLIFICATION:
                 error = max(error, share)
             distance = max(distance, apart / ours.size**0.5)
-    return error, distance
+    return Apart(error, distance)
 
 
 def _numbers(text: str) -> dict[str, list[_Number]]:
@@ -137,19 +137,13 @@ def _number(match: re.Match[str], line: str, key: tuple[str, int, int]) -> _Numb
 
 
 def _counterparts(
-    ours: dict[str, list[_Number]], theirs: dict[str, list[_Number]]
+    ours: dict[str, list[_Number]], theirs: dict[str, list[_Number]], only_same_words: bool
 ) -> Iterator[tuple[list[_Number], list[_Number]]]:
     """Lines with the same words, and then the others in order, if they hold as many numbers."""
     rest = [
         [each for words in one if words not in other for each in one[words]]
         for one, other in ((ours, theirs), (theirs, ours))
     ]
-    pairs = [*((ours[words], theirs[words]) for words in ours if words in theirs), (rest[0], rest[1])]
+    pairs = [(ours[words], theirs[words]) for words in ours if words in theirs]
+    pairs += [] if only_same_words else [(rest[0], rest[1])]
     return (pair for pair in pairs if len(pair[0]) == len(pair[1]))
-
-
-def _steady(first: str, second: str) -> set[tuple[str, int, int]]:
-    one, other = (
-        {(each.key, each.text) for line in _numbers(text).values() for each in line} for text in (first, second)
-    )
-    return {key for key, _ in one & other}

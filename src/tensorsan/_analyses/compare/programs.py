@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -19,12 +20,14 @@ from tensorsan._analyses.compare.output_pairs import (
     tolerance_of,
 )
 from tensorsan._analyses.compare.pairing import Pairing
-from tensorsan._analyses.compare.quantized_layers import QuantizedLayers, hidden_by_rounding
+from tensorsan._analyses.compare.quantization import quantization_of
+from tensorsan._analyses.compare.quantized_layers import QuantizedLayers, hidden_by_rounding, miscomputed
 from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side
 from tensorsan._analyses.compare.stretch import Stretch, find_stretch
 from tensorsan._analyses.compare.substitution import has_quantization, plan_substitutes
 from tensorsan._analyses.compare.wording import percent
-from tensorsan._report import Note, Unchecked
+from tensorsan._invocation import has_flags
+from tensorsan._report import Finding, Note, Unchecked
 from tensorsan._trace import thresholds
 from tensorsan._trace.places import Place, line_of
 from tensorsan._trace.results import Kind
@@ -34,7 +37,7 @@ _FEW_CHOICES = 16
 
 
 class Programs:
-    """A side is widened if its tape has a shadow."""
+    """A side is widened if its tape has a shadow. `same_inputs` if another run has shown that."""
 
     def __init__(
         self,
@@ -42,11 +45,12 @@ class Programs:
         reference: Side,
         *,
         compiled: bool = False,
+        same_inputs: bool = False,
         is_allowed: Callable[[Place], bool] = lambda _: False,
     ) -> None:
         self.pairing = Pairing(program, reference)
         self._outputs, self._compiled = OutputPairs(program.tape, reference.tape), compiled
-        self._outcome, self._is_allowed = Outcome(), is_allowed
+        self._outcome, self._is_allowed, self._same_inputs = Outcome(), is_allowed, same_inputs
         self._least = thresholds.LEAST_DIFFERENCE
         if self.pairing.both_widened:
             self._least = least_difference(program.tape, reference.tape)
@@ -58,14 +62,19 @@ class Programs:
         outcome.errors = errors_of(pairs)
         if self.pairing.both_widened and pairs:
             outcome.widened_error = max((error for _, error in errors_of(pairs, widened=True)), default=0.0)
+        outcome.quantization = quantization_of(self.pairing)
         layers = QuantizedLayers(self.pairing)
         suspects = sorted([*layers.operands(), *pairs], key=lambda pair: pair.ours.output.result)
-        origin = self._first_fault(list(filter(self._disagrees, suspects)))
+        origin = self._first_of(miscomputed(self.pairing.program.side))
+        if origin is None:
+            origin = self._first_fault(list(filter(self._disagrees, suspects)))
         if not (outcome.findings or outcome.is_refused):
-            origin = self._first_biased(layers)
+            origin = self._first_of(layers.biased())
         if not (outcome.findings or outcome.is_refused):
             outcome.unchecked += filter(None, [lone_outputs(self._outputs, self.pairing)])
             self._account_for_coarse_rounding(layers)
+            for finding, place, _ in itertools.islice(miscomputed(self.pairing.reference.side), 1):
+                outcome.unchecked.append(Unchecked(f"the reference {wording.where(place)}", finding.fix))
         match = self.pairing.program
         paired = match.agrees | (match.error < thresholds.NEAR_MISS) & match.is_mutual(self.pairing.reference)
         shown = paired & match.side.plotted
@@ -88,8 +97,8 @@ class Programs:
             outcome.unchecked.append(Unchecked(listed([pair.ours for pair in bad]), why))
         return None
 
-    def _first_biased(self, layers: QuantizedLayers) -> int | None:
-        for finding, place, origin in layers.biased():
+    def _first_of(self, found: Iterable[tuple[Finding, Place, int]]) -> int | None:
+        for finding, place, origin in found:
             if self._is_allowed(place):
                 self._outcome.warnings.append(Note(SUPPRESSED, *line_of(place)))
             elif not self._excused[origin]:
@@ -117,7 +126,7 @@ class Programs:
         pairing, outcome = self.pairing, self._outcome
         ours, theirs = pair.ours.output.result, pair.theirs.output.result
         disagreement, stretch = find_stretch(pairing, ours, theirs, pair.wide_error)
-        if why := inputs.different_input(disagreement):
+        if not self._same_inputs and (why := inputs.different_input(disagreement)):
             # After a flipped choice, the tokens that come back from Python differ too.
             if not outcome.flip:
                 outcome.refuse(why)
@@ -128,7 +137,8 @@ class Programs:
         if self._is_near_tie(stretch, pair):
             return None
         if is_chaotic(pair) and not disagreement.is_leap(stretch):
-            why = "training has amplified the rounding so far that a fault would not show; stop earlier with --steps"
+            why = "training has amplified the rounding so far that a fault would not show; stop earlier"
+            why += " with --steps" if has_flags() else ""
             outcome.unchecked.append(Unchecked(f"step {pair.ours.output.when.step} and later ones", why))
             self._excused[stretch.ours :] = True
             return None

@@ -74,7 +74,7 @@ class Disagreement:
             for match in (pairing.program, pairing.reference)
         )
         self.ours, self.theirs = self._behind(ours), self._behind_theirs(theirs)
-        self.near_misses = self._same_code() | self._near_misses() | {ours: theirs}
+        self.near_misses = self._same_code() | self._same_convolutions() | self._near_misses() | {ours: theirs}
 
     def stretch(self) -> Stretch:
         first = self._first_near_miss()
@@ -127,6 +127,18 @@ class Disagreement:
                     calls.setdefault((code, result.op, result.shape, result.when.phase), []).append(at)
         shared = (each for each in found[0] if len(found[0][each]) == len(found[1].get(each, ())))
         return {ours: theirs for each in shared for ours, theirs in zip(found[0][each], found[1][each], strict=True)}
+
+    def _same_convolutions(self) -> dict[int, int]:
+        """So are convolutions of one image with one kernel, which another padding or stride leaves far apart."""
+        match, side, other = self.pairing.program, self._side, self._other
+        theirs = [at for at in self.theirs if stem_of(other.results[at].op) == "conv"]
+        found = {}
+        for at in (at for at in self.ours if stem_of(side.results[at].op) == "conv"):
+            if len(operands := side.results[at].parents[:2]) == 2 and all(match.tight[each] for each in operands):
+                for rival in (each for each in theirs if other.results[each].shape == side.results[at].shape):
+                    if all(map(self.pairing.agree, operands, other.results[rival].parents)):
+                        found[at] = rival
+        return found
 
     def _near_misses(self) -> dict[int, int]:
         """Results that are each other's nearest, and nearer than chance would have them."""

@@ -12,6 +12,11 @@ from tensorsan._trace.results import Kind, line_key
 
 _NEAR = 6
 """How many ops back an index is looked for."""
+_STEMS = {
+    **dict.fromkeys(("bmm", "matmul", "dot_general"), "mm"),
+    **dict.fromkeys(("convolution", "conv_general_dilated"), "conv"),
+    "safe_softmax": "softmax",
+}
 
 
 class Suspects:
@@ -110,4 +115,4 @@ class Suspects:
 def stem_of(op: str) -> str:
     """The name of an op without what differs between frameworks and variants."""
     name = op.removeprefix("aten.").removeprefix("_foreach_").strip("_").lower()
-    return {"bmm": "mm", "matmul": "mm", "dot_general": "mm", "safe_softmax": "softmax"}.get(name, name)
+    return _STEMS.get(name, name)

@@ -61,7 +61,7 @@ class HostRecorder:
     def add_input(self, name: str, real: Any, at: At, weight: str | None = None) -> Shadowed:
         known = Shadowed(at=at)
         with self.guarding(f"an input of {self._framework}"):
-            known.shadows = self._rounded_as_elsewhere(real)
+            known.shadows = self._started_as_elsewhere(real)
             known.result = self.add(name, Kind.INPUT, at, (), real, known.shadows)
             if weight is not None and known.result >= 0:
                 self.writer.tape.weights[known.result] = weight
@@ -81,7 +81,7 @@ class HostRecorder:
                     each.shadows = shadows
                     self._memory.hold(each)
                 if op.recorded and real is not None:
-                    each.result = self._add_result(op, parents, real, shadows, found.coarse)
+                    each.result = self._add_result(op, parents, real, shadows, found)
             if found.flipped and not self.writer.recording.close:
                 self._add_scores(op)
         return known
@@ -138,12 +138,15 @@ class HostRecorder:
         outputs.append(output._replace(how=RETURNED + path))
         return True
 
-    def _rounded_as_elsewhere(self, real: Any) -> tuple[Array, ...]:
-        """The shadow of an input that the other program has in a narrower format starts from those values."""
-        if not self._rounded or not self.shadows or not format_of(np.asarray(real).dtype):
+    def _started_as_elsewhere(self, real: Any) -> tuple[Array, ...]:
+        """The shadow of an input starts from the other program's values, which are narrower or are not quantized."""
+        unrounding, sketcher = self.writer.unrounding, self.writer.sketcher
+        if not ((self._rounded or unrounding) and self.shadows and isinstance(real, np.ndarray | np.generic)):
             return ()
-        sketcher = self.writer.sketcher
-        dtype = self._rounded.get(int(sketcher.get(sketcher.add(numbers_of(real)))["fingerprint"]))
+        fingerprint = int(sketcher.get(sketcher.add(numbers_of(real)))["fingerprint"])
+        if unrounding and (lost := unrounding.remainders_of(fingerprint)) is not None:
+            return (real.astype(np.float64) + lost.reshape(real.shape),)
+        dtype = self._rounded.get(fingerprint) if format_of(real.dtype) else None
         return (self.shadows.widened(real.astype(dtype).astype(real.dtype)),) if dtype else ()
 
     def _shadows_of(self, op: HostOp) -> Shadows:
@@ -163,12 +166,14 @@ class HostRecorder:
         op.results[index] = found.astype(real.dtype)
         return (found,)
 
-    def _add_result(self, op: HostOp, parents: Sequence[int], real: Any, shadows: Sequence[Array], lost: float) -> int:
+    def _add_result(
+        self, op: HostOp, parents: Sequence[int], real: Any, shadows: Sequence[Array], found: Shadows
+    ) -> int:
         is_float = isinstance(real, np.ndarray) and format_of(real.dtype)
         kind = Kind.MOVE if op.kind is Kind.CHOICE and is_float else op.kind
         result = self.add(op.name, kind, op.at, parents, real, shadows, op.arguments)
         step = 1 / max(largest(real), 1) if op.name.lower() == "round" else op.step
-        if (coarse := max(step, lost)) and result >= 0:
+        if (coarse := max(0.0 if found.is_unrounded else step, found.coarse)) and result >= 0:
             self.writer.tape.coarse[result] = coarse
         if kind is Kind.CHOICE and op.ranking and self.writer.recording.close:
             self.writer.tape.margins[result] = margin_of(op.operands[0].real, op.ranking)

@@ -13,6 +13,7 @@ from tensorsan._frontends.host_results.lines import RoundingLines
 from tensorsan._frontends.host_results.values import HostOp, Operand, WideResults
 from tensorsan._trace.result_writer import ResultWriter, with_error
 from tensorsan._trace.results import Array, Flip, Kind
+from tensorsan._trace.unrounding import Unrounding
 
 _NEAR_TIE = 8
 """In epsilons: how near to a threshold rounding may carry a value across it."""
@@ -22,6 +23,7 @@ class Shadows(NamedTuple):
     of_results: Sequence[tuple[Array, ...]]
     coarse: float = 0.0
     flipped: bool = False
+    is_unrounded: bool = False
 
 
 class ShadowRunner:
@@ -38,6 +40,8 @@ class ShadowRunner:
         return operand.known.shadows or (self.widened(operand.real),) * (1 + len(self._lanes))
 
     def run(self, op: HostOp) -> Shadows:
+        if (unrounding := self._writer.unrounding) and (unrounded := self._run_on_codes(op, unrounding)):
+            return unrounded
         rounded = [real for real in op.results if self._rounds(op, real)]
         inherits = any(operand.known.shadows for operand in op.operands)
         none = [()] * len(op.results)
@@ -64,6 +68,32 @@ class ShadowRunner:
             elif op.discrete or not format_of(real.dtype):
                 shadows[index] = self._settle_near_ties(op, real, shadows[index])
         return Shadows(list(map(tuple, shadows)), wide.epsilon, flipped)
+
+    def _run_on_codes(self, op: HostOp, unrounding: Unrounding) -> Shadows | None:
+        """The shadows of codes are floats, and are not rounded. None if the op has nothing to do with codes."""
+        real, wide = op.results[0] if op.results else None, [self.of(each)[0] for each in op.operands]
+        if not isinstance(real, np.ndarray):
+            return None
+        known = [each.known.result for each in op.operands]
+        skipped = next(
+            (at for at, each in enumerate(known) if unrounding.skips(op.name, op.at, each, real.shape)), None
+        )
+        if skipped is not None:
+            unrounding.check_skipped(op.operands[skipped].real.min(initial=0), real.min(initial=1))
+            found: WideResults | None = WideResults([wide[skipped]])
+        elif op.casts and unrounding.holds_codes(known[0]):
+            is_exact = format_of(real.dtype) or (op.operands[0].real == real).all()
+            found = WideResults([in_float64(wide[0])]) if is_exact else None
+        elif op.run_unrounded:
+            found = op.run_unrounded(wide)
+        elif any(_has_fractions(each.real, shadow) for each, shadow in zip(op.operands, wide, strict=True)):
+            found = self._run(op, wide)
+        else:
+            return None
+        if found and found.arrays[0].shape == real.shape and found.arrays[0].dtype.kind == "f":
+            return Shadows([(np.asarray(each),) for each in found.arrays], found.epsilon, is_unrounded=True)
+        unrounding.give_up()
+        return Shadows([()] * len(op.results))
 
     def _rounds(self, op: HostOp, real: Any) -> bool:
         """Whether the op rounds this result more coarsely than the shadow does."""
@@ -135,6 +165,10 @@ def described(op: HostOp) -> str:
     place = op.at[0]
     where = place.node or (place.line and f"{place.line.file}:{place.line.line}")
     return f"{op.name} at {where}" if where else op.name
+
+
+def _has_fractions(real: Any, shadow: Any) -> bool:
+    return isinstance(real, np.ndarray) and not format_of(real.dtype) and shadow.dtype.kind == "f"
 
 
 def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:

@@ -54,6 +54,8 @@ class HostOp:
     """A close look puts the shadow's choices here, and the frontend hands them to the program."""
     arguments: tuple[object, ...] = ()
     run_wide: WideRun | None = None
+    run_unrounded: WideRun | None = None
+    """For a quantized op: runs it on codes that have fractions, and does not round."""
     casts: bool = False
     discrete: bool = False
     """Whether its floats jump, as those of `floor` do."""

@@ -85,6 +85,11 @@ class NodeRerunner(Rerunner):
             return WideResults(exact)
         return WideResults(results, _coarsest(results, wide))
 
+    def of_node(self, node: NodeProto, arrays: Sequence[Any], wide: np.dtype[Any]) -> WideResults | None:
+        operands = [GraphTensor(np.asarray(each, np.float32)) for each in arrays]
+        other = NodeRerunner(self._model, PlanStep(node, self._model.weights), operands)
+        return other.in_format(dict(zip(operands, map(np.asarray, arrays), strict=True)), wide)
+
     def _shadows_in(self, substitutes: Substitutes, dtype: np.dtype[Any] | None) -> list[Any]:
         """With their floats in this format where the op allows it, and otherwise in that of the real operand."""
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from onnx import NodeProto
 
 from tensorsan import formats
 from tensorsan._frontends.host_results.values import Shadowed, WideResults
@@ -52,6 +53,10 @@ class Rerunner:
 
     def in_format(self, substitutes: Mapping[GraphTensor, Any], wide: np.dtype[Any]) -> WideResults | None:
         """For a shadow: on substitutes for all operands, whose floats are in this format."""
+        return None
+
+    def of_node(self, node: NodeProto, arrays: Sequence[Any], wide: np.dtype[Any]) -> WideResults | None:
+        """Another node's result, from floats."""
         return None
 
 

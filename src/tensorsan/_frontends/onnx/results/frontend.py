@@ -28,10 +28,12 @@ from tensorsan._frontends.onnx.tensors import GraphTensor, Item, tensors_in, unw
 from tensorsan._patching import wrap as patch
 from tensorsan._trace.places import Place, SavedPlace
 from tensorsan._trace.result_writer import ResultWriter
-from tensorsan._trace.results import Array, Kind
+from tensorsan._trace.results import SATURATION, Array, Kind
 
 _FURTHER = 8
 """A whole session that is this many times further from the shadow than the nodes are does more than round."""
+_FURTHER_IN_CODES = 2
+"""The same where the shadow undoes a quantization, whose roundings the session and the nodes share."""
 
 
 class OnnxResults:
@@ -152,11 +154,14 @@ class OnnxResults:
     def _check_session(self, whole: Array, by_node: Array, wide: Array, place: Place) -> None:
         """What is found of the nodes says nothing of a whole session that gives other numbers."""
         if (epsilon := epsilon_of(whole.dtype)) and whole.shape == wide.shape:
-            noise = max(distance(by_node, wide), *self._host.writer.tape.coarse.values(), 0.0)
-            if (error := distance(whole, wide)) > max(_FURTHER * noise, math.sqrt(epsilon)):
+            writer = self._host.writer
+            noise = max(distance(by_node, wide), *writer.tape.coarse.values(), 0.0)
+            further = _FURTHER_IN_CODES if writer.unrounding else _FURTHER
+            if (error := distance(whole, wide)) > max(further * noise, math.sqrt(epsilon)):
                 what = f"ONNX Runtime's optimized graph, up to the node {place.node}"
                 why = f"its result is {error:.2%} off that of the nodes one by one; compare the model against eager"
-                self._host.writer.leave_unchecked(what, why)
+                is_quantized = writer.unrounding or max(writer.tape.coarse.values(), default=0.0) > 1e-3
+                writer.leave_unchecked(what, f"{why}. {SATURATION[:-1]}" if is_quantized else why)
 
 
 def _plain(value: Any) -> Any:

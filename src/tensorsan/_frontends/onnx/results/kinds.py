@@ -64,7 +64,8 @@ def quantization_step(step: PlanStep, inputs: Sequence[GraphTensor], outputs: Se
 
 def _step_of(stored: np.ndarray) -> float:
     format = formats.get(stored.dtype.name, "numpy")
-    return format.eps if format.is_float else _step_of_bits(format.bits)
+    # A bias in 32 bits uses few of them.
+    return format.eps if format.is_float else _step_of_bits(format.bits if format.bits < 32 else 8)
 
 
 def _step_of_bits(bits: int) -> float:

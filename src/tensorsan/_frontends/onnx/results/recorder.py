@@ -18,6 +18,7 @@ from tensorsan._frontends.onnx.model import OnnxModel
 from tensorsan._frontends.onnx.plan import GraphPlan, PlanStep
 from tensorsan._frontends.onnx.results import kinds
 from tensorsan._frontends.onnx.results.fused_nodes import open_node
+from tensorsan._frontends.onnx.results.quantized_nodes import kernel_error, open_quantized, unrounded_run
 from tensorsan._frontends.onnx.tensors import GraphTensor, Rerunner
 from tensorsan._trace.places import Place, SavedPlace, When
 from tensorsan._trace.results import Flip, Kind
@@ -83,9 +84,11 @@ class NodeResults:
             ran = self._described(step, op, inputs, outputs, rerun)
             self.draws |= ran.kind is Kind.RANDOM
             if host.writer.recording.close and host.writer.records_results and op == step.op:
-                ran.parents = open_node(host, step, ran) or ran.parents
+                ran.parents = open_node(host, step, ran) or open_quantized(host, step, ran, rerun) or ran.parents
             for tensor, known, array in zip(outputs, host.add_op(ran), ran.results, strict=True):
                 tensor.known, tensor.array = known, array
+            if host.writer.recording.close and op == step.op and (error := kernel_error(step, ran, rerun)):
+                host.writer.tape.miscomputed[outputs[0].known.result] = error
 
     def decides(self, step: PlanStep, condition: GraphTensor) -> None:
         if (shadows := condition.known.shadows) and (shadows[0] != condition.array).any():
@@ -115,6 +118,7 @@ class NodeResults:
             [tensor.array for tensor in outputs],
             (*(plain(each.array) for each in settings), *self._arguments_of(step)) if op == step.op else (),
             run_wide,
+            unrounded_run(self._host, step, outputs, rerun) if op == step.op else None,
             casts=op in ops.CASTS,
             discrete=op in kinds.DISCRETE,
             step=kinds.quantization_step(step, inputs, outputs),

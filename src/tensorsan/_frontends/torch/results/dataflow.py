@@ -133,7 +133,7 @@ class Dataflow:
             found = self.add(tensor, "aten.alias", Kind.VIEW, at, (memory.result,))
         else:
             # Several inputs may lie in one storage, as the weights of one file do.
-            self._round_as_the_other_program_does(tensor)
+            self._start_as_the_other_program_does(tensor)
             found = self.add(tensor, "input", Kind.INPUT, at, ())
             if (name := _name_in_module(tensor, at[0])) is not None:
                 self._writer.tape.weights[found] = name
@@ -142,12 +142,17 @@ class Dataflow:
         views[layout] = found
         return found
 
-    def _round_as_the_other_program_does(self, tensor: Tensor) -> None:
+    def _start_as_the_other_program_does(self, tensor: Tensor) -> None:
         # What a norm saves for its backward pass looks like an input, but was computed, and has its shadow.
-        if self._rounded and self._shadows and self._shadows.wide_of(tensor) is None:
-            sketcher = self._writer.sketcher
-            if dtype := self._rounded.get(int(sketcher.get(sketcher.add(tensor.detach()))["fingerprint"])):
-                self._shadows.writable(tensor)[0].copy_(tensor.detach().to(getattr(torch, dtype)))
+        unrounding, sketcher, shadows = self._writer.unrounding, self._writer.sketcher, self._shadows
+        if not ((self._rounded or unrounding) and shadows):
+            return
+        fingerprint = int(sketcher.get(sketcher.add(real := tensor.detach()))["fingerprint"])
+        if unrounding and (lost := unrounding.remainders_of(fingerprint)) is not None:
+            exact = real.double() + torch.from_numpy(lost).to(real.device).view(real.shape)
+            shadows.writable(tensor, torch.float64)[0].copy_(exact)
+        elif (dtype := self._rounded.get(fingerprint)) and shadows.wide_of(tensor) is None:
+            shadows.writable(tensor)[0].copy_(real.to(getattr(torch, dtype)))
 
     def _is_reshape(self, source: Tensor, view: Tensor) -> bool:
         """Whether the view has the same elements in the same order, and in rows of the same length."""

@@ -12,6 +12,7 @@ from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.plans import Plan, Way, values_of
 from tensorsan._frontends.torch.results import fused_ops, wide_ops
+from tensorsan._frontends.torch.results.codes import DYNAMIC_LAYERS, CodeOps, PackedWeights
 from tensorsan._frontends.torch.results.dataflow import Dataflow, plain_arguments
 from tensorsan._frontends.torch.results.discrete import is_choice, margin_of, quantization_step
 from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact, name_of
@@ -42,6 +43,9 @@ class OpRecorder:
         self.dataflow = Dataflow(writer, self.memories, self.shadows)
         self.before_write: Callable[[Tensor], None] | None = None
         self._shadow_ops = ShadowOps(writer, self.shadows) if self.shadows else None
+        self._packed, self._code_ops = PackedWeights(), None
+        if self.shadows and writer.unrounding:
+            self._code_ops = CodeOps(writer.unrounding, self.shadows, self.memories, self._packed)
         self._records, self._close = writer.records_results, writer.recording.close
         self._kinds: dict[str, Kind | None] = {}
 
@@ -58,6 +62,8 @@ class OpRecorder:
                 for tensor in operands if may_write else parts_of(values_of(plan.writes, args, kwargs)):
                     self.before_write(tensor)
             read = (*operands, *self._quantized(given)) if self._records else ()
+            if self._close and plan.name in DYNAMIC_LAYERS:
+                read += tuple(self._packed.of(args[1]))
             parents = {id(tensor): self.dataflow.read(tensor, at) for tensor in read}
             return Begun(operands, parents, self.fingerprints(operands) if may_write else None)
         except Exception as error:
@@ -75,6 +81,8 @@ class OpRecorder:
             return Ran(shadows.collective(plan, args, kwargs, run) if shadows else run(args, kwargs))
         if shadows is None or plan.rule.role is Role.EMPTY:
             return Ran(wide_ops.call(plan, args, kwargs))
+        if self._code_ops and (found := self._code_ops.run(plan, args, kwargs, at)):
+            return Ran(found[0])
         return shadows.run(plan, args, kwargs, at)
 
     def finish(self, plan: Plan, args: Any, kwargs: Any, at: At, begun: Begun, result: Any, lost: bool = False) -> None:
@@ -148,6 +156,8 @@ class OpRecorder:
             parents[id(tensor)] for tensor in self._quantized(flatten((args, kwargs)) if self._close else ())
         )
         by_tensor = _parents_in_lists(plan, args, kwargs, parents, fresh) if plan.way is Way.FOREACH else {}
+        if self._close and plan.name in DYNAMIC_LAYERS:
+            of_all = tuple(parents.values())
         if self._close and (inner := self._open(plan, args, kwargs, at, parents)):
             of_all, arguments = inner, ()
         for tensor in made:
@@ -165,7 +175,8 @@ class OpRecorder:
     def _note_coarse(self, result: int, plan: Plan, operands: list[Tensor], made: Tensor, *, lost: bool) -> None:
         coarse = self.writer.tape.coarse
         if step := quantization_step(plan, operands, made):
-            coarse[result] = step
+            if not (self._code_ops and self._code_ops.has_undone(plan, result, operands)):
+                coarse[result] = step
         elif shadows := self.shadows:
             # Float8 values without a shadow were rounded before the run.
             stored = (each for each in operands if each.itemsize == 1 and shadows.wide_of(each) is None)

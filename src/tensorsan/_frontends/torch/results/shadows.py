@@ -63,19 +63,21 @@ class Shadows:
     def wide_of(self, tensor: Tensor) -> Tensor | None:
         return found[0] if (found := self.stored(tensor, updating=True)) else None
 
-    def writable(self, tensor: Tensor) -> list[Tensor]:
+    def writable(self, tensor: Tensor, dtype: torch.dtype | None = None) -> list[Tensor]:
         """Its view of each lane. If the storage has no shadows, they start from its real values."""
         if not self._holds(self._memories.of(tensor), tensor):
             self._make_room(tensor)
             flat = tensor.new_empty(0).set_(tensor.untyped_storage())
             self._memories.set_shadows(tensor, [self.converted(flat, copy=True) for _ in range(self.lanes)])
+        if dtype and (flats := self._memories.of(tensor).shadows) and flats[0].dtype is not dtype:
+            self._memories.set_shadows(tensor, [flat.to(dtype) for flat in flats])
         return self.stored(tensor, updating=True) or []
 
-    def give(self, tensor: Tensor, values: list[Tensor]) -> None:
+    def give(self, tensor: Tensor, values: list[Tensor], dtype: torch.dtype | None = None) -> None:
         """These are the shadows of a new result."""
         self._make_room(tensor)
         size = tensor.untyped_storage().nbytes() // tensor.itemsize
-        dtype, flats = self.dtype_for(tensor.dtype), list[Tensor]()
+        dtype, flats = dtype or self.dtype_for(tensor.dtype), list[Tensor]()
         for value in values:
             flats.append(torch.empty(size, dtype=dtype, device="cpu" if self.on_cpu else tensor.device))
             _view(flats[-1], tensor).copy_(value)

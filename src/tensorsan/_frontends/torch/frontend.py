@@ -27,7 +27,8 @@ from tensorsan._frontends.torch.leaves import results_in
 from tensorsan._frontends.torch.patches import Patch, Patches, Watch, pauses, unwatched
 from tensorsan._frontends.torch.recorder import Recorder, current_recorder, watching
 from tensorsan._frontends.torch.step_limit import end_loop_after
-from tensorsan._frontends.torch.storages import NO_DATA, InnerRecords
+from tensorsan._frontends.torch.storage_records import InnerRecords
+from tensorsan._frontends.torch.storages import NO_DATA
 from tensorsan._frontends.torch.threads import watch_threads
 from tensorsan._frontends.torch.ways_out import watch_ways_out
 from tensorsan._imports import when_imported

@@ -25,7 +25,8 @@ from tensorsan._frontends.torch.pending import Pending
 from tensorsan._frontends.torch.plans import Plan, Way, values_of
 from tensorsan._frontends.torch.recorder import AroundOp, Recorder
 from tensorsan._frontends.torch.special_ops import SpecialOps
-from tensorsan._frontends.torch.storages import SeparateRecords, Storages
+from tensorsan._frontends.torch.storage_records import SeparateRecords
+from tensorsan._frontends.torch.storages import Storages
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._trace.inspector import Inspector
 from tensorsan._trace.ops import Role, Rule

@@ -26,6 +26,7 @@ from tensorsan._frontends.torch.plans import Plan, Way, values_of
 from tensorsan._frontends.torch.private import no_torch_function, uncompiled
 from tensorsan._frontends.torch.recorder import NARROWING, AroundOp, Recorder
 from tensorsan._frontends.torch.special_ops import allocation
+from tensorsan._frontends.torch.storage_records import Records
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._frontends.torch.ways import steps_for
 from tensorsan._trace import bounds
@@ -225,7 +226,7 @@ class _Backlog(Backlog):
         self._native.forked()
 
 
-class _Records(storages.Records):
+class _Records(Records):
     """The hook keeps the records that it writes, and is told where Python has written a later one."""
 
     def __init__(self, native: BoundHook, owner: storages.Storages) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorsan._frontends.torch.storages import Records
+from tensorsan._frontends.torch.storage_records import Records
 
 _ADAMS = torch.optim.Adam, torch.optim.AdamW
 _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.inspector import RecountInspector, values_in_numpy
 from tensorsan._frontends.torch.pending import Pending
 from tensorsan._frontends.torch.private import dense_parts, no_dispatch, to_numpy, unobserved, view_base
+from tensorsan._frontends.torch.storage_records import Records
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue, Writer
 from tensorsan._trace.inspector import Layout
 from tensorsan._trace.ops import RECOUNT
@@ -42,60 +42,6 @@ def _stand_in(basis: int, max_abs: float) -> TensorValue:
 
 INTEGERS, BOOLEANS = _stand_in(NUMBERS, 2.0**31), _stand_in(MASKS, 1.0)
 NO_DATA = _stand_in(DATA, 0.0)
-
-
-class Records:
-    """Where the record of each storage is kept."""
-
-    def get(self, storage: Any) -> TensorValue | Buffer | None:
-        return getattr(storage, "_tensorsan", None)
-
-    def set(self, storage: Any, record: TensorValue | Buffer) -> None:
-        """A Buffer is also set again before each change to it."""
-        storage._tensorsan = record
-
-    def serials(self, tensors: Sequence[Tensor | None]) -> Sequence[int | None]:
-        """For each tensor whose record the native hook wrote: a number that changes with each write."""
-        return [None] * len(tensors)
-
-    def snapshot(self, tensors: Sequence[Tensor | None]) -> Callable[[], Sequence[float | TensorValue | None]]:
-        """Call it once what these tensors hold now has been counted.
-
-        For each whose record the native hook wrote, it gives the largest magnitude, or the value if that is not finite
-        or not exact.
-        """
-        return functools.partial(list, [None] * len(tensors))
-
-    def overridden(self, storage: Any) -> None:
-        """An inner trace has written its own record."""
-
-    def drop_dead(self) -> None:
-        """Let go of the records of storages that have been freed."""
-
-
-class InnerRecords(Records):
-    """Of a trace inside others, whose records of the same storages are then out of date."""
-
-    def __init__(self, outer: Sequence[Records]) -> None:
-        self._outer = outer
-
-    def set(self, storage: Any, record: TensorValue | Buffer) -> None:
-        super().set(storage, record)
-        for each in self._outer:
-            each.overridden(storage)
-
-
-class SeparateRecords(Records):
-    """For a capture or a replay, which must not change the records of the program's own run."""
-
-    def __init__(self) -> None:
-        self.all: weakref.WeakKeyDictionary[Any, TensorValue | Buffer] = weakref.WeakKeyDictionary()
-
-    def get(self, storage: Any) -> TensorValue | Buffer | None:
-        return self.all.get(storage)
-
-    def set(self, storage: Any, record: TensorValue | Buffer) -> None:
-        self.all[storage] = record
 
 
 class Storages:

@@ -21,7 +21,7 @@ from tensorsan._frontends.torch.op_context import At, OpContext
 from tensorsan._frontends.torch.plans import Plan
 from tensorsan._frontends.torch.private import dense_parts, unobserved
 from tensorsan._frontends.torch.recorder import Recorder
-from tensorsan._frontends.torch.storages import SeparateRecords
+from tensorsan._frontends.torch.storage_records import SeparateRecords
 from tensorsan._frontends.torch.tensor_values import PendingOp, TensorValue
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.places import Place, When

@@ -1,9 +1,10 @@
 """What `tensorsan run` costs a healthy jitted training step of JAX's, and whether it changes a bit of the result.
 
-    python benchmarks/jax_run.py [--batch N] [--rounds N]
+    python benchmarks/jax_run.py [--batch N] [--rounds N] [--probes]
 
 A plain process and a watched one take turns, so that both meet the same load. The step trains a residual MLP with
-Adam and donates its state. Its size depends on the device, for a step of a little over 10 ms.
+Adam and donates its state. Its size depends on the device, for a step of a little over 10 ms. With `--probes` it
+also takes an `argmax` and tests its gradients, so that `run` compiles probes into it.
 """
 
 import argparse
@@ -20,7 +21,7 @@ STEPS = 20
 CASES = {"the loss is read every 20 steps": "rarely", "the loss is read after each step": "always"}
 
 
-def work(batch):
+def work(batch, probes):
     """Answers each line of its input with the seconds that a step takes."""
     import jax
     import jax.numpy as jnp
@@ -36,14 +37,17 @@ def work(batch):
             layer = jax.tree.map(lambda weight: weight.astype(dtype), layer)
             normal = h * jax.lax.rsqrt((h * h).mean(-1, keepdims=True) + 1e-5) * layer["gain"]
             h += jax.nn.relu(normal @ layer["up"] + layer["bias"]) @ layer["down"]
-        return ((h[:, 1:] - x[:, :-1]).astype(jnp.float32) ** 2).mean()
+        accuracy = (h.argmax(-1) == 0).mean() if probes else None
+        return ((h[:, 1:] - x[:, :-1]).astype(jnp.float32) ** 2).mean(), accuracy
 
     def train(state, x):
         params, mean, square = state
-        loss, grads = jax.value_and_grad(loss_of)(params, x)
+        (loss, accuracy), grads = jax.value_and_grad(loss_of, has_aux=True)(params, x)
+        finite = jnp.stack([jnp.isfinite(g).all() for g in jax.tree.leaves(grads)]).all() if probes else None
         mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, grads)
         square = jax.tree.map(lambda v, g: 0.99 * v + 0.01 * g * g, square, grads)
-        return (jax.tree.map(lambda p, m, v: p - 1e-5 * m / (v**0.5 + 1e-8), params, mean, square), mean, square), loss
+        params = jax.tree.map(lambda p, m, v: p - 1e-5 * m / (v**0.5 + 1e-8), params, mean, square)
+        return (params, mean, square), loss, accuracy, finite
 
     step, random = jax.jit(train, donate_argnums=0), np.random.default_rng(0)
     shapes = {"gain": (width,), "up": (width, 4 * width), "bias": (4 * width,), "down": (4 * width, width)}
@@ -54,15 +58,18 @@ def work(batch):
     )
     x = jax.device_put(random.standard_normal((batch, width), np.float32).astype(dtype))
     for _ in range(3):
-        state, loss = step(state, x)
+        state, loss, *_ = step(state, x)
     leaves = jax.tree.leaves(jax.block_until_ready(state))
-    model = f"{sum(each.size for each in leaves) / 3e6:.1f}M weights, {len(leaves) + 1} results, batch {batch}"
+    model = (
+        f"{sum(each.size for each in leaves) / 3e6:.1f}M weights, {len(leaves) + 1 + 2 * probes} results, batch {batch}"
+    )
+    model += ", with probes" * probes
     print(json.dumps([jax.default_backend(), recording.jax_device(), model]), flush=True)
     del leaves
     for line in sys.stdin:
         began, used = time.perf_counter(), time.process_time()
         for _ in range(STEPS):
-            state, loss = step(state, x)
+            state, loss, *_ = step(state, x)
             if line.strip() == "always":
                 float(loss)
         bits = float(loss).hex()
@@ -87,11 +94,12 @@ def main():
     parser = recording.argument_parser(__doc__)
     parser.add_argument("--batch", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--probes", action="store_true")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
-        return work(options.batch)
-    script = __file__, "--worker", "--batch", str(options.batch)
+        return work(options.batch, options.probes)
+    script = __file__, "--worker", "--batch", str(options.batch), *["--probes"] * options.probes
     workers = start(sys.executable, *script), start(sys.executable, "-m", "tensorsan", "run", "--strict", *script)
     backend, hardware, model = [json.loads(worker.stdout.readline()) for worker in workers].pop()
     recorder = recording.Recorder(__file__, options.results, hardware, "jax")

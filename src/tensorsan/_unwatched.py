@@ -143,6 +143,12 @@ def _call_first_in_setting(get: Callable[[], Any], put: Callable[[Any], object],
     return lambda: get() is noticed and put(original)
 
 
+def jax_has_started() -> bool:
+    """Whether its devices can be listed without starting their driver."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bridge is not None and bool(bridge.backends_are_initialized())
+
+
 def _hook_jax(_: Any, wrap: Wrap, notice: Notice) -> list[Undo]:
     """A compiled function's first call goes through Python. Later ones stay in C++, which calls a hook after each."""
     hook = sys.modules["jax._src.api"]._post_hook_state

@@ -1,4 +1,4 @@
-"""Fails when JAX moves what `_frontends/jax/private.py` relies on. The other tests here show that it still works."""
+"""Fails when JAX moves what `_frontends/jax/private*.py` rely on. The other tests here show that it still works."""
 
 import contextlib
 import inspect
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import tensorsan as ts
-from tensorsan._frontends.jax import ops, private
+from tensorsan._frontends.jax import ops, private, private_jit, private_trace
 from tensorsan._frontends.jax.program import rewriting
 from tensorsan._trace.ops import listed_names
 
@@ -62,7 +62,7 @@ def test_locate_leaves_jax_s_rules_as_it_found_them_and_keeps_those_registered_m
 
 def test_every_way_into_plain_evaluation_is_intercepted():
     ways = {name for name in vars(private.core.EvalTrace) if name.startswith("process_")}
-    assert ways <= vars(private.Interceptor).keys()
+    assert ways <= vars(private_trace.Interceptor).keys()
 
 
 def test_an_equation_tells_its_source_and_a_scan_its_layout():
@@ -97,10 +97,12 @@ def test_a_jitted_function_has_a_twin_that_donates_nothing():
 
 
 def test_xla_knows_the_option_that_turns_cuda_graphs_off(monkeypatch):
-    monkeypatch.setattr(rewriting, "is_on_cpu", lambda: False)
-    with ts.trace() as trace:
-        assert jax.jit(lambda x: x + 1, donate_argnums=0)(jnp.ones(1)).tolist() == [2]
-    assert trace.report.verdict == "clean"
+    params = jax.make_jaxpr(jax.jit(lambda x: x + 1, donate_argnums=0))(x := jnp.ones(1)).eqns[0].params
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        params = rewriting.rewritten(params)
+    assert params["compiler_options_kvs"]
+    assert private.evaluate(jax.extend.core.primitives.jit_p, [x], params)[0].tolist() == [2]
 
 
 def test_a_watched_function_stays_in_cpp_and_tells_its_jaxpr():
@@ -108,15 +110,15 @@ def test_a_watched_function_stays_in_cpp_and_tells_its_jaxpr():
         pytest.fail("the call went through `bind`")
 
     ran, x = [], jnp.ones(2)
-    interceptor = private.Interceptor(no_python, no_python)
-    interceptor.jit_watcher = private.JitWatcher(
+    interceptor = private_trace.Interceptor(no_python, no_python)
+    interceptor.jit_watcher = private_jit.JitWatcher(
         rewriting.rewritten, lambda params, *rest: ran.append((params["jaxpr"], *rest))
     )
-    with private.following(interceptor, no_python, lambda convert, *args, **kwargs: convert(*args, **kwargs)):
+    with private_trace.following(interceptor, no_python, lambda convert, *args, **kwargs: convert(*args, **kwargs)):
         double = jax.jit(lambda batch: {"y": batch["x"] * 2}, donate_argnums=0)
         results = [double({"x": x}) for _ in range(2)]
         assert double._cache_size() > 0
     for (jaxpr, (arg,), (result,)), returned in zip(ran, results, strict=True):
         assert (arg is x, result is returned["y"], private.argument_names(jaxpr)) == (True, True, ("batch['x']",))
-    assert not x.is_deleted() and not private.is_intercepted()
+    assert not x.is_deleted() and not private_trace.is_intercepted()
     assert set(private.CompileRequest._fields) < set(inspect.signature(getattr(*private.COMPILE)).parameters)

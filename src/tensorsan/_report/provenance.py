@@ -17,6 +17,7 @@ from typing import ParamSpec
 from tensorsan._invocation import shell
 from tensorsan._report.model import Run
 from tensorsan._report.report import Report
+from tensorsan._unwatched import jax_has_started
 
 _LIBRARIES = "torch", "jax", "onnxruntime", "keras", "flax", "transformers", "lightning", "deepspeed", "numpy"
 _P = ParamSpec("_P")
@@ -76,8 +77,7 @@ def _device() -> str:
     cuda = sys.modules.get("torch.cuda")
     if cuda is not None and cuda.is_initialized():
         return _gpu_name()
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    if bridge is not None and bridge.backends_are_initialized():
+    if jax_has_started():
         device = sys.modules["jax"].local_devices()[0]
         if device.platform != "cpu":
             return str(device.device_kind)

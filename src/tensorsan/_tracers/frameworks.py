@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,16 @@ if TYPE_CHECKING:
 def stopping(report: Report) -> tuple[Finding, ...]:
     """The findings for which a program is stopped. That it does not learn is no reason to."""
     return tuple(filter(stops_run, report.findings))
+
+
+def _without_imports(report: Report, other: Tracer | JaxProgramTracer) -> Report:
+    """A bad input that came from the other framework has its finding there, at its true origin."""
+    own = (
+        each
+        for each in report.findings
+        if not (each.cause == "bad_input" and each.values and other.has_exported(each.values))
+    )
+    return dataclasses.replace(report, findings=tuple(own))
 
 
 class Tracers:
@@ -95,5 +106,7 @@ class Tracers:
 
     def _with_jax(self, reports: list[Report]) -> Report:
         if self.jax and (report := self.jax.report()) != Report():
+            if self.torch and reports:
+                reports, report = [_without_imports(reports[0], self.jax)], _without_imports(report, self.torch)
             reports.append(report)
         return reports[0] if len(reports) == 1 else merge_reports(reports)

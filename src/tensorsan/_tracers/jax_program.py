@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
-import sys
 import threading
 from collections.abc import Callable
 
 from tensorsan._analyses.blame.jax_program import JaxProgramBlame
 from tensorsan._frontends.jax.program.frontend import ProgramFrontend
 from tensorsan._frontends.numpy import frontend as numpy_frontend
-from tensorsan._frontends.torch.saved_files import SavedFile, saved_file
-from tensorsan._report import Finding, Report
+from tensorsan._frontends.torch.saved_files import SavedFiles
+from tensorsan._report import Finding, Report, Values
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.records import Program
 from tensorsan._trace.session import Session
@@ -27,7 +25,7 @@ class JaxProgramTracer:
         self.session = Session(self._blame)
         self.frontend = ProgramFrontend(self.session, options, self._blame.origins_of)
         self.frontend.on_news = self._deliver
-        self._saved_files: list[SavedFile] = []
+        self._saved_files = SavedFiles()
         self._end_numpy_watch: Callable[[], object] = lambda: None
         self._is_untold = False
 
@@ -66,9 +64,10 @@ class JaxProgramTracer:
 
     def report(self) -> Report:
         with self.session.lock:
-            report = self.session.report()
-            files = [file for file in self._saved_files if file.finding in self._blame.findings]
-        return dataclasses.replace(report, warnings=(*(n for file in files for n in file.notes()), *report.warnings))
+            return self._saved_files.add_to(self.session.report(), self._blame.findings)
+
+    def has_exported(self, values: Values) -> bool:
+        return self._blame.has_exported(values)
 
     def findings_if_failed(self) -> tuple[Finding, ...]:
         """What the program caught last with a test of its own. Only its exit status tells what came of that."""
@@ -80,7 +79,7 @@ class JaxProgramTracer:
         if self._word_findings():
             self._is_untold = True
             with self.session.record_tracer_errors("the file that was being saved"):
-                self._saved_files.append(saved_file(self._blame.findings[-1], sys._getframe()))
+                self._saved_files.add(self._blame.findings[-1])
             if not can_raise:
                 self._on_note()
         if can_raise and self._is_untold:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterable, Sequence
 
 from tensorsan._analyses.blame.analysis import Blame
@@ -14,9 +13,9 @@ from tensorsan._frontends.numpy import frontend as numpy_frontend
 from tensorsan._frontends.numpy.entry_points import mark_entry_points
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.frontend import TorchFrontend
-from tensorsan._frontends.torch.saved_files import SavedFile, saved_file
+from tensorsan._frontends.torch.saved_files import SavedFiles
 from tensorsan._frontends.torch.storages import FIRST_USE
-from tensorsan._report import Finding, Report
+from tensorsan._report import Finding, Report, Values
 from tensorsan._trace.inspector import SavedCall
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.records import End, Program
@@ -55,7 +54,7 @@ class Tracer:
         self.frontend = TorchFrontend(self.session, options)
         if on_stall:
             self.frontend.training.measure_health(self._health.is_due)
-        self._saved_files: list[SavedFile] = []
+        self._saved_files = SavedFiles()
         self._end_numpy_watch: Callable[[], object] = lambda: None
         self._numbered: bool | None = None
         """Whether there are optimizer steps to number, if a guard has said so."""
@@ -93,14 +92,8 @@ class Tracer:
 
     def report(self) -> Report:
         with self.session.lock:
-            report = self.session.report()
-            # A forked child starts without its parent's findings.
-            files = [file for file in self._saved_files if file.finding in self._blame.findings]
-            return dataclasses.replace(
-                report,
-                findings=tuple(map(self._mind_late_start, report.findings)),
-                warnings=(*(note for file in files for note in file.notes()), *report.warnings),
-            )
+            report = self._saved_files.add_to(self.session.report(), self._blame.findings)
+            return dataclasses.replace(report, findings=tuple(map(self._mind_late_start, report.findings)))
 
     def origin_call(self, position: int) -> SavedCall | None:
         """With `keep_calls`: the op and the operands of the origin of one of the report's findings."""
@@ -115,6 +108,9 @@ class Tracer:
                     health.collect(wait=True)
             self._word_findings()
         return self.report()
+
+    def has_exported(self, values: Values) -> bool:
+        return self._blame.has_exported(values)
 
     def findings_if_failed(self) -> tuple[Finding, ...]:
         """What the program caught last with a test of its own. Only its exit status tells what came of that."""
@@ -134,7 +130,7 @@ class Tracer:
     def _deliver(self) -> None:
         if is_blamed := self._word_findings():
             with self.session.record_tracer_errors("the file that was being saved"):
-                self._saved_files.append(saved_file(self._blame.findings[-1], sys._getframe()))
+                self._saved_files.add(self._blame.findings[-1])
         if (self._tell_of_health() or is_blamed) and self._on_finding:
             with self.frontend.recorder.paused():
                 self._on_finding(self.report())

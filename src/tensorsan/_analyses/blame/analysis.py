@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import math
 import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,12 +17,12 @@ from tensorsan._analyses.blame.input_advice import with_source
 from tensorsan._analyses.blame.ledger import Ledger
 from tensorsan._analyses.blame.op_symptoms import look_for_harm
 from tensorsan._analyses.blame.shadows import Shadow, ShadowOp, Shadows
-from tensorsan._analyses.blame.taints import TracedSymptom
+from tensorsan._analyses.blame.taints import Birth, Intent, TracedSymptom
 from tensorsan._analyses.blame.uses import Uses
 from tensorsan._analyses.blame.verdicts import Verdicts
 from tensorsan._analyses.blame.wrong_numbers import WrongNumbers
 from tensorsan._render.op_names import op_name
-from tensorsan._report import Finding, Report
+from tensorsan._report import Finding, Report, Values
 from tensorsan._trace import interests, records
 from tensorsan._trace.bounds import may_overflow_variance
 from tensorsan._trace.ops import VARIANCE, Role, Rule, rule_for
@@ -28,6 +30,9 @@ from tensorsan._trace.records import Backward, End, Op, Program, Received, Recor
 from tensorsan._trace.session import Analysis
 from tensorsan._trace.thresholds import VARIANCE_OVERFLOW
 from tensorsan._trace.values import DATA, NEGINF, UNCOUNTED, Value
+
+_EXPORTS = UseKind.READ, UseKind.EXPORT, UseKind.TO_NUMPY
+_MOST_EXPORTS = 256
 
 
 class Blame(Analysis):
@@ -47,6 +52,8 @@ class Blame(Analysis):
         self.tests = Tests(self.verdicts.convict)
         self.findings: list[Finding] = []
         self._keep_going = keep_going
+        self._exported = collections.deque[tuple[tuple[int, ...], Birth]](maxlen=_MOST_EXPORTS)
+        """The size and the counts of each bad value that has left the framework, with its origin."""
         self._handed = HandedToNumpy(self.verdicts.convict)
         self._uses = Uses(self.verdicts, self.tests, self._handed)
         self._wrong = WrongNumbers(self.verdicts)
@@ -87,6 +94,11 @@ class Blame(Analysis):
 
     def pack(self, value: Value) -> bytes:
         return pickle.dumps(self.shadows.of(value).taints)
+
+    def has_exported(self, values: Values) -> bool:
+        """Whether an array with these counts has left the framework, and a finding names its origin."""
+        counts = math.prod(values.shape), values.nan, values.posinf, values.neginf
+        return any(each == counts and birth.reported for each, birth in list(self._exported))
 
     def add_to(self, report: Report) -> Report:
         return self.ledger.add_to(report, self.findings)
@@ -130,6 +142,12 @@ class Blame(Analysis):
         values = list(map(self.shadows.of, use.values))
         for value in values:
             self._wrong.used(value)
+            for taint in value.taints if use.kind in _EXPORTS else ():
+                if (
+                    taint.birth.intent is not Intent.INPUT
+                    and (each := ((value.size, *value.counts[:3]), taint.birth)) not in self._exported
+                ):
+                    self._exported.append(each)
         self._wrong.count_read()
         self._uses.judge(use, values)
 

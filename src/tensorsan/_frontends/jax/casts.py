@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import primitives
 
-from tensorsan._frontends.jax import private
+from tensorsan._frontends.jax import private, private_trace
 from tensorsan._frontends.jax.arrays import format_of
 from tensorsan._frontends.jax.call_sites import JAX, OVERFLOWED
 
@@ -26,12 +26,12 @@ def marking_overflows() -> Iterator[None]:
         if np.geterr()["over"] == "warn" and not np.geterrcall():
             marker = _Marker()
             stack.enter_context(np.errstate(over="log", call=marker))
-            stack.enter_context(private.wrapping_casts(marker.cast))
+            stack.enter_context(private_trace.wrapping_casts(marker.cast))
         yield
 
 
 def marking_numbers(convert: Callable[..., Any], operand: Any, *args: Any, **kwargs: Any) -> Any:
-    """Marks a single number that overflows, and leaves NumPy's error state alone. For `private.following`."""
+    """Marks a single number that overflows, and leaves NumPy's error state alone. For `private_trace.following`."""
     result = convert(operand, *args, **kwargs)
     given = private.uncast(operand, sys._getframe(1))
     if isinstance(given, float | np.floating) and math.isfinite(given):

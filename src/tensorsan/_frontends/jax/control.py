@@ -71,6 +71,9 @@ class JaxprWalker(abc.ABC):
     def _iteration(self, index: int) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def _release(self, variable: Any, tracked: TrackedArray) -> None:  # noqa: B027
+        """The last equation that needs this variable has run."""
+
     def _constant(self, array: Any) -> TrackedArray:
         """An array that a jaxpr closes over."""
         return TrackedArray(array, ArrayState())
@@ -90,7 +93,9 @@ class JaxprWalker(abc.ABC):
                 results = self.apply(equation.primitive, equation.params, operands, site)
             arrays.update(zip(equation.outvars, results, strict=True))
             for variable in spent:
-                del arrays[variable]
+                self._release(variable, arrays.pop(variable))
+        for variable, tracked in arrays.items():
+            self._release(variable, tracked)
         return [read(atom, caller) for atom in jaxpr.outvars]
 
     def _scan(self, params: Params, operands: Sequence[TrackedArray], site: JaxPlace) -> list[TrackedArray]:

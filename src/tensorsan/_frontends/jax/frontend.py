@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorsan._checks import hooks
 from tensorsan._errors import TensorsanError
-from tensorsan._frontends.jax import casts, compiling, private
+from tensorsan._frontends.jax import casts, compiling, private, private_trace
 from tensorsan._frontends.jax.arrays import (
     HOST_TYPES,
     ArrayRegistry,
@@ -84,7 +84,9 @@ class JaxFrontend:
             stack.callback(ignore_blocks.scopes.remove, scope)
             stack.enter_context(casts.marking_overflows())
             stack.enter_context(compiling.replaying(getattr(target, "__name__", "the call")))
-            stack.enter_context(private.intercepting(private.Interceptor(self._run, self._unseen), self._read))
+            stack.enter_context(
+                private_trace.intercepting(private_trace.Interceptor(self._run, self._unseen), self._read)
+            )
             try:
                 yield
             except BaseException:

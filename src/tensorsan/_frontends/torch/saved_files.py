@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from types import FrameType
+import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorsan import _saves
-from tensorsan._report import Finding, Note
+from tensorsan._report import Finding, Note, Report
 
 SAVED = "in a tensor that is saved"
 
 
-class SavedFile(NamedTuple):
+class _SavedFile(NamedTuple):
     paths: list[str]
     """Where the value may end up, likeliest first. Which of them is a file shows only once the save is done."""
     finding: Finding
@@ -27,10 +29,19 @@ class SavedFile(NamedTuple):
         return [Note(f"{path} {holds}", symptom.file, symptom.line) for path in files[:1]]
 
 
-def saved_file(finding: Finding, frame: FrameType) -> SavedFile:
-    """Call it at the symptom, while the save is still running."""
-    paths = [] if finding.symptom.kind != "read" else [*_saves.named_paths(frame), *_saves.SaveWatch().files()]
-    return SavedFile(paths, finding)
+class SavedFiles:
+    def __init__(self) -> None:
+        self._files: list[_SavedFile] = []
+
+    def add(self, finding: Finding) -> None:
+        """Call it at the symptom, while the save is still running."""
+        if finding.symptom.kind == "read":
+            self._files.append(_SavedFile([*_saves.named_paths(sys._getframe()), *_saves.SaveWatch().files()], finding))
+
+    def add_to(self, report: Report, findings: Sequence[Finding]) -> Report:
+        """Only for these findings, since a forked child starts without its parent's."""
+        notes = (note for file in self._files if file.finding in findings for note in file.notes())
+        return dataclasses.replace(report, warnings=(*notes, *report.warnings))
 
 
 def is_computing(finding: Finding) -> bool:

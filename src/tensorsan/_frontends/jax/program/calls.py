@@ -17,6 +17,7 @@ from tensorsan._frontends.jax.arrays import HOST_TYPES, format_of
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.leaves import is_array_type
 from tensorsan._frontends.jax.program.result_check import ResultCheck, is_on_cpu
+from tensorsan._frontends.jax.program.rewriting import Rewriting
 from tensorsan._frontends.jax.program.summaries import Summary
 
 _MOST_CALLS = 64
@@ -37,6 +38,7 @@ class Call:
     params: Params
     args: Sequence[Any]
     summary: Summary
+    rewriting: Rewriting
     source: Any
     step: int
     x64: bool = dataclasses.field(default_factory=lambda: bool(jax.enable_x64.value))
@@ -83,7 +85,7 @@ class Call:
         refs = [ref for ref, _ in self.written] + [each for each in results[:1] if isinstance(each, jax.Ref)]
         self.written = [] if self.primitive and self.primitive.name == "freeze" else [(ref, ref[...]) for ref in refs]
         arrays = [*results, *(array for _, array in self.written)]
-        floats = self.summary.floats or _floats_among(arrays, self.summary.rewriting.implied)
+        floats = self.summary.floats or _floats_among(arrays, self.rewriting.implied)
         # Only a jaxpr's results always have the same types.
         if self.primitive is primitives.jit_p:
             self.summary.floats = floats

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tensorsan._frontends.jax import ops, private
 from tensorsan._frontends.jax.arrays import format_of
 from tensorsan._frontends.jax.call_sites import JAX, JaxPlace
 from tensorsan._frontends.jax.control import Params
+from tensorsan._frontends.jax.program.callbacks import Path
 
 _ACTIVATIONS = tuple(os.path.join(JAX, "_src", folder, "") for folder in ("nn", "scipy"))
 _SAMPLERS = os.path.join(JAX, "_src", "random")
@@ -58,21 +59,27 @@ class Plan:
     """The variables to test."""
     inner: dict[int, list[Plan]] = dataclasses.field(default_factory=dict)
     """By an equation's position, a plan for each of its jaxprs. A callback that has results is listed with none."""
+    caller: int = 0
+    """The id of the parameters of the equation that runs it."""
 
     def __bool__(self) -> bool:
         return bool(self.probes or self.inner)
 
-    def size(self) -> int:
-        return len(self.probes) + sum(plan.size() for plans in self.inner.values() for plan in plans)
+    def located(self, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+        """Each probe's variable, in the order of their codes."""
+        for at in sorted(self.inner):
+            for plan in self.inner[at]:
+                yield from plan.located((*path, plan.caller))
+        yield from ((path, variable) for variable in self.probes)
 
 
 def bodies_of(primitive: str, params: Params) -> Sequence[Any]:
-    """The jaxprs of a call, a loop or a branch."""
+    """The jaxprs of a call, a loop, a branch or a `shard_map`."""
     if primitive == "while":
         return params["cond_jaxpr"], params["body_jaxpr"]
     if primitive == "cond":
         return params["branches"]  # type: ignore[no-any-return]
-    body = params.get("jaxpr" if primitive == "scan" else ops.CALLS.get(primitive, ""))
+    body = params.get("jaxpr" if primitive in ("scan", "shard_map") else ops.CALLS.get(primitive, ""))
     return () if body is None else (body,)
 
 
@@ -85,6 +92,8 @@ class Exits:
         self.implied: set[int] = set()
         """The positions of the results whose bad values would show in another, as Adam's mean does in the weights."""
         self.has_callbacks = False
+        self._in_shards = False
+        """No replay goes in there, so its callbacks need not be recorded."""
         bodies, site = bodies_of(primitive, params), JaxPlace(private.nowhere())
         if primitive == "jit":
             jaxpr = _open(bodies[0])
@@ -92,6 +101,9 @@ class Exits:
             self.plans = [self._read(bodies[0], (), site, results=results)[0]]
         else:
             self.plans = self._control(primitive, params, [Shows.ALL] * len(_open(bodies[-1]).outvars), site)[0]
+
+    def located(self) -> tuple[tuple[Path, Any], ...]:
+        return tuple(each for plan in self.plans for each in plan.located())
 
     def _read(
         self,
@@ -140,11 +152,11 @@ class Exits:
             if bodies_of(name, equation.params):
                 plans, uses = self._control(name, equation.params, levels, site.inside(equation))
                 if any(plans):
-                    plan.inner[at] = plans
+                    plan.inner[at] = [dataclasses.replace(each, caller=id(equation.params)) for each in plans]
             else:
                 exit = _exit_of(jaxpr.eqns, at, levels, site)
                 uses = [(level, exit) for level in _passed_on(equation, levels)]
-                if name in ops.CALLBACKS and equation.outvars:
+                if name in ops.CALLBACKS and equation.outvars and not self._in_shards:
                     plan.inner[at], self.has_callbacks = [], True
             for atom, (level, exit) in zip(equation.invars, uses, strict=True):
                 use(atom, level, exit)
@@ -164,10 +176,13 @@ class Exits:
         if primitive == "while" and any(code.co_filename.startswith(_SAMPLERS) for code, _ in site.call):
             return [Plan(), Plan()], [(Shows.NONE, Exit.COMPARISON)] * count
         # The next iteration may overwrite what a loop carries.
-        if primitive != "cond":
+        if primitive in ("scan", "while"):
             carried = private.scan_layout(params)[1] if primitive == "scan" else len(outputs) + 1
             outputs = [*[Shows.NONE] * carried, *outputs[carried:]]
-        return [self._read(body, outputs, site)[0] for body in bodies], [(Shows.NONE, _NO_EXIT)] * count
+        outer, self._in_shards = self._in_shards, self._in_shards or primitive == "shard_map"
+        plans = [self._read(body, outputs, site)[0] for body in bodies]
+        self._in_shards = outer
+        return plans, [(Shows.NONE, _NO_EXIT)] * count
 
 
 def _passed_on(equation: Any, outputs: Sequence[Shows]) -> list[Shows]:

@@ -18,7 +18,7 @@ from jax.extend.core import primitives
 
 from tensorsan import _unwatched
 from tensorsan._checks import hooks
-from tensorsan._frontends.jax import casts, private
+from tensorsan._frontends.jax import casts, private, private_jit, private_trace
 from tensorsan._frontends.jax.arrays import format_of, likeness
 from tensorsan._frontends.jax.call_sites import IGNORED, JAX, JaxPlace
 from tensorsan._frontends.jax.control import Params
@@ -26,7 +26,7 @@ from tensorsan._frontends.jax.program.ahead_of_time import LoweredFunctions, wit
 from tensorsan._frontends.jax.program.calls import Call, PendingCalls
 from tensorsan._frontends.jax.program.judge import CallJudge
 from tensorsan._frontends.jax.program.result_check import is_finite
-from tensorsan._frontends.jax.program.rewriting import CONTROL, probed_control, rewritten
+from tensorsan._frontends.jax.program.rewriting import CONTROL, rewriting_of_control, rewritten
 from tensorsan._frontends.jax.program.steps import StepCounter
 from tensorsan._frontends.jax.program.summaries import Summaries, Summary
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
@@ -59,7 +59,7 @@ class ProgramFrontend:
         self._recorder = PrimitiveRecorder(session, 0)
         self._judge = CallJudge(self._recorder, origins_of, options.eager)
         self._summaries, self._lowered, self._pending = Summaries(), LoweredFunctions(), PendingCalls()
-        self._interceptor = private.Interceptor(self._run, self._unseen)
+        self._interceptor = private_trace.Interceptor(self._run, self._unseen)
         self._undo = contextlib.ExitStack()
         self._judged_step = 0
         self._is_judging = False
@@ -75,9 +75,9 @@ class ProgramFrontend:
         if private.is_tracing():
             self._session.leave_unchecked("what JAX computed", "the trace began inside jit, grad or vmap")
             return
-        self._interceptor.jit_watcher = private.JitWatcher(rewritten, self._ran_jitted)
+        self._interceptor.jit_watcher = private_jit.JitWatcher(rewritten, self._ran_jitted)
         undo.callback(setattr, self._interceptor, "jit_watcher", None)
-        undo.enter_context(private.following(self._interceptor, self._run_compiled, casts.marking_numbers))
+        undo.enter_context(private_trace.following(self._interceptor, self._run_compiled, casts.marking_numbers))
         if not undo.enter_context(watching_reads(self._read)):
             self._session.leave_unchecked("the arrays that NumPy took from JAX", "this Python hides those reads")
         undo.callback(watch_saved_shards(self._read))
@@ -113,11 +113,12 @@ class ProgramFrontend:
             return private.evaluate(primitive, args, params)
         if primitive is primitives.jit_p:
             results = private.evaluate(primitive, args, rewritten(params))
-            return self._end(call, results, has_probes=call.summary.rewriting.function is not None)
-        if primitive.name in CONTROL and (
-            function := self._prepared(call, lambda: probed_control(primitive, args, params))
-        ):
-            return self._end(call, function(*args), has_probes=True)
+            return self._end(call, results, has_probes=call.rewriting.function is not None)
+        if primitive.name in CONTROL:
+            found = self._prepared(call, lambda: rewriting_of_control(primitive, args, params))
+            if found and found.function:
+                call.rewriting = found
+                return self._end(call, found.function(*args), has_probes=True)
         result = private.evaluate(primitive, args, params)
         self._end(call, result if primitive.multiple_results else [result])
         return result
@@ -134,14 +135,14 @@ class ProgramFrontend:
 
     def _ran_jitted(self, params: Params, args: Sequence[Any], results: Sequence[Any]) -> None:
         if call := self._begin(primitives.jit_p, args, params):
-            self._end(call, results, has_probes=call.summary.rewriting.function is not None)
+            self._end(call, results, has_probes=call.rewriting.function is not None)
 
     def _run_compiled(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
         params = self._lowered.params_of(function, len(leaves))
         if (call := self._begin(params and primitives.jit_p, leaves, params or {})) is None:
             return run(function, *args, **kwargs)
-        jaxpr = call.summary.rewriting.function
+        jaxpr = call.rewriting.function
         is_probed = jaxpr is not None and tree == function.in_tree
         if is_probed and (probed := self._prepared(call, lambda: self._lowered.with_probes(function, jaxpr))):
             return function.out_tree.unflatten(self._end(call, run(probed, *leaves), has_probes=True))
@@ -165,7 +166,7 @@ class ProgramFrontend:
             self.traced = True
             if summary.rewriting.failure:
                 self._leave_unprobed(summary, summary.rewriting.failure)
-            return Call(primitive, params, args, summary, source, counter.step)
+            return Call(primitive, params, args, summary, summary.rewriting, source, counter.step)
         except Exception as error:
             self._session.give_up("a call of JAX's", error)
             return None

@@ -26,7 +26,7 @@ from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.compiling import replaying
 from tensorsan._frontends.jax.program.calls import Call
 from tensorsan._frontends.jax.program.probes import Reading
-from tensorsan._frontends.jax.program.replay import NotRepeatableError, ReplayInterpreter
+from tensorsan._frontends.jax.program.replay import ExplainedError, NotRepeatableError, ReplayInterpreter
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
 from tensorsan._trace.jax_records import Origins, Reentry
 from tensorsan._trace.records import ExternalWrite
@@ -87,7 +87,9 @@ class CallJudge:
             self._pass_on(call)
         else:
             before = self._recorder.training.bad_gradients
-            states = dict(enumerate(self._replay(call, site, [array for _, array in made], values, reading)))
+            only_probes = not (bad or given or dropped or self._replays_all)
+            arrays = [array for _, array in made]
+            states = dict(enumerate(self._replay(call, site, arrays, values, reading, only_probes)))
             if dropped:
                 dropped.replayed(had_bad_gradients=self._recorder.training.bad_gradients > before)
             followed = {at: state for at, state in states.items() if self._is_followed(state)}
@@ -133,7 +135,13 @@ class CallJudge:
         return given.value and (given.value.kinds, self._origins_of(given.value))
 
     def _replay(
-        self, call: Call, site: JaxPlace, arrays: Sequence[Any], values: Sequence[Value | None], reading: Reading
+        self,
+        call: Call,
+        site: JaxPlace,
+        arrays: Sequence[Any],
+        values: Sequence[Value | None],
+        reading: Reading,
+        only_probes: bool,
     ) -> list[ArrayState]:
         recorder, summary = self._recorder, call.summary
         named = zip(summary.argument_names, call.args, strict=False)
@@ -141,7 +149,10 @@ class CallJudge:
         x64 = jax.enable_x64(call.x64) if call.x64 != jax.enable_x64.value else contextlib.nullcontext()
         try:
             with x64, jax.transfer_guard("allow"), replaying(summary.name):
-                replayed = self._interpreter.replay(call, site, reading.answers)
+                replayed = self._interpreter.replay(call, site, reading, may_end_early=only_probes)
+        except ExplainedError:
+            self._pass_on(call)
+            return []
         except Exception as error:
             why = error if isinstance(error, NotRepeatableError) else f"{type(error).__name__}: {error}"
             self._interpreter.leave_unchecked(summary.name, site, f"it could not be replayed: {why}")

@@ -17,6 +17,9 @@ from tensorsan._frontends.jax import kernels, private
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.program import callbacks
 from tensorsan._frontends.jax.program.exits import Exit, Exits, Plan, bodies_of
+from tensorsan._trace.values import Value
+
+_FAILED_TEST = 1
 
 _Probed = tuple[list[Any], Any]
 """The results, and a vector with a number for each probe."""
@@ -33,6 +36,14 @@ class Reading(NamedTuple):
     def of(cls, array: Any) -> Reading:
         ticket, *codes = np.asarray(array if array.is_fully_addressable else array.addressable_data(0)).tolist()
         return cls(tuple(codes) if any(codes) else (), callbacks.take_answers(ticket))
+
+
+def gives_code(value: Value, code: int) -> bool:
+    """Whether it holds what a probe has reported: twice the worst kind, plus one if all values are bad."""
+    counts = value.counts
+    return code == _FAILED_TEST or bool(
+        (counts.neginf, counts.posinf, counts.nan)[code // 2 - 1] and (value.bad == value.size or not code % 2)
+    )
 
 
 def probed(primitive: Any, params: Params, exits: Exits) -> Callable[..., list[Any]]:
@@ -83,11 +94,13 @@ class _ProbeTracer:
             return callbacks.bind_recording(primitive, params, operands, self._ticket, self._path), _zeros(0)
         functions = bodies_of(primitive.name, params)
         bodies = [functools.partial(self.call, *each) for each in zip(functions, plans, strict=True)]
-        sizes = [plan.size() for plan in plans]
+        sizes = [len(list(plan.located())) for plan in plans]
         if primitive.name == "scan":
             return _scan(params, bodies[0], sizes[0], operands)
         if primitive.name == "while":
             return _while(params, bodies[0], bodies[1], sizes[1], operands)
+        if primitive.name == "shard_map":
+            return _shard_map(params, bodies[0], operands)
         if primitive.name == "cond":
             return _cond(params, bodies, sizes, operands)
         if primitive.name == "jit":
@@ -99,7 +112,8 @@ class _ProbeTracer:
         # A loss scaler works this out for every gradient, and XLA does so only once.
         if exit is Exit.TEST:
             return (~jnp.isfinite(array).all()).astype(np.int32)
-        array = widened(jnp.abs(array) if jnp.iscomplexobj(array) else jnp.asarray(array))
+        with jax.numpy_dtype_promotion("standard"):
+            array = widened(jnp.abs(array) if jnp.iscomplexobj(array) else jnp.asarray(array))
         kinds = jnp.where(jnp.isnan(array), np.int8(3), np.int8(0))
         for code, infinity in enumerate((-math.inf, math.inf), 1):
             if exit & (Exit.VALUE | Exit.TEST) or infinity not in self._masks:
@@ -154,6 +168,21 @@ def _cond(params: Params, bodies: Sequence[_Body], sizes: Sequence[int], operand
     return jax.lax.switch(operands[0], branches)  # type: ignore[no-any-return]
 
 
+def _shard_map(params: Params, body: _Body, operands: Sequence[Any]) -> _Probed:
+    axes = tuple(sorted(params["newly_manual_axes"], key=str))
+
+    def per_device(*arrays: Any) -> _Probed:
+        results, codes = body(arrays)
+        return results, jax.lax.pmax(codes, axes)  # type: ignore[no-untyped-call]
+
+    replicated = jax.P()  # type: ignore[no-untyped-call]
+    specs = {"in_specs": params["in_specs"], "out_specs": (list(params["out_specs"]), replicated)}
+    mapped = jax.shard_map(
+        per_device, mesh=params["mesh"], axis_names=set(axes), check_vma=params["check_vma"], **specs
+    )
+    return mapped(*operands)
+
+
 def _placed(array: Any, sharding: Any) -> Any:
     is_given = isinstance(sharding, jax.sharding.Sharding)
     return jax.lax.with_sharding_constraint(array, sharding) if is_given else array  # type: ignore[no-untyped-call]
@@ -168,4 +197,6 @@ def _recomputed(params: Params, operands: Sequence[Any]) -> list[Any]:
 
 
 def _zeros(size: int) -> Any:
-    return np.zeros(size, np.int32)
+    """Under `shard_map` they differ by device from the start, since a loop's carry cannot change its type."""
+    zeros, axes = np.zeros(size, np.int32), jax.sharding.get_abstract_mesh().manual_axes
+    return jax.lax.pcast(zeros, axes, to="varying") if axes else zeros

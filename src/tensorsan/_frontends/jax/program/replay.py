@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,15 +15,22 @@ from tensorsan._frontends.jax.arrays import TrackedArray
 from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.interpreter import JaxprInterpreter
-from tensorsan._frontends.jax.program.callbacks import Answers
+from tensorsan._frontends.jax.program.callbacks import Answers, Path
 from tensorsan._frontends.jax.program.calls import Call
+from tensorsan._frontends.jax.program.probes import Reading, gives_code
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
+
+_OPS_OF_A_LONG_REPLAY = 4000
 
 Track = Callable[[Any, JaxPlace], TrackedArray]
 
 
 class NotRepeatableError(Exception):
     """Its message says why."""
+
+
+class ExplainedError(Exception):
+    """Ends a long replay that has met all that the probes reported, and had no other reason."""
 
 
 class ReplayInterpreter(JaxprInterpreter):
@@ -33,15 +41,21 @@ class ReplayInterpreter(JaxprInterpreter):
         self._site: JaxPlace
         self._path: list[int] = []
         self._answers: Answers | None = None
+        self._awaited: dict[tuple[Path, Any], int] | None = None
+        self._ops = 0
 
-    def replay(self, call: Call, site: JaxPlace, answers: Answers | None) -> list[TrackedArray]:
+    def replay(self, call: Call, site: JaxPlace, reading: Reading, *, may_end_early: bool) -> list[TrackedArray]:
         """Returns the results, and then what stood in for each `jax.Ref` that it wrote."""
         if call.primitive is None:
             raise NotRepeatableError("it was compiled before the trace began, or in another process")
         if not all(getattr(array, "is_fully_addressable", True) for array in (*call.args, *call.results)):
             raise NotRepeatableError("its arrays lie in several processes")
         self._site = site
-        self._answers = {(): collections.deque([call.results])} if call.primitive.name in ops.CALLBACKS else answers
+        self._answers = (
+            {(): collections.deque([call.results])} if call.primitive.name in ops.CALLBACKS else reading.answers
+        )
+        reported = {probe: code for probe, code in zip(call.rewriting.probes, reading.codes, strict=False) if code}
+        self._awaited, self._ops = reported if may_end_early else None, 0
         try:
             for ref in (each for each in (*call.args, *call.summary.constants) if id(each) in call.before):
                 self._refs[id(ref)] = TrackedArray(jax.new_ref(call.before[id(ref)]), self._track(ref, site).state)
@@ -56,10 +70,25 @@ class ReplayInterpreter(JaxprInterpreter):
         self, primitive: Any, params: Params, operands: Sequence[TrackedArray], site: JaxPlace
     ) -> list[TrackedArray]:
         self._path.append(id(params))
+        self._ops += 1
         try:
             return super().apply(primitive, params, operands, site)
         finally:
             self._path.pop()
+
+    def _release(self, variable: Any, tracked: TrackedArray) -> None:
+        if self._awaited and (value := tracked.state.value) and not value.finite:
+            probe = tuple(self._path[1:]), variable
+            if probe in self._awaited and gives_code(value, self._awaited[probe]):
+                del self._awaited[probe]
+
+    @contextlib.contextmanager
+    def _iteration(self, index: int) -> Iterator[None]:
+        """A sampler may turn down a NaN in each of a million iterations."""
+        with super()._iteration(index):
+            yield
+        if self._awaited == {} and self._ops > _OPS_OF_A_LONG_REPLAY:
+            raise ExplainedError
 
     def _constant(self, array: Any) -> TrackedArray:
         return self._refs.get(id(array)) or self._track(array, self._site)

@@ -12,9 +12,9 @@ from jax.extend.core import primitives
 
 from tensorsan._frontends.jax import private
 from tensorsan._frontends.jax.control import Params
+from tensorsan._frontends.jax.program.callbacks import Path
 from tensorsan._frontends.jax.program.exits import Exits
 from tensorsan._frontends.jax.program.probes import probed
-from tensorsan._frontends.jax.program.result_check import is_on_cpu
 from tensorsan._trace.frames import OWN_CODE
 
 CONTROL = frozenset({"scan", "while", "cond"})
@@ -25,9 +25,10 @@ _NO_CUDA_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 
 class Rewriting(NamedTuple):
     function: Any = None
-    """The jaxpr of a `jit` with its probes, or None if it needs none."""
+    """A `jit`'s jaxpr with its probes, or a jitted function for a loop or a branch. None if it needs no probes."""
     implied: frozenset[int] = frozenset()
     """As in `Exits`."""
+    probes: tuple[tuple[Path, Any], ...] = ()
     failure: str | None = None
 
 
@@ -50,21 +51,28 @@ def rewritten(params: Params) -> Params:
     if not any(donated := params["donated_invars"]):
         return params
     # A replay needs the arguments, and keeping them costs less than copying them.
-    options = {**({} if is_on_cpu() else _NO_CUDA_GRAPHS), **dict(params["compiler_options_kvs"])}
+    options = {**(_NO_CUDA_GRAPHS if jax.default_backend() == "gpu" else {}), **dict(params["compiler_options_kvs"])}
     return {**params, "donated_invars": (False,) * len(donated), "compiler_options_kvs": tuple(options.items())}
 
 
-def probed_control(primitive: Any, args: Sequence[Any], params: Params) -> Any:
-    """For a loop or a branch outside of `jit`: a jitted function with its probes, or None if it needs none."""
-    if function := _probed_control(primitive, **params):
-        function.trace(*args)  # so that a failure is not taken for the program's
-    return function
+def rewriting_of_control(primitive: Any, args: Sequence[Any], params: Params) -> Rewriting:
+    """For a loop or a branch outside of `jit`."""
+    found = _rewriting_of_control(primitive, **params)
+    if found.function:
+        found.function.trace(*args)  # so that a failure is not taken for the program's
+    return found
 
 
 @functools.lru_cache(256)
-def _probed_control(primitive: Any, /, **params: Any) -> Any:
+def _rewriting_of_control(primitive: Any, /, **params: Any) -> Rewriting:
     exits = Exits(primitive.name, params)
-    return jax.jit(probed(primitive, params, exits)) if any(exits.plans) else None
+    function = jax.jit(probed(primitive, params, exits)) if _needs_probes(exits) else None
+    return Rewriting(function, probes=exits.located())
+
+
+def _needs_probes(exits: Exits) -> bool:
+    """A probe over other processes' shards would be a collective that they may not expect."""
+    return any(exits.plans) and jax.process_count() == 1
 
 
 def _rewriting(params: Params) -> Rewriting:
@@ -74,9 +82,9 @@ def _rewriting(params: Params) -> Rewriting:
         return Rewriting()
     try:
         exits = Exits("jit", params)
-        traced = (
-            jax.make_jaxpr(probed(primitives.jit_p, params, exits))(*function.in_avals) if any(exits.plans) else None
-        )
+        traced = None
+        if _needs_probes(exits):
+            traced = jax.make_jaxpr(probed(primitives.jit_p, params, exits))(*function.in_avals)
     except Exception as error:
         return Rewriting(failure=f"{type(error).__name__}: {error}".partition("\n")[0])
-    return Rewriting(traced, frozenset(exits.implied))
+    return Rewriting(traced, frozenset(exits.implied), exits.located())

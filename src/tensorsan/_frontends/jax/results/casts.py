@@ -17,7 +17,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def cast_in_sight(compiles: bool, convert: Callable[..., Any], operand: Any, *args: Any, **kwargs: Any) -> Any:
-    """For `private.wrapping_casts`. Code that will be compiled is left as it is, since XLA may skip a cast."""
+    """For `private_trace.wrapping_casts`. Code that will be compiled is left as it is, since XLA may skip a cast."""
     if compiles and private.is_tracing():
         return convert(operand, *args, **kwargs)
     dtype = args[0] if args else kwargs.get("new_dtype")

@@ -15,7 +15,7 @@ from tensorsan._errors import TensorsanError
 from tensorsan._frontends.host_results.arrays import contents
 from tensorsan._frontends.host_results.recorder import COMPILED, RETURNED, HostRecorder
 from tensorsan._frontends.host_results.values import Operand, Shadowed
-from tensorsan._frontends.jax import kernels, private
+from tensorsan._frontends.jax import kernels, private, private_trace
 from tensorsan._frontends.jax.arrays import HOST_TYPES, ArrayState, TrackedArray, dtype_of
 from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.control import Params
@@ -48,10 +48,10 @@ class JaxResults:
                 "compare needs real arrays: call it outside of jit, grad and vmap, and put those inside"
             )
         patches = self._patches
-        patches.enter_context(private.intercepting(private.Interceptor(self._run, self._unseen)))
+        patches.enter_context(private_trace.intercepting(private_trace.Interceptor(self._run, self._unseen)))
         self._sees_numpy = patches.enter_context(watching_reads(self._read))
         patches.callback(_unwatched.watch(self._ran_out_of_sight, _only_jax))
-        patches.enter_context(private.wrapping_casts(functools.partial(cast_in_sight, self._compiles)))
+        patches.enter_context(private_trace.wrapping_casts(functools.partial(cast_in_sight, self._compiles)))
 
     def stop(self) -> None:
         self._patches.close()
@@ -123,12 +123,12 @@ class JaxResults:
         return self._sites.get(key) or self._sites.setdefault(key, JaxPlace(source))
 
     def _read(self, array: Any, how: str) -> None:
-        if private.is_intercepted():
+        if private_trace.is_intercepted():
             self._training.end_step()
         if self._training.has_ended:
             return
         # The arguments of a callback are arrays that no primitive made.
-        if not array.is_deleted() and (self._operands.registry.get(array) or private.is_intercepted()):
+        if not array.is_deleted() and (self._operands.registry.get(array) or private_trace.is_intercepted()):
             with private.unobserved():
                 self._add_output(array, how, self._here())
 

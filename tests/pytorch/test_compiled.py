@@ -137,6 +137,12 @@ def test_a_derivative_is_blamed_on_its_forward_line(step):
     assert [frame.function for frame in trace.report.findings[0].stack[-2:]] == ["forward", "distance"]
 
 
+def test_a_division_on_its_divisors_line_is_not_said_to_be_inside_a_function():
+    with ts.trace(on_fault="record") as trace:
+        torch.compile(lambda x: x / x.sum())(torch.randn(3) * 0).tolist()
+    assert trace.report.findings[0].fix.startswith("Give the divisor clamp")
+
+
 def test_an_input_keeps_its_origin(step):
     with blamed("domain_error"):
         step((-torch.rand(3, 4)).log())  # origin

@@ -21,6 +21,8 @@ class Place:
     """For the place of a derivative: the forward op."""
     node: str | None = None
     """For a place in a graph, which may have no stack at all: the node's name."""
+    is_one_call = False
+    """Whether all the ops at this place are parts of one call. A compiler knows only whole lines."""
 
     @functools.cached_property
     def frames(self) -> tuple[Frame, ...]:
@@ -44,7 +46,7 @@ class Place:
         return ()
 
     def __reduce__(self) -> tuple[type[Place], tuple[object, ...]]:
-        return SavedPlace, (self.frames, self.module(), self.deliberate, self.derives, self.node)
+        return SavedPlace, (self.frames, self.module(), self.deliberate, self.derives, self.node, self.is_one_call)
 
 
 class SavedPlace(Place):
@@ -57,8 +59,10 @@ class SavedPlace(Place):
         deliberate: bool = False,
         derives: str | None = None,
         node: str | None = None,
+        is_one_call: bool = False,
     ) -> None:
         self.frames, self._module, self.deliberate, self.derives, self.node = frames, module, deliberate, derives, node
+        self.is_one_call = is_one_call
         self.weights: Sequence[tuple[str, Any]] = ()
 
     def module(self) -> str | None:

@@ -63,9 +63,8 @@ class _Search:
         inverts = rule.name in ("reciprocal", "rsqrt") or rule.power
         self._add(logarithm=rule.logarithm, divisor=causes.divides_by_tensor(op) or inverts, inverse=inverts)
         self._add(counts=operand.basis != DATA, **{"ratio of counts": op.basis != DATA and not inverts})
-        # One call has made the divisor and divided by it. A compiler's places are whole lines.
-        is_eager = op.name.startswith("aten.") and op.kernel is None and not op.when.derivative
-        self._add(**{"inside a call": is_eager and operand.place is op.place})
+        # One call has made the divisor and divided by it.
+        self._add(**{"inside a call": op.place.is_one_call and operand.place is op.place})
         if operand.lost_epsilon:
             self._lost_epsilon(operand.lost_epsilon[0])
         if rule.normalises and op.inspector:

@@ -39,6 +39,8 @@ class _Name(NamedTuple):
 class Site(Place):
     """A stack: the frames of its scope, and its own on top of them."""
 
+    is_one_call = True
+
     def __init__(self, scope: Scope, code: tuple[tuple[CodeType, int], ...]) -> None:
         self.scope = scope
         self.code = code

@@ -155,7 +155,7 @@ class Trace:
             log.warning("%s", plain_text(Report(findings=tuple(findings))))
 
     def _on_finding(self, report: Report) -> None:
-        from tensorsan._frontends.torch.saved_files import is_computing
+        from tensorsan._frontends.saved_files import is_computing
 
         self._send()
         if self._raises and not (self._children and self._children.outlived_trace()):

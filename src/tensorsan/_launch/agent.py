@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from tensorsan._analyses.blame.entries import with_entry
 from tensorsan._api.exit_handlers import call_before_exit
-from tensorsan._frontends.torch.saved_files import is_computing
+from tensorsan._frontends.saved_files import is_computing
 from tensorsan._launch.mailbox import STOP_STATUS, Mailbox
 from tensorsan._launch.process_report import Part, PartFile, new_part, read_settings
 from tensorsan._log import log

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tensorsan._analyses.blame.jax_program import JaxProgramBlame
 from tensorsan._frontends.jax.program.frontend import ProgramFrontend
 from tensorsan._frontends.numpy import frontend as numpy_frontend
-from tensorsan._frontends.torch.saved_files import SavedFiles
+from tensorsan._frontends.saved_files import SavedFiles
 from tensorsan._report import Finding, Report, Values
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.records import Program

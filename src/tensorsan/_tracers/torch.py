@@ -11,9 +11,9 @@ from tensorsan._analyses.health import Health, stops_run
 from tensorsan._analyses.peaks import PeakHistory
 from tensorsan._frontends.numpy import frontend as numpy_frontend
 from tensorsan._frontends.numpy.entry_points import mark_entry_points
+from tensorsan._frontends.saved_files import SavedFiles
 from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.frontend import TorchFrontend
-from tensorsan._frontends.torch.saved_files import SavedFiles
 from tensorsan._frontends.torch.storages import FIRST_USE
 from tensorsan._report import Finding, Report, Values
 from tensorsan._trace.inspector import SavedCall

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tensorsan import _saves
+from tensorsan._frontends.saved_files import SAVED
 from tensorsan._frontends.torch.buffers import Buffer
 from tensorsan._frontends.torch.dtypes import FORMATS
 from tensorsan._frontends.torch.inspector import TensorInspector
@@ -19,7 +20,6 @@ from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.patches import Watch
 from tensorsan._frontends.torch.private import hides_ops, no_torch_function, unobserved
 from tensorsan._frontends.torch.recorder import Recorder, current_recorder
-from tensorsan._frontends.torch.saved_files import SAVED
 from tensorsan._frontends.torch.storages import any_followed
 from tensorsan._frontends.torch.tensor_values import TensorValue, Writer
 from tensorsan._frontends.torch.ways_out import How, WayOut

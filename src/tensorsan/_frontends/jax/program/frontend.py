@@ -31,7 +31,7 @@ from tensorsan._frontends.jax.program.steps import StepCounter
 from tensorsan._frontends.jax.program.summaries import Summaries, Summary
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
 from tensorsan._frontends.jax.results.reads import is_in_buffer_read, watch_saved_shards, watching_reads
-from tensorsan._frontends.torch.saved_files import SAVED
+from tensorsan._frontends.saved_files import SAVED
 from tensorsan._patching import wrap
 from tensorsan._saves import stack_of
 from tensorsan._trace.frames import OWN_CODE

@@ -288,8 +288,9 @@ def test_a_step_that_is_given_only_numpy_arrays_is_checked_beside_pytorch():
         step = ts.guard(on_fault="skip")(lambda x, wrap=wrap: wrap(jnp.log(x)))
         assert step(np.ones(2)) is not None
         assert step(-np.ones(2)) is None
-    with pytest.raises(ts.NumericsError, match=r"aten\.log"):
+    with pytest.raises(ts.NumericsError) as caught:
         ts.guard()(lambda x: torch.from_numpy(x).log())(-np.ones(2))
+    assert caught.value.report.findings[0].origin.op == "aten.log"
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from flax.training.train_state import TrainState
 
 import tensorsan as ts
 from jax_source.programs import table
-from tensorsan._frontends.jax import private
+from tensorsan._frontends.jax import private_trace
 
 STATE = {}
 weights = None
@@ -76,7 +76,7 @@ def test_a_deliberate_nan_hides_no_later_accident_in_its_place():
 def test_a_constant_nan_costs_one_replay(monkeypatch):
     step = ts.guard()(jax.jit(lambda x: {"y": x + 1, "unused": jnp.full((), jnp.nan)}))
     step(table())
-    monkeypatch.delattr(private, "intercepting")
+    monkeypatch.delattr(private_trace, "intercepting")
     step(table())
 
 

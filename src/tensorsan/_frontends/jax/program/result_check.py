@@ -76,14 +76,12 @@ def is_on_cpu() -> bool:
 
 @jax.jit
 def _sums(arrays: list[Any]) -> Any:
-    """A GPU launches a kernel or two for each sum, so arrays of one shape are added up first, in the same pass."""
+    """Each sum takes a kernel or two, so arrays of one shape are added up first, in the same pass."""
     totals = (functools.reduce(jnp.add, map(widened, group)).sum() for group in _groups(arrays))
     return jnp.stack([jnp.abs(total).astype(jnp.float32) for total in totals])
 
 
 def _groups(arrays: Sequence[Any]) -> list[list[Any]]:
-    if is_on_cpu():
-        return [[array] for array in arrays]
     alike: dict[Any, list[Any]] = {}
     for array in arrays:
         alike.setdefault((array.shape, jax.typeof(array).sharding), []).append(array)

@@ -135,6 +135,24 @@ def test_layer_that_is_quantized_in_the_run_must_be_exact_without_its_rounding(l
     assert report.verdict == ("findings" if lost else "clean"), str(report)
 
 
+def test_range_that_clips_too_much_is_named_although_the_shadow_does_not_clip():
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 64, 64)
+
+    def compare(levels):
+        step = weight.abs().amax(0) / levels
+        return ts.compare(lambda: x @ ((weight / step).round().clamp(-8, 7) * step), against=lambda: x @ weight)
+
+    assert_clean(compare(7.5))
+    assert "clamp" in source_of(compare(15), "lost_precision")
+
+
+def test_clamp_of_codes_may_stand_for_the_references_clamp():
+    torch.manual_seed(0)
+    x = torch.randn(64, 64)
+    assert_clean(ts.compare(lambda: (x * 127).round().clamp(-127, 127) / 127, against=lambda: x.clamp(-1, 1)))
+
+
 def test_codes_that_are_not_the_nearest_are_undecided():
     torch.manual_seed(0)
     x, weight = torch.randn(2, 32, 32)

@@ -15,6 +15,7 @@ from torch import nn
 
 import tensorsan as ts
 from compare.calls import assert_clean, refusal, source_of, training
+from tensorsan._analyses.compare.printed import Apart, mismatches
 
 
 @pytest.fixture
@@ -88,6 +89,18 @@ def test_other_bytes_from_the_same_values_are_unchecked(x, tmp_path):
     assert "write other bytes" in refusal(ts.compare(saving(16384), (x,), against=saving(32767)))
 
 
+def test_saved_tensors_may_differ_by_rounding_whatever_the_file_s_name(x, tmp_path):
+    def saving(dtype):
+        def save(x):
+            print(x.sum().item())
+            with (tmp_path / "model.out").open("wb") as file:
+                torch.save(x.to(dtype).sin(), file)
+
+        return save
+
+    assert_clean(ts.compare(saving(torch.bfloat16), (x,), against=saving(torch.float32)))
+
+
 def test_clocks_and_sizes_are_no_results(x):
     clock = itertools.count(step=7)
 
@@ -128,6 +141,14 @@ def test_slight_difference_is_found(x, dtype, epsilon):
 
     report = ts.compare(lambda x: program(x.to(dtype)), (x,), against=lambda x: F.layer_norm(x.double(), (16,)))
     assert "eps=epsilon" in source_of(report, "different_computation")
+
+
+def test_numbers_in_a_log_are_compared_but_not_its_times_and_line_numbers():
+    def logged(ours, theirs):
+        return [(a.text, b.text) for a, b in mismatches(ours, theirs, Apart(0, 0), is_ordered=True, is_log=True)]
+
+    assert logged("12:01:07,120 a.py:9 perplexity 7.312", "12:01:09,455 a.py:31 perplexity 7.312") == []
+    assert logged("12:01:07,120 perplexity 4.021", "12:01:09,455 perplexity 7.312") == [("4.021", "7.312")]
 
 
 def test_convolution_with_another_padding_is_named():

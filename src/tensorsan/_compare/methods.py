@@ -98,11 +98,11 @@ class Methods:
         if exact.findings:
             return dataclasses.replace(outcome, findings=exact.findings, unchecked=[]), (own.tapes, other.tapes)
         if unrounded:
-            judge = functools.partial(judge, same_inputs=True)
+            judge = functools.partial(judge, only_rounds=True)
             outcome = judge(own.tapes, other.tapes) if outcome.is_refused else outcome
         outcome, *last = look_past_quantization(runs, outcome, own, other, judge)
         if unrounded:
-            # Only the rounding differs, so nothing hides in it. It may still be too coarse, or biased.
+            # Only the rounding differs, so nothing hides in it. It may still be too coarse.
             return dataclasses.replace(outcome, unchecked=exact.unchecked, warnings=exact.warnings), unrounded
         outcome.unchecked += [] if outcome.findings else exact.unchecked
         return outcome, last

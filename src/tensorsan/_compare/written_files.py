@@ -16,12 +16,14 @@ from tensorsan._census.sketch import Sketcher
 from tensorsan._trace.results import Array, Written, WrittenArray
 from tensorsan._views.pytrees import flatten
 
-_MOST_TEXT, _MOST_BYTES = 8 << 20, 1 << 30
+_HEAD, _MOST_TEXT, _MOST_BYTES = 4096, 8 << 20, 1 << 30
 _NO_RESULT = re.compile(
     r"(^|/)(\.?cache|__pycache__|\.triton|torchinductor[^/]*|tensorsan-[^/]*)/"
-    r"|\.(pyc?|cpp|so|lock|pth?|ckpt|distcp|safetensors|onnx)$"
+    r"|\.(pyc?|cpp|so|lock|distcp|safetensors|onnx)$"
 )
 """Caches and code, and the files of tensors, which were compared as they were saved."""
+_OF_TENSORS = re.compile(rb"/data\.pkl|torch\._utils|protocol_version")
+"""In PyTorch's files and pickles, whatever their names."""
 
 
 def read_written(starts: dict[str, int]) -> list[Written]:
@@ -33,7 +35,10 @@ def read_written(starts: dict[str, int]) -> list[Written]:
         try:
             with open(path, "rb") as file:
                 file.seek(start)
-                data = file.read(_MOST_BYTES)
+                head = file.read(_HEAD)
+                if b"\0" in head and _OF_TENSORS.search(head):
+                    continue
+                data = head + file.read(_MOST_BYTES)
         except OSError:  # the run has removed it
             continue
         arrays = tuple(_sketched(_arrays_in(data)))
@@ -71,6 +76,7 @@ def _sketched(arrays: Iterable[Array]) -> Iterator[WrittenArray]:
     sketcher = Sketcher()
     for array in (each for each in arrays if each.size):
         epsilon = float(np.finfo(array.dtype).eps) if array.dtype.kind in "fc" else 0.0
-        values = np.ascontiguousarray(array, np.complex128 if array.dtype.kind == "c" else np.float64).view(np.float64)
+        dtype = np.complex128 if array.dtype.kind == "c" else np.float32 if array.dtype == np.float32 else np.float64
+        values = np.ascontiguousarray(array, dtype).view(np.finfo(dtype).dtype)
         sketch = sketcher.get(sketcher.add(values))
         yield WrittenArray((array.size, int(sketch["skipped"])), epsilon, sketch["sums"].copy())

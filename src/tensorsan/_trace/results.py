@@ -243,6 +243,8 @@ class ResultTape:
     """The results of integer kernels that are further from their formula than rounding explains, with the error."""
     is_unrounded: bool = False
     """Whether the shadow could follow all codes that it was asked not to round."""
+    unclipped: list[tuple[int, int]] = field(default_factory=list)
+    """For each clipping of codes that it has undone: the result, and the sketch of its real values without that."""
     fused: dict[int, tuple[Place, ...]] = field(default_factory=dict)
     """For a kernel's result: the places of the ops that it fuses."""
     lines: dict[str, Rounding] = field(default_factory=dict)

@@ -11,6 +11,8 @@ from tensorsan._trace.results import Array, Kind, Recording, ResultTape, line_ke
 
 EPSILON = 2.0**-3
 """That of codes. It tells an analysis that their real values are far noisier than a float32's."""
+_MOST_STEPS = 1.5
+"""By which a code is clipped whose scale spans all the values."""
 _CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "clip", "max", "min", "maximum", "minimum"})
 
 
@@ -51,6 +53,13 @@ class Unrounding:
         if has_fractions or is_planned or (passes_on and not self._codes.isdisjoint(result.parents)):
             self._codes.add(len(results) - 1)
             results[-1] = result._replace(epsilon=EPSILON)
+            if result.kind is Kind.INPUT:
+                self._tape.unclipped.append((len(results) - 1, result.wide))
+            elif name in _CLAMPS:
+                given = (results[each] for each in result.parents if each in self._codes)
+                self._tape.unclipped += [
+                    (len(results) - 1, each.sketch) for each in given if each.shape == result.shape
+                ]
 
     def remainders_of(self, fingerprint: int) -> Array | None:
         """What rounding took from these loaded codes."""
@@ -60,9 +69,11 @@ class Unrounding:
         found: Array = np.load(path).astype(np.float64)
         return found
 
-    def check_skipped(self, least_before: float, least_after: float) -> None:
-        """A clamp of codes at 0 may stand for the other program's ReLU, and then must not be left out."""
-        if least_after == 0 and least_before < -1 and 0 in self.limits:
+    def note_skipped(self, before: tuple[float, float], after: tuple[float, float]) -> None:
+        """Each has the least and the largest of the real codes."""
+        clips = max(after[0] - before[0], before[1] - after[1]) > _MOST_STEPS
+        # It may stand for the other program's clamp or ReLU, and then must not be left out.
+        if clips and (any(self.limits) or (self.limits and after[0] == 0)):
             self.give_up()
 
     def give_up(self) -> None:

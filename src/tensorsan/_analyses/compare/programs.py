@@ -10,6 +10,7 @@ import numpy as np
 from tensorsan._analyses.compare import inputs, wording
 from tensorsan._analyses.compare.differences import difference_finding
 from tensorsan._analyses.compare.first_sight import errors_of, listed
+from tensorsan._analyses.compare.integer_faults import miscomputed, overclipped
 from tensorsan._analyses.compare.lone_outputs import lone_outputs
 from tensorsan._analyses.compare.outcome import SUPPRESSED, Outcome, curve_of
 from tensorsan._analyses.compare.output_pairs import (
@@ -21,7 +22,7 @@ from tensorsan._analyses.compare.output_pairs import (
 )
 from tensorsan._analyses.compare.pairing import Pairing
 from tensorsan._analyses.compare.quantization import quantization_of
-from tensorsan._analyses.compare.quantized_layers import QuantizedLayers, hidden_by_rounding, miscomputed
+from tensorsan._analyses.compare.quantized_layers import QuantizedLayers, hidden_by_rounding
 from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side
 from tensorsan._analyses.compare.stretch import Stretch, find_stretch
 from tensorsan._analyses.compare.substitution import has_quantization, plan_substitutes
@@ -37,7 +38,7 @@ _FEW_CHOICES = 16
 
 
 class Programs:
-    """A side is widened if its tape has a shadow. `same_inputs` if another run has shown that."""
+    """A side is widened if its tape has a shadow. `only_rounds` if the two agree once a quantization is undone."""
 
     def __init__(
         self,
@@ -45,12 +46,12 @@ class Programs:
         reference: Side,
         *,
         compiled: bool = False,
-        same_inputs: bool = False,
+        only_rounds: bool = False,
         is_allowed: Callable[[Place], bool] = lambda _: False,
     ) -> None:
         self.pairing = Pairing(program, reference)
         self._outputs, self._compiled = OutputPairs(program.tape, reference.tape), compiled
-        self._outcome, self._is_allowed, self._same_inputs = Outcome(), is_allowed, same_inputs
+        self._outcome, self._is_allowed, self._only_rounds = Outcome(), is_allowed, only_rounds
         self._least = thresholds.LEAST_DIFFERENCE
         if self.pairing.both_widened:
             self._least = least_difference(program.tape, reference.tape)
@@ -68,8 +69,8 @@ class Programs:
         origin = self._first_of(miscomputed(self.pairing.program.side))
         if origin is None:
             origin = self._first_fault(list(filter(self._disagrees, suspects)))
-        if not (outcome.findings or outcome.is_refused):
-            origin = self._first_of(layers.biased())
+        if not (outcome.findings or outcome.is_refused or self._only_rounds):
+            origin = self._first_of(itertools.chain(overclipped(self.pairing), layers.biased()))
         if not (outcome.findings or outcome.is_refused):
             outcome.unchecked += filter(None, [lone_outputs(self._outputs, self.pairing)])
             self._account_for_coarse_rounding(layers)
@@ -126,7 +127,7 @@ class Programs:
         pairing, outcome = self.pairing, self._outcome
         ours, theirs = pair.ours.output.result, pair.theirs.output.result
         disagreement, stretch = find_stretch(pairing, ours, theirs, pair.wide_error)
-        if not self._same_inputs and (why := inputs.different_input(disagreement)):
+        if not self._only_rounds and (why := inputs.different_input(disagreement)):
             # After a flipped choice, the tokens that come back from Python differ too.
             if not outcome.flip:
                 outcome.refuse(why)

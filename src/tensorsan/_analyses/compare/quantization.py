@@ -114,4 +114,7 @@ def _limits(side: Side) -> tuple[float, ...]:
         if stem in _CLAMPS:
             found.update(float(side.sketch(each)["total"]) for each in result.parents if side.size[each] == 1)
             found.update(float(each) for each in result.arguments if isinstance(each, int | float))
+        elif stem in ("max", "min"):
+            # JAX clamps with these. Whole numbers are the axes of a reduction.
+            found.update(each for each in result.arguments if isinstance(each, float))
     return tuple(sorted(filter(math.isfinite, found)))

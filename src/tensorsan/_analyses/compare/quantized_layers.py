@@ -18,7 +18,7 @@ from tensorsan._report import Finding, Symptom, Unchecked
 from tensorsan._report.comparison import Difference
 from tensorsan._trace import thresholds
 from tensorsan._trace.places import Place
-from tensorsan._trace.results import SATURATION, Kind, Output, Substituted, Trend
+from tensorsan._trace.results import Kind, Output, Substituted, Trend
 
 _PRODUCT = re.compile(r"mm$|matmul|conv(?!ert)|(?<!quantize)linear(_|$)|einsum|pack_mm")
 _LEAST_WEIGHT = 256
@@ -174,23 +174,6 @@ class QuantizedLayers:
             difference=Difference((), (shown(origin, found.error),), (shown(other.results[theirs]),), how, proof),
         )
         return finding, origin.place, ours
-
-
-def miscomputed(side: Side) -> Iterator[tuple[Finding, Place, int]]:
-    """A finding for each integer kernel that did not give what its formula does."""
-    for at, error in side.tape.miscomputed.items():
-        result = side.results[at]
-        how = f"Before rounding, the result is at least {percent(error)} off what its own operands give."
-        finding = Finding(
-            wording.origin_of(result.op, result.place, result.when, side.tape),
-            "compiler_mismatch",
-            f"ONNX Runtime's kernel for {result.op} does not compute its formula on this CPU.",
-            SATURATION,
-            Symptom("difference", f"A quantized kernel's result is {percent(error)} off, beside its rounding"),
-            stack=result.place.frames,
-            difference=Difference((), (shown(result, error),), (), how),
-        )
-        yield finding, result.place, at
 
 
 def hidden_by_rounding(what: str, error: float) -> Unchecked:

@@ -79,7 +79,7 @@ class ShadowRunner:
             (at for at, each in enumerate(known) if unrounding.skips(op.name, op.at, each, real.shape)), None
         )
         if skipped is not None:
-            unrounding.check_skipped(op.operands[skipped].real.min(initial=0), real.min(initial=1))
+            unrounding.note_skipped(_span(op.operands[skipped].real), _span(real))
             found: WideResults | None = WideResults([wide[skipped]])
         elif op.casts and unrounding.holds_codes(known[0]):
             is_exact = format_of(real.dtype) or (op.operands[0].real == real).all()
@@ -165,6 +165,10 @@ def described(op: HostOp) -> str:
     place = op.at[0]
     where = place.node or (place.line and f"{place.line.file}:{place.line.line}")
     return f"{op.name} at {where}" if where else op.name
+
+
+def _span(values: Array) -> tuple[float, float]:
+    return (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
 
 
 def _has_fractions(real: Any, shadow: Any) -> bool:

@@ -63,7 +63,7 @@ class CodeOps:
         if not (skips or any(map(self._has_fractions, tensors)) or self._casts_codes(plan, tensors, kwargs)):
             return None
         written = list(filter(is_plain, values_of(plan.writes, args, kwargs)))
-        least = float(first.min()) if skips and first.numel() else 0.0
+        before = _span(first) if skips else None
         wide = self._wide(first, written) if skips else self._on_shadows(plan, args, kwargs, written)
         result = wide_ops.call(plan, args, kwargs)
         if plan.rule.role is Role.READ and not isinstance(result, Tensor):
@@ -75,8 +75,8 @@ class CodeOps:
             self._shadows.give(result, [wide], torch.float64)
         elif skips:
             self._wide(result, written).copy_(wide)
-        if skips and plan.rule.name != "round" and result.numel():
-            unrounding.check_skipped(least, float(result.min()))
+        if before and fits:
+            unrounding.note_skipped(before, _span(result))
         return [result]
 
     def _dynamic_layer(self, plan: Plan, args: Any, kwargs: Any) -> Tensor:
@@ -126,6 +126,10 @@ class CodeOps:
         found = tensor if found is None else found
         # Indices and masks stay as they are.
         return found if found.dtype in (torch.int64, torch.bool) else found.double()
+
+
+def _span(values: Tensor) -> tuple[float, float]:
+    return (float(values.min()), float(values.max())) if values.numel() else (0.0, 0.0)
 
 
 def _wraps(source: Tensor, cast: Tensor) -> bool:

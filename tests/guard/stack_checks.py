@@ -116,6 +116,11 @@ def harm(name, first, second):
         assert finding.origin.tensor.endswith("first.weight")
 
 
+def gathered(name, *ranks):
+    assert not any(rank["saved"] for rank in ranks)
+    assert len({finding_in(rank["report"]).origin.tensor for rank in ranks}) == 1
+
+
 def resumed(name, first, second):
     assert first == second and where(first) == ("inside", 4, 1)
 

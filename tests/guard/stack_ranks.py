@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 import tensorsan as ts
 from guard.stacks import batch, guarded, import_deepspeed, is_last_rank, make, plan_for, train
@@ -121,6 +122,18 @@ def harm(name):
     at_save = error_of(stack.model.save_checkpoint, folder)
     at_step = error_of(train, stack, step, [2], {})
     return {"reports": [at_save, at_step], "saved": sorted(path.name for path in folder.glob("*step*"))}
+
+
+def gathered(name):
+    """Only the last rank's shard is harmed, and each rank saves the whole."""
+    stack = make(name)
+    train(stack, guarded(stack, "bare"), [0], {})
+    shards = [getattr(each, "_local_tensor", each) for each in stack.model.parameters()]
+    if is_last_rank():
+        next(shard for shard in shards if shard.numel()).data.fill_(math.nan)
+    state = get_model_state_dict(stack.model, options=StateDictOptions(full_state_dict=True))
+    path = Path(f"gathered {name} {dist.get_rank()}.pt")
+    return {"report": error_of(torch.save, state, path), "saved": path.exists()}
 
 
 def resumed(name):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import SGD, Adam, Optimizer
+from torch.optim.swa_utils import AveragedModel
 
 import tensorsan as ts
 from guard.training import skipped
@@ -114,6 +115,14 @@ def beside_another_model(guard, data):
     return train(*guarded(guard, Net()), data, lambda x: torch.ones((), requires_grad=True).backward())
 
 
+def weight_average(guard, data):
+    model, optimizer = guarded(guard, Net())
+    average = AveragedModel(model)
+    for x in data:
+        average.update_parameters(train(model, optimizer, [x]))
+    return average
+
+
 def own_skip(guard, data):
     model, optimizer = guarded(guard, Net(norm=False))
     for x in data:
@@ -136,6 +145,7 @@ def own_skip(guard, data):
         pseudo_labels,
         evaluation_with_gradients,
         gradients_kept,
+        weight_average,
         own_skip,
     ],
 )
@@ -205,3 +215,26 @@ def test_buffers_of_a_model_that_only_a_compiled_step_calls_are_guarded():
         forward(x).backward()
         optimizer.step()
     assert model.body[1].running_mean.isfinite().all() and model.body[1].num_batches_tracked == 2
+
+
+def test_statistics_of_a_teacher_that_no_optimizer_has_are_guarded():
+    model, teacher, data = Net(), Net().requires_grad_(False), torch.rand(3, 8, 4) + 0.5
+    data[1, 0, 0] = -1
+    AutomaticGuard(Options("skip"), lambda: None)._adopt(optimizer := SGD(model.parameters(), 0.01))
+    train(model, optimizer, data, torch.no_grad()(teacher))
+    assert teacher.body[1].running_mean.isfinite().all() and teacher.body[1].num_batches_tracked == 2
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("form", ["loop", "function"])
+def test_nan_of_an_evaluation_is_told_once(mode, form, caplog):
+    model, _optimizer = guarded(ts.guard, Net().eval())
+
+    def predict(x):
+        with mode():
+            return model(x).argmax(-1)
+
+    predict = ts.guard(model)(predict) if form == "function" else predict
+    for value, told in ((1.0, 0), (-1.0, 1), (-1.0, 1)):
+        predict(torch.full((2, 4), value))
+        assert caplog.text.count("output holds NaN in the evaluation at") == told

@@ -4,6 +4,7 @@ import copy
 import math
 
 import accelerate
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -158,6 +159,7 @@ SAVES = {
     "copy": lambda model, path: torch.save(copy.deepcopy(model).cpu().half().state_dict(), path),
     "safetensors": lambda model, path: save_file(model.state_dict(), path),
     "safetensors model": lambda model, path: safetensors.torch.save_model(model, str(path)),
+    "numpy": lambda model, path: np.savez(path, weight=model.weight.detach().cpu().numpy()),
     "distributed": lambda model, path: dcp.save(model.state_dict(), checkpoint_id=path),
 }
 
@@ -171,6 +173,23 @@ def test_own_save_after_a_harmful_update_is_refused(tmp_path, device, way):
     with pytest.raises((ts.NumericsError, dcp.CheckpointException), match="NaN in the weight weight"):
         SAVES[way](model, tmp_path / "last")
     assert contents(tmp_path) == before != {}
+
+
+EXPORTS = {
+    "onnx": lambda model, x, path: torch.onnx.export(model, (x,), path),
+    "export": lambda model, x, path: torch.export.save(torch.export.export(model, (x,)), path),
+    "script": lambda model, x, path: torch.jit.save(torch.jit.script(model), path),
+    "trace": lambda model, x, path: torch.jit.trace(model, x, check_trace=False).save(path),
+}
+
+
+@pytest.mark.parametrize("way", EXPORTS)
+def test_export_of_harmed_weights_is_refused(tmp_path, way):
+    model, x = torch.nn.Linear(1, 1), torch.full((1,), 1e10)
+    ts.guard(model, optimizer := torch.optim.SGD(model.parameters(), 1e30))
+    model(x).backward()
+    optimizer.step()
+    assert bad_tensors(EXPORTS[way], model, x, tmp_path / "last.pt2") == ["weight"] and not names(tmp_path)
 
 
 def test_a_refused_save_pretrained_keeps_the_old_shards(tmp_path):

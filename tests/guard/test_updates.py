@@ -262,3 +262,126 @@ def test_gradient_that_is_spoilt_after_the_function_has_returned(caplog, device)
     assert train(data, data[1]) == train(data[::2])
     ((finding,),) = (report.findings for report in skipped(caplog))
     assert (finding.cause, finding.symptom.step) == ("outside_model", 1) and "0.bias.grad" in finding.explanation
+
+
+class TwoStepSAM(Optimizer):
+    """Like some in use, it keeps a mean of the gradients, steps back by subtraction, and goes on after its base."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+        self.base_optimizer = Adam(self.param_groups)
+
+    @torch.no_grad()
+    def first_step(self):
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["climb"] = self.state[weight].get("climb", 0) / 2 + weight.grad / 20
+            weight += self.state[weight]["climb"]
+        self.zero_grad()
+
+    @torch.no_grad()
+    def second_step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight -= self.state[weight]["climb"]
+        self.base_optimizer.step()
+        for weight in self.param_groups[0]["params"]:
+            weight *= 0.99
+
+
+class GSAM(TwoStepSAM):
+    """It is given its closure before the step, and stops the running statistics for the second pass."""
+
+    def step(self, closure=None):
+        closure = closure or self.forward_backward_func
+        closure()
+        self.first_step()
+        momentum, self.norm.momentum = self.norm.momentum, 0
+        closure()
+        self.second_step()
+        self.norm.momentum = momentum
+
+
+@FORMS
+@pytest.mark.parametrize("kind", [TwoStepSAM, GSAM])
+@pytest.mark.parametrize("bad", [0, 2])
+@pytest.mark.parametrize("which_pass", [0, 1])
+def test_sam_that_is_given_no_closure(form, kind, bad, which_pass, caplog):
+    def train(data, form=None):
+        run = Run()
+        optimizer = run.optimizer = kind(run.model.parameters())
+        optimizer.norm = run.model[1]
+
+        def step(*pair):
+            passes = list(pair)
+            optimizer.zero_grad()
+            optimizer.forward_backward_func = backward = lambda: run.loss(passes.pop(0)).backward()
+            if kind is GSAM:
+                optimizer.step()
+                return
+            for half in (optimizer.first_step, optimizer.second_step):
+                backward()
+                half()
+
+        step = guarded(form, step, run.model, optimizer, on_fault="skip") if form else step
+        for pair in data:
+            step(*pair)
+        return run.state()
+
+    passes = [batches(4), batches(4)]
+    passes[which_pass] = batches(4, forward=bad)
+    data = list(zip(*passes, strict=True))
+    assert train(data, form) == train(data[:bad] + data[bad + 1 :])
+    ((finding,),) = (report.findings for report in skipped(caplog))
+    assert finding.origin.op != "Adam.step" and "was not given" not in caplog.text
+
+
+class ClosureSAM(TwoStepSAM):
+    def step(self, closure):
+        self.first_step()
+        closure()
+        self.second_step()
+
+
+def test_sam_whose_first_step_moves_nothing_is_still_undone():
+    def train(data, **options):
+        run = Run()
+        run.optimizer = ClosureSAM(run.model.parameters())
+        if options:
+            run.guard(**options)
+        for number, batch in enumerate(data):
+            run.optimizer.zero_grad()
+            (run.loss(data[0]) * bool(number)).backward()
+            run.optimizer.step(lambda batch=batch: run.loss(batch).backward())
+        return run.state()
+
+    data = batches(3, forward=1)
+    assert train(data, on_fault="skip") == train(data[::2])
+
+
+def test_closure_that_clears_bad_gradients_does_not_run_twice():
+    """Under DDP, the other ranks would not join its second run."""
+    run, calls = Run(), []
+    ts.guard(run.model, optimizer := SAM(run.model.parameters()), on_fault="skip")
+    before = run.state()
+    run.loss(*batches(1, backward=0)).backward()
+    optimizer.step(lambda: (calls.append(optimizer.zero_grad()), run.loss(*batches(1)).backward()))
+    assert len(calls) == 1 and run.state() == before
+
+
+@FORMS
+def test_skips_of_a_scaler_are_told_ever_less_often(form, caplog):
+    run, scaler = Run(), torch.amp.GradScaler("cpu", 64.0)
+
+    def step(batch):
+        run.optimizer.zero_grad()
+        scaler.scale(run.loss(batch)).backward()
+        scaler.step(run.optimizer)
+        scaler.update()
+
+    step, (good, bad) = guarded(form, step, run.model, run.optimizer), batches(2, backward=1)
+    for batch in (bad, good, bad, good, bad, bad, bad):
+        step(batch)
+    assert [record.args[:3] for record in caplog.records if "scaler" in record.msg] == [
+        (2, 2, 32),
+        (4, 3, 16),
+        (6, 5, 4),
+    ]

@@ -34,6 +34,9 @@ class Listener(Protocol):
     def give_way(self, optimizer: Optimizer) -> None:
         """A newer guard has been given this optimizer."""
 
+    def adopts(self, optimizer: Optimizer) -> bool:
+        """Guard an optimizer that steps in the call, if a guarded one has all of its weights. Return whether it did."""
+
     def reloaded(self) -> None:
         """An optimizer has loaded another state."""
 
@@ -65,6 +68,9 @@ class Call:
         """An optimizer that stepped, and that the guard was not given."""
         self.inputs: list[Tensor] | None = None
         """The data that the model was first called with."""
+        self.evaluated: object = None
+        """The output of the model's last call in eval mode and without gradients."""
+        self.has_countable_result = False
         self.numbers: set[str] = set()
         """The parts of the result that are not finite, and are Python's or NumPy's."""
 
@@ -91,6 +97,7 @@ class Call:
         trained = watched.trained() if trains else {}
         if not trains or (self.finished and not (self.fills_gradients and trained["gradient"][0])):
             found = dict(self._countable_results())
+            self.has_countable_result = bool(found)
             if trains and self.fills_gradients and watched.optimizers:
                 # A step that has discarded its gradients, as a loss scaler does, may tell of their norm.
                 found = {name: tensor for name, tensor in found.items() if tensor.numel() > 1}

@@ -19,8 +19,10 @@ from tensorsan._guard.machine import Machine
 from tensorsan._guard.options import Options
 from tensorsan._guard.torch import deepspeed, deepspeed_hooks, harm, hooks, private, saves, scaler_hooks, update_hooks
 from tensorsan._guard.torch.diagnose import StepContext
+from tensorsan._guard.torch.evaluations import Evaluations
 from tensorsan._guard.torch.findings import Update
 from tensorsan._guard.torch.model_calls import ModelCall, ModelCalls
+from tensorsan._guard.torch.overflows import Overflows
 from tensorsan._guard.torch.pending_update import PendingUpdate
 from tensorsan._guard.torch.probe import Probe
 from tensorsan._guard.torch.ranks import Ranks
@@ -48,7 +50,8 @@ class Guard:
         self.watched = watched
         self._window = Window(self.machine)
         self._checker = StepChecker(watched, self._window)
-        self._calls = ModelCalls()
+        self._calls, self._overflows = ModelCalls(), Overflows()
+        self._evaluations = Evaluations()
         self._spikes = SpikeReview(self._checker, self._window, watched, self._calls)
         self._health = TrainingHealth(watched.names_of)
         self._measuring: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -94,9 +97,12 @@ class Guard:
         if ranks.most(bool(harmed)):
             self._raise_harm(harmed, ranks, refused=saving)
 
-    def check_saved(self, tensors: Sequence[Tensor], *, refused: bool) -> None:
+    def check_saved(self, found: Sequence[Bad], *, refused: bool) -> None:
         # Once the program has been told, it may save a copy of the harmed weights, to study them.
-        if harm.is_among(harmed := self._harmed(), tensors, copies_too=not self._harm_reported):
+        is_untold = not self._harm_reported
+        if harm.is_among(harmed := self._harmed(), [bad.tensor for bad in found], copies_too=is_untold):
+            self._raise_harm(harmed, Ranks(), refused=refused)
+        if is_untold and self._checker.updates and (harmed := harm.find_in_gathered(self.watched, found)):
             self._raise_harm(harmed, Ranks(), refused=refused)
 
     def take_over(self, older: Guard) -> None:
@@ -116,6 +122,14 @@ class Guard:
 
     def give_way(self, optimizer: Optimizer) -> None:
         self._window.forget_drop()
+
+    def adopts(self, optimizer: Optimizer) -> bool:
+        watched = self.watched
+        if not watched.optimizers or watched.engines or not all(map(watched.has_weight, weights_of(optimizer))):
+            return False
+        watched.add_optimizer(optimizer)
+        update_hooks.listen_to(optimizer, self)
+        return True
 
     def is_model(self, module: Module) -> bool:
         return self.watched.is_model(module)
@@ -154,6 +168,8 @@ class Guard:
 
     def _check_update(self, step: Step, update: PendingUpdate) -> None:
         optimizer, checker = update.optimizer, self._checker
+        if update.closure is not None:
+            update.closure.keep_momenta(self.watched.models)
         if update.has_moved:
             checker.updates[id(optimizer)] = Update.of(optimizer, self._here(), self.machine.step)
         behind = optimizer if update.is_plain else None
@@ -217,6 +233,10 @@ class Guard:
         else:
             self._checker.updates[id(optimizer)] = Update.of(optimizer, self._here(), number)
             self._checker.weight_checks.updated(optimizer, self._checker.largest_gradient)
+            if (scale := self._checker.loss_scale) is not None and window.overflowed:
+                self._overflows.add(number, scale)
+            elif scale is not None and window.calls:
+                self._overflows.passed(scale)
         if optimizer in self._measuring:
             self._measuring.discard(optimizer)
             self._health.after_update(optimizer, self._checker.largest_gradient)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -17,6 +18,8 @@ from tensorsan._guard.torch.watched import Watched
 from tensorsan._report import Note, Report
 from tensorsan._trace.places import Place
 
+_WRAPPERS = re.compile(r"\b(_\w+_wrapped_module|_orig_mod)\.|^module\.")
+"""What a state dict leaves out of a weight's name."""
 _REFUSED = Note("the save was refused, so earlier checkpoints are as they were")
 
 
@@ -38,6 +41,13 @@ def find_in_weights(watched: Watched, checker: StepChecker) -> list[Bad]:
     """Those that an update may have harmed."""
     found = StepCheck(Probe(), {"weight": watched.trained()["weight"]}).finish().bad
     return [bad for bad in found if _is_harm(bad, watched, checker)]
+
+
+def find_in_gathered(watched: Watched, saved: Sequence[Bad]) -> list[Bad]:
+    """The harm may lie in another rank's shard, so the weights of a sharded model are known by their keys."""
+    keys = {bad.name.rpartition("[")[2].strip("']"): bad.counts for bad in saved if bad.counts.nan or bad.counts.posinf}
+    weights = zip(*watched.trained()["weight"], strict=True) if watched.sharded else ()
+    return [Bad("weight", name, each, keys[key]) for name, each in weights if (key := _WRAPPERS.sub("", name)) in keys]
 
 
 def is_among(harmed: Sequence[Bad], saved: Sequence[Tensor], *, copies_too: bool) -> bool:

@@ -82,6 +82,11 @@ def let_updates_be_called_off(optimizer: Optimizer, then: Callable[[Optimizer], 
         wrap(optimizer, "step", functools.partial(_catching, weakref.ref(optimizer), then))
 
 
+def call_off_whole(optimizer: Optimizer, run: Callable[[], Any], then: Callable[[Optimizer], None]) -> Any:
+    """Run code that steps the optimizer, and end all of that code if the update is held back."""
+    return _catching(weakref.ref(optimizer), then, run)()
+
+
 def _catching(
     bound: weakref.ref[Optimizer] | None, then: Callable[[Optimizer], None], original: Callable[..., Any]
 ) -> Callable[..., Any]:

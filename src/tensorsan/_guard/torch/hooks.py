@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils import clip_grad
-from torch.optim import Optimizer, lr_scheduler
+from torch.optim import Optimizer, lr_scheduler, swa_utils
 
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.private import BACKWARD, dense_parts, is_capturing, running_node, uncompiled
 from tensorsan._guard.torch import private, update_hooks
-from tensorsan._guard.torch.call import Listener, current_call
+from tensorsan._guard.torch.call import Call, Listener, current_call
 from tensorsan._patching import SharedPatches, wrap
 
 if TYPE_CHECKING:
@@ -34,6 +34,12 @@ class Loop(Listener, Protocol):
     def backward(self, losses: list[Tensor]) -> None: ...
 
     def holds_schedule(self, scheduler: object, optimizer: Optimizer) -> bool: ...
+
+    def holds_average(self, average: Module, model: Module) -> bool: ...
+
+    def evaluates(self, module: Module) -> bool: ...
+
+    def evaluated(self, output: object) -> None: ...
 
     def called_without_gradients(self, module: Module) -> None: ...
 
@@ -101,6 +107,7 @@ def _install(undos: list[Undo]) -> None:
     undos.append(wrap(clip_grad, private.CLIP_WITH_NORM, noting(_note_clipping)))
     undos.append(wrap(torch.nn.utils, "clip_grads_with_norm_", noting(_note_clipping)))
     undos += (wrap(owner, "zero_grad", noting(_note_zeroing)) for owner in (Module, Optimizer))
+    undos.append(wrap(swa_utils.AveragedModel, "update_parameters", noting(_holds_average)))
     for kind in vars(lr_scheduler).values():
         if isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler) and "step" in vars(kind):
             undos.append(wrap(kind, "step", noting(_holds_schedule)))
@@ -115,11 +122,16 @@ def _intercept(module: Module, compiled: Any) -> Any:
         return compiled
     call = current_call()
     has_graph = call is not None or torch.is_grad_enabled()
-    listeners = [call.listener] if call is not None else list(loops) if has_graph or module.training else ()
+    listeners = [call.listener] if call is not None else list(loops)
     if not listeners or running_node() is not None or private.is_transformed() or is_capturing():
         return compiled
+    if not (has_graph or module.training):
+        loop = next((loop for loop in list(loops) if loop.evaluates(module)), None)
+        return functools.partial(_evaluate, module, compiled or private.call_of(module), loop) if loop else compiled
     if not (listeners := [listener for listener in listeners if listener.is_model(module)]):
         return compiled
+    if call is not None and not (module.training or torch.is_grad_enabled()):
+        return functools.partial(_evaluate_in, call, module, compiled or private.call_of(module), listeners)
     if not has_graph:
         _note_call_without_gradients(module, listeners)
         listeners = []
@@ -139,7 +151,21 @@ def _call_model(
     return output
 
 
+def _evaluate(module: Module, run: Callable[..., Any], loop: Loop, /, *args: Any, **kwargs: Any) -> Any:
+    output = _call_model(module, run, [], *args, **kwargs)
+    loop.evaluated(output)
+    return output
+
+
+def _evaluate_in(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    call.evaluated = None  # its memory may be needed
+    call.evaluated = _call_model(*args, **kwargs)
+    return call.evaluated
+
+
 uncompiled(_call_model, callees_too=False)
+uncompiled(_evaluate_in, callees_too=False)
+uncompiled(_evaluate, callees_too=False)
 
 
 @uncompiled
@@ -201,6 +227,11 @@ def _holds_schedule(scheduler: Any, *args: Any, **kwargs: Any) -> bool:
         return False
     guards = update_hooks.listeners_of(optimizer)
     return any(loop.holds_schedule(scheduler, optimizer) for loop in list(loops) if loop in guards)
+
+
+@uncompiled
+def _holds_average(average: Module, model: Module, *args: Any, **kwargs: Any) -> bool:
+    return any(loop.holds_average(average, model) for loop in list(loops))
 
 
 def _losses_in(roots: Iterable[object]) -> list[Tensor]:

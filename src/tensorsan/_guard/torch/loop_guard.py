@@ -16,7 +16,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from tensorsan._errors import TensorsanError
-from tensorsan._frontends.torch.private import is_capturing, running_node
+from tensorsan._frontends.torch.private import is_capturing, running_node, uncompiled
 from tensorsan._guard.machine import Machine, State
 from tensorsan._guard.options import Options
 from tensorsan._guard.torch import hooks, private, saves, update_hooks
@@ -65,7 +65,7 @@ class LoopGuard(Guard):
         self._steps_of_all = Machine.steps_in_process
         self._has_new_optimizer = False
         self._schedules: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        """For each scheduler, how many updates had been made when it last stepped."""
+        """For each scheduler and weight average, how many updates had been made when it last stepped."""
         self._updates_of: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._early_buffers, self._has_early_buffers = BufferCopy(), False
         """As they were before the window's first call in training mode without gradients."""
@@ -133,6 +133,13 @@ class LoopGuard(Guard):
             self._early_buffers.take(self.watched.slots)
             self._has_early_buffers = True
 
+    def evaluates(self, module: Module) -> bool:
+        return self.watched.is_model(module)
+
+    @uncompiled
+    def evaluated(self, output: object) -> None:
+        self._evaluations.check(output, self._here, self.machine.step)
+
     def zeroed(self, owner: Module | Optimizer) -> None:
         if self._step is not None and self._step.call.passes and not self.watched.is_partitioned:
             self._zeroed.update(map(id, filter(self.watched.has_weight, weights_of(owner))))
@@ -172,11 +179,10 @@ class LoopGuard(Guard):
     def holds_schedule(self, scheduler: object, optimizer: Optimizer) -> bool:
         """A scheduler that steps after each update passes over one that was skipped."""
         # A wrapper such as SAM makes its updates through another optimizer.
-        updates = self._updates_of.get(optimizer) or sum(self._updates_of.values())
-        if self.machine.state is State.HELD and self._schedules.get(scheduler, 0) == updates:
-            return True
-        self._schedules[scheduler] = updates
-        return False
+        return self._passes_over(scheduler, self._updates_of.get(optimizer) or sum(self._updates_of.values()))
+
+    def holds_average(self, average: Module, model: Module) -> bool:
+        return self.watched.is_model(model) and self._passes_over(average, sum(self._updates_of.values()))
 
     def begin_update(self, update: PendingUpdate) -> bool:
         if running_node() is not None:
@@ -229,6 +235,12 @@ class LoopGuard(Guard):
             if not self._buffers.is_of(self.watched.slots):
                 self._buffers.take(self.watched.slots)
         return self._step
+
+    def _passes_over(self, follower: object, updates: int) -> bool:
+        if self.machine.state is State.HELD and self._schedules.get(follower, 0) == updates:
+            return True
+        self._schedules[follower] = updates
+        return False
 
     def _is_in_another_thread(self) -> bool:
         """Whether this thread last called another guard's model, so that its backward pass belongs to that guard."""

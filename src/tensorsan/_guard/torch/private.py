@@ -100,6 +100,10 @@ def is_built(module: Module) -> bool:
     return "_modules" in vars(module)
 
 
+def is_batch_norm(module: Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

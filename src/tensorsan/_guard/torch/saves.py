@@ -10,14 +10,16 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tensorsan._frontends.torch.dtypes import NUMPY_CODES, from_numpy
 from tensorsan._frontends.torch.leaves import results_in
 from tensorsan._frontends.torch.private import uncompiled
 from tensorsan._guard.torch import private
 from tensorsan._guard.torch.probe import Probe, is_plain
-from tensorsan._guard.torch.step_check import StepCheck
+from tensorsan._guard.torch.step_check import Bad, StepCheck
 from tensorsan._imports import when_imported
 from tensorsan._log import log
 from tensorsan._patching import SharedPatches, replace, wrap
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class Listener(Protocol):
-    def check_saved(self, tensors: Sequence[Tensor], *, refused: bool) -> None:
+    def check_saved(self, found: Sequence[Bad], *, refused: bool) -> None:
         """Raise if these non-finite tensors are harmed state. `refused` says that they have not been written yet."""
 
 
@@ -66,7 +68,12 @@ def unchecked() -> Iterator[None]:
 def _install(undos: list[Undo]) -> None:
     undos.append(wrap(torch, "save", _checked_save))
     undos.append(replace(torch.serialization, "save", torch.save))
+    for name in ("save", "savez", "savez_compressed"):
+        _check_first(undos, np, name, lambda *args, **kwargs: _harmed_arrays((args, kwargs)))
     for module, patch in (
+        ("torch.jit", _patch_torchscript),
+        ("torch.export", _patch_export),
+        ("torch.onnx", _patch_onnx),
         ("safetensors.torch", _patch_safetensors),
         ("torch.distributed.checkpoint.default_planner", _patch_planner),
         ("huggingface_hub.serialization._torch", _patch_sharding),
@@ -84,11 +91,11 @@ def _checked_save(original: Callable[..., None]) -> Callable[..., None]:
         # Opening a file has emptied it already, so a save to an open file is left to finish.
         by_name = isinstance(f, str | os.PathLike)
         if by_name:
-            _check(obj)
+            _check(lambda: obj)
         with unchecked():
             original(obj, f, *args, **kwargs)
         if not by_name:
-            _check(obj, refused=False)
+            _check(lambda: obj, refused=False)
 
     return uncompiled(save)
 
@@ -97,6 +104,29 @@ def _patch_safetensors(undos: list[Undo], module: Any) -> None:
     """Programs import `save_file` by name, so this wraps the function that it first hands the tensors to."""
     for name in private.SAFETENSORS_FLATTEN:
         _check_first(undos, module, name, lambda tensors, *_, **__: tensors)
+
+
+def _patch_torchscript(undos: list[Undo], module: Any) -> None:
+    _check_first(undos, module, "save", lambda m, *_, **__: _state_of(m))
+    for kind in (module.ScriptModule, module.RecursiveScriptModule):
+        _check_first(undos, kind, "save", lambda m, *_, **__: _state_of(m))
+
+
+def _patch_export(undos: list[Undo], module: Any) -> None:
+    _check_first(undos, module, "save", lambda ep, *_, **__: _state_of(ep))
+
+
+def _patch_onnx(undos: list[Undo], module: Any) -> None:
+    _check_first(undos, module, "export", lambda model, *_, **__: _state_of(model))
+
+
+def _state_of(model: Any) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()] if hasattr(model, "buffers") else []
+
+
+def _harmed_arrays(saved: object) -> list[Tensor]:
+    arrays = (leaf for _, leaf in results_in(saved) if isinstance(leaf, np.ndarray) and leaf.dtype.char in NUMPY_CODES)
+    return [from_numpy(array) for array in arrays if not np.isfinite(array).all()]
 
 
 def _patch_sharding(undos: list[Undo], module: Any) -> None:
@@ -125,7 +155,7 @@ def _check_first(undos: list[Undo], owner: Any, name: str, saved_by: Callable[..
     def checking(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def checked(*args: Any, **kwargs: Any) -> Any:
-            _check(saved_by(*args, **kwargs))
+            _check(lambda: saved_by(*args, **kwargs))
             return original(*args, **kwargs)
 
         return checked
@@ -134,15 +164,15 @@ def _check_first(undos: list[Undo], owner: Any, name: str, saved_by: Callable[..
         undos.append(wrap(owner, name, checking))
 
 
-def _check(saved: object, *, refused: bool = True) -> None:
+def _check(saved: Callable[[], object], *, refused: bool = True) -> None:
     if _saving.unchecked or not _listeners:
         return
     try:
-        tensors = [leaf for _, leaf in results_in(saved) if isinstance(leaf, Tensor) and is_plain(leaf)]
-        found = StepCheck(Probe(), {"result": ([""] * len(tensors), tensors)}).finish().bad
+        named = [(path, leaf) for path, leaf in results_in(saved()) if isinstance(leaf, Tensor) and is_plain(leaf)]
+        found = StepCheck(Probe(), {"result": ([path for path, _ in named], [leaf for _, leaf in named])}).finish().bad
     except Exception as error:  # any object of the program's may be in there, and its save must not fail for that
         log.warning("tensorsan: a save was not checked for harmed weights (%s: %s)", type(error).__name__, error)
         return
     if found:
         for listener in list(_listeners):
-            listener.check_saved([bad.tensor for bad in found], refused=refused)
+            listener.check_saved(found, refused=refused)

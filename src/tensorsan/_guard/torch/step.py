@@ -159,6 +159,9 @@ class Rerun:
     def give_way(self, optimizer: Optimizer) -> None:
         pass
 
+    def adopts(self, optimizer: Optimizer) -> bool:
+        return False
+
     def reloaded(self) -> None:
         pass
 

@@ -29,9 +29,14 @@ from tensorsan._guard.torch.snapshot import BufferCopy, RandomState, generators_
 from tensorsan._guard.torch.step import FunctionStep, Step
 from tensorsan._guard.torch.step_check import Bad, Verdict
 from tensorsan._guard.torch.watched import Watched
+from tensorsan._log import log
 from tensorsan._report import Finding, NumericsError, Report
 
 _ABOUT_NON_FINITE = re.compile(r"\b(nan|inf|non-finite|not finite|between 0 and 1)\b", re.IGNORECASE)
+_PUT_OFF = (
+    "The guard ran step %d again for a new mask, and this time the function made no update. The gradients go into the "
+    "next one. Keep the function's count of calls in a plain integer, which the guard can rewind."
+)
 
 
 class _Own(threading.local):
@@ -209,6 +214,9 @@ class StepGuard(Guard):
         elif self.machine.dropped and (call.passes or not call.finished):
             self._undo_window(step)
         else:
+            # An argmax, a text or a generator shows nothing of a NaN behind it.
+            if call.evaluated is not None and not (call.passes or call.has_countable_result):
+                self._evaluations.check(call.evaluated, self._here, self.machine.step)
             self.machine.passed(trains=bool(call.updates))
             self.machine.step += not (call.updates or self.watched.optimizers)
         return call.result
@@ -287,6 +295,7 @@ class StepGuard(Guard):
             result = self.call(step.function, step.args, step.kwargs)
             if self._own.resumed is not None and not self.machine.dropped:
                 take_up_first_run()  # it passed the update by after all, so the next one gets these gradients
+                log.warning(_PUT_OFF, self.machine.step)
             return result
         finally:
             self._own.resumed = None

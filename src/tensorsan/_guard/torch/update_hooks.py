@@ -7,7 +7,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
@@ -18,6 +18,7 @@ from tensorsan._guard.torch import deepspeed, private
 from tensorsan._guard.torch.call import AbortStep, Listener, current_call
 from tensorsan._guard.torch.closures import ClosureStep
 from tensorsan._guard.torch.holding import (
+    call_off_whole,
     enter_step,
     has_entered,
     hold_back,
@@ -26,16 +27,23 @@ from tensorsan._guard.torch.holding import (
     stepping_around,
 )
 from tensorsan._guard.torch.pending_update import PendingUpdate
+from tensorsan._patching import wrap
 from tensorsan._report import NumericsError
+
+_KEPT_CLOSURE = "forward_backward_func"
+"""Where GSAM's `set_closure` leaves the closure for its next step."""
 
 
 class _Thread(threading.local):
     inside_update = False
+    first_step: ClosureStep | None = None
+    """That of the SAM whose `second_step` is under way."""
 
 
 on_unguarded_step: list[Callable[[Optimizer], None]] = []
 """They hear of an optimizer that is about to step outside any guard's update, and may give it a guard."""
 _listeners: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Listener]] = weakref.WeakKeyDictionary()
+_first_steps: weakref.WeakKeyDictionary[Optimizer, ClosureStep] = weakref.WeakKeyDictionary()
 _thread = _Thread()
 
 
@@ -60,6 +68,7 @@ def listen_to(optimizer: Optimizer, listener: Listener) -> None:
             optimizer.register_step_post_hook(_after_step)
             optimizer.register_load_state_dict_post_hook(_after_load)
             let_updates_be_called_off(optimizer, end_update)
+        _patch_two_steps(cast(type, type(optimizer)))
     for older in list(_listeners[optimizer]):
         older.give_way(optimizer)
     _listeners[optimizer].add(listener)
@@ -122,8 +131,12 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if not enter_step(optimizer) or _is_part_of_update(optimizer) or not listeners_of(optimizer):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    closure = closure if closure is not None else vars(optimizer).get(_KEPT_CLOSURE)
     if not callable(closure):
-        if not begin_update(PendingUpdate(optimizer)):
+        if (first := _thread.first_step) is not None and first.bad_gradients:
+            first.undo()  # or the replay would meet the weights that they have spoilt
+            first.bring_back_bad_gradients()
+        if not begin_update(PendingUpdate(optimizer, first)):
             hold_back(optimizer)
         return None
     checked = _checking(optimizer, closure)
@@ -138,6 +151,7 @@ def _checking(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[...
     def run_and_check(*args: Any, **kwargs: Any) -> Any:
         try:
             loss = closure(*args, **kwargs)
+            step.bring_back_bad_gradients()
             goes_on = begin_update(update)
         except NumericsError:
             step.undo()
@@ -152,10 +166,44 @@ def _checking(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[...
         return run_and_check(*args, **kwargs)
 
     # The closure must run even then: Lightning insists on it, and the other ranks wait for its collectives.
-    if step.would_move_by_bad_gradients():
+    if step.bad_gradients:
         with torch.enable_grad():
             run_and_check()
     return checked
+
+
+@functools.cache
+def _patch_two_steps(kind: type) -> None:
+    """SAM is mostly used without a closure: `first_step` moves the weights, and `second_step` steps its base."""
+    if hasattr(kind, "first_step") and hasattr(kind, "second_step"):
+        wrap(kind, "first_step", _copying_first)
+        wrap(kind, "second_step", _undoing_first)
+
+
+def _copying_first(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def first_step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        call = current_call()
+        if is_guarded(optimizer) and not has_entered(optimizer) and not (call is not None and call.replay):
+            _first_steps[optimizer] = ClosureStep(optimizer, is_moving=True)
+        return original(optimizer, *args, **kwargs)
+
+    return uncompiled(first_step)
+
+
+def _undoing_first(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def second_step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        step, base = _first_steps.pop(optimizer, None), getattr(optimizer, "base_optimizer", None)
+        if step is None or not isinstance(base, Optimizer):
+            return original(optimizer, *args, **kwargs)
+        _thread.first_step = step
+        try:
+            return call_off_whole(base, functools.partial(original, optimizer, *args, **kwargs), end_update)
+        finally:
+            _thread.first_step = None
+
+    return uncompiled(second_step)
 
 
 @private.never_traced
@@ -173,7 +221,8 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         return
     if call.replay:
         raise AbortStep
-    if not call.updating:  # an optimizer may be made of others
+    # An optimizer may be made of others.
+    if not call.updating and not call.listener.adopts(innermost(optimizer)):
         call.stray = type(optimizer).__name__
 
 

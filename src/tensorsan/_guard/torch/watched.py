@@ -96,7 +96,10 @@ class Watched:
         if known is None or known[0]() is not module:
             if len(self._is_model) > _MOST_MODULES:
                 self._is_model.clear()
-            is_model = any(module is each for each in self.models) or any(map(self.has_weight, module.parameters()))
+            # An evaluation may come before the first walk.
+            own = self._name_by_id or {id(weight) for each in self.optimizers for weight in weights_of(each)}
+            is_model = any(module is each for each in self.models) or any(id(w) in own for w in module.parameters())
+            is_model = is_model or (self._adopts and _is_teacher(module))
             known = self._is_model[id(module)] = weakref.ref(module), is_model
         return known[1]
 
@@ -295,6 +298,13 @@ class Watched:
 
 def weights_of(owner: Module | Optimizer) -> Iterable[Tensor]:
     return owner.parameters() if isinstance(owner, Module) else chain.from_iterable(deepspeed.groups_of(owner))
+
+
+def _is_teacher(module: Module) -> bool:
+    """It is frozen and has no optimizer, but each batch goes into its running statistics, a bad one too."""
+    trained = list(map(_IS_TRAINED, module.parameters()))
+    norms = filter(private.is_batch_norm, module.modules())
+    return bool(trained) and not any(trained) and any(each.training and each.track_running_stats for each in norms)
 
 
 def _entries(state: Any) -> Iterable[tuple[object, object]]:

@@ -21,8 +21,8 @@ from tensorsan._trace.values import Value
 
 _FAILED_TEST = 1
 
-_Probed = tuple[list[Any], Any]
-"""The results, and a vector with a number for each probe."""
+_Probed = tuple[list[Any], list[Any]]
+"""The results, and a code for each probe."""
 
 
 class Reading(NamedTuple):
@@ -56,7 +56,7 @@ def probed(primitive: Any, params: Params, exits: Exits) -> Callable[..., list[A
             results, codes = tracer.call(params["jaxpr"], exits.plans[0], args)
         else:
             results, codes = tracer.apply(primitive, params, exits.plans, args)
-        return [*results, jnp.concatenate([jnp.reshape(ticket, 1), codes])]
+        return [*results, jnp.stack([ticket, *codes])]
 
     return with_probes
 
@@ -68,7 +68,7 @@ class _ProbeTracer:
         self._masks, self._ticket, self._path = masks, ticket, path
 
     def call(self, function: Any, plan: Plan, operands: Sequence[Any]) -> _Probed:
-        jaxpr, codes = getattr(function, "jaxpr", function), [_zeros(0)]
+        jaxpr, codes = getattr(function, "jaxpr", function), list[Any]()
         arrays = dict(
             zip((*jaxpr.constvars, *jaxpr.invars), (*getattr(function, "consts", ()), *operands), strict=True)
         )
@@ -82,16 +82,17 @@ class _ProbeTracer:
                 if at in plan.inner:
                     inner = _ProbeTracer(self._masks, self._ticket, (*self._path, id(params)))
                     results, more = inner.apply(primitive, params, plan.inner[at], args)
-                    codes.append(more)
+                    codes += more
                 else:
                     results = kernels.bind(primitive, params, args)
             arrays.update(zip(equation.outvars, results, strict=True))
-        codes += [self._probe(arrays[variable], exit).reshape(1) for variable, exit in plan.probes.items()]
-        return list(map(read, jaxpr.outvars)), jnp.concatenate(codes)
+        # The zero gives each code the same type under `shard_map`.
+        codes += [self._probe(arrays[variable], exit) + _zeros(1)[0] for variable, exit in plan.probes.items()]
+        return list(map(read, jaxpr.outvars)), codes
 
     def apply(self, primitive: Any, params: Params, plans: Sequence[Plan], operands: Sequence[Any]) -> _Probed:
         if not plans:
-            return callbacks.bind_recording(primitive, params, operands, self._ticket, self._path), _zeros(0)
+            return callbacks.bind_recording(primitive, params, operands, self._ticket, self._path), []
         functions = bodies_of(primitive.name, params)
         bodies = [functools.partial(self.call, *each) for each in zip(functions, plans, strict=True)]
         sizes = [len(list(plan.located())) for plan in plans]
@@ -129,7 +130,7 @@ def _scan(params: Params, body: _Body, size: int, operands: Sequence[Any]) -> _P
 
     def step(state: _Probed, layers: list[Any]) -> tuple[_Probed, list[Any]]:
         results, codes = body([*operands[:fixed], *state[0], *layers])
-        return (results[:carried], jnp.maximum(state[1], codes)), results[carried:]
+        return (results[:carried], list(map(jnp.maximum, state[1], codes))), results[carried:]
 
     start, stacks = (list(operands[fixed : fixed + carried]), _zeros(size)), list(operands[fixed + carried :])
     (carry, codes), rows = jax.lax.scan(step, start, stacks, params["length"], params["reverse"], params["unroll"])
@@ -148,17 +149,17 @@ def _while(params: Params, test: _Body, body: _Body, size: int, operands: Sequen
             spread = (jax.lax.broadcast_in_dim(going, old.shape, range(going.ndim)) for old in carry)
             results = list(map(jax.lax.select, spread, results, carry))
         (going,), in_test = test([*operands[:tested], *results])
-        return going, results, jnp.maximum(codes, jnp.concatenate([in_test, in_body]))
+        return going, results, list(map(jnp.maximum, codes, in_test + in_body))
 
     (going,), in_test = test([*operands[:tested], *operands[fixed:]])
-    start = going, list(operands[fixed:]), jnp.concatenate([in_test, _zeros(size)])
+    start = going, list(operands[fixed:]), in_test + _zeros(size)
     return jax.lax.while_loop(lambda state: state[0].any(), step, start)[1:]
 
 
 def _cond(params: Params, bodies: Sequence[_Body], sizes: Sequence[int], operands: Sequence[Any]) -> _Probed:
     def branch(at: int) -> _Probed:
         results, codes = bodies[at](operands[1:])
-        return results, jnp.pad(codes, (sum(sizes[:at]), sum(sizes[at + 1 :])))
+        return results, _zeros(sum(sizes[:at])) + codes + _zeros(sum(sizes[at + 1 :]))
 
     branches = [functools.partial(branch, at) for at in range(len(bodies))]
     # `lax.platform_dependent` compiles only the branch of its platform.
@@ -196,7 +197,7 @@ def _recomputed(params: Params, operands: Sequence[Any]) -> list[Any]:
     return [behind.get(at, each) for at, each in enumerate(operands)]
 
 
-def _zeros(size: int) -> Any:
+def _zeros(size: int) -> list[Any]:
     """Under `shard_map` they differ by device from the start, since a loop's carry cannot change its type."""
-    zeros, axes = np.zeros(size, np.int32), jax.sharding.get_abstract_mesh().manual_axes
-    return jax.lax.pcast(zeros, axes, to="varying") if axes else zeros
+    zero, axes = np.int32(0), jax.sharding.get_abstract_mesh().manual_axes
+    return [jax.lax.pcast(zero, axes, to="varying") if axes else zero] * size

@@ -217,9 +217,10 @@ def test_buffers_of_a_model_that_only_a_compiled_step_calls_are_guarded():
     assert model.body[1].running_mean.isfinite().all() and model.body[1].num_batches_tracked == 2
 
 
-def test_statistics_of_a_teacher_that_no_optimizer_has_are_guarded():
+@pytest.mark.parametrize("bad", [0, 1])
+def test_statistics_of_a_teacher_that_no_optimizer_has_are_guarded(bad):
     model, teacher, data = Net(), Net().requires_grad_(False), torch.rand(3, 8, 4) + 0.5
-    data[1, 0, 0] = -1
+    data[bad, 0, 0] = -1
     AutomaticGuard(Options("skip"), lambda: None)._adopt(optimizer := SGD(model.parameters(), 0.01))
     train(model, optimizer, data, torch.no_grad()(teacher))
     assert teacher.body[1].running_mean.isfinite().all() and teacher.body[1].num_batches_tracked == 2

@@ -246,6 +246,9 @@ class Watched:
 
     def _walk(self, optimized: list[Tensor]) -> None:
         models = self.named_models()
+        # A second model gives each name a prefix, and what a buffer has come to hold must not pass for a mask then.
+        named_slots = zip(self.slots, self._buffer_names, strict=True)  # it keeps the tables, and so their ids
+        masks = {(id(table), key): self._allowed.get(("buffer", name)) for (table, key), name in named_slots}
         self.slots, self._buffer_names, self._unsaved = [], [], set()
         self.sharded |= any(engine.is_sharded for engine in self.engines)
         for prefix, model in models.items():
@@ -260,6 +263,8 @@ class Watched:
                     if self._is_ready(buffer):
                         self.slots.append((table, key))
                         self._buffer_names.append(dotted(path, key))
+                        if (known := masks.get((id(table), key))) is not None:
+                            self._allowed["buffer", dotted(path, key)] = known
         if self.sharded:
             self._unreduced = parallel.Unreduced(module for model in self.models for module in model.modules())
         if not self.optimizers and self.sharded and self.weights:

@@ -153,6 +153,22 @@ def test_clamp_of_codes_may_stand_for_the_references_clamp():
     assert_clean(ts.compare(lambda: (x * 127).round().clamp(-127, 127) / 127, against=lambda: x.clamp(-1, 1)))
 
 
+def test_results_with_one_massive_element_are_no_counterparts_for_that_alone():
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 32, 32)
+    x[0, 0], weight[0], weight[0, 0] = 1000, 0, 100
+    step = weight.abs().amax(0) / 127
+
+    def reference():
+        # Its largest element is near that of the product with the codes.
+        return x @ weight + (x.square() * 0.12).amin()
+
+    def program():
+        return (x @ floored(weight / step)) * step + (x * x).amin() * 0.12
+
+    assert not ts.compare(program, against=reference).findings
+
+
 def test_codes_that_are_not_the_nearest_are_undecided():
     torch.manual_seed(0)
     x, weight = torch.randn(2, 32, 32)

@@ -108,12 +108,11 @@ def _regress(error: Array, pattern: Array) -> tuple[float, float]:
     slope = float((error * pattern).sum()) / weight
     if error.ndim < 2:
         return slope, math.inf
-    rest = (error - slope * pattern) * pattern
-    groupings = [rest.sum(-1), rest.sum(tuple(range(rest.ndim - 1)))]
-    groupings += [
-        np.moveaxis(rest, axis, 0).sum(tuple(range(1, rest.ndim)))
-        for axis in range(rest.ndim - 1)
-        if rest.shape[axis] >= _FEW_GROUPS
-    ]
-    # A few groups tell little of their own spread.
-    return slope, max(_norm(sums) * (1 + _FEW_GROUPS / (sums.size - 1) ** 1.5) for sums in groupings) / weight
+    rest, errors = (error - slope * pattern) * pattern, []
+    axes = [axis for axis in range(rest.ndim) if rest.shape[axis] >= _FEW_GROUPS or axis == rest.ndim - 1]
+    for summed in ((-1,), *(tuple(each for each in range(rest.ndim) if each != axis) for axis in axes)):
+        # The slope fits a group that has most of the pattern, so that group's residual understates its error.
+        sums = rest.sum(summed) / np.maximum(1 - np.square(pattern).sum(summed) / weight, 1e-12)
+        # A few groups tell little of their own spread.
+        errors.append(_norm(sums) * (1 + _FEW_GROUPS / (sums.size - 1) ** 1.5))
+    return slope, max(errors) / weight

@@ -14,7 +14,7 @@ from tensorsan._analyses.compare.suspects import stem_of
 from tensorsan._trace import thresholds
 from tensorsan._trace.results import OUTSIDE, Kind, Substitute, line_key
 
-_MOST_CANDIDATES = 6
+_MOST_CANDIDATES, _LEAST_WITH_REST = 6, 64
 _SMALL_STEP, _TIE = 1.5, 1.1
 """In a layer's own errors. A step under the first is still part of the layer, and the other run's under the second.
 Between the two, the values show on which side of a step a result lies, so both runs are cut at the same point."""
@@ -107,6 +107,9 @@ class _Planner:
         match, side = self._match, self._side
         # Results that are almost constant are near each other by chance.
         spread = np.sqrt(np.maximum(side.field("squares") - side.field("total") ** 2 / np.maximum(side.size, 1), 0))
+        # So are those in which one element outweighs the rest, as a language model's massive activation does.
+        rest = np.sqrt(np.maximum(side.field("squares") - side.field("max_abs").astype(float) ** 2, 0))
+        spread = np.where(side.size >= _LEAST_WITH_REST, np.minimum(spread, rest), spread)
         is_near = (match.error < thresholds.MOST_ERROR_OF_ROUNDING) & (match.distance < thresholds.NEAR_MISS * spread)
         tells = side.size >= LEAST_TELLING_SIZE
         tells[[at for at in self._outputs if at >= 0]] = True

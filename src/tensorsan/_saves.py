@@ -130,13 +130,13 @@ class SaveWatch:
             return []
         if self._logs is None:
             self._logs = _started_text_files()
-        others = [frame for thread, frame in sys._current_frames().items() if thread != _thread.get_ident()]
+        others = [frame for thread, frame in current_frames().items() if thread != _thread.get_ident()]
         theirs = {os.path.realpath(path) for frame in others for path in named_paths(frame)}
         return [path for path in files if path not in self._logs and path not in theirs]
 
     def _saving_threads(self) -> set[int]:
         now = time.monotonic()
-        saving = {thread: frame for thread, frame in sys._current_frames().items() if is_in_library_save(frame)}
+        saving = {thread: frame for thread, frame in current_frames().items() if is_in_library_save(frame)}
         # Each new wait has a frame of its own.
         self._waiting_since = {
             frame: self._waiting_since.get(frame, now)
@@ -206,6 +206,17 @@ def named_paths(frame: FrameType | None) -> list[str]:
 
 def is_in_library_save(frame: FrameType | None) -> bool:
     return any(_is_library_save(each) or each.f_code.co_name in _PICKLE_HOOKS for each in stack_of(frame))
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Python 3.11 may collect garbage while it locks its list of threads, and hangs if it frees a `threading.local`."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def stack_of(frame: FrameType | None) -> list[FrameType]:

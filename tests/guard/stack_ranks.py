@@ -3,6 +3,7 @@
 A case is the name of a function here and that of a stack, as in "faults: zero2 bfloat16". Faults are on the last rank.
 """
 
+import dataclasses
 import datetime
 import json
 import logging.handlers
@@ -30,15 +31,20 @@ def run(name, form, *, bad):
     return {"state": stack.state(), "reports": reports()}
 
 
+def undated(report):
+    """Each rank stamps a report with its own clock."""
+    return dataclasses.replace(report, run=None).to_json()
+
+
 def reports():
-    return [record.report.to_json() for record in log.buffer if hasattr(record, "report")]
+    return [undated(record.report) for record in log.buffer if hasattr(record, "report")]
 
 
 def error_of(function, *args):
     try:
         function(*args)
     except ts.NumericsError as error:
-        return error.report.to_json()
+        return undated(error.report)
     except ts.TensorsanError as error:
         return str(error)
     return None

@@ -28,12 +28,13 @@ def cases(functions, names):
 STACKS = {"deepspeed": DEEPSPEED, "pytorch": PYTORCH, "accelerate": ACCELERATE, "bitsandbytes": BITSANDBYTES}
 LAUNCHES = {library: cases("healthy faults", names) for library, names in STACKS.items()} | {
     "more": [
+        # First, since the guards of earlier cases live on, and their weights have the same keys.
+        *cases("gathered", ["fsdp1", "fsdp2"]),
         *cases("raising", ["ddp", "fsdp1", "fsdp2", "accelerate", "zero0", "zero1 accumulating", "zero2", "zero3"]),
         *cases("masks", [f"{name} accumulating" for name in ("ddp", "fsdp1", "fsdp1 flat", "fsdp2", "zero2", "zero3")]),
         *cases("inference", ["fsdp1", "fsdp1 flat", "fsdp2", "zero3"]),
         *cases("collapse", [f"{name} float16" for name in ("fsdp1", "zero0", "zero2", "zero3")]),
         *cases("harm resumed", ["zero0", "zero1", "zero2 bfloat16", "zero3"]),
-        *cases("gathered", ["fsdp1", "fsdp2"]),
         "refusal: zero2 unmanaged",
     ],
     # By itself, since it leaves Accelerate set up for DeepSpeed.

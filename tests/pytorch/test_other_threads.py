@@ -2,6 +2,8 @@
 
 import contextlib
 import queue
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -99,3 +101,26 @@ def test_a_progress_bars_thread_is_not_listed():
     finally:
         monitor.exit()
     assert listed(trace) == []
+
+
+FREES_A_LOCAL = """
+import gc, threading
+from tensorsan._saves import current_frames
+
+def frames():
+    gc.enable()
+    return current_frames()
+
+gc.collect()
+gc.disable()
+cycle = [threading.local()]
+cycle.append(cycle)
+spare = {}
+del cycle, spare
+gc.set_threshold(1)
+assert threading.get_ident() in frames() and gc.isenabled()
+"""
+
+
+def test_listing_the_threads_does_not_hang_when_a_collection_is_due():
+    assert not subprocess.run([sys.executable, "-c", FREES_A_LOCAL], timeout=60, check=False).returncode

@@ -11,6 +11,7 @@ from types import FrameType
 from tensorsan._launch.mailbox import Mailbox
 from tensorsan._render import plain_text
 from tensorsan._report import Finding, Report, Symptom
+from tensorsan._saves import current_frames
 from tensorsan._streams import print_to_stderr
 from tensorsan._trace.frames import OWN_CODE
 
@@ -47,7 +48,7 @@ def _interact(finding: Finding) -> bool:
 def _frame_of(symptom: Symptom) -> FrameType:
     own_stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     # On a GPU the backward pass has a thread of its own, and the user's frame waits in another.
-    other_stacks = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
+    other_stacks = [frame for top in current_frames().values() for frame, _ in traceback.walk_stack(top)]
     for frame in (*own_stack, *other_stacks):
         if symptom.file and os.path.abspath(frame.f_code.co_filename) == os.path.abspath(symptom.file):
             return frame

@@ -13,6 +13,7 @@ from typing import Any
 
 from tensorsan._frontends.torch import private, workers
 from tensorsan._frontends.torch.recorder import watching
+from tensorsan._saves import current_frames
 from tensorsan._trace.frames import OWN_CODE
 from tensorsan._trace.session import Session
 
@@ -52,7 +53,7 @@ def list_when_they_compute(session: Session, hook: Any) -> Callable[[], None]:
 
 def list_if_they_run(session: Session) -> Callable[[], None]:
     """Without the native hook no op of theirs can be seen. So list, at the end, each that has used the CPU at all."""
-    frames, process = sys._current_frames(), os.getpid()
+    frames, process = current_frames(), os.getpid()
     before = {
         thread: _cpu_time(thread)
         for ident, thread in _other_threads().items()

@@ -160,7 +160,7 @@ class _Stop:
     def on_exit(self) -> None:
         """A daemon thread may have begun a save during the clean-up, and Python would end it there."""
         interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-        if _mailbox.stop_requested() and len(sys._current_frames()) > 1 and not interrupted:
+        if _mailbox.stop_requested() and len(_saves.current_frames()) > 1 and not interrupted:
             saves = _saves.SaveWatch()
             saves.wait_while(saves.in_process)
 

@@ -21,6 +21,8 @@ for kind in (AxisType.Auto, AxisType.Explicit):
         assert ts.locate(partly, (put(bad), put(bad > 0))).verdict == "clean"
         (finding,) = ts.locate(partly, (put(bad), put(bad < 0))).findings
         assert finding.origin.op == "log", finding
+        nearest = lambda x, own: jnp.where(own, jnp.inf, jnp.exp(x * 99)).argmin(1)
+        assert ts.locate(nearest, (put(good), put(bad < 0))).findings[0].origin.op == "exp"
         guarded = ts.guard(on_fault="skip")(step)
         weights = guarded(put(good), put(good))
         assert guarded(weights, put(bad)) is None

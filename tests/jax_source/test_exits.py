@@ -125,6 +125,43 @@ def test_mask_that_meets_a_choice_is_not_replayed_and_hides_no_nan():
     assert outcome(trace.report) == ("findings", [("sqrt", "choice")])
 
 
+HALF = np.float16([[300, 400], [500, 300]])
+OVERFLOWS = {
+    "norm": (lambda x: x / jnp.linalg.norm(x), "absorbed"),
+    "power, in a training step": (jax.grad(lambda x: (x * (x * x).mean() ** -0.5).sum()), "absorbed"),
+    "clip": (lambda x: jnp.clip(x * x, max=65000), "absorbed"),
+    "like the mask": (lambda x: jnp.where(np.eye(2, dtype=bool), jnp.inf, x * x).argmin(1), "choice"),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWS)
+def test_overflow_that_leaves_finite_results_is_found(name):
+    function, kind = jax.jit(OVERFLOWS[name][0]), OVERFLOWS[name][1]
+    with ts.trace(on_fault="record", sync=True) as trace:
+        assert count_calls(ReplayInterpreter.replay, lambda: function(HALF / 100)) == 0
+        assert np.isfinite(function(HALF)).all()
+    assert [each.symptom.kind for each in trace.report.findings] == [kind]
+
+
+def test_density_that_drops_a_nan_is_probed():
+    density = jax.jit(lambda x: jax.scipy.stats.uniform.pdf(logits(x), 0, 9))
+    assert outcome(recorded(lambda: print(density(BAD)))) == ("findings", [("sqrt", "choice")])
+
+
+def test_call_on_several_hosts_is_unchecked_if_it_needs_probes(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert recorded(lambda: jax.jit(lambda x: x + 1)(GOOD)).verdict == "clean"
+    (unchecked,) = recorded(lambda: jax.jit(lambda x: choice(x))(BAD)).unchecked
+    assert "several hosts" in unchecked.why
+
+
+def test_new_combination_of_explained_probes_costs_no_replay():
+    scrub = jax.jit(lambda x, y: lax.map(lambda pair: [jnp.isnan(jnp.sqrt(row)).sum() for row in pair], (x, y)))
+    with ts.trace(on_fault="record", sync=True):
+        pairs = (BAD, GOOD), (GOOD, BAD), (BAD, BAD), (BAD, -GOOD)
+        assert [count_calls(ReplayInterpreter.replay, lambda pair=pair: scrub(*pair)) for pair in pairs] == [1, 1, 0, 1]
+
+
 def test_guarded_value_costs_one_replay_and_hides_no_worse_one():
     scrub = jax.jit(lambda x: jnp.nan_to_num(jnp.sqrt(x)))
     with ts.trace(on_fault="record", sync=True) as trace:
@@ -162,8 +199,13 @@ def test_usual_training_step_is_not_rewritten_and_its_momentum_needs_no_check():
 
 
 def test_implied_result_keeps_its_origin():
-    step = jax.jit(lambda x: (lambda y: (y, y + 1))(logits(x)))
+    step = jax.jit(lambda x: (lambda y: (y, y * 2))(logits(x) + 1))
     assert outcome(recorded(lambda: print(step(BAD)[0]))) == ("findings", [("sqrt", "read")])
+
+
+def test_result_that_xla_may_bypass_is_not_implied():
+    step = jax.jit(lambda x: (lambda y: (y, jnp.log(y)))(jnp.exp(x)))
+    assert outcome(recorded(lambda: print(step(GOOD * 20)[0]))) == ("findings", [("exp", "read")])
 
 
 def test_xla_keeps_bad_values_where_the_table_says_so():

@@ -75,7 +75,8 @@ def _like(operand: Any, values: Array | None, wide: bool) -> Any:
     if values is None and not wide:
         return operand
     array = np.asarray(np.asarray(operand, dtype) if values is None else values, widened(dtype) if wide else dtype)
-    return jax.device_put(array, operand.sharding) if isinstance(operand, jax.Array) else array
+    # One that is free to move, such as a constant, must stay so, or it could not meet a sharded operand.
+    return jax.device_put(array, operand.sharding) if isinstance(operand, jax.Array) and operand.committed else array
 
 
 def _to_numpy(array: Any) -> Array | None:

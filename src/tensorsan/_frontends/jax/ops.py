@@ -86,6 +86,13 @@ KEEP_NON_FINITE = frozenset(_KEEP_NON_FINITE.split())
 KEEP_NAN = frozenset({"exp", "expm1", "tanh", "logistic", "erf", "erfc", "rsqrt", "sin", "cos", "max", "min"})
 """A NaN does. `reduce_max` is not among them, since XLA may drop a NaN there."""
 
+_MAKE_INF = """add add_any sub mul div square integer_pow pow exp exp2 expm1 sinh cosh log log1p rsqrt reduce_sum
+    reduce_prod cumsum cumprod"""
+MAKE_INF = LAYERS | frozenset(_MAKE_INF.split())
+"""The usual ops that overflow, or divide by zero."""
+END_MASKS = LAYERS | (KEEP_NAN - {"max", "min"}) | {"exp2", "sign"}
+"""An Inf that masks an operand is no mask in their result."""
+
 _EXACT = """add add_any sub mul div neg abs sqrt square integer_pow max min reduce_max reduce_min eq ne lt le gt ge
     and or not is_finite select_n convert_element_type iota broadcast_in_dim reshape transpose squeeze rev concatenate
     split slice dynamic_slice dynamic_update_slice pad gather"""

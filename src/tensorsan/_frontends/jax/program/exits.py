@@ -5,21 +5,23 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
-import math
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend import core
 
 from tensorsan._frontends.jax import ops, private
-from tensorsan._frontends.jax.arrays import format_of
 from tensorsan._frontends.jax.call_sites import JAX, JaxPlace
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.program.callbacks import Path
+from tensorsan._frontends.jax.program.infinities import Infinities, Sources, bodies_of, is_float
 
 _ACTIVATIONS = tuple(os.path.join(JAX, "_src", folder, "") for folder in ("nn", "scipy"))
+_DENSITIES = os.path.join(JAX, "_src", "scipy", "stats", "")
+"""They may take a NaN for a number inside their support, or outside of it."""
+_DROP_NAN = "one_hot", "comb", "hyp1f1", "hyp2f1", "rel_entr"
 _SAMPLERS = os.path.join(JAX, "_src", "random")
 _LONGEST_FORMULA = 12
 
@@ -40,6 +42,14 @@ class Exit(enum.Flag):
     TEST = enum.auto()
     VALUE = enum.auto()
     """A cast to an integer, a callback, or any other."""
+    OVERFLOW = enum.auto()
+    """Its Inf would go on to be a divisor, to be clipped, or to be taken for a mask."""
+
+
+class Probe(NamedTuple):
+    exit: Exit
+    masks: frozenset[float]
+    """The infinities that it lets pass."""
 
 
 _NO_EXIT = Exit(0)
@@ -55,7 +65,7 @@ _SHOWS = {**dict.fromkeys(ops.KEEP_NAN, Shows.NAN), **dict.fromkeys(ops.KEEP_NON
 class Plan:
     """What to add to one jaxpr."""
 
-    probes: dict[Any, Exit] = dataclasses.field(default_factory=dict)
+    probes: dict[Any, Probe] = dataclasses.field(default_factory=dict)
     """The variables to test."""
     inner: dict[int, list[Plan]] = dataclasses.field(default_factory=dict)
     """By an equation's position, a plan for each of its jaxprs. A callback that has results is listed with none."""
@@ -73,31 +83,23 @@ class Plan:
         yield from ((path, variable) for variable in self.probes)
 
 
-def bodies_of(primitive: str, params: Params) -> Sequence[Any]:
-    """The jaxprs of a call, a loop, a branch or a `shard_map`."""
-    if primitive == "while":
-        return params["cond_jaxpr"], params["body_jaxpr"]
-    if primitive == "cond":
-        return params["branches"]  # type: ignore[no-any-return]
-    body = params.get("jaxpr" if primitive in ("scan", "shard_map") else ops.CALLS.get(primitive, ""))
-    return () if body is None else (body,)
-
-
 class Exits:
     """Reads the jaxprs of one call from the results backwards."""
 
     def __init__(self, primitive: str, params: Params) -> None:
-        self.masks: set[float] = set()
-        """The infinities that the program writes. They may be compared and ranked."""
         self.implied: set[int] = set()
         """The positions of the results whose bad values would show in another, as Adam's mean does in the weights."""
         self.has_callbacks = False
         self._in_shards = False
         """No replay goes in there, so its callbacks need not be recorded."""
         bodies, site = bodies_of(primitive, params), JaxPlace(private.nowhere())
+        self._infinities = Infinities(bodies, site)
+        self._suspects: set[tuple[JaxPlace, Any]] = set()
         if primitive == "jit":
             jaxpr = _open(bodies[0])
             results = {atom: at for at, atom in enumerate(jaxpr.outvars) if not isinstance(atom, core.Literal)}
+            # XLA simplifies `log(exp(x))` and `sqrt(x * x)`, so only a sum is sure to be used as it was returned.
+            self._sums = {each.outvars[0] for each in jaxpr.eqns if each.primitive.name in ("add", "add_any", "sub")}
             self.plans = [self._read(bodies[0], (), site, results=results)[0]]
         else:
             self.plans = self._control(primitive, params, [Shows.ALL] * len(_open(bodies[-1]).outvars), site)[0]
@@ -122,7 +124,7 @@ class Exits:
         def use(atom: Any, level: Shows, exit: Exit = _NO_EXIT) -> None:
             if not isinstance(atom, core.Literal):
                 shows[atom] = max(shows[atom], level)
-                if exit and _is_float(atom) and atom.aval.size:
+                if exit and is_float(atom) and atom.aval.size:
                     exits[atom] |= exit
 
         def settle(variable: Any) -> Shows:
@@ -130,30 +132,27 @@ class Exits:
             level = shows[variable]
             if results and variable in results:
                 # XLA may go on with a narrow value as it was before its rounding.
-                if level is Shows.ALL and variable.aval.dtype.itemsize >= 4:
+                if level is Shows.ALL and variable in self._sums and variable.aval.dtype.itemsize >= 4:
                     self.implied.add(results[variable])
-                return Shows.ALL if _is_float(variable) else Shows.NONE
-            if (exit := exits.get(variable)) and level < (Shows.NAN if exit is Exit.COMPARISON else Shows.ALL):
-                plan.probes[variable] = exit
-                return Shows.NAN
-            return level
+                return Shows.ALL if is_float(variable) else Shows.NONE
+            exit = exits[variable] | (Exit.OVERFLOW if (site, variable) in self._suspects else _NO_EXIT)
+            if not exit or level >= (Shows.NAN if exit is Exit.COMPARISON else Shows.ALL):
+                return level
+            plan.probes[variable] = self._probe(variable, exit, site)
+            return level if exit is Exit.OVERFLOW else Shows.NAN
 
         for atom, level in zip(jaxpr.outvars, outputs, strict=False):
-            use(atom, level if _is_float(atom) else min(level, Shows.NONE))
+            use(atom, level if is_float(atom) else min(level, Shows.NONE))
         for at, equation in reversed(list(enumerate(jaxpr.eqns))):
             levels, name = list(map(settle, equation.outvars)), equation.primitive.name
             if not (any(levels) or equation.effects):
                 continue
-            if _EXITS.get(name) is not Exit.COMPARISON:
-                numbers = (atom.val for atom in equation.invars if isinstance(atom, core.Literal) and _is_float(atom))
-                self.masks.update(
-                    float(each) for each in numbers if not np.ndim(each) and each in (math.inf, -math.inf)
-                )
             if bodies_of(name, equation.params):
                 plans, uses = self._control(name, equation.params, levels, site.inside(equation))
                 if any(plans):
                     plan.inner[at] = [dataclasses.replace(each, caller=id(equation.params)) for each in plans]
             else:
+                self._note_absorbed(equation, site)
                 exit = _exit_of(jaxpr.eqns, at, levels, site)
                 uses = [(level, exit) for level in _passed_on(equation, levels)]
                 if name in ops.CALLBACKS and equation.outvars and not self._in_shards:
@@ -163,6 +162,26 @@ class Exits:
         for variable in jaxpr.constvars:
             settle(variable)
         return plan, [(shows[each], exits[each]) if is_call else (settle(each), _NO_EXIT) for each in jaxpr.invars]
+
+    def _probe(self, variable: Any, exit: Exit, site: JaxPlace) -> Probe:
+        masks, suspects, _ = self._infinities.of(variable, site)
+        if not masks or exit & (Exit.VALUE | Exit.TEST):
+            return Probe(exit, frozenset())
+        # Here an accident looks like the mask, so it is looked for before the two meet.
+        self._suspects.update(each[:2] for each in suspects)
+        return Probe(exit, masks)
+
+    def _note_absorbed(self, equation: Any, caller: JaxPlace) -> None:
+        """A training step has divisors in every layer and for every weight, so only its narrow ones are probed."""
+        clips = equation.primitive.name in ("max", "min") and caller.inside(equation).composite == "clip"
+        operands = [self._infinities.of(atom, caller) for atom in equation.invars]
+        suspects = [
+            each for operand in (operands if clips else _divisors(equation, operands)) for each in operand.suspects
+        ]
+        wanted = [each[:2] for each in suspects if each.is_narrow or not (clips or self._infinities.has_backward_pass)]
+        # A softmax divides by a sum of numbers up to 1, and a backward formula by what the forward pass has seen.
+        if wanted and not ((site := caller.inside(equation)).composite == "softmax" or site.transposed):
+            self._suspects.update(wanted)
 
     def _control(
         self, primitive: str, params: Params, outputs: Sequence[Shows], site: JaxPlace
@@ -199,13 +218,21 @@ def _passed_on(equation: Any, outputs: Sequence[Shows]) -> list[Shows]:
     return [level, min(level, Shows.NAN)] if name == "div" else [level] * count
 
 
+def _divisors(equation: Any, operands: Sequence[Sources]) -> Sequence[Sources]:
+    name = equation.primitive.name
+    if name in ("pow", "integer_pow"):
+        exponent = (operands[1].number or 0) if name == "pow" else equation.params["y"]
+        return operands[:1] if exponent.real < 0 else ()
+    return operands[-1:] if name in ("div", "rsqrt") else ()
+
+
 def _exit_of(equations: Sequence[Any], at: int, outputs: Sequence[Shows], caller: JaxPlace) -> Exit:
     equation = equations[at]
     name = equation.primitive.name
     if name in ops.CALLBACKS or name in ops.PRINTS or name in ops.WITH_USERS_CODE:
         return Exit.VALUE
-    gives_integers = any(level and not _is_float(each) for each, level in zip(equation.outvars, outputs, strict=True))
-    if not (gives_integers and any(map(_is_float, equation.invars))):
+    gives_integers = any(level and not is_float(each) for each, level in zip(equation.outvars, outputs, strict=True))
+    if not (gives_integers and any(map(is_float, equation.invars))):
         return _NO_EXIT
     exit, site = _EXITS.get(name, Exit.VALUE), caller.inside(equation)
     if exit in (Exit.COMPARISON, Exit.TEST) and _passes_nan_on(site):
@@ -228,17 +255,17 @@ def _passes_nan_on(site: JaxPlace) -> bool:
     """Whether it is inside a function of JAX's, such as `leaky_relu` or `logsumexp`, that gives NaN for NaN."""
     if site.composite:
         return not site.composite.startswith("nan")
-    return any(code.co_filename.startswith(_ACTIVATIONS) and "one_hot" not in code.co_name for code, _ in site.call[:2])
+    return any(
+        code.co_filename.startswith(_ACTIVATIONS)
+        and not (code.co_filename.startswith(_DENSITIES) or code.co_name.endswith(_DROP_NAN))
+        for code, _ in site.call[:2]
+    )
 
 
 def _open(function: Any) -> Any:
     return getattr(function, "jaxpr", function)
 
 
-def _is_float(atom: Any) -> bool:
-    return isinstance(atom.aval, private.core.ShapedArray) and format_of(atom.aval.dtype) is not None
-
-
 def _holds_bad_values(atom: Any) -> bool:
     """A format of 8 bits or fewer may saturate."""
-    return _is_float(atom) and atom.aval.dtype.itemsize > 1 and atom.aval.size > 0
+    return is_float(atom) and atom.aval.dtype.itemsize > 1 and atom.aval.size > 0

@@ -131,7 +131,7 @@ class ProgramFrontend:
             return None
 
     def _leave_unprobed(self, summary: Summary, why: str) -> None:
-        self._session.leave_unchecked(f"the comparisons, casts and callbacks in {summary.name}", why)
+        self._session.leave_unchecked(f"the comparisons, casts, divisors and callbacks in {summary.name}", why)
 
     def _ran_jitted(self, params: Params, args: Sequence[Any], results: Sequence[Any]) -> None:
         if call := self._begin(primitives.jit_p, args, params):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import cmath
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -37,6 +38,8 @@ _FEW_PRIMITIVES = 40
 _MOST_OUTCOMES = 64
 _MOST_SITES = 4096
 _ONLY_COMPILED = "run op by op, the call does not give it; only XLA's code fails, or a NumPy argument has since changed"
+
+_Outcome = dict[int, ArrayState]
 
 
 class CallJudge:
@@ -80,9 +83,9 @@ class CallJudge:
         made = [*((array, array) for array in call.results), *call.written]
         values = [bad.get(id(array)) for _, array in made]
         inputs = tuple((at, self._key_of(each)) for at, each in given.items())
-        key = site, inputs, reading.codes, tuple((at, _counts_of(value)) for at, value in enumerate(values) if value)
+        key = site, inputs, tuple((at, _counts_of(value)) for at, value in enumerate(values) if value)
         outcomes = call.summary.outcomes
-        if not dropped and (earlier := outcomes.get(key)) is not None:
+        if not dropped and (earlier := _nearest(outcomes.get(key, {}), reading.codes)) is not None:
             states = {at: self._like(state, values[at]) for at, state in earlier.items()}
             self._pass_on(call)
         else:
@@ -96,7 +99,8 @@ class CallJudge:
             if self._will_repeat(call, given, followed.values()):
                 if len(outcomes) >= _MOST_OUTCOMES:
                     outcomes.clear()
-                outcomes[key] = {at: dataclasses.replace(state) for at, state in followed.items()}
+                kept = {at: dataclasses.replace(state) for at, state in followed.items()}
+                outcomes.setdefault(key, {})[reading.codes] = kept
         for at, state in states.items():
             self._registry.put(tracked := TrackedArray(made[at][0], state))
             if self._is_followed(state):
@@ -199,6 +203,9 @@ class CallJudge:
         # What becomes of an accident that goes in depends on the numbers that it meets.
         if known and is_quick:
             return False
+        # A count of NaNs, or a filter's booleans, may come with every step. They keep the origin that they first had.
+        if not (is_quick or summary.dropped_steps):
+            values = [value for value in values if not value.finite]
         return all(known.issuperset(self._origins_of(value).accidents) for value in values)
 
     def _is_followed(self, state: ArrayState) -> bool:
@@ -225,6 +232,15 @@ class CallJudge:
                 # `device_put` may give back its operand.
                 if format_of(dtype_of(array)) and not self._registry.get(array):
                     self._registry.put(TrackedArray(array, ArrayState(learned=learned, basis=basis)))
+
+
+def _nearest(outcomes: dict[tuple[int, ...], _Outcome], codes: tuple[int, ...]) -> _Outcome | None:
+    """None unless some replay has explained each code. Twenty probes could fire in a million combinations."""
+    if codes in outcomes or not codes:
+        return outcomes.get(codes)
+    if not all(any(earlier[at : at + 1] == (code,) for earlier in outcomes) for at, code in enumerate(codes) if code):
+        return None
+    return outcomes[max(outcomes, key=lambda earlier: sum(map(operator.eq, earlier, codes)))]
 
 
 def _basis(array: Any, state: ArrayState | None) -> int:

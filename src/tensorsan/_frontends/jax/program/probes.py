@@ -16,7 +16,8 @@ from tensorsan._checks.jitted import widened
 from tensorsan._frontends.jax import kernels, private
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.program import callbacks
-from tensorsan._frontends.jax.program.exits import Exit, Exits, Plan, bodies_of
+from tensorsan._frontends.jax.program.exits import Exit, Exits, Plan, Probe
+from tensorsan._frontends.jax.program.infinities import bodies_of, largest_of
 from tensorsan._trace.values import Value
 
 _FAILED_TEST = 1
@@ -51,7 +52,7 @@ def probed(primitive: Any, params: Params, exits: Exits) -> Callable[..., list[A
 
     def with_probes(*args: Any) -> list[Any]:
         ticket = callbacks.new_ticket() if exits.has_callbacks else np.int32(-1)
-        tracer = _ProbeTracer(exits.masks, ticket)
+        tracer = _ProbeTracer(ticket)
         if primitive.name == "jit":
             results, codes = tracer.call(params["jaxpr"], exits.plans[0], args)
         else:
@@ -64,8 +65,8 @@ def probed(primitive: Any, params: Params, exits: Exits) -> Callable[..., list[A
 class _ProbeTracer:
     """Binds a jaxpr's equations again in the current trace. Only calls and loops that hold a probe are rebuilt."""
 
-    def __init__(self, masks: set[float], ticket: Any, path: callbacks.Path = ()) -> None:
-        self._masks, self._ticket, self._path = masks, ticket, path
+    def __init__(self, ticket: Any, path: callbacks.Path = ()) -> None:
+        self._ticket, self._path = ticket, path
 
     def call(self, function: Any, plan: Plan, operands: Sequence[Any]) -> _Probed:
         jaxpr, codes = getattr(function, "jaxpr", function), list[Any]()
@@ -80,14 +81,14 @@ class _ProbeTracer:
             primitive, params, args = equation.primitive, equation.params, list(map(read, equation.invars))
             with private.settings_of(equation), private.written_at(equation):
                 if at in plan.inner:
-                    inner = _ProbeTracer(self._masks, self._ticket, (*self._path, id(params)))
+                    inner = _ProbeTracer(self._ticket, (*self._path, id(params)))
                     results, more = inner.apply(primitive, params, plan.inner[at], args)
                     codes += more
                 else:
                     results = kernels.bind(primitive, params, args)
             arrays.update(zip(equation.outvars, results, strict=True))
         # The zero gives each code the same type under `shard_map`.
-        codes += [self._probe(arrays[variable], exit) + _zeros(1)[0] for variable, exit in plan.probes.items()]
+        codes += [self._probe(arrays[variable], probe) + _zeros(1)[0] for variable, probe in plan.probes.items()]
         return list(map(read, jaxpr.outvars)), codes
 
     def apply(self, primitive: Any, params: Params, plans: Sequence[Plan], operands: Sequence[Any]) -> _Probed:
@@ -109,16 +110,18 @@ class _ProbeTracer:
             return list(map(_placed, results, params["out_shardings"])), codes
         return bodies[0](_recomputed(params, operands) if primitive.name == "remat2" else operands)
 
-    def _probe(self, array: Any, exit: Exit) -> Any:
+    def _probe(self, array: Any, probe: Probe) -> Any:
         # A loss scaler works this out for every gradient, and XLA does so only once.
-        if exit is Exit.TEST:
+        if probe.exit is Exit.TEST:
             return (~jnp.isfinite(array).all()).astype(np.int32)
+        # XLA may skip the rounding to float16 for the probe alone, so a number out of range counts as an Inf.
+        largest = largest_of(jnp.result_type(array))
         with jax.numpy_dtype_promotion("standard"):
             array = widened(jnp.abs(array) if jnp.iscomplexobj(array) else jnp.asarray(array))
         kinds = jnp.where(jnp.isnan(array), np.int8(3), np.int8(0))
         for code, infinity in enumerate((-math.inf, math.inf), 1):
-            if exit & (Exit.VALUE | Exit.TEST) or infinity not in self._masks:
-                kinds = jnp.where(array == infinity, np.int8(code), kinds)
+            if infinity not in probe.masks:
+                kinds = jnp.where(array > largest if infinity > 0 else array < -largest, np.int8(code), kinds)
         return 2 * kinds.max().astype(np.int32) + (kinds.min() > 0).astype(np.int32)
 
 

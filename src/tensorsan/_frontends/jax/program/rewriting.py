@@ -71,7 +71,10 @@ def _rewriting_of_control(primitive: Any, /, **params: Any) -> Rewriting:
 
 
 def _needs_probes(exits: Exits) -> bool:
-    """A probe over other processes' shards would be a collective that they may not expect."""
+    """Raises if it needs some and cannot have them."""
+    # A probe over other processes' shards would be a collective that they may not expect.
+    if exits.located() and jax.process_count() > 1:
+        raise NotImplementedError("a program that runs on several hosts gets no probes")
     return any(exits.plans) and jax.process_count() == 1
 
 

@@ -51,7 +51,7 @@ class Summary:
     """Once it has run: the positions of the results to check and of the implied ones, and the bytes of both."""
     rewriting: Rewriting = dataclasses.field(default_factory=Rewriting)
     outcomes: dict[object, Any] = dataclasses.field(default_factory=dict)
-    """What earlier replays made of its results."""
+    """What earlier replays made of its results, by what the call looked like and then by its probes' codes."""
 
 
 class Summaries:

@@ -147,7 +147,7 @@ def test_numbers_in_a_log_are_compared_but_not_its_times_and_line_numbers():
     def logged(ours, theirs):
         return [(a.text, b.text) for a, b in mismatches(ours, theirs, Apart(0, 0), is_ordered=True, is_log=True)]
 
-    assert logged("12:01:07,120 a.py:9 perplexity 7.312", "12:01:09,455 a.py:31 perplexity 7.312") == []
+    assert logged("12:01:07.120 a.py:9 perplexity 7.312", "12:01:09.455 a.py:31 perplexity 7.312") == []
     assert logged("12:01:07,120 perplexity 4.021", "12:01:09,455 perplexity 7.312") == [("4.021", "7.312")]
 
 

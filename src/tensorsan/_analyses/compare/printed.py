@@ -23,6 +23,8 @@ _MEASURE = re.compile(
     r" ?(?:[mnuµ]?s|secs?|(?:milli)?seconds?|min(?:utes?)?|[kmgt]i?b|bytes|bits?|\w+/s(?:ec)?)\b", re.IGNORECASE
 )
 """After a time, a rate or a size, in which two programs are meant to differ."""
+_TIME_OF_DAY = re.compile(r"(?<!\d)\d\d:\d\d:\d\d(?:[.,]\d+)?")
+"""Logs are full of them, and it would take two more runs to learn that they vary."""
 _WIDTH, _LEAST_ARRAY = 80, 8
 AMPLIFICATION = 32
 """How much Python may magnify an error, as a perplexity does that of a loss."""
@@ -121,7 +123,7 @@ def apart_in_python(program: ResultTape, reference: ResultTape) -> Apart | None:
 def _numbers(text: str) -> dict[str, list[_Number]]:
     """By the words of their lines."""
     found: dict[str, list[_Number]] = {}
-    for line in _TENSOR.sub("tensor", text).splitlines():
+    for line in _TIME_OF_DAY.sub("time", _TENSOR.sub("tensor", text)).splitlines():
         if matches := [each for each in _NUMBER.finditer(line) if not _MEASURE.match(line, each.end())]:
             words = " ".join(re.findall(r"[^\W\d]+|#", _NUMBER.sub("#", line))) + f" {len(matches)}"
             numbers = found.setdefault(words, [])

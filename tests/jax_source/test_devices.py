@@ -52,7 +52,10 @@ choose = lambda x: jax.lax.scan(add, (x[:1, 0] * 0).astype(int), x)[0]
 for kind in (AxisType.Auto, AxisType.Explicit):
     with jax.set_mesh(jax.make_mesh((2,), ("data",), axis_types=(kind,))):
         mapped = jax.shard_map(choose, in_specs=jax.P("data"), out_specs=jax.P("data"))
-        for function, verdict in (lambda x: jnp.log(x).argmax(1), "findings"), (mapped, "incomplete"):
+        best = lambda x: jnp.log(x).argmax(1)
+        if kind is AxisType.Explicit:
+            best = jax.sharding.auto_axes(best, out_sharding=jax.P("data"))
+        for function, verdict in (best, "findings"), (mapped, "incomplete"):
             for x, expected in (good, "clean"), (bad, verdict):
                 with ts.trace(on_fault="record") as trace:
                     chosen = jax.jit(function)(put(x)).tolist()

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -51,7 +52,7 @@ class Infinities:
     def of(self, atom: Any, caller: JaxPlace) -> Sources:
         if not isinstance(atom, core.Literal):
             return self._sources.get((caller, atom), _NONE)
-        if np.ndim(atom.val):
+        if np.ndim(atom.val) or not jnp.issubdtype(jnp.result_type(atom.val), np.number):
             return _NONE
         number = complex(atom.val)
         return Sources(frozenset({number.real}) & {math.inf, -math.inf}, number=number)

@@ -88,7 +88,9 @@ class _ProbeTracer:
                     results = kernels.bind(primitive, params, args)
             arrays.update(zip(equation.outvars, results, strict=True))
         # The zero gives each code the same type under `shard_map`.
-        codes += [self._probe(arrays[variable], probe) + _zeros(1)[0] for variable, probe in plan.probes.items()]
+        codes += [
+            self._probe_on_its_mesh(arrays[variable], probe) + _zeros(1)[0] for variable, probe in plan.probes.items()
+        ]
         return list(map(read, jaxpr.outvars)), codes
 
     def apply(self, primitive: Any, params: Params, plans: Sequence[Plan], operands: Sequence[Any]) -> _Probed:
@@ -109,6 +111,15 @@ class _ProbeTracer:
             results, codes = bodies[0](list(map(_placed, operands, params["in_shardings"])))
             return list(map(_placed, results, params["out_shardings"])), codes
         return bodies[0](_recomputed(params, operands) if primitive.name == "remat2" else operands)
+
+    def _probe_on_its_mesh(self, array: Any, probe: Probe) -> Any:
+        """Inside `auto_axes` or `explicit_axes`, an array has another mesh than the function around it."""
+        own, outer = jax.typeof(array).sharding.mesh, jax.sharding.get_abstract_mesh()
+        if own.empty or outer.empty or own == outer:
+            return self._probe(array, probe)
+        with jax.sharding.use_abstract_mesh(own):
+            code = self._probe(array, probe)
+        return jax.sharding.reshard(code, jax.P())  # type: ignore[no-untyped-call]
 
     def _probe(self, array: Any, probe: Probe) -> Any:
         # A loss scaler works this out for every gradient, and XLA does so only once.

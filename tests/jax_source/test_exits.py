@@ -53,6 +53,21 @@ BOTH = {
 }
 
 
+@pytest.mark.parametrize("length", [4, 4096])
+@pytest.mark.parametrize("compile", [jax.jit, lambda function: function])
+@pytest.mark.parametrize("pools", [False, True])
+def test_nan_that_xla_leaves_out_of_a_maximum(length, compile, pools):
+    def largest(x):
+        return (
+            lax.reduce_window(jnp.sqrt(x), -jnp.inf, lax.max, (4,), (4,), "VALID").sum() if pools else jnp.sqrt(x).max()
+        )
+
+    x = np.arange(length, dtype=np.float32)
+    assert recorded(lambda: print(compile(largest)(x))).verdict == "clean"
+    assert [each.origin.op for each in recorded(lambda: print(compile(largest)(x - 1))).findings] == ["sqrt"]
+    assert [each.origin.op for each in ts.locate(compile(largest), (x - 1,)).findings] == ["sqrt"]
+
+
 @pytest.mark.parametrize("name", BOTH)
 def test_verdict_is_pytorch_s(name):
     function, twin, kind = BOTH[name]

@@ -84,7 +84,9 @@ _KEEP_NON_FINITE = """add add_any sub mul div neg abs sqrt square log log1p redu
 KEEP_NON_FINITE = frozenset(_KEEP_NON_FINITE.split())
 """A NaN or an Inf anywhere in an operand leaves one in the result. Only an infinite divisor does not."""
 KEEP_NAN = frozenset({"exp", "expm1", "tanh", "logistic", "erf", "erfc", "rsqrt", "sin", "cos", "max", "min"})
-"""A NaN does. `reduce_max` is not among them, since XLA may drop a NaN there."""
+"""A NaN does."""
+MAY_DROP_NAN = frozenset({"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"})
+"""On a CPU, XLA's vectorized kernels for these pass over a NaN, as if it were not there."""
 
 _MAKE_INF = """add add_any sub mul div square integer_pow pow exp exp2 expm1 sinh cosh log log1p rsqrt reduce_sum
     reduce_prod cumsum cumprod"""
@@ -120,5 +122,7 @@ def rule_of(primitive: str, composite: str | None) -> Rule:
     traits = COMPOSITES[composite] if composite else {}
     if traits.get("clamps") and rule.role is not Role.MOVE:
         return rule
+    if primitive in MAY_DROP_NAN and not composite:
+        traits = {"drops_nan": 0}
     # Out of bounds, a gather may fill in a NaN.
     return dataclasses.replace(rule, **traits, undefined=primitive == "gather")

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend import core
 
@@ -231,6 +232,8 @@ def _exit_of(equations: Sequence[Any], at: int, outputs: Sequence[Shows], caller
     name = equation.primitive.name
     if name in ops.CALLBACKS or name in ops.PRINTS or name in ops.WITH_USERS_CODE:
         return Exit.VALUE
+    if name in ops.MAY_DROP_NAN and jax.default_backend() == "cpu" and not _passes_nan_on(caller.inside(equation)):
+        return Exit.COMPARISON
     gives_integers = any(level and not is_float(each) for each, level in zip(equation.outvars, outputs, strict=True))
     if not (gives_integers and any(map(is_float, equation.invars))):
         return _NO_EXIT

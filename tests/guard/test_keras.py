@@ -19,3 +19,13 @@ def test_a_bad_batch_is_skipped_or_raised_and_leaves_the_model_as_it_was(monkeyp
     with pytest.raises(ts.NumericsError, match=r"(?s)step 1.*bad_input"):
         guard_trainer(model).fit(x, y, **options)
     assert model.get_weights()[0].tolist() == [[0.5], [0.5]]
+
+
+def test_an_op_of_keras_is_blamed_on_the_line_that_calls_it(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    import keras
+
+    with ts.trace(on_fault="record") as trace:
+        print(keras.ops.log(np.float32([1, -1])))
+    (finding,) = trace.report.findings
+    assert finding.origin.file == __file__ and "test_keras.py" in finding.entry

@@ -10,7 +10,7 @@ from tensorsan._report.headroom import Layer
 from tensorsan._report.model import Run
 
 _INSTALL_FOLDER = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
-_FRAMEWORKS = ("torch/", "jax/")
+_FRAMEWORKS = ("torch/", "jax/", "keras/src/backend/", "keras/src/ops/")
 
 
 def headline(finding: Finding) -> str:

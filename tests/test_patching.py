@@ -99,7 +99,7 @@ def test_shared_patches_last_until_their_last_user_leaves():
 
 PROGRAM = """
 import functools, gc, json, sys
-import jax.numpy as jnp, safetensors.torch, torch
+import jax.numpy as jnp, safetensors.torch, torch, torch.onnx
 import tensorsan as ts
 from tensorsan._guard.torch.call import current_call
 

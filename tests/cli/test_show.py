@@ -11,6 +11,7 @@ import pytest
 from commands import TENSORSAN, Terminal, call
 from samples import FINDING, REPORT
 from tensorsan._cli.report_files import save_report
+from tensorsan._invocation import as_command
 from tensorsan._render import plain_text
 from tensorsan._render.html import html_page
 from tensorsan._report import Report, ReportError
@@ -76,8 +77,9 @@ def test_version(tmp_path):
 
 def test_html_is_written_beside_the_usual_output(tmp_path):
     done = show(REPORT, tmp_path, "--html", "page.html")
-    assert (done.returncode, done.stdout) == (3, plain_text(REPORT) + "\n")
-    assert (tmp_path / "page.html").read_text(encoding="utf-8") == html_page(REPORT)
+    with as_command():
+        assert (done.returncode, done.stdout) == (3, plain_text(REPORT) + "\n")
+        assert (tmp_path / "page.html").read_text(encoding="utf-8") == html_page(REPORT)
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ class Methods:
         return self._with_printed(outcome, reference, (ours, theirs), last)
 
     def _judge_widened(self, own: Look, other: Look) -> tuple[Outcome, Sequence[Tapes]]:
-        """Returns the tapes too in which the two came nearest."""
+        """Returns the outcome, and the pair of runs whose results agreed best."""
         runs, judge = self._runs, functools.partial(self._judge, widened=(True, True))
         outcome = judge(own.tapes, other.tapes)
         if not outcome.quantization:

@@ -192,7 +192,7 @@ def _reads_shared_integers(match: Match, position: int) -> bool:
     side = match.side
     for parent in side.results[position].parents:
         while not side.is_float(parent):
-            # Zero points may be all zeros, as something in the other run is too.
+            # An array of zeros, as zero points often are, matches any other one, and so proves nothing.
             if match.tight[parent] and side.size[parent] > 1 and side.norm[parent]:
                 return True
             if not side.results[parent].parents:

@@ -23,9 +23,9 @@ _ADVICE = (
 class Mismatch(NamedTuple):
     unchecked: Unchecked
     files: tuple[int, int]
-    """The positions among what each program wrote."""
+    """For each program, the file's index in the list of all that it wrote."""
     keys: tuple[object, object]
-    """The positions in those."""
+    """For each program, where the number or array is in that file."""
 
 
 def mismatches(program: ResultTape, reference: ResultTape) -> Iterator[Mismatch]:

@@ -175,8 +175,11 @@ class Guard:
         behind = optimizer if update.is_plain else None
         checker.check(step, trains=True, limits=self._spikes.limits(optimizer), behind=behind)
 
+    def _weight_names(self, optimizer: Optimizer) -> set[str]:
+        return set(self.watched.names_of(list(weights_of(optimizer))))
+
     def _count_gradients(self, optimizer: Optimizer, probe: Probe) -> StepCheck:
-        own = set(self.watched.names_of(list(weights_of(optimizer))))
+        own = self._weight_names(optimizer)
         found = {name: each for name, each in zip(*self.watched.trained()["gradient"], strict=True) if name in own}
         check = StepCheck(probe, {"gradient": (list(found), list(found.values()))}).finish()
         if check.bad:
@@ -194,21 +197,21 @@ class Guard:
         return bad if self._would_apply(bad, update) else None
 
     def _refuse_unskipped_overflow(self, step: Step) -> None:
-        """A loss scaler skips only the updates that it makes itself, and only for what it found when it unscaled."""
+        """Make an overflow a fault if no loss scaler will skip this update, as when the loop bypasses `scaler.step`."""
         if step.verdict is Verdict.OVERFLOW and (update := step.update) is not None and not self.watched.engines:
-            own = set(self.watched.names_of(list(weights_of(update.optimizer))))
+            own = self._weight_names(update.optimizer)
             if self._would_apply([bad for bad in step.bad if bad.name in own], update):
                 step.verdict = Verdict.FAULT
 
     def _would_apply(self, bad: Sequence[Bad], update: PendingUpdate) -> bool:
         ranks = self._checker.ranks(trains=True)
-        # A scaler that the guard was not given hands its flag to a fused optimizer.
+        # A fused optimizer that has `found_inf` was called by a loss scaler, and skips an overflow by itself.
         if not ranks.most(bool(bad)) or hasattr(update.optimizer, "found_inf"):
             return False
         return bool(ranks.most(not (update.leave_to_scaler and update.leave_to_scaler())))
 
     def _tell_fault(self, step: Step, report: Report, number: int, *, trains: bool = True) -> None:
-        """The step has been undone as far as it can be."""
+        """Raise or skip. If any rank's weights could not be put back, always raise."""
         if self._checker.ranks(trains=step.trains).most(step.is_harmed_for_good()):
             self._stop_for_harm(report, number)
         self.machine.fault(report, number, trains=trains)

@@ -42,3 +42,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tensorsan/_census)
+
+# Preloaded into the programs that `compare` records. It has a module's name so that Python can find it.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_library(_file_watch MODULE src/tensorsan/_launch/native/file_watch.cpp)
+  set_target_properties(_file_watch PROPERTIES PREFIX "")
+  target_compile_options(_file_watch PRIVATE -Wall -Wextra -U_FORTIFY_SOURCE -fno-exceptions)
+  # Loading the C++ library first could put an older one in the place of the program's own.
+  target_link_options(_file_watch PRIVATE -static-libstdc++ -static-libgcc -Wl,--as-needed)
+  target_link_libraries(_file_watch PRIVATE ${CMAKE_DL_LIBS})
+  install(TARGETS _file_watch LIBRARY DESTINATION tensorsan/_launch)
+endif()

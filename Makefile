@@ -12,7 +12,7 @@ DEV := $(VENV)/$(if $(RELEASES),.with$(RELEASES),.group-dev)
 TORCHAO := $(if $(filter 2.8% 2.9%,$(TORCH)),'torchao<0.18')
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-NATIVE := CMakeLists.txt $(shell find src/tensorsan/_census -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+NATIVE := CMakeLists.txt $(shell find src/tensorsan/_census src/tensorsan/_launch -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 
 .PHONY: demo test test-asan test-compare test-compiled test-install test-training lint
 

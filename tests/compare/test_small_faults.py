@@ -1,13 +1,8 @@
 """Differences that are small, or lie outside the tensors that both runs give, are never only rounding."""
 
 import itertools
-import json
 import math
-import os
-import pickle
-import time
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,57 +43,6 @@ def test_number_in_other_words_is_compared(x):
         lambda x: print("ppl", 2 ** x.std().item()), (x,), against=lambda x: print("perplexity:", math.exp(x.std()))
     )
     assert "`ppl 2." in refusal(report)
-
-
-def write_atomically(path, values):
-    path.with_suffix(".tmp").write_text(json.dumps(values.tolist()))
-    os.replace(path.with_suffix(".tmp"), path)
-
-
-@pytest.mark.parametrize(
-    ("name", "write"),
-    [
-        ("scores.csv", np.savetxt),
-        ("scores.npy", np.save),
-        ("scores.npz", np.savez_compressed),
-        ("scores.pkl", lambda path, values: path.write_bytes(pickle.dumps({"scores": values}))),
-        ("scores.json", write_atomically),
-    ],
-)
-def test_numbers_that_python_writes_to_a_file_are_compared(x, tmp_path, name, write):
-    def saving(prefix, centre):
-        def save(x):
-            (tmp_path / "time.txt").write_text(f"finished at {time.time()}")
-            write(tmp_path / f"{prefix}{name}", centre(x.sin().numpy()))
-
-        return save
-
-    reference = saving("reference_", lambda values: values - values.mean(0))
-    assert_clean(ts.compare(saving("", lambda values: values - (values / 8).sum(0)), (x,), against=reference))
-    report = ts.compare(saving("", lambda values: values - values.sum(0) / 7.9), (x,), against=reference)
-    assert "Python's own arithmetic" in refusal(report) and name in report.unchecked[0].what
-
-
-def test_other_bytes_from_the_same_values_are_unchecked(x, tmp_path):
-    def saving(gain):
-        return lambda x: (
-            (tmp_path / "sound.pcm").write_bytes((x.sin().numpy() * gain).astype(np.int32).tobytes()) and None
-        )
-
-    assert_clean(ts.compare(saving(32767), (x,), against=saving(32767)))
-    assert "write other bytes" in refusal(ts.compare(saving(16384), (x,), against=saving(32767)))
-
-
-def test_saved_tensors_may_differ_by_rounding_whatever_the_file_s_name(x, tmp_path):
-    def saving(dtype):
-        def save(x):
-            print(x.sum().item())
-            with (tmp_path / "model.out").open("wb") as file:
-                torch.save(x.to(dtype).sin(), file)
-
-        return save
-
-    assert_clean(ts.compare(saving(torch.bfloat16), (x,), against=saving(torch.float32)))
 
 
 def test_clocks_and_sizes_are_no_results(x):

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import io
 import os
-import pickle
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tensorsan._census.sketch import Sketcher
+from tensorsan._compare.file_contents import MOST_BYTES, contents_of
 from tensorsan._trace.results import Array, Written, WrittenArray
-from tensorsan._views.pytrees import flatten
 
-_HEAD, _MOST_TEXT, _MOST_BYTES = 4096, 8 << 20, 1 << 30
+_HEAD = 4096
 _NO_RESULT = re.compile(
-    r"(^|/)(\.?cache|__pycache__|\.triton|torchinductor[^/]*|tensorsan-[^/]*)/"
-    r"|\.(pyc?|cpp|so|lock|distcp|safetensors|onnx)$"
+    r"^/(dev|proc|sys)/|(^|/)(\.?cache|__pycache__|\.triton|\.nv|\.cupy|torchinductor[^/]*|tensorsan-[^/]*)/"
+    r"|\.(pyc?|cpp|so|lock|distcp|safetensors|onnx|onnx.data|pt2)$"
 )
 """Caches and code, and the files of tensors, which were compared as they were saved."""
 _OF_TENSORS = re.compile(rb"/data\.pkl|torch\._utils|protocol_version")
@@ -38,45 +35,21 @@ def read_written(starts: dict[str, int]) -> list[Written]:
                 head = file.read(_HEAD)
                 if b"\0" in head and _OF_TENSORS.search(head):
                     continue
-                data = head + file.read(_MOST_BYTES)
+                data = head + file.read(MOST_BYTES)
         except OSError:  # the run has removed it
             continue
-        arrays = tuple(_sketched(_arrays_in(data)))
-        is_text = not arrays and b"\0" not in data[:_MOST_TEXT]
-        text = data[:_MOST_TEXT].decode(errors="replace") if is_text else ""
-        rest = data[_MOST_TEXT:] if is_text else b"" if arrays else data
-        found.append(Written(name, text, arrays, zlib.crc32(rest)))
+        contents, sketcher = contents_of(data), Sketcher()
+        arrays = tuple(_sketched(each, sketcher, contents.are_samples) for each in contents.arrays if each.size)
+        found.append(Written(name, contents.text, arrays, zlib.crc32(contents.rest)))
     return found
 
 
-class _NumpyUnpickler(pickle.Unpickler):
-    """Runs none of the program's code."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        is_numpys = module.partition(".")[0] == "numpy"
-        if not (is_numpys and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar")):
-            raise pickle.UnpicklingError(name)
-        return super().find_class(module, name)
-
-
-def _arrays_in(data: bytes) -> list[Array]:
-    try:
-        if data.startswith((b"\x93NUMPY", b"PK")):
-            loaded = np.load(io.BytesIO(data))
-            leaves = [loaded] if isinstance(loaded, np.ndarray) else [loaded[name] for name in sorted(loaded)]
-        else:
-            leaves = flatten([_NumpyUnpickler(io.BytesIO(data)).load()]) if data.startswith(b"\x80") else []
-    except Exception:  # it only starts like one of these
-        return []
-    numbers = np.array([each for each in leaves if isinstance(each, int | float | np.number)])
-    return [each for each in (*leaves, numbers) if isinstance(each, np.ndarray) and each.dtype.kind in "biufc"]
-
-
-def _sketched(arrays: Iterable[Array]) -> Iterator[WrittenArray]:
-    sketcher = Sketcher()
-    for array in (each for each in arrays if each.size):
-        epsilon = float(np.finfo(array.dtype).eps) if array.dtype.kind in "fc" else 0.0
-        dtype = np.complex128 if array.dtype.kind == "c" else np.float32 if array.dtype == np.float32 else np.float64
-        values = np.ascontiguousarray(array, dtype).view(np.finfo(dtype).dtype)
-        sketch = sketcher.get(sketcher.add(values))
-        yield WrittenArray((array.size, int(sketch["skipped"])), epsilon, sketch["sums"].copy())
+def _sketched(array: Array, sketcher: Sketcher, are_samples: bool) -> WrittenArray:
+    dtype = np.complex128 if array.dtype.kind == "c" else np.float32 if array.dtype == np.float32 else np.float64
+    values = np.ascontiguousarray(array, dtype).view(np.finfo(dtype).dtype)
+    if re.search("float|complex", array.dtype.name):
+        epsilon = float(ml_dtypes.finfo(array.dtype).eps)  # type: ignore[no-untyped-call]
+    else:  # a sample may round the other way
+        epsilon = 1 / max(8 * float(np.sqrt(np.square(values).mean())), 1) if are_samples else 0.0
+    sketch = sketcher.get(sketcher.add(values))
+    return WrittenArray((array.size, int(sketch["skipped"])), epsilon, sketch["sums"].copy())

@@ -19,6 +19,7 @@ from tensorsan._compare.runner import RunFailedError, without_recorded_gaps
 from tensorsan._compare.written_files import read_written
 from tensorsan._launch.mailbox import DIED, UNARMED, Mailbox
 from tensorsan._launch.merge import Evidence, merge
+from tensorsan._launch.opened_files import OpenedFiles
 from tensorsan._launch.process_report import Settings
 from tensorsan._launch.process_tree import is_running
 from tensorsan._launch.recording_agent import OWED, TAPE
@@ -57,7 +58,8 @@ class ProgramRunner:
                 self.stdin.from_the_start() as stdin,
                 _appends_taken_back() as journal,
             ):
-                program = start(self.command, mailbox, journal, stdin=stdin, stdout=printed, stderr=errors)
+                opened, streams = OpenedFiles(folder), {"stdin": stdin, "stdout": printed, "stderr": errors}
+                program = start(self.command, mailbox, journal, opened.environment, **streams)
                 relay.started(program)
                 while program.poll() is None:
                     time.sleep(_TICK_SECONDS)
@@ -66,7 +68,7 @@ class ProgramRunner:
                     raise KeyboardInterrupt
                 lost = _lost_recordings(mailbox)
                 said, text = _end_of(errors), _start_of(printed)
-                written = read_written(written_parts(read_journal(journal)))
+                written = read_written(opened.written_parts() | written_parts(read_journal(journal)))
             # The folder is private, and only our own agents have written to it.
             tapes: list[ResultTape] = [
                 pickle.loads(path.read_bytes()) for path in sorted(Path(mailbox.parts).glob(f"*{TAPE}"))

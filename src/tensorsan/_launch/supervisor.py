@@ -54,9 +54,11 @@ def supervise(
         return on_end(run.evidence())
 
 
-def start(command: Sequence[str], mailbox: Mailbox, journal: str = "", **streams: Any) -> subprocess.Popen[bytes]:
+def start(
+    command: Sequence[str], mailbox: Mailbox, journal: str = "", variables: dict[str, str] | None = None, **streams: Any
+) -> subprocess.Popen[bytes]:
     search_path = os.pathsep.join(filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": search_path, VARIABLE: mailbox.folder}
+    environment = {**os.environ, **(variables or {}), "PYTHONPATH": search_path, VARIABLE: mailbox.folder}
     if journal:
         environment[JOURNAL_VARIABLE] = journal
     log.debug("starting %s", shlex.join(command))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tensorsan._analyses.compare import printed
 from tensorsan._analyses.compare.side import norm, relative
 from tensorsan._analyses.compare.wording import percent
+from tensorsan._render.phrases import count
 from tensorsan._report import Unchecked
 from tensorsan._trace import thresholds
 from tensorsan._trace.results import ResultTape, Written
@@ -17,6 +18,10 @@ _STDOUT, _STDERR = "<stdout>", "<stderr>"
 _ADVICE = (
     "Python's own arithmetic is not recorded: compute the number with tensors to get its line, or give the same in "
     "both if it is no result"
+)
+_UNREADABLE = (
+    "the tensors agree, but the programs write other bytes, which could not be read as numbers. "
+    "Save the numbers with `numpy.save`, or leave the file out if it is no result"
 )
 
 
@@ -48,9 +53,13 @@ def mismatches(program: ResultTape, reference: ResultTape) -> Iterator[Mismatch]
             if len(one.arrays) == len(other.arrays) and error > allowed:
                 why = f"the tensors agree, but it is {percent(error)} off the reference's. {_ADVICE}"
                 yield Mismatch(Unchecked(f"an array in {one.name}", why), files, (at, at))
-        if one.checksum != other.checksum and not apart.distance:
-            why = f"both programs read the same values from their tensors, but write other bytes. {_ADVICE}"
-            yield Mismatch(Unchecked(f"the file {one.name}", why), files, (None, None))
+        if len(one.arrays) != len(other.arrays):
+            why = f"it holds {count(len(one.arrays), 'array')}, and the reference's {len(other.arrays)}. {_ADVICE}"
+        elif one.checksum != other.checksum:
+            why = _UNREADABLE
+        else:
+            continue
+        yield Mismatch(Unchecked(f"the file {one.name}", why), files, (None, None))
 
 
 def repeated(found: list[Mismatch], *sides: tuple[ResultTape, ResultTape]) -> Iterator[Mismatch]:

@@ -51,7 +51,7 @@ def test_bad_calibration_is_blamed_on_its_module(narrowed, module):
     if narrowed:
         model[int(narrowed)].activation_post_process.min_val *= 0.2
     report = ts.compare(quantization.convert(model), (x,), against=reference)
-    assert report.verdict == ("findings" if module else "clean"), str(report)
+    assert report.verdict == ("findings" if module else "incomplete"), str(report)
     assert [(each.cause, each.origin.module) for each in report.findings] == [("lost_precision", module)] * bool(module)
 
 
@@ -91,3 +91,11 @@ def test_rounding_of_attention_with_dropout_is_measured(fused_attention):
     assert 1e-3 < report.comparison.compared[0].error < 0.02
     report = ts.compare(fused_attention, (query.detach(), key.detach() + 100, value.detach()), against="float32")
     assert "efficient_attention" in source_of(report, "lost_precision")
+
+
+def test_a_step_that_only_the_reference_takes_is_named():
+    torch.manual_seed(0)
+    x = torch.randn(4, 8, 16)
+    report = ts.compare(lambda x: x.exp().mT, (x,), against=lambda x: (x.exp() + x.sin()).mT.contiguous())
+    (finding,) = report.findings
+    assert "the reference computes one more step, its addition" in finding.explanation and finding.uncertain

@@ -150,7 +150,7 @@ def test_range_that_clips_too_much_is_named_although_the_shadow_does_not_clip():
 def test_clamp_of_codes_may_stand_for_the_references_clamp():
     torch.manual_seed(0)
     x = torch.randn(64, 64)
-    assert_clean(ts.compare(lambda: (x * 127).round().clamp(-127, 127) / 127, against=lambda: x.clamp(-1, 1)))
+    assert not ts.compare(lambda: (x * 127).round().clamp(-127, 127) / 127, against=lambda: x.clamp(-1, 1)).findings
 
 
 def test_results_with_one_massive_element_are_no_counterparts_for_that_alone():

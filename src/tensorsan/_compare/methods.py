@@ -86,25 +86,38 @@ class Methods:
 
     def _judge_widened(self, own: Look, other: Look) -> tuple[Outcome, Sequence[Tapes]]:
         """Returns the outcome, and the pair of runs whose results agreed best."""
-        runs, judge = self._runs, functools.partial(self._judge, widened=(True, True))
+        judge = functools.partial(self._judge, widened=(True, True))
         outcome = judge(own.tapes, other.tapes)
         if not outcome.quantization:
             return outcome, (own.tapes, other.tapes)
-        exact, unrounded = look_without_rounding(runs, outcome.quantization, own, other, judge)
-        if unrounded and (exact.findings or exact.is_refused):
-            has_named = any(finding.cause == "different_computation" for finding, _ in outcome.findings)
+        exact, unrounded = look_without_rounding(self._runs, outcome.quantization, own, other, judge)
+        if unrounded:
+            return self._judge_undone(outcome, exact, own, other), unrounded
+        return self._judge_still_rounded(outcome, exact, own, other)
+
+    def _judge_undone(self, rounded: Outcome, exact: Outcome, own: Look, other: Look) -> Outcome:
+        """`rounded` is the outcome with a quantization's rounding, and `exact` that without it."""
+        if exact.findings or exact.is_refused:
+            has_named = any(finding.cause == "different_computation" for finding, _ in rounded.findings)
             is_uncertain = any(finding.uncertain for finding, _ in exact.findings)
-            return outcome if has_named and is_uncertain else exact, unrounded
-        if exact.findings:
-            return dataclasses.replace(outcome, findings=exact.findings, unchecked=[]), (own.tapes, other.tapes)
-        if unrounded:
-            judge = functools.partial(judge, only_rounds=True)
-            outcome = judge(own.tapes, other.tapes) if outcome.is_refused else outcome
-        outcome, *last = look_past_quantization(runs, outcome, own, other, judge)
-        if unrounded:
-            # Only the rounding differs, so nothing hides in it. It may still be too coarse.
-            return dataclasses.replace(outcome, unchecked=exact.unchecked, warnings=exact.warnings), unrounded
-        outcome.unchecked += [] if outcome.findings else exact.unchecked
+            return rounded if has_named and is_uncertain else exact
+        # Only the rounding differs, so nothing hides in it. It may still be too coarse.
+        judge = functools.partial(self._judge, widened=(True, True), only_rounds=True)
+        rounded = judge(own.tapes, other.tapes) if rounded.is_refused else rounded
+        outcome, *_ = look_past_quantization(self._runs, rounded, own, other, judge)
+        return dataclasses.replace(outcome, unchecked=exact.unchecked, warnings=exact.warnings)
+
+    def _judge_still_rounded(
+        self, rounded: Outcome, attempt: Outcome, own: Look, other: Look
+    ) -> tuple[Outcome, Sequence[Tapes]]:
+        """`attempt` has the wrong weights, or else the rounding that could not be undone."""
+        if attempt.findings:
+            return dataclasses.replace(rounded, findings=attempt.findings, unchecked=[]), (own.tapes, other.tapes)
+        judge = functools.partial(self._judge, widened=(True, True))
+        outcome, *last = look_past_quantization(self._runs, rounded, own, other, judge)
+        # Outputs that agree in spite of the rounding, as tokens may, hide nothing.
+        if not outcome.findings and (rounded.hidden or rounded.flip or outcome.unchecked):
+            outcome.unchecked += attempt.unchecked
         return outcome, last
 
     def _explain_real_errors(
@@ -159,10 +172,18 @@ class Methods:
                 return dataclasses.replace(outcome, warnings=warnings, unchecked=unchecked, identical=False)
         return outcome
 
-    def _judge(self, ours: Tapes, theirs: Tapes, widened: tuple[bool, bool], **known: bool) -> Outcome:
+    def _judge(
+        self,
+        ours: Tapes,
+        theirs: Tapes,
+        widened: tuple[bool, bool],
+        *,
+        compiled: bool = False,
+        only_rounds: bool = False,
+    ) -> Outcome:
         def judge(one: ResultTape, other: ResultTape) -> Outcome:
             sides = Side(one, widened=widened[0]), Side(other, widened=widened[1])
-            return Programs(sides[0], sides[1], is_allowed=self._is_allowed, **known).judge()
+            return Programs(*sides, compiled=compiled, only_rounds=only_rounds, is_allowed=self._is_allowed).judge()
 
         return judge_ranks(judge, ours, theirs)
 

@@ -23,7 +23,16 @@ from tensorsan._trace.unrounding import remainders_path
 def look_without_rounding(
     runs: Runs, plan: Quantization, ours: Look, theirs: Look, judge: Callable[[Tapes, Tapes], Outcome]
 ) -> tuple[Outcome, tuple[Tapes, Tapes] | None]:
-    """Returns the tapes too, unless some rounding could not be undone. The outcome then tells only of the weights."""
+    """Returns the tapes too, unless some rounding could not be undone. The outcome then tells only of that."""
+    outcome, both = _undo(runs, plan, ours, theirs, judge)
+    if not (both or outcome.unchecked):
+        outcome.unchecked += filter(None, [plan.gap()])
+    return outcome, both
+
+
+def _undo(
+    runs: Runs, plan: Quantization, ours: Look, theirs: Look, judge: Callable[[Tapes, Tapes], Outcome]
+) -> tuple[Outcome, tuple[Tapes, Tapes] | None]:
     order = -1 if plan.is_references else 1
     (quantized, other), outcome = (ours, theirs)[::order], Outcome()
     if len(ours.tapes) + len(theirs.tapes) > 2 or not (plan.lines or plan.loaded):

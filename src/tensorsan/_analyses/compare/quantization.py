@@ -7,13 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorsan._analyses.compare import wording
 from tensorsan._analyses.compare.pairing import Match, Pairing
 from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side
 from tensorsan._analyses.compare.suspects import stem_of
-from tensorsan._trace.results import Kind, line_key
+from tensorsan._report import Unchecked
+from tensorsan._trace.results import OUTSIDE, Kind, Result, line_key
 
 _MOST_STEPS, _MOST_FACTORS = 8, 12
 """How far on from the codes their scale and zero point are looked for, and how many are tried."""
+_MOST_NAMED = 4
+_BFLOAT16_EPSILON = 2.0**-7
 _LIMITS = {"relu": (0.0,), "relu6": (0.0, 6.0)}
 _CLAMPS = frozenset({"clip", "clamp", "clamp_min", "clamp_max", "hardtanh"})
 
@@ -36,6 +40,20 @@ class Quantization(NamedTuple):
     """Those of them that the quantized run has in no float format."""
     limits: tuple[float, ...]
     """At which the other run clamps."""
+    layers: tuple[str, ...]
+    """The names of those that quantize. A kernel that only rounds to its float format is not among them."""
+
+    def gap(self) -> Unchecked | None:
+        """For when the rounding cannot be undone."""
+        if not self.layers:
+            return None
+        more = len(self.layers) - _MOST_NAMED
+        named = ", ".join(self.layers[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+        why = (
+            "its rounding could not be undone, so a fault of a few steps could hide in it; compare without the "
+            "quantization, or against a model that has the dequantized weights and rounds its activations alike"
+        )
+        return Unchecked(f"the quantization {named}", why)
 
 
 def quantization_of(pairing: Pairing) -> Quantization | None:
@@ -59,8 +77,21 @@ def quantization_of(pairing: Pairing) -> Quantization | None:
             tuple(weights),
             frozenset(at for at in weights if not other.is_explained[at]),
             _limits(other.side),
+            tuple(dict.fromkeys(_layer_of(side.results[at]) for at in own if not rounds_to_format(match, at))),
         )
     return None
+
+
+def rounds_to_format(match: Match, at: int) -> bool:
+    """Whether a result's coarse rounding is no more than that of a float of 16 bits or more, which it has or takes."""
+    results = match.side.results
+    epsilon = max(results[each].epsilon for each in (at, *results[at].parents))
+    return results[at].op == OUTSIDE or match.roundings[at] <= min(epsilon, _BFLOAT16_EPSILON)
+
+
+def _layer_of(result: Result) -> str:
+    module = result.place.module()
+    return f"in {module}" if module and not result.place.node else wording.where(result.place)
 
 
 def loaded_codes(match: Match) -> list[int]:

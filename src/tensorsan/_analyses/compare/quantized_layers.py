@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from tensorsan._analyses.compare import wording
 from tensorsan._analyses.compare.output_pairs import Pair, Sketched
 from tensorsan._analyses.compare.pairing import LEAST_TELLING_SIZE, Match, Pairing
+from tensorsan._analyses.compare.quantization import rounds_to_format
 from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side, norm, relative
 from tensorsan._analyses.compare.substitution import is_affine, is_inner
 from tensorsan._analyses.compare.suspects import stem_of
@@ -74,7 +75,23 @@ class QuantizedLayers:
                     "up for it; compare without the quantization, or on more data"
                 )
                 return Unchecked(step, why)
+            if found.error > self._allowed_to_kernel(layer):
+                why = (
+                    f"its kernel cannot run in float64, and is {percent(found.error)} off, which is more than its "
+                    "format's rounding, so a fault could hide there; compare with both programs in float32"
+                )
+                return Unchecked(what, why)
         return None
+
+    def _allowed_to_kernel(self, layer: list[int]) -> float:
+        """One unit in the last place, and the noise of the real operands. Inf if the layer quantizes."""
+        match, side = self._match, self._side
+        rounding = [at for at in layer if match.roundings.get(at, 0.0) > FLOAT32_EPSILON]
+        if not (rounding and all(rounds_to_format(match, at) for at in rounding)):
+            return math.inf
+        operands = [each for at in rounding for each in side.results[at].parents]
+        noise = relative(side.noise[operands], side.norm[operands], 0.0).max(initial=0)
+        return max(match.roundings[at] for at in rounding) + 2 * float(noise)
 
     def _error(self, at: int, other: int) -> float:
         return self._pairing.error(*((at, other) if self._is_programs else (other, at)))

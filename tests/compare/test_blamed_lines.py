@@ -96,6 +96,6 @@ def test_rounding_of_attention_with_dropout_is_measured(fused_attention):
 def test_a_step_that_only_the_reference_takes_is_named():
     torch.manual_seed(0)
     x = torch.randn(4, 8, 16)
-    report = ts.compare(lambda x: x.exp().mT, (x,), against=lambda x: (x.exp() + x.sin()).mT.contiguous())
+    report = ts.compare(lambda x: x.exp().mT, (x,), against=lambda x: (x.exp() + x.sin()).permute(0, 2, 1))
     (finding,) = report.findings
     assert "the reference computes one more step, its addition" in finding.explanation and finding.uncertain

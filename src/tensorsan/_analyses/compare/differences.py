@@ -57,6 +57,10 @@ def difference_finding(
             f"{where(side.results[stretch.ours].place)} {percent(error)} off."
         )
         fix = "Give these values a scale for each row or group, or more bits, or leave this layer unquantized."
+    elif not draw and (lacking := _left_out(side, other, stretch)):
+        explanation = f"From values that agree, the reference computes one more step, its {op_label(lacking.op)}."
+        fix = f"Add the step that the reference takes {where(lacking.place)}."
+        uncertain = "The step may belong on an earlier line that leads to this one."
     else:
         explanation, fix = _explanation(side, other, stretch, draw)
         if len(difference.program) > 1:
@@ -103,6 +107,15 @@ def _agreed(match: Match, stretch: list[int]) -> tuple[Computed, ...]:
     )
     last = sorted(found[-_MOST_AGREED:])
     return by_line(shown(side.results[each], match.error[each] if match.agrees[each] else None) for each in last)
+
+
+def _left_out(side: Side, other: Side, stretch: Stretch) -> Result | None:
+    """The reference's last computation, if the program only views a value that the reference has before it."""
+    only_views = all(side.results[each].kind is Kind.VIEW for each in stretch.program)
+    keeps_all = all(side.size[each] == side.size[stretch.ours] for each in side.parents_outside(stretch.program))
+    computed = [other.results[each] for each in stretch.reference if other.results[each].kind is Kind.COMPUTE]
+    is_left_out = only_views and keeps_all and computed and not (stretch.same_op or stretch.other_operand)
+    return computed[-1] if is_left_out else None
 
 
 def _explanation(side: Side, other: Side, stretch: Stretch, draw: inputs.Draw | None) -> tuple[str, str]:

@@ -4,7 +4,7 @@
 
 A plain process and a watched one take turns, so that both meet the same load. The step trains a residual MLP with
 Adam and donates its state. Its size depends on the device, for a step of a little over 10 ms. With `--probes` it
-also takes an `argmax` and tests its gradients, so that `run` compiles probes into it.
+also takes an `argmax`, tests its gradients and corrects Adam's bias, so that `run` probes more than its norms.
 """
 
 import argparse
@@ -41,13 +41,14 @@ def work(batch, probes):
         return ((h[:, 1:] - x[:, :-1]).astype(jnp.float32) ** 2).mean(), accuracy
 
     def train(state, x):
-        params, mean, square = state
+        params, mean, square, count = state
         (loss, accuracy), grads = jax.value_and_grad(loss_of, has_aux=True)(params, x)
         finite = jnp.stack([jnp.isfinite(g).all() for g in jax.tree.leaves(grads)]).all() if probes else None
         mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, grads)
         square = jax.tree.map(lambda v, g: 0.99 * v + 0.01 * g * g, square, grads)
-        params = jax.tree.map(lambda p, m, v: p - 1e-5 * m / (v**0.5 + 1e-8), params, mean, square)
-        return (params, mean, square), loss, accuracy, finite
+        corrected = jax.tree.map(lambda v: v / (1 - 0.99**count), square) if probes else square
+        params = jax.tree.map(lambda p, m, v: p - 1e-5 * m / (v**0.5 + 1e-8), params, mean, corrected)
+        return (params, mean, square, count + 1 if probes else None), loss, accuracy, finite
 
     step, random = jax.jit(train, donate_argnums=0), np.random.default_rng(0)
     shapes = {"gain": (width,), "up": (width, 4 * width), "bias": (4 * width,), "down": (4 * width, width)}
@@ -56,6 +57,7 @@ def work(batch, probes):
     state = jax.tree.map(
         lambda array: jax.device_put(array.copy()), tuple([each] * layers for each in (layer, zeros, zeros))
     )
+    state += (jnp.ones((), int) if probes else None,)
     x = jax.device_put(random.standard_normal((batch, width), np.float32).astype(dtype))
     for _ in range(3):
         state, loss, *_ = step(state, x)

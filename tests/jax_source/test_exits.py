@@ -14,7 +14,7 @@ from jax_source.test_trace import count_calls, recorded
 from tensorsan._frontends.jax import ops
 from tensorsan._frontends.jax.program import replay
 from tensorsan._frontends.jax.program.replay import ReplayInterpreter
-from tensorsan._frontends.jax.program.rewriting import rewriting_of
+from tensorsan._frontends.jax.program.rewriting import rewriter_of
 
 GOOD, BAD = np.float32([[4, 9], [1, 2]]), np.float32([[4, -1], [1, 2]])
 MIXING = np.ones((2, 2), np.float32)
@@ -198,7 +198,7 @@ def test_long_replay_ends_once_it_has_met_what_each_probe_did(wrap, last, monkey
     assert (iterations, outcome(trace.report)) == expected
 
 
-def test_usual_training_step_is_not_rewritten_and_its_momentum_needs_no_check():
+def test_usual_training_step_has_one_probe_and_its_moments_need_no_other_check():
     adam = optax.adam(0.1)
 
     def loss(w, x):
@@ -209,8 +209,8 @@ def test_usual_training_step_is_not_rewritten_and_its_momentum_needs_no_check():
         updates, state = adam.update(jax.grad(loss)(w, x), state)
         return w + updates, state[0].mu, state[0].nu
 
-    rewriting = rewriting_of({"jaxpr": jax.make_jaxpr(step)(GOOD, adam.init(GOOD), GOOD)})
-    assert rewriting == (None, {1}, (), None)
+    rewriting = rewriter_of({"jaxpr": jax.make_jaxpr(step)(GOOD, adam.init(GOOD), GOOD)}).current
+    assert (len(rewriting.probes), rewriting.implied, rewriting.failure) == (1, {1, 2}, None)
 
 
 def test_implied_result_keeps_its_origin():

@@ -117,6 +117,19 @@ def test_state_in_an_attribute_is_checked_and_put_back(slots, caplog):
     assert "NaN in self.params['w']" in caplog.text
 
 
+def test_a_nan_that_a_step_only_logs_is_told_once(caplog):
+    metrics = []
+
+    @ts.guard()
+    def step(x):
+        metrics.append(x.sum() / x.max())
+        return x
+
+    for value, told in ((1.0, 0), (0.0, 1), (0.0, 1)):
+        assert step(jnp.full(2, value)) is not None
+        assert caplog.text.count("it has put a NaN in metrics[1]") == caplog.text.count("put a NaN") == told
+
+
 def test_an_attribute_s_own_container_is_checked_and_put_back_with_the_list_that_grew():
     @ts.guard(on_fault="skip")
     def step(trainer, x):

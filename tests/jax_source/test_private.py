@@ -100,7 +100,7 @@ def test_xla_knows_the_option_that_turns_cuda_graphs_off(monkeypatch):
     params = jax.make_jaxpr(jax.jit(lambda x: x + 1, donate_argnums=0))(x := jnp.ones(1)).eqns[0].params
     with monkeypatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: "gpu")
-        params = rewriting.rewritten(params)
+        params, _ = rewriting.rewritten(params)
     assert params["compiler_options_kvs"]
     assert private.evaluate(jax.extend.core.primitives.jit_p, [x], params)[0].tolist() == [2]
 
@@ -112,7 +112,7 @@ def test_a_watched_function_stays_in_cpp_and_tells_its_jaxpr():
     ran, x = [], jnp.ones(2)
     interceptor = private_trace.Interceptor(no_python, no_python)
     interceptor.jit_watcher = private_jit.JitWatcher(
-        rewriting.rewritten, lambda params, *rest: ran.append((params["jaxpr"], *rest))
+        rewriting.rewritten, lambda params, _, *rest: ran.append((params["jaxpr"], *rest))
     )
     with private_trace.following(interceptor, no_python, lambda convert, *args, **kwargs: convert(*args, **kwargs)):
         double = jax.jit(lambda batch: {"y": batch["x"] * 2}, donate_argnums=0)

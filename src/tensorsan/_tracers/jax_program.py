@@ -23,7 +23,7 @@ class JaxProgramTracer:
         self._on_finding, self._on_note = on_finding, on_note
         self._blame = JaxProgramBlame(options.ignore, keep_going=options.keep_going)
         self.session = Session(self._blame)
-        self.frontend = ProgramFrontend(self.session, options, self._blame.origins_of)
+        self.frontend = ProgramFrontend(self.session, options, self._blame)
         self.frontend.on_news = self._deliver
         self._saved_files = SavedFiles()
         self._end_numpy_watch: Callable[[], object] = lambda: None

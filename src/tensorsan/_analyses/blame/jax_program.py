@@ -25,6 +25,9 @@ class JaxProgramBlame(JaxBlame):
         self._skipped = range(0)
         """The latest steps in a row in which a loss scaler has found an overflow."""
 
+    def has_findings(self) -> bool:
+        return bool(self.verdicts.origins)
+
     def origins_of(self, value: Value) -> records.Origins:
         shadow = self.shadows.of(value)
         taints = [*shadow.taints, *(flag.taint for flag in shadow.flags)]

@@ -89,9 +89,13 @@ MAY_DROP_NAN = frozenset({"reduce_max", "reduce_min", "reduce_window_max", "redu
 """On a CPU, XLA's vectorized kernels for these pass over a NaN, as if it were not there."""
 
 _MAKE_INF = """add add_any sub mul div square integer_pow pow exp exp2 expm1 sinh cosh log log1p rsqrt reduce_sum
-    reduce_prod cumsum cumprod"""
+    reduce_prod cumsum cumprod reduce_window_sum scatter-add scatter-sub scatter-mul tan atanh erf_inv lgamma digamma"""
 MAKE_INF = LAYERS | frozenset(_MAKE_INF.split())
 """The usual ops that overflow, or divide by zero."""
+_MOVES = """slice dynamic_slice dynamic_update_slice scatter pad split unstack select_n sort top_k max min reduce_max
+    reduce_min neg abs"""
+MOVES = frozenset({*_LIKE["clone"].split(), *_MOVES.split()})
+"""Any NaN or Inf in their result comes from an operand."""
 END_MASKS = LAYERS | (KEEP_NAN - {"max", "min"}) | {"exp2", "sign"}
 """An Inf that masks an operand is no mask in their result."""
 

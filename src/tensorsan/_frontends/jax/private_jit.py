@@ -13,10 +13,15 @@ from tensorsan._frontends.jax.private import core, pjit, unobserved
 
 
 class JitWatcher(NamedTuple):
-    rewrite: Callable[[Mapping[str, Any]], Mapping[str, Any]]
-    """Gives the parameters of the `jit` that runs in place of one with these. It may have further results."""
-    ran: Callable[[Mapping[str, Any], Sequence[Any], Sequence[Any]], None]
-    """It is told the original parameters, the operands and all results."""
+    rewrite: Callable[[Mapping[str, Any]], tuple[Mapping[str, Any], Any]]
+    """Gives the parameters of the `jit` that runs in place of one with these, and a note. It may have more results."""
+    ran: Callable[[Mapping[str, Any], Any, Sequence[Any], Sequence[Any]], None]
+    """It is told the original parameters, that note, the operands and all results."""
+
+
+def forget_twins() -> None:
+    """Have each jitted function rewritten again at its next call. One that stays the same is not compiled again."""
+    _twins_trace[0] = core.EvalTrace()
 
 
 def with_shortcut(make: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,15 +42,15 @@ def with_shortcut(make: Callable[..., Any]) -> Callable[..., Any]:
 class _Variant:
     """Comes back with the results of a compiled function, and so tells which of its traces has run."""
 
-    def __init__(self, params: Mapping[str, Any], out_tree: Any) -> None:
-        self.params, self.out_tree, self.count = params, out_tree, out_tree.num_leaves
+    def __init__(self, params: Mapping[str, Any], note: Any, out_tree: Any) -> None:
+        self.params, self.note, self.out_tree, self.count = params, note, out_tree, out_tree.num_leaves
 
 
 class _Shortcut:
     """What C++ calls for a jitted function when it has no executable for the arguments and the current trace.
 
     Under an interceptor it never has, and JAX's Python takes 20 microseconds for each array. So the call goes to a
-    twin, which is rewritten and stays in C++. The two share one cache, in which `_TWINS_TRACE` keeps them apart.
+    twin, which is rewritten and stays in C++. The two share one cache, in which `_twins_trace` keeps them apart.
     """
 
     jitted: Callable[[], Any]
@@ -61,7 +66,7 @@ class _Shortcut:
         info = jitted._jit_info
         # A strong reference would keep the function's closure alive until the next collection.
         twin = self._twin = self._twin or self._make_twin(_weakly(self._miss, watcher.rewrite))
-        with core.set_current_trace(_TWINS_TRACE):
+        with core.set_current_trace(_twins_trace[0]):
             variant, results = twin(*args, **kwargs)
         if variant is None:
             return self._on_miss(*args, **kwargs)
@@ -69,7 +74,7 @@ class _Shortcut:
         registry = pjit.tree_util.tracing_registry
         _, operands = pjit.jax_jit.parse_arguments(args, tuple(kwargs.values()), tuple(kwargs), *static, registry)
         with unobserved():
-            watcher.ran(variant.params, operands, results)
+            watcher.ran(variant.params, variant.note, operands, results)
         return variant.out_tree.unflatten(results[: variant.count]), None, False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -84,8 +89,9 @@ class _Shortcut:
             function = traced.params["jaxpr"]
             if traced.consts or function.effects or getattr(function, "jaxpr", function).is_high:
                 return (None, None), None, False
-            params = rewrite(traced.params)
-            tree = jax.tree.structure((_Variant(traced.params, traced.out_tree), [0] * len(params["out_shardings"])))
+            params, note = rewrite(traced.params)
+            variant = _Variant(traced.params, note, traced.out_tree)
+            tree = jax.tree.structure((variant, [0] * len(params["out_shardings"])))
             rewritten = traced._replace(params=params, out_tree=tree)
             answer, results, _, operands, function, executable, *rest = pjit._run_python_pjit(
                 rewritten, operands, jitted._fun, args, kwargs
@@ -99,4 +105,4 @@ def _weakly(method: Callable[..., Any], first: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: reference()(first, *args, **kwargs)
 
 
-_TWINS_TRACE = core.EvalTrace()
+_twins_trace = [core.EvalTrace()]

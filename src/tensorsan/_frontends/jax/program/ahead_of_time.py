@@ -22,7 +22,8 @@ class _Lowered:
     params: dict[str, Any]
     options: Any = None
     """Those that it was compiled with."""
-    with_probes: Any = None
+    with_probes: tuple[Any, Any] = None, None
+    """A jaxpr, and its compiled form."""
 
 
 class LoweredFunctions:
@@ -45,7 +46,7 @@ class LoweredFunctions:
     def with_probes(self, compiled: Any, jaxpr: Any) -> Any:
         """The jaxpr that has its probes, compiled for the same devices and layouts. It takes and gives flat lists."""
         known = self._known[id(compiled.args_info)]
-        if known.with_probes is None:
+        if known.with_probes[0] is not jaxpr:
             taken = compiled.in_tree.flatten_up_to(compiled.input_formats)
             given = compiled.out_tree.flatten_up_to(compiled.output_formats)
             function = jax.jit(
@@ -54,8 +55,8 @@ class LoweredFunctions:
                 out_shardings=[*given, None],
                 compiler_options=known.options,
             )
-            known.with_probes = function.lower(*jaxpr.in_avals).compile()
-        return known.with_probes
+            known.with_probes = jaxpr, function.lower(*jaxpr.in_avals).compile()
+        return known.with_probes[1]
 
     def _noting(self, lower: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(lower)

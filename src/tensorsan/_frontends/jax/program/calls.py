@@ -17,7 +17,7 @@ from tensorsan._frontends.jax.arrays import HOST_TYPES, format_of
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.leaves import is_array_type
 from tensorsan._frontends.jax.program.result_check import ResultCheck, is_on_cpu
-from tensorsan._frontends.jax.program.rewriting import Rewriting
+from tensorsan._frontends.jax.program.rewriting import Rewriter, Rewriting
 from tensorsan._frontends.jax.program.summaries import Summary
 
 _MOST_CALLS = 64
@@ -38,7 +38,9 @@ class Call:
     params: Params
     args: Sequence[Any]
     summary: Summary
+    rewriter: Rewriter | None
     rewriting: Rewriting
+    """The one that runs. The rewriter may have a later one by the time that the call is judged."""
     source: Any
     step: int
     x64: bool = dataclasses.field(default_factory=lambda: bool(jax.enable_x64.value))
@@ -85,13 +87,20 @@ class Call:
         refs = [ref for ref, _ in self.written] + [each for each in results[:1] if isinstance(each, jax.Ref)]
         self.written = [] if self.primitive and self.primitive.name == "freeze" else [(ref, ref[...]) for ref in refs]
         arrays = [*results, *(array for _, array in self.written)]
-        floats = self.summary.floats or _floats_among(arrays, self.rewriting.implied)
+        floats = self.summary.floats.get(self.rewriting.implied) or _floats_among(arrays, self.rewriting.implied)
         # Only a jaxpr's results always have the same types.
         if self.primitive is primitives.jit_p:
-            self.summary.floats = floats
+            self.summary.floats[self.rewriting.implied] = floats
         checked, implied, size = floats
         self.size += size
         self.check = ResultCheck([arrays[at] for at in checked], [arrays[at] for at in implied])
+
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        """For running it again."""
+        x64 = jax.enable_x64(self.x64) if self.x64 != jax.enable_x64.value else contextlib.nullcontext()
+        with x64, jax.transfer_guard("allow"):
+            yield
 
     def _note_ref(self, ref: Any) -> None:
         self.before[id(ref)] = ref[...]

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import enum
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,18 @@ from tensorsan._frontends.jax import ops, private
 from tensorsan._frontends.jax.call_sites import JAX, JaxPlace
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.program.callbacks import Path
-from tensorsan._frontends.jax.program.infinities import Infinities, Sources, bodies_of, is_float
+from tensorsan._frontends.jax.program.infinities import (
+    Infinities,
+    Sources,
+    Suspect,
+    bodies_of,
+    count_operands,
+    is_float,
+)
+from tensorsan._trace.values import NAN
+
+SMALL = 2**18
+"""An array of up to this many elements may be kept to the end of a call."""
 
 _ACTIVATIONS = tuple(os.path.join(JAX, "_src", folder, "") for folder in ("nn", "scipy"))
 _DENSITIES = os.path.join(JAX, "_src", "scipy", "stats", "")
@@ -25,6 +36,7 @@ _DENSITIES = os.path.join(JAX, "_src", "scipy", "stats", "")
 _DROP_NAN = "one_hot", "comb", "hyp1f1", "hyp2f1", "rel_entr"
 _SAMPLERS = os.path.join(JAX, "_src", "random")
 _LONGEST_FORMULA = 12
+_SUMS_UP_TO_ONE = "softmax", "log_softmax", "logsumexp"
 
 
 class Shows(enum.IntEnum):
@@ -43,14 +55,32 @@ class Exit(enum.Flag):
     TEST = enum.auto()
     VALUE = enum.auto()
     """A cast to an integer, a callback, or any other."""
-    OVERFLOW = enum.auto()
-    """Its Inf would go on to be a divisor, to be clipped, or to be taken for a mask."""
+    HIDDEN = enum.auto()
+    """It would go on to be a divisor, to be clipped, or to be taken for a mask or for a value that was explained."""
 
 
 class Probe(NamedTuple):
+    variable: Any
     exit: Exit
-    masks: frozenset[float]
-    """The infinities that it lets pass."""
+    masks: int = 0
+    """The kinds of Inf that it lets pass."""
+    joins: bool = False
+    """Whether it may share one reduction with others. Only the last of those that meet a bad value then says so."""
+    cleaned: tuple[int, ...] = ()
+    """As in `Suspect`. If given, it tests what its equation makes of the cleaned operands."""
+    equation: Any = None
+    """The one that makes the variable."""
+
+
+@dataclasses.dataclass
+class Knowledge:
+    """What is kept of one function, from one plan to the next."""
+
+    seen: dict[tuple[Path, Any], int] = dataclasses.field(default_factory=dict)
+    """As in `Seen`."""
+    suspects: dict[tuple[JaxPlace, Any], set[tuple[int, ...]]] = dataclasses.field(default_factory=dict)
+    """None is ever dropped, since the replays so far have explained only calls that it did not report."""
+    site: JaxPlace = dataclasses.field(default_factory=lambda: JaxPlace(private.nowhere()))
 
 
 _NO_EXIT = Exit(0)
@@ -66,8 +96,7 @@ _SHOWS = {**dict.fromkeys(ops.KEEP_NAN, Shows.NAN), **dict.fromkeys(ops.KEEP_NON
 class Plan:
     """What to add to one jaxpr."""
 
-    probes: dict[Any, Probe] = dataclasses.field(default_factory=dict)
-    """The variables to test."""
+    probes: list[Probe] = dataclasses.field(default_factory=list)
     inner: dict[int, list[Plan]] = dataclasses.field(default_factory=dict)
     """By an equation's position, a plan for each of its jaxprs. A callback that has results is listed with none."""
     caller: int = 0
@@ -76,37 +105,47 @@ class Plan:
     def __bool__(self) -> bool:
         return bool(self.probes or self.inner)
 
-    def located(self, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-        """Each probe's variable, in the order of their codes."""
+    def located(self, path: Path = ()) -> Iterator[tuple[Path, Probe]]:
+        """Each probe, in the order of their codes."""
         for at in sorted(self.inner):
             for plan in self.inner[at]:
                 yield from plan.located((*path, plan.caller))
-        yield from ((path, variable) for variable in self.probes)
+        yield from ((path, probe) for probe in self.probes)
 
 
 class Exits:
     """Reads the jaxprs of one call from the results backwards."""
 
-    def __init__(self, primitive: str, params: Params) -> None:
+    def __init__(self, primitive: str, params: Params, known: Knowledge, *, is_library: bool = False) -> None:
+        """What goes into a library function such as `jnp.argmax` has been checked, so only its divisors are exits."""
         self.implied: set[int] = set()
         """The positions of the results whose bad values would show in another, as Adam's mean does in the weights."""
         self.has_callbacks = False
+        self._is_library = is_library
         self._in_shards = False
         """No replay goes in there, so its callbacks need not be recorded."""
-        bodies, site = bodies_of(primitive, params), JaxPlace(private.nowhere())
-        self._infinities = Infinities(bodies, site)
-        self._suspects: set[tuple[JaxPlace, Any]] = set()
-        if primitive == "jit":
-            jaxpr = _open(bodies[0])
-            results = {atom: at for at, atom in enumerate(jaxpr.outvars) if not isinstance(atom, core.Literal)}
-            # XLA simplifies `log(exp(x))` and `sqrt(x * x)`, so only a sum is sure to be used as it was returned.
-            self._sums = {each.outvars[0] for each in jaxpr.eqns if each.primitive.name in ("add", "add_any", "sub")}
-            self.plans = [self._read(bodies[0], (), site, results=results)[0]]
-        else:
-            self.plans = self._control(primitive, params, [Shows.ALL] * len(_open(bodies[-1]).outvars), site)[0]
+        self._infinities = Infinities(primitive, params, known.site, known.seen)
+        self._suspects, self._has_new_suspects = known.suspects, False
+        self._suspect(self._infinities.in_results)
+        while True:
+            self._has_new_suspects = False
+            self.plans = self._plans(primitive, params, known.site)
+            # In a loop, a suspect may come after its use.
+            if not (self._has_new_suspects and self._infinities.has_loops):
+                break
 
-    def located(self) -> tuple[tuple[Path, Any], ...]:
+    def located(self) -> tuple[tuple[Path, Probe], ...]:
         return tuple(each for plan in self.plans for each in plan.located())
+
+    def _plans(self, primitive: str, params: Params, site: JaxPlace) -> list[Plan]:
+        body = bodies_of(primitive, params)[-1]
+        jaxpr = _open(body)
+        if primitive != "jit":
+            return self._control(primitive, params, [Shows.ALL] * len(jaxpr.outvars), site)[0]
+        results = {atom: at for at, atom in enumerate(jaxpr.outvars) if not isinstance(atom, core.Literal)}
+        # XLA simplifies `log(exp(x))` and `sqrt(x * x)`, so only a sum is sure to be used as it was returned.
+        self._sums = {each.outvars[0] for each in jaxpr.eqns if each.primitive.name in ("add", "add_any", "sub")}
+        return [self._read(body, (), site, results=results)[0]]
 
     def _read(
         self,
@@ -128,24 +167,39 @@ class Exits:
                 if exit and is_float(atom) and atom.aval.size:
                     exits[atom] |= exit
 
-        def settle(variable: Any) -> Shows:
+        def settle(variable: Any, equation: Any = None) -> Shows:
             """All of its uses have been read."""
-            level = shows[variable]
+            level, ways = probe(variable, equation), sorted(self._suspects.get((site, variable), ()))
+            plan.probes += [Probe(variable, Exit.HIDDEN, cleaned=way, equation=equation) for way in ways if way]
+            return level
+
+        def probe(variable: Any, equation: Any) -> Shows:
+            level, sources = shows[variable], self._infinities.of(variable, site)
+            # A new bad value does not show beside an old one.
+            most = Shows.NONE if sources.seen & NAN else Shows.NAN if sources.seen else Shows.ALL
             if results and variable in results:
                 # XLA may go on with a narrow value as it was before its rounding.
                 if level is Shows.ALL and variable in self._sums and variable.aval.dtype.itemsize >= 4:
                     self.implied.add(results[variable])
-                return Shows.ALL if is_float(variable) else Shows.NONE
-            exit = exits[variable] | (Exit.OVERFLOW if (site, variable) in self._suspects else _NO_EXIT)
+                return most if is_float(variable) else Shows.NONE
+            is_suspect = () in self._suspects.get((site, variable), ())
+            level, exit = min(level, most), exits[variable] | (Exit.HIDDEN if is_suspect else _NO_EXIT)
             if not exit or level >= (Shows.NAN if exit is Exit.COMPARISON else Shows.ALL):
                 return level
-            plan.probes[variable] = self._probe(variable, exit, site)
-            return level if exit is Exit.OVERFLOW else Shows.NAN
+            masks = 0 if exit & (Exit.VALUE | Exit.TEST | Exit.HIDDEN) else sources.masks
+            if masks or sources.seen:
+                # Here an accident looks like the mask, so it is looked for before the two meet.
+                self._suspect(sources.suspects)
+            joins = exit is Exit.HIDDEN and not sources.seen and self._lives_long(variable, site.inside(equation))
+            plan.probes.append(Probe(variable, exit, masks, joins, (), equation))
+            if exit is not Exit.HIDDEN:
+                return min(most, Shows.NAN)
+            return most if variable.aval.dtype.itemsize >= 4 else level
 
         for atom, level in zip(jaxpr.outvars, outputs, strict=False):
             use(atom, level if is_float(atom) else min(level, Shows.NONE))
         for at, equation in reversed(list(enumerate(jaxpr.eqns))):
-            levels, name = list(map(settle, equation.outvars)), equation.primitive.name
+            levels, name = [settle(each, equation) for each in equation.outvars], equation.primitive.name
             if not (any(levels) or equation.effects):
                 continue
             if bodies_of(name, equation.params):
@@ -154,7 +208,7 @@ class Exits:
                     plan.inner[at] = [dataclasses.replace(each, caller=id(equation.params)) for each in plans]
             else:
                 self._note_absorbed(equation, site)
-                exit = _exit_of(jaxpr.eqns, at, levels, site)
+                exit = _NO_EXIT if self._is_library else _exit_of(jaxpr.eqns, at, levels, site)
                 uses = [(level, exit) for level in _passed_on(equation, levels)]
                 if name in ops.CALLBACKS and equation.outvars and not self._in_shards:
                     plan.inner[at], self.has_callbacks = [], True
@@ -164,25 +218,31 @@ class Exits:
             settle(variable)
         return plan, [(shows[each], exits[each]) if is_call else (settle(each), _NO_EXIT) for each in jaxpr.invars]
 
-    def _probe(self, variable: Any, exit: Exit, site: JaxPlace) -> Probe:
-        masks, suspects, _ = self._infinities.of(variable, site)
-        if not masks or exit & (Exit.VALUE | Exit.TEST):
-            return Probe(exit, frozenset())
-        # Here an accident looks like the mask, so it is looked for before the two meet.
-        self._suspects.update(each[:2] for each in suspects)
-        return Probe(exit, masks)
+    def _suspect(self, suspects: Iterable[Suspect]) -> None:
+        for caller, variable, cleaned, _ in suspects:
+            ways = self._suspects.setdefault((caller, variable), set())
+            self._has_new_suspects = self._has_new_suspects or cleaned not in ways
+            ways.add(cleaned)
+
+    def _lives_long(self, variable: Any, site: JaxPlace) -> bool:
+        """Whether it costs nothing to keep it to the end of the call: it is small, or a part of the optimizer."""
+        if variable.aval.size <= SMALL:
+            return True
+        # Two weights of one shape may be sharded differently.
+        return self._infinities.has_backward_pass and not site.differentiated and jax.device_count() == 1
 
     def _note_absorbed(self, equation: Any, caller: JaxPlace) -> None:
-        """A training step has divisors in every layer and for every weight, so only its narrow ones are probed."""
-        clips = equation.primitive.name in ("max", "min") and caller.inside(equation).composite == "clip"
         operands = [self._infinities.of(atom, caller) for atom in equation.invars]
-        suspects = [
-            each for operand in (operands if clips else _divisors(equation, operands)) for each in operand.suspects
-        ]
-        wanted = [each[:2] for each in suspects if each.is_narrow or not (clips or self._infinities.has_backward_pass)]
-        # A softmax divides by a sum of numbers up to 1, and a backward formula by what the forward pass has seen.
-        if wanted and not ((site := caller.inside(equation)).composite == "softmax" or site.transposed):
-            self._suspects.update(wanted)
+        if equation.primitive.name in ("max", "min") and caller.inside(equation).composite == "clip":
+            # Only a bound near the format's limit makes a wrong number of an overflow.
+            suspects = [each for operand in operands for each in operand.suspects if each.is_narrow]
+        else:
+            suspects = [each for operand in _divisors(equation, operands) for each in operand.suspects]
+        if not suspects or (site := caller.inside(equation)).composite in _SUMS_UP_TO_ONE:
+            return
+        # A backward formula divides by what the forward pass has seen.
+        if not (site.transposed or site.recomputed):
+            self._suspect(suspects)
 
     def _control(
         self, primitive: str, params: Params, outputs: Sequence[Shows], site: JaxPlace
@@ -191,10 +251,10 @@ class Exits:
         if primitive in ops.CALLS:
             plan, uses = self._read(bodies[0], outputs, site, is_call=True)
             return [plan], uses
-        count = len(_open(bodies[-1]).invars) + (primitive == "cond") + params.get("cond_nconsts", 0)
+        count = count_operands(primitive, params)
         # A rejection sampler turns down its own NaNs.
         if primitive == "while" and any(code.co_filename.startswith(_SAMPLERS) for code, _ in site.call):
-            return [Plan(), Plan()], [(Shows.NONE, Exit.COMPARISON)] * count
+            return [Plan(), Plan()], [(Shows.NONE, _NO_EXIT if self._is_library else Exit.COMPARISON)] * count
         # The next iteration may overwrite what a loop carries.
         if primitive in ("scan", "while"):
             carried = private.scan_layout(params)[1] if primitive == "scan" else len(outputs) + 1

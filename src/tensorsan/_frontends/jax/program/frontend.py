@@ -24,9 +24,9 @@ from tensorsan._frontends.jax.call_sites import IGNORED, JAX, JaxPlace
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.program.ahead_of_time import LoweredFunctions, with_copies_to_donate
 from tensorsan._frontends.jax.program.calls import Call, PendingCalls
-from tensorsan._frontends.jax.program.judge import CallJudge
+from tensorsan._frontends.jax.program.judge import Blame, CallJudge
 from tensorsan._frontends.jax.program.result_check import is_finite
-from tensorsan._frontends.jax.program.rewriting import CONTROL, rewriting_of_control, rewritten
+from tensorsan._frontends.jax.program.rewriting import CONTROL, Rewriting, rewriter_of_control, rewritten
 from tensorsan._frontends.jax.program.steps import StepCounter
 from tensorsan._frontends.jax.program.summaries import Summaries, Summary
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
@@ -35,7 +35,7 @@ from tensorsan._frontends.saved_files import SAVED
 from tensorsan._patching import wrap
 from tensorsan._saves import stack_of
 from tensorsan._trace.frames import OWN_CODE
-from tensorsan._trace.jax_records import HostUse, LeftoverUse, NextStep, Origins
+from tensorsan._trace.jax_records import HostUse, LeftoverUse, NextStep
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.patterns import ignore_blocks
 from tensorsan._trace.places import When
@@ -54,10 +54,10 @@ _open: list[ProgramFrontend] = []
 class ProgramFrontend:
     """Watches the thread that starts it, and every thread that has not used JAX before."""
 
-    def __init__(self, session: Session, options: TraceOptions, origins_of: Callable[[Value], Origins]) -> None:
+    def __init__(self, session: Session, options: TraceOptions, blame: Blame) -> None:
         self._session, self._options = session, options
         self._recorder = PrimitiveRecorder(session, 0)
-        self._judge = CallJudge(self._recorder, origins_of, options.eager)
+        self._judge = CallJudge(self._recorder, blame, options.eager)
         self._summaries, self._lowered, self._pending = Summaries(), LoweredFunctions(), PendingCalls()
         self._interceptor = private_trace.Interceptor(self._run, self._unseen)
         self._undo = contextlib.ExitStack()
@@ -112,16 +112,23 @@ class ProgramFrontend:
         if (call := self._begin(primitive, args, params)) is None:
             return private.evaluate(primitive, args, params)
         if primitive is primitives.jit_p:
-            results = private.evaluate(primitive, args, rewritten(params))
+            results = private.evaluate(primitive, args, rewritten(params, call.rewriting)[0])
             return self._end(call, results, has_probes=call.rewriting.function is not None)
-        if primitive.name in CONTROL:
-            found = self._prepared(call, lambda: rewriting_of_control(primitive, args, params))
-            if found and found.function:
-                call.rewriting = found
-                return self._end(call, found.function(*args), has_probes=True)
+        if primitive.name in CONTROL and (function := self._prepared(call, lambda: self._probed_control(call, args))):
+            return self._end(call, function(*args), has_probes=True)
         result = private.evaluate(primitive, args, params)
         self._end(call, result if primitive.multiple_results else [result])
         return result
+
+    def _probed_control(self, call: Call, args: Sequence[Any]) -> Any:
+        rewriter = rewriter_of_control(call.primitive, **call.params)
+        rewriting = rewriter.current
+        if rewriting.failure:
+            self._leave_unprobed(call.summary, rewriting.failure)
+        if rewriting.function:
+            rewriting.function.trace(*args)  # so that a failure is not taken for the program's
+        call.rewriter, call.rewriting = rewriter, rewriting
+        return rewriting.function
 
     def _prepared(self, call: Call, add_probes: Callable[[], Any]) -> Any:
         try:
@@ -133,8 +140,9 @@ class ProgramFrontend:
     def _leave_unprobed(self, summary: Summary, why: str) -> None:
         self._session.leave_unchecked(f"the comparisons, casts, divisors and callbacks in {summary.name}", why)
 
-    def _ran_jitted(self, params: Params, args: Sequence[Any], results: Sequence[Any]) -> None:
+    def _ran_jitted(self, params: Params, rewriting: Rewriting, args: Sequence[Any], results: Sequence[Any]) -> None:
         if call := self._begin(primitives.jit_p, args, params):
+            call.rewriting = rewriting
             self._end(call, results, has_probes=call.rewriting.function is not None)
 
     def _run_compiled(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -164,9 +172,10 @@ class ProgramFrontend:
             if counter.step < self._options.from_step:
                 return None
             self.traced = True
-            if summary.rewriting.failure:
-                self._leave_unprobed(summary, summary.rewriting.failure)
-            return Call(primitive, params, args, summary, summary.rewriting, source, counter.step)
+            rewriting = summary.rewriter.current if summary.rewriter else Rewriting()
+            if rewriting.failure:
+                self._leave_unprobed(summary, rewriting.failure)
+            return Call(primitive, params, args, summary, summary.rewriter, rewriting, source, counter.step)
         except Exception as error:
             self._session.give_up("a call of JAX's", error)
             return None

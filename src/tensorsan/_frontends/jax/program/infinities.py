@@ -1,9 +1,9 @@
-"""Works out, from a call's jaxprs, which masks and which accidents could put an Inf in each of its variables."""
+"""Works out, from a call's jaxprs, which masks and which accidents could put a bad value in each of its variables."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,40 +14,62 @@ from tensorsan._frontends.jax import ops, private
 from tensorsan._frontends.jax.arrays import format_of
 from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.control import Params
+from tensorsan._frontends.jax.program.callbacks import Path
+from tensorsan._trace.values import INF, NAN, NEGINF, POSINF
 
 _NARROW = 1e30
-_IDENTITIES = {"max": -math.inf, "min": math.inf}
+_IDENTITIES = {"max": NEGINF, "min": POSINF}
+_KINDS = {math.inf: POSINF, -math.inf: NEGINF}
+
+Seen = Mapping[tuple[Path, Any], int]
+"""The kinds of bad values that replays have met in each variable."""
 
 
 class Suspect(NamedTuple):
-    """The result of an op that may make an Inf of finite numbers. It holds no mask."""
+    """The result of an op that may make a bad value of finite numbers."""
 
     caller: JaxPlace
     variable: Any
-    is_narrow: bool
+    cleaned: tuple[int, ...] = ()
+    """If its operands hold bad values anyway: the kinds to take out of each, so that only new ones are left."""
+    is_narrow: bool = False
     """Whether numbers of an everyday size overflow there, as they do in float16."""
 
 
 class Sources(NamedTuple):
-    masks: frozenset[float] = frozenset()
-    """The infinities that the program writes. They may be compared and ranked."""
+    masks: int = 0
+    """The kinds of Inf that the program writes. They may be compared and ranked."""
+    seen: int = 0
+    """As in `Seen`."""
     suspects: frozenset[Suspect] = frozenset()
-    """Only the last of a chain is listed, since the Inf of an earlier one shows in it."""
+    """Where an overflow would show before it is absorbed or masked. If `seen`, where any new bad value would.
+
+    Only the last of a chain is listed, since the Inf of an earlier one shows in it.
+    """
+    makers: frozenset[Suspect] = frozenset()
+    """The ops whose results it holds. There are none for an argument, which has been checked."""
     number: complex | None = None
     """Its value, if it is a constant."""
+
+    @property
+    def expected(self) -> int:
+        return self.masks | self.seen
 
 
 _NONE = Sources()
 
 
 class Infinities:
-    """Reads the jaxprs from the arguments forwards. It does not follow a value into a loop's next iteration."""
+    """Reads the jaxprs from the arguments forwards."""
 
-    def __init__(self, bodies: Sequence[Any], site: JaxPlace) -> None:
+    def __init__(self, primitive: str, params: Params, site: JaxPlace, seen: Seen) -> None:
         self._sources: dict[tuple[JaxPlace, Any], Sources] = {}
-        self.has_backward_pass = False
-        for body in bodies:
-            self._read(body, (), site)
+        self._seen = seen
+        self.has_backward_pass = self.has_loops = False
+        self.in_results: set[Suspect] = set()
+        """Those whose bad values would be taken for the ones that a result, or a `jax.Ref`, has held before."""
+        results = self._control(primitive, params, [_NONE] * count_operands(primitive, params), site, ())
+        self.in_results.update(suspect for each in results if each.seen for suspect in each.suspects)
 
     def of(self, atom: Any, caller: JaxPlace) -> Sources:
         if not isinstance(atom, core.Literal):
@@ -55,25 +77,52 @@ class Infinities:
         if np.ndim(atom.val) or not jnp.issubdtype(jnp.result_type(atom.val), np.number):
             return _NONE
         number = complex(atom.val)
-        return Sources(frozenset({number.real}) & {math.inf, -math.inf}, number=number)
+        return Sources(_KINDS.get(number.real, 0), number=number)
 
-    def _read(self, function: Any, operands: Sequence[Sources], site: JaxPlace) -> list[Sources]:
+    def _read(self, function: Any, operands: Sequence[Sources], site: JaxPlace, path: Path) -> list[Sources]:
         jaxpr = getattr(function, "jaxpr", function)
-        self._sources.update(((site, each), given) for each, given in zip(jaxpr.invars, operands, strict=False))
+
+        def note(variables: Sequence[Any], sources: Sequence[Sources]) -> None:
+            for variable, each in zip(variables, sources, strict=True):
+                seen = self._seen.get((path, variable), 0)
+                self._sources[site, variable] = each._replace(seen=each.seen | seen) if seen else each
+
+        note(jaxpr.constvars, [_NONE] * len(jaxpr.constvars))
+        note(jaxpr.invars, operands)
         for equation in jaxpr.eqns:
             name, given = equation.primitive.name, [self.of(atom, site) for atom in equation.invars]
             self.has_backward_pass |= "transpose" in private.transformations_of(private.source_of(equation))
-            if bodies := bodies_of(name, equation.params):
-                if name == "while":
-                    tested, fixed = equation.params["cond_nconsts"], len(given) - len(equation.outvars)
-                    self._read(bodies[0], given[:tested] + given[fixed:], site.inside(equation))
-                    bodies, given = bodies[1:], given[tested:]
-                each_body = (self._read(body, given[name == "cond" :], site.inside(equation)) for body in bodies)
-                results = list(map(_merged, zip(*each_body, strict=True)))
+            if bodies_of(name, params := equation.params):
+                results = self._control(name, params, given, site.inside(equation), (*path, id(params)))
             else:
-                results = [_result(equation, each, given, site) for each in equation.outvars]
-            self._sources.update(((site, each), made) for each, made in zip(equation.outvars, results, strict=True))
+                results = [
+                    _result(equation, each, given, site, self._seen.get((path, each), 0)) for each in equation.outvars
+                ]
+            if name in ops.WRITES and given[0].seen:
+                self.in_results |= _newcomers(given[1])
+            note(equation.outvars, results)
         return [self.of(atom, site) for atom in jaxpr.outvars]
+
+    def _control(
+        self, primitive: str, params: Params, operands: Sequence[Sources], site: JaxPlace, path: Path
+    ) -> list[Sources]:
+        bodies = bodies_of(primitive, params)
+        if primitive == "cond":
+            branches = (self._read(body, operands[1:], site, path) for body in bodies)
+            return list(map(_merged, zip(*branches, strict=True)))
+        if primitive not in ("scan", "while"):
+            return self._read(bodies[0], operands, site, path)
+        self.has_loops = True
+        tested = params.get("cond_nconsts", 0)
+        given = operands[tested:]
+        fixed, carried = private.scan_layout(params) if primitive == "scan" else (params["body_nconsts"], len(given))
+        carry, earlier = list(given[fixed : fixed + carried]), None
+        while carry != earlier:
+            results = self._read(bodies[-1], [*given[:fixed], *carry, *given[fixed + carried :]], site, path)
+            carry, earlier = list(map(_merged, zip(carry, results, strict=False))), carry
+        if primitive == "while":
+            self._read(bodies[0], [*operands[:tested], *carry], site, path)
+        return [*carry, *results[carried:]]
 
 
 def bodies_of(primitive: str, params: Params) -> Sequence[Any]:
@@ -86,6 +135,11 @@ def bodies_of(primitive: str, params: Params) -> Sequence[Any]:
     return () if body is None else (body,)
 
 
+def count_operands(primitive: str, params: Params) -> int:
+    body = bodies_of(primitive, params)[-1]
+    return int(len(getattr(body, "jaxpr", body).invars) + (primitive == "cond") + params.get("cond_nconsts", 0))
+
+
 def is_float(atom: Any) -> bool:
     return isinstance(atom.aval, private.core.ShapedArray) and format_of(atom.aval.dtype) is not None
 
@@ -94,30 +148,61 @@ def largest_of(dtype: Any) -> float:
     return found.max if (found := format_of(dtype)) else math.inf
 
 
-def _result(equation: Any, variable: Any, operands: Sequence[Sources], site: JaxPlace) -> Sources:
+def _result(equation: Any, variable: Any, operands: Sequence[Sources], site: JaxPlace, seen: int) -> Sources:
     if not (is_float(variable) and variable.aval.size):
         return _NONE
     name = equation.primitive.name
     if name in ops.KEEP_A_CONSTANT and operands and operands[0].number is not None:
         return operands[0]
-    masks, suspects, _ = _NONE if name in ops.END_MASKS else _merged(operands)
-    if name in _IDENTITIES and not all(_IDENTITIES[name] in each.masks for each in operands):
-        masks -= {_IDENTITIES[name]}
-    if masks or not _may_overflow(equation, operands):
-        return Sources(masks, suspects)
+    masks, _, suspects, makers, _ = _merged([each._replace(seen=0) if each.seen else each for each in operands])
+    if name not in ops.MOVES or (makers and name not in ops.KEEP_A_CONSTANT):
+        makers = frozenset({Suspect(site, variable)})
+    if name in ops.END_MASKS:
+        masks, suspects = 0, frozenset()
+    elif name in _IDENTITIES and not all(_IDENTITIES[name] & each.masks for each in operands):
+        masks &= ~_IDENTITIES[name]
+    if not (seen or _may_overflow(equation, operands)):
+        return Sources(masks, seen, suspects, makers)
     # JAX widens float16 to add it up.
     is_narrow = _is_narrow(variable) or (name == "reduce_sum" and any(each.is_narrow for each in suspects))
-    return Sources(suspects=frozenset({Suspect(site, variable, is_narrow)}))
+    if not (masks or seen):
+        return Sources(suspects=frozenset({Suspect(site, variable, (), is_narrow)}), makers=makers)
+    if seen:
+        suspects = frozenset(suspect for each in operands for suspect in _newcomers(each))
+    births = (Suspect(site, variable, cleaned, is_narrow) for cleaned in _cleanings(equation, operands, seen))
+    return Sources(masks, seen, suspects.union(births), makers)
+
+
+def _newcomers(operand: Sources) -> frozenset[Suspect]:
+    """Where a bad value would show that this operand has not held before."""
+    return operand.suspects if operand.expected else operand.makers
+
+
+def _cleanings(equation: Any, operands: Sequence[Sources], seen: int) -> Iterator[tuple[int, ...]]:
+    """For an op whose result holds bad values anyway. Each is as in `Suspect.cleaned`."""
+    name, expected = equation.primitive.name, tuple(each.expected for each in operands)
+    if not any(expected) or equation.effects or name in ops.KERNELS:
+        return
+    may_hide_nan = name not in ops.MOVES or any(kinds and not kinds & NAN for kinds in expected)
+    if _may_overflow(equation, operands) or (seen & NAN and may_hide_nan):
+        yield expected
+    # In `where(valid, log(x), -inf)` it matters whether a bad value of the logarithm is selected.
+    if name == "select_n" and sum(map(bool, expected)) > 1:
+        for at, case in enumerate(operands):
+            if case.seen & ~case.masks and case.number is None:
+                yield tuple(case.masks if other == at else kinds and NAN | INF for other, kinds in enumerate(expected))
 
 
 def _may_overflow(equation: Any, operands: Sequence[Sources]) -> bool:
     name = equation.primitive.name
     if name == "convert_element_type":
         return _is_narrow(equation.outvars[0]) and equation.invars[0].aval.dtype.itemsize > 1
-    # Neither an epsilon does, nor the count of a mean.
+    # An epsilon does not, nor the count of a mean, a root, or a rate of decay.
     if name in ("add", "sub") and any(each.number is not None for each in operands):
         return False
     if name == "div" and abs(operands[1].number or 0) >= 1:
+        return False
+    if name in ("mul", "pow") and any(0 < (each.number or 0).real <= 1 for each in operands):
         return False
     return name in ops.MAKE_INF
 
@@ -127,5 +212,9 @@ def _is_narrow(variable: Any) -> bool:
 
 
 def _merged(sources: Sequence[Sources]) -> Sources:
-    masks = frozenset(mask for each in sources for mask in each.masks)
-    return Sources(masks, frozenset(suspect for each in sources for suspect in each.suspects))
+    """For a value that may be any of these, as the result of a branch is."""
+    masks = seen = 0
+    for each in sources:
+        masks, seen = masks | each.masks, seen | each.seen
+    suspects = frozenset[Suspect]().union(*(_newcomers(each) if seen else each.suspects for each in sources))
+    return Sources(masks, seen, suspects, frozenset[Suspect]().union(*(each.makers for each in sources)))

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import cmath
-import contextlib
 import dataclasses
-import operator
+import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
-
-import jax
+from typing import Any, Protocol
 
 from tensorsan._frontends.jax import private
 from tensorsan._frontends.jax.arrays import (
@@ -26,29 +24,40 @@ from tensorsan._frontends.jax.arrays import (
 from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.compiling import replaying
 from tensorsan._frontends.jax.program.calls import Call
-from tensorsan._frontends.jax.program.probes import Reading
+from tensorsan._frontends.jax.program.codes import Reading
+from tensorsan._frontends.jax.program.precedents import Outcome, Precedents
 from tensorsan._frontends.jax.program.replay import ExplainedError, NotRepeatableError, ReplayInterpreter
+from tensorsan._frontends.jax.program.summaries import Summary
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
 from tensorsan._trace.jax_records import Origins, Reentry
 from tensorsan._trace.records import ExternalWrite
+from tensorsan._trace.thresholds import SKIPS_OF_A_COLLAPSE
 from tensorsan._trace.values import DATA, MASKS, NAN, NUMBERS, Value
 
 _FEW_ARRAYS = 8
 _FEW_PRIMITIVES = 40
-_MOST_OUTCOMES = 64
+_CALLS_FOR_A_RARE_ONE = 16
 _MOST_SITES = 4096
 _ONLY_COMPILED = "run op by op, the call does not give it; only XLA's code fails, or a NumPy argument has since changed"
 
-_Outcome = dict[int, ArrayState]
+_ENDED_EARLY = "it handles a NaN or an Inf in a long loop, and only the first iterations were replayed"
+
+
+class Blame(Protocol):
+    def origins_of(self, value: Value) -> Origins: ...
+
+    def has_findings(self) -> bool: ...
 
 
 class CallJudge:
     """With `replays_all`, finite calls are replayed too."""
 
-    def __init__(self, recorder: PrimitiveRecorder, origins_of: Callable[[Value], Origins], replays_all: bool) -> None:
-        self._recorder, self._origins_of, self._replays_all = recorder, origins_of, replays_all
+    def __init__(self, recorder: PrimitiveRecorder, blame: Blame, replays_all: bool) -> None:
+        self._recorder, self._replays_all = recorder, replays_all
+        self._origins_of, self._has_findings = blame.origins_of, blame.has_findings
         self._interpreter = ReplayInterpreter(recorder, self.tracked)
         self._sites: dict[object, JaxPlace] = {}
+        self._precedents = weakref.WeakKeyDictionary[object, tuple[Precedents, Precedents]]()
         self._registry = ArrayRegistry()
         self.followed = ArrayRegistry()
         """The arrays that hold a NaN or an Inf, or that were worked out from one."""
@@ -71,12 +80,13 @@ class CallJudge:
         return tracked
 
     def judge(self, call: Call) -> None:
-        bad, given = call.check.bad_values(), self._given(call)
-        reading = Reading() if call.probes is None else Reading.of(call.probes)
+        reading = Reading() if call.probes is None else Reading.of(call.probes, call.rewriting.probes)
+        bad, given = call.check.bad_values(bool(reading.hits)), self._given(call)
+        call.summary.calls += 1
         dropped = call.summary.dropped_steps
         if dropped and not dropped.needs_replay(call.args, call.results):
             dropped = None
-        if not (bad or given or reading.codes or dropped or self._replays_all):
+        if not (bad or given or reading.hits or dropped or self._replays_all):
             self._pass_on(call)
             return
         site = self.site(call.source)
@@ -84,23 +94,19 @@ class CallJudge:
         values = [bad.get(id(array)) for _, array in made]
         inputs = tuple((at, self._key_of(each)) for at, each in given.items())
         key = site, inputs, tuple((at, _counts_of(value)) for at, value in enumerate(values) if value)
-        outcomes = call.summary.outcomes
-        if not dropped and (earlier := _nearest(outcomes.get(key, {}), reading.codes)) is not None:
+        precedents, earlier = self._precedents_of(call), None
+        if not dropped and key in precedents and (latest := precedents.latest(call, reading)):
+            reading, earlier = latest, precedents.nearest(key, latest)
+        if earlier is not None:
             states = {at: self._like(state, values[at]) for at, state in earlier.items()}
             self._pass_on(call)
         else:
             before = self._recorder.training.bad_gradients
             only_probes = not (bad or given or dropped or self._replays_all)
-            arrays = [array for _, array in made]
-            states = dict(enumerate(self._replay(call, site, arrays, values, reading, only_probes)))
+            replay = functools.partial(self._replay, call, site, [array for _, array in made], values, only_probes)
+            states = self._explain(call, key, given, reading, replay)
             if dropped:
                 dropped.replayed(had_bad_gradients=self._recorder.training.bad_gradients > before)
-            followed = {at: state for at, state in states.items() if self._is_followed(state)}
-            if self._will_repeat(call, given, followed.values()):
-                if len(outcomes) >= _MOST_OUTCOMES:
-                    outcomes.clear()
-                kept = {at: dataclasses.replace(state) for at, state in followed.items()}
-                outcomes.setdefault(key, {})[reading.codes] = kept
         for at, state in states.items():
             self._registry.put(tracked := TrackedArray(made[at][0], state))
             if self._is_followed(state):
@@ -131,6 +137,41 @@ class CallJudge:
                 given[-1 - at] = value
         return given
 
+    def _explain(
+        self,
+        call: Call,
+        key: Hashable,
+        given: dict[int, ArrayState | Value],
+        reading: Reading,
+        replay: Callable[[Reading], list[ArrayState] | None],
+    ) -> Outcome:
+        """Replay the call, and keep that as a precedent. Returns the states of its results."""
+        replayed, interpreter = replay(reading), self._interpreter
+        call.summary.calls_with_bad_layers += interpreter.has_bad_layers
+        is_rare = interpreter.has_bad_layers and _has_bad_layers_rarely(call.summary) and not self._has_findings()
+        precedents = self._precedents_of(call, is_rare)
+        # The iterations that a replay left out may hold an accident that only new probes can see.
+        while replayed is None:
+            precedents.add(call, key, reading, {}, {} if self._has_findings() else interpreter.seen)
+            if (latest := precedents.latest(call, reading)) is None:
+                interpreter.leave_unchecked(call.summary.name, self.site(call.source), _ENDED_EARLY)
+            if latest is None or precedents.nearest(key, latest) is not None:
+                return {}
+            replayed = replay(reading := latest)
+        states = dict(enumerate(replayed))
+        followed = {at: state for at, state in states.items() if self._is_followed(state)}
+        if not is_rare and self._will_repeat(call, given, followed.values()):
+            # After a finding, much of the program may be NaN.
+            precedents.add(call, key, reading, followed, {} if self._has_findings() else interpreter.seen)
+        return states
+
+    def _precedents_of(self, call: Call, is_rare: bool = False) -> Precedents:
+        # Loops of two lengths have one summary, but each has its own probes.
+        function = call.rewriter or call.summary
+        if function not in self._precedents:
+            self._precedents[function] = Precedents(is_rare=False), Precedents(is_rare=True)
+        return self._precedents[function][is_rare]
+
     def _key_of(self, given: ArrayState | Value) -> Hashable:
         if isinstance(given, Value):
             return given.kinds
@@ -144,19 +185,19 @@ class CallJudge:
         site: JaxPlace,
         arrays: Sequence[Any],
         values: Sequence[Value | None],
-        reading: Reading,
         only_probes: bool,
-    ) -> list[ArrayState]:
+        reading: Reading,
+    ) -> list[ArrayState] | None:
+        """None if it ended early."""
         recorder, summary = self._recorder, call.summary
         named = zip(summary.argument_names, call.args, strict=False)
         recorder.begin_call(call.step, {name: arg for name, arg in named if not self.followed.get(arg)})
-        x64 = jax.enable_x64(call.x64) if call.x64 != jax.enable_x64.value else contextlib.nullcontext()
         try:
-            with x64, jax.transfer_guard("allow"), replaying(summary.name):
+            with call.settings(), replaying(summary.name):
                 replayed = self._interpreter.replay(call, site, reading, may_end_early=only_probes)
         except ExplainedError:
             self._pass_on(call)
-            return []
+            return None
         except Exception as error:
             why = error if isinstance(error, NotRepeatableError) else f"{type(error).__name__}: {error}"
             self._interpreter.leave_unchecked(summary.name, site, f"it could not be replayed: {why}")
@@ -196,7 +237,10 @@ class CallJudge:
         summary = call.summary
         is_quick = summary.primitives <= _FEW_PRIMITIVES and not summary.loops
         values = [state.value for state in states if state.value]
-        if self._replays_all or summary.primitives == 1 or (is_quick and any(each.kinds & NAN for each in values)):
+        if self._replays_all or summary.primitives == 1:
+            return False
+        # For one of JAX's own small functions, a replay costs less than compiling probes.
+        if is_quick and not summary.argument_names and any(each.kinds & NAN for each in values):
             return False
         inputs = [each.value for each in given.values() if isinstance(each, ArrayState) and each.value]
         known = {birth for value in inputs for birth in self._origins_of(value).accidents}
@@ -234,13 +278,10 @@ class CallJudge:
                     self._registry.put(TrackedArray(array, ArrayState(learned=learned, basis=basis)))
 
 
-def _nearest(outcomes: dict[tuple[int, ...], _Outcome], codes: tuple[int, ...]) -> _Outcome | None:
-    """None unless some replay has explained each code. Twenty probes could fire in a million combinations."""
-    if codes in outcomes or not codes:
-        return outcomes.get(codes)
-    if not all(any(earlier[at : at + 1] == (code,) for earlier in outcomes) for at, code in enumerate(codes) if code):
-        return None
-    return outcomes[max(outcomes, key=lambda earlier: sum(map(operator.eq, earlier, codes)))]
+def _has_bad_layers_rarely(summary: Summary) -> bool:
+    """Behind a layer nearly every op would need a probe. A few replays cost less, as for a loss scaler's skips."""
+    few = SKIPS_OF_A_COLLAPSE if summary.dropped_steps else 1
+    return summary.calls_with_bad_layers <= max(few, summary.calls // _CALLS_FOR_A_RARE_ONE)
 
 
 def _basis(array: Any, state: ArrayState | None) -> int:

@@ -3,61 +3,39 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from tensorsan._checks.jitted import widened
-from tensorsan._frontends.jax import kernels, private
+from tensorsan._frontends.jax import kernels, ops, private
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.program import callbacks
-from tensorsan._frontends.jax.program.exits import Exit, Exits, Plan, Probe
-from tensorsan._frontends.jax.program.infinities import bodies_of, largest_of
-from tensorsan._trace.values import Value
-
-_FAILED_TEST = 1
+from tensorsan._frontends.jax.program.codes import Unjoined, code_of, joined, remade
+from tensorsan._frontends.jax.program.exits import Exits, Plan, Probe
+from tensorsan._frontends.jax.program.infinities import bodies_of
 
 _Probed = tuple[list[Any], list[Any]]
 """The results, and a code for each probe."""
 
 
-class Reading(NamedTuple):
-    """What a probed call gives after its own results."""
+def probed(primitive: Any, params: Params, exits: Exits, *, silent: bool = False) -> Callable[..., list[Any]]:
+    """A function to trace. It does what the call, loop or branch does, and has one more result, for `Reading.of`.
 
-    codes: tuple[int, ...] = ()
-    """Empty if no probe met a bad value. Otherwise it is equal for calls whose probes met the same kinds."""
-    answers: callbacks.Answers | None = None
-
-    @classmethod
-    def of(cls, array: Any) -> Reading:
-        ticket, *codes = np.asarray(array if array.is_fully_addressable else array.addressable_data(0)).tolist()
-        return cls(tuple(codes) if any(codes) else (), callbacks.take_answers(ticket))
-
-
-def gives_code(value: Value, code: int) -> bool:
-    """Whether it holds what a probe has reported: twice the worst kind, plus one if all values are bad."""
-    counts = value.counts
-    return code == _FAILED_TEST or bool(
-        (counts.neginf, counts.posinf, counts.nan)[code // 2 - 1] and (value.bad == value.size or not code % 2)
-    )
-
-
-def probed(primitive: Any, params: Params, exits: Exits) -> Callable[..., list[Any]]:
-    """A function to trace. It does what the call, loop or branch does, and has one more result, for `Reading.of`."""
+    With `silent` it has only that result, and leaves out prints and other equations that have none.
+    """
 
     def with_probes(*args: Any) -> list[Any]:
         ticket = callbacks.new_ticket() if exits.has_callbacks else np.int32(-1)
-        tracer = _ProbeTracer(ticket)
+        tracer = _ProbeTracer(ticket, silent)
         if primitive.name == "jit":
-            results, codes = tracer.call(params["jaxpr"], exits.plans[0], args)
+            results, codes = tracer.body(params["jaxpr"], exits.plans[0], args)
         else:
             results, codes = tracer.apply(primitive, params, exits.plans, args)
-        return [*results, jnp.stack([ticket, *codes])]
+        return [*(() if silent else results), jnp.stack([ticket, *codes])]
 
     return with_probes
 
@@ -65,8 +43,14 @@ def probed(primitive: Any, params: Params, exits: Exits) -> Callable[..., list[A
 class _ProbeTracer:
     """Binds a jaxpr's equations again in the current trace. Only calls and loops that hold a probe are rebuilt."""
 
-    def __init__(self, ticket: Any, path: callbacks.Path = ()) -> None:
-        self._ticket, self._path = ticket, path
+    def __init__(self, ticket: Any, silent: bool, path: callbacks.Path = ()) -> None:
+        self._ticket, self._silent, self._path = ticket, silent, path
+
+    def body(self, function: Any, plan: Plan, operands: Sequence[Any]) -> _Probed:
+        """As `call`, for a jaxpr whose arrays cannot be used outside of it."""
+        results, codes = self.call(function, plan, operands)
+        # The zero gives each code the same type under `shard_map`.
+        return results, [code + _zeros(1)[0] for code in joined(codes)]
 
     def call(self, function: Any, plan: Plan, operands: Sequence[Any]) -> _Probed:
         jaxpr, codes = getattr(function, "jaxpr", function), list[Any]()
@@ -79,25 +63,31 @@ class _ProbeTracer:
 
         for at, equation in enumerate(jaxpr.eqns):
             primitive, params, args = equation.primitive, equation.params, list(map(read, equation.invars))
+            plans = plan.inner.get(at)
+            if self._silent and equation.effects:
+                if bodies := bodies_of(primitive.name, params):
+                    plans = plans or [Plan()] * len(bodies)
+                elif not equation.outvars:
+                    continue
             with private.settings_of(equation), private.written_at(equation):
-                if at in plan.inner:
-                    inner = _ProbeTracer(self._ticket, (*self._path, id(params)))
-                    results, more = inner.apply(primitive, params, plan.inner[at], args)
-                    codes += more
-                else:
+                if plans is None:
                     results = kernels.bind(primitive, params, args)
+                else:
+                    inner = _ProbeTracer(self._ticket, self._silent, (*self._path, id(params)))
+                    results, more = inner.apply(primitive, params, plans, args)
+                    codes += more
             arrays.update(zip(equation.outvars, results, strict=True))
-        # The zero gives each code the same type under `shard_map`.
-        codes += [
-            self._probe_on_its_mesh(arrays[variable], probe) + _zeros(1)[0] for variable, probe in plan.probes.items()
-        ]
+        for probe in plan.probes:
+            operands = list(map(read, probe.equation.invars)) if probe.equation else ()
+            codes.append(_code_on_its_mesh(arrays[probe.variable], operands, probe))
         return list(map(read, jaxpr.outvars)), codes
 
     def apply(self, primitive: Any, params: Params, plans: Sequence[Plan], operands: Sequence[Any]) -> _Probed:
         if not plans:
             return callbacks.bind_recording(primitive, params, operands, self._ticket, self._path), []
         functions = bodies_of(primitive.name, params)
-        bodies = [functools.partial(self.call, *each) for each in zip(functions, plans, strict=True)]
+        run = self.call if primitive.name in ops.CALLS else self.body
+        bodies = [functools.partial(run, *each) for each in zip(functions, plans, strict=True)]
         sizes = [len(list(plan.located())) for plan in plans]
         if primitive.name == "scan":
             return _scan(params, bodies[0], sizes[0], operands)
@@ -112,28 +102,17 @@ class _ProbeTracer:
             return list(map(_placed, results, params["out_shardings"])), codes
         return bodies[0](_recomputed(params, operands) if primitive.name == "remat2" else operands)
 
-    def _probe_on_its_mesh(self, array: Any, probe: Probe) -> Any:
-        """Inside `auto_axes` or `explicit_axes`, an array has another mesh than the function around it."""
-        own, outer = jax.typeof(array).sharding.mesh, jax.sharding.get_abstract_mesh()
-        if own.empty or outer.empty or own == outer:
-            return self._probe(array, probe)
-        with jax.sharding.use_abstract_mesh(own):
-            code = self._probe(array, probe)
-        return jax.sharding.reshard(code, jax.P())  # type: ignore[no-untyped-call]
 
-    def _probe(self, array: Any, probe: Probe) -> Any:
-        # A loss scaler works this out for every gradient, and XLA does so only once.
-        if probe.exit is Exit.TEST:
-            return (~jnp.isfinite(array).all()).astype(np.int32)
-        # XLA may skip the rounding to float16 for the probe alone, so a number out of range counts as an Inf.
-        largest = largest_of(jnp.result_type(array))
-        with jax.numpy_dtype_promotion("standard"):
-            array = widened(jnp.abs(array) if jnp.iscomplexobj(array) else jnp.asarray(array))
-        kinds = jnp.where(jnp.isnan(array), np.int8(3), np.int8(0))
-        for code, infinity in enumerate((-math.inf, math.inf), 1):
-            if infinity not in probe.masks:
-                kinds = jnp.where(array > largest if infinity > 0 else array < -largest, np.int8(code), kinds)
-        return 2 * kinds.max().astype(np.int32) + (kinds.min() > 0).astype(np.int32)
+def _code_on_its_mesh(array: Any, operands: Sequence[Any], probe: Probe) -> Any:
+    """Inside `auto_axes` or `explicit_axes`, an array has another mesh than the function around it."""
+    own, outer = jax.typeof(array).sharding.mesh, jax.sharding.get_abstract_mesh()
+    if own.empty or outer.empty or own == outer:
+        if probe.joins:
+            return Unjoined.of(array, operands, probe.equation)
+        return code_of(remade(probe, operands) if probe.cleaned else array, probe)
+    with jax.sharding.use_abstract_mesh(own):
+        code = _code_on_its_mesh(array, operands, probe._replace(joins=False))
+    return jax.sharding.reshard(code, jax.P())  # type: ignore[no-untyped-call]
 
 
 _Body = Callable[[Sequence[Any]], _Probed]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,13 +12,14 @@ import jax
 import numpy as np
 
 from tensorsan._frontends.jax import ops
-from tensorsan._frontends.jax.arrays import TrackedArray
+from tensorsan._frontends.jax.arrays import TrackedArray, value_of
 from tensorsan._frontends.jax.call_sites import JaxPlace
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.interpreter import JaxprInterpreter
 from tensorsan._frontends.jax.program.callbacks import Answers, Path
 from tensorsan._frontends.jax.program.calls import Call
-from tensorsan._frontends.jax.program.probes import Reading, gives_code
+from tensorsan._frontends.jax.program.codes import Hit, Reading, is_bad, remade
+from tensorsan._frontends.jax.program.exits import Probe
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
 
 _OPS_OF_A_LONG_REPLAY = 4000
@@ -41,7 +43,12 @@ class ReplayInterpreter(JaxprInterpreter):
         self._site: JaxPlace
         self._path: list[int] = []
         self._answers: Answers | None = None
-        self._awaited: dict[tuple[Path, Any], int] | None = None
+        self._awaited: dict[tuple[Path, Any], Hit] | None = None
+        self._births: dict[Path, list[Probe]] = {}
+        """The awaited probes that test an op by its operands, by the path of that op."""
+        self.seen: dict[tuple[Path, Any], int] = {}
+        """The kinds of bad values in each variable of the latest replay."""
+        self.has_bad_layers = False
         self._ops = 0
 
     def replay(self, call: Call, site: JaxPlace, reading: Reading, *, may_end_early: bool) -> list[TrackedArray]:
@@ -54,8 +61,8 @@ class ReplayInterpreter(JaxprInterpreter):
         self._answers = (
             {(): collections.deque([call.results])} if call.primitive.name in ops.CALLBACKS else reading.answers
         )
-        reported = {probe: code for probe, code in zip(call.rewriting.probes, reading.codes, strict=False) if code}
-        self._awaited, self._ops = reported if may_end_early else None, 0
+        self._ops, self.seen, self.has_bad_layers = 0, {}, False
+        self._await(reading, reading.hits if may_end_early else None)
         try:
             for ref in (each for each in (*call.args, *call.summary.constants) if id(each) in call.before):
                 self._refs[id(ref)] = TrackedArray(jax.new_ref(call.before[id(ref)]), self._track(ref, site).state)
@@ -72,22 +79,43 @@ class ReplayInterpreter(JaxprInterpreter):
         self._path.append(id(params))
         self._ops += 1
         try:
-            return super().apply(primitive, params, operands, site)
+            if self._births:
+                self._meet_births(tuple(self._path[1:]), operands)
+            results = super().apply(primitive, params, operands, site)
         finally:
             self._path.pop()
+        if primitive.name in ops.LAYERS and (value := results[0].state.value):
+            self.has_bad_layers |= not value.finite
+        return results
+
+    def _await(self, reading: Reading, hits: frozenset[Hit] | None) -> None:
+        self._awaited = None if hits is None else {(hit.path, hit.variable): hit for hit in hits if not hit.cleaned}
+        self._births, reported = {}, {hit[:3] for hit in hits or () if hit.cleaned}
+        for path, probe in reading.probes:
+            if (path, probe.variable, probe.cleaned) in reported:
+                self._births.setdefault((*path, id(probe.equation.params)), []).append(probe)
+
+    def _meet_births(self, path: Path, operands: Sequence[TrackedArray]) -> None:
+        arrays = [each.array for each in operands]
+        if left := [probe for probe in self._births.pop(path, ()) if not is_bad(remade(probe, arrays)).any()]:
+            self._births[path] = left
 
     def _release(self, variable: Any, tracked: TrackedArray) -> None:
-        if self._awaited and (value := tracked.state.value) and not value.finite:
-            probe = tuple(self._path[1:]), variable
-            if probe in self._awaited and gives_code(value, self._awaited[probe]):
-                del self._awaited[probe]
+        value, constant = tracked.state.value, tracked.state.constant
+        if value is None and constant is not None and not cmath.isfinite(constant):
+            value = value_of(tracked.array)
+        if value and not value.finite:
+            key = tuple(self._path[1:]), variable
+            self.seen[key] = self.seen.get(key, 0) | value.kinds
+            if self._awaited and key in self._awaited and self._awaited[key].is_in(value):
+                del self._awaited[key]
 
     @contextlib.contextmanager
     def _iteration(self, index: int) -> Iterator[None]:
         """A sampler may turn down a NaN in each of a million iterations."""
         with super()._iteration(index):
             yield
-        if self._awaited == {} and self._ops > _OPS_OF_A_LONG_REPLAY:
+        if self._awaited == {} and not self._births and self._ops > _OPS_OF_A_LONG_REPLAY:
             raise ExplainedError
 
     def _constant(self, array: Any) -> TrackedArray:

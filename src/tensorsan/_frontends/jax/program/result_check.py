@@ -23,7 +23,7 @@ class ResultCheck:
     """A few arrays are read on the host, which compiles nothing. Others get one compiled pass on their devices."""
 
     def __init__(self, arrays: list[Any], implied: Sequence[Any] = ()) -> None:
-        """The arrays of `implied` are finite if the others are."""
+        """The arrays of `implied` are finite if the others are, and no probe has met a bad value."""
         self._arrays, self._implied, self._sums = arrays, implied, None
         if len(arrays) <= _FEW and all(map(is_cheap_to_read, arrays)):
             for array in () if is_on_cpu() else arrays:
@@ -41,10 +41,10 @@ class ResultCheck:
     def is_ready(self) -> bool:
         return all(array.is_ready() for array in (self._arrays if self._sums is None else (self._sums,)))
 
-    def bad_values(self) -> dict[int, Value]:
+    def bad_values(self, has_hits: bool) -> dict[int, Value]:
         """Waits for the answer, and counts the arrays that are not finite. They go by their ids."""
         bad = _bad_among(self._suspects())
-        return bad | _bad_among(self._implied) if bad else bad
+        return bad | _bad_among(self._implied) if bad or has_hits else bad
 
     def _suspects(self) -> list[Any]:
         if self._sums is None:

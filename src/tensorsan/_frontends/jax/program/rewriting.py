@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import primitives
+from jax.extend.core import jaxpr_as_fun, primitives
 
-from tensorsan._frontends.jax import private
+from tensorsan._frontends.jax import private, private_jit
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.program.callbacks import Path
-from tensorsan._frontends.jax.program.exits import Exits
+from tensorsan._frontends.jax.program.codes import Reading
+from tensorsan._frontends.jax.program.exits import Exits, Knowledge, Probe
+from tensorsan._frontends.jax.program.infinities import Seen
 from tensorsan._frontends.jax.program.probes import probed
 from tensorsan._trace.frames import OWN_CODE
 
@@ -28,46 +30,92 @@ class Rewriting(NamedTuple):
     """A `jit`'s jaxpr with its probes, or a jitted function for a loop or a branch. None if it needs no probes."""
     implied: frozenset[int] = frozenset()
     """As in `Exits`."""
-    probes: tuple[tuple[Path, Any], ...] = ()
+    probes: tuple[tuple[Path, Probe], ...] = ()
     failure: str | None = None
 
 
+class Rewriter:
+    """For one function. Once a replay has explained a bad value, more probes look for accidents that it could hide.
+
+    It must not keep the function alive, so each method is given the primitive and its parameters.
+    """
+
+    def __init__(self, primitive: Any, params: Params) -> None:
+        self.current = Rewriting()
+        self.spare: Rewriter | None = None
+        """Its probes are only for `probe_again`, so they cost the program's own calls nothing."""
+        self._known = Knowledge()
+        self._exits: Exits | None = None
+        self._probes_alone: Callable[..., Any] | None = None
+        self._rewrite(primitive, params)
+
+    def learn(self, primitive: Any, params: Params, seen: Seen) -> None:
+        known, before = self._known.seen, self.current
+        if news := {key: kinds | known.get(key, 0) for key, kinds in seen.items() if kinds & ~known.get(key, 0)}:
+            known.update(news)
+            self._rewrite(primitive, params)
+        if self.current.function is not before.function:
+            private_jit.forget_twins()
+
+    def probe_again(self, primitive: Any, params: Params, args: Sequence[Any]) -> Reading | None:
+        """What today's probes say of an earlier call. None if they cannot be run without calling the program back."""
+        if self._exits is None or self._exits.has_callbacks or self.current.failure:
+            return None
+        if self._probes_alone is None:
+            traced = jax.make_jaxpr(probed(primitive, params, self._exits, silent=True))
+            self._probes_alone = jax.jit(jaxpr_as_fun(traced(*args)))
+        return Reading.of(self._probes_alone(*args)[0], self.current.probes)
+
+    def _rewrite(self, primitive: Any, params: Params) -> None:
+        is_jit = primitive is primitives.jit_p
+        file = private.file_of(params["jaxpr"]) if is_jit else ""
+        if file.startswith(OWN_CODE):
+            return
+        try:
+            exits = Exits(primitive.name, params, self._known, is_library=file.startswith(private.LIBRARY))
+            function: Any = None
+            probes = exits.located()
+            if self._exits and probes == self.current.probes:
+                return
+            if _needs_probes(exits):
+                function = probed(primitive, params, exits)
+                function = jax.make_jaxpr(function)(*params["jaxpr"].in_avals) if is_jit else jax.jit(function)
+        except Exception as error:
+            self.current = self.current._replace(failure=f"{type(error).__name__}: {error}".partition("\n")[0])
+            return
+        self._exits, self._probes_alone = exits, None
+        self.current = Rewriting(function, frozenset(exits.implied), probes)
+
+
 # It outlives a trace, so that the next one compiles nothing.
-_rewritings: weakref.WeakKeyDictionary[Any, Rewriting] = weakref.WeakKeyDictionary()
+_rewriters: weakref.WeakKeyDictionary[Any, Rewriter] = weakref.WeakKeyDictionary()
 
 
-def rewriting_of(params: Params) -> Rewriting:
+def rewriter_of(params: Params) -> Rewriter:
     """For the parameters of a `jit`."""
     function = params["jaxpr"]
-    if (found := _rewritings.get(function)) is None:
-        found = _rewritings[function] = _rewriting(params)
-    return found
-
-
-def rewritten(params: Params) -> Params:
-    """The parameters of the `jit` to run."""
-    if (function := rewriting_of(params).function) is not None:
-        params = private.with_another_result(params, function)
-    if not any(donated := params["donated_invars"]):
-        return params
-    # A replay needs the arguments, and keeping them costs less than copying them.
-    options = {**(_NO_CUDA_GRAPHS if jax.default_backend() == "gpu" else {}), **dict(params["compiler_options_kvs"])}
-    return {**params, "donated_invars": (False,) * len(donated), "compiler_options_kvs": tuple(options.items())}
-
-
-def rewriting_of_control(primitive: Any, args: Sequence[Any], params: Params) -> Rewriting:
-    """For a loop or a branch outside of `jit`."""
-    found = _rewriting_of_control(primitive, **params)
-    if found.function:
-        found.function.trace(*args)  # so that a failure is not taken for the program's
+    if (found := _rewriters.get(function)) is None:
+        found = _rewriters[function] = Rewriter(primitives.jit_p, params)
     return found
 
 
 @functools.lru_cache(256)
-def _rewriting_of_control(primitive: Any, /, **params: Any) -> Rewriting:
-    exits = Exits(primitive.name, params)
-    function = jax.jit(probed(primitive, params, exits)) if _needs_probes(exits) else None
-    return Rewriting(function, probes=exits.located())
+def rewriter_of_control(primitive: Any, /, **params: Any) -> Rewriter:
+    """For a loop or a branch outside of `jit`."""
+    return Rewriter(primitive, params)
+
+
+def rewritten(params: Params, rewriting: Rewriting | None = None) -> tuple[Params, Rewriting]:
+    """The parameters of the `jit` to run, by default with the latest probes."""
+    rewriting = rewriting or rewriter_of(params).current
+    if rewriting.function is not None:
+        params = private.with_another_result(params, rewriting.function)
+    if not any(donated := params["donated_invars"]):
+        return params, rewriting
+    # A replay needs the arguments, and keeping them costs less than copying them.
+    options = {**(_NO_CUDA_GRAPHS if jax.default_backend() == "gpu" else {}), **dict(params["compiler_options_kvs"])}
+    changed = {"donated_invars": (False,) * len(donated), "compiler_options_kvs": tuple(options.items())}
+    return {**params, **changed}, rewriting
 
 
 def _needs_probes(exits: Exits) -> bool:
@@ -76,18 +124,3 @@ def _needs_probes(exits: Exits) -> bool:
     if exits.located() and jax.process_count() > 1:
         raise NotImplementedError("a program that runs on several hosts gets no probes")
     return any(exits.plans) and jax.process_count() == 1
-
-
-def _rewriting(params: Params) -> Rewriting:
-    function = params["jaxpr"]
-    # What goes into a function such as `jnp.argmax` has been checked.
-    if private.file_of(function).startswith((OWN_CODE, *private.LIBRARY)):
-        return Rewriting()
-    try:
-        exits = Exits("jit", params)
-        traced = None
-        if _needs_probes(exits):
-            traced = jax.make_jaxpr(probed(primitives.jit_p, params, exits))(*function.in_avals)
-    except Exception as error:
-        return Rewriting(failure=f"{type(error).__name__}: {error}".partition("\n")[0])
-    return Rewriting(traced, frozenset(exits.implied), exits.located())

@@ -16,7 +16,7 @@ from tensorsan._frontends.jax.arrays import value_of
 from tensorsan._frontends.jax.call_sites import JAX, is_optimizers
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.program.dropped_steps import DroppedSteps
-from tensorsan._frontends.jax.program.rewriting import Rewriting, rewriting_of
+from tensorsan._frontends.jax.program.rewriting import Rewriter, rewriter_of
 from tensorsan._trace.frames import OWN_CODE
 from tensorsan._trace.values import NAN, Value
 
@@ -47,11 +47,13 @@ class Summary:
     """The arrays that it closes over."""
     bad_constants: tuple[Value, ...] = ()
     """The NumPy arrays with a NaN that it closes over, which no call has checked."""
-    floats: tuple[list[int], list[int], int] | None = None
-    """Once it has run: the positions of the results to check and of the implied ones, and the bytes of both."""
-    rewriting: Rewriting = dataclasses.field(default_factory=Rewriting)
-    outcomes: dict[object, Any] = dataclasses.field(default_factory=dict)
-    """What earlier replays made of its results, by what the call looked like and then by its probes' codes."""
+    floats: dict[frozenset[int], tuple[list[int], list[int], int]] = dataclasses.field(default_factory=dict)
+    """By `Rewriting.implied`: the positions of the results to check and of the implied ones, and the bytes of both."""
+    rewriter: Rewriter | None = None
+    """Only for a `jit`."""
+    calls: int = 0
+    calls_with_bad_layers: int = 0
+    """Those whose replay met a NaN or an Inf in the result of a layer."""
 
 
 class Summaries:
@@ -78,7 +80,7 @@ def _summary(primitive: str, params: Params, function: Any) -> Summary:
     if primitive == "jit" and not file.startswith(JAX):
         summary.argument_names = private.argument_names(function)
     if primitive == "jit":
-        summary.rewriting = rewriting_of(params)
+        summary.rewriter = rewriter_of(params)
     summary.constants = tuple(each for each in getattr(function, "consts", ()) if isinstance(each, jax.Array | jax.Ref))
     from_numpy = (value_of(each) for each in getattr(function, "consts", ()) if isinstance(each, np.ndarray))
     summary.bad_constants = tuple(value for value in from_numpy if value.kinds & NAN)

@@ -225,3 +225,73 @@ def test_each_calls_own_generator_is_rewound():
     step = run.guard()(lambda noise: run.step({**batch, "divisor": (torch.rand((), generator=noise) > 0.1).float()}))
     (finding,) = failure(list, (step(torch.Generator().manual_seed(seed)) for seed in range(50))).findings
     assert mark_of(finding) == "forward" and finding.origin.step > 0
+
+
+def accumulate(data, loop, length=4, **options):
+    run = Run()
+
+    def backward(batch):
+        (loss := run.loss(batch)).backward()
+        return loss
+
+    step = run.guard(**options)(backward) if options else backward
+    for start in range(0, len(data), length):
+        if loop(step, data[start : start + length]):
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+    return run.state()
+
+
+def last_decides(step, window):
+    return list(map(step, window))[-1] is not None
+
+
+def breaks_off(step, window):
+    return all(step(batch) is not None for batch in window)
+
+
+def catches(step, window):
+    try:
+        return breaks_off(step, window)
+    except ts.NumericsError:
+        return False
+
+
+def takes_no_result(step, window):
+    for batch in window:
+        step(batch)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("loop", "length", "faults"),
+    [
+        (last_decides, 4, {"forward": 3}),
+        (last_decides, 4, {"forward": 3, "input": 7}),
+        (last_decides, 4, {"forward": 2}),
+        (last_decides, 1, {"forward": 0}),
+        (breaks_off, 4, {"forward": 1}),
+        (catches, 4, {"forward": 0}),
+        (takes_no_result, 4, {"forward": 1}),
+    ],
+)
+def test_fault_before_the_first_update_costs_only_its_window(loop, length, faults):
+    data, on_fault = batches(12, **faults), "raise" if loop is catches else "skip"
+    assert accumulate(data, loop, length, on_fault=on_fault) == accumulate(data[length * len(faults) :], loop, length)
+
+
+def test_rest_of_a_first_window_that_may_be_the_next_is_applied(caplog):
+    data = batches(4, forward=1)
+    assert accumulate(data, last_decides, on_fault="skip") == accumulate(data[2:], last_decides)
+    assert "with the 2 calls since the fault" in caplog.text
+
+
+def test_first_window_whose_update_is_in_the_function_is_dropped_whole():
+    class Returning(Counting):
+        def step(self, batch):
+            return super().step(batch) or self.calls
+
+    data, run, plain = batches(6, forward=0), Returning(), Returning()
+    results = list(map(run.guard(on_fault="skip")(run.step), data))
+    list(map(plain.step, data[3:]))
+    assert (results, run.state()) == ([None, 2, None, 4, 5, 6], plain.state())

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 
 import accelerate
 import numpy as np
@@ -190,6 +191,17 @@ def test_export_of_harmed_weights_is_refused(tmp_path, way):
     model(x).backward()
     optimizer.step()
     assert bad_tensors(EXPORTS[way], model, x, tmp_path / "last.pt2") == ["weight"] and not names(tmp_path)
+
+
+def test_pickle_under_a_trace_is_not_refused_for_another_models_harm():
+    model, x = torch.nn.Linear(1, 1), torch.full((1,), 1e10)
+    guard = ts.guard(model, optimizer := torch.optim.SGD(model.parameters(), 1e30))
+    model(x).backward()
+    optimizer.step()
+    with ts.trace():
+        model(torch.ones(0, 1))
+        assert pickle.loads(pickle.dumps(torch.tensor([2.0]))) == 2
+    assert bad_tensors(guard.close) == ["weight"]
 
 
 def test_a_refused_save_pretrained_keeps_the_old_shards(tmp_path):

@@ -28,11 +28,15 @@ class Event(enum.Enum):
     UPDATE = enum.auto()
     DROP = enum.auto()
     NEXT_WINDOW = enum.auto()
+    SAME_WINDOW = enum.auto()
+    """What was taken for the next window is the rest of the dropped one."""
 
 
 _NEXT = {
     (State.READY, Event.BACKWARD): State.ACCUMULATING,
     (State.READY, Event.DROP): State.DROPPING,
+    (State.READY, Event.SAME_WINDOW): State.DROPPING,
+    (State.ACCUMULATING, Event.SAME_WINDOW): State.DROPPING,
     (State.ACCUMULATING, Event.UPDATE): State.READY,
     (State.ACCUMULATING, Event.DROP): State.DROPPING,
     (State.DROPPING, Event.UPDATE): State.HELD,

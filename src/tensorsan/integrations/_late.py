@@ -22,6 +22,7 @@ class LateGuard:
         parts = [model, *optimizers]
         if self._made is None or self._made[0] != parts:
             guard = step_guard(model, list(optimizers), scaler, self.options)
+            guard.always_updates = True
             if self._made is not None and self._made[1].watches(model):
                 guard.take_over(self._made[1])
             self._made = parts, guard

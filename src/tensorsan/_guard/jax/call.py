@@ -15,7 +15,7 @@ from tensorsan._frontends.jax.leaves import floats_in, is_array_type
 from tensorsan._guard.jax import snapshot, step_check
 from tensorsan._guard.jax.layout import Leaves
 from tensorsan._guard.jax.snapshot import Assignment, Path, Snapshot, root, spelt
-from tensorsan._trace.values import Value
+from tensorsan._trace.values import NAN, Value
 
 BadLeaves = dict[str, Value]
 """The leaves that a step left non-finite, by their paths."""
@@ -110,6 +110,12 @@ class StepCall:
             if not each.is_log:
                 found.update(each.arrays)
         return found
+
+    def logged_nans(self) -> list[str]:
+        """The paths of those that the call has added to a list or a dict, as it may its metrics."""
+        added = (item for each in self._assignments if each.is_log for item in each.arrays.items())
+        leaves = (found for path, array in added for found in floats_in(array, spelt(path)))
+        return [path for path, leaf in leaves if value_of(leaf).kinds & NAN]
 
     def sides(self) -> tuple[Leaves, Leaves]:
         """The leaves before the call, with a copy for each that was donated, and those after it."""

@@ -36,6 +36,7 @@ from tensorsan._trace.values import NAN
 _MOST_PATTERNS = 1024
 _MOST_LAYOUTS = 64
 _PASSES = "Step %d passes, though %s is not finite: the program wrote those values, or was given them"
+_LOGGED = "Step %d passes, though it has put a NaN in %s. The guard says this once."
 _INSIDE_JIT = "a guard needs real arrays: put @ts.guard() above @jax.jit, and not inside it"
 _LOST = Note("the step deleted an argument of which there is no copy, so it cannot be skipped")
 
@@ -52,6 +53,7 @@ class JaxGuard:
         self._given, self._step = step, Step(keeping or step, is_pure=is_pure or isinstance(step, COMPILED))
         self._donations = None if keeping else Donations()
         self._has_begun, self._is_compiled = False, is_traceable(type(step))
+        self._has_logged_nan = False
         self._layouts: dict[Any, Layout] = {}
         self._deliberate: dict[replay.BadPattern, bool] = {}
         """Whether each pattern that has passed may pass again without a replay."""
@@ -125,6 +127,9 @@ class JaxGuard:
         if answer.loss is not None and self._is_skipped_spike(call, layout, self._loss_of(call, answer.loss)):
             return None
         self._machine.passed()
+        if not self._has_logged_nan and (paths := call.logged_nans()):
+            self._has_logged_nan = True
+            log.warning(_LOGGED, call.number, printable(", ".join(paths)))
         if judge_health:
             self._judge_health(call, judge_health)
         for index in layout.donated if self._step.function is not self._given else ():

@@ -17,7 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tensorsan._frontends.torch.private import uncompiled
 from tensorsan._guard.options import Options
 from tensorsan._guard.torch import private, scaler_hooks, update_hooks
-from tensorsan._guard.torch.loop_guard import LoopGuard, guard_of_weights
+from tensorsan._guard.torch.adoption import guard_of_weights
+from tensorsan._guard.torch.loop_guard import LoopGuard
 from tensorsan._guard.torch.pending_update import PendingUpdate
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._patching import wrap

@@ -16,6 +16,7 @@ from tensorsan._frontends.torch.dtypes import FORMATS, NUMPY_CODES, from_numpy
 from tensorsan._frontends.torch.leaves import leaves, results_in
 from tensorsan._frontends.torch.private import uncompiled
 from tensorsan._guard.torch import private
+from tensorsan._guard.torch.outputs import Outcome, Reading
 from tensorsan._guard.torch.pending_update import PendingUpdate
 from tensorsan._guard.torch.step_check import Group
 from tensorsan._guard.torch.watched import Watched
@@ -42,10 +43,15 @@ class Listener(Protocol):
 
     def clipped(self, weights: Sequence[Tensor], norm: Tensor) -> None: ...
 
+    def clipping_values(self, gradients: Sequence[Tensor]) -> None: ...
+
     def is_model(self, module: Module) -> bool: ...
 
     def model_called(self, module: Module, args: Any, kwargs: Any) -> Any:
         """Return the `ModelCall`, if it is kept."""
+
+    def begin_reading(self, module: Module) -> Reading | None:
+        """Return what reads this call's choices and output, if the module is the guard's."""
 
 
 class Call:
@@ -68,9 +74,7 @@ class Call:
         """An optimizer that stepped, and that the guard was not given."""
         self.inputs: list[Tensor] | None = None
         """The data that the model was first called with."""
-        self.evaluated: object = None
-        """The output of the model's last call in eval mode and without gradients."""
-        self.has_countable_result = False
+        self.outcome = Outcome()
         self.numbers: set[str] = set()
         """The parts of the result that are not finite, and are Python's or NumPy's."""
 
@@ -97,7 +101,6 @@ class Call:
         trained = watched.trained() if trains else {}
         if not trains or (self.finished and not (self.fills_gradients and trained["gradient"][0])):
             found = dict(self._countable_results())
-            self.has_countable_result = bool(found)
             if trains and self.fills_gradients and watched.optimizers:
                 # A step that has discarded its gradients, as a loss scaler does, may tell of their norm.
                 found = {name: tensor for name, tensor in found.items() if tensor.numel() > 1}

@@ -18,10 +18,12 @@ from tensorsan._frontends.torch.private import is_capturing
 from tensorsan._guard.machine import Machine
 from tensorsan._guard.options import Options
 from tensorsan._guard.torch import deepspeed, deepspeed_hooks, harm, hooks, private, saves, scaler_hooks, update_hooks
+from tensorsan._guard.torch.call import current_call
 from tensorsan._guard.torch.diagnose import StepContext
-from tensorsan._guard.torch.evaluations import Evaluations
+from tensorsan._guard.torch.early_buffers import EarlyBuffers
 from tensorsan._guard.torch.findings import Update
 from tensorsan._guard.torch.model_calls import ModelCall, ModelCalls
+from tensorsan._guard.torch.outputs import Outputs, Reading
 from tensorsan._guard.torch.overflows import Overflows
 from tensorsan._guard.torch.pending_update import PendingUpdate
 from tensorsan._guard.torch.probe import Probe
@@ -32,9 +34,12 @@ from tensorsan._guard.torch.step_check import Bad, StepCheck, Verdict
 from tensorsan._guard.torch.verdict import StepChecker
 from tensorsan._guard.torch.watched import Watched, weights_of
 from tensorsan._guard.torch.window import Window
+from tensorsan._log import log
 from tensorsan._report import Report
 from tensorsan._trace.places import Place
 from tensorsan._tracers.health import TrainingHealth
+
+_MENDED = "A call in training mode before step %d made the buffer %s non-finite. The guard has put the buffers back."
 
 _alive: weakref.WeakSet[Guard] = weakref.WeakSet()
 
@@ -51,7 +56,9 @@ class Guard:
         self._window = Window(self.machine)
         self._checker = StepChecker(watched, self._window)
         self._calls, self._overflows = ModelCalls(), Overflows()
-        self._evaluations = Evaluations()
+        self._outputs, self._early_buffers = Outputs(), EarlyBuffers(watched)
+        self._was_evaluated = False
+        """Whether the last call of the model was in training mode, and from no line of the recent steps."""
         self._spikes = SpikeReview(self._checker, self._window, watched, self._calls)
         self._health = TrainingHealth(watched.names_of)
         self._measuring: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -120,6 +127,10 @@ class Guard:
     def end_update(self, optimizer: Optimizer) -> None:
         raise NotImplementedError
 
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self.watched.add_optimizer(optimizer)
+        update_hooks.listen_to(optimizer, self)
+
     def give_way(self, optimizer: Optimizer) -> None:
         self._window.forget_drop()
 
@@ -127,8 +138,7 @@ class Guard:
         watched = self.watched
         if not watched.optimizers or watched.engines or not all(map(watched.has_weight, weights_of(optimizer))):
             return False
-        watched.add_optimizer(optimizer)
-        update_hooks.listen_to(optimizer, self)
+        self.add_optimizer(optimizer)
         return True
 
     def is_model(self, module: Module) -> bool:
@@ -136,6 +146,27 @@ class Guard:
 
     def model_called(self, module: Module, args: Any, kwargs: Any) -> ModelCall | None:
         raise NotImplementedError
+
+    def begin_reading(self, module: Module) -> Reading | None:
+        if not (self._is_attached and self.watched.is_model(module)):
+            return None
+        outcome = None if (call := current_call()) is None else call.outcome
+        trains = bool(self.watched.optimizers)
+        reading = self._outputs.begin(module, self._here(), self.machine.step, outcome, trains=trains)
+        if reading.is_part_of_step:
+            self._mend_buffers()
+        elif trains and module.training and self.machine.options.on_fault == "skip":
+            self._early_buffers.take()
+            self._was_evaluated = True
+        return reading
+
+    def clipping_values(self, gradients: Sequence[Tensor]) -> None:
+        """`clip_grad_value_` is about to make any Inf finite, where the check cannot see it."""
+        if self._is_attached and not self.machine.dropped:
+            clipped = set(map(id, gradients))
+            own = [each for each in zip(*self.watched.trained()["gradient"], strict=True) if id(each[1]) in clipped]
+            outcome = None if (call := current_call()) is None else call.outcome
+            self._outputs.read_clipped(own, self._here(), self.machine.step, outcome)
 
     def reloaded(self) -> None:
         self._is_numbered = self.machine.options.first_step is not None
@@ -145,6 +176,13 @@ class Guard:
     def clipped(self, weights: Sequence[Tensor], norm: Tensor) -> None:
         if self._is_attached and not self.machine.dropped and any(map(self.watched.has_weight, weights)):
             self._window.add_norm(norm, self._here())
+
+    def _mend_buffers(self) -> None:
+        """Training goes on after an evaluation, whose NaN in the running statistics is to cost no update."""
+        if self._was_evaluated:
+            self._was_evaluated = False
+            if (name := self._early_buffers.mend()) is not None:
+                log.warning(_MENDED, self.machine.step, name)
 
     def _number_steps(self) -> None:
         """A run that was resumed goes on counting from its optimizers' state."""
@@ -212,6 +250,9 @@ class Guard:
 
     def _tell_fault(self, step: Step, report: Report, number: int, *, trains: bool = True) -> None:
         """Raise or skip. If any rank's weights could not be put back, always raise."""
+        step.call.outcome.verdict = Verdict.FAULT
+        if trains:
+            self._outputs.end_step(Verdict.FAULT)
         if self._checker.ranks(trains=step.trains).most(step.is_harmed_for_good()):
             self._stop_for_harm(report, number)
         self.machine.fault(report, number, trains=trains)
@@ -246,6 +287,8 @@ class Guard:
             if (overflow := window.overflowed_norm(self._checker.largest_gradient)) is not None:
                 self._health.clipped(overflow[0], number, lambda: overflow[1], self.watched.weights)
         self._calls.next_window(healthy=window.is_healthy)
+        self._early_buffers.forget()
+        self._outputs.end_step(Verdict.OVERFLOW if window.overflowed else Verdict.HEALTHY)
         window.close()
         self._tell_health(raises=True)
 
@@ -284,7 +327,10 @@ class Guard:
 
     def _finish(self, *, raises: bool) -> None:
         """No step follows that would find what the last update has done."""
-        if not (self._is_attached and self._checker.updates) or self._harm_reported or os.getpid() != self._pid:
+        if not self._is_attached or os.getpid() != self._pid:
+            return
+        self._outputs.flush()
+        if not self._checker.updates or self._harm_reported:
             return
         if harmed := harm.find_in_weights(self.watched, self._checker):
             last = list(self._checker.updates.values())[-1]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -18,16 +18,25 @@ from torch.optim import Optimizer, lr_scheduler, swa_utils
 
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.private import BACKWARD, dense_parts, is_capturing, running_node, uncompiled
-from tensorsan._guard.torch import private, update_hooks
-from tensorsan._guard.torch.call import Call, Listener, current_call
+from tensorsan._guard.torch import choices, private, update_hooks
+from tensorsan._guard.torch.call import Listener, current_call
+from tensorsan._guard.torch.outputs import Reading
+from tensorsan._guard.torch.thread_flag import ThreadFlag
 from tensorsan._patching import SharedPatches, wrap
 
 if TYPE_CHECKING:
+    from tensorsan._guard.torch.watched import Watched
     from tensorsan._patching import Undo
 
 
 class Loop(Listener, Protocol):
     """A guard with no step function, which hears of all that happens outside one."""
+
+    watched: Watched
+
+    def is_trained_by(self, optimizer: Optimizer) -> bool: ...
+
+    def add_optimizer(self, optimizer: Optimizer) -> None: ...
 
     def scaled(self, scaler: Any, losses: list[Tensor]) -> None: ...
 
@@ -37,10 +46,6 @@ class Loop(Listener, Protocol):
 
     def holds_average(self, average: Module, model: Module) -> bool: ...
 
-    def evaluates(self, module: Module) -> bool: ...
-
-    def evaluated(self, output: object) -> None: ...
-
     def called_without_gradients(self, module: Module) -> None: ...
 
     def zeroed(self, owner: Module | Optimizer) -> None: ...
@@ -48,15 +53,19 @@ class Loop(Listener, Protocol):
 
 class _Thread(threading.local):
     in_model = False
-    unwatched = False
+    reading: Reading | None = None
+    """That of the model's call under way."""
 
 
 loops: weakref.WeakSet[Loop] = weakref.WeakSet()
 _guards: weakref.WeakSet[Listener] = weakref.WeakSet()
 _thread = _Thread()
+unwatched = ThreadFlag()
+"""For the guard's own calls of the model."""
 
 
 def listen(listener: Listener) -> Undo:
+    choices.install(_note_choice)
     _PATCHES.acquire()
     _guards.add(listener)
     stop = weakref.finalize(listener, _PATCHES.release)
@@ -69,19 +78,9 @@ def note_scaled(scaler: Any, outputs: Any) -> None:
     if (call := current_call()) is not None:
         call.scaler = scaler
         call.losses += losses
-    elif not _thread.unwatched:
+    elif not unwatched.is_set:
         for loop in list(loops):
             loop.scaled(scaler, losses)
-
-
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """For the guard's own calls of the model."""
-    before, _thread.unwatched = _thread.unwatched, True
-    try:
-        yield
-    finally:
-        _thread.unwatched = before
 
 
 def _install(undos: list[Undo]) -> None:
@@ -94,7 +93,7 @@ def _install(undos: list[Undo]) -> None:
         def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(original)
             def noted(*args: Any, **kwargs: Any) -> Any:
-                if not torch.compiler.is_compiling() and active and not _thread.unwatched and note(*args, **kwargs):
+                if not torch.compiler.is_compiling() and active and not unwatched.is_set and note(*args, **kwargs):
                     return None
                 return original(*args, **kwargs)
 
@@ -106,6 +105,7 @@ def _install(undos: list[Undo]) -> None:
     undos.append(wrap(importlib.import_module(BACKWARD[0]), BACKWARD[1], noting(_note_pass)))
     undos.append(wrap(clip_grad, private.CLIP_WITH_NORM, noting(_note_clipping)))
     undos.append(wrap(torch.nn.utils, "clip_grads_with_norm_", noting(_note_clipping)))
+    undos.append(wrap(clip_grad, private.CLIP_GROUPING, noting(_note_grouping)))
     undos += (wrap(owner, "zero_grad", noting(_note_zeroing)) for owner in (Module, Optimizer))
     undos.append(wrap(swa_utils.AveragedModel, "update_parameters", noting(_holds_average)))
     for kind in vars(lr_scheduler).values():
@@ -118,54 +118,44 @@ _PATCHES = SharedPatches(_install)
 
 def _intercept(module: Module, compiled: Any) -> Any:
     """Only the outermost call of a model is noted. This runs for every module, so it turns most away at once."""
-    if _thread.in_model or _thread.unwatched:
+    if _thread.in_model or unwatched.is_set:
         return compiled
     call = current_call()
+    if not (call or _guards) or running_node() is not None or private.is_transformed() or is_capturing():
+        return compiled
     has_graph = call is not None or torch.is_grad_enabled()
-    listeners = [call.listener] if call is not None else list(loops)
-    if not listeners or running_node() is not None or private.is_transformed() or is_capturing():
+    listeners = [call.listener] if call is not None else list(loops) if has_graph or module.training else []
+    listeners = [listener for listener in listeners if listener.is_model(module)]
+    readers = listeners if listeners or call is not None else _guards
+    reading = next(filter(None, (each.begin_reading(module) for each in list(readers))), None)
+    if not (listeners or reading):
         return compiled
-    if not (has_graph or module.training):
-        loop = next((loop for loop in list(loops) if loop.evaluates(module)), None)
-        return functools.partial(_evaluate, module, compiled or private.call_of(module), loop) if loop else compiled
-    if not (listeners := [listener for listener in listeners if listener.is_model(module)]):
-        return compiled
-    if call is not None and not (module.training or torch.is_grad_enabled()):
-        return functools.partial(_evaluate_in, call, module, compiled or private.call_of(module), listeners)
     if not has_graph:
         _note_call_without_gradients(module, listeners)
         listeners = []
-    return functools.partial(_call_model, module, compiled or private.call_of(module), listeners)
+    return functools.partial(_call_model, module, compiled or private.call_of(module), listeners, reading)
 
 
 def _call_model(
-    module: Module, run: Callable[..., Any], listeners: list[Listener], /, *args: Any, **kwargs: Any
+    module: Module,
+    run: Callable[..., Any],
+    listeners: list[Listener],
+    reading: Reading | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     kept = _note_model_call(module, listeners, args, kwargs)
-    _thread.in_model = True
+    _thread.in_model, _thread.reading = True, reading
     try:
         output = run(*args, **kwargs)
     finally:
-        _thread.in_model = False
-    _note_output(kept, output)
+        _thread.in_model, _thread.reading = False, None
+    _note_output(kept, reading, output)
     return output
-
-
-def _evaluate(module: Module, run: Callable[..., Any], loop: Loop, /, *args: Any, **kwargs: Any) -> Any:
-    output = _call_model(module, run, [], *args, **kwargs)
-    loop.evaluated(output)
-    return output
-
-
-def _evaluate_in(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    call.evaluated = None  # its memory may be needed
-    call.evaluated = _call_model(*args, **kwargs)
-    return call.evaluated
 
 
 uncompiled(_call_model, callees_too=False)
-uncompiled(_evaluate_in, callees_too=False)
-uncompiled(_evaluate, callees_too=False)
 
 
 @uncompiled
@@ -188,9 +178,16 @@ def _note_zeroing(owner: Module | Optimizer, *args: Any, **kwargs: Any) -> None:
 
 
 @uncompiled
-def _note_output(kept: list[Any], output: object) -> None:
+def _note_output(kept: list[Any], reading: Reading | None, output: object) -> None:
     for model_call in filter(None, kept):
         model_call.keep_gradients_of(output)
+    if reading is not None:
+        reading.read_output(output)
+
+
+def _note_choice(op: str, scores: Tensor) -> None:
+    if (reading := _thread.reading) is not None and not (private.is_transformed() or is_capturing()):
+        reading.read_choice(op, scores)
 
 
 @uncompiled
@@ -218,6 +215,13 @@ def _note_clipping(parameters: Any, max_norm: float, total_norm: Tensor, *args: 
     if isinstance(weights, list | tuple) and not (call and call.replay) and not is_capturing():
         for guard in list(_guards):
             guard.clipped(weights, total_norm)
+
+
+@uncompiled
+def _note_grouping(lists: Any, *args: Any, **kwargs: Any) -> None:
+    if sys._getframe(2).f_code.co_name == "clip_grad_value_" and not is_capturing():
+        for guard in [call.listener] if (call := current_call()) is not None else list(_guards):
+            guard.clipping_values(lists[0])
 
 
 @uncompiled

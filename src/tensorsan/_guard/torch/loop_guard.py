@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
+import functools
+import os
 import sys
 import threading
 import weakref
@@ -16,10 +16,10 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from tensorsan._errors import TensorsanError
-from tensorsan._frontends.torch.private import is_capturing, running_node, uncompiled
+from tensorsan._frontends.torch.private import is_capturing, running_node
 from tensorsan._guard.machine import Machine, State
 from tensorsan._guard.options import Options
-from tensorsan._guard.torch import hooks, private, saves, update_hooks
+from tensorsan._guard.torch import adoption, hooks, private, saves, update_hooks
 from tensorsan._guard.torch.call import Call
 from tensorsan._guard.torch.diagnose import diagnose
 from tensorsan._guard.torch.dropped_gradients import DroppedGradients
@@ -45,10 +45,10 @@ _NO_UPDATE = (
     "the gradients keep being reset, and no optimizer of the guard's has stepped. Give it the optimizer that the loop "
     "uses. One whose step is compiled or in a CUDA graph cannot be held back"
 )
+_UNSEEN_HARM = (
+    "the weights hold NaN, and it has seen no update. Step the optimizer with its hooks, and in no CUDA graph"
+)
 _CAPTURED = "the optimizer's step is in a CUDA graph, where it cannot be held back. Step it outside the graph"
-
-_outlived: collections.deque[tuple[Watched, Options]] = collections.deque(maxlen=4)
-"""Models whose guard has gone with its optimizers. Few are kept, since a callback may hold on to its model."""
 
 
 class LoopGuard(Guard):
@@ -67,8 +67,6 @@ class LoopGuard(Guard):
         self._schedules: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         """For each scheduler and weight average, how many updates had been made when it last stepped."""
         self._updates_of: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._early_buffers, self._has_early_buffers = BufferCopy(), False
-        """As they were before the window's first call in training mode without gradients."""
         self._zeroed: set[int] = set()
         """The ids of the weights whose gradients `zero_grad` has reset since the last backward pass."""
         self._dropped = DroppedGradients(watched)
@@ -80,9 +78,7 @@ class LoopGuard(Guard):
         for optimizer in watched.optimizers:
             vars(optimizer)[_OWNER] = self
         hooks.loops.add(self)
-        for entry in list(_outlived):
-            if not entry[0].models or any(map(entry[0].is_trained_by, watched.optimizers)):
-                _outlived.remove(entry)
+        adoption.forget(watched)
 
     @property
     def has_trained(self) -> bool:
@@ -94,9 +90,8 @@ class LoopGuard(Guard):
         return optimizer not in self._strangers
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        self.watched.add_optimizer(optimizer)
+        super().add_optimizer(optimizer)
         self._has_new_optimizer = True
-        update_hooks.listen_to(optimizer, self)
         vars(optimizer)[_OWNER] = self
 
     def give_way(self, optimizer: Optimizer) -> None:
@@ -126,19 +121,10 @@ class LoopGuard(Guard):
 
     def called_without_gradients(self, module: Module) -> None:
         """In training mode such a call writes to the buffers too, as for pseudo-labels or a reentrant checkpoint."""
-        if self._has_early_buffers or self._calls.current or self.watched.is_partitioned:
-            return
-        with torch.inference_mode(False):
-            self.watched.adopt(module, self._probe)
-            self._early_buffers.take(self.watched.slots)
-            self._has_early_buffers = True
-
-    def evaluates(self, module: Module) -> bool:
-        return self.watched.is_model(module)
-
-    @uncompiled
-    def evaluated(self, output: object) -> None:
-        self._evaluations.check(output, self._here, self.machine.step)
+        if not (self._calls.current or self.watched.is_partitioned):
+            with torch.inference_mode(False):
+                self.watched.adopt(module, self._probe)
+                self._early_buffers.take()
 
     def zeroed(self, owner: Module | Optimizer) -> None:
         if self._step is not None and self._step.call.passes and not self.watched.is_partitioned:
@@ -221,7 +207,7 @@ class LoopGuard(Guard):
         if not self.machine.dropped:
             self.machine.passed()
             self._updates_of[optimizer] = self._updates_of.get(optimizer, 0) + 1
-        self._updates, self._step, self._has_early_buffers = self._updates + 1, None, False
+        self._updates, self._step = self._updates + 1, None
         self._dropped.leave_zeros()
         if not self._calls.current:
             self._buffers.take(self.watched.slots)
@@ -328,29 +314,33 @@ class LoopGuard(Guard):
         self._dropped.note(keep_all=not step.call.passes)
         self.watched.drop_gradients(in_place=not step.call.passes)
         self._buffers.restore()
-        if self._has_early_buffers:
-            found = StepCheck(self._probe, {"buffer": self.watched.buffers()}).finish().bad
-            self._probe.silence()
-            if any(map(self.watched.is_news, found)):
-                self._early_buffers.restore()
+        self._early_buffers.mend()
 
     def _abandon(self, step: Step) -> None:
         if step.call.scaler is not None:
             private.forget_step(step.call.scaler)
-        self._step, self._has_early_buffers = None, False
+        self._step = None
+        self._early_buffers.forget()
         self._dropped.forget()
         self._checked_for.clear()
         self._calls.next_window(healthy=False)
         self._window.close()
         self._window.forget_drop()
 
+    def _finish(self, *, raises: bool) -> None:
+        """A step without hooks, as in a CUDA graph that is older than the guard, leaves no other sign."""
+        if self._is_attached and not self.has_trained and os.getpid() == self._pid:
+            found = StepCheck(Probe(), {"weight": self.watched.all_weights()}).finish().bad
+            if any(bad.counts.nan and self.watched.is_news(bad) for bad in found):
+                self._checker.leave_unchecked(_UNSEEN_HARM)
+        super()._finish(raises=raises)
+
     def _may_undo_buffers(self) -> bool:
         return False
 
     def __del__(self) -> None:
-        if not sys.is_finalizing() and self._is_attached and (models := self.watched.models):
-            options = dataclasses.replace(self.machine.options, first_step=self.machine.step)
-            _outlived.append((Watched(models, []), options))
+        if not sys.is_finalizing() and self._is_attached:
+            adoption.remember(self.watched, self.machine)
         super().__del__()
 
     def __reduce__(self) -> tuple[type, Sequence[object]]:
@@ -358,26 +348,4 @@ class LoopGuard(Guard):
         return tuple, ()
 
 
-def guard_of_weights(optimizer: Optimizer) -> LoopGuard | None:
-    return next(
-        (each for each in list(hooks.loops) if isinstance(each, LoopGuard) and each.is_trained_by(optimizer)), None
-    )
-
-
-def _adopt(optimizer: Optimizer) -> None:
-    """Guard an optimizer that trains a guarded model: one inside SAM or Lookahead, or one for a later stage."""
-    if (guard := guard_of_weights(optimizer)) is not None:
-        # An engine steps optimizers of its own, inside the update that the guard has checked.
-        if not guard.watched.engines:
-            guard.add_optimizer(optimizer)
-        return
-    for entry in reversed(list(_outlived)):
-        watched, options = entry
-        if watched.is_trained_by(optimizer):
-            _outlived.remove(entry)
-            watched.add_optimizer(optimizer)
-            LoopGuard(watched, None, options)
-            return
-
-
-update_hooks.on_unguarded_step.append(_adopt)
+update_hooks.on_unguarded_step.append(functools.partial(adoption.adopt, LoopGuard))

@@ -22,6 +22,8 @@ _TAKE_FOUND_INF = torch.optim.Adam, torch.optim.AdamW
 _COMPILED_CALL = "_compiled_call_impl"
 CLIP_WITH_NORM = "_clip_grads_with_norm_"
 """What `clip_grad_norm_` hands the norm to."""
+CLIP_GROUPING = "_group_tensors_by_device_and_dtype"
+"""What `clip_grad_value_` first hands the gradients to, however the program has imported it."""
 SAFETENSORS_FLATTEN = "_flatten", "_flatten_as_ptr"
 """What `safetensors.torch` first hands the tensors of a save to, in its older and its newer versions."""
 
@@ -122,12 +124,26 @@ def local_part(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def as_plain(tensor: Tensor) -> Tensor:
+    """The values of a subclass that only adds behaviour in Python, such as a torchvision `Image`."""
+    if type(tensor) is Tensor or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return tensor
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.detach()
+
+
 def scale_of(scaler: Any) -> Tensor | None:
     return cast("Tensor | None", scaler._scale)
 
 
 def has_unscaled(scaler: Any) -> bool:
     return any(state["stage"].name != "READY" for state in scaler._per_optimizer_states.values())
+
+
+def overflow_flags(scaler: Any, optimizer: object) -> list[Tensor]:
+    """What `unscale_` has found in this optimizer's gradients: each is 1 after an overflow."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return [] if state is None else list(state["found_inf_per_device"].values())
 
 
 def leave_to_scaler(scaler: Any, optimizer: object) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -21,6 +22,7 @@ _PLAIN = {Tensor, torch.nn.Parameter}
 _CODES = {dtype: CODES[format.name] for dtype, format in FORMATS.items()}
 _DTYPE, _SHAPE, _BYTES = attrgetter("dtype"), attrgetter("shape"), attrgetter("nbytes")
 
+_Label = TypeVar("_Label")
 _Described = tuple[list[Any], int | None]
 """Requests for the queue of this GPU; or None, if that cannot count them all."""
 
@@ -98,16 +100,11 @@ class Probe:
             if gpu is not None and main in (None, gpu) and len(requests) < cuda.Queue.capacity:
                 main = gpu
                 requests += request
-            elif request and tensor.is_cpu:
-                self._known[place] = cpu.count(*request[0])
             elif freed and place >= first_weight:
                 # An offloaded weight is back before it is used. A freed gradient is refused, below.
                 self._known[place] = NOTHING
             else:
-                found = census(tensor)
-                self._known[place] = Counts(
-                    found.nan, found.posinf, found.neginf, max_abs=found.max_abs, first_bad=-found.finite
-                )
+                self._known[place] = _count_now(tensor, request)
         return main, requests
 
     def _open(self, gpu: int) -> tuple[cuda.Queue, Tensor]:
@@ -116,12 +113,48 @@ class Probe:
         return self._lanes.setdefault(gpu, (cuda.Queue(gpu), alarm))
 
 
+class CountQueue(Generic[_Label]):
+    """Counts plain tensors one by one. On a GPU it neither waits nor keeps them: the stream's order makes that safe."""
+
+    def __init__(self) -> None:
+        self._lanes: dict[int, tuple[cuda.Queue, deque[_Label]]] = {}
+        self._counted: list[tuple[_Label, Counts]] = []
+
+    def put(self, tensor: Tensor, label: _Label) -> None:
+        if not (tensor := local_part(tensor)).numel():
+            return
+        request = _requests([tensor])
+        if not request or (gpu := _gpu_of(tensor)) is None:
+            self._counted.append((label, _count_now(tensor, request)))
+            return
+        queue, labels = self._lanes.get(gpu) or self._lanes.setdefault(gpu, (cuda.Queue(gpu), deque()))
+        if len(labels) == cuda.Queue.capacity:
+            self._counted = self.take(wait=True)
+        queue.put_many(request, raw_stream(gpu))
+        labels.append(label)
+
+    def take(self, *, wait: bool) -> list[tuple[_Label, Counts]]:
+        """All the counts not yet taken, or without waiting those that are in."""
+        counted, self._counted = self._counted, []
+        for queue, labels in self._lanes.values():
+            if labels:
+                counted += [(labels.popleft(), counts) for counts in queue.take(wait)]
+        return counted
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether it, or its shard, is dense floating-point memory. A quantized subclass may hold codes typed as floats."""
     part = local_part(tensor)
     if type(part) not in _PLAIN or part.dtype not in FORMATS:
         return False
     return part.layout is torch.strided and not (part.is_meta or part.is_nested or is_freed(part))
+
+
+def _count_now(tensor: Tensor, request: list[Any]) -> Counts:
+    if request and tensor.is_cpu:
+        return cpu.count(*request[0])
+    found = census(tensor)
+    return Counts(found.nan, found.posinf, found.neginf, max_abs=found.max_abs, first_bad=-found.finite)
 
 
 def _plain(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

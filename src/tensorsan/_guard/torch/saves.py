@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -20,6 +18,7 @@ from tensorsan._frontends.torch.private import uncompiled
 from tensorsan._guard.torch import private
 from tensorsan._guard.torch.probe import Probe, is_plain
 from tensorsan._guard.torch.step_check import Bad, StepCheck
+from tensorsan._guard.torch.thread_flag import ThreadFlag
 from tensorsan._imports import when_imported
 from tensorsan._log import log
 from tensorsan._patching import SharedPatches, replace, wrap
@@ -33,12 +32,9 @@ class Listener(Protocol):
         """Raise if these non-finite tensors are harmed state. `refused` says that they have not been written yet."""
 
 
-class _Saving(threading.local):
-    unchecked = False
-
-
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-_saving = _Saving()
+unchecked = ThreadFlag()
+"""For a dump, which holds bad values on purpose, and for the saves that another save is made of."""
 
 
 def listen(listener: Listener) -> Undo:
@@ -53,16 +49,6 @@ def _stop_listening(listener: weakref.ref[Listener]) -> None:
     if (alive := listener()) is not None:
         _listeners.discard(alive)
     _PATCHES.release()
-
-
-@contextlib.contextmanager
-def unchecked() -> Iterator[None]:
-    """For a dump, which holds bad values on purpose, and for the saves that another save is made of."""
-    before, _saving.unchecked = _saving.unchecked, True
-    try:
-        yield
-    finally:
-        _saving.unchecked = before
 
 
 def _install(undos: list[Undo]) -> None:
@@ -94,7 +80,8 @@ def _checked_save(original: Callable[..., None]) -> Callable[..., None]:
             _check(lambda: obj)
         with unchecked():
             original(obj, f, *args, **kwargs)
-        if not by_name:
+        # `pickle` saves each storage so, and a trace's marks on one lead to unrelated tensors.
+        if not (by_name or torch.is_storage(obj)):
             _check(lambda: obj, refused=False)
 
     return uncompiled(save)
@@ -165,7 +152,7 @@ def _check_first(undos: list[Undo], owner: Any, name: str, saved_by: Callable[..
 
 
 def _check(saved: Callable[[], object], *, refused: bool = True) -> None:
-    if _saving.unchecked or not _listeners:
+    if unchecked.is_set or not _listeners:
         return
     try:
         named = [(path, leaf) for path, leaf in results_in(saved()) if isinstance(leaf, Tensor) and is_plain(leaf)]

@@ -59,7 +59,7 @@ def _scaler_step(original: Callable[..., Any], scaler: Any, optimizer: Any, *arg
     inner = update_hooks.innermost(optimizer)
     if not update_hooks.is_guarded(inner) and current_call() is None:
         update_hooks.offer(inner)
-    if update_hooks.is_inside_update() or not update_hooks.is_guarded(inner):
+    if update_hooks.inside_update.is_set or not update_hooks.is_guarded(inner):
         return original(scaler, optimizer, *args, **kwargs)
     if (call := current_call()) is not None:
         call.scaler = scaler

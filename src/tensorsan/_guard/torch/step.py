@@ -168,5 +168,11 @@ class Rerun:
     def clipped(self, weights: Sequence[Tensor], norm: Tensor) -> None:
         pass
 
+    def clipping_values(self, gradients: Sequence[Tensor]) -> None:
+        pass
+
     def model_called(self, module: Module, args: Any, kwargs: Any) -> None:
+        pass
+
+    def begin_reading(self, module: Module) -> None:
         pass

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import re
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,7 +15,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tensorsan._frontends.torch.private import uncompiled
+from tensorsan._frontends.torch.private import is_capturing, uncompiled
 from tensorsan._guard.options import Options
 from tensorsan._guard.torch import findings, private, replayability, saves
 from tensorsan._guard.torch.call import AbortStep, Call, current_call
@@ -21,6 +23,7 @@ from tensorsan._guard.torch.counters import Counters
 from tensorsan._guard.torch.diagnose import diagnose
 from tensorsan._guard.torch.guard import Guard
 from tensorsan._guard.torch.model_calls import ModelCall
+from tensorsan._guard.torch.outputs import Reading
 from tensorsan._guard.torch.pending_update import PendingUpdate
 from tensorsan._guard.torch.probe import Probe
 from tensorsan._guard.torch.references import reachable
@@ -31,6 +34,7 @@ from tensorsan._guard.torch.step_check import Bad, Verdict
 from tensorsan._guard.torch.watched import Watched
 from tensorsan._log import log
 from tensorsan._report import Finding, NumericsError, Report
+from tensorsan._trace.frames import OWN_CODE
 
 _ABOUT_NON_FINITE = re.compile(r"\b(nan|inf|non-finite|not finite|between 0 and 1)\b", re.IGNORECASE)
 _PUT_OFF = (
@@ -55,6 +59,8 @@ class StepGuard(Guard):
         """`watched` does not keep them alive."""
         self.rechecks = True
         """Whether the program's own code may change the gradients between the function's return and the update."""
+        self.always_updates = False
+        """Whether the loop is known to ask for a window's update even after a skip, as a trainer does."""
         self._own = _Own()
         self._generators: weakref.WeakKeyDictionary[Any, tuple[list[object], bool]] = weakref.WeakKeyDictionary()
         super().__init__(watched, scaler, options)
@@ -65,18 +71,21 @@ class StepGuard(Guard):
             return function(*args, **kwargs)
         step = self._begin(function, args, kwargs)
         try:
-            step.call.run(function, args, kwargs)
-        except Exception as error:
-            if not self._suspects(step, error):
+            try:
+                step.call.run(function, args, kwargs)
+            except Exception as error:
+                if not self._suspects(step, error):
+                    raise
+            finally:
+                self._end(step)
+            try:
+                return self._conclude(step)
+            except NumericsError as error:
+                if error is not step.error:
+                    error.__traceback__ = None  # the frames of the diagnosis would only push the finding off the screen
                 raise
         finally:
-            self._end(step)
-        try:
-            return self._conclude(step)
-        except NumericsError as error:
-            if error is not step.error:
-                error.__traceback__ = None  # the frames of the diagnosis would only push the finding off the screen
-            raise
+            self._tell_outputs(step)
 
     def model_called(self, module: Module, args: Any, kwargs: Any) -> ModelCall | None:
         """The calls are kept only to explain a spike, since a fault replays the whole function."""
@@ -84,11 +93,18 @@ class StepGuard(Guard):
             return None
         return self._calls.add(module, args, kwargs, self._here(), lambda: False)
 
+    def begin_reading(self, module: Module) -> Reading | None:
+        reading = super().begin_reading(module)
+        if reading is not None and module.training and current_call() is None and self.watched.optimizers:
+            self._early_buffers.take()  # or each later step would begin from what this call may spoil
+        return reading
+
     def begin_update(self, update: PendingUpdate) -> bool:
         step, window, optimizer = self._own.step, self._window, update.optimizer
         if step is None:
             return self._begin_later_update(update)
         step.update = update
+        window.resume_drop(in_function=True)
         if self.machine.dropped:
             window.add_call()
             window.close()
@@ -125,6 +141,8 @@ class StepGuard(Guard):
         optimizer, number = update.optimizer, self.machine.step
         if self._has_run and not self._checker.has_trained:
             self._checker.warn_blind()
+        if self._window.resume_drop(in_function=False):
+            self._undo_after_return()
         if self._window.holds(optimizer):
             return False
         if self._checker.has_trained and self.rechecks and (bad := self._recheck(update, self._own.probe)) is not None:
@@ -153,6 +171,9 @@ class StepGuard(Guard):
 
     def _drop_after_return(self) -> None:
         self._window.drop(call_failed=False)
+        self._undo_after_return()
+
+    def _undo_after_return(self) -> None:
         self.watched.drop_gradients()
         if self._window.buffers is not None:
             self._window.buffers.restore()
@@ -162,6 +183,7 @@ class StepGuard(Guard):
         own, window, watched = self._own, self._window, self.watched
         watched.refresh(own.probe)
         self._number_steps()
+        self._mend_buffers()
         window.enter()
         if not window.calls:
             self._calls.next_window(healthy=False)
@@ -182,6 +204,14 @@ class StepGuard(Guard):
             self._checker.warn_stray(step.call.stray)
         if self._checker.abandon():
             step.probe.silence()
+
+    @uncompiled
+    def _tell_outputs(self, step: FunctionStep) -> None:
+        """A training call's counts have come in with its check, or will with the next."""
+        if step.call.outcome.verdict is None:
+            step.call.outcome.verdict = Verdict.OVERFLOW if step.verdict is Verdict.OVERFLOW else Verdict.HEALTHY
+        if not is_capturing():
+            self._outputs.tell(wait=not step.call.passes)
 
     @uncompiled
     def _suspects(self, step: FunctionStep, error: Exception) -> bool:
@@ -214,9 +244,6 @@ class StepGuard(Guard):
         elif self.machine.dropped and (call.passes or not call.finished):
             self._undo_window(step)
         else:
-            # An argmax, a text or a generator shows nothing of a NaN behind it.
-            if call.evaluated is not None and not (call.passes or call.has_countable_result):
-                self._evaluations.check(call.evaluated, self._here, self.machine.step)
             self.machine.passed(trains=bool(call.updates))
             self.machine.step += not (call.updates or self.watched.optimizers)
         return call.result
@@ -253,12 +280,15 @@ class StepGuard(Guard):
                 raise step.error
             if step.undecided:
                 checker.warn_undecided(step.undecided)
-            else:
-                checker.warn_passed(step.bad)
+            if step.undecided or checker.warn_passed(step.bad):
+                call.outcome.verdict = Verdict.DOUBT
             self._allow(step)
             watched.nan_from_the_start = []
             return call.result
         trains = self._drop(step)
+        if trains and not self.always_updates:
+            shows_skip = not (call.finished and call.result is None) and _caller_takes_result()
+            self._window.may_be_left = shows_skip or not self.machine.may_skip
         self._tell_fault(step, report, context.number, trains=trains)
         return None
 
@@ -304,6 +334,7 @@ class StepGuard(Guard):
         step.trains = True
         step.tidy()
         (self._window.buffers or step.buffers).restore()
+        self._early_buffers.mend()
         if not (step.call.finished or step.error):  # it was cut short at the window's update
             self._window.forget_drop()
 
@@ -324,6 +355,17 @@ class StepGuard(Guard):
             self._generators[key] = generators_in(reachable(function, batch)), bool(generators_in(batch))
         named, is_given_one = self._generators[key]
         return named + generators_in(replayability.batch_of(function, args, kwargs)) if is_given_one else named
+
+
+def _caller_takes_result() -> bool:
+    """Whether the program's call of the guarded function is more than a statement by itself."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code is not StepGuard.call.__code__:
+        frame = frame.f_back
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(OWN_CODE):
+        frame = frame.f_back
+    following = (each.opname for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
+    return next(following, None) != "POP_TOP"
 
 
 uncompiled(StepGuard.call, callees_too=False)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -27,6 +26,7 @@ from tensorsan._guard.torch.holding import (
     stepping_around,
 )
 from tensorsan._guard.torch.pending_update import PendingUpdate
+from tensorsan._guard.torch.thread_flag import ThreadFlag
 from tensorsan._patching import wrap
 from tensorsan._report import NumericsError
 
@@ -35,7 +35,6 @@ _KEPT_CLOSURE = "forward_backward_func"
 
 
 class _Thread(threading.local):
-    inside_update = False
     first_step: ClosureStep | None = None
     """That of the SAM whose `second_step` is under way."""
 
@@ -45,6 +44,8 @@ on_unguarded_step: list[Callable[[Optimizer], None]] = []
 _listeners: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Listener]] = weakref.WeakKeyDictionary()
 _first_steps: weakref.WeakKeyDictionary[Optimizer, ClosureStep] = weakref.WeakKeyDictionary()
 _thread = _Thread()
+inside_update = ThreadFlag()
+"""For a loss scaler or an engine, which has begun the update itself before it calls the optimizer."""
 
 
 @functools.cache
@@ -87,20 +88,6 @@ def guards_of(optimizer: Optimizer) -> list[Any]:
     return list(_listeners.get(optimizer, ()))
 
 
-@contextlib.contextmanager
-def inside_update() -> Iterator[None]:
-    """For a loss scaler or an engine, which has begun the update itself before it calls the optimizer."""
-    before, _thread.inside_update = _thread.inside_update, True
-    try:
-        yield
-    finally:
-        _thread.inside_update = before
-
-
-def is_inside_update() -> bool:
-    return _thread.inside_update
-
-
 def listeners_of(optimizer: Optimizer) -> list[Listener]:
     call = current_call()
     return [call.listener] if call is not None and call.replay else list(_listeners.get(optimizer, ()))
@@ -118,7 +105,7 @@ def end_update(optimizer: Optimizer) -> None:
 def _is_part_of_update(optimizer: Optimizer) -> bool:
     """Whether a scaler or a guarded optimizer has called this one, and so has begun the update."""
     outer = stepping_around(optimizer)
-    return _thread.inside_update or (outer is not None and has_entered(outer) and is_guarded(outer))
+    return inside_update.is_set or (outer is not None and has_entered(outer) and is_guarded(outer))
 
 
 def _after_load(optimizer: Optimizer) -> None:

@@ -99,7 +99,12 @@ class StepChecker:
                 del groups["weight"]
         # A census gives no sign. These copies are queued first, so they have arrived when it has.
         losses = list(map(_to_host, call.losses)) if trains and window.machine.options.spikes else []
-        check = StepCheck(step.probe, groups, limits and self._magnitudes(limits, call.scaler))
+        magnitudes = self._magnitudes(limits, call.scaler) if limits else {}
+        # The program may have made the gradients finite again since `unscale_`, and the scaler still skips them.
+        update = step.update if call.scaler is not None else None
+        if update and update.leave_to_scaler and (flags := private.overflow_flags(call.scaler, update.optimizer)):
+            groups["overflow"], magnitudes["overflow"] = (["overflow"] * len(flags), flags), 0.5
+        check = StepCheck(step.probe, groups, magnitudes)
         ranks, call.losses = self.ranks(trains=trains), []
         ranks.start_exchange(check)
         may_wait = behind is not None and self._quiet and not window.has_alarmed and ranks.shares_alarm(check)
@@ -135,11 +140,13 @@ class StepChecker:
     def warn_undecided(self, result: str) -> None:
         self._warn(_UNDECIDED, result)
 
-    def warn_passed(self, found: Sequence[Bad]) -> None:
-        """A -Inf is nearly always a mask, and a +Inf among single numbers a first best score."""
+    def warn_passed(self, found: Sequence[Bad]) -> bool:
+        """Returns whether it had cause to. A -Inf is nearly always a mask, and a lone +Inf a first best score."""
         for bad in found:
             if bad.kind == "result" and (bad.counts.nan or (bad.counts.posinf and bad.tensor.numel() > 1)):
                 self._warn(_PASSED, bad.name)
+                return True
+        return False
 
     def leave_unchecked(self, why: str) -> None:
         if why not in self._warned:
@@ -217,7 +224,7 @@ class StepChecker:
             return Verdict.FAULT
         if kinds & {"buffer", "result"}:
             return Verdict.FAULT if by_sign else Verdict.DOUBT
-        return Verdict.OVERFLOW if kinds else Verdict.HEALTHY
+        return Verdict.OVERFLOW if kinds or any(check.peaks.get("overflow", ((), ()))[1]) else Verdict.HEALTHY
 
 
 def _to_host(loss: Tensor) -> Tensor:

@@ -20,9 +20,9 @@ from tensorsan._trace.thresholds import SKIPS_OF_A_COLLAPSE
 # Where a collapse takes the usual loss scale.
 _LEAST_SCALE = 2.0 ** (16 - SKIPS_OF_A_COLLAPSE)
 _MOST_NORMS = 1024
-_TWO_WINDOWS = (
-    "The guard held back an update %d calls after the fault of step %d. If the loop left out that step's own update, "
-    "this was the next one, which is lost too. From now on the guard knows the window's length."
+_NEW_WINDOW = (
+    "Step %d updates the weights with the %d calls since the fault. No earlier update has shown the length of a "
+    "window, so the guard takes it that the loop left out the bad window's update."
 )
 
 
@@ -37,7 +37,11 @@ class Window:
         """As they were before its first call."""
         self.held: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         """The optimizers whose update for this dropped window has been held back."""
-        self._longest = self._calls_at_drop = 0
+        self.may_be_left = False
+        """Whether the loop has learnt of the drop, and so may leave out this window's update."""
+        self._longest = 0
+        self._calls_in_doubt = 0
+        """Those of a dropped window of unknown length, to which the calls since may belong."""
         self.losses: list[float] = []
         self.gradient: float | None = None
         """The largest magnitude at the last check, without the loss scale."""
@@ -56,6 +60,22 @@ class Window:
         """A call begins. A loop that got None may have left out the update, so a dropped window also ends by length."""
         if not self.calls or 0 < self._longest <= self.calls:
             self.forget_drop()
+        elif self.may_be_left and not self._longest and self.machine.state is State.DROPPING:
+            # The gradients from here on are kept, until the update shows whose they are.
+            self._calls_in_doubt = self.calls
+            self.forget_drop()
+
+    def resume_drop(self, *, in_function: bool) -> bool:
+        """An update begins. Returns whether it proves to be that of a dropped window, which `enter` had ended.
+
+        The loop cannot have left out an update that the function makes, and no whole window is shorter than the part
+        that was dropped.
+        """
+        if self.machine.dropped or not self._calls_in_doubt or not (in_function or self.calls < self._calls_in_doubt):
+            return False
+        self.machine.on(Event.SAME_WINDOW)
+        self.overflowed = False
+        return True
 
     def add_call(self) -> None:
         self.calls += 1
@@ -81,22 +101,21 @@ class Window:
 
     def close(self) -> None:
         """An update was made, or held back."""
-        if not self.machine.dropped:
+        if not self.machine.dropped and self._calls_in_doubt:
+            log.warning(_NEW_WINDOW, self.machine.step, self.calls)
+        elif not self.machine.dropped:
             self._longest = max(self._longest, self.calls)
-        elif self.machine.state is State.DROPPING and not self._longest and 0 < self.calls == 2 * self._calls_at_drop:
-            log.warning(_TWO_WINDOWS, self._calls_at_drop, self.machine.step - 1)
         if self.calls:
             self.overflows_in_a_row = self.overflows_in_a_row + 1 if self.overflowed else 0
         self.machine.on(Event.UPDATE)
-        self.calls, self.overflowed = 0, False
+        self.calls, self._calls_in_doubt, self.overflowed = 0, 0, False
         self._clear_figures()
 
     def drop(self, *, call_failed: bool) -> None:
         """A call that failed with an error has not been counted yet."""
         self.machine.on(Event.DROP)
-        self.overflowed = False
+        self.overflowed = self.may_be_left = False
         self.calls += call_failed and bool(self.calls or self._longest)
-        self._calls_at_drop = self.calls
 
     def has_collapsed(self, scale: float) -> bool:
         """Whether one more overflow shows that no scale will help."""

@@ -1,0 +1,241 @@
+"""A NaN that the model returns or chooses by, and that reaches no loss, gradient or weight."""
+
+import copy
+import functools
+import math
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+from torch.nn.utils import clip_grad_value_
+
+import tensorsan as ts
+from guard import training as small
+from guard.training import batches, skipped
+
+FORMS = pytest.mark.parametrize("form", ["loop", "function"])
+
+
+class Heads(nn.Module):
+    """Only the first head is trained."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 4)
+
+    def forward(self, x, offset=0.0, bias=0.0, choose=torch.argmax):
+        y = self.body(x)
+        return {"y": y * (1 + choose(y.detach() + bias)), "metric": y.detach() + offset}
+
+
+class Run:
+    def __init__(self, form, device="cpu", wrap=lambda model: model, scaler=None):
+        self.model, self.x = wrap(Heads().to(device)), torch.ones(2, 4, device=device)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
+        self.scaler = scaler or torch.amp.GradScaler(device, enabled=False)
+        self.guard = ts.guard(self.model, self.optimizer, on_fault="skip")
+        # No method, since a cycle would leave the guard tracing later tests.
+        self.step = functools.partial(self.guard(train) if form == "function" else train, copy.copy(self))
+
+
+def train(run, x=None, before=lambda x: None, factor=1.0, after=lambda: None, **options):
+    before(x := run.x if x is None else x)
+    run.scaler.scale(run.model(x, **options)["y"].square().mean() * factor).backward()
+    after()
+    run.scaler.step(run.optimizer)
+    run.scaler.update()
+    run.optimizer.zero_grad()
+
+
+def told(caplog):
+    return [record.args[0] for record in caplog.records if "once for each line" in record.msg]
+
+
+@FORMS
+@pytest.mark.parametrize(("value", "word"), [(math.nan, "NaN"), (math.inf, "Inf"), (-math.inf, None)])
+def test_head_that_is_only_a_metric(form, value, word, device, caplog):
+    run = Run(form, device)
+    for offset in (0.0, value, value):
+        run.step(offset=offset)
+        assert told(caplog) == [f"The model's output['metric'] holds {word}"] * bool(offset and word)
+    assert not skipped(caplog)
+
+
+@FORMS
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("gradients", [True, False])
+@pytest.mark.parametrize("then", ["healthy", "faulty"])
+def test_evaluation_between_steps(form, training, gradients, then, device, caplog):
+    run = Run(form, device)
+    run.step()
+    with torch.set_grad_enabled(gradients):
+        run.model.train(training)(run.x * math.nan)
+    assert device == "cuda" or len(told(caplog)) == (not (training and gradients))
+    run.model.train()
+    run.step(factor=math.nan if then == "faulty" else 1.0)
+    assert (len(told(caplog)), len(skipped(caplog))) == (1, then == "faulty")
+
+
+def test_evaluation_that_no_step_follows(device, caplog):
+    run = Run("loop", device)
+    with run.guard:
+        run.step()
+        run.model(run.x, offset=math.nan)
+    assert told(caplog) == ["The model's output['metric'] holds NaN"]
+
+
+@FORMS
+@pytest.mark.parametrize("training", [True, False])
+def test_pseudo_labels_are_told_of_only_if_their_step_passes(form, training, device, caplog):
+    run = Run(form, device)
+
+    @torch.no_grad()
+    def label(x):
+        run.model.train(training)(x * spoil)["y"].argmax()
+        run.model.train()
+
+    for x, spoil, expected in ((1.0, 1.0, (0, 0)), (math.nan, 1.0, (0, 1)), (1.0, math.nan, (1, 1))):  # noqa: B007
+        run.step(run.x * x, label)
+        assert (len(told(caplog)), len(skipped(caplog))) == expected
+
+
+@FORMS
+def test_fault_at_a_new_line_is_told_once(form, device, caplog):
+    run = Run(form, device)
+    run.step(run.x * math.nan)
+    run.step()
+    run.step(run.x * math.nan)
+    assert (told(caplog), len(skipped(caplog))) == ([], 2)
+
+
+@FORMS
+def test_step_that_the_scaler_skips(form, device, caplog):
+    run = Run(form, device, scaler=torch.amp.GradScaler(device, 2.0**126))
+    run.step(offset=math.inf, factor=1e3)
+    assert (told(caplog), run.scaler.get_scale()) == ([], 2.0**125)
+
+
+@FORMS
+@pytest.mark.parametrize(
+    ("op", "choose"),
+    [
+        ("argmax", lambda scores: scores.argmax()),
+        ("argmin", lambda scores: scores.argmin()),
+        ("topk", lambda scores: scores.topk(1).indices),
+        ("max", lambda scores: scores.max(0).indices),
+        ("min", lambda scores: scores.min(0).indices),
+        ("sort", lambda scores: scores.argsort()),
+    ],
+)
+def test_router_inside_the_model(form, op, choose, device, caplog):
+    run = Run(form, device)
+    for bias in (0.0, math.inf, -math.inf):
+        run.step(bias=bias, choose=choose)
+    with ts.ignore():
+        run.step(bias=math.nan, choose=choose)
+    choose(run.x * math.nan)
+    assert told(caplog) == []
+    run.step(bias=math.nan, choose=choose)
+    assert (told(caplog), skipped(caplog)) == ([f"A NaN decides the model's {op}"], [])
+
+
+@FORMS
+def test_compiled_model_is_read_and_compiled_once(form, device, caplog):
+    torch.compiler.reset()
+    counter = CompileCounter()
+    run = Run(form, device, lambda model: torch.compile(model, backend=counter, fullgraph=True))
+    for offset in (0.0, math.nan, 0.0):
+        run.step(offset=torch.tensor(offset, device=device))
+    assert (told(caplog), counter.frame_count) == (["The model's output['metric'] holds NaN"], 1)
+
+
+def test_output_of_a_subclass_is_read_and_not_kept(device, caplog):
+    class Image(torch.Tensor):
+        pass
+
+    run = Run("loop", device)
+    output = weakref.ref(run.model(run.x.as_subclass(Image), offset=math.nan)["metric"])
+    assert output() is None
+    run.step()
+    assert told(caplog) == ["The model's output['metric'] holds NaN"]
+
+
+@FORMS
+@pytest.mark.parametrize("scaled", [False, True])
+def test_inf_that_clipping_cuts_off(form, scaled, device, caplog):
+    run = Run(form, device, scaler=torch.amp.GradScaler(device, 4.0, enabled=scaled))
+
+    def clip():
+        run_model.body.bias.grad[0] = value
+        scaler.unscale_(optimizer)
+        clip_grad_value_(run_model.parameters(), 1.0)
+
+    run_model, scaler, optimizer = run.model, run.scaler, run.optimizer
+    for value in (0.0, -math.inf):  # noqa: B007
+        run.step(after=clip)
+    assert told(caplog) == ["An Inf in the gradient of body.bias is cut off"] * (not scaled)
+    assert ("The loss scaler skips step 1" in caplog.text, skipped(caplog)) == (scaled, [])
+
+
+@FORMS
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_evaluation_that_spoils_running_statistics_costs_no_update(form, mode, device, caplog):
+    run, plain, (bad, *data) = small.Run(device), small.Run(device), batches(4, device, input=0)
+    guard = run.guard(on_fault="skip")
+    step = guard(run.step) if form == "function" else run.step
+    for batch in data:
+        if batch is data[1]:
+            with mode():
+                run.model(bad["x"])
+        step(batch)
+        plain.step(batch)
+    assert run.state() == plain.state() and not skipped(caplog) and "buffer 1.running_mean" in caplog.text
+
+
+def test_harm_by_a_step_without_hooks_is_told_at_the_end(caplog):
+    run = small.Run()
+    with run.guard():
+        run.loss(*batches(1, backward=0)).backward()
+        type(run.optimizer).step.__wrapped__(run.optimizer)
+    assert "the weights hold NaN, and it has seen no update" in caplog.text
+
+
+@pytest.mark.gpu
+@FORMS
+def test_rollouts_do_not_wait_for_the_gpu(form, caplog):
+    run, idle = Run(form, "cuda"), []
+
+    @torch.no_grad()
+    def rollout(x):
+        torch.cuda._sleep(10**9)
+        for _ in range(10):
+            run.model(x, offset=offset)
+        idle.append(torch.cuda.current_stream().query())
+
+    for offset in (0.0, 0.0, math.nan):  # noqa: B007
+        run.step(before=rollout)
+    assert (idle[1:], len(told(caplog))) == ([False, False], 1)
+
+
+@pytest.mark.gpu
+def test_more_calls_than_the_queue_holds(caplog):
+    run = Run("loop", "cuda")
+    outputs = [run.x] * 9000 + [run.x * math.nan]
+    run.model.forward = lambda: outputs
+    with run.guard:
+        run.model()
+    assert told(caplog) == ["The model's output[9000] holds NaN"]
+
+
+@pytest.mark.gpu
+def test_model_that_chooses_can_be_captured(caplog):
+    run = Run("loop", "cuda")
+    with torch.no_grad():
+        expected = run.model(run.x)["y"]
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            found = run.model(run.x)["y"]
+    graph.replay()
+    run.step()
+    assert torch.equal(found, expected) and told(caplog) == []

@@ -34,7 +34,7 @@ def test_pytorch_and_jax_give_one_report(tmp_path):
 
 
 def test_eager_sees_what_a_finite_result_hides(tmp_path):
-    program = sys.executable, "-c", "import jax\nprint(jax.jit(jax.grad(lambda w, x: w * x / (x * x) ** .5))(1., 1e30))"
+    program = sys.executable, "-c", "import jax\nprint(jax.jit(lambda x, s: jax.numpy.exp(-x * x / s))(2e19, 3e38))"
     assert [run(*option, *program, cwd=tmp_path).status for option in ((), ("--eager",))] == [0, 3]
 
 

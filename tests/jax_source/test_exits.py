@@ -145,6 +145,8 @@ OVERFLOWS = {
     "norm": (lambda x: x / jnp.linalg.norm(x), "absorbed"),
     "power, in a training step": (jax.grad(lambda x: (x * (x * x).mean() ** -0.5).sum()), "absorbed"),
     "clip": (lambda x: jnp.clip(x * x, max=65000), "absorbed"),
+    "kernel": (lambda x: jnp.exp(-(x * x) / 60000), "absorbed"),
+    "bound": (lambda x: jnp.minimum(x * x / 60000, 5), "absorbed"),
     "like the mask": (lambda x: jnp.where(np.eye(2, dtype=bool), jnp.inf, x * x).argmin(1), "choice"),
 }
 

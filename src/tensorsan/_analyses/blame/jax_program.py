@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from tensorsan._analyses.blame import jax_ops
 from tensorsan._analyses.blame.jax_blame import JaxBlame
+from tensorsan._analyses.blame.op_symptoms import is_turned_away
 from tensorsan._analyses.blame.taints import Birth, Intent, Taint, origin_key
 from tensorsan._trace import jax_records as records
 from tensorsan._trace.records import UseKind
@@ -27,6 +28,10 @@ class JaxProgramBlame(JaxBlame):
 
     def has_findings(self) -> bool:
         return bool(self.verdicts.origins)
+
+    def is_wrong_choice(self, value: Value) -> bool:
+        """Whether these integers or booleans would be a finding once they are used."""
+        return any(flag.alarm is None and not is_turned_away(flag) for flag in self.shadows.of(value).flags)
 
     def origins_of(self, value: Value) -> records.Origins:
         shadow = self.shadows.of(value)

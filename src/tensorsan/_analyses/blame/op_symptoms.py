@@ -44,18 +44,20 @@ def look_for_harm(verdicts: Verdicts, op: ShadowOp, on_absorbed: OnAbsorbed) -> 
                 taint.birth.dropped = _dropping(op)
 
 
-def decided(verdicts: Verdicts, flag: Flag) -> None:
-    """A NaN has decided a comparison or a ranking, and the result is used.
-
-    A comparison is also how a program turns a few NaNs away. It is harm if nothing but NaN was compared, or a
-    model's output.
-    """
+def is_turned_away(flag: Flag) -> bool:
+    """A comparison is how a program turns a few NaNs away. It is harm if all is NaN, or for a model's output."""
     taint, link = flag.taint, flag.link
     born = taint.birth.link.census
     # One bad element of a table may be broadcast over a whole tensor, and be only that element still.
     one_of_many = not taint.spread and born.counts.bad < math.prod(born.shape)
     wiped_out = link.census.counts.nan == math.prod(link.census.shape) > 1 and not one_of_many
-    if flag.compared and not wiped_out and not (taint.learned and taint.spread):
+    return flag.compared and not wiped_out and not (taint.learned and taint.spread)
+
+
+def decided(verdicts: Verdicts, flag: Flag) -> None:
+    """A NaN has decided a comparison or a ranking, and the result is used."""
+    taint, link = flag.taint, flag.link
+    if is_turned_away(flag):
         verdicts.handled(taint, "was turned away by a comparison")
     elif not padding.excuses(verdicts, taint, link):
         verdicts.harm("choice", f"{kind_names(taint.kinds)} decides {op_name(link.op)}", link.place, link.when, taint)

@@ -15,6 +15,7 @@ from tensorsan._frontends.jax import kernels, private
 from tensorsan._frontends.jax.program import callbacks
 from tensorsan._frontends.jax.program.exits import SMALL, Exit, Probe
 from tensorsan._frontends.jax.program.infinities import largest_of
+from tensorsan._frontends.jax.program.result_check import is_on_cpu
 from tensorsan._trace.values import INF, NAN, NEGINF, POSINF, Value
 
 _ALL_BAD = 1
@@ -62,7 +63,9 @@ class Unjoined(NamedTuple):
 
     @classmethod
     def of(cls, array: Any, operands: Sequence[Any], equation: Any) -> Unjoined:
-        """It is read back from memory, or XLA would fuse the updates of all weights into the reduction."""
+        """Off the CPU it is read back from memory, or XLA would fuse the updates of all weights into the reduction."""
+        if is_on_cpu():
+            return cls(array)
         stored: Any = jax.lax.optimization_barrier
         # Adam stores its second moment, but not the corrected one that it divides by.
         if equation.primitive.name in ("mul", "div") and not all(map(np.ndim, operands)):

@@ -36,6 +36,7 @@ _DENSITIES = os.path.join(JAX, "_src", "scipy", "stats", "")
 _DROP_NAN = "one_hot", "comb", "hyp1f1", "hyp2f1", "rel_entr"
 _SAMPLERS = os.path.join(JAX, "_src", "random")
 _LONGEST_FORMULA = 12
+_SATURATING = "exp", "exp2", "expm1", "tanh", "logistic", "erf", "erfc", "atan", "clamp"
 _SUMS_UP_TO_ONE = "softmax", "log_softmax", "logsumexp"
 
 
@@ -56,7 +57,7 @@ class Exit(enum.Flag):
     VALUE = enum.auto()
     """A cast to an integer, a callback, or any other."""
     HIDDEN = enum.auto()
-    """It would go on to be a divisor, to be clipped, or to be taken for a mask or for a value that was explained."""
+    """It would go on to be a divisor, to be levelled off, or to be taken for a mask or for a value that was explained."""
 
 
 class Probe(NamedTuple):
@@ -233,8 +234,8 @@ class Exits:
 
     def _note_absorbed(self, equation: Any, caller: JaxPlace) -> None:
         operands = [self._infinities.of(atom, caller) for atom in equation.invars]
-        if equation.primitive.name in ("max", "min") and caller.inside(equation).composite == "clip":
-            # Only a bound near the format's limit makes a wrong number of an overflow.
+        if _levels_off(equation, operands, caller):
+            # In a wide format, the result is wrong only after a factor or with a bound near the format's limits.
             suspects = [each for operand in operands for each in operand.suspects if each.is_narrow]
         else:
             suspects = [each for operand in _divisors(equation, operands) for each in operand.suspects]
@@ -277,6 +278,15 @@ def _passed_on(equation: Any, outputs: Sequence[Shows]) -> list[Shows]:
         return [Shows.NONE] * count
     level = min(level, outputs[0])
     return [level, min(level, Shows.NAN)] if name == "div" else [level] * count
+
+
+def _levels_off(equation: Any, operands: Sequence[Sources], caller: JaxPlace) -> bool:
+    """Whether it may make a wrong finite number of an overflow, as in `exp(-x * x / s)`. An activation does not."""
+    name = equation.primitive.name
+    if name in ("max", "min") and caller.inside(equation).composite == "clip":
+        return True
+    is_bound = name in ("max", "min") and any(each.number for each in operands)
+    return (is_bound or name in _SATURATING) and not _passes_nan_on(caller.inside(equation))
 
 
 def _divisors(equation: Any, operands: Sequence[Sources]) -> Sequence[Sources]:

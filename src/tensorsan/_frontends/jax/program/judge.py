@@ -48,6 +48,8 @@ class Blame(Protocol):
 
     def has_findings(self) -> bool: ...
 
+    def is_wrong_choice(self, value: Value) -> bool: ...
+
 
 class CallJudge:
     """With `replays_all`, finite calls are replayed too."""
@@ -55,7 +57,7 @@ class CallJudge:
     def __init__(self, recorder: PrimitiveRecorder, blame: Blame, replays_all: bool) -> None:
         self._recorder, self._replays_all = recorder, replays_all
         self._origins_of, self._has_findings = blame.origins_of, blame.has_findings
-        self._interpreter = ReplayInterpreter(recorder, self.tracked)
+        self._interpreter = ReplayInterpreter(recorder, self.tracked, blame.is_wrong_choice)
         self._sites: dict[object, JaxPlace] = {}
         self._precedents = weakref.WeakKeyDictionary[object, tuple[Precedents, Precedents]]()
         self._registry = ArrayRegistry()

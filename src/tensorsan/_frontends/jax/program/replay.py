@@ -21,6 +21,7 @@ from tensorsan._frontends.jax.program.calls import Call
 from tensorsan._frontends.jax.program.codes import Hit, Reading, is_bad, remade
 from tensorsan._frontends.jax.program.exits import Probe
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
+from tensorsan._trace.values import Value
 
 _OPS_OF_A_LONG_REPLAY = 4000
 
@@ -36,9 +37,9 @@ class ExplainedError(Exception):
 
 
 class ReplayInterpreter(JaxprInterpreter):
-    def __init__(self, recorder: PrimitiveRecorder, track: Track) -> None:
+    def __init__(self, recorder: PrimitiveRecorder, track: Track, is_wrong_choice: Callable[[Value], bool]) -> None:
         super().__init__(recorder, lambda *_: None)
-        self._track = track
+        self._track, self._is_wrong_choice = track, is_wrong_choice
         self._refs: dict[int, TrackedArray] = {}
         self._site: JaxPlace
         self._path: list[int] = []
@@ -50,6 +51,8 @@ class ReplayInterpreter(JaxprInterpreter):
         """The kinds of bad values in each variable of the latest replay."""
         self.has_bad_layers = False
         self._ops = 0
+        self._returns_wrong_choice = False
+        """Of the jaxpr that ended last."""
 
     def replay(self, call: Call, site: JaxPlace, reading: Reading, *, may_end_early: bool) -> list[TrackedArray]:
         """Returns the results, and then what stood in for each `jax.Ref` that it wrote."""
@@ -88,6 +91,15 @@ class ReplayInterpreter(JaxprInterpreter):
             self.has_bad_layers |= not value.finite
         return results
 
+    def _call(self, function: Any, operands: Sequence[TrackedArray], caller: JaxPlace) -> list[TrackedArray]:
+        results = super()._call(function, operands, caller)
+        if self._awaited is not None:
+            values = (each.state.value for each in results)
+            self._returns_wrong_choice = any(
+                each and not each.format and self._is_wrong_choice(each) for each in values
+            )
+        return results
+
     def _await(self, reading: Reading, hits: frozenset[Hit] | None) -> None:
         self._awaited = None if hits is None else {(hit.path, hit.variable): hit for hit in hits if not hit.cleaned}
         self._births, reported = {}, {hit[:3] for hit in hits or () if hit.cleaned}
@@ -115,6 +127,9 @@ class ReplayInterpreter(JaxprInterpreter):
         """A sampler may turn down a NaN in each of a million iterations."""
         with super()._iteration(index):
             yield
+        # Only the end of the call tells whether the program gets it.
+        if self._returns_wrong_choice:
+            self._awaited = None
         if self._awaited == {} and not self._births and self._ops > _OPS_OF_A_LONG_REPLAY:
             raise ExplainedError
 

@@ -178,6 +178,15 @@ def test_nan_that_an_op_only_passed_on_is_not_blamed_on_it():
         train(y[32:])
 
 
+def test_a_sole_candidate_is_shown_with_its_own_fix():
+    high = np.full(4, np.finfo(np.float32).max)
+    with as_input("every value", "If numpy.subtract made it: an operand is the largest float32") as trace:
+        span = high - -high
+        train(np.full((3, 2), float(span[0]) * 0))
+    suspect = only(trace).chain[0]
+    assert (suspect.role, suspect.source) == ("wrote", "span = high - -high")
+
+
 def test_two_lines_that_fit_alike_are_both_candidates():
     x = table() - 1.5
     with as_input("scattered cells") as trace:

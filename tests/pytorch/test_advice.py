@@ -70,7 +70,15 @@ def test_softmax_is_offered_with_its_axis():
 @pytest.mark.parametrize(
     ("function", "x", "words"),
     [
-        (torch.corrcoef, [[1.0, 2.0], [1.0, 1.0]], "inside the function that this line calls"),
+        (lambda x: torch.corrcoef(x), [[1.0, 2.0], [1.0, 1.0]], "The divisor in torch.corrcoef is 0 in row 1"),
+        (lambda x: x.corrcoef(), [[1.0, 2.0], [1.0, 1.0]], "The division is inside corrcoef"),
+        (lambda x: torch.linalg.matrix_power(x, 99), [[9.0]], "The result of torch.linalg.matrix_power is"),
+        (lambda x: torch.divide(x, x), [0.0], "The divisor is 0"),
+        (lambda x: F.cosine_similarity(x.half(), x.half()), [[0.0, 0.0]], "Give it float32 operands"),
+        (lambda x: x.long() / x.long(), [0.0, 1.0], "Nothing was counted"),
+        (lambda x: torch.zeros(2) / torch.zeros(2), [], "0 / 0 has no value"),
+        (lambda x: torch.arange(2.0) / torch.arange(2.0), [], "0 / 0 has no value"),
+        (lambda x: x.long().half(), [70_000.0], "Convert these integers to float32"),
         (lambda x: F.kl_div(x, x, reduction="sum"), [-0.5, -1.0], "pass log_target=True"),
         (lambda x: torch.distributions.Normal(0.0, x, validate_args=False).log_prob(x), [0.0, 1.0], "F.softplus(x)"),
         (lambda x: x.requires_grad_().tanh().atanh().detach(), [20.0, 1.0], "the value that went into tanh"),
@@ -80,6 +88,50 @@ def test_softmax_is_offered_with_its_axis():
 def test_advice_names_what_the_user_can_change(function, x, words):
     finding = report_of(lambda: function(torch.tensor(x)).tolist()).findings[0]
     assert words in f"{finding.explanation} {finding.fix}"
+
+
+@pytest.mark.parametrize("function", [torch.sin, torch.expm1, torch.atan])
+def test_a_quotient_with_a_limit_is_given_that_limit(function):
+    x = torch.linspace(0, 2, 5)
+    whole = printed(r"Use (.*)\.$", finding_of(lambda x: function(x) / x, x))
+    torch.testing.assert_close(whole(x=x), (function(x.double() + 1e-12) / (x.double() + 1e-12)).float())
+    assert gradient(lambda x: whole(x=x), x).isfinite().all()
+
+
+def test_masked_rows_are_given_zeros_and_a_finite_gradient():
+    x = trained([0, 0, -math.inf], [-math.inf] * 3)
+    finding = finding_of(lambda x: x.softmax(-1), x)
+    empty, weights = printed(r"empty = (.*), use", finding)(x=x), printed(r"use (.*)\.$", finding)
+    assert weights(x=x, empty=empty).tolist() == [[0.5, 0.5, 0], [0, 0, 0]]
+    assert gradient(lambda x: weights(x=x, empty=empty).square(), x).isfinite().all()
+
+
+@pytest.mark.parametrize(("peak", "warm_up"), [(4, 20), (100, 1)])
+def test_the_printed_learning_rate_converges(peak, warm_up):
+    def rate(step):
+        return peak * min(1, (step + 1) / warm_up)
+
+    def train(most=math.inf):
+        weight = nn.Parameter(torch.zeros(1))
+        optimizer = torch.optim.SGD([weight])
+        for step in range(60):
+            optimizer.param_groups[0]["lr"] = min(rate(step), most)
+            optimizer.zero_grad()
+            (weight - 1 - 0.01 * (-1) ** step).square().sum().backward()
+            optimizer.step()
+        return weight.item()
+
+    slower, step = re.search(r"below 1/(\d+) of what it was at step (\d+)", report_of(train).findings[0].fix).groups()
+    assert train(rate(int(step)) / int(slower)) == pytest.approx(1, abs=0.02)
+
+
+def test_an_exponent_is_blamed_on_the_input_only_if_that_is_large():
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 1))
+    for weight, x, blamed in (1, 255.0, True), (50, 1.0, False):
+        for each in model.parameters():
+            nn.init.constant_(each, weight)
+        finding = finding_of(lambda x: model(x).exp().detach(), torch.full((3, 2), x))
+        assert ("first trained layer reaches 255." in finding.explanation) == ("that input" in finding.fix) == blamed
 
 
 def test_sync_is_not_advised_where_the_operands_were_at_hand():
@@ -181,6 +233,8 @@ NEARLY_CONSTANT = 10_000 + 0.01 * torch.randn(50, 32, generator=torch.Generator(
         (lambda x: (x / x).atan(), torch.tensor([1.0, 0.0]), "torch.atan2"),
         (lambda x: x.exp() * (-x).exp(), torch.tensor([1.0, 200.0]), "exp(a - b)"),
         (torch.sqrt, torch.tensor([4.0, -1.0]), "Mend what makes"),
+        (torch.log, torch.arange(8.0) - 4, "Mend what makes"),
+        (lambda x: (2 * x.requires_grad_()).sqrt().detach(), torch.arange(8.0) - 4, "Mend what makes"),
         (lambda x: (x.square().mean(0) - x.mean(0).square()).sqrt(), NEARLY_CONSTANT, "x.var("),
         (lambda x: nn.Parameter(x).log().detach(), torch.tensor([4.0, -1.0]), "trained parameter"),
         (lambda x: x.half(), torch.tensor([1e6]), "Keep it in float32"),

@@ -85,6 +85,10 @@ class Inspector:
         """
         return None
 
+    def largest_input(self, position: int) -> float | None:
+        """The largest magnitude in the data that went into the first trained layers on the way to an operand."""
+        return None
+
     def parameter_name(self, position: int) -> str | None:
         """The name of an operand that is a weight."""
         return None

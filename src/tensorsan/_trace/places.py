@@ -21,8 +21,11 @@ class Place:
     """For the place of a derivative: the forward op."""
     node: str | None = None
     """For a place in a graph, which may have no stack at all: the node's name."""
-    is_one_call = False
-    """Whether all the ops at this place are parts of one call. A compiler knows only whole lines."""
+
+    @property
+    def callee(self) -> str | None:
+        """The function that is called here, if it runs several ops and has no frame of its own."""
+        return None
 
     @functools.cached_property
     def frames(self) -> tuple[Frame, ...]:
@@ -46,7 +49,7 @@ class Place:
         return ()
 
     def __reduce__(self) -> tuple[type[Place], tuple[object, ...]]:
-        return SavedPlace, (self.frames, self.module(), self.deliberate, self.derives, self.node, self.is_one_call)
+        return SavedPlace, (self.frames, self.module(), self.deliberate, self.derives, self.node, self.callee)
 
 
 class SavedPlace(Place):
@@ -59,11 +62,15 @@ class SavedPlace(Place):
         deliberate: bool = False,
         derives: str | None = None,
         node: str | None = None,
-        is_one_call: bool = False,
+        callee: str | None = None,
     ) -> None:
         self.frames, self._module, self.deliberate, self.derives, self.node = frames, module, deliberate, derives, node
-        self.is_one_call = is_one_call
+        self._callee = callee
         self.weights: Sequence[tuple[str, Any]] = ()
+
+    @property
+    def callee(self) -> str | None:
+        return self._callee
 
     def module(self) -> str | None:
         return self._module

@@ -10,6 +10,10 @@ class Advice(NamedTuple):
     fix: str
 
 
+RESUME = (
+    "Resume from before the growth began (`tensorsan scan` finds the checkpoint), and mind that a saved optimizer "
+    "brings back its old rate."
+)
 # The fields are {op}, {value} (NaN or Inf), {format} and {limit}. A scan fills in those of its own causes.
 CAUSES = {
     "overflow": Advice(
@@ -55,8 +59,7 @@ CAUSES = {
     ),
     "divergence": Advice(
         "Training diverged, until {op} went past {limit}, where {format} ends.",
-        "Lower the learning rate, or clip the gradients. Resume from before the growth began (`tensorsan scan` finds "
-        "the checkpoint), and mind that a saved optimizer brings back its old rate.",
+        "Lower the learning rate. " + RESUME,
     ),
     "unwritten_memory": Advice(
         "Memory from {op} was read before anything had been written to it.",

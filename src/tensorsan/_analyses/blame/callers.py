@@ -13,6 +13,8 @@ _PUBLIC_FILES = {
     "torch/nn/utils/clip_grad.py": "",
     "torch/distributions/": "",
 }
+# Other ops have a name of their own, and a cast or a copy is not what a function is called for.
+_ARITHMETIC = "div", "reciprocal", "mul", "add", "sub", "pow", "sum", "mean", "mm", "bmm", "addmm", "mv"
 
 
 def called_function(birth: Birth, optimizer: str | None = None) -> str | None:
@@ -29,7 +31,7 @@ def function_at(link: ChainLink, optimizer: str) -> str | None:
         prefix = next((prefix for file, prefix in _PUBLIC_FILES.items() if path.startswith(file)), None)
         if prefix is not None and not frame.function.startswith(("_", "<")):
             return prefix + frame.function
-    return None
+    return link.place.callee if link.called.rpartition(".")[2].removesuffix("_") in _ARITHMETIC else None
 
 
 def in_distribution(place: Place) -> bool:

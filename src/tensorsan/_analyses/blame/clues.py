@@ -14,10 +14,16 @@ from tensorsan.formats import Format
 
 _MOST_ELEMENTS = 1 << 22
 """A harmless birth may come at every step, so advice is not worth the copy of a larger operand."""
+_SAMPLE = 4096
+"""So many elements tell one function from another."""
 _CANCELLED_STEPS = 64
 """What is left of a difference of nearly equal numbers is at most this many of their last places."""
 _OUTLIER = 100
 """A row is an outlier if it is this many times as large as the median row."""
+_LARGE_INPUT = 100
+"""Data that reaches this has not been normalised."""
+# Each is x near 0.
+_LIKE_X = np.sin, np.tan, np.sinh, np.tanh, np.arcsin, np.arctan, np.expm1, np.log1p
 _WITHIN_ONE = "acos", "asin", "atanh", "erfinv"
 
 
@@ -62,9 +68,9 @@ class _Search:
         self.earlier_ops = tuple(self._inspector.earlier_ops(at) or ())
         inverts = rule.name in ("reciprocal", "rsqrt") or rule.power
         self._add(logarithm=rule.logarithm, divisor=causes.divides_by_tensor(op) or inverts, inverse=inverts)
-        self._add(counts=operand.basis != DATA, **{"ratio of counts": op.basis != DATA and not inverts})
-        # One call has made the divisor and divided by it.
-        self._add(**{"inside a call": op.place.is_one_call and operand.place is op.place})
+        self._add(counts=operand.basis != DATA)
+        self._add(constants=op.basis != DATA and self._output.counts.nan == self._output.bad)
+        self._add(**{"ratio of counts": "constants" in self.facts and not any(value.format for value in op.inputs)})
         if operand.lost_epsilon:
             self._lost_epsilon(operand.lost_epsilon[0])
         if rule.normalises and op.inspector:
@@ -79,7 +85,7 @@ class _Search:
             self._add(fractions=bool(finite.min() >= 0 and 0 < finite.max() <= 1))
             self._add(probabilities="fractions" in self.facts and _sums_to_one(values, self._format))
         elif not inverts and at:
-            self._quotient(self._operand(at - 1), zeros)
+            self._quotient(self._operand(at - 1), values)
         if op.place.frames and not op.place.frames[-1].user and zeros.size == max(zeros.shape, default=0):
             self._zero_weight(zeros.reshape(-1))
         # A clamp must change nothing but the zeros.
@@ -110,7 +116,10 @@ class _Search:
         elif excess.max() <= _rounding(self._format) * scale:
             self.facts.add("rounded")
         else:
-            self.facts.add("cancelled" if has_floor and _has_cancelled(values, outside, self._format) else "far")
+            # Small whole numbers have few digits too, so the values alone do not show a difference.
+            may_cancel = self.earlier_ops[0] == "sub" if self.earlier_ops else rule.name in ("sqrt", "rsqrt", "pow")
+            cancelled = has_floor and may_cancel and _has_cancelled(values, outside, self._format)
+            self.facts.add("cancelled" if cancelled else "far")
         self._add(outside=True, closed=rule.name in ("acos", "asin"))
 
     def singular(self) -> None:
@@ -127,7 +136,9 @@ class _Search:
     def overflow(self) -> None:
         op = self._op
         floats = [at for at, value in enumerate(op.inputs) if value.format]
-        self._add(float8=self._format.bits <= 8)
+        self._add(float8=self._format.bits <= 8, integers=bool(op.inputs) and not floats)
+        if floats and op.rule.exponential and op.differentiated and op.when.phase == "forward":
+            self._large_input(floats[0])
         if not floats or op.rule.elementwise or op.when.phase != "forward":
             return
         at = max(floats, key=lambda each: op.inputs[each].max_abs)
@@ -161,6 +172,11 @@ class _Search:
         values = self._inspector.operand(at) if self._op.inputs[at].size <= _MOST_ELEMENTS else None
         return values if values is not None and values.dtype.kind == "f" and values.size else None
 
+    def _large_input(self, at: int) -> None:
+        if _LARGE_INPUT <= (peak := self._inspector.largest_input(at) or 0) < np.inf:
+            self.words["largest"] = f"The input of the first trained layer reaches {peak:,.4g}"
+            self.facts.add("large input")
+
     def _lost_epsilon(self, lost: float) -> None:
         op = self._op
         # The backward formula of rsqrt takes the cube of its result, and that of a division divides twice.
@@ -171,15 +187,18 @@ class _Search:
         if op.when.phase == "optimizer" and (name := self._inspector.parameter_name(0)):
             self.words["owner"] = f", the format of {name}"
 
-    def _quotient(self, numerator: Array | None, zeros: Array) -> None:
+    def _quotient(self, numerator: Array | None, divisor: Array) -> None:
         if numerator is None:
             return
         try:
-            numerator, zeros = np.broadcast_arrays(numerator, zeros)
+            numerator, divisor = np.broadcast_arrays(numerator, divisor)
         except ValueError:
             return
-        over_zero = numerator[zeros & np.isfinite(numerator)]
+        over_zero = numerator[(divisor == 0) & np.isfinite(numerator)]
         self.facts.add("x / 0" if over_zero.any() else "0 / 0")
+        if function := _function_like_x(numerator, divisor, self._format):
+            self.words["numerator"] = function
+            self.facts.add("limit of 1")
 
     def _zero_weight(self, rows: Array | None) -> None:
         if rows is not None and rows.any() and (name := self._inspector.weight_with_zero_rows(rows)):
@@ -232,6 +251,16 @@ def _sums_to_one(values: Array, format: Format) -> bool:
     axes = [axis for axis, length in enumerate(values.shape) if length > 1]
     soft = bool(((values > 0) & (values < 1)).any())
     return soft and any((abs(values.sum(axis) - 1) <= _rounding(format)).all() for axis in axes)
+
+
+def _function_like_x(numerator: Array, divisor: Array, format: Format) -> str | None:
+    """The function that the numerator is of the divisor, if their quotient tends to 1 at 0."""
+
+    def fits(values: Array) -> bool:
+        return np.allclose(numerator.flat[:_SAMPLE], values, rtol=_rounding(format), atol=format.smallest_subnormal)
+
+    x = divisor.flat[:_SAMPLE]
+    return None if fits(x) else next((each.__name__ for each in _LIKE_X if fits(each(x))), None)
 
 
 def _has_cancelled(values: Array, outside: Array, format: Format) -> bool:

@@ -5,7 +5,7 @@ A fix offers a clamp only where that changes no value but the bad ones, and give
 
 from __future__ import annotations
 
-from tensorsan._analyses.blame.advice import CAUSES, Rows, first_fit
+from tensorsan._analyses.blame.advice import CAUSES, RESUME, Rows, first_fit
 
 TERMS = {
     "nn": "F.",
@@ -106,12 +106,26 @@ FIXES: Rows = (
         "take their softmax.",
     ),
     # Overflows.
+    # Clipping is not offered: it keeps such a run finite, but far from its minimum.
+    (
+        ("divergence",),
+        "",
+        "growth",
+        "Keep the learning rate below 1/{slower} of what it was at step {began}, and lower still if the growth "
+        "returns. " + RESUME,
+    ),
     (
         TOO_LARGE,
         "exp exp2 expm1 sinh cosh",
         "factor",
         "If it is multiplied by another exponential, join the exponents first, as in exp(a - b); else scale down what "
         "feeds the exponent. " + _NO_CLAMP,
+    ),
+    (
+        ("overflow",),
+        "",
+        "large input",
+        "Scale that input to about 1, or drop this batch if it alone is so large. " + _NO_CLAMP,
     ),
     (
         TOO_LARGE,
@@ -155,6 +169,13 @@ FIXES: Rows = (
         "float8",
         "Take the scale from this tensor's own largest magnitude, so that it is within {limit} at the cast.",
     ),
+    (
+        ("cast_overflow",),
+        "",
+        "integers",
+        "Convert these integers to float32, and cast only what is computed from them, once that is small. Scaled down "
+        "to fit {format}, neighbouring ones would become equal.",
+    ),
     # Deliberate values.
     (_SENTINEL, "mul", "", "0 * Inf and 0 * NaN are NaN. Select with {select}, not by a product."),
     (
@@ -183,6 +204,13 @@ FIXES: Rows = (
         "Label smoothing averages over the masked classes too. Slice them off the logits, or set label_smoothing=0.",
     ),
     (("masked_row",), "logsumexp logaddexp", "", "Mask with a large finite number, such as -1e4, and not with -Inf."),
+    (
+        ("masked_row",),
+        "_softmax",
+        "where & softmax by hand",
+        "Give those rows zeros: with empty = x.isneginf().all(-1, keepdim=True), use "
+        "x.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0).",
+    ),
     # Backward formulas.
     (
         _SINGULAR,
@@ -224,6 +252,20 @@ FIXES: Rows = (
         "would only give huge values.",
     ),
     (_ZERO, "", "missing", "Skip this statistic when there are no values, and leave it out of any average."),
+    (_ZERO, "", "torch.corrcoef", "A variable is constant or has one sample, so it has no correlation: leave it out."),
+    (_ZERO, "", "torch.cov", "The covariance of one sample is undefined. Pass correction=0, or skip batches of one."),
+    (
+        _ZERO,
+        "",
+        "F.cosine_similarity & narrow",
+        "A vector is all zero, and the function's eps is 0 in {format}. Give it float32 operands, with {widened}.",
+    ),
+    (
+        _ZERO,
+        "",
+        "limit of 1",
+        "{numerator}(x) / x tends to 1 at 0. Use {np}where(x == 0, 1, {np}{numerator}(x) / {np}where(x == 0, 1, x)).",
+    ),
     (
         _ZERO,
         "div",
@@ -236,13 +278,6 @@ FIXES: Rows = (
         "",
         "divisor & library",
         "The division is inside {caller}: drop or mend the inputs that make the divisor 0.",
-    ),
-    (
-        _ZERO,
-        "",
-        "divisor & inside a call",
-        "The division is inside the function that this line calls: drop or mend the inputs that make the divisor 0, "
-        "such as a variable that is constant or has one sample.",
     ),
     (_ZERO, "", "logarithm & library", "The logarithm is inside {caller}: drop or mend the inputs that make it 0."),
     (_ZERO, "", "times zero", "It is then multiplied by 0, so {at_least_eps} inside the logarithm changes no result."),
@@ -266,6 +301,13 @@ FIXES: Rows = (
         "",
         "ratio of counts",
         "Nothing was counted there, so leave those elements out, as {np}nanmean does. An epsilon would score them 0.",
+    ),
+    (
+        _ZERO,
+        "",
+        "divisor & constants",
+        "0 / 0 has no value, so select the one that you mean, as in {np}where(d == 0, 0, x / d). If the results are "
+        "averaged, leave those elements out instead, with {np}nanmean.",
     ),
     (_ZERO, "", "x / 0", "Skip the case in which the divisor is 0, or mend what makes it 0. " + _NO_CLAMP),
     (_ZERO, "", "0 / 0 & root", "Add an epsilon under the divisor's root, as in sqrt(x + {eps})."),
@@ -295,8 +337,8 @@ FIXES: Rows = (
         _DOMAIN,
         "",
         "cancelled",
-        "It looks like the rounding error of a difference: use a form that does not cancel, such as {variance} for "
-        "mean(x * x) - mean(x) ** 2, or float64. " + _NO_CLAMP,
+        "If it is a difference of nearly equal numbers, use a form that does not cancel, such as {variance} for "
+        "mean(x * x) - mean(x) ** 2; else mend what makes it negative. " + _NO_CLAMP,
     ),
     (
         _DOMAIN,

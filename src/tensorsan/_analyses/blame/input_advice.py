@@ -5,9 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
+
 from tensorsan._analyses.blame.taints import Birth
+from tensorsan._render.phrases import installed_path
 from tensorsan._report import Finding, Link
-from tensorsan._trace.input_records import GAP, MISSING, ArrayBirth, InputSource
+from tensorsan._trace.evidence import number_text
+from tensorsan._trace.input_records import GAP, MISSING, ArrayBirth, InputSource, Spread
 from tensorsan._trace.places import Place, line_of
 from tensorsan._trace.values import kind_names
 
@@ -60,6 +64,8 @@ _FIXES_BY_CAUSE = {
     "computes it, or drop those rows.",
     "overflow": "Scale the operands down first, or compute this step in float64. For an exponential, use a stable "
     "form: subtract the maximum, or call np.logaddexp or scipy.special.expit.",
+    "largest number": "An operand is the largest {format} number, which stands for no limit but is computed with. "
+    "Where it is set, as with finfo(...).max for a bound, use the real range of the values.",
     "cast_overflow": "Scale the values down before the cast, or keep them in a wider format.",
     "empty_reduction": "Handle the empty case: skip it, or divide the sum by a count of at least 1.",
 }
@@ -85,15 +91,16 @@ def with_source(finding: Finding, birth: Birth) -> Finding:
         explanation += f" These are missing values, which {read.op} read from a file; no computation made them."
         fix = _FIXES_OF_MISSING.get(spread.kind if spread else "", _FIXES_OF_MISSING[""])
         chain = (_link("wrote", "read the missing values", read.op, read.place), *chain)
+    elif len(source.candidates) == 1 and (suspect := source.candidates[0]).cause != MISSING:
+        fix = f"If {suspect.op} made it: {_lowered(_fix_of(suspect, suspect.spread))} Otherwise: {_lowered(fix)}"
+        chain = (_suspects_link(suspect), *chain)
     uncertain = _joined(finding.uncertain, _doubts(source))
     return dataclasses.replace(finding, explanation=explanation, fix=fix, chain=chain, uncertain=uncertain)
 
 
 def _born_outside(finding: Finding, birth: Birth, source: InputSource, made: ArrayBirth) -> Finding:
     assert birth.entry is not None and made.values is not None
-    name = made.op.rpartition(".")[2]
-    is_logarithm = made.cause == "division_by_zero" and name.startswith(("log", "arctanh"))
-    cause = "logarithm" if is_logarithm else made.cause
+    cause = _cause_of(made)
     # A result of one column may have been put into a table since, where it has a place and a name.
     is_column = len(made.values.shape) < 2 or made.values.shape[1:] == (1,)
     spread = source.spread if is_column and source.spread and source.spread.kind != "vector" else made.spread
@@ -101,8 +108,6 @@ def _born_outside(finding: Finding, birth: Birth, source: InputSource, made: Arr
     explanation = _WHY[cause].format(op=made.op, format=made.values.dtype, where=where)
     if spread and "{where}" not in _WHY[cause]:
         explanation += f" That spoils {spread.words}."
-    safe = "d.replace(0, 1)" if made.op.startswith("pandas") else "np.where(d == 0, 1, d)"
-    fix = _FIXES_BY_CAUSE.get(f"{cause} {spread and spread.kind}", _FIXES_BY_CAUSE[cause]).format(safe=safe)
     born, *later = finding.chain
     entry = _link("passed", "it enters a tensor", birth.entry.op, birth.entry.place)
     entry = dataclasses.replace(entry, values=born.values, skipped=born.skipped)
@@ -110,13 +115,42 @@ def _born_outside(finding: Finding, birth: Birth, source: InputSource, made: Arr
         finding,
         cause="bad_input" if made.cause == GAP else made.cause,
         explanation=explanation,
-        fix=fix,
+        fix=_fix_of(made, spread),
         chain=(dataclasses.replace(born, values=made.values, skipped=0), entry, *later),
         values=made.values,
         evidence=made.evidence,
         damage=finding.damage if finding.values and finding.values.shape == made.values.shape else None,
         uncertain=_joined(finding.uncertain, _doubts(source)),
     )
+
+
+def _cause_of(made: ArrayBirth) -> str:
+    is_logarithm = made.cause == "division_by_zero" and made.op.rpartition(".")[2].startswith(("log", "arctanh"))
+    return "logarithm" if is_logarithm else made.cause
+
+
+def _fix_of(made: ArrayBirth, spread: Spread | None) -> str:
+    cause, format = _cause_of(made), made.values.dtype if made.values else ""
+    if cause == "overflow" and format and number_text(float(np.finfo(format).max)) in (made.evidence or ""):
+        cause = "largest number"
+    safe = "d.replace(0, 1)" if made.op.startswith("pandas") else "np.where(d == 0, 1, d)"
+    fix = _FIXES_BY_CAUSE.get(f"{cause} {spread and spread.kind}", _FIXES_BY_CAUSE[cause])
+    return fix.format(safe=safe, format=format)
+
+
+def _lowered(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]
+
+
+def _suspects_link(suspect: ArrayBirth) -> Link:
+    """At the line that computes, which in a library says more than the user's call of it."""
+    what = f"may have made it, as {suspect.evidence}" if suspect.evidence else "may have made it"
+    frame = next((each for each in reversed(suspect.place.frames) if not _is_arrays_own(each.file)), None)
+    return Link("wrote", what, suspect.op, *((frame.file, frame.line, frame.source) if frame else ()))
+
+
+def _is_arrays_own(file: str) -> bool:
+    return (installed_path(file) or "").replace("\\", "/").startswith(("numpy/", "pandas/"))
 
 
 def _doubts(source: InputSource) -> str | None:

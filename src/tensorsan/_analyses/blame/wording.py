@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import statistics
 from collections.abc import Mapping
 
 from tensorsan._analyses.blame import advice, callers, epsilons, forms
 from tensorsan._analyses.blame.explanations import EXPLANATIONS
 from tensorsan._analyses.blame.fixes import fix_for
 from tensorsan._analyses.blame.taints import Birth, Taint
+from tensorsan._analyses.growth import Growth
 from tensorsan._invocation import option
 from tensorsan._render import phrases
 from tensorsan._render.op_names import as_subject, op_name
@@ -19,6 +22,7 @@ from tensorsan.formats import get
 
 _LEAST_BITS_NEAR_ONE = 16
 """With fewer, a margin that survives beside 1 changes the result: acos(0.99) is 0.14."""
+_FIRST_STEPS = 4
 
 
 def advice_for(
@@ -79,6 +83,8 @@ def _words(taint: Taint, program: Program, terms: Mapping[str, str]) -> dict[str
         "owner": "",
         **birth.clues.words,
     }
+    if growth := birth.growth:
+        words |= {"began": str(growth.curve[0][0]), "slower": f"{_too_fast(growth):,}"}
     if kernel := birth.kernel:
         words |= {"kernel": kernel.name, "rounding": advice.ROUNDINGS.get(kernel.differs, "")}
     return words | {name: term.format(**words) for name, term in terms.items()}
@@ -94,12 +100,14 @@ def _circumstances(taint: Taint, op: str, program: Program) -> set[str]:
         "mean of nothing": birth.kinds == NAN and math.prod(link.census.shape) == 1,
         "missing": birth.composite is not None,
         "scaled": birth.scaled,
+        "growth": birth.growth is not None,
         "narrow": format is not None and format.name in NARROW,
         "plain overflow": not (birth.rule.exponential or birth.scaled),
         "optimizer": link.when.phase == "optimizer",
         "LBFGS": program.optimizer == "LBFGS",
         "training": program.has_optimizer,
         "library": bool(function or callers.library_of(link.place)),
+        "softmax by hand": function in (None, "F.softmax") and not callers.library_of(link.place),
         "layer": bool(frames) and not frames[-1].user and link.place.module() is not None,
         "distribution": callers.in_distribution(link.place),
         # Such as "F.kl_div".
@@ -112,6 +120,19 @@ def _circumstances(taint: Taint, op: str, program: Program) -> set[str]:
     }
     found = forms.forms_of(op if link.when.derivative else birth.rule.name, birth.clues.earlier_ops, birth.later_ops)
     return {name for name, holds in holding.items() if holds} | birth.clues.facts | found
+
+
+def _too_fast(growth: Growth) -> int:
+    """How many times too high the rate was when the growth began.
+
+    Along a direction of curvature c, a step multiplies the error by 1 - rate * c. So one that grows it g-fold has a
+    rate of 1 + g times the best, which is 1 / c.
+    """
+    ratios = [high / low for (_, low), (_, high) in itertools.pairwise(growth.curve[:4])]
+    # A loss is the square of the error.
+    factor = statistics.median_low(ratios) ** (0.5 if growth.what == "the loss" else 1)
+    # In a deep model the growth feeds on itself, and overstates. A rate that held for some steps was near the limit.
+    return math.ceil(min(max(1 + factor, 2), 1000 if growth.curve[0][0] <= _FIRST_STEPS else 10))
 
 
 def _number(value: float) -> str:

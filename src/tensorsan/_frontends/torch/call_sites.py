@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tensorsan._frontends.torch.callees import composite_called_at
 from tensorsan._frontends.torch.fx_modules import with_traced_lines
 from tensorsan._frontends.torch.names import dotted, path_of
 from tensorsan._frontends.torch.private import MODULE_CALL, MODULE_ENTRY, OPTIMIZER_STEP, RUN_BACKWARD, dense_parts
@@ -38,8 +39,6 @@ class _Name(NamedTuple):
 
 class Site(Place):
     """A stack: the frames of its scope, and its own on top of them."""
-
-    is_one_call = True
 
     def __init__(self, scope: Scope, code: tuple[tuple[CodeType, int], ...]) -> None:
         self.scope = scope
@@ -76,6 +75,11 @@ class Site(Place):
     def read_frames(self) -> tuple[Frame, ...]:
         own = (frame_at(code, offset, TORCH_CODE) for code, offset in reversed(self.code) if not _is_plumbing(code))
         return (*(self.scope.caller.frames if self.scope.caller else ()), *with_traced_lines(own, TORCH_CODE))
+
+    @property
+    def callee(self) -> str | None:
+        innermost = next((each for each in self.code if not _is_plumbing(each[0])), None)
+        return innermost and composite_called_at(*innermost)
 
     def module(self) -> str | None:
         scope = self.scope.innermost_module

@@ -122,6 +122,11 @@ class TensorInspector(Inspector):
             return operand_sources.ops_that_made(self._operands[position])
         return None
 
+    def largest_input(self, position: int) -> float | None:
+        with contextlib.suppress(RuntimeError), unobserved(), torch.no_grad():
+            return operand_sources.largest_input(self._operands[position])
+        return None
+
     def parameter_name(self, position: int) -> str | None:
         with contextlib.suppress(RuntimeError), unobserved():
             return operand_sources.parameter_name(self._operands[position])

@@ -14,12 +14,15 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorsan._frontends.torch.names import dotted, live_objects, outermost, weight_names
-from tensorsan._frontends.torch.private import MODULE_CALL, saved_exponent
+from tensorsan._frontends.torch.private import MODULE_CALL, saved_exponent, saved_operand
 from tensorsan._trace.inspector import Array
 from tensorsan._trace.thresholds import MOST_ELEMENTS
 
 _MOST_OPS, _MOST_MOVES = 3, 8
 _NEAREST_MODULES, _MOST_WEIGHTS = 2, 16
+_MOST_NODES = 500
+# By a layer's autograd node: the position of its input, and the name under which that is saved.
+_LAYER_INPUTS = {"addmm": (1, "mat1"), "mm": (0, "self"), "convolution": (0, "input")}
 _MOVES = """alias clone expand gather index indexselect permute reshapealias select slice split
     splitwithsizes squeeze t tocopy transpose unbind unsafeview unsqueeze view"""
 _MOVES_VALUES = frozenset(_MOVES.split())
@@ -35,6 +38,20 @@ def ops_that_made(tensor: Tensor) -> tuple[str, ...]:
 
 def ops_before_operand(node: Any) -> tuple[str, ...]:
     return () if node is None else _ops_from(_operands(node))
+
+
+def largest_input(tensor: Tensor) -> float | None:
+    """Among the tensors that take no gradient, and were the input of a layer on the way to this one."""
+    nodes, peaks = [tensor.grad_fn] if tensor.grad_fn else [], []
+    seen = set(nodes)
+    for node in itertools.islice(nodes, _MOST_NODES):
+        position, name = _LAYER_INPUTS.get(_name(node), (0, ""))
+        data = saved_operand(node, name) if name and node.next_functions[position][0] is None else None
+        if type(data) is Tensor and data.layout is torch.strided and data.numel():
+            peaks.append(float(torch.linalg.vector_norm(data, torch.inf)))
+        nodes += (new := [each for each in _operands(node) if each not in seen])
+        seen.update(new)
+    return max(peaks, default=None)
 
 
 def parameter_name(tensor: Tensor) -> str | None:

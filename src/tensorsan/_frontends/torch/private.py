@@ -186,6 +186,12 @@ def kernel_of(func: Any) -> Callable[..., Any]:
     return func if isinstance(func, torch._ops.TorchBindOpOverload) else func._op
 
 
+def saved_operand(node: Any, name: str) -> torch.Tensor | None:
+    """None if a hook has packed it: to unpack it would run the program's code, or a checkpointed block again."""
+    is_plain = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", True) is None
+    return getattr(node, f"_saved_{name}") if is_plain else None
+
+
 def op_named(name: str, overload: str) -> Any:
     namespace, _, stem = name.partition("::")
     return getattr(getattr(getattr(torch.ops, namespace), stem), overload or "default")

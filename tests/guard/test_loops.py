@@ -1,5 +1,6 @@
 """Training loops as people write them: with counters, schedulers, several optimizers, and interruptions."""
 
+import itertools
 import math
 
 import pytest
@@ -227,7 +228,7 @@ def test_each_calls_own_generator_is_rewound():
     assert mark_of(finding) == "forward" and finding.origin.step > 0
 
 
-def accumulate(data, loop, length=4, **options):
+def accumulate(data, loop, lengths=(4,), **options):
     run = Run()
 
     def backward(batch):
@@ -235,8 +236,9 @@ def accumulate(data, loop, length=4, **options):
         return loss
 
     step = run.guard(**options)(backward) if options else backward
-    for start in range(0, len(data), length):
-        if loop(step, data[start : start + length]):
+    data, lengths = iter(data), itertools.cycle(lengths)
+    while window := list(itertools.islice(data, next(lengths))):
+        if loop(step, window):
             run.optimizer.step()
             run.optimizer.zero_grad()
     return run.state()
@@ -277,7 +279,16 @@ def takes_no_result(step, window):
 )
 def test_fault_before_the_first_update_costs_only_its_window(loop, length, faults):
     data, on_fault = batches(12, **faults), "raise" if loop is catches else "skip"
-    assert accumulate(data, loop, length, on_fault=on_fault) == accumulate(data[length * len(faults) :], loop, length)
+    assert accumulate(data, loop, [length], on_fault=on_fault) == accumulate(
+        data[length * len(faults) :], loop, [length]
+    )
+
+
+@pytest.mark.parametrize("length", [1, 4])
+def test_windows_of_two_lengths_lose_only_the_bad_one(length):
+    data = batches(10 + length, forward=5)
+    found = accumulate(data, last_decides, [4, 1, length, 1, 4], on_fault="skip")
+    assert found == accumulate(data[:5] + data[5 + length :], last_decides, [4, 1, 1, 4])
 
 
 def test_rest_of_a_first_window_that_may_be_the_next_is_applied(caplog):

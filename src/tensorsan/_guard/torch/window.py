@@ -21,8 +21,8 @@ from tensorsan._trace.thresholds import SKIPS_OF_A_COLLAPSE
 _LEAST_SCALE = 2.0 ** (16 - SKIPS_OF_A_COLLAPSE)
 _MOST_NORMS = 1024
 _NEW_WINDOW = (
-    "Step %d updates the weights with the %d calls since the fault. No earlier update has shown the length of a "
-    "window, so the guard takes it that the loop left out the bad window's update."
+    "Step %d updates the weights with the %d calls since the fault. The guard cannot tell where the bad window "
+    "ended, and takes it that the loop left out that window's update."
 )
 
 
@@ -39,7 +39,8 @@ class Window:
         """The optimizers whose update for this dropped window has been held back."""
         self.may_be_left = False
         """Whether the loop has learnt of the drop, and so may leave out this window's update."""
-        self._longest = 0
+        self._lengths: set[int] = set()
+        """The numbers of calls that updates have had."""
         self._calls_in_doubt = 0
         """Those of a dropped window of unknown length, to which the calls since may belong."""
         self.losses: list[float] = []
@@ -58,20 +59,22 @@ class Window:
 
     def enter(self) -> None:
         """A call begins. A loop that got None may have left out the update, so a dropped window also ends by length."""
-        if not self.calls or 0 < self._longest <= self.calls:
+        if not self.calls or 0 < max(self._lengths, default=0) <= self.calls:
             self.forget_drop()
-        elif self.may_be_left and not self._longest and self.machine.state is State.DROPPING:
+        elif self._may_have_ended():
             # The gradients from here on are kept, until the update shows whose they are.
             self._calls_in_doubt = self.calls
             self.forget_drop()
+        self.may_be_left = False
 
     def resume_drop(self, *, in_function: bool) -> bool:
         """An update begins. Returns whether it proves to be that of a dropped window, which `enter` had ended.
 
-        The loop cannot have left out an update that the function makes, and no whole window is shorter than the part
-        that was dropped.
+        The loop cannot have left out an update that the function makes. Otherwise the number of calls decides.
         """
-        if self.machine.dropped or not self._calls_in_doubt or not (in_function or self.calls < self._calls_in_doubt):
+        dropped, since = self._calls_in_doubt, self.calls
+        is_rest = since not in self._lengths and (since < dropped or dropped + since in self._lengths)
+        if self.machine.dropped or not dropped or not (in_function or is_rest):
             return False
         self.machine.on(Event.SAME_WINDOW)
         self.overflowed = False
@@ -103,8 +106,8 @@ class Window:
         """An update was made, or held back."""
         if not self.machine.dropped and self._calls_in_doubt:
             log.warning(_NEW_WINDOW, self.machine.step, self.calls)
-        elif not self.machine.dropped:
-            self._longest = max(self._longest, self.calls)
+        elif not self.machine.dropped and self.calls:
+            self._lengths.add(self.calls)
         if self.calls:
             self.overflows_in_a_row = self.overflows_in_a_row + 1 if self.overflowed else 0
         self.machine.on(Event.UPDATE)
@@ -114,8 +117,8 @@ class Window:
     def drop(self, *, call_failed: bool) -> None:
         """A call that failed with an error has not been counted yet."""
         self.machine.on(Event.DROP)
-        self.overflowed = self.may_be_left = False
-        self.calls += call_failed and bool(self.calls or self._longest)
+        self.overflowed, self.may_be_left, self._calls_in_doubt = False, False, 0
+        self.calls += call_failed and bool(self.calls or self._lengths)
 
     def has_collapsed(self, scale: float) -> bool:
         """Whether one more overflow shows that no scale will help."""
@@ -135,6 +138,11 @@ class Window:
         late = [norm for norm in self.unread_norms if _may_overflow(norm, largest_gradient)]
         norms = (*(float(norm.max()) for norm in late), self.norm)
         return (math.inf, self._clipped_at) if math.inf in norms else None
+
+    def _may_have_ended(self) -> bool:
+        """Whether the call that was dropped may have been the last of its window, whose update the loop left out."""
+        is_length = not self._lengths or self.calls in self._lengths
+        return self.may_be_left and is_length and self.machine.state is State.DROPPING
 
     def _clear_figures(self) -> None:
         self.losses, self.unread_norms = [], []

@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import tensorsan as ts
+from compare.calls import assert_clean
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((2, 6, 16)).astype(np.float32)
@@ -108,3 +109,72 @@ def test_a_script_is_compared_by_what_numpy_takes_from_it(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "3.0\n")
     assert "only rounding" in done.stderr
+
+
+def flax_and_torch(dtype, *, decay=1e-2):
+    """Two steps of one model. Flax keeps its kernels transposed, and lists them in another order."""
+    import flax.linen
+    import optax
+
+    torch.manual_seed(0)
+    layers = {name: torch.nn.Linear(16, 16) for name in "qk"}
+    start = {
+        name: {"kernel": each.weight.detach().numpy().T.copy(), "bias": each.bias.detach().numpy().copy()}
+        for name, each in layers.items()
+    }
+
+    def reference(x):
+        optimizer = torch.optim.AdamW([each for layer in layers.values() for each in layer.parameters()], 1e-2)
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss = layers["k"](layers["q"](torch.from_numpy(x)).relu()).square().mean()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
+            optimizer.step()
+        return loss
+
+    def port(x):
+        dense = flax.linen.Dense(16, dtype=dtype)
+        optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2, weight_decay=decay))
+
+        def loss_of(params):
+            hidden = jax.nn.relu(dense.apply({"params": params["q"]}, x))
+            return jnp.square(dense.apply({"params": params["k"]}, hidden).astype("float32")).mean()
+
+        @jax.jit
+        def step(params, state):
+            loss, gradients = jax.value_and_grad(loss_of)(params)
+            updates, state = optimizer.update(gradients, state, params)
+            return optax.apply_updates(params, updates), state, loss
+
+        return step(*step(start, optimizer.init(start))[:2])[2]
+
+    return ts.compare(port, (10 * torch.randn(256, 16).numpy(),), against=reference)
+
+
+def test_training_with_transposed_kernels_is_only_rounding_and_a_small_fault_shows():
+    report = flax_and_torch(jnp.bfloat16)
+    assert_clean(report)
+    assert max(each.error for each in report.comparison.compared) < 0.3
+    assert flax_and_torch(jnp.float32, decay=1e-4).findings[0].origin.phase == "optimizer"
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_channels_last_port_is_blamed_where_it_flattens(dtype):
+    torch.manual_seed(0)
+    kernel, head, images = torch.randn(8, 3), torch.randn(5, 128), torch.randn(2, 3, 4, 4).numpy()
+
+    def reference(images):
+        return torch.einsum("bchw,oc->bohw", torch.from_numpy(images), kernel).tanh().flatten(1) @ head.T
+
+    def port(order):
+        def call(images):
+            first, second = (each.numpy().T.astype(dtype).copy() for each in (kernel, head))
+            hidden = jnp.tanh(jnp.asarray(images).transpose(0, 2, 3, 1).astype(dtype) @ first)
+            flat = hidden.transpose(order).reshape(2, -1)
+            return flat @ second
+
+        return call
+
+    assert_clean(ts.compare(port((0, 3, 1, 2)), (images,), against=reference))
+    assert "flat =" in source_of(ts.compare(port((0, 1, 2, 3)), (images,), against=reference).findings[0])

@@ -235,3 +235,21 @@ def test_reference_whose_updates_round_away_hides_no_wrong_rate():
     assert "optimizer.step()" in source_of(
         ts.compare(program, (torch.randn(8, 16),), against=reference), "different_computation"
     )
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(0.1, "clean"), (0.101, "incomplete")])
+def test_gradients_and_updates_of_fused_weights_count_together(rate, verdict):
+    torch.manual_seed(0)
+    x, parts = torch.randn(8, 16), [torch.randn(16, 16, requires_grad=True) for _ in range(2)]
+    fused, bias = torch.cat(parts).T.detach().contiguous().requires_grad_(), torch.randn(16, requires_grad=True)
+
+    def step(weights, rate, halves):
+        optimizer = torch.optim.SGD([{"params": weights, "lr": rate}, {"params": [bias]}], 0.1)
+        (torch.mul(*halves) + bias).square().mean().backward()
+        optimizer.step()
+
+    report = ts.compare(
+        lambda: step([fused], rate, (x @ fused).chunk(2, 1)),
+        against=lambda: step(parts, 0.1, [F.linear(x, each) for each in parts]),
+    )
+    assert report.verdict == verdict, str(report)

@@ -73,10 +73,10 @@ class Methods:
         ours = runs.record(self._program, Recording(), "recording the program")
         if (first := judge_ranks(at_first_sight, ours, theirs)).is_settled:
             return self._with_printed(first, reference, (ours, theirs), (ours, theirs))
-        wide_theirs, wide_ours = _starting_as(ours, theirs), _starting_as(theirs, ours)
+        wide = _starting_alike(ours, theirs)
         try:
-            other = Look(reference, wide_theirs, runs.record(reference, wide_theirs, "widening the reference"))
-            own = Look(self._program, wide_ours, runs.record(self._program, wide_ours, "widening the program"))
+            other = Look(reference, wide, runs.record(reference, wide, "widening the reference"))
+            own = Look(self._program, wide, runs.record(self._program, wide, "widening the program"))
         except DoesNotFitError as error:
             self._note_unmeasured(error)
             return _with_sizes(self._judge(ours, theirs, (False, False)), first)
@@ -201,9 +201,10 @@ def _with_sizes(outcome: Outcome, first: Outcome) -> Outcome:
     return dataclasses.replace(outcome, errors=first.errors or outcome.errors, flip=None)
 
 
-def _starting_as(narrow: Tapes, wide: Tapes) -> Recording:
-    """A close look at one side, whose shadow starts from rounded inputs where the other side has only those."""
-    rounded = (found for pair in counterparts(wide, narrow) for found in inputs_rounded_in(pair[1], pair[0]))
+def _starting_alike(ours: Tapes, theirs: Tapes) -> Recording:
+    """A close look in which both shadows start from rounded inputs, where one side has only those."""
+    pairs = (each for pair in counterparts(ours, theirs) for each in (pair, pair[::-1]))
+    rounded = (found for narrow, wide in pairs for found in inputs_rounded_in(narrow, wide))
     return dataclasses.replace(_CLOSE_LOOK, rounded=tuple(dict(rounded).items()))
 
 

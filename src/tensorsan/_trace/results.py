@@ -277,16 +277,18 @@ class ResultTape:
         return not any(result.epsilon > 1e-10 and result.kind is not Kind.INPUT for result in self.results)
 
     def sketches_of(self, output: Output) -> Array:
-        """One for each of `output.sketches`. An update has only its sums, and the norm that they estimate."""
+        """One for each of `output.sketches`. An update has only its sums and total, and an estimated norm."""
         found = self.sketches[list(output.sketches)]
         if output.before:
             before = self.sketches[list(output.before)]
             found["sums"] -= before["sums"]
+            found["total"] -= before["total"]
             found["fingerprint"] -= before["fingerprint"]
             found["squares"] = np.square(found["sums"]).sum(-1)
         if output.scale != 1:
             found["sums"] /= output.scale
             found["total"] /= output.scale
+            found["magnitude"] /= output.scale
             found["squares"] = np.square(found["sums"]).sum(-1)
         return found
 

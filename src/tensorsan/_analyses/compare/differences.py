@@ -65,13 +65,13 @@ def difference_finding(
         explanation, fix = _explanation(side, other, stretch, draw)
         if len(difference.program) > 1:
             uncertain = "No value on these lines has a counterpart in the reference, so any of them may be at fault."
+    wide_error = pair.size_of_error(widened=True)
     if pairing.both_widened and cause == "different_computation" and not pairing.program.coarse[at]:
         same = " and the same values after each quantized layer" if pairing.program.substituted else ""
-        proof = (
-            f"With both programs in float64{same}, it is still {percent(pair.wide_error)} off, so this is not rounding."
-        )
+        proof = f"With both programs in float64{same}, it is still {percent(wide_error)} off, so this is not rounding."
         difference = dataclasses.replace(difference, proof=proof)
-    off = f"{wording.name_of(pair.ours.output)} is {percent(max(pair.real_error, pair.wide_error))} off the reference"
+    size = max(pair.size_of_error(widened=False), wide_error)
+    off = f"{wording.name_of(pair.ours.output)} is {percent(size)} off the reference"
     finding = Finding(
         wording.origin_of(origin.op, place, origin.when, side.tape, side.tape.weights.get(at) or None),
         cause,

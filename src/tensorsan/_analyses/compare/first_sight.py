@@ -69,7 +69,7 @@ def errors_of(pairs: list[Pair], *, widened: bool = False) -> list[tuple[str, fl
     """The gradients and the updates of a step count together, so that one that is only noise does not stand for all."""
     found, totals = list[tuple[str, float]](), dict[tuple[str, int], np.ndarray]()
     for pair in pairs:
-        output, error = pair.ours.output, pair.wide_error if widened else pair.real_error
+        output, error = pair.ours.output, pair.size_of_error(widened=widened)
         if output.kind in ("gradient", "update"):
             size = float(norm((pair.theirs.wide if widened else pair.theirs.real)["sums"]))
             key = output.kind, output.when.step

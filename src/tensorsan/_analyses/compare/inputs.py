@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorsan._analyses.compare.layouts import nearest_by_moments
 from tensorsan._analyses.compare.nearest import by_size, nearest
 from tensorsan._analyses.compare.pairing import Match
 from tensorsan._analyses.compare.quantization import loaded_codes
-from tensorsan._analyses.compare.side import Side, norm
+from tensorsan._analyses.compare.side import Side, norm, relative
 from tensorsan._analyses.compare.stretch import Disagreement
 from tensorsan._analyses.compare.wording import percent, where
 from tensorsan._render.op_names import op_name
+from tensorsan._trace import thresholds
 from tensorsan._trace.results import Kind, ResultTape
 
 _LARGEST_CONSTANT = 16
@@ -107,11 +109,14 @@ def inputs_rounded_in(narrow: ResultTape, wide: ResultTape) -> Iterator[tuple[in
     ours, theirs = (
         [each for each in tape.results if each.kind is Kind.INPUT and each.epsilon] for tape in (wide, narrow)
     )
-    sizes = (np.array([math.prod(each.shape) for each in results], np.int64) for results in (ours, theirs))
-    for some, others in by_size(*sizes):
-        sketches = wide.sketches[[ours[at].sketch for at in some]]
-        there, apart = nearest(sketches["sums"], narrow.sketches["sums"][[theirs[at].sketch for at in others]])
-        for sketch, at, other, distance in zip(sketches, some, others[there], apart, strict=True):
-            epsilon = theirs[other].epsilon
-            if epsilon > ours[at].epsilon and 0 < distance <= epsilon * norm(sketch["sums"]):
-                yield int(sketch["fingerprint"]), theirs[other].dtype
+    for dtype, epsilon in sorted({(each.dtype, each.epsilon) for each in theirs}, key=lambda each: each[1]):
+        sides = [each for each in ours if each.epsilon < epsilon], [each for each in theirs if each.dtype == dtype]
+        sizes = [np.array([math.prod(each.shape) for each in results], np.int64) for results in sides]
+        for some, others in by_size(*sizes):
+            sketches = wide.sketches[[sides[0][at].sketch for at in some]]
+            rivals = narrow.sketches[[sides[1][at].sketch for at in others]]
+            errors = relative(nearest(sketches["sums"], rivals["sums"])[1], norm(sketches["sums"]), 0.0)
+            if sizes[0][some[0]] > _LARGEST_CONSTANT:
+                # A port may transpose its weights before the framework sees them.
+                errors = np.where(errors > thresholds.NEAR_MISS, nearest_by_moments(sketches, rivals)[1], errors)
+            yield from ((int(each), dtype) for each in sketches["fingerprint"][(errors > 0) & (errors <= epsilon)])

@@ -11,7 +11,8 @@ from tensorsan._analyses.compare.side import Side, norm, relative
 from tensorsan._trace.results import Array
 
 _LEAST_SIZE = 8
-_NEIGHBOURS = 3
+_NEIGHBOURS, _ROUNDED_NEIGHBOURS = 3, 32
+"""How far a counterpart is looked for in sorted order. Rounding moves it further."""
 _MOMENTS = "total", "magnitude", "squares", "max_abs"
 
 
@@ -58,6 +59,17 @@ class Moments:
 def have_same_moments(one: np.void, other: np.void, tolerance: float) -> bool:
     ours, theirs = (np.array([[each[name] for name in _MOMENTS]]) for each in (one, other))
     return bool(_error_of_moments(ours, theirs)[0] <= tolerance)
+
+
+def nearest_by_moments(ours: Array, theirs: Array) -> tuple[Array, Array]:
+    """For each of some sketches: which of the others is nearest in any order of its elements, and how near."""
+    own, others = (np.stack([each[name] for name in _MOMENTS], 1) for each in (ours, theirs))
+    order = np.argsort(others[:, 1])
+    place = np.searchsorted(others[order, 1], own[:, 1])
+    reach = min(len(order), _ROUNDED_NEIGHBOURS)
+    near = order[np.clip(place + np.arange(-reach, reach)[:, None], 0, len(order) - 1)]
+    errors = np.stack([_error_of_moments(own, others[each]) for each in near])
+    return near[errors.argmin(0), np.arange(len(own))], errors.min(0)
 
 
 def _error_of_moments(ours: Array, theirs: Array) -> Array:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from tensorsan._analyses.compare import printed, wording
 from tensorsan._analyses.compare.first_sight import listed
 from tensorsan._analyses.compare.output_pairs import OutputPairs, Sketched, is_result
 from tensorsan._analyses.compare.pairing import Match, Pairing
 from tensorsan._report import Unchecked
+from tensorsan._trace import thresholds
+from tensorsan._trace.results import Array
 
 _SOON = 32
 """In results: how far on from a number that was read an op is looked for that takes it."""
@@ -16,10 +20,8 @@ _LARGEST_FACTOR = 1 << 16
 
 
 def lone_outputs(outputs: OutputPairs, pairing: Pairing) -> Unchecked | None:
-    ours, theirs = (
-        _unexplained(outputs.only_ours, pairing.program),
-        _unexplained(outputs.only_theirs, pairing.reference),
-    )
+    ours, theirs = _without_fused(outputs.only_ours, outputs.only_theirs)
+    ours, theirs = _unexplained(ours, pairing.program), _unexplained(theirs, pairing.reference)
     if ours and theirs:
         return Unchecked(f"the program's {listed(ours)}", f"the reference has none of that size, but {listed(theirs)}")
     name, match, left = ("program", pairing.program, ours) if ours else ("reference", pairing.reference, theirs)
@@ -29,6 +31,22 @@ def lone_outputs(outputs: OutputPairs, pairing: Pairing) -> Unchecked | None:
         return None
     why = f"only the {name} gives it, {wording.where(left[0].output.place)}; have both give it, or neither"
     return Unchecked(f"the {name}'s {listed(left)}", why)
+
+
+def _without_fused(*sides: list[Sketched]) -> list[list[Sketched]]:
+    """One run may keep several weights in one. Then a step's gradients, or its updates, add up to the same."""
+    totals: dict[tuple[str, int], Array] = {}
+    for sign, side in zip((1, -1), sides, strict=True):
+        for each in (each for each in side if each.output.kind in ("gradient", "update")):
+            key, wide = (each.output.kind, each.output.when.step), each.wide
+            row = sign * each.size, sign * wide["total"], sign * wide["magnitude"], wide["squares"]
+            totals[key] = totals.get(key, 0) + np.array(row)
+    alike = {
+        key
+        for key, (size, total, magnitude, squares) in totals.items()
+        if not size and max(abs(total), abs(magnitude)) <= thresholds.LEAST_DISAGREEMENT * squares**0.5
+    }
+    return [[each for each in side if (each.output.kind, each.output.when.step) not in alike] for side in sides]
 
 
 def _unexplained(left: list[Sketched], match: Match) -> list[Sketched]:

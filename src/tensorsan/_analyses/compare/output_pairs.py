@@ -11,7 +11,7 @@ import numpy as np
 from tensorsan._analyses.compare.nearest import nearest
 from tensorsan._analyses.compare.pairing import Pairing
 from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side, norm, relative
-from tensorsan._analyses.compare.weights import paired_weights
+from tensorsan._analyses.compare.weights import paired_weights, transposed_weights
 from tensorsan._trace import thresholds
 from tensorsan._trace.results import OUTSIDE, Array, Output, ResultTape
 
@@ -31,6 +31,8 @@ class Sketched(NamedTuple):
 class Pair(NamedTuple):
     ours: Sketched
     theirs: Sketched
+    is_transposed: bool = False
+    """Whether it belongs to a weight whose elements the two runs keep in different orders."""
 
     @property
     def is_identical(self) -> bool:
@@ -44,6 +46,13 @@ class Pair(NamedTuple):
     @property
     def wide_error(self) -> float:
         return self._error(self.ours.wide, self.theirs.wide)
+
+    def size_of_error(self, *, widened: bool) -> float:
+        """For the report. Where the order differs, only the totals can be subtracted, which is a rough estimate."""
+        if not self.is_transposed:
+            return self.wide_error if widened else self.real_error
+        ours, theirs = (each.wide if widened else each.real for each in (self.ours, self.theirs))
+        return float(relative(abs(ours["total"] - theirs["total"]), norm(ours["sums"]), norm(theirs["sums"])))
 
     def _error(self, ours: np.void, theirs: np.void) -> float:
         sums = ours["sums"]
@@ -73,10 +82,13 @@ class OutputPairs:
         """Whether values were paired that the two runs give out in another order."""
         self._is_ordered = program.is_ordered and reference.is_ordered
         self.weights = paired_weights(program, reference)
-        weights = self.weights, {slot: slot for slot in self.weights.values()}
+        transposed = transposed_weights(program, reference, self.weights)
+        both = self.weights | transposed
+        weights = both, {slot: slot for slot in both.values()}
         ours, theirs = _grouped(_that_matter(program, reference), weights)
         for key in ours | theirs:
             self._pair(ours.get(key, []), theirs.get(key, []))
+        self.pairs = [pair._replace(is_transposed=pair.ours.output.weight in transposed) for pair in self.pairs]
         order = {id(output): position for position, output in enumerate(program.outputs)}
         self.pairs.sort(key=lambda pair: (pair.ours.output.result, order[id(pair.ours.output)]))
 
@@ -145,7 +157,7 @@ def least_difference(*tapes: ResultTape) -> float:
 
 def is_chaotic(pair: Pair) -> bool:
     """Whether training has amplified the rounding until a run no longer follows its own shadow."""
-    noise = max(float(norm(each.real["sums"] - each.wide["sums"])) for each in pair)
+    noise = max(float(norm(each.real["sums"] - each.wide["sums"])) for each in (pair.ours, pair.theirs))
     return bool(
         pair.ours.output.when.step and noise > thresholds.MOST_ERROR_OF_ROUNDING * norm(pair.theirs.wide["sums"])
     )

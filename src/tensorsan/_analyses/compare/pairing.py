@@ -146,7 +146,8 @@ class Pairing:
         for match, other, (moments, rows), tolerance in zip(
             matches, matches[::-1], self._layouts, tolerances, strict=True
         ):
-            is_permuted = (moments.error <= tolerance) & (match.error > 0.3)
+            # A small error changes the moments little too, but not by so much less.
+            is_permuted = (moments.error <= tolerance) & (match.error > np.minimum(0.3, 1e5 * moments.error))
             holds_samples = rows.holds_one_of((other.row_share == 1) & ~other.tight)
             match.padded = _padded(match, holds_samples)
             found = (match.row_share == 1) | is_permuted | match.padded | _loss_scaled(match)

@@ -109,7 +109,7 @@ def apart_in_python(program: ResultTape, reference: ResultTape) -> Apart | None:
         return found
 
     error = distance = 0.0
-    for ours, theirs in OutputPairs(program, reference).pairs:
+    for ours, theirs, _ in OutputPairs(program, reference).pairs:
         if is_read(ours.output) or (with_printed and ours.output.how == "printed"):
             one, other = got(ours, program), got(theirs, reference)
             apart = float(norm(one - other))

@@ -83,12 +83,16 @@ class Disagreement:
         if same_op or other_operand:
             program, reference = [ours], self._behind_theirs(theirs) if other_operand else [theirs]
             origin = self._source_of_rounding(ours) if same_op else ours
+        elif self._merges_other_axes(ours, theirs):
+            origin = ours
         elif self.is_reordered(ours, theirs):
             origin = self._first_reordered(ours)
         else:
             suspects = Suspects(self.pairing.program, self._behind)
             program = suspects.up_to_first_surprise(program)
             origin = suspects.likeliest(program, reference)
+            if operands := self._misordered_operand(origin, reference):
+                return Stretch(*operands, operands[0], [operands[0]], [operands[1]])
         return Stretch(ours, theirs, origin, sorted({origin, *program}), reference, same_op, other_operand)
 
     def is_leap(self, stretch: Stretch) -> bool:
@@ -178,7 +182,7 @@ class Disagreement:
     def _descend(self, ours: int, theirs: int) -> tuple[int, int, bool, tuple[int, int] | None]:
         """While both runs do the same op, the difference came with an operand."""
         pairing, side, other = self.pairing, self._side, self._other
-        while True:
+        while not self._merges_other_axes(ours, theirs):
             ours, theirs = _before_copies(side, ours), _before_copies(other, theirs)
             one, two = side.results[ours], other.results[theirs]
             operands = list(zip(one.parents, two.parents, strict=False))
@@ -197,12 +201,33 @@ class Disagreement:
             if agrees[pair[0]] and not self._agrees_by_chance(*pair):
                 return ours, theirs, False, pair
             ours, theirs = pair
+        return ours, theirs, False, None
+
+    def _merges_other_axes(self, ours: int, theirs: int) -> bool:
+        """Another order of axes, such as channels last, does no harm until they are flattened."""
+        sides = (self._side, ours), (self._other, theirs)
+        after = [side.results[at].shape for side, at in sides]
+        before = [side.results[_before_copies(side, at)].shape for side, at in sides]
+        is_permuted = before[0] != before[1] and sorted(before[0]) == sorted(before[1])
+        return (
+            is_permuted and after[0] == after[1] and len(after[0]) < len(before[0]) and self.is_reordered(ours, theirs)
+        )
 
     def _agrees_by_chance(self, ours: int, theirs: int) -> bool:
         """A token or two are likely to equal some other integers of a run, though both runs chose them in one way."""
         one, two = self._side.results[ours], self._other.results[theirs]
         is_few = not one.epsilon and self._side.size[ours] < LEAST_TELLING_SIZE
         return bool(is_few and one.parents and stem_of(one.op) == stem_of(two.op))
+
+    def _misordered_operand(self, product: int, reference: list[int]) -> tuple[int, int] | None:
+        """Another layout is harmless until a matrix product takes it with an operand that was not moved to match."""
+        side, other, match = self._side, self._other, self.pairing.program
+        moved = [each for each in side.results[product].parents if not match.agrees[each]]
+        if stem_of(side.results[product].op) not in ("mm", "addmm") or len(moved) != 1:
+            return None
+        ours, theirs = moved[0], other.parents_outside(reference)
+        rivals = (each for each in theirs if other.results[each].shape == side.results[ours].shape)
+        return next(((ours, each) for each in rivals if self.is_reordered(ours, each)), None)
 
     def _first_reordered(self, ours: int) -> int:
         side, match = self._side, self.pairing.program

@@ -6,12 +6,30 @@ import math
 
 import numpy as np
 
+from tensorsan._analyses.compare.layouts import nearest_by_moments
 from tensorsan._analyses.compare.nearest import by_size, nearest
 from tensorsan._analyses.compare.side import norm
 from tensorsan._trace.results import ResultTape
 
 _ROUNDING = 0.05
 """One run may hold a weight in a narrower format."""
+
+
+def transposed_weights(program: ResultTape, reference: ResultTape, paired: dict[int, int]) -> dict[int, int]:
+    """Of those that are not `paired`: the ones that hold the same values in another order, as Flax's kernels do."""
+    left = [
+        {each.weight: math.prod(each.shape) for each in tape.outputs if each.weight >= 0 and each.weight not in taken}
+        for tape, taken in ((program, paired), (reference, set(paired.values())))
+    ]
+    slots = [np.array(list(each), np.intp) for each in left]
+    found: dict[int, int] = {}
+    for some, others in by_size(*(np.array(list(each.values()), np.int64) for each in left)):
+        ours, theirs = program.sketches[slots[0][some]], reference.sketches[slots[1][others]]
+        (there, error), (back, _) = nearest_by_moments(ours, theirs), nearest_by_moments(theirs, ours)
+        is_moved = norm(ours["sums"] - theirs["sums"][there]) > _ROUNDING * norm(ours["sums"])
+        is_pair = (back[there] == np.arange(len(some))) & (error <= _ROUNDING / 10) & is_moved
+        found |= zip(slots[0][some[is_pair]].tolist(), slots[1][others[there[is_pair]]].tolist(), strict=True)
+    return found
 
 
 def paired_weights(program: ResultTape, reference: ResultTape) -> dict[int, int]:

@@ -66,7 +66,10 @@ class ShadowRunner:
                 flipped |= self._settle_choice(op, index, shadows[index][0])
                 shadows[index] = []
             elif op.discrete or not format_of(real.dtype):
-                shadows[index] = self._settle_near_ties(op, real, shadows[index])
+                own, shadows[index] = shadows[index][0], self._settle_near_ties(op, real, shadows[index])
+                if self._writer.recording.close and real.dtype.kind == "b" and not shadows[index]:
+                    # The other program's shadow cannot follow this one's rounding, as in the derivative of a ReLU.
+                    op.results[index] = real if np.array_equal(real, own) else np.asarray(own)
         return Shadows(list(map(tuple, shadows)), wide.epsilon, flipped)
 
     def _run_on_codes(self, op: HostOp, unrounding: Unrounding) -> Shadows | None:

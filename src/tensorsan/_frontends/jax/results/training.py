@@ -12,12 +12,13 @@ from tensorsan._frontends.host_results.arrays import format_of
 from tensorsan._frontends.host_results.recorder import At, HostRecorder
 from tensorsan._frontends.host_results.values import HostOp, Operand, Shadowed
 from tensorsan._frontends.jax.arrays import ArrayState, TrackedArray
-from tensorsan._frontends.jax.call_sites import JaxPlace
+from tensorsan._frontends.jax.call_sites import JaxPlace, is_optimizers
 from tensorsan._frontends.jax.results.own_updates import OwnUpdates
 from tensorsan._frontends.jax.results.weights import WeightNames
 from tensorsan._trace.results import EndOfRecording, Output
 
 _APPLIERS = re.compile(r"[/\\](optax[/\\]_src[/\\]update|equinox[/\\]_update)\.py$")
+_CLIPPING = re.compile(r"clip|global_norm|tree_(l2_)?norm")
 
 
 @dataclasses.dataclass(eq=False)
@@ -65,7 +66,8 @@ class Training:
         with self._host.guarding("an optimizer step"):
             # Both come in the order of the same tree.
             if [each.shape for each in gradients] == [value.real.shape for value, _ in updates.values()]:
-                gradients = [each._replace(how=weight.name) for each, weight in zip(gradients, updates, strict=True)]
+                pairs = zip(gradients, updates, strict=True)
+                gradients = [each._replace(how=weight.name, weight=weight.before[0]) for each, weight in pairs]
             self._writer.tape.outputs += gradients
             for weight, (value, at) in updates.items():
                 self._add("update", weight.name, value, at, weight.before)
@@ -79,11 +81,12 @@ class Training:
         """Record any op. Returns the states of its results."""
         if self._writer.recording.steps and not self.step:
             self._own_updates.note(site, uses_gradient=any(each.state.gradient for each in operands))
-        if site.phase == "optimizer":
+        updates = site.phase == "optimizer" and not _clips(site)
+        if updates:
             self._take_gradients(op, operands)
         if _applies_updates(site) and (op.casts or op.name == "add") and format_of(op.results[0].dtype):
             return [ArrayState(known=self._update(op, operands[0]))]
-        gradient = site.phase != "optimizer" and (site.transposed or any(each.state.gradient for each in operands))
+        gradient = not updates and (site.transposed or any(each.state.gradient for each in operands))
         return [ArrayState(known=known, gradient=gradient) for known in self._host.add_op(op)]
 
     def replace(self, old: Shadowed, new: Operand) -> None:
@@ -121,9 +124,18 @@ class Training:
 
     def _add(self, kind: str, name: str, value: Operand, at: At, before: tuple[int, ...] = ()) -> None:
         real, known = value
-        self._writer.add_output(kind, name, known.result, at, real, known.shadows, dtype=real.dtype.name, before=before)
+        weight = before[0] if before else -1
+        self._writer.add_output(
+            kind, name, known.result, at, real, known.shadows, dtype=real.dtype.name, before=before, weight=weight
+        )
 
 
 @functools.lru_cache(4096)
 def _applies_updates(site: JaxPlace) -> bool:
     return any("apply_update" in code.co_qualname and _APPLIERS.search(code.co_filename) for code, _ in site.stack)
+
+
+@functools.lru_cache(4096)
+def _clips(site: JaxPlace) -> bool:
+    """Gradients count as they are after clipping, which is how PyTorch's optimizers get them."""
+    return any(_CLIPPING.search(frame[0].co_qualname) and is_optimizers((frame,)) for frame in site.stack)

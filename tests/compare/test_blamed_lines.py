@@ -51,7 +51,7 @@ def test_bad_calibration_is_blamed_on_its_module(narrowed, module):
     if narrowed:
         model[int(narrowed)].activation_post_process.min_val *= 0.2
     report = ts.compare(quantization.convert(model), (x,), against=reference)
-    assert report.verdict == ("findings" if module else "incomplete"), str(report)
+    assert report.verdict == ("findings" if module else "clean"), str(report)
     assert [(each.cause, each.origin.module) for each in report.findings] == [("lost_precision", module)] * bool(module)
 
 

@@ -62,6 +62,12 @@ def test_planted_fault_is_named(original, format, tensor, change, cause):
     assert [(each.cause, each.origin.node.lstrip("/")[0]) for each in report.findings] == [(cause, "4")], str(report)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_range_that_is_too_wide_is_reported_with_its_cost(original, format):
+    report = compare(original, format, lambda name, values: values * (6 if name == "/4/Gemm_output_0_scale" else 1))
+    assert report.verdict != "clean" and "values span only" in " ".join(str(report).split()), str(report)
+
+
 def test_weights_of_another_checkpoint_are_refused(original):
     report = compare(original, "QOperator", lambda name, values: values[::-1] if "_quantized" in name else values)
     assert "is no rounding of" in refusal(report)

@@ -12,6 +12,7 @@ import tensorsan as ts
 from compare.calls import assert_clean, refusal, source_of
 from tensorsan._analyses.compare.outcome import Outcome
 from tensorsan._compare import methods
+from tensorsan._compare.unrounding import Attempt
 
 
 class Block(nn.Module):
@@ -80,7 +81,7 @@ def test_fault_within_the_rounding_is_named(scheme, spoil, module):
     ],
 )
 def test_fault_is_named_by_its_trend_where_the_rounding_cannot_be_undone(spoil, module, monkeypatch):
-    monkeypatch.setattr(methods, "look_without_rounding", lambda *_: (Outcome(), None))
+    monkeypatch.setattr(methods, "look_without_rounding", lambda *_: Attempt(Outcome()))
     assert [each.origin.module for each in compare_quantized("int4", spoil).findings] == [module]
 
 
@@ -90,8 +91,12 @@ def rounded(weight, to_integers=torch.round):
 
 
 def floored(values):
-    """It rounds too, but no shadow knows how to undo that."""
     return (values + 0.5).floor()
+
+
+def stochastic(values):
+    """No shadow knows how to undo this."""
+    return (values + torch.rand_like(values)).floor()
 
 
 def test_step_that_the_weights_might_make_up_for_is_undecided_unless_the_rounding_is_undone(monkeypatch):
@@ -99,7 +104,7 @@ def test_step_that_the_weights_might_make_up_for_is_undecided_unless_the_roundin
         return compare_quantized("int4", lambda block: setattr(block, "before", lambda x: x * 1.01))
 
     assert "1.01" in source_of(compare(), "different_computation")
-    monkeypatch.setattr(methods, "look_without_rounding", lambda *_: (Outcome(), None))
+    monkeypatch.setattr(methods, "look_without_rounding", lambda *_: Attempt(Outcome()))
     assert "only one program takes this step" in refusal(compare())
 
 
@@ -114,7 +119,8 @@ def test_layers_with_no_shared_values_between_them_are_undecided_unless_the_roun
         )
 
     assert_clean(compare(torch.round))
-    assert "share no values" in refusal(compare(floored))
+    assert_clean(compare(floored))
+    assert "share no values" in refusal(compare(stochastic))
 
 
 @pytest.mark.parametrize("lost", [0, 1])
@@ -150,7 +156,7 @@ def test_range_that_clips_too_much_is_named_although_the_shadow_does_not_clip():
 def test_clamp_of_codes_may_stand_for_the_references_clamp():
     torch.manual_seed(0)
     x = torch.randn(64, 64)
-    assert not ts.compare(lambda: (x * 127).round().clamp(-127, 127) / 127, against=lambda: x.clamp(-1, 1)).findings
+    assert_clean(ts.compare(lambda: (x * 127).round().clamp(-127, 127) / 127, against=lambda: x.clamp(-1, 1)))
 
 
 def test_results_with_one_massive_element_are_no_counterparts_for_that_alone():
@@ -164,7 +170,7 @@ def test_results_with_one_massive_element_are_no_counterparts_for_that_alone():
         return x @ weight + (x.square() * 0.12).amin()
 
     def program():
-        return (x @ floored(weight / step)) * step + (x * x).amin() * 0.12
+        return (x @ stochastic(weight / step)) * step + (x * x).amin() * 0.12
 
     assert not ts.compare(program, against=reference).findings
 

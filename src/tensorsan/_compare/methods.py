@@ -20,7 +20,7 @@ from tensorsan._compare.ranks import Tapes, counterparts, judge_ranks
 from tensorsan._compare.runner import Runner
 from tensorsan._compare.runs import Runs
 from tensorsan._compare.substituting import Look, look_past_quantization
-from tensorsan._compare.unrounding import look_without_rounding
+from tensorsan._compare.unrounding import Attempt, look_without_rounding
 from tensorsan._invocation import option
 from tensorsan._render.phrases import count
 from tensorsan._report import Note, Unchecked
@@ -90,22 +90,29 @@ class Methods:
         outcome = judge(own.tapes, other.tapes)
         if not outcome.quantization:
             return outcome, (own.tapes, other.tapes)
-        exact, unrounded = look_without_rounding(self._runs, outcome.quantization, own, other, judge)
-        if unrounded:
-            return self._judge_undone(outcome, exact, own, other), unrounded
-        return self._judge_still_rounded(outcome, exact, own, other)
+        attempt = look_without_rounding(self._runs, outcome.quantization, own, other, judge)
+        if attempt.tapes:
+            return self._judge_undone(outcome, attempt, own, other), attempt.tapes
+        return self._judge_still_rounded(outcome, attempt.outcome, own, other)
 
-    def _judge_undone(self, rounded: Outcome, exact: Outcome, own: Look, other: Look) -> Outcome:
-        """`rounded` is the outcome with a quantization's rounding, and `exact` that without it."""
+    def _judge_undone(self, rounded: Outcome, attempt: Attempt, own: Look, other: Look) -> Outcome:
+        """`rounded` is the outcome with the quantization's rounding."""
+        exact, ranges = attempt.outcome, attempt.ranges
         if exact.findings or exact.is_refused:
             has_named = any(finding.cause == "different_computation" for finding, _ in rounded.findings)
             is_uncertain = any(finding.uncertain for finding, _ in exact.findings)
             return rounded if has_named and is_uncertain else exact
         # Only the rounding differs, so nothing hides in it. It may still be too coarse.
         judge = functools.partial(self._judge, widened=(True, True), only_rounds=True)
-        rounded = judge(own.tapes, other.tapes) if rounded.is_refused else rounded
+        rounded = judge(own.tapes, other.tapes) if rounded.findings or rounded.is_refused else rounded
         outcome, *_ = look_past_quantization(self._runs, rounded, own, other, judge)
-        return dataclasses.replace(outcome, unchecked=exact.unchecked, warnings=exact.warnings)
+        too_coarse = [each for each in outcome.findings if rounded.findings or each[0].cause == "lost_precision"]
+        return dataclasses.replace(
+            outcome,
+            findings=ranges.findings or too_coarse,
+            unchecked=exact.unchecked + ranges.unchecked,
+            warnings=exact.warnings + ranges.warnings,
+        )
 
     def _judge_still_rounded(
         self, rounded: Outcome, attempt: Outcome, own: Look, other: Look

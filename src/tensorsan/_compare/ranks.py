@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tensorsan._analyses.compare.outcome import Outcome
-from tensorsan._trace.results import ResultTape
+from tensorsan._trace.results import COLLECTIVES, ResultTape
 
 Tapes = Sequence[ResultTape]
-_COLLECTIVES = "c10d.", "_c10d_functional."
 
 
 def counterparts(ours: Tapes, theirs: Tapes) -> list[tuple[ResultTape, ResultTape]]:
@@ -24,7 +23,7 @@ def judge_ranks(judge: Callable[[ResultTape, ResultTape], Outcome], ours: Tapes,
     outcomes = [judge(*pair) for pair in [pair for pair in pairs if pair[0].outputs and pair[1].outputs] or pairs]
     findings = [each for outcome in outcomes for each in outcome.findings]
     # A collective only brings another rank's difference, and that rank's own finding says more.
-    findings.sort(key=lambda each: (str(each[0].origin.op).startswith(_COLLECTIVES), each[0].origin.step or 0))
+    findings.sort(key=lambda each: (str(each[0].origin.op).startswith(COLLECTIVES), each[0].origin.step or 0))
     leading = next((outcome for outcome in outcomes if findings and findings[0] in outcome.findings), outcomes[0])
     return Outcome(
         findings=findings[:1],

@@ -154,8 +154,6 @@ class ResultWriter:
             self.tape.gaps.append(gap)
 
     def finish(self) -> ResultTape:
-        if self.unrounding:
-            self.unrounding.finish()
         self.tape.sketches = self.sketcher.collect()
         return self.tape
 

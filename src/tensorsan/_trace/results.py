@@ -16,6 +16,7 @@ from tensorsan._trace.places import Place, When
 Array = np.ndarray[Any, Any]
 OUTSIDE = "code outside the framework"
 """The op of a returned array that NumPy or Python computed."""
+COLLECTIVES = "c10d.", "_c10d_functional."
 SATURATION = (
     "On x86 CPUs without VNNI, ONNX Runtime adds products with int8 weights in 16 bits, where they saturate. "
     "Quantize with reduce_range=True, or with uint8 weights."
@@ -54,14 +55,17 @@ class Substitute:
 
 @dataclass(frozen=True)
 class Unrounded:
-    """The quantizations that a shadow undoes."""
+    """The quantizations that a shadow undoes. The folder has what loaded codes lost, by their fingerprints."""
 
     lines: tuple[str, ...]
-    """Those that round to integers, as `line_key` gives them. ONNX's quantizing nodes need not be listed."""
-    loaded: tuple[int, ...]
-    """The fingerprints of the codes that were rounded before the run. The folder has what they lost."""
-    limits: tuple[float, ...]
-    """At which the other program clamps. A quantization's range may end there, in place of that op."""
+    """Those that round to integers, as `line_key` gives them. Ops that only quantize need not be listed."""
+    limits: tuple[tuple[float, int], ...]
+    """At which the other program clamps a result of this size. A quantizer's range may end there instead."""
+    unpacked: tuple[int, ...] = ()
+    """The sizes of the tensors of codes that the program unpacks."""
+    clipping: tuple[int, ...] = ()
+    rounding: tuple[int, ...] = ()
+    """The results whose shadows are clipped, or rounded, after all."""
 
 
 @dataclass(frozen=True)
@@ -184,6 +188,17 @@ class Substituted(NamedTuple):
     trends: tuple[Trend, ...]
 
 
+class Span(NamedTuple):
+    """How a quantizer's range fits the values that it was given."""
+
+    used: float
+    """The share of the range that they span."""
+    steps: float
+    """In the whole range."""
+    error: float
+    """What rounding costs them."""
+
+
 class Flip(NamedTuple):
     """A choice that fell otherwise in the shadow."""
 
@@ -238,11 +253,21 @@ class ResultTape:
     """The results that are weights, buffers or initializers, with their names where known."""
     coarse: dict[int, float] = field(default_factory=dict)
     """The relative size of a rounding that the shadow could not undo, as in quantization or a custom kernel."""
+    opened: set[int] = field(default_factory=set)
+    """The inputs that hold the codes of a kernel's packed weights, which may be floats."""
     substituted: dict[int, Substituted] = field(default_factory=dict)
     miscomputed: dict[int, float] = field(default_factory=dict)
     """The results of integer kernels that are further from their formula than rounding explains, with the error."""
     is_unrounded: bool = False
     """Whether the shadow could follow all codes that it was asked not to round."""
+    restored: set[int] = field(default_factory=set)
+    """The fingerprints of the loaded codes whose shadows got back what rounding took."""
+    spans: dict[int, Span] = field(default_factory=dict)
+    """For each result of a quantizer that it has undone, and whose range is known."""
+    clipping: list[int] = field(default_factory=list)
+    """The clamps of codes that it has skipped, although they may stand for a clamp or a ReLU of the other program."""
+    kept_in: str = ""
+    """The folder in which the run left the values that it was asked to keep."""
     unclipped: list[tuple[int, int]] = field(default_factory=list)
     """For each clipping of codes that it has undone: the result, and the sketch of its real values without that."""
     fused: dict[int, tuple[Place, ...]] = field(default_factory=dict)

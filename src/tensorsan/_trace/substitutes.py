@@ -30,6 +30,7 @@ class Substitutes:
     def note(self, result: int, values: Any) -> None:
         if result in self._kept:
             (folder := self._folder / str(os.getpid())).mkdir(exist_ok=True)
+            self._tape.kept_in = str(folder)
             np.save(folder / f"{result}.npy", _compact(on_host(values)))
         if result in self._to_hold:
             self._held[result] = on_host(values).astype(np.float64)

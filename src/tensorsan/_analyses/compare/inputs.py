@@ -40,6 +40,8 @@ def different_input(disagreement: Disagreement) -> str | None:
     # Codes and their scales have no counterparts, but the weights that they stand for have.
     match, counted = (pairing.reference, other_weights) if side.tape.is_unrounded else (pairing.program, weights)
     few_weights_differ = 2 * sum(not match.is_explained[each] for each in counted) <= len(counted)
+    # Codes that round the reference's weights show that both have the same checkpoint.
+    few_weights_differ |= bool(side.tape.restored)
     computed_alike = any(side.results[each].kind is Kind.COMPUTE for each in side.parents_outside(disagreement.ours))
     for source in ours:
         one = side.results[source]

@@ -18,6 +18,10 @@ _ROUNDING = 12**-0.5
 """The root mean square of a rounding's error, in steps."""
 _LEAST_CLIPPING = thresholds.ERROR_LEAP / 127
 """A calibration in 8 bits may clip a few outliers by many steps."""
+_TORCHS_SATURATION = (
+    "On x86 CPUs without VNNI, fbgemm adds products in 16 bits, where they saturate. Give the activations' observers "
+    "reduce_range=True, as get_default_qconfig('x86') does."
+)
 
 
 def overclipped(pairing: Pairing) -> Iterator[tuple[Finding, Place, int]]:
@@ -48,12 +52,14 @@ def miscomputed(side: Side) -> Iterator[tuple[Finding, Place, int]]:
     """A finding for each integer kernel that did not give what its formula does."""
     for at, error in side.tape.miscomputed.items():
         result = side.results[at]
+        is_torchs = result.op.startswith("quantized.")
+        library, fix = ("PyTorch", _TORCHS_SATURATION) if is_torchs else ("ONNX Runtime", SATURATION)
         how = f"Before rounding, the result is at least {percent(error)} off what its own operands give."
         finding = Finding(
             wording.origin_of(result.op, result.place, result.when, side.tape),
             "compiler_mismatch",
-            f"ONNX Runtime's kernel for {result.op} does not compute its formula on this CPU.",
-            SATURATION,
+            f"{library}'s kernel for {result.op} does not compute its formula on this CPU.",
+            fix,
             Symptom("difference", f"A quantized kernel's result is {percent(error)} off, beside its rounding"),
             stack=result.place.frames,
             difference=Difference((), (shown(result, error),), (), how),

@@ -192,7 +192,8 @@ def _reads_shared_integers(match: Match, position: int) -> bool:
     """Whether it is made of integers that the other run has too, such as pixels, in whatever arrangement."""
     side = match.side
     for parent in side.results[position].parents:
-        while not side.is_float(parent):
+        # Indices, such as tokens, are no codes.
+        while not side.is_float(parent) and side.results[parent].dtype != "int64":
             # An array of zeros, as zero points often are, matches any other one, and so proves nothing.
             if match.tight[parent] and side.size[parent] > 1 and side.norm[parent]:
                 return True

@@ -66,6 +66,9 @@ class Programs:
         outcome.quantization = quantization_of(self.pairing)
         layers = QuantizedLayers(self.pairing)
         suspects = sorted([*layers.operands(), *pairs], key=lambda pair: pair.ours.output.result)
+        if self._only_rounds:
+            # Clipping rightly stops gradients, and after an update the weights are no longer the same.
+            suspects = [pair for pair in suspects if self._is_before_training(pair)]
         origin = self._first_of(miscomputed(self.pairing.program.side))
         if origin is None:
             origin = self._first_fault(list(filter(self._disagrees, suspects)))
@@ -84,6 +87,10 @@ class Programs:
             origin += int(shown[origin:].argmax())
         outcome.curve = curve_of(match.side.results, shown, match.error, match.tolerance, origin)
         return outcome
+
+    def _is_before_training(self, pair: Pair) -> bool:
+        when = self.pairing.program.side.results[pair.ours.output.result].when
+        return pair.ours.output.kind in ("value", "loss") and when.phase == "forward" and not when.step
 
     def _first_fault(self, bad: list[Pair]) -> int | None:
         """A difference that is excused may come before one that is not. Each takes a search, so there is a limit."""
@@ -219,6 +226,8 @@ class Programs:
             pairing.judge(thresholds.LEAST_DISAGREEMENT)
         outcome.coarse = max(match.coarse.max(initial=0) for match in (pairing.program, pairing.reference))
         if outcome.coarse <= FLOAT32_EPSILON:
+            # A kernel's result that was replaced leaves no coarse rounding behind.
+            outcome.hidden = layers.undecided()
             return
         left = (pair for pair in self._outputs.pairs if not self._excused[pair.ours.output.result])
         rounded = (pair for pair in left if self._coarse_of(pair) > FLOAT32_EPSILON)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 
 from tensorsan._analyses.compare import wording
@@ -11,7 +10,7 @@ from tensorsan._analyses.compare.output_pairs import Pair, Sketched
 from tensorsan._analyses.compare.pairing import LEAST_TELLING_SIZE, Match, Pairing
 from tensorsan._analyses.compare.quantization import rounds_to_format
 from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side, norm, relative
-from tensorsan._analyses.compare.substitution import is_affine, is_inner
+from tensorsan._analyses.compare.substitution import is_affine, is_inner, is_product
 from tensorsan._analyses.compare.suspects import stem_of
 from tensorsan._analyses.compare.wording import percent, shown
 from tensorsan._render.op_names import op_name
@@ -21,7 +20,6 @@ from tensorsan._trace import thresholds
 from tensorsan._trace.places import Place
 from tensorsan._trace.results import Kind, Output, Substituted, Trend
 
-_PRODUCT = re.compile(r"mm$|matmul|conv(?!ert)|(?<!quantize)linear(_|$)|einsum|pack_mm")
 _LEAST_WEIGHT = 256
 _LEAST_SHARE, _LEAST_SHRINKING = 0.25, 0.75
 """Of a layer's error. Sound quantizers have smaller trends. They clip the largest weights by up to half a step, and
@@ -133,9 +131,9 @@ class QuantizedLayers:
             result = side.results[at]
             before = max((counts.get(each, 0) for each in result.parents), default=0)
             is_rounded = self._match.coarse[at] > FLOAT32_EPSILON or at == layer[-1]
-            is_product = bool(_PRODUCT.search(stem_of(result.op))) or result.kind is Kind.KERNEL
+            multiplies = is_product(result.op) or result.kind is Kind.KERNEL
             follows = before > 0 and not (is_affine(result.op) or side.rearranges(at))
-            counts[at] = before + (is_rounded and not is_inner(result.op) and (is_product or follows))
+            counts[at] = before + (is_rounded and not is_inner(result.op) and (multiplies or follows))
         return counts[layer[-1]]
 
     def _lone_steps(self, layer: list[int], found: Substituted) -> Iterator[str]:
@@ -151,9 +149,7 @@ class QuantizedLayers:
             is_cleared = trend.size <= thresholds.LEAST_DIFFERENCE or abs(trend.slope - 1) > 3 * trend.standard_error
             if trend.pattern == "own step" and not (is_cleared or self._adds_their_bias(trend.result, found.theirs)):
                 yield _named(side, trend.result)
-            elif trend.pattern == "their step" and not (
-                is_cleared or _PRODUCT.search(stem_of(other.results[trend.result].op))
-            ):
+            elif trend.pattern == "their step" and not (is_cleared or is_product(other.results[trend.result].op)):
                 yield _named(other, trend.result)
 
     def _adds_their_bias(self, step: int, theirs: int) -> bool:

@@ -21,6 +21,11 @@ Between the two, the values show on which side of a step a result lies, so both 
 _AFFINE = re.compile(
     r"(add|sub|mul|div|neg|addcmul|clamp|clip|min|max|relu|round|cast|convert_element_type)$|.*quantize"
 )
+_PRODUCT = re.compile(r"mm( |$)|matmul|conv(?!ert)|(?<!quantize)linear(_|$)|einsum|pack_mm|gemm_4bit")
+
+
+def is_product(op: str) -> bool:
+    return bool(_PRODUCT.search(stem_of(op)))
 
 
 def is_affine(op: str) -> bool:

@@ -17,12 +17,15 @@ from tensorsan._frontends.host_results.values import HostOp, Operand, Shadowed
 from tensorsan._trace.places import Place, When
 from tensorsan._trace.result_writer import ResultWriter
 from tensorsan._trace.results import Array, EndOfRecording, Flip, Kind, Output
+from tensorsan._trace.unrounding import ROUNDINGS
 
 At = tuple[Place, When]
 
 RETURNED = "returned"
 COMPILED = "compiled code"
 """The op of a result of a whole, optimized graph. Its parent is what the ops gave one by one."""
+_LONGEST_SHAPE = 8
+_BYTE_STEP = 1 / 127
 
 
 class HostRecorder:
@@ -172,7 +175,11 @@ class HostRecorder:
         is_float = isinstance(real, np.ndarray) and format_of(real.dtype)
         kind = Kind.MOVE if op.kind is Kind.CHOICE and is_float else op.kind
         result = self.add(op.name, kind, op.at, parents, real, shadows, op.arguments)
-        step = 1 / max(largest(real), 1) if op.name.lower() == "round" else op.step
+        # Exporters compute shapes with the other roundings.
+        rounds = op.name.lower() == "round" or (op.name.lower() in ROUNDINGS and np.size(real) > _LONGEST_SHAPE)
+        step = 1 / max(largest(real), 1) if rounds else op.step
+        if op.casts and is_float and op.operands[0].real.dtype.name in ("int8", "uint8") and real.size > _LONGEST_SHAPE:
+            step = max(step, _BYTE_STEP)
         if (coarse := max(0.0 if found.is_unrounded else step, found.coarse)) and result >= 0:
             self.writer.tape.coarse[result] = coarse
         if kind is Kind.CHOICE and op.ranking and self.writer.recording.close:

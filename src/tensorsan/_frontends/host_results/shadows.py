@@ -13,7 +13,7 @@ from tensorsan._frontends.host_results.lines import RoundingLines
 from tensorsan._frontends.host_results.values import HostOp, Operand, WideResults
 from tensorsan._trace.result_writer import ResultWriter, with_error
 from tensorsan._trace.results import Array, Flip, Kind
-from tensorsan._trace.unrounding import Unrounding
+from tensorsan._trace.unrounding import Unrounding, without_rounding
 
 _NEAR_TIE = 8
 """In epsilons: how near to a threshold rounding may carry a value across it."""
@@ -82,8 +82,8 @@ class ShadowRunner:
             (at for at, each in enumerate(known) if unrounding.skips(op.name, op.at, each, real.shape)), None
         )
         if skipped is not None:
-            unrounding.note_skipped(_span(op.operands[skipped].real), _span(real))
-            found: WideResults | None = WideResults([wide[skipped]])
+            unrounding.note_clamp(real.shape, _span(op.operands[skipped].real), _span(real))
+            found: WideResults | None = WideResults([without_rounding(op.name, wide[skipped])])
         elif op.casts and unrounding.holds_codes(known[0]):
             is_exact = format_of(real.dtype) or (op.operands[0].real == real).all()
             found = WideResults([in_float64(wide[0])]) if is_exact else None

@@ -14,6 +14,7 @@ from tensorsan._frontends.host_results.values import HostOp, WideResults, WideRu
 from tensorsan._frontends.onnx.plan import PlanStep
 from tensorsan._frontends.onnx.tensors import GraphTensor, Rerunner
 from tensorsan._trace.results import Array, Kind
+from tensorsan._trace.unrounding import Grid
 
 _FLOAT64 = np.dtype(np.float64)
 _PRODUCTS = "MatMul", "Gemm", "Conv"
@@ -53,9 +54,11 @@ def unrounded_run(
         return None
 
     def run(shadows: Sequence[Array]) -> WideResults | None:
-        node = _Node(step, shadows)
+        node, dtype = _Node(step, shadows), outputs[0].array.dtype
         found = node.unquantized(rerun)
-        return found and found._replace(arrays=[node.codes(found.arrays[0], outputs[0].array.dtype, unrounding.limits)])
+        if found and (grid := node.grid(found.arrays[0], dtype)):
+            return found._replace(arrays=[unrounding.codes_of(found.arrays[0], grid, are_integers="int" in dtype.name)])
+        return found
 
     def run_dynamic(shadows: Sequence[Array]) -> WideResults:
         scale, zero = (each.array.astype(np.float64) for each in outputs[1:])
@@ -96,7 +99,9 @@ def kernel_error(step: PlanStep, op: HostOp, rerun: Rerunner) -> float:
     node, real = _Node(step, [each.real for each in op.operands]), op.results[0]
     if (found := node.unquantized(rerun)) is None:
         return 0.0
-    exact = node.codes(found.arrays[0], real.dtype, ()).clip(*_range_of(real.dtype))
+    exact = found.arrays[0]
+    if grid := node.grid(exact, real.dtype):
+        exact = (exact / grid.scale + grid.zero).clip(grid.lowest, grid.highest)
     # The formula may have run in float32.
     off = np.maximum(abs(exact - real) - 1 - 100 * found.epsilon * abs(exact).max(initial=0), 0)
     return float(np.linalg.norm(off) / max(float(np.linalg.norm(exact - exact.mean())), 1.0)) if off.any() else 0.0
@@ -126,17 +131,12 @@ class _Node:
         node.attribute.extend(each for each in self._step.node.attribute if each.name not in _OWN_ATTRIBUTES)
         return rerun.of_node(node, arrays, _FLOAT64)
 
-    def codes(self, values: Array, dtype: np.dtype[Any], limits: Sequence[float]) -> Array:
-        """Not rounded. They are clipped only where the range ends at one of `limits`, since it may replace a ReLU."""
+    def grid(self, values: Array, dtype: np.dtype[Any]) -> Grid | None:
+        """That to which it quantizes these values, if it does."""
         if (at := self._layout.result) is None or at not in self._inputs:
-            return values
+            return None
         scale, zero = (self._spread(each, values, self._axis(at)) for each in (at, at + 1))
-        lowest, highest = _range_of(dtype)
-        for limit in limits:
-            values = np.where(abs(limit / scale + zero - lowest) <= 1, np.maximum(values, limit), values)
-            values = np.where(abs(limit / scale + zero - highest) <= 1, np.minimum(values, limit), values)
-        found: Array = values / scale + zero
-        return found
+        return Grid(scale, zero, *_range_of(dtype))
 
     def _dequantized(self, at: int) -> tuple[Array, tuple[int, ...]]:
         codes, axis = self._inputs[at], self._axis(at)

@@ -15,10 +15,11 @@ from tensorsan._frontends.torch.names import dotted
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.private import base_of, raw_stream
 from tensorsan._frontends.torch.results.formats import epsilon_of, epsilon_of_op, name_of
-from tensorsan._frontends.torch.results.memory import Memories, Memory, is_plain, layout_of
+from tensorsan._frontends.torch.results.memory import Memories, Memory, fills_storage, is_plain, layout_of
 from tensorsan._frontends.torch.results.shadows import Shadows
+from tensorsan._trace.output_values import on_host
 from tensorsan._trace.result_writer import ResultWriter
-from tensorsan._trace.results import Kind, Result
+from tensorsan._trace.results import Array, Kind, Result
 
 _PLAIN_ARGUMENTS = {int, float, bool, str}
 _UNWRITTEN = -2
@@ -48,7 +49,7 @@ class Dataflow:
         self, tensor: Tensor, op: str, kind: Kind, at: At, parents: tuple[int, ...], arguments: tuple[object, ...] = ()
     ) -> int:
         memory = self._memories.of(tensor)
-        if memory.result >= 0 and memory.result not in parents and not _fills_storage(tensor):
+        if memory.result >= 0 and memory.result not in parents and not fills_storage(tensor):
             # What lies beside the written part is still the earlier result's.
             parents = (*parents, memory.result)
         found = memory.result = self.add(tensor, op, kind, at, parents, arguments)
@@ -88,9 +89,9 @@ class Dataflow:
             with self._lock:
                 if kind is not Kind.INPUT and self._writer.substitutes.is_due():
                     self._substitute(tensor.detach(), self._shadows)
+                wide = self._shadows.wide_of(tensor)
                 tensor = tensor.dequantize() if tensor.is_quantized else tensor
                 epsilon = epsilon_of_op(op.rpartition(".")[2], tensor)
-                wide = self._shadows.wide_of(tensor)
                 return self._writer.add(
                     op, kind, at, parents, tensor.detach(), wide, dtype=name, epsilon=epsilon, arguments=arguments
                 )
@@ -101,6 +102,16 @@ class Dataflow:
         with self._lock:
             self._results.append(_new_result((op, kind, *at, parents, shape, name, arguments, epsilon, slot, slot)))
             return len(self._results) - 1
+
+    def restore_unpacked(self, codes: Tensor, at: At) -> None:
+        """Give their shadow what rounding took from them, before or in this run, if that is known."""
+        unrounding, sketcher = self._writer.unrounding, self._writer.sketcher
+        assert unrounding and self._shadows
+        result = self.read(codes, at)
+        loaded = unrounding.remainders_of(int(sketcher.get(self._results[result].sketch)["fingerprint"]))
+        if (lost := unrounding.recall(on_host(codes)) if loaded is None else loaded) is not None:
+            exact = _restore(codes, lost, self._shadows)
+            unrounding.note_codes(result, None if loaded is None else sketcher.add(exact))
 
     def _substitute(self, tensor: Tensor, shadows: Shadows) -> None:
         """Put the other run's values in a tensor and its shadow."""
@@ -123,7 +134,7 @@ class Dataflow:
     def _find(self, memory: Memory, tensor: Tensor, at: At) -> int:
         if memory.result == _UNWRITTEN:
             return self.write(tensor, "uninitialized memory", Kind.UNINITIALIZED, at, ())
-        if memory.result == -1 and not self._close and is_plain(base := base_of(tensor)) and _fills_storage(base):
+        if memory.result == -1 and not self._close and is_plain(base := base_of(tensor)) and fills_storage(base):
             # The native hook sees no views, so a transposed weight is the first that it sees of the weight.
             tensor = base
         views = memory.views = memory.views or {}
@@ -137,7 +148,7 @@ class Dataflow:
             found = self.add(tensor, "input", Kind.INPUT, at, ())
             if (name := _name_in_module(tensor, at[0])) is not None:
                 self._writer.tape.weights[found] = name
-            if not self._close and _fills_storage(tensor):
+            if not self._close and fills_storage(tensor):
                 memory.result = found
         views[layout] = found
         return found
@@ -145,12 +156,11 @@ class Dataflow:
     def _start_as_the_other_program_does(self, tensor: Tensor) -> None:
         # What a norm saves for its backward pass looks like an input, but was computed, and has its shadow.
         unrounding, sketcher, shadows = self._writer.unrounding, self._writer.sketcher, self._shadows
-        if not ((self._rounded or unrounding) and shadows):
+        if not ((self._rounded or unrounding) and shadows) or tensor.is_quantized:
             return
         fingerprint = int(sketcher.get(sketcher.add(real := tensor.detach()))["fingerprint"])
         if unrounding and (lost := unrounding.remainders_of(fingerprint)) is not None:
-            exact = real.double() + torch.from_numpy(lost).to(real.device).view(real.shape)
-            shadows.writable(tensor, torch.float64)[0].copy_(exact)
+            _restore(real, lost, shadows)
         elif (dtype := self._rounded.get(fingerprint)) and shadows.wide_of(tensor) is None:
             shadows.writable(tensor)[0].copy_(real.to(getattr(torch, dtype)))
 
@@ -173,8 +183,10 @@ def plain_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[object
     return tuple(found)
 
 
-def _fills_storage(tensor: Tensor) -> bool:
-    return tensor.nbytes >= tensor.untyped_storage().nbytes()
+def _restore(codes: Tensor, remainders: Array, shadows: Shadows) -> Tensor:
+    exact = codes.double() + torch.from_numpy(remainders).to(codes.device).reshape(codes.shape)
+    shadows.writable(codes, torch.float64)[0].copy_(exact)
+    return exact
 
 
 def _moving_strides(tensor: Tensor) -> list[int]:

@@ -20,9 +20,6 @@ from tensorsan._trace.thresholds import NEAR_TIES
 _CHOICES = {"argmax", "argmin", "max", "min", "sort", "topk", "kthvalue", "median", "multinomial", "cummax", "cummin"}
 STEPS = {"round", "floor", "ceil", "trunc", "sign", "sgn"}
 _MOST_FLIPS = 1000
-_BYTES = torch.int8, torch.uint8
-_INT8_STEP, _INT4_STEP = 1 / 127, 1 / 8
-_LEAST_CODES = 64
 
 
 def is_choice(plan: Plan) -> bool:
@@ -31,23 +28,6 @@ def is_choice(plan: Plan) -> bool:
 
 def is_discrete(plan: Plan, result: Tensor) -> bool:
     return not is_inexact(result.dtype) or plan.rule.name in STEPS
-
-
-def quantization_step(plan: Plan, operands: list[Tensor], made: Tensor) -> float:
-    """Relative to the largest value; 0 unless the op rounds to integers or makes floats of a quantization's codes."""
-    if plan.rule.name in ("round", "floor") and made.numel():
-        return 1 / max(float(made.abs().max()), 2.0)
-    if "int4" in plan.name:
-        return _INT4_STEP
-    if is_inexact(made.dtype) and (codes := [each for each in operands if each.dtype in _BYTES]):
-        return _step_of(max(codes, key=Tensor.numel))
-    return _INT8_STEP if "quantize" in plan.name else 0.0
-
-
-def _step_of(codes: Tensor) -> float:
-    """Codes of fewer bits are kept in bytes too. Many of them span all the levels of those bits, or all but one."""
-    levels = int(codes.max()) - int(codes.min()) + 1 if codes.numel() >= _LEAST_CODES else 0
-    return next((2.0 ** (1 - bits) for bits in range(2, 8) if 2**bits - levels in (0, 1)), _INT8_STEP)
 
 
 def margin_of(plan: Plan, args: Any, kwargs: Any) -> float:

@@ -105,6 +105,10 @@ def layout_of(tensor: Tensor) -> Layout:
     return tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype  # type: ignore[return-value]
 
 
+def fills_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes >= tensor.untyped_storage().nbytes()
+
+
 def is_plain(item: object) -> bool:
     """Whether it is a dense tensor with memory of its own."""
     return isinstance(item, Tensor) and not is_lazy(item) and bool(parts := dense_parts(item)) and parts[0] is item  # type: ignore[index]

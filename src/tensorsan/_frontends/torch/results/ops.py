@@ -12,13 +12,15 @@ from tensorsan._frontends.torch import private
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.plans import Plan, Way, values_of
 from tensorsan._frontends.torch.results import fused_ops, wide_ops
-from tensorsan._frontends.torch.results.codes import DYNAMIC_LAYERS, CodeOps, PackedWeights
+from tensorsan._frontends.torch.results.codes import CodeOps
 from tensorsan._frontends.torch.results.dataflow import Dataflow, plain_arguments
-from tensorsan._frontends.torch.results.discrete import is_choice, margin_of, quantization_step
+from tensorsan._frontends.torch.results.discrete import is_choice, margin_of
 from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact, name_of
 from tensorsan._frontends.torch.results.memory import Memories, is_plain, parts_of
+from tensorsan._frontends.torch.results.packed_weights import PackedWeights, unpacked_operands
 from tensorsan._frontends.torch.results.shadow_ops import Ran, ShadowOps, draws
 from tensorsan._frontends.torch.results.shadows import Shadows
+from tensorsan._frontends.torch.results.steps import Step, Steps
 from tensorsan._trace.ops import OPAQUE, Role
 from tensorsan._trace.result_writer import ResultWriter
 from tensorsan._trace.results import Kind
@@ -43,9 +45,9 @@ class OpRecorder:
         self.dataflow = Dataflow(writer, self.memories, self.shadows)
         self.before_write: Callable[[Tensor], None] | None = None
         self._shadow_ops = ShadowOps(writer, self.shadows) if self.shadows else None
-        self._packed, self._code_ops = PackedWeights(), None
+        self._packed, self._steps, self._code_ops = PackedWeights(), Steps(writer.tape), None
         if self.shadows and writer.unrounding:
-            self._code_ops = CodeOps(writer.unrounding, self.shadows, self.memories, self._packed)
+            self._code_ops = CodeOps(writer.unrounding, self.shadows, self.memories, self.dataflow)
         self._records, self._close = writer.records_results, writer.recording.close
         self._kinds: dict[str, Kind | None] = {}
 
@@ -62,9 +64,11 @@ class OpRecorder:
                 for tensor in operands if may_write else parts_of(values_of(plan.writes, args, kwargs)):
                     self.before_write(tensor)
             read = (*operands, *self._quantized(given)) if self._records else ()
-            if self._close and plan.name in DYNAMIC_LAYERS:
-                read += tuple(self._packed.of(args[1]))
+            if weights := self._weights_of(plan, args):
+                operands = parts_of(given := unpacked_operands(plan, given))
+                read = (*operands, *self._quantized(given), *weights)
             parents = {id(tensor): self.dataflow.read(tensor, at) for tensor in read}
+            self.writer.tape.opened.update(parents[id(each)] for each in weights if self._packed.holds_codes(each))
             return Begun(operands, parents, self.fingerprints(operands) if may_write else None)
         except Exception as error:
             self._on_error(plan.name, error)
@@ -81,7 +85,7 @@ class OpRecorder:
             return Ran(shadows.collective(plan, args, kwargs, run) if shadows else run(args, kwargs))
         if shadows is None or plan.rule.role is Role.EMPTY:
             return Ran(wide_ops.call(plan, args, kwargs))
-        if self._code_ops and (found := self._code_ops.run(plan, args, kwargs, at)):
+        if self._code_ops and (found := self._code_ops.run(plan, args, kwargs, at, self._weights_of(plan, args))):
             return Ran(found[0])
         return shadows.run(plan, args, kwargs, at)
 
@@ -156,7 +160,7 @@ class OpRecorder:
             parents[id(tensor)] for tensor in self._quantized(flatten((args, kwargs)) if self._close else ())
         )
         by_tensor = _parents_in_lists(plan, args, kwargs, parents, fresh) if plan.way is Way.FOREACH else {}
-        if self._close and plan.name in DYNAMIC_LAYERS:
+        if self._weights_of(plan, args):
             of_all = tuple(parents.values())
         if self._close and (inner := self._open(plan, args, kwargs, at, parents)):
             of_all, arguments = inner, ()
@@ -164,7 +168,8 @@ class OpRecorder:
             own = Kind.MOVE if kind is Kind.CHOICE and is_inexact(tensor.dtype) else kind
             found = self.dataflow.write(tensor, plan.name, own, at, by_tensor.get(id(tensor), of_all), arguments)
             if self._close:
-                self._note_coarse(found, plan, operands, tensor, lost=lost)
+                step = self._steps.of(plan, args, kwargs, operands, parents, tensor, found)
+                self._note_coarse(found, step, operands, tensor, lost=lost)
                 if own is Kind.CHOICE and operands:
                     self.writer.tape.margins[found] = margin_of(plan, args, kwargs)
 
@@ -172,11 +177,15 @@ class OpRecorder:
         """The tensors of `torch.ao`, which a close look records as the numbers that they stand for."""
         return [item for item in items if isinstance(item, Tensor) and item.is_quantized] if self._close else []
 
-    def _note_coarse(self, result: int, plan: Plan, operands: list[Tensor], made: Tensor, *, lost: bool) -> None:
+    def _weights_of(self, plan: Plan, args: Any) -> list[Tensor]:
+        """A close look records the codes of an op's packed weights, in place of the operands that hold them."""
+        return self._packed.of(plan, args) if self._close else []
+
+    def _note_coarse(self, result: int, step: Step, operands: list[Tensor], made: Tensor, *, lost: bool) -> None:
         coarse = self.writer.tape.coarse
-        if step := quantization_step(plan, operands, made):
-            if not (self._code_ops and self._code_ops.has_undone(plan, result, operands)):
-                coarse[result] = step
+        if step.size:
+            if not (self._code_ops and self._code_ops.has_undone(result, step.codes)):
+                coarse[result] = step.size
         elif shadows := self.shadows:
             # Float8 values without a shadow were rounded before the run.
             stored = (each for each in operands if each.itemsize == 1 and shadows.wide_of(each) is None)

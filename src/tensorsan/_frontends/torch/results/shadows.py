@@ -50,7 +50,7 @@ class Shadows:
         if tensor.is_sparse:
             values = next((self.stored(part) for part in parts_of([tensor])), None)
             return values and [sparse_with_values(tensor, each) for each in values]
-        if not is_plain(tensor):
+        if not (is_plain(tensor) or tensor.is_quantized):
             return None
         memory = self._memories.of(tensor)
         if not self._holds(memory, tensor) or (memory.trained and not updating):

@@ -36,6 +36,8 @@ def call_on_shadows(plan: Plan, args: Any, kwargs: Any) -> Any:
     if is_attention(plan) and "for_cpu" not in plan.name:
         given = named(plan, args, kwargs)
         return _attention_backward(given) if plan.name.endswith("backward") else (_attention(given),)
+    if plan.name.startswith("bitsandbytes."):
+        raise NotImplementedError("its kernels would read the bytes of a wider format as float32")
     if plan.name in ("aten._softmax", "aten._log_softmax"):
         # The last argument asks for a float32 result of a float16 operand.
         args = *args[:2], False

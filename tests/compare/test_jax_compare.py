@@ -178,3 +178,35 @@ def test_channels_last_port_is_blamed_where_it_flattens(dtype):
 
     assert_clean(ts.compare(port((0, 3, 1, 2)), (images,), against=reference))
     assert "flat =" in source_of(ts.compare(port((0, 1, 2, 3)), (images,), against=reference).findings[0])
+
+
+@pytest.mark.parametrize(("mean", "verdict"), [(True, "clean"), (False, "findings")])
+def test_accumulation_by_optax_is_one_step(mean, verdict):
+    import optax
+
+    def reference():
+        weight = torch.tensor(WEIGHTS["q"], requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        for part in X:
+            ((torch.from_numpy(part) @ weight).sin().mean() / 2).backward()
+        optimizer.step()
+
+    def port():
+        weight, optimizer = jnp.asarray(WEIGHTS["q"]), optax.MultiSteps(optax.sgd(0.1), 2, use_grad_mean=mean)
+        state = optimizer.init(weight)
+        for part in X:
+            gradient = jax.grad(lambda weight, part: jnp.sin(part @ weight).mean())(weight, part)
+            update, state = optimizer.update(gradient, state)
+            weight = optax.apply_updates(weight, update)
+
+    assert ts.compare(port, against=reference).verdict == verdict
+
+
+def test_constant_that_jax_rounds_in_another_layout_is_the_same_input():
+    images = np.random.default_rng(1).standard_normal((4, 3, 8, 8)).astype(np.float32)
+
+    @jax.jit
+    def port():
+        return jnp.sin(jnp.asarray(images.transpose(0, 2, 3, 1), jnp.bfloat16)).max((1, 2))
+
+    assert_clean(ts.compare(port, against=lambda: torch.from_numpy(images).sin().amax((2, 3))))

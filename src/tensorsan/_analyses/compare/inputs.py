@@ -107,7 +107,7 @@ def _weights(side: Side) -> dict[int, str]:
 
 
 def inputs_rounded_in(narrow: ResultTape, wide: ResultTape) -> Iterator[tuple[int, str]]:
-    """The fingerprint of each input of `wide` that `narrow` reads in a narrower format, with that format."""
+    """For each input of `wide` that `narrow` reads in a narrower format: both fingerprints, each with that format."""
     ours, theirs = (
         [each for each in tape.results if each.kind is Kind.INPUT and each.epsilon] for tape in (wide, narrow)
     )
@@ -117,8 +117,12 @@ def inputs_rounded_in(narrow: ResultTape, wide: ResultTape) -> Iterator[tuple[in
         for some, others in by_size(*sizes):
             sketches = wide.sketches[[sides[0][at].sketch for at in some]]
             rivals = narrow.sketches[[sides[1][at].sketch for at in others]]
-            errors = relative(nearest(sketches["sums"], rivals["sums"])[1], norm(sketches["sums"]), 0.0)
+            there, apart = nearest(sketches["sums"], rivals["sums"])
+            errors = relative(apart, norm(sketches["sums"]), 0.0)
             if sizes[0][some[0]] > _LARGEST_CONSTANT:
                 # A port may transpose its weights before the framework sees them.
-                errors = np.where(errors > thresholds.NEAR_MISS, nearest_by_moments(sketches, rivals)[1], errors)
-            yield from ((int(each), dtype) for each in sketches["fingerprint"][(errors > 0) & (errors <= epsilon)])
+                is_far = errors > thresholds.NEAR_MISS
+                there[is_far], errors[is_far] = nearest_by_moments(sketches[is_far], rivals)
+            is_rounded = (errors > 0) & (errors <= epsilon)
+            both = np.concatenate([sketches[is_rounded], rivals[there[is_rounded]]])
+            yield from ((int(each), dtype) for each in both["fingerprint"])

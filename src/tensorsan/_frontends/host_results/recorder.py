@@ -143,14 +143,22 @@ class HostRecorder:
 
     def _started_as_elsewhere(self, real: Any) -> tuple[Array, ...]:
         """The shadow of an input starts from the other program's values, which are narrower or are not quantized."""
-        unrounding, sketcher = self.writer.unrounding, self.writer.sketcher
+        unrounding = self.writer.unrounding
         if not ((self._rounded or unrounding) and self.shadows and isinstance(real, np.ndarray | np.generic)):
             return ()
-        fingerprint = int(sketcher.get(sketcher.add(numbers_of(real)))["fingerprint"])
+        fingerprint = self._fingerprint(real)
         if unrounding and (lost := unrounding.remainders_of(fingerprint)) is not None:
             return (real.astype(np.float64) + lost.reshape(real.shape),)
-        dtype = self._rounded.get(fingerprint) if format_of(real.dtype) else None
-        return (self.shadows.widened(real.astype(dtype).astype(real.dtype)),) if dtype else ()
+        for dtype in set(self._rounded.values()) if format_of(real.dtype) else ():
+            # JAX casts a constant before a plain run sees it, and only a shadow gets the wider one.
+            narrow = real.astype(dtype)
+            if dtype in (self._rounded.get(fingerprint), self._rounded.get(self._fingerprint(narrow))):
+                return (self.shadows.widened(narrow.astype(real.dtype)),)
+        return ()
+
+    def _fingerprint(self, array: Any) -> int:
+        sketcher = self.writer.sketcher
+        return int(sketcher.get(sketcher.add(numbers_of(array)))["fingerprint"])
 
     def _shadows_of(self, op: HostOp) -> Shadows:
         if self.shadows:

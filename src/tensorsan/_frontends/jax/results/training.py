@@ -44,6 +44,8 @@ class Training:
         self._added: set[_Weight] = set()
         self._latest: dict[_Weight, tuple[Operand, At]] = {}
         self._gradients: list[Output] = []
+        self._only_accumulates: bool | None = None
+        """Whether `optax.MultiSteps` holds this update back, which its first test says. It is then no step."""
 
     @property
     def has_ended(self) -> bool:
@@ -62,6 +64,9 @@ class Training:
         updates = {weight: latest for weight, latest in self._latest.items() if weight in self._added}
         gradients = self._gradients
         self._added, self._latest, self._gradients = set(), {}, []
+        only_accumulates, self._only_accumulates = self._only_accumulates, None
+        if only_accumulates:
+            return
         self.step += 1
         with self._host.guarding("an optimizer step"):
             # Both come in the order of the same tree.
@@ -81,7 +86,9 @@ class Training:
         """Record any op. Returns the states of its results."""
         if self._writer.recording.steps and not self.step:
             self._own_updates.note(site, uses_gradient=any(each.state.gradient for each in operands))
-        updates = site.phase == "optimizer" and not _clips(site)
+        if op.name == "eq" and self._only_accumulates is None and _accumulates(site):
+            self._only_accumulates = not op.results[0].all()
+        updates = site.phase == "optimizer" and not (_clips(site) or _accumulates(site))
         if updates:
             self._take_gradients(op, operands)
         if _applies_updates(site) and (op.casts or op.name == "add") and format_of(op.results[0].dtype):
@@ -139,3 +146,10 @@ def _applies_updates(site: JaxPlace) -> bool:
 def _clips(site: JaxPlace) -> bool:
     """Gradients count as they are after clipping, which is how PyTorch's optimizers get them."""
     return any(_CLIPPING.search(frame[0].co_qualname) and is_optimizers((frame,)) for frame in site.stack)
+
+
+@functools.lru_cache(4096)
+def _accumulates(site: JaxPlace) -> bool:
+    """Whether the op is `optax.MultiSteps`' own, and not that of the optimizer inside it."""
+    names = (frame[0].co_qualname for frame in site.stack if is_optimizers((frame,)))
+    return next((name for name in names if not name.startswith("tree_")), "").startswith("MultiSteps.")

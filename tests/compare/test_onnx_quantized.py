@@ -68,6 +68,25 @@ def test_range_that_is_too_wide_is_reported_with_its_cost(original, format):
     assert report.verdict != "clean" and "values span only" in " ".join(str(report).split()), str(report)
 
 
+@pytest.mark.parametrize("is_symmetric", [True, False])
+def test_packed_int4_weights_are_only_rounding_and_hide_no_wrong_code(is_symmetric, tmp_path):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(96, 64), nn.Tanh(), nn.Linear(64, 32)), torch.randn(2, 8, 96)
+    path, quantized = tmp_path / "model.onnx", tmp_path / "quantized.onnx"
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (x,), path, dynamo=False)
+    (quantizer := MatMulNBitsQuantizer(onnx.load(path), block_size=32, is_symmetric=is_symmetric)).process()
+    onnx.save(graph := quantizer.model.model, quantized)
+    assert_clean(ts.compare(quantized, (x,), against=model))
+    packed = next(each for each in graph.graph.initializer if each.name.endswith("Q4"))
+    (values := numpy_helper.to_array(packed).copy()).flat[7] ^= 2
+    packed.CopyFrom(numpy_helper.from_array(values, packed.name))
+    onnx.save(graph, quantized)
+    assert "not a rounding" in ts.compare(quantized, (x,), against=model).findings[0].explanation
+
+
 def test_weights_of_another_checkpoint_are_refused(original):
     report = compare(original, "QOperator", lambda name, values: values[::-1] if "_quantized" in name else values)
     assert "is no rounding of" in refusal(report)

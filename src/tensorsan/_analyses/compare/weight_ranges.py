@@ -15,6 +15,8 @@ _FULL_REACHES = np.concatenate([_HALVES - 0.5, _HALVES - 1, [8]])
 """The largest codes, before rounding, that quantizers with fewer than 8 bits aim at."""
 _EXACT = 0.005
 """Their scales may be in bfloat16."""
+_LEAST_ROUNDING = 0.25
+"""In steps. A weight that is nearer to its codes is on their grid already."""
 _INT4_LEVELS, _INT8_REACH = 16, 127
 
 
@@ -32,7 +34,7 @@ def reach_of(codes: Array, exact: Array, scale: Array | float, zero: Array | flo
     """`exact` has the codes before rounding. The last three are flat."""
     centred, off, levels = exact.ravel() - zero, (exact - codes).ravel(), int(np.ptp(codes)) + 1
     errors = np.bincount(groups, np.square(off * scale))
-    if not errors.sum() > 0:
+    if not (errors.sum() > 0 and abs(off).max() > _LEAST_ROUNDING):
         return Reach(0.0, levels, is_full=True)
     high, low = np.zeros(len(errors)), np.zeros(len(errors))
     np.maximum.at(high, groups, centred)

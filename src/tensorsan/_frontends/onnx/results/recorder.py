@@ -18,6 +18,7 @@ from tensorsan._frontends.onnx.model import OnnxModel
 from tensorsan._frontends.onnx.plan import GraphPlan, PlanStep
 from tensorsan._frontends.onnx.results import kinds
 from tensorsan._frontends.onnx.results.fused_nodes import open_node
+from tensorsan._frontends.onnx.results.packed_nodes import PackedNodes
 from tensorsan._frontends.onnx.results.quantized_nodes import kernel_error, open_quantized, unrounded_run
 from tensorsan._frontends.onnx.tensors import GraphTensor, Rerunner
 from tensorsan._trace.places import Place, SavedPlace, When
@@ -47,7 +48,7 @@ class ResultRunner(GraphRunner):
 
 class NodeResults:
     def __init__(self, host: HostRecorder) -> None:
-        self._host = host
+        self._host, self._packed = host, PackedNodes(host)
         self._arguments: dict[PlanStep, tuple[object, ...]] = {}
         self._integers: set[Shadowed] = set()
         """The constants that may be shapes or axes."""
@@ -85,6 +86,7 @@ class NodeResults:
             self.draws |= ran.kind is Kind.RANDOM
             if host.writer.recording.close and host.writer.records_results and op == step.op:
                 ran.parents = open_node(host, step, ran) or open_quantized(host, step, ran, rerun) or ran.parents
+                self._packed.open(step, ran)
             for tensor, known, array in zip(outputs, host.add_op(ran), ran.results, strict=True):
                 tensor.known, tensor.array = known, array
             if host.writer.recording.close and op == step.op and (error := kernel_error(step, ran, rerun)):

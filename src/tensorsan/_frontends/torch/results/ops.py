@@ -17,7 +17,7 @@ from tensorsan._frontends.torch.results.dataflow import Dataflow, plain_argument
 from tensorsan._frontends.torch.results.discrete import is_choice, margin_of
 from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact, name_of
 from tensorsan._frontends.torch.results.memory import Memories, is_plain, parts_of
-from tensorsan._frontends.torch.results.packed_weights import PackedWeights, unpacked_operands
+from tensorsan._frontends.torch.results.packed_weights import PARTS, PackedWeights, unpacked_operands
 from tensorsan._frontends.torch.results.shadow_ops import Ran, ShadowOps, draws
 from tensorsan._frontends.torch.results.shadows import Shadows
 from tensorsan._frontends.torch.results.steps import Step, Steps
@@ -68,7 +68,8 @@ class OpRecorder:
                 operands = parts_of(given := unpacked_operands(plan, given))
                 read = (*operands, *self._quantized(given), *weights)
             parents = {id(tensor): self.dataflow.read(tensor, at) for tensor in read}
-            self.writer.tape.opened.update(parents[id(each)] for each in weights if self._packed.holds_codes(each))
+            for codes in weights[::PARTS]:
+                self.writer.tape.opened.add(parents[id(codes)])
             return Begun(operands, parents, self.fingerprints(operands) if may_write else None)
         except Exception as error:
             self._on_error(plan.name, error)

@@ -17,14 +17,13 @@ INT4_PRODUCTS = "aten._weight_int4pack_mm", "aten._weight_int4pack_mm_for_cpu"
 LOOKUP_PRODUCT = "bitsandbytes.gemm_4bit"
 RECURRENT = {"aten.quantized_lstm": "lstm", "aten.quantized_gru": "gru"}
 _OF_TORCH_AO = "quantized.linear", "quantized.conv", "quantized.embedding_byte", *RECURRENT
-_PARTS = 4
-"""Of one weight, at most."""
+PARTS = 4
+"""Of one weight, with its codes first. Only an op's last weight may have fewer."""
 
 
 class PackedWeights:
     def __init__(self) -> None:
         self._opened: dict[object, tuple[Any, list[Tensor]]] = {}
-        self._codes: set[int] = set()
 
     def of(self, plan: Plan, args: Any) -> list[Tensor]:
         """For each weight: the codes, their scales and zero points, and any bias. Nothing for other ops."""
@@ -42,14 +41,10 @@ class PackedWeights:
             part for each in owners for part in self._once(hash(each), each, functools.partial(_opened, plan, each))
         ]
 
-    def holds_codes(self, part: Tensor) -> bool:
-        return id(part) in self._codes
-
     def _once(self, address: object, owner: Any, opened: Callable[[], list[Tensor]]) -> list[Tensor]:
         """The owner stays alive, so that nothing else gets its address."""
         if address not in self._opened:
-            self._opened[address] = owner, (parts := opened())
-            self._codes.update(map(id, parts[::_PARTS]))
+            self._opened[address] = owner, opened()
         return self._opened[address][1]
 
 

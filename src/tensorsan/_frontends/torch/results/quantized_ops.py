@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tensorsan._frontends.torch.plans import Plan
-from tensorsan._frontends.torch.results.packed_weights import INT4_PRODUCTS, LOOKUP_PRODUCT, RECURRENT
+from tensorsan._frontends.torch.results.packed_weights import INT4_PRODUCTS, LOOKUP_PRODUCT, PARTS, RECURRENT
 from tensorsan._trace.unrounding import Grid
 
 Given = dict[str, Any]
@@ -130,9 +130,9 @@ def _weight(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
 
 def _recurrent(op: str, given: Given, weights: list[Tensor]) -> Any:
     floats: list[Tensor] = []
-    for at in range(0, len(weights), 8):
-        cell = weights[at : at + 8]
-        floats += _weight(*cell[:3]), _weight(*cell[4:7]), cell[3], cell[7]
+    for at in range(0, len(weights), 2 * PARTS):
+        of_input, of_state = weights[at : at + PARTS], weights[at + PARTS : at + 2 * PARTS]
+        floats += _weight(*of_input[:-1]), _weight(*of_state[:-1]), of_input[-1], of_state[-1]
     given = {name: item for name, item in given.items() if name not in ("dtype", "use_dynamic")}
     return getattr(torch, op)(*(given | {"params": floats, "has_biases": True}).values())
 

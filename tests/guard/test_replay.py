@@ -166,7 +166,7 @@ def test_compilers_own_backward_pass_is_not_the_steps(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("optimizer", ["adamw", "fused"])
-def test_healthy_step_has_one_launch_and_no_wait_of_pytorchs(optimizer):
+def test_healthy_step_has_a_launch_for_the_output_and_one_for_the_rest_and_no_wait(optimizer):
     run = Run("cuda", optimizer)
     step, data = run.guard()(run.step), batches(3, "cuda")
     step(data[0]), step(data[1])
@@ -177,4 +177,4 @@ def test_healthy_step_has_one_launch_and_no_wait_of_pytorchs(optimizer):
             torch.cuda.set_sync_debug_mode("default")
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("tensorsan_census" in event.name for event in profiler.events()) == 1
+    assert sum("tensorsan_census" in event.name for event in profiler.events()) == 2

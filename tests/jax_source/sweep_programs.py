@@ -21,8 +21,9 @@ def test_fault_is_named_at_its_line(script, tmp_path):
     assert (done.status, named_by(done.report), done.report.unchecked) == (3, [answer_of(script)], ())
 
 
-def test_healthy_scripts_are_clean_and_print_the_same(tmp_path):
-    command = sys.executable, "-c", EACH, *HEALTHY
+@pytest.mark.parametrize("part", range(4))
+def test_healthy_scripts_are_clean_and_print_the_same(part, tmp_path):
+    command = sys.executable, "-c", EACH, *HEALTHY[part::4]
     done = run(*command, cwd=tmp_path)
     assert (done.status, done.report.verdict, done.stdout) == (0, "clean", call(*command, cwd=tmp_path).stdout)
 

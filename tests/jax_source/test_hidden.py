@@ -107,6 +107,11 @@ def test_divisor_inside_an_eager_function_of_jax_s():
     assert [finding.symptom.kind for finding in trace.report.findings] == ["absorbed"]
 
 
+def test_overflow_beside_a_mask_in_an_eager_op():
+    scores = jnp.asarray(BIAS - 9)
+    check(lambda x: scores * x, lambda x: x + 1e38, "mul", 1)
+
+
 def masked_log(x):
     return jnp.log(x) + BIAS
 

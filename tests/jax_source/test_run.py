@@ -1,4 +1,4 @@
-"""Unchanged JAX scripts under `tensorsan run` and pytest. sweep_programs.py runs all twenty."""
+"""Unchanged JAX scripts under `tensorsan run` and pytest. sweep_programs.py runs them all."""
 
 import sys
 

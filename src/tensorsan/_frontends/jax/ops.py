@@ -43,6 +43,8 @@ _COMPOSITES: tuple[tuple[dict[str, Any], str], ...] = (
     ({}, "where norm clip take take_along_axis solve inv det slogdet standardize"),
 )
 COMPOSITES = {name: traits for traits, names in _COMPOSITES for name in names.split()}
+SOFTMAXES = "softmax", "log_softmax", "logsumexp"
+"""They subtract the maximum, and then add up numbers that are at most 1."""
 
 CALLS = {
     "jit": "jaxpr",

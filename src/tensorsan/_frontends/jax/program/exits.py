@@ -37,7 +37,6 @@ _DROP_NAN = "one_hot", "comb", "hyp1f1", "hyp2f1", "rel_entr"
 _SAMPLERS = os.path.join(JAX, "_src", "random")
 _LONGEST_FORMULA = 12
 _SATURATING = "exp", "exp2", "expm1", "tanh", "logistic", "erf", "erfc", "atan", "clamp"
-_SUMS_UP_TO_ONE = "softmax", "log_softmax", "logsumexp"
 
 
 class Shows(enum.IntEnum):
@@ -57,7 +56,7 @@ class Exit(enum.Flag):
     VALUE = enum.auto()
     """A cast to an integer, a callback, or any other."""
     HIDDEN = enum.auto()
-    """It would go on to be a divisor, to be levelled off, or to be taken for a mask or for a value that was explained."""
+    """It would go on to be a divisor, to be levelled off, or to be taken for a mask or an explained value."""
 
 
 class Probe(NamedTuple):
@@ -239,7 +238,7 @@ class Exits:
             suspects = [each for operand in operands for each in operand.suspects if each.is_narrow]
         else:
             suspects = [each for operand in _divisors(equation, operands) for each in operand.suspects]
-        if not suspects or (site := caller.inside(equation)).composite in _SUMS_UP_TO_ONE:
+        if not suspects or (site := caller.inside(equation)).composite in ops.SOFTMAXES:
             return
         # A backward formula divides by what the forward pass has seen.
         if not (site.transposed or site.recomputed):

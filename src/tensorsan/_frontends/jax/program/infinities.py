@@ -169,6 +169,9 @@ def _result(equation: Any, variable: Any, operands: Sequence[Sources], site: Jax
         return Sources(suspects=frozenset({Suspect(site, variable, (), is_narrow)}), makers=makers)
     if seen:
         suspects = frozenset(suspect for each in operands for suspect in _newcomers(each))
+    # There an overflow takes two scores of over 1e38, and a probe would take a pass over all scores.
+    if not (is_narrow or seen & NAN) and site.inside(equation).composite in ops.SOFTMAXES:
+        return Sources(masks, seen, suspects, makers)
     births = (Suspect(site, variable, cleaned, is_narrow) for cleaned in _cleanings(equation, operands, seen))
     return Sources(masks, seen, suspects.union(births), makers)
 

@@ -57,7 +57,8 @@ class Precedents:
         return None if hits.difference(*outcomes) else outcomes[min(outcomes, key=lambda other: len(other ^ hits))]
 
     def _rewriter_of(self, call: Call) -> Rewriter | None:
-        if not (self._is_rare and call.rewriter):
+        # Probes may change a result's last bits, and the whole program shares a function such as `log_softmax`.
+        if not (call.rewriter and (self._is_rare or call.rewriter.is_library)):
             return call.rewriter
         call.rewriter.spare = call.rewriter.spare or Rewriter(call.primitive, call.params)
         return call.rewriter.spare

@@ -44,10 +44,13 @@ class Rewriter:
         self.current = Rewriting()
         self.spare: Rewriter | None = None
         """Its probes are only for `probe_again`, so they cost the program's own calls nothing."""
+        file = private.file_of(params["jaxpr"]) if primitive is primitives.jit_p else ""
+        self.is_library = file.startswith(private.LIBRARY)
         self._known = Knowledge()
         self._exits: Exits | None = None
         self._probes_alone: Callable[..., Any] | None = None
-        self._rewrite(primitive, params)
+        if not file.startswith(OWN_CODE):
+            self._rewrite(primitive, params)
 
     def learn(self, primitive: Any, params: Params, seen: Seen) -> None:
         known, before = self._known.seen, self.current
@@ -68,11 +71,8 @@ class Rewriter:
 
     def _rewrite(self, primitive: Any, params: Params) -> None:
         is_jit = primitive is primitives.jit_p
-        file = private.file_of(params["jaxpr"]) if is_jit else ""
-        if file.startswith(OWN_CODE):
-            return
         try:
-            exits = Exits(primitive.name, params, self._known, is_library=file.startswith(private.LIBRARY))
+            exits = Exits(primitive.name, params, self._known, is_library=self.is_library)
             function: Any = None
             probes = exits.located()
             if self._exits and probes == self.current.probes:

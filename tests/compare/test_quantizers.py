@@ -91,6 +91,7 @@ MIN_MAX = quantization.default_per_channel_qconfig
 KINDS = {
     "floor": rounding_with(lambda values: (values + 0.5).floor()),
     "away from zero": rounding_with(lambda values: (values + values.sign() / 2).trunc()),
+    "by sign": rounding_with(lambda values: (values.sign() * (values.abs() + 0.5).floor()).to(torch.int8)),
     "cast": rounding_with(lambda values: (values + 128.5).to(torch.uint8).float() - 128),
     "fake": rounding_with(lambda values: torch.fake_quantize_per_tensor_affine(values, 1.0, 0, -128, 127)),
     "packed in the run": lambda layer, _: lambda x: packed(layer, x)(x),
@@ -148,6 +149,7 @@ def test_training_through_fake_quantization_is_only_rounding(layer, x):
 @pytest.mark.parametrize("epsilon", [1e-5, 1e-2])
 def test_batch_norm_may_be_folded_into_a_quantized_convolution(epsilon, x):
     layers = nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1), nn.Hardswish()
+    layers += (nn.InstanceNorm2d(8, affine=True),)
     reference, x = nn.Sequential(*layers, nn.Conv2d(8, 8, 1)).eval(), x.view(8, 4, 8, 8)
     reference[1].running_var.uniform_(0.2, 2), reference[1].running_mean.normal_(0, 0.2)
     (model := copy.deepcopy(reference))[1].eps = epsilon

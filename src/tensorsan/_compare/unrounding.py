@@ -78,14 +78,13 @@ class _Undoing:
             tuple({size for plan in plans for size in plan.unpacked}),
         )
         attempt = self._run(unrounded)
-        clipping = {at for tape in (attempt.tapes or ((), ()))[:: self._order][0] for at in tape.clipping}
+        clipping = {at for tapes in attempt.tapes or () for tape in tapes for at in tape.clipping}
         if clipping and _differs(attempt.outcome):
             # Those clamps may be the other program's. If the runs differ either way, they may still be the reason.
             attempt = self._run(unrounded := dataclasses.replace(unrounded, clipping=tuple(clipping)))
             attempt = Attempt(Outcome()) if _differs(attempt.outcome) else attempt
         if attempt.tapes and self._order > 0 and not _differs(attempt.outcome):
-            coarse = list(filter(None, (check.too_coarse() for check in checks)))[:1]
-            attempt.ranges = Outcome(coarse) if coarse else self._judge_ranges(unrounded, attempt.tapes[0])
+            attempt.ranges = self._judge_ranges(unrounded, attempt.tapes[0], checks)
         return attempt
 
     def _run(self, unrounded: Unrounded) -> Attempt:
@@ -101,12 +100,13 @@ class _Undoing:
             return Attempt(Outcome(unchecked=list(filter(None, (plan.gap() for plan in left.values())))[:1]))
         return Attempt(outcome, (ours, theirs))
 
-    def _judge_ranges(self, unrounded: Unrounded, tapes: Tapes) -> Outcome:
+    def _judge_ranges(self, unrounded: Unrounded, tapes: Tapes, checks: list[CodesCheck]) -> Outcome:
+        if finding := next(filter(None, (check.too_coarse() for check in checks)), None):
+            return Outcome([finding])
         if not (ranges := WideRanges(tapes)).suspects:
             return Outcome()
-        alone = self._record(
-            dataclasses.replace(unrounded, rounding=ranges.suspects), "measuring what wide ranges cost"
-        )
+        unrounded = dataclasses.replace(unrounded, rounding=ranges.suspects)
+        alone = self._record(unrounded, "measuring what wide ranges cost")
         return ranges.judge(*(counterparts(each, self._other.tapes) for each in (alone, self._quantized.tapes)))
 
     def _record(self, unrounded: Unrounded, doing: str) -> Tapes:

@@ -17,6 +17,7 @@ EPSILON = 2.0**-3
 _MOST_STEPS = 1.5
 """By which a code is clipped whose scale spans all the values."""
 _CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "clip", "max", "min", "maximum", "minimum"})
+_SHIFTS = frozenset({"add", "sub", "rsub", "neg", "copysign"})
 ROUNDINGS = frozenset({"round", "floor", "ceil", "trunc"})
 _BITWISE = re.compile(r"bitwise_|shift|^i?(and|or|xor)$")
 _DIVISIONS = frozenset({"remainder", "fmod", "floor_divide"})
@@ -106,7 +107,8 @@ class Unrounding:
         """Of the last result on the tape. `has_fractions` if it is of integers, and its shadow is not."""
         results = self._tape.results
         at, result, name = len(results) - 1, results[-1], name_of(results[-1].op)
-        passes_on = result.kind in (Kind.VIEW, Kind.MOVE) or name in _CLAMPS or name in ("add", "sub")
+        passes_on = result.kind in (Kind.VIEW, Kind.MOVE) or name in _CLAMPS or name in _SHIFTS
+        passes_on |= name == "mul" and any(name_of(results[each].op) in ("sign", "sgn") for each in result.parents)
         is_planned = name in ROUNDINGS and self.is_planned((result.place, result.when))
         if has_fractions or is_planned or (passes_on and not self._codes.isdisjoint(result.parents)):
             self.note_codes(at, result.wide if result.kind is Kind.INPUT else None)

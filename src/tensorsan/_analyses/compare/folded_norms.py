@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorsan._analyses.compare.side import Side
+from tensorsan._analyses.compare.substitution import is_inner
 from tensorsan._analyses.compare.suspects import stem_of
 from tensorsan._trace.results import Array
 
@@ -69,8 +70,9 @@ def _norms(side: Side) -> Iterator[tuple[int, Norm]]:
         elif result.op.endswith("batch_norm") and len(result.parents) == 3:
             # PyTorch's is on the tape with its inner values.
             normalized, gain, shift = result.parents
-            centred, reciprocal = (results[each] for each in results[normalized].parents)
-            deviation = results[reciprocal.parents[0]]
-            if deviation.op.endswith("(deviation)") and side.size[centred.parents[1]] == side.size[gain]:
-                (operand, mean), (variance,), (epsilon,) = centred.parents, deviation.parents, deviation.arguments
-                yield operand, Norm(gain, shift, mean, variance, float(epsilon))  # type: ignore[arg-type]
+            if results[normalized].op.endswith("(normalized)"):
+                centred, reciprocal = (results[each] for each in results[normalized].parents)
+                (operand, mean), deviation = centred.parents, results[reciprocal.parents[0]]
+                if not is_inner(results[mean].op):
+                    (variance,), (epsilon,) = deviation.parents, deviation.arguments
+                    yield operand, Norm(gain, shift, mean, variance, float(epsilon))  # type: ignore[arg-type]

@@ -27,6 +27,8 @@ WEIGHTS_FIX = "Compute each scale from the largest of the weights that share it.
 _SAMPLE = 256
 _FEW = 0.02
 """A quantizer that makes up for its errors, as GPTQ does, moves a larger share of the codes."""
+_MOST_IN_FLOAT16 = 0.7
+"""In steps. A quantizer may work in float16 although the model does not, as that of bitsandbytes does."""
 _OFFSET = 4
 """A product is about as far off as its weight. If it is this many times nearer, the weight was changed on purpose."""
 
@@ -51,6 +53,10 @@ class _Misrounded(NamedTuple):
     """The worst code's distance from the weight, which is at `position`."""
     is_offset: bool
     """Whether another step takes most of the error out again, as with smoothed weights."""
+
+    @property
+    def is_fault(self) -> bool:
+        return self.steps > _MOST_IN_FLOAT16 and not (self.is_offset and self.share > _FEW)
 
 
 class CodesCheck:
@@ -97,7 +103,7 @@ class CodesCheck:
     def finding(self) -> tuple[Finding, Place] | None:
         """For a weight with wrong codes, unless most weights have many, which is then the quantizer's way."""
         widely = [each for each in self._misrounded if each.share > _FEW]
-        bad = next((each for each in self._misrounded if not (each.is_offset and each.share > _FEW)), None)
+        bad = next((each for each in self._misrounded if each.is_fault), None)
         if bad is None or 2 * len(widely) > len(self._matched):
             return None
         results = self._tape.results[bad.codes], self._other_tape.results[bad.weight]

@@ -253,3 +253,30 @@ def test_gradients_and_updates_of_fused_weights_count_together(rate, verdict):
         against=lambda: step(parts, 0.1, [F.linear(x, each) for each in parts]),
     )
     assert report.verdict == verdict, str(report)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("fault", [None, "epsilon", "slope"])
+def test_weights_that_were_folded_and_then_rounded_are_only_rounding(dtype, fault):
+    torch.manual_seed(0)
+    first, norm, last, x = (
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8, 1e-2).eval(),
+        nn.Conv2d(8, 4, 3),
+        torch.randn(2, 3, 9, 9),
+    )
+    norm.running_var.uniform_(0.05, 1)
+    moments = norm.running_mean, norm.running_var, 1e-5 if fault == "epsilon" else norm.eps
+    weights = nn.utils.fuse_conv_bn_weights(first.weight, first.bias, *moments, norm.weight, norm.bias)
+    weights = [each.detach().to(dtype) for each in (*weights, last.weight, last.bias)]
+
+    def folded(x):
+        hidden = F.conv2d(x.to(dtype), *weights[:2])
+        hidden = F.leaky_relu(hidden, 0.101 if fault == "slope" else 0.1)
+        return F.conv2d(hidden, *weights[2:])
+
+    report = ts.compare(folded, (x,), against=lambda x: last(F.leaky_relu(norm(first(x)), 0.1)))
+    if fault == "slope":
+        assert "leaky_relu" in source_of(report, "different_computation")
+    else:
+        assert (report.verdict == "clean") == (fault is None), str(report)

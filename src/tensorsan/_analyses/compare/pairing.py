@@ -87,8 +87,9 @@ class Pairing:
             if len(match.side) and len(match.other):
                 match.tolerance = self.tolerance(match, np.arange(len(match.side)), match.nearest)
             match.agrees = match.tight = match.error <= match.tolerance
-            match.rounded_inputs = _rounded_inputs(match)
-        for match, other in (matches, matches[::-1]):
+        lone = self._lone_inputs()
+        for match, other, own, others in zip(matches, matches[::-1], lone, lone[::-1], strict=True):
+            match.rounded_inputs = _rounded_inputs(match) | _converted_weights(match.side, own, other.side, others)
             match.roundings = _roundings(match, other)
             match.coarse = _coarse(match)
         for match, other in (matches, matches[::-1]):
@@ -138,6 +139,17 @@ class Pairing:
         indices = layouts.Index(self.program.side), layouts.Index(self.reference.side)
         return [(layouts.Moments(*pair), layouts.Rows(*pair)) for pair in (indices, indices[::-1])]
 
+    def _lone_inputs(self) -> list[list[int]]:
+        """For each run, the float inputs that the other has in no arrangement."""
+        found: list[list[int]] = [[], []]
+        for at, match in enumerate((self.program, self.reference) if self.both_widened else ()):
+            side, (moments, rows) = match.side, self._layouts[at]
+            is_lone = side.is_source & side.floats & ~match.tight & (moments.error > match.tolerance)
+            if is_lone.any():
+                is_lone &= rows.share_within(np.minimum(match.tolerance, thresholds.MOST_ERROR_OF_REARRANGED)) < 1
+            found[at] = [each for each in np.flatnonzero(is_lone).tolist() if side.results[each].kind is Kind.INPUT]
+        return found
+
     def _find_rearranged(self) -> None:
         matches = self.program, self.reference
         tolerances = [np.minimum(match.tolerance, thresholds.MOST_ERROR_OF_REARRANGED) for match in matches]
@@ -163,6 +175,13 @@ def _rounded_inputs(match: Match) -> dict[int, float]:
         if is_narrower and match.error[position] <= result.epsilon:
             found[position] = result.epsilon
     return found
+
+
+def _converted_weights(side: Side, lone: list[int], other: Side, others: list[int]) -> dict[int, float]:
+    """An export may fold or fuse wide weights, and then round them. No shadow can start from the same values."""
+    widest = min((other.results[at].epsilon for at in others), default=np.inf)
+    epsilons = {at: side.results[at].epsilon for at in lone}
+    return {at: epsilon for at, epsilon in epsilons.items() if epsilon > max(widest, FLOAT32_EPSILON)}
 
 
 def _roundings(match: Match, other: Match) -> dict[int, float]:

@@ -52,7 +52,7 @@ choose = lambda x: jax.lax.scan(add, (x[:1, 0] * 0).astype(int), x)[0]
 for kind in (AxisType.Auto, AxisType.Explicit):
     with jax.set_mesh(jax.make_mesh((2,), ("data",), axis_types=(kind,))):
         mapped = jax.shard_map(choose, in_specs=jax.P("data"), out_specs=jax.P("data"))
-        best = lambda x: jnp.log(x).argmax(1)
+        best = lambda x: jnp.log(x / jnp.linalg.norm(x)).argmax(1)
         if kind is AxisType.Explicit:
             best = jax.sharding.auto_axes(best, out_sharding=jax.P("data"))
         for function, verdict in (best, "findings"), (mapped, "incomplete"):

@@ -57,13 +57,14 @@ class _ProbeTracer:
         arrays = dict(
             zip((*jaxpr.constvars, *jaxpr.invars), (*getattr(function, "consts", ()), *operands), strict=True)
         )
+        outer = jax.sharding.get_abstract_mesh()
 
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, core.Literal) else arrays[atom]
 
         for at, equation in enumerate(jaxpr.eqns):
             primitive, params, args = equation.primitive, equation.params, list(map(read, equation.invars))
-            plans = plan.inner.get(at)
+            plans, more, moved = plan.inner.get(at), list[Any](), False
             if self._silent and equation.effects:
                 if bodies := bodies_of(primitive.name, params):
                     plans = plans or [Plan()] * len(bodies)
@@ -75,7 +76,10 @@ class _ProbeTracer:
                 else:
                     inner = _ProbeTracer(self._ticket, self._silent, (*self._path, id(params)))
                     results, more = inner.apply(primitive, params, plans, args)
-                    codes += more
+                    # Inside `auto_axes`, a call has another mesh than the function around it.
+                    if moved := not outer.empty and jax.sharding.get_abstract_mesh() != outer:
+                        more = joined(more)
+            codes += jax.sharding.reshard(more, jax.P()) if moved else more  # type: ignore[no-untyped-call]
             arrays.update(zip(equation.outvars, results, strict=True))
         for probe in plan.probes:
             operands = list(map(read, probe.equation.invars)) if probe.equation else ()

@@ -107,6 +107,14 @@ def test_rounding_is_clean_and_hides_no_small_fault(kind, layer, x):
     assert [each.cause for each in report.findings] == ["different_computation"], str(report)
 
 
+def test_near_ties_of_fake_quantization_excuse_no_fault(layer, x):
+    def program(x):
+        # The sum rounds, so the real run and its shadow break some ties differently.
+        return layer(torch.fake_quantize_per_tensor_affine(x + 4096 - 4096, 0.03, 0, -128, 127)) * 1.002
+
+    assert "1.002" in source_of(ts.compare(program, (x,), against=layer), "different_computation")
+
+
 def test_truncation_is_no_rounding(layer, x):
     assert ts.compare(rounding_with(torch.floor)(layer, x), (x,), against=layer).findings
 

@@ -180,7 +180,9 @@ def _rounded_inputs(match: Match) -> dict[int, float]:
 def _converted_weights(side: Side, lone: list[int], other: Side, others: list[int]) -> dict[int, float]:
     """An export may fold or fuse wide weights, and then round them. No shadow can start from the same values."""
     widest = min((other.results[at].epsilon for at in others), default=np.inf)
-    epsilons = {at: side.results[at].epsilon for at in lone}
+    # The shadows of codes have got back what rounding took.
+    fingerprints, results = side.tape.sketches["fingerprint"], side.results
+    epsilons = {at: results[at].epsilon for at in lone if fingerprints[results[at].sketch] not in side.tape.restored}
     return {at: epsilon for at, epsilon in epsilons.items() if epsilon > max(widest, FLOAT32_EPSILON)}
 
 

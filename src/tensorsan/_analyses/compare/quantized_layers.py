@@ -84,7 +84,7 @@ class QuantizedLayers:
     def _allowed_to_kernel(self, layer: list[int]) -> float:
         """One unit in the last place, and the noise of the real operands. Inf if the layer quantizes."""
         match, side = self._match, self._side
-        rounding = [at for at in layer if match.roundings.get(at, 0.0) > FLOAT32_EPSILON]
+        rounding = [at for at in layer if match.roundings.get(at, 0.0) > FLOAT32_EPSILON and not side.is_source[at]]
         if not (rounding and all(rounds_to_format(match, at) for at in rounding)):
             return math.inf
         operands = [each for at in rounding for each in side.results[at].parents]

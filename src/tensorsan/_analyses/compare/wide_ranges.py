@@ -25,8 +25,8 @@ Pairs = Sequence[tuple[ResultTape, ResultTape]]
 
 _LEAST_USED = 1 / 3
 """One batch spans half to three quarters of a range that was calibrated on many."""
-_NOTABLE, _MOST = 0.3, 0.7
-"""Of the outputs' error. Errors add in squares, so these make a tenth and a half of it."""
+_NOTABLE, _LARGE = 0.3, 0.6
+"""Of the outputs' error. Errors add in squares, so these make a tenth and over a third of it."""
 _LEAST_COST = 2.0**-8
 """Half a step in 8 bits. Less than that leaves no doubt worth a verdict."""
 
@@ -50,8 +50,8 @@ class WideRanges:
         whose = f"its rounding, with that of {count(others, 'more such quantizer')}," if others else "its rounding"
         use = f"its values span only {span.used:.0%} of its range"
         costs = f"{whose} leaves the outputs {percent(cost)} off, and all rounding {percent(max(error, cost))}"
-        is_weight, is_most = _is_of_weights(tape, at), cost > max(_MOST * error, _LEAST_COST)
-        if is_weight or (is_most and cost > thresholds.ERROR_LEAP * 2 / span.steps):
+        is_weight, is_large = _is_of_weights(tape, at), cost > max(_LARGE * error, _LEAST_COST)
+        if is_weight or (is_large and cost > thresholds.ERROR_LEAP * 2 / span.steps):
             finding = Finding(
                 wording.origin_of(result.op, result.place, result.when, tape),
                 "lost_precision",
@@ -62,7 +62,7 @@ class WideRanges:
                 difference=Difference((), (wording.shown(result, span.error),), proof=f"By itself, {costs}."),
             )
             return Outcome([(finding, result.place)])
-        if is_most:
+        if is_large:
             why = f"{use}; {costs}; calibrate it again, or compare on inputs as large as those it was calibrated on"
             return Outcome(unchecked=[Unchecked(f"the scale of the quantizer {layer_of(result)}", why)])
         return Outcome(warnings=[Note(f"the quantizer {layer_of(result)}: {use}; {costs}", *line_of(result.place))])

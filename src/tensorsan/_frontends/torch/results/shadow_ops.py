@@ -15,7 +15,7 @@ from torch import Tensor
 from tensorsan._frontends.torch.compiled_code import describe
 from tensorsan._frontends.torch.op_context import At
 from tensorsan._frontends.torch.plans import Plan, values_of
-from tensorsan._frontends.torch.results import signs, wide_ops
+from tensorsan._frontends.torch.results import quantized_ops, signs, wide_ops
 from tensorsan._frontends.torch.results.discrete import Discrete, is_choice, is_discrete
 from tensorsan._frontends.torch.results.formats import epsilon_of, is_inexact, name_of
 from tensorsan._frontends.torch.results.limits import with_wide_limits
@@ -123,6 +123,9 @@ class ShadowOps:
                 signs.align(plan.rule.name, results, real)
             return
         signs.align(plan.rule.name, real, wide.lanes[0])
+        if quantized_ops.is_fake(plan):
+            # A near tie that fell otherwise would count as noise, and so excuse a difference of whole steps.
+            real[len(written)].copy_(wide.lanes[0][len(written)])
         if plan.rule.unscales:
             self._keep_from_skipping(written, wide.lanes[0])
 

@@ -280,3 +280,20 @@ def test_weights_that_were_folded_and_then_rounded_are_only_rounding(dtype, faul
         assert "leaky_relu" in source_of(report, "different_computation")
     else:
         assert (report.verdict == "clean") == (fault is None), str(report)
+
+
+@pytest.mark.parametrize(("ends", "verdict"), [([8, 24, 32], "clean"), ([16, 24, 32], "findings")])
+def test_grouped_product_of_experts_and_its_gradients(device, ends, verdict):
+    torch.manual_seed(0)
+    x, experts = (torch.randn(shape, device=device, requires_grad=True) for shape in ((32, 16), (3, 16, 16)))
+
+    def grouped():
+        offsets = torch.tensor(ends, dtype=torch.int32, device=device)
+        torch._grouped_mm(x.bfloat16(), experts.bfloat16().mT, offsets).float().square().sum().backward()
+
+    def one_by_one():
+        torch.cat(list(map(F.linear, x.split([8, 16, 8]), experts))).square().sum().backward()
+
+    report = ts.compare(grouped, against=one_by_one)
+    assert report.verdict == verdict, str(report)
+    assert verdict != "clean" or report.comparison.widened_error < 1e-9

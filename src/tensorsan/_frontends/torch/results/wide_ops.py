@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,8 @@ def call_on_shadows(plan: Plan, args: Any, kwargs: Any) -> Any:
     if is_attention(plan) and "for_cpu" not in plan.name:
         given = named(plan, args, kwargs)
         return _attention_backward(given) if plan.name.endswith("backward") else (_attention(given),)
+    if plan.name == "aten._grouped_mm":
+        return _grouped_mm(*map(named(plan, args, kwargs).get, ("self", "mat2", "offs", "bias")))
     if plan.name.startswith("bitsandbytes."):
         raise NotImplementedError("its kernels would read the bytes of a wider format as float32")
     if plan.name in ("aten._softmax", "aten._log_softmax"):
@@ -120,3 +123,21 @@ def _attention_backward(given: dict[str, Any]) -> tuple[Tensor, ...]:
         by_score = weights * (by_weight - (by_weight * weights).sum(-1, keepdim=True)) * scale_of(given)
         found[0][index], found[1][index], found[2][index] = by_score @ k, by_score.mT @ q, weights.mT @ outer
     return found[0], *(each.unflatten(1, (key.shape[1], -1)).sum(2) for each in found[1:])
+
+
+def _grouped_mm(first: Any, second: Any, ends: Any, bias: Any) -> Any:
+    """The products of a mixture of experts. An operand with two axes is cut into groups at `ends`."""
+    if bias is not None:
+        raise NotImplementedError("no kernel takes a bias")
+    if ends is None:
+        return first @ second
+    groups = [slice(*pair) for pair in itertools.pairwise([0, *ends.tolist()])]
+    if first.dim() == second.dim():
+        return torch.stack([first[:, group] @ second[group] for group in groups])
+    result = first.new_zeros(first.shape[-2], second.shape[-1])
+    for at, group in enumerate(groups):
+        if first.dim() == 2:
+            result[group] = first[group] @ second[at]
+        else:
+            result[:, group] = first[at] @ second[:, group]
+    return result

@@ -116,6 +116,18 @@ def harm(name, first, second):
         assert finding.origin.tensor.endswith("first.weight")
 
 
+def stalled(name, *ranks):
+    cause = "moment_overflow" if any(rank["is frozen"] for rank in ranks) else "clip_overflow"
+    found = [finding_in(report) for rank in ranks for report in rank["reports"]]
+    assert {(each.cause, each.origin.step) for each in found} == {(cause, 6)}
+
+
+def frozen(name, first, second):
+    """The rank that holds that element says so."""
+    (finding,) = map(finding_in, first + second)
+    assert finding.cause == "moment_overflow" and finding.origin.tensor.endswith("last.weight.exp_avg_sq")
+
+
 def gathered(name, *ranks):
     assert not any(rank["saved"] for rank in ranks)
     assert len({finding_in(rank["report"]).origin.tensor for rank in ranks}) == 1

@@ -130,6 +130,31 @@ def harm(name):
     return {"reports": [at_save, at_step], "saved": sorted(path.name for path in folder.glob("*step*"))}
 
 
+def stalled(name):
+    """A finite gradient at step 6 overflows the norm, or else the second moment."""
+    stack = make(name)
+    step = guarded(stack, "bare", spikes=False)
+    log.flush()
+    train(stack, step, range(6), {})
+    scale = torch.ones(3, 16).index_put_((torch.tensor(2), torch.tensor(5)), torch.tensor(1e25))
+    stack.net.last.weight.register_hook(lambda gradient: gradient * scale.to(gradient.dtype))
+    train(stack, step, [6], {})
+    moments = (state["exp_avg_sq"] for state in stack.basic.state.values())
+    return {"reports": reports(), "is frozen": any(moment.isinf().any() for moment in moments)}
+
+
+def frozen(name):
+    """The run goes on from a state in which one element of a second moment is Inf."""
+    stack, utils = make(name), import_deepspeed().utils
+    train(stack, stack.step, range(4), {})
+    moment = utils.safe_get_full_optimizer_state(stack.net.last.weight, "exp_avg_sq").clone()
+    moment[0, 0] = math.inf
+    utils.safe_set_full_optimizer_state(stack.net.last.weight, moment, "exp_avg_sq")
+    log.flush()
+    train(stack, guarded(stack, "decorator"), range(4, 6), {})
+    return reports()
+
+
 def gathered(name):
     """Only the last rank's shard is harmed, and each rank saves the whole."""
     stack = make(name)

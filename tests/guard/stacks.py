@@ -192,7 +192,7 @@ class DeepSpeed(Stack):
             "train_micro_batch_size_per_gpu": 8,
             "gradient_accumulation_steps": self.window,
             "managed_gradient_accumulation": "unmanaged" not in words,
-            "gradient_clipping": 1.0,
+            "gradient_clipping": 0.0 if "unclipped" in words else 1.0,
             "zero_optimization": zero,
             "zero_force_ds_cpu_optimizer": False,
             "bf16": {"enabled": "bfloat16" in words},

@@ -35,6 +35,8 @@ LAUNCHES = {library: cases("healthy faults", names) for library, names in STACKS
         *cases("inference", ["fsdp1", "fsdp1 flat", "fsdp2", "zero3"]),
         *cases("collapse", [f"{name} float16" for name in ("fsdp1", "zero0", "zero2", "zero3")]),
         *cases("harm resumed", ["zero0", "zero1", "zero2 bfloat16", "zero3"]),
+        *cases("stalled", [f"{name} unclipped" for name in DEEPSPEED if " float16" not in name]),
+        *cases("frozen", [name for name in DEEPSPEED if not name.startswith("zero0")]),
         "refusal: zero2 unmanaged",
     ],
     # By itself, since it leaves Accelerate set up for DeepSpeed.

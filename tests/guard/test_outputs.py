@@ -8,7 +8,8 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounter
+from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils import clip_grad_value_
 
 import tensorsan as ts
@@ -194,6 +195,114 @@ def test_evaluation_that_spoils_running_statistics_costs_no_update(form, mode, d
     assert run.state() == plain.state() and not skipped(caplog) and "buffer 1.running_mean" in caplog.text
 
 
+@FORMS
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_evaluations_before_the_first_update_and_soon_after_cost_none(form, mode, device, caplog):
+    run, plain, (bad, *data) = small.Run(device), small.Run(device), batches(7, device, input=0)
+    guard = run.guard(on_fault="skip")
+    step = guard(run.step) if form == "function" else run.step
+    for batch, x in zip(data, (bad["x"], bad["x"], data[0]["x"], None, bad["x"], None), strict=True):
+        for each in () if x is None else (run,) if x is bad["x"] else (run, plain):
+            with mode():
+                each.model(x)
+        step(batch)
+        plain.step(batch)
+    assert run.state() == plain.state() and not skipped(caplog) and caplog.text.count("buffer 1.running_mean") == 3
+
+
+@pytest.mark.parametrize("choose", [torch.argmax, lambda scores: scores.long().sum() * 0])
+def test_fault_that_passes_a_router_is_born_in_the_model(choose, device, caplog):
+    run = Run("loop", device)
+    with run.guard:
+        run.step(run.x * math.nan, choose=choose)
+    assert [(each.cause, each.symptom.kind) for each in skipped(caplog)[0].findings] == [("bad_input", "loss")]
+
+
+def test_sort_that_leaves_nan_out(caplog):
+    run = Run("loop")
+    run.step(bias=torch.tensor([0, math.nan, 0, 0]), choose=lambda scores: scores.nanquantile(0.5))
+    assert told(caplog) == []
+
+
+def test_error_of_a_choice_has_no_more_frames():
+    with Run("loop").guard, pytest.raises(RuntimeError, match="out of range") as caught:
+        torch.ones(2).topk(9)
+    assert len(caught.traceback) == 1
+
+
+def test_calls_on_stand_ins_are_left_alone(caplog):
+    run = Run("loop")
+
+    def call(x):
+        return run.model(x)["y"]
+
+    jacobian = functools.partial(torch.autograd.functional.jacobian, call, run.x)
+    for strategy in ("forward-mode", "reverse-mode"):
+        torch.testing.assert_close(jacobian(vectorize=True, strategy=strategy), jacobian())
+    run.step()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        call(torch.ones(2, 4))
+    with run.guard:
+        run.step(factor=math.nan)
+    assert "The model's output is sound" in skipped(caplog)[0].findings[0].explanation
+
+
+def compiled(function):
+    torch.compiler.reset()
+    recorder = EagerAndRecordGraphs()
+    return torch.compile(function, backend=recorder, fullgraph=True), recorder.graphs
+
+
+@pytest.mark.parametrize(
+    ("mode", "values", "expected"),
+    [
+        (torch.enable_grad, (math.nan, 0.0), "The model's output holds NaN"),
+        (torch.no_grad, (math.inf, 0.0), "The model's output holds Inf"),
+        (torch.inference_mode, (0.0, math.nan), "A NaN decides the model's argmax"),
+    ],
+)
+def test_model_inside_a_compiled_evaluation(mode, values, expected, device, caplog):
+    run = Run("function" if mode is torch.no_grad else "loop", device)
+    evaluate, graphs = compiled(lambda offset, bias: run.model(run.x, offset, bias)["metric"].argmax(-1))
+    with mode():
+        found = [evaluate(*torch.tensor(pair, device=device)) for pair in ((0.0, 0.0), (-math.inf, math.inf), values)]
+        assert torch.equal(found[0], run.model(run.x)["metric"].argmax(-1))
+    run.guard.close()
+    assert (told(caplog), len(graphs)) == ([expected], 1)
+
+
+def test_model_in_a_compiled_branch_is_said_to_be_unread(caplog):
+    model = nn.Linear(4, 4)
+    with ts.guard(model, torch.optim.SGD(model.parameters())), torch.no_grad():
+        compiled(lambda x: torch.cond(x.sum() > 0, model, torch.neg, (x,)).argmax())[0](torch.ones(4))
+    assert caplog.text.count("inside a branch") == 1
+
+
+def test_graph_that_trains_is_unchanged(caplog):
+    run = Run("loop")
+
+    def loss(x):
+        with torch.no_grad():
+            labels = run.model(x)["y"].argmax(-1)
+        return nn.functional.cross_entropy(run.model(x)["y"], labels)
+
+    codes = []
+    for _ in range(2):
+        function, graphs = compiled(loss)
+        function(run.x), function(run.x)
+        codes.append(graphs[0].code)
+        run.guard.close()
+    assert codes[0] == codes[1] and caplog.text.count("without gradients in a compiled graph that trains") == 1
+
+
+@pytest.mark.parametrize(("last", "is_read"), [(nn.Flatten(), True), (nn.Sigmoid(), False)])
+def test_narrow_output_is_read_only_where_that_changes_no_rounding(last, is_read, caplog):
+    model = nn.Sequential(nn.Linear(4, 4), last).bfloat16()
+    with ts.guard(model, torch.optim.SGD(model.parameters())):
+        compiled(lambda x: model(x).argmax(-1))[0](torch.full((2, 4), math.nan).bfloat16())
+    assert (len(told(caplog)), "how it is rounded" in caplog.text) == (is_read, not is_read)
+
+
 def test_harm_by_a_step_without_hooks_is_told_at_the_end(caplog):
     run = small.Run()
     with run.guard():
@@ -239,3 +348,22 @@ def test_model_that_chooses_can_be_captured(caplog):
     graph.replay()
     run.step()
     assert torch.equal(found, expected) and told(caplog) == []
+    assert caplog.text.count("since it is in a CUDA graph") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_evaluation_under_inductor_is_read_and_keeps_its_bits(mode, caplog):
+    model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)).cuda().bfloat16()
+    x = torch.randn(256, 64, device="cuda").bfloat16()
+
+    def results():
+        torch.compiler.reset()
+        evaluate = torch.compile(lambda x: model(x).float().logsumexp(-1), mode=mode)
+        with torch.no_grad():
+            return [evaluate(each).clone() for each in (x, x, x, x * math.nan)][:3]
+
+    plain = results()
+    with ts.guard(model, torch.optim.SGD(model.parameters())):
+        assert all(map(torch.equal, results(), plain))
+    assert told(caplog) == ["The model's output holds NaN"]

@@ -1,5 +1,7 @@
 """Fails when PyTorch moves what _guard/torch/private.py uses."""
 
+import importlib
+
 import safetensors.torch
 import torch
 
@@ -16,6 +18,11 @@ def test_tensors_and_modules():
     assert private.unsaved_buffers(module) == {"scratch"}
     assert vars(safetensors.torch).keys() & private.SAFETENSORS_FLATTEN
     assert private.never_traced(lambda: 1)() == 1
+
+
+def test_compiler_of_graphs():
+    module, kind, method = private.GRAPH_COMPILER
+    assert callable(getattr(getattr(importlib.import_module(module), kind), method))
 
 
 def test_scaler():

@@ -17,6 +17,9 @@ CASES = [
     "masks: fsdp2 accumulating",
     "inference: fsdp1",
     "harm: zero3",
+    "stalled: zero1",
+    "frozen: zero2 bfloat16",
+    "stalled: zero3 unclipped",
     "refusal: zero2 unmanaged",
 ]
 

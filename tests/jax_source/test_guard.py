@@ -324,3 +324,18 @@ def test_a_guard_that_could_see_nothing_says_so():
         ts.guard()(lambda x: None)(jnp.ones(1))
     with pytest.raises(ts.TensorsanError, match=r"above @jax\.jit"):
         jax.jit(ts.guard()(jnp.log))(jnp.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("step", "is_blind"),
+    [
+        (lambda x: (jnp.log(x).argmax() == 0).mean(), True),
+        (lambda x: (jnp.log(x).argmax(), jnp.log(x).max()), False),
+        (lambda x: (x > 0).argmax(), False),
+    ],
+)
+def test_step_that_returns_only_choices_is_warned_of_once(step, is_blind, caplog):
+    guarded = ts.guard()(jax.jit(step))
+    for size in (2, 3):
+        guarded(jnp.ones(size))
+    assert caplog.text.count("cannot see a NaN in the scores") == is_blind

@@ -37,6 +37,10 @@ _MOST_PATTERNS = 1024
 _MOST_LAYOUTS = 64
 _PASSES = "Step %d passes, though %s is not finite: the program wrote those values, or was given them"
 _LOGGED = "Step %d passes, though it has put a NaN in %s. The guard says this once."
+_HIDDEN_SCORES = (
+    "The guarded step returns only what an argmax, a top_k or a sort has chosen, so the guard cannot see a NaN in the "
+    "scores. Return the scores or their maximum too, or give them to ts.check."
+)
 _INSIDE_JIT = "a guard needs real arrays: put @ts.guard() above @jax.jit, and not inside it"
 _LOST = Note("the step deleted an argument of which there is no copy, so it cannot be skipped")
 
@@ -53,7 +57,7 @@ class JaxGuard:
         self._given, self._step = step, Step(keeping or step, is_pure=is_pure or isinstance(step, COMPILED))
         self._donations = None if keeping else Donations()
         self._has_begun, self._is_compiled = False, is_traceable(type(step))
-        self._has_logged_nan = False
+        self._has_logged_nan = self._has_hidden_scores = False
         self._layouts: dict[Any, Layout] = {}
         self._deliberate: dict[replay.BadPattern, bool] = {}
         """Whether each pattern that has passed may pass again without a replay."""
@@ -148,6 +152,9 @@ class JaxGuard:
             if len(self._layouts) == _MOST_LAYOUTS:
                 self._layouts.clear()
             program = None if call.lost else program_of(self._given, call.args, call.kwargs)
+            if program and program.hides_scores and not self._has_hidden_scores:
+                self._has_hidden_scores = True
+                log.warning(_HIDDEN_SCORES)
             layout = self._layouts[key] = layout_of(self._step.name_of, self._step.aliases, before, after, program)
         return layout
 

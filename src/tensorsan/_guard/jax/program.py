@@ -13,6 +13,7 @@ from tensorsan._frontends.jax import private
 from tensorsan._frontends.jax.arrays import format_of
 
 _CARRY_A_LOSS = "convert_element_type", "div", "mul", "add", "reduce_sum", "psum", "psum_invariant", "copy", "squeeze"
+_CHOICES = "argmax", "argmin", "sort", "top_k", "approx_top_k"
 
 
 class Source(enum.Flag):
@@ -38,6 +39,8 @@ class Program(NamedTuple):
     drops_an_objective: bool
     """Whether such a number is thrown away, so that one which is returned need not be the loss."""
     donated: Sequence[bool]
+    hides_scores: bool
+    """Whether it chooses by scores, as `argmax` does, and returns no float that a NaN in them could reach."""
 
 
 def is_traceable(kind: type) -> bool:
@@ -62,12 +65,14 @@ def program_of(step: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Pro
     arguments = set(map(id, jaxpr.invars))
     fixed = [not source or id(var) in arguments for var, source in results]
     objectives = [_is_objective(source) for var, source in results if _is_float(var) and not var.aval.shape]
-    return Program(flow.trains, flow.has_norm, fixed, objectives, flow.drops_an_objective, donated)
+    is_smooth = (Source.SMOOTH in source and id(var) not in arguments for var, source in results)
+    hides_scores = flow.chooses and not any(is_smooth)
+    return Program(flow.trains, flow.has_norm, fixed, objectives, flow.drops_an_objective, donated, hides_scores)
 
 
 class _Flow:
     def __init__(self) -> None:
-        self.trains = self.has_norm = self.drops_an_objective = False
+        self.trains = self.has_norm = self.drops_an_objective = self.chooses = False
 
     def through(self, jaxpr: Any, given: Sequence[Source], around: set[str]) -> list[Source]:
         sources = dict(zip(map(id, jaxpr.invars), given, strict=True))
@@ -90,6 +95,7 @@ class _Flow:
             merged |= source
         self.trains |= "transpose" in around
         self.has_norm |= name in ("sqrt", "rsqrt") and bool(merged) and not equation.outvars[0].aval.shape
+        self.chooses |= name in _CHOICES and Source.SMOOTH in merged
         for inner in core.jaxprs_in_params(equation.params):
             fits = len(inner.invars) == len(operands)
             results = self.through(inner, operands if fits else [merged] * len(inner.invars), around)

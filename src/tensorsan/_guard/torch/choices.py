@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,9 +30,18 @@ def install(note: Callable[[str, Tensor], None]) -> object:
 def _note_first(
     note: Callable[[str, Tensor], None], name: str, op: Any, keys: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    note(name, args[0])
+    # `nanquantile` sorts the NaNs to the end, to leave them out. Only its caller shows that this sort is its own.
+    if name != "sort" or not _is_called_by("nanquantile"):
+        note(name, args[0])
     try:
         return call_backend(op, keys, args, kwargs)
     except BaseException as error:
         hide_own_frames(error)
+        # PyTorch's `redispatch` comes next, which the program has not called either.
+        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
         raise
+
+
+def _is_called_by(function: str) -> bool:
+    caller = sys._getframe(1).f_back
+    return caller is not None and function in caller.f_code.co_names

@@ -9,6 +9,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ _TESTED = "0.20"
 
 _Pairs = Iterator[tuple[Tensor, Tensor | None]]
 """The model's weights, each with this rank's part of its gradient."""
+_Pieces = Iterator[tuple[int, Tensor, Tensor, int, int]]
+"""A group's number, a weight, the tensor that the optimizer updates for it, and its part's start and length there."""
 
 
 class Engine:
@@ -61,6 +64,15 @@ class Engine:
                 if isinstance(item, Tensor) and not (item is flat and self._GROUPS is None):
                     yield f"partition {place}.{key}", item
 
+    def pieces(self) -> _Pieces:
+        groups = zip(self.groups(), self._engine.basic_optimizer.param_groups, strict=True)
+        for number, (weights, group) in enumerate(groups):
+            updated, start = group["params"], 0
+            for place, weight in enumerate(weights):
+                is_flat = len(updated) < len(weights)
+                yield number, weight, updated[0 if is_flat else place], start * is_flat, weight.numel()
+                start += weight.numel()
+
     def backward(self, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         """The engine takes only a loss, and refuses a pass that it has not begun itself."""
         loss = _WithGradients.apply(gradients, *roots)  # type: ignore[no-untyped-call]
@@ -69,6 +81,11 @@ class Engine:
     def steps_taken(self) -> int:
         """Skipped ones too. A checkpoint keeps the count."""
         return int(self._engine.global_steps)
+
+    def gradient_norm(self) -> Tensor | None:
+        """That of the last update. If it overflows, the engine skips that update or clips it to zero."""
+        norm = self._engine.get_global_grad_norm()
+        return None if norm is None else torch.as_tensor(norm)
 
     def is_update_due(self) -> bool:
         return bool(self._engine.is_gradient_accumulation_boundary())
@@ -106,7 +123,19 @@ class _HalfPrecision(Engine):
     _GROUPS = "fp16_groups"
 
 
-class _WideGradients(Engine):
+class _Fragmented(Engine):
+    """Each group is one flat tensor, of which a rank updates a stretch."""
+
+    def pieces(self) -> _Pieces:
+        groups = zip(self.groups(), self._engine.basic_optimizer.param_groups, strict=True)
+        for number, (weights, group) in enumerate(groups):
+            for weight in weights:
+                if (mapping := getattr(weight, "_hp_mapping", None)) is not None:
+                    address = mapping.hp_fragment_address
+                    yield number, weight, group["params"][0], address.start, address.numel
+
+
+class _WideGradients(_Fragmented):
     """Stage 1 in bfloat16, with gradients that add up in float32."""
 
     _GROUPS = "bf16_groups"
@@ -121,7 +150,7 @@ class _WideGradients(Engine):
             yield from ((weight, gradient) for weight, gradient, is_there in zip(*group, strict=True) if is_there)
 
 
-class _Stage1Or2(Engine):
+class _Stage1Or2(_Fragmented):
     _GROUPS = "bit16_groups"
     _NEEDS = (
         *("params_in_partition", "averaged_gradients", "all_grad_tensors", "cpu_offload", "check_grad_overflow"),
@@ -170,6 +199,12 @@ class _Stage3(Engine):
         zero._pre_step()
         zero._partition_all_parameters()
         zero._overflow_clean_up(zero.loss_scale)
+
+    def pieces(self) -> _Pieces:
+        zero = self._engine.optimizer
+        for weight in chain.from_iterable(zero.fp16_groups):
+            at, start, length = zero.grad_position[zero.get_param_id(weight)]
+            yield zero.sub_group_to_group_id[at], weight, zero.fp32_partitioned_groups_flat[at], start, length
 
     def _partitions(self) -> _Pairs:
         """The buffers are never cleared, so only those count that this window has written."""

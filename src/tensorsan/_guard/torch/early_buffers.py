@@ -7,6 +7,8 @@ from tensorsan._guard.torch.snapshot import BufferCopy
 from tensorsan._guard.torch.step_check import StepCheck
 from tensorsan._guard.torch.watched import Watched
 
+_STATISTICS = "running_mean", "running_var"
+
 
 class EarlyBuffers:
     def __init__(self, watched: Watched) -> None:
@@ -19,11 +21,13 @@ class EarlyBuffers:
             self._copy.take(self._watched.slots)
             self._is_taken = True
 
-    def mend(self) -> str | None:
+    def mend(self, *, only_statistics: bool = False) -> str | None:
         """Put them back if one has gone bad, and return its name. It waits for the GPU. A -Inf is a mask."""
         if not self._is_taken:
             return None
-        found = StepCheck(self._probe, {"buffer": self._watched.buffers()}).finish().bad
+        named = zip(*self._watched.buffers(), strict=True)
+        chosen = {name: buffer for name, buffer in named if not only_statistics or name.endswith(_STATISTICS)}
+        found = StepCheck(self._probe, {"buffer": (list(chosen), list(chosen.values()))}).finish().bad
         for bad in filter(self._watched.is_news, found):
             if bad.counts.nan or bad.counts.posinf:
                 self._copy.restore()
@@ -31,4 +35,6 @@ class EarlyBuffers:
         return None
 
     def forget(self) -> None:
+        if not self._is_taken:
+            self._copy = BufferCopy()  # its memory is kept only while each step needs it
         self._is_taken = False

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -19,6 +20,7 @@ from tensorsan._guard.machine import Machine
 from tensorsan._guard.options import Options
 from tensorsan._guard.torch import deepspeed, deepspeed_hooks, harm, hooks, private, saves, scaler_hooks, update_hooks
 from tensorsan._guard.torch.call import current_call
+from tensorsan._guard.torch.deepspeed_view import by_weight, release, weight_of
 from tensorsan._guard.torch.diagnose import StepContext
 from tensorsan._guard.torch.early_buffers import EarlyBuffers
 from tensorsan._guard.torch.findings import Update
@@ -57,10 +59,10 @@ class Guard:
         self._checker = StepChecker(watched, self._window)
         self._calls, self._overflows = ModelCalls(), Overflows()
         self._outputs, self._early_buffers = Outputs(), EarlyBuffers(watched)
-        self._was_evaluated = False
-        """Whether the last call of the model was in training mode, and from no line of the recent steps."""
+        self._evaluation: Reading | None = None
+        """The last call in training mode, if its line is not known to be part of each step."""
         self._spikes = SpikeReview(self._checker, self._window, watched, self._calls)
-        self._health = TrainingHealth(watched.names_of)
+        self._health = TrainingHealth(lambda parts: watched.names_of(list(map(weight_of, parts))))
         self._measuring: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         """The optimizers whose update the health probe has seen begin."""
         self._places, self._pid = Places(), os.getpid()
@@ -152,13 +154,25 @@ class Guard:
             return None
         outcome = None if (call := current_call()) is None else call.outcome
         trains = bool(self.watched.optimizers)
-        reading = self._outputs.begin(module, self._here(), self.machine.step, outcome, trains=trains)
-        if reading.is_part_of_step:
+        reading = self._outputs.begin(self._here(), self.machine.step, outcome, module, trains=trains)
+        # Before the first update no line is known, and the next call with gradients may be the one that trains.
+        may_train = reading.has_graph and self._is_first_window
+        if reading.is_usual or (may_train and self._evaluation and self._evaluation.place is not reading.place):
             self._mend_buffers()
-        elif trains and module.training and self.machine.options.on_fault == "skip":
+        if not reading.is_usual and trains and module.training and self.machine.options.on_fault == "skip":
+            with torch.inference_mode(False):
+                self._find_buffers(module)
             self._early_buffers.take()
-            self._was_evaluated = True
+            self._evaluation = reading
         return reading
+
+    def owns(self, weight: Tensor | None) -> bool:
+        return self._is_attached and weight is not None and self.watched.owns(weight)
+
+    def begin_graph_reading(self) -> Reading:
+        outcome = None if (call := current_call()) is None else call.outcome
+        trains = bool(self.watched.optimizers)
+        return self._outputs.begin(self._here(), self.machine.step, outcome, trains=trains)
 
     def clipping_values(self, gradients: Sequence[Tensor]) -> None:
         """`clip_grad_value_` is about to make any Inf finite, where the check cannot see it."""
@@ -179,10 +193,19 @@ class Guard:
 
     def _mend_buffers(self) -> None:
         """Training goes on after an evaluation, whose NaN in the running statistics is to cost no update."""
-        if self._was_evaluated:
-            self._was_evaluated = False
-            if (name := self._early_buffers.mend()) is not None:
-                log.warning(_MENDED, self.machine.step, name)
+        call, self._evaluation = self._evaluation, None
+        # A model's very first call may write a mask to a buffer.
+        if call and not call.is_reached and (name := self._early_buffers.mend(only_statistics=self._is_first_window)):
+            self._outputs.leave_out(call)
+            log.warning(_MENDED, self.machine.step, name)
+
+    @property
+    def _is_first_window(self) -> bool:
+        return not self._checker.has_trained
+
+    def _find_buffers(self, module: Module) -> None:
+        """For a call of the model that may come before any step."""
+        raise NotImplementedError
 
     def _number_steps(self) -> None:
         """A run that was resumed goes on counting from its optimizers' state."""
@@ -258,15 +281,14 @@ class Guard:
         self.machine.fault(report, number, trains=trains)
 
     def _let_update_begin(self, optimizer: Optimizer) -> None:
-        # An engine steps its optimizer piece by piece, on flat copies of the weights, which health cannot follow.
-        if not (self._window.overflowed or optimizer in self._measuring or deepspeed.engine_of(optimizer)):
+        if not (self._window.overflowed or optimizer in self._measuring):
             self._measuring.add(optimizer)
-            self._health.before_update(optimizer, self.machine.step, self._here, self._checker.loss_scale)
+            self._health.before_update(by_weight(optimizer), self.machine.step, self._here, self._checker.loss_scale)
 
     def _call_update_off(self, optimizer: Optimizer) -> None:
         if optimizer in self._measuring:
             self._measuring.discard(optimizer)
-            self._health.cancel(optimizer)
+            self._health.cancel(by_weight(optimizer))
 
     def _close_window(self, optimizer: Optimizer) -> None:
         """The update has been made, or held back. Raises if its health shows that it harms the weights."""
@@ -283,12 +305,17 @@ class Guard:
                 self._overflows.passed(scale)
         if optimizer in self._measuring:
             self._measuring.discard(optimizer)
-            self._health.after_update(optimizer, self._checker.largest_gradient)
+            self._health.after_update(seen := by_weight(optimizer), self._checker.largest_gradient)
+            release(seen)
+            if (engine := deepspeed.engine_of(optimizer)) and (norm := engine.gradient_norm()) is not None:
+                window.add_norm(norm, self._here())
             if (overflow := window.overflowed_norm(self._checker.largest_gradient)) is not None:
                 self._health.clipped(overflow[0], number, lambda: overflow[1], self.watched.weights)
         self._calls.next_window(healthy=window.is_healthy)
         self._early_buffers.forget()
-        self._outputs.end_step(Verdict.OVERFLOW if window.overflowed else Verdict.HEALTHY)
+        self._evaluation = None
+        verdict = Verdict.OVERFLOW if window.overflowed else Verdict.HEALTHY
+        self._outputs.end_step(verdict, None if self.machine.dropped else optimizer)
         window.close()
         self._tell_health(raises=True)
 

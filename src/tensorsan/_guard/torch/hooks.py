@@ -18,7 +18,7 @@ from torch.optim import Optimizer, lr_scheduler, swa_utils
 
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.private import BACKWARD, dense_parts, is_capturing, running_node, uncompiled
-from tensorsan._guard.torch import choices, private, update_hooks
+from tensorsan._guard.torch import choices, compiled_calls, private, update_hooks
 from tensorsan._guard.torch.call import Listener, current_call
 from tensorsan._guard.torch.outputs import Reading
 from tensorsan._guard.torch.thread_flag import ThreadFlag
@@ -27,6 +27,15 @@ from tensorsan._patching import SharedPatches, wrap
 if TYPE_CHECKING:
     from tensorsan._guard.torch.watched import Watched
     from tensorsan._patching import Undo
+
+
+class Owner(Listener, Protocol):
+    """A guard of either form. A replay is only a listener."""
+
+    def owns(self, weight: Tensor | None) -> bool: ...
+
+    def begin_graph_reading(self) -> Reading:
+        """For a call of the model that is compiled or captured, and that no gradient will reach."""
 
 
 class Loop(Listener, Protocol):
@@ -57,15 +66,41 @@ class _Thread(threading.local):
     """That of the model's call under way."""
 
 
+class _Graphs:
+    """Hands what compiled graphs have summed to the guards."""
+
+    def is_in_model(self) -> bool:
+        return _thread.in_model
+
+    def is_guarded(self, weight: Tensor) -> bool:
+        return any(guard.owns(weight) for guard in list(_guards))
+
+    def read(self, weight: Tensor | None, sums: compiled_calls.Sums, why_unread: str | None) -> None:
+        if unwatched.is_set or ((call := current_call()) is not None and call.replay) or private.is_transformed():
+            return
+        if _thread.in_model:
+            # What a part of the model returns is no output of the model.
+            reading, sums = _thread.reading, [each for each in sums if each[0]]
+        else:
+            reading = next((each.begin_graph_reading() for each in list(_guards) if each.owns(weight)), None)
+        if reading is not None and is_capturing():
+            reading.leave_unread(_CAPTURED)
+        elif reading is not None:
+            reading.read_sums(sums, why_unread)
+
+
+_CAPTURED = "it is in a CUDA graph"
+_GRAPHS = _Graphs()
 loops: weakref.WeakSet[Loop] = weakref.WeakSet()
-_guards: weakref.WeakSet[Listener] = weakref.WeakSet()
+_guards: weakref.WeakSet[Owner] = weakref.WeakSet()
 _thread = _Thread()
 unwatched = ThreadFlag()
 """For the guard's own calls of the model."""
 
 
-def listen(listener: Listener) -> Undo:
+def listen(listener: Owner) -> Undo:
     choices.install(_note_choice)
+    compiled_calls.install(_GRAPHS)
     _PATCHES.acquire()
     _guards.add(listener)
     stop = weakref.finalize(listener, _PATCHES.release)
@@ -121,7 +156,11 @@ def _intercept(module: Module, compiled: Any) -> Any:
     if _thread.in_model or unwatched.is_set:
         return compiled
     call = current_call()
-    if not (call or _guards) or running_node() is not None or private.is_transformed() or is_capturing():
+    if not (call or _guards) or running_node() is not None or private.is_transformed():
+        return compiled
+    if is_capturing():
+        if not (torch.is_grad_enabled() and module.training):
+            _GRAPHS.read(next(module.parameters(), None), [], None)
         return compiled
     has_graph = call is not None or torch.is_grad_enabled()
     listeners = [call.listener] if call is not None else list(loops) if has_graph or module.training else []

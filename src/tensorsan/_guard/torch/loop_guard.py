@@ -335,6 +335,9 @@ class LoopGuard(Guard):
                 self._checker.leave_unchecked(_UNSEEN_HARM)
         super()._finish(raises=raises)
 
+    def _find_buffers(self, module: Module) -> None:
+        self.watched.adopt(module, self._probe)
+
     def _may_undo_buffers(self) -> bool:
         return False
 

@@ -19,6 +19,7 @@ from tensorsan._frontends.torch.storages import FIRST_USE
 from tensorsan._guard.torch import findings, parallel
 from tensorsan._guard.torch.diagnose import StepContext
 from tensorsan._guard.torch.model_calls import ModelCall, ModelCalls, roots_of
+from tensorsan._guard.torch.probe import is_plain
 from tensorsan._guard.torch.replay import STOPPING, Outcome, tracing
 from tensorsan._guard.torch.snapshot import BufferCopy
 from tensorsan._guard.torch.step import Step
@@ -29,12 +30,14 @@ from tensorsan._report.collectives import is_from_another_rank
 from tensorsan._trace.options import TraceOptions
 from tensorsan._trace.places import Place, line_of
 from tensorsan._tracers.torch import Tracer
+from tensorsan._views.pytrees import Leaves
 
 STEPS_TRACED = 1000
 _NEXT_TIME = (
     f"Look at those lines. The next {STEPS_TRACED:,} steps are traced, so another such fault will have its line."
 )
 _GUESSED = "the gradient at the model's output was too large to keep, so the replay's backward pass used another"
+_ON_THE_WAY = "choice", "cast"
 _T = TypeVar("_T")
 
 
@@ -178,18 +181,28 @@ def _replay_call(call: ModelCall, step: Step, context: StepContext, *, backward:
                 if isinstance(tensor, Tensor):
                     tracer.frontend.guard_found(tensor, "result", "in the model's output", sys._getframe())
         groups = {"buffer": watched.buffers()} | ({"gradient": watched.trained()["gradient"]} if backward else {})
-        for bad in filter(watched.is_news, StepCheck(step.probe, groups).finish().bad):
+        for bad in (spoilt := list(filter(watched.is_news, StepCheck(step.probe, groups).finish().bad))):
             tracer.frontend.guard_found(bad.tensor, bad.kind, findings.where(bad), sys._getframe())
+    fails = bool(spoilt) or _holds_nan(roots or leaves(output, ""), step)
     step.probe.silence()
     traced = tracer.report()
     kinds = (*STOPPING, "read") if not backward else STOPPING
-    position = next((place for place, each in enumerate(traced.findings) if each.symptom.kind in kinds), None)
+    places = [place for place, each in enumerate(traced.findings) if each.symptom.kind in kinds]
+    # An origin is reported once, at its first symptom. That may be a router's argmax, on the way to the output.
+    places += [place for place, each in enumerate(traced.findings) if fails and each.symptom.kind in _ON_THE_WAY]
+    position = next(iter(places), None)
     if position is None:
         return Outcome()
     finding = traced.findings[position]
     if backward and any(path not in call.output_gradients for path, _ in roots):
         finding = dataclasses.replace(finding, uncertain=finding.uncertain or _GUESSED)
     return Outcome((finding,), dataclasses.replace(traced, warnings=()), tracer.origin_call(position))
+
+
+def _holds_nan(outputs: Leaves, step: Step) -> bool:
+    found = {path: leaf for path, leaf in outputs if isinstance(leaf, Tensor) and is_plain(leaf)}
+    check = StepCheck(step.probe, {"result": (list(found), list(found.values()))})
+    return any(_is_no_mask(bad.counts) for bad in check.finish().bad)
 
 
 def _gradient_for(call: ModelCall, path: str, root: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch.utils.hooks import unserializable_hook
 
 from tensorsan._frontends.torch.leaves import leaves
 from tensorsan._frontends.torch.private import COMPILED_CHILD
-from tensorsan._guard.torch import replayability
+from tensorsan._guard.torch import private, replayability
 from tensorsan._guard.torch.snapshot import Modes, RandomState
 from tensorsan._trace.places import Place
 from tensorsan._views.pytrees import Leaves
@@ -201,7 +201,8 @@ def roots_of(output: object) -> Leaves:
 
 
 def _keep(gradients: dict[str, Tensor], path: str, gradient: Tensor | None) -> None:
-    if gradient is not None:
+    # A Jacobian's gradients come in a batch, which exists only inside `vmap`.
+    if gradient is not None and not private.is_transformed():
         gradients[path] = gradient.detach()
 
 

@@ -6,11 +6,13 @@ import collections
 import dataclasses
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.optim import Optimizer
 from torch.utils.hooks import unserializable_hook
 
 from tensorsan._census import Counts
@@ -25,9 +27,15 @@ from tensorsan._trace.patterns import ignore_blocks
 from tensorsan._trace.places import Place, line_of
 
 _NOT_FINITE = "%s in the %s at %s, before step %d. The guard says this once for each line. Use %s to find the origin."
+_UNREAD = (
+    "The guard cannot read all outputs and choices of the model at %s, since %s. A NaN there is found only if it "
+    "reaches the loss or a guarded function's result. The guard says this once."
+)
 _RECENT_STEPS = 8
 """A line that has called the model in one of these is part of training. A GAN's two updates take turns."""
 
+_Line = tuple[Place, bool]
+"""Where the model is called, and whether with gradients."""
 _Describe = Callable[[str, Counts], str]
 """The words for a tensor of this name that is not finite. There are none for a mask."""
 
@@ -50,6 +58,10 @@ class Reading:
     has_graph: bool
     is_evaluation: bool
     is_part_of_step: bool
+    is_usual: bool = True
+    """Whether its line is known to train, or ran before the last update too, as one that makes pseudo-labels does."""
+    is_reached: bool = False
+    """Whether a gradient has come to its output."""
     found: str = ""
 
     def read_choice(self, op: str, scores: Tensor) -> None:
@@ -59,10 +71,25 @@ class Reading:
         for path, leaf in leaves(output, "output"):
             if isinstance(leaf, Tensor):
                 self.outputs.count(self, leaf, _in_output, path)
-                if leaf.grad_fn is not None and not self.is_part_of_step and self.outcome.verdict is None:
-                    leaf.register_hook(unserializable_hook(functools.partial(_reached, self)))  # type: ignore[no-untyped-call]
+                if leaf.grad_fn is not None and self._is_in_doubt:
+                    leaf.register_hook(unserializable_hook(functools.partial(self.outputs.reached, self)))  # type: ignore[no-untyped-call]
         # No step may follow an evaluation, to bring its counts in.
         self.outputs.tell(wait=self.is_evaluation and not self.has_graph and self.outcome.verdict is not None)
+
+    def read_sums(self, sums: Sequence[tuple[str | None, Tensor]], why_unread: str | None) -> None:
+        for op, total in sums:
+            self.outputs.count(self, total, _in_choice if op else _in_output, op or "output")
+        if why_unread:
+            self.leave_unread(why_unread)
+        self.outputs.tell()
+
+    def leave_unread(self, why: str) -> None:
+        if not ignore_blocks.here.depth and self.outputs.is_news(why):
+            log.warning(_UNREAD, phrases.place(*line_of(self.place)) or "?", why)
+
+    @property
+    def _is_in_doubt(self) -> bool:
+        return self.outcome.verdict is None and not (self.is_part_of_step and self.is_usual)
 
     @property
     def is_covered(self) -> bool:
@@ -81,19 +108,37 @@ class Outputs:
         self._warned: set[str] = set()
         self._outcome = Outcome()
         """Of the step under way, for the calls outside a guarded function."""
-        self._places: set[Place] = set()
-        self._recent: collections.deque[set[Place]] = collections.deque(maxlen=_RECENT_STEPS)
+        self._lines: set[_Line] = set()
+        self._recent: collections.deque[set[_Line]] = collections.deque(maxlen=_RECENT_STEPS)
+        self._usual: weakref.WeakKeyDictionary[Optimizer, set[_Line]] = weakref.WeakKeyDictionary()
+        """Those before each optimizer's last update."""
+        self._trained: set[_Line] = set()
 
-    def begin(self, module: Module, place: Place, step: int, outcome: Outcome | None, *, trains: bool) -> Reading:
-        """`outcome` is that of the guarded function that makes the call. `trains` says that updates may follow."""
-        has_graph, is_part = torch.is_grad_enabled(), True
+    def begin(
+        self, place: Place, step: int, outcome: Outcome | None, module: Module | None = None, *, trains: bool
+    ) -> Reading:
+        """`outcome` is that of the guarded function that makes the call. `trains` says that updates may follow.
+
+        A call in a compiled graph has no `module`, and is an evaluation.
+        """
+        has_graph, training = module is not None and torch.is_grad_enabled(), module is not None and module.training
+        is_part = is_usual = True
         if outcome is None:
-            self._places.add(place)
-            is_first = not self._recent and (has_graph or module.training)
-            is_part = is_first or any(place in places for places in tuple(self._recent))
-            waits = trains and (is_part or (has_graph and module.training))
+            self._lines.add(line := (place, has_graph))
+            is_usual = line in self._trained or any(line in lines for lines in list(self._usual.values()))
+            is_first = not self._recent and (has_graph or training)
+            is_part = is_first or any(line in lines for lines in tuple(self._recent))
+            waits = trains and (is_part or (has_graph and training))
             outcome = self._outcome if waits else Outcome(Verdict.HEALTHY)
-        return Reading(self, place, step, outcome, has_graph, not module.training, is_part)
+        return Reading(self, place, step, outcome, has_graph, not training, is_part, is_usual)
+
+    def reached(self, reading: Reading, gradient: Tensor | None) -> None:
+        reading.is_part_of_step = reading.is_reached = True
+        self._trained.add((reading.place, reading.has_graph))
+
+    def leave_out(self, reading: Reading) -> None:
+        """The call has proved to be an evaluation, and so is the next from its line."""
+        self._lines.discard((reading.place, reading.has_graph))
 
     def read_clipped(
         self, gradients: Sequence[tuple[str, Tensor]], at: Place, step: int, outcome: Outcome | None
@@ -109,12 +154,21 @@ class Outputs:
             with self._lock:
                 self._queue.put(tensor, (reading, describe, name))
 
-    def end_step(self, verdict: Verdict) -> None:
+    def end_step(self, verdict: Verdict, optimizer: Optimizer | None = None) -> None:
+        """`optimizer` is the one that has made the update."""
         with self._lock:
+            if optimizer is not None:
+                self._usual[optimizer] = self._lines
             self._outcome.verdict, self._outcome = verdict, Outcome()
-            self._recent.append(self._places)
-            self._places = set()
+            self._recent.append(self._lines)
+            self._lines = set()
         self.tell()
+
+    def is_news(self, subject: str) -> bool:
+        """True only the first time."""
+        is_news = subject not in self._warned
+        self._warned.add(subject)
+        return is_news
 
     def flush(self) -> None:
         """No step follows."""
@@ -129,8 +183,7 @@ class Outputs:
                     self._untold.setdefault((reading.place, id(reading.outcome)), reading)
             ready = [key for key, reading in self._untold.items() if reading.outcome.verdict is not None]
             for reading in map(self._untold.pop, ready):
-                if not reading.is_covered and (line := phrases.place(*line_of(reading.place))) not in self._warned:
-                    self._warned.add(line)
+                if not reading.is_covered and self.is_news(line := phrases.place(*line_of(reading.place))):
                     call = "evaluation" if reading.is_evaluation else "call"
                     log.warning(_NOT_FINITE, reading.found, call, line or "?", reading.step, tracer())
 
@@ -148,7 +201,3 @@ def _in_choice(op: str, counts: Counts) -> str:
 def _in_clipped(weight: str, counts: Counts) -> str:
     """A NaN stays, for the step's check to find."""
     return f"An Inf in the gradient of {weight} is cut off" if counts.posinf or counts.neginf else ""
-
-
-def _reached(reading: Reading, gradient: Tensor | None) -> None:
-    reading.is_part_of_step = True

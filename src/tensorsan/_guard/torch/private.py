@@ -20,12 +20,17 @@ if TYPE_CHECKING:
 _F = TypeVar("_F", bound=Callable[..., Any])
 _TAKE_FOUND_INF = torch.optim.Adam, torch.optim.AdamW
 _COMPILED_CALL = "_compiled_call_impl"
+_OLD_VMAP: Any = torch._C._parse_dispatch_key("VmapMode")
+"""`torch.autograd.functional` vectorizes with it."""
+_TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 CLIP_WITH_NORM = "_clip_grads_with_norm_"
 """What `clip_grad_norm_` hands the norm to."""
 CLIP_GROUPING = "_group_tensors_by_device_and_dtype"
 """What `clip_grad_value_` first hands the gradients to, however the program has imported it."""
 SAFETENSORS_FLATTEN = "_flatten", "_flatten_as_ptr"
 """What `safetensors.torch` first hands the tensors of a save to, in its older and its newer versions."""
+GRAPH_COMPILER = "torch._dynamo.output_graph", "OutputGraph", "call_user_compiler"
+"""What hands each graph that Dynamo has traced to the backend."""
 
 copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
 
@@ -61,9 +66,40 @@ def call_of(module: Module) -> Callable[..., Any]:
 
 
 def is_transformed() -> bool:
-    """Whether tensors are now stand-ins, under a compiler, a tracer or `torch.func`."""
-    by_functorch = torch._C._functorch.peek_interpreter_stack() is not None
-    return by_functorch or torch.compiler.is_compiling() or torch._C._get_tracing_state() is not None
+    """Whether tensors are now stand-ins, under a compiler, a tracer, a fake mode or either kind of `vmap`."""
+    return (
+        torch._C._functorch.peek_interpreter_stack() is not None
+        or torch.compiler.is_compiling()
+        or torch._C._get_tracing_state() is not None
+        or torch._C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP)
+        or (torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)))
+    )
+
+
+def is_graph_saved(output: Any) -> bool:
+    """Whether Dynamo's graph is for an export or a package, or is to be compiled again for special sizes."""
+    return bool(output.export or output.package is not None or output.shape_env.specializations)
+
+
+def recompile(module: Any) -> None:
+    """Dynamo's graph modules would put that off until their first call."""
+    module.recompile()
+    torch.fx._lazy_graph_module._LazyGraphModule.force_recompile(module)
+
+
+def outermost_module(node: torch.fx.Node) -> str | None:
+    """A key for the call of a module that an op of Dynamo's graph is in."""
+    return next(iter(node.meta.get("nn_module_stack") or ()), None)
+
+
+def argument_of(placeholder: torch.fx.Node) -> Any:
+    return placeholder.meta["grapharg"].example
+
+
+def stands_for_plain(example: Any) -> bool:
+    """Whether a value in Dynamo's graph is a dense tensor, of no subclass and under no transform."""
+    is_plain = type(example) is torch._subclasses.FakeTensor and example.layout is torch.strided
+    return is_plain and not torch._C._functorch.is_functorch_wrapped_tensor(example)
 
 
 class _ScriptBuffers:

@@ -292,6 +292,10 @@ class StepGuard(Guard):
         self._tell_fault(step, report, context.number, trains=trains)
         return None
 
+    def _find_buffers(self, module: Module) -> None:
+        if not self._has_run:
+            self.watched.refresh(self._own.probe)
+
     def _may_undo_buffers(self) -> bool:
         return self._own.step is not None and not self._own.step.call.updates
 

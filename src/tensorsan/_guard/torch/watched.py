@@ -116,6 +116,11 @@ class Watched:
     def has_weight(self, weight: Tensor) -> bool:
         return id(weight) in self._name_by_id
 
+    def owns(self, weight: Tensor) -> bool:
+        """As `has_weight`, but also for a frozen one, and before the first walk."""
+        owners: list[Module | Optimizer] = [*self.models, *self.optimizers]
+        return self.has_weight(weight) or any(each is weight for owner in owners for each in weights_of(owner))
+
     def is_trained_by(self, optimizer: Optimizer) -> bool:
         """Whether it has a weight of the models or of the optimizers."""
         own = {id(weight) for model in self.models for weight in model.parameters()}

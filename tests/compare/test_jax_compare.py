@@ -210,3 +210,11 @@ def test_constant_that_jax_rounds_in_another_layout_is_the_same_input():
         return jnp.sin(jnp.asarray(images.transpose(0, 2, 3, 1), jnp.bfloat16)).max((1, 2))
 
     assert_clean(ts.compare(port, against=lambda: torch.from_numpy(images).sin().amax((2, 3))))
+
+
+def test_random_numbers_of_two_frameworks_are_different_data():
+    report = ts.compare(
+        lambda: jnp.tanh(X + jax.random.normal(jax.random.key(0), X.shape)),
+        against=lambda: (torch.from_numpy(X) + torch.randn(X.shape)).tanh(),
+    )
+    assert report.verdict == "incomplete" and "two frameworks" in report.unchecked[0].why

@@ -50,8 +50,13 @@ def different_input(disagreement: Disagreement) -> str | None:
         rivals = [each for each in theirs if (each in other_weights) == (source in weights)]
         same_size = [each for each in rivals if other.size[each] == side.size[source]]
         if one.kind is Kind.RANDOM:
-            drawn = [each for each in same_size if other.results[each].op == one.op]
-            if any(other.results[each].arguments == one.arguments for each in drawn):
+            drawn = [other.results[each] for each in same_size if other.results[each].kind is Kind.RANDOM]
+            if any(each.op.startswith("aten.") != one.op.startswith("aten.") for each in drawn):
+                return (
+                    f"the runs draw different random numbers, first in {op_name(one.op)} {where(one.place)}; no seed "
+                    "gives the same ones in two frameworks, so make them with NumPy, or turn dropout off"
+                )
+            if any((each.op, each.arguments) == (one.op, one.arguments) for each in drawn):
                 return (
                     f"the runs draw different random numbers, first in {op_name(one.op)} {where(one.place)}; give "
                     "both the same seed, and have them draw in the same order and format"

@@ -35,7 +35,12 @@ def test_pytorch_and_jax_give_one_report(tmp_path):
 
 
 def test_eager_sees_what_a_finite_result_hides(tmp_path):
-    program = sys.executable, "-c", "import jax\nprint(jax.jit(lambda x, s: jax.numpy.exp(-x * x / s))(2e19, 3e38))"
+    kernel = "lambda x, s: jnp.exp(-(x * x) @ s)"
+    program = (
+        sys.executable,
+        "-c",
+        f"import jax.numpy as jnp, jax\nprint(jax.jit({kernel})(jnp.array([2e19]), jnp.array([2e-38])))",
+    )
     assert [run(*option, *program, cwd=tmp_path).status for option in ((), ("--eager",))] == [0, 3]
 
 

@@ -10,11 +10,13 @@ import tensorsan as ts
 from jax_source.test_trace import count_calls
 from tensorsan._frontends.jax.program import calls, codes, replay
 from tensorsan._frontends.jax.program.replay import ReplayInterpreter
+from tensorsan._frontends.jax.program.rewriting import Rewriting, rewriter_of
 
 X = np.float32([[4, 9], [1, 2]])
 KEEP = np.array([[True, False], [True, True]])
 ONES = np.ones((2, 2), np.float32)
 BIAS, LABELS = (np.where(KEEP, 0, bad).astype(np.float32) for bad in (-np.inf, np.nan))
+HUGE, FAR_APART = 2e19 * ONES, np.float32([[1, 1], [3e38, -3e38]])
 
 
 def unit(x):
@@ -52,6 +54,11 @@ CASES = {
     "selected at last": (lambda x: jnp.where(KEEP, jnp.log(9 - x), -jnp.inf), lambda x: x.T, "log", 1),
     "missing labels": (lambda x: (jnp.sqrt(x) @ ONES - LABELS > 1).mean(), lambda x: x - 2, "sqrt", 1),
     "sentinel": (lambda x: jnp.where(x.sum() > 0, jnp.nan, jnp.sqrt(x).sum()), lambda x: -x, "sqrt", 1),
+    "kernel in float32": (lambda x: jnp.exp(-x * x / x.max() / x.max()), lambda x: x * 3e18, "mul", 0),
+    "bound on a logarithm": (lambda x: jnp.minimum(jnp.log(1 + jnp.exp(x)), 100), lambda x: x * 10, "exp", 0),
+    "in a masked log_softmax": (lambda x: jax.nn.log_softmax(x + BIAS), lambda x: FAR_APART, "log_softmax", 1),
+    "harmless for a small numerator": (lambda y: y / (1 + HUGE * (HUGE + 0 * y)), lambda y: y * 3e37, "mul", 1),
+    "harmless for a small width": (lambda s: jnp.exp(-HUGE * (HUGE + 0 * s) / s), lambda s: s * 3e37, "mul", 1),
     "mask in a Ref": (into_ref, lambda x: x - 4, "log", 1),
 }
 
@@ -99,6 +106,25 @@ def test_probe_that_reads_the_stored_moment_finds_the_same(monkeypatch):
 def test_harmless_overflow_does_not_hide_one_that_shares_its_probe():
     step = jax.jit(lambda x: (1 / (1 + jnp.exp(X * 20)), x / jnp.sqrt(x * x + x), 1 / (1 + jnp.exp(X * 30))))
     check(step, lambda x: x * 1e20, "mul", 2)
+
+
+@pytest.mark.parametrize("filler", [np.inf, np.nan])
+def test_padding_of_another_size_costs_no_replay_and_hides_nothing(filler):
+    padded, x = jax.jit(lambda x, n: jnp.where(jnp.arange(5) < n, 1 / x, filler)), np.ones(5, np.float32)
+    with ts.trace(on_fault="record", sync=True) as trace:
+        assert count_calls(ReplayInterpreter.replay, lambda: [padded(x, n) for n in range(1, 5)]) == 1
+        print(padded(np.float32([1, 0, 1, 1, 1]), 3).sum())
+    assert blamed(trace) == ["div"]
+
+
+@pytest.mark.parametrize("cube", [lambda x: x**3, lambda x: x * x * x, lambda x: jnp.power(x, 3.0)])
+def test_attention_and_gelu_written_by_hand_get_no_probes(cube):
+    def block(x):
+        scores = jnp.where(KEEP, 50 * jnp.tanh(x @ x.T / jnp.sqrt(2) / 50), -jnp.inf)
+        x = jax.nn.softmax(scores) @ x
+        return x * (1 + jnp.tanh(jnp.sqrt(2 / jnp.pi) * (x + 0.044715 * cube(x))))
+
+    assert rewriter_of({"jaxpr": jax.make_jaxpr(block)(X)}).current == Rewriting()
 
 
 def test_divisor_inside_an_eager_function_of_jax_s():

@@ -14,8 +14,9 @@ from tensorsan._checks.jitted import widened
 from tensorsan._frontends.jax import kernels, private
 from tensorsan._frontends.jax.program import callbacks
 from tensorsan._frontends.jax.program.exits import SMALL, Exit, Probe
-from tensorsan._frontends.jax.program.infinities import largest_of
+from tensorsan._frontends.jax.program.infinities import FACTOR, largest_of
 from tensorsan._frontends.jax.program.result_check import is_on_cpu
+from tensorsan._trace.thresholds import NEGLIGIBLE_QUOTIENT
 from tensorsan._trace.values import INF, NAN, NEGINF, POSINF, Value
 
 _ALL_BAD = 1
@@ -79,7 +80,7 @@ def code_of(array: Any, probe: Probe) -> Any:
     if probe.exit is Exit.TEST:
         return _ANY_BAD * (~jnp.isfinite(array).all()).astype(np.int32)
     if probe.exit is Exit.HIDDEN:
-        return _ANY_BAD * is_bad(array).any().astype(np.int32)
+        return _ANY_BAD * _is_bad(array).any().astype(np.int32)
     # One maximum gives the worst kind, and one minimum tells whether all values are bad.
     array, largest = _comparable(array)
     ranks = jnp.where(jnp.isnan(array), np.int8(7), np.int8(0))
@@ -95,24 +96,37 @@ def joined(codes: Sequence[Any]) -> list[Any]:
         if isinstance(code, Unjoined):
             alike.setdefault(jax.typeof(code.array), []).append(at)
     for group in (each[at : at + _MOST_JOINED] for each in alike.values() for at in range(0, len(each), _MOST_JOINED)):
-        marks = (jnp.where(is_bad(codes[at].array), np.int8(rank), np.int8(0)) for rank, at in enumerate(group, 1))
+        marks = (jnp.where(_is_bad(codes[at].array), np.int8(rank), np.int8(0)) for rank, at in enumerate(group, 1))
         last = functools.reduce(jnp.maximum, marks).max()
         for rank, at in enumerate(group, 1):
             codes[at] = _ANY_BAD * (last == rank).astype(np.int32)
     return codes
 
 
-def is_bad(array: Any) -> Any:
+def _is_bad(array: Any) -> Any:
     array, largest = _comparable(array)
     return ~(jnp.abs(array) <= largest)
 
 
-def remade(probe: Probe, operands: Sequence[Any]) -> Any:
-    """What the probe's equation gives with ones in place of the bad values that its operands hold anyway."""
+def code_of_operands(probe: Probe, operands: Sequence[Any]) -> Any:
+    """Tests what the probe's equation gives with ones in place of the bad values that its operands hold anyway."""
     equation = probe.equation
+    if probe.cleaned == FACTOR:
+        return _size_of_factor(equation.primitive.name, operands)
     with private.settings_of(equation):
         results = kernels.bind(equation.primitive, equation.params, list(map(_cleaned, operands, probe.cleaned)))
-    return results[equation.outvars.index(probe.variable)]
+    return code_of(results[equation.outvars.index(probe.variable)], probe)
+
+
+def _size_of_factor(primitive: str, operands: Sequence[Any]) -> Any:
+    """One code for each power of 16 by which the numbers that meet an Inf would have offset its true value."""
+    (first, largest), (second, _) = map(_comparable, operands)
+    first, second = jnp.abs(first), jnp.abs(second)
+    factors = jnp.minimum(first, second)
+    meets_inf = (jnp.maximum(first, second) > largest) & (factors > 0) & (factors <= largest)
+    size = jnp.where(meets_inf, factors if primitive == "div" else 1 / factors, 1).max()
+    powers = jnp.ceil(jnp.log2(jnp.minimum(size, largest) / NEGLIGIBLE_QUOTIENT) / 4).astype(np.int32)
+    return jnp.where(powers > 0, _ALL_BAD + powers, 0)
 
 
 def _cleaned(array: Any, kinds: int) -> Any:

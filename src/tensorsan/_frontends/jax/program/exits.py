@@ -18,6 +18,7 @@ from tensorsan._frontends.jax.call_sites import JAX, JaxPlace
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.program.callbacks import Path
 from tensorsan._frontends.jax.program.infinities import (
+    FACTOR,
     Infinities,
     Sources,
     Suspect,
@@ -25,7 +26,7 @@ from tensorsan._frontends.jax.program.infinities import (
     count_operands,
     is_float,
 )
-from tensorsan._trace.values import NAN
+from tensorsan._trace.values import INF, NAN
 
 SMALL = 2**18
 """An array of up to this many elements may be kept to the end of a call."""
@@ -36,7 +37,9 @@ _DENSITIES = os.path.join(JAX, "_src", "scipy", "stats", "")
 _DROP_NAN = "one_hot", "comb", "hyp1f1", "hyp2f1", "rel_entr"
 _SAMPLERS = os.path.join(JAX, "_src", "random")
 _LONGEST_FORMULA = 12
+_HIGH_BOUND = 1e12
 _SATURATING = "exp", "exp2", "expm1", "tanh", "logistic", "erf", "erfc", "atan", "clamp"
+_BOUNDS = "max", "min", "clamp"
 
 
 class Shows(enum.IntEnum):
@@ -170,6 +173,8 @@ class Exits:
         def settle(variable: Any, equation: Any = None) -> Shows:
             """All of its uses have been read."""
             level, ways = probe(variable, equation), sorted(self._suspects.get((site, variable), ()))
+            if FACTOR in ways and not _has_factor(equation):
+                ways.remove(FACTOR)
             plan.probes += [Probe(variable, Exit.HIDDEN, cleaned=way, equation=equation) for way in ways if way]
             return level
 
@@ -234,10 +239,16 @@ class Exits:
     def _note_absorbed(self, equation: Any, caller: JaxPlace) -> None:
         operands = [self._infinities.of(atom, caller) for atom in equation.invars]
         if _levels_off(equation, operands, caller):
-            # In a wide format, the result is wrong only after a factor or with a bound near the format's limits.
-            suspects = [each for operand in operands for each in operand.suspects if each.is_narrow]
+            absorbed: Sequence[Sources] = operands
+            suspects = _levelled_wrongly(equation, operands, caller)
+            factors = [each for operand in operands for each in operand.shrinks]
         else:
-            suspects = [each for operand in _divisors(equation, operands) for each in operand.suspects]
+            absorbed = _divisors(equation, operands)
+            suspects = [each for operand in absorbed for each in operand.suspects]
+            factors = [Suspect(caller, equation.outvars[0])] if absorbed else []
+        # A replay has judged this Inf only for factors of the size that it met.
+        if any(each.seen & INF & ~each.masks for each in absorbed):
+            suspects += [each._replace(cleaned=FACTOR) for each in factors]
         if not suspects or (site := caller.inside(equation)).composite in ops.SOFTMAXES:
             return
         # A backward formula divides by what the forward pass has seen.
@@ -253,7 +264,7 @@ class Exits:
             return [plan], uses
         count = count_operands(primitive, params)
         # A rejection sampler turns down its own NaNs.
-        if primitive == "while" and any(code.co_filename.startswith(_SAMPLERS) for code, _ in site.call):
+        if primitive == "while" and _is_in_sampler(site):
             return [Plan(), Plan()], [(Shows.NONE, _NO_EXIT if self._is_library else Exit.COMPARISON)] * count
         # The next iteration may overwrite what a loop carries.
         if primitive in ("scan", "while"):
@@ -288,12 +299,29 @@ def _levels_off(equation: Any, operands: Sequence[Sources], caller: JaxPlace) ->
     return (is_bound or name in _SATURATING) and not _passes_nan_on(caller.inside(equation))
 
 
+def _levelled_wrongly(equation: Any, operands: Sequence[Sources], caller: JaxPlace) -> list[Suspect]:
+    """In a wide format, the true value gives the same result unless it was shrunk on its way or the bound is high."""
+    bounds = (abs(each.number or 0) for each in operands if equation.primitive.name in _BOUNDS)
+    is_high = any(_HIGH_BOUND < bound < np.inf for bound in bounds)
+    wide = [each for operand in operands if is_high or operand.shrinks for each in operand.suspects]
+    narrow = [each for operand in operands for each in operand.suspects if each.is_narrow]
+    return narrow if not wide or _is_in_sampler(caller.inside(equation)) else narrow + wide
+
+
+def _is_in_sampler(site: JaxPlace) -> bool:
+    return any(code.co_filename.startswith(_SAMPLERS) for code, _ in site.call)
+
+
 def _divisors(equation: Any, operands: Sequence[Sources]) -> Sequence[Sources]:
     name = equation.primitive.name
     if name in ("pow", "integer_pow"):
         exponent = (operands[1].number or 0) if name == "pow" else equation.params["y"]
         return operands[:1] if exponent.real < 0 else ()
     return operands[-1:] if name in ("div", "rsqrt") else ()
+
+
+def _has_factor(equation: Any) -> bool:
+    return equation.primitive.name in ("mul", "div") and not any(isinstance(a, core.Literal) for a in equation.invars)
 
 
 def _exit_of(equations: Sequence[Any], at: int, outputs: Sequence[Shows], caller: JaxPlace) -> Exit:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -18,8 +18,15 @@ from tensorsan._frontends.jax.program.callbacks import Path
 from tensorsan._trace.values import INF, NAN, NEGINF, POSINF
 
 _NARROW = 1e30
+_EVERYDAY = 1e6
+"""A few constant factors of up to this size leave an overflow of float32 far above any everyday number."""
+_FOLDED: dict[str, Callable[..., Any]] = {"sqrt": np.sqrt, "mul": np.multiply, "div": np.divide, "neg": np.negative}
+_POLYNOMIAL = "add", "sub", "mul", "neg", "square", "integer_pow", "pow", "convert_element_type"
 _IDENTITIES = {"max": NEGINF, "min": POSINF}
 _KINDS = {math.inf: POSINF, -math.inf: NEGINF}
+
+FACTOR = (-1,)
+"""In place of `Suspect.cleaned`: the probe gives the size of what an Inf is multiplied or divided by, or divides."""
 
 Seen = Mapping[tuple[Path, Any], int]
 """The kinds of bad values that replays have met in each variable."""
@@ -50,6 +57,10 @@ class Sources(NamedTuple):
     """The ops whose results it holds. There are none for an argument, which has been checked."""
     number: complex | None = None
     """Its value, if it is a constant."""
+    shrinks: frozenset[Suspect] = frozenset()
+    """The ops since the last layer that could have brought an overflow's true value back to an everyday size."""
+    polynomial_of: Any = None
+    """A variable, if it is computed from that and from constants alone, as the operand of GELU's `tanh` is."""
 
     @property
     def expected(self) -> int:
@@ -98,6 +109,8 @@ class Infinities:
                 results = [
                     _result(equation, each, given, site, self._seen.get((path, each), 0)) for each in equation.outvars
                 ]
+                if results and (results[0].suspects or results[0].seen):
+                    results[0] = _with_shrinks(results[0], equation, given, site)
             if name in ops.WRITES and given[0].seen:
                 self.in_results |= _newcomers(given[1])
             note(equation.outvars, results)
@@ -154,7 +167,12 @@ def _result(equation: Any, variable: Any, operands: Sequence[Sources], site: Jax
     name = equation.primitive.name
     if name in ops.KEEP_A_CONSTANT and operands and operands[0].number is not None:
         return operands[0]
-    masks, _, suspects, makers, _ = _merged([each._replace(seen=0) if each.seen else each for each in operands])
+    if name in _FOLDED and all(each.number is not None for each in operands):
+        with np.errstate(all="ignore"):
+            number = complex(_FOLDED[name](*(each.number for each in operands)))
+        if not number.imag and 1 / _EVERYDAY < abs(number) < min(_EVERYDAY, largest_of(variable.aval.dtype)):
+            return Sources(number=number)
+    masks, _, suspects, makers, *_ = _merged([each._replace(seen=0) if each.seen else each for each in operands])
     if name not in ops.MOVES or (makers and name not in ops.KEEP_A_CONSTANT):
         makers = frozenset({Suspect(site, variable)})
     if name in ops.END_MASKS:
@@ -169,11 +187,35 @@ def _result(equation: Any, variable: Any, operands: Sequence[Sources], site: Jax
         return Sources(suspects=frozenset({Suspect(site, variable, (), is_narrow)}), makers=makers)
     if seen:
         suspects = frozenset(suspect for each in operands for suspect in _newcomers(each))
-    # There an overflow takes two scores of over 1e38, and a probe would take a pass over all scores.
-    if not (is_narrow or seen & NAN) and site.inside(equation).composite in ops.SOFTMAXES:
+    # There a score that overflows gets a weight of 0, as it should, and a probe would take a pass over all scores.
+    if not (is_narrow or seen & NAN) and site.inside(equation).composite in ("softmax", "logsumexp"):
         return Sources(masks, seen, suspects, makers)
     births = (Suspect(site, variable, cleaned, is_narrow) for cleaned in _cleanings(equation, operands, seen))
     return Sources(masks, seen, suspects.union(births), makers)
+
+
+def _with_shrinks(result: Sources, equation: Any, operands: Sequence[Sources], site: JaxPlace) -> Sources:
+    name, arrays = equation.primitive.name, zip(equation.invars, operands, strict=True)
+    if name in ops.END_MASKS:
+        return result
+    variables = {
+        id(each.polynomial_of or atom): each.polynomial_of or atom for atom, each in arrays if each.number is None
+    }
+    shrinks = frozenset[Suspect]().union(*(each.shrinks for each in operands))
+    if any(each.suspects or each.seen for each in operands) and _may_shrink(name, operands, len(variables)):
+        shrinks |= {Suspect(site, equation.outvars[0])}
+    is_polynomial = name in _POLYNOMIAL and len(variables) == 1
+    return result._replace(shrinks=shrinks, polynomial_of=variables.popitem()[1] if is_polynomial else None)
+
+
+def _may_shrink(name: str, operands: Sequence[Sources], variables: int) -> bool:
+    if name == "mul":
+        return variables > 1 or any(0 < abs(each.number or 0) < 1 / _EVERYDAY for each in operands)
+    if name == "div":
+        return operands[1].number is None or abs(operands[1].number) > _EVERYDAY
+    if name == "pow":
+        return (operands[1].number or 0).real < 1
+    return name in ("log", "log1p")
 
 
 def _newcomers(operand: Sources) -> frozenset[Suspect]:
@@ -220,4 +262,7 @@ def _merged(sources: Sequence[Sources]) -> Sources:
     for each in sources:
         masks, seen = masks | each.masks, seen | each.seen
     suspects = frozenset[Suspect]().union(*(_newcomers(each) if seen else each.suspects for each in sources))
-    return Sources(masks, seen, suspects, frozenset[Suspect]().union(*(each.makers for each in sources)))
+    makers = frozenset[Suspect]().union(*(each.makers for each in sources))
+    return Sources(
+        masks, seen, suspects, makers, shrinks=frozenset[Suspect]().union(*(each.shrinks for each in sources))
+    )

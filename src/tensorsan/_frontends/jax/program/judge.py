@@ -95,10 +95,11 @@ class CallJudge:
         made = [*((array, array) for array in call.results), *call.written]
         values = [bad.get(id(array)) for _, array in made]
         inputs = tuple((at, self._key_of(each)) for at, each in given.items())
-        key = site, inputs, tuple((at, _counts_of(value)) for at, value in enumerate(values) if value)
+        key = site, inputs, self._key_of_results(values, reading)
         precedents, earlier = self._precedents_of(call), None
         if not dropped and key in precedents and (latest := precedents.latest(call, reading)):
-            reading, earlier = latest, precedents.nearest(key, latest)
+            reading, key = latest, (site, inputs, self._key_of_results(values, latest))
+            earlier = precedents.nearest(key, reading)
         if earlier is not None:
             states = {at: self._like(state, values[at]) for at, state in earlier.items()}
             self._pass_on(call)
@@ -180,6 +181,12 @@ class CallJudge:
         if given.constant is not None:
             return str(given.constant), given.written_at
         return given.value and (given.value.kinds, self._origins_of(given.value))
+
+    def _key_of_results(self, values: Sequence[Value | None], reading: Reading) -> Hashable:
+        """Padding has another size in each batch. Counts matter only if an accident may be among its values."""
+        bad = [(at, value) for at, value in enumerate(values) if value]
+        counts = [(each.counts.nan, each.counts.posinf) for _, each in bad if reading.hits or self._has_findings()]
+        return *((at, each.kinds, each.bad == each.size) for at, each in bad), *counts
 
     def _replay(
         self,
@@ -292,8 +299,3 @@ def _basis(array: Any, state: ArrayState | None) -> int:
     if state and state.value:
         return state.value.basis
     return basis_of(array) if state is None or state.basis is None else state.basis
-
-
-def _counts_of(value: Value) -> Hashable:
-    """A mask has another number of -Inf in each batch."""
-    return value.counts.nan, value.counts.posinf, value.counts.neginf > 0, value.bad == value.size

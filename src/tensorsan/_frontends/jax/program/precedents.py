@@ -41,6 +41,9 @@ class Precedents:
     def latest(self, call: Call, reading: Reading) -> Reading | None:
         """What today's probes say of a call that may have run with fewer. None if only a replay can tell."""
         rewriter = self._rewriter_of(call)
+        # Only a failure of the call's own probes is listed as unchecked.
+        if rewriter and rewriter is not call.rewriter and rewriter.current.failure:
+            return None
         if not rewriter or rewriter.current.probes == reading.probes:
             return reading
         # A `jax.Ref` has changed since, and must not be written again.
@@ -51,7 +54,7 @@ class Precedents:
 
     def nearest(self, key: Hashable, reading: Reading) -> Outcome | None:
         """None unless some replay has explained each hit. Twenty probes could fire in a million combinations."""
-        outcomes, hits = self._outcomes[key], reading.hits
+        outcomes, hits = self._outcomes.get(key, {}), reading.hits
         if hits in outcomes or not hits:
             return outcomes.get(hits)
         return None if hits.difference(*outcomes) else outcomes[min(outcomes, key=lambda other: len(other ^ hits))]

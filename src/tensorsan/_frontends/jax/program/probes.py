@@ -14,7 +14,7 @@ from jax.extend import core
 from tensorsan._frontends.jax import kernels, ops, private
 from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.program import callbacks
-from tensorsan._frontends.jax.program.codes import Unjoined, code_of, joined, remade
+from tensorsan._frontends.jax.program.codes import Unjoined, code_of, code_of_operands, joined
 from tensorsan._frontends.jax.program.exits import Exits, Plan, Probe
 from tensorsan._frontends.jax.program.infinities import bodies_of
 
@@ -113,7 +113,7 @@ def _code_on_its_mesh(array: Any, operands: Sequence[Any], probe: Probe) -> Any:
     if own.empty or outer.empty or own == outer:
         if probe.joins:
             return Unjoined.of(array, operands, probe.equation)
-        return code_of(remade(probe, operands) if probe.cleaned else array, probe)
+        return code_of_operands(probe, operands) if probe.cleaned else code_of(array, probe)
     with jax.sharding.use_abstract_mesh(own):
         code = _code_on_its_mesh(array, operands, probe._replace(joins=False))
     return jax.sharding.reshard(code, jax.P())  # type: ignore[no-untyped-call]

@@ -18,7 +18,7 @@ from tensorsan._frontends.jax.control import Params
 from tensorsan._frontends.jax.interpreter import JaxprInterpreter
 from tensorsan._frontends.jax.program.callbacks import Answers, Path
 from tensorsan._frontends.jax.program.calls import Call
-from tensorsan._frontends.jax.program.codes import Hit, Reading, is_bad, remade
+from tensorsan._frontends.jax.program.codes import Hit, Reading, code_of_operands
 from tensorsan._frontends.jax.program.exits import Probe
 from tensorsan._frontends.jax.recorder import PrimitiveRecorder
 from tensorsan._trace.values import Value
@@ -45,8 +45,8 @@ class ReplayInterpreter(JaxprInterpreter):
         self._path: list[int] = []
         self._answers: Answers | None = None
         self._awaited: dict[tuple[Path, Any], Hit] | None = None
-        self._births: dict[Path, list[Probe]] = {}
-        """The awaited probes that test an op by its operands, by the path of that op."""
+        self._births: dict[Path, list[tuple[Probe, int]]] = {}
+        """The awaited probes that test an op by its operands, with their codes, by the path of that op."""
         self.seen: dict[tuple[Path, Any], int] = {}
         """The kinds of bad values in each variable of the latest replay."""
         self.has_bad_layers = False
@@ -102,14 +102,15 @@ class ReplayInterpreter(JaxprInterpreter):
 
     def _await(self, reading: Reading, hits: frozenset[Hit] | None) -> None:
         self._awaited = None if hits is None else {(hit.path, hit.variable): hit for hit in hits if not hit.cleaned}
-        self._births, reported = {}, {hit[:3] for hit in hits or () if hit.cleaned}
+        self._births, reported = {}, {hit[:3]: hit.code for hit in hits or () if hit.cleaned}
         for path, probe in reading.probes:
-            if (path, probe.variable, probe.cleaned) in reported:
-                self._births.setdefault((*path, id(probe.equation.params)), []).append(probe)
+            if code := reported.get((path, probe.variable, probe.cleaned)):
+                self._births.setdefault((*path, id(probe.equation.params)), []).append((probe, code))
 
     def _meet_births(self, path: Path, operands: Sequence[TrackedArray]) -> None:
         arrays = [each.array for each in operands]
-        if left := [probe for probe in self._births.pop(path, ()) if not is_bad(remade(probe, arrays)).any()]:
+        awaited = self._births.pop(path, ())
+        if left := [(probe, code) for probe, code in awaited if code_of_operands(probe, arrays) < code]:
             self._births[path] = left
 
     def _release(self, variable: Any, tracked: TrackedArray) -> None:

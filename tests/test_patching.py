@@ -185,10 +185,11 @@ def test_a_trace_and_a_locate_leave_only_numpys_error_state_patched():
     assert seen()["after trace"] == seen()["after locate"] == NUMPY
 
 
-def test_a_dead_guard_leaves_only_the_scaler_patched():
+def test_a_dead_guard_leaves_only_the_scaler_and_the_compiler_patched():
     assert {"torch.save", "torch.serialization.save", "torch.autograd._engine_run_backward"} <= set(seen()["in guard"])
     scaler = [f"torch.amp.grad_scaler.GradScaler.{name}" for name in ("scale", "step", "update")]
-    assert seen()["after guard"] == seen()["changed"] == NUMPY + scaler
+    compiler = "torch._dynamo.output_graph.OutputGraph.call_user_compiler"
+    assert seen()["after guard"] == seen()["changed"] == [*NUMPY, compiler, *scaler]
 
 
 def test_a_dead_guards_wrapper_beneath_a_trace_counts_nothing():

@@ -367,3 +367,13 @@ def test_evaluation_under_inductor_is_read_and_keeps_its_bits(mode, caplog):
     with ts.guard(model, torch.optim.SGD(model.parameters())):
         assert all(map(torch.equal, results(), plain))
     assert told(caplog) == ["The model's output holds NaN"]
+
+
+def test_model_may_return_a_parameter_that_has_no_values_yet():
+    class Lazy(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x), torch.nn.parameter.UninitializedParameter()
+
+    model = Lazy(2, 2)
+    with ts.guard(model, torch.optim.SGD(model.parameters())):
+        assert torch.nn.parameter.is_lazy(model(torch.ones(2))[1])

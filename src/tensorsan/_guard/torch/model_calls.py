@@ -197,6 +197,7 @@ class ModelCalls:
 def roots_of(output: object) -> Leaves:
     """Where a backward pass enters a model. One that computes its own loss is entered there, not at its logits."""
     found = [(path, leaf) for path, leaf in leaves(output, "output") if isinstance(leaf, Tensor) and leaf.requires_grad]
+    found = [(path, leaf) for path, leaf in found if not torch.nn.parameter.is_lazy(leaf)]
     return [(path, leaf) for path, leaf in found if not leaf.dim()] or found
 
 

@@ -164,6 +164,8 @@ def as_plain(tensor: Tensor) -> Tensor:
     """The values of a subclass that only adds behaviour in Python, such as a torchvision `Image`."""
     if type(tensor) is Tensor or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return tensor
+    if torch.nn.parameter.is_lazy(tensor):
+        return tensor
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.detach()
 

@@ -36,6 +36,11 @@ def carried_divisor(x):
     return lax.scan(lambda size, row: ((row * row).sum(), row / jnp.sqrt(size)), 1.0, x)[1]
 
 
+def beside_larger(x):
+    size = jnp.where(KEEP, jnp.where(x[0, 0] > 1, 1, 1e19), HUGE)
+    return 1e38 * (x / x) / (1 + size * size)
+
+
 def into_ref(x):
     ref = jax.new_ref(jnp.asarray(BIAS))
     ref[0, 0] = jnp.log(x[0, 0])
@@ -56,8 +61,11 @@ CASES = {
     "sentinel": (lambda x: jnp.where(x.sum() > 0, jnp.nan, jnp.sqrt(x).sum()), lambda x: -x, "sqrt", 1),
     "kernel in float32": (lambda x: jnp.exp(-x * x / x.max() / x.max()), lambda x: x * 3e18, "mul", 0),
     "bound on a logarithm": (lambda x: jnp.minimum(jnp.log(1 + jnp.exp(x)), 100), lambda x: x * 10, "exp", 0),
+    "bound that is an array": (lambda x: jnp.minimum(jnp.log(1 + jnp.exp(x)), 2 * x), lambda x: x * 10, "exp", 0),
     "in a masked log_softmax": (lambda x: jax.nn.log_softmax(x + BIAS), lambda x: FAR_APART, "log_softmax", 1),
     "harmless for a small numerator": (lambda y: y / (1 + HUGE * (HUGE + 0 * y)), lambda y: y * 3e37, "mul", 1),
+    "harmless beside a larger quotient": (beside_larger, lambda x: 1 / x, "mul", 2),
+    "Adafactor's root": (lambda g: g * (g * g + 1e-30) ** -0.5, lambda g: np.where(KEEP, g, 1e20), "mul", 0),
     "harmless for a small width": (lambda s: jnp.exp(-HUGE * (HUGE + 0 * s) / s), lambda s: s * 3e37, "mul", 1),
     "mask in a Ref": (into_ref, lambda x: x - 4, "log", 1),
 }
@@ -69,16 +77,13 @@ def blamed(trace):
 
 
 def check(function, spoil, op, replays):
+    """All calls have one stack, since a call from another would be replayed whatever its probes say."""
+    outcomes = []
     with ts.trace(on_fault="record", sync=True) as trace:
-        assert count_calls(ReplayInterpreter.replay, lambda: run(function, [X] * 3)) == replays
-        assert not blamed(trace)
-        run(function, [spoil(X)])
-    assert blamed(trace) == [op]
-
-
-def run(function, given):
-    for x in given:
-        print(function(x))
+        for given in [X] * 3, [spoil(X)]:
+            count = count_calls(ReplayInterpreter.replay, lambda given=given: [print(function(x)) for x in given])
+            outcomes.append((count, blamed(trace)))
+    assert (outcomes[0], blamed(trace)) == ((replays, []), [op])
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -112,8 +117,8 @@ def test_harmless_overflow_does_not_hide_one_that_shares_its_probe():
 def test_padding_of_another_size_costs_no_replay_and_hides_nothing(filler):
     padded, x = jax.jit(lambda x, n: jnp.where(jnp.arange(5) < n, 1 / x, filler)), np.ones(5, np.float32)
     with ts.trace(on_fault="record", sync=True) as trace:
-        assert count_calls(ReplayInterpreter.replay, lambda: [padded(x, n) for n in range(1, 5)]) == 1
-        print(padded(np.float32([1, 0, 1, 1, 1]), 3).sum())
+        for given in [(x, n) for n in range(1, 5)], [(np.float32([1, 0, 1, 1, 1]), 3)]:
+            assert count_calls(ReplayInterpreter.replay, lambda given=given: [print(padded(*g)) for g in given]) == 1
     assert blamed(trace) == ["div"]
 
 

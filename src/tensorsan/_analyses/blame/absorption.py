@@ -56,10 +56,12 @@ def _divided_by(op: ShadowOp) -> Taint | None:
     assert output.format is not None
     if not (divides_by_tensor(op) or (op.rule.power and any(exponent < 0 for exponent in op.scalars))):
         return None
+    # JAX lists a constant exponent among the inputs.
+    *numerators, divisor = op.inputs[:1] if op.rule.power else op.inputs
     # Where the numerator is NaN or Inf too, no finite number comes out.
-    for taint in _overflows(op.inputs[-1]) if output.finite or output.may_hold_zero else ():
+    for taint in _overflows(divisor) if output.finite or output.may_hold_zero else ():
         # The quotient came out as 0. Dividing by the largest finite value shows how much it could have been.
-        numerator = op.inputs[-2].max_abs if len(op.inputs) > 1 and op.inputs[-2].format else 1.0
+        numerator = numerators[-1].max_abs if numerators and numerators[-1].format else 1.0
         limit = (taint.birth.link.census.format or output.format).max
         matters = _is_rooted(op, taint) or numerator / limit > output.format.eps * output.max_abs
         if matters and not taint.birth.rule.exponential:

@@ -24,6 +24,8 @@ _ALL_BAD = 1
 _ANY_BAD = 8
 """From a probe that does not tell the kinds apart."""
 _MOST_JOINED = 32
+_MOST_POWERS = 257
+"""Of 16, in float64."""
 
 
 class Hit(NamedTuple):
@@ -119,14 +121,22 @@ def code_of_operands(probe: Probe, operands: Sequence[Any]) -> Any:
 
 
 def _size_of_factor(primitive: str, operands: Sequence[Any]) -> Any:
-    """One code for each power of 16 by which the numbers that meet an Inf would have offset its true value."""
+    """By how many powers of 16 the numbers that meet an Inf would have offset its true value."""
     (first, largest), (second, _) = map(_comparable, operands)
     first, second = jnp.abs(first), jnp.abs(second)
     factors = jnp.minimum(first, second)
     meets_inf = (jnp.maximum(first, second) > largest) & (factors > 0) & (factors <= largest)
     size = jnp.where(meets_inf, factors if primitive == "div" else 1 / factors, 1).max()
-    powers = jnp.ceil(jnp.log2(jnp.minimum(size, largest) / NEGLIGIBLE_QUOTIENT) / 4).astype(np.int32)
-    return jnp.where(powers > 0, _ALL_BAD + powers, 0)
+    powers = _powers_of_16(size / NEGLIGIBLE_QUOTIENT)
+    if primitive == "div":
+        # A lost quotient is also harmless beside a far larger one.
+        beside = jnp.where(first / second <= largest, first / second, 0).max()
+        powers += _MOST_POWERS * _powers_of_16(size / beside)
+    return jnp.where(size > NEGLIGIBLE_QUOTIENT, _ALL_BAD + powers, 0)
+
+
+def _powers_of_16(ratio: Any) -> Any:
+    return jnp.clip(jnp.ceil(jnp.log2(ratio) / 4), 0, _MOST_POWERS - 1).astype(np.int32)
 
 
 def _cleaned(array: Any, kinds: int) -> Any:

@@ -133,8 +133,8 @@ class Exits:
         while True:
             self._has_new_suspects = False
             self.plans = self._plans(primitive, params, known.site)
-            # In a loop, a suspect may come after its use.
-            if not (self._has_new_suspects and self._infinities.has_loops):
+            # In a loop, a suspect may come after its use. A quotient is read before its divisor.
+            if not (self._has_new_suspects and (self._infinities.has_loops or known.seen)):
                 break
 
     def located(self) -> tuple[tuple[Path, Probe], ...]:
@@ -295,7 +295,9 @@ def _levels_off(equation: Any, operands: Sequence[Sources], caller: JaxPlace) ->
     name = equation.primitive.name
     if name in ("max", "min") and caller.inside(equation).composite == "clip":
         return True
-    is_bound = name in ("max", "min") and any(each.number for each in operands)
+    # ReLU gives 0 for the true value too.
+    is_relu = any(each.number == 0 for each in operands)
+    is_bound = name in ("max", "min") and not is_relu and any(each.number or each.shrinks for each in operands)
     return (is_bound or name in _SATURATING) and not _passes_nan_on(caller.inside(equation))
 
 

@@ -202,7 +202,8 @@ def _with_shrinks(result: Sources, equation: Any, operands: Sequence[Sources], s
         id(each.polynomial_of or atom): each.polynomial_of or atom for atom, each in arrays if each.number is None
     }
     shrinks = frozenset[Suspect]().union(*(each.shrinks for each in operands))
-    if any(each.suspects or each.seen for each in operands) and _may_shrink(name, operands, len(variables)):
+    scaled = operands[:1] if name == "div" else operands
+    if any(each.suspects or each.seen for each in scaled) and _may_shrink(name, operands, len(variables)):
         shrinks |= {Suspect(site, equation.outvars[0])}
     is_polynomial = name in _POLYNOMIAL and len(variables) == 1
     return result._replace(shrinks=shrinks, polynomial_of=variables.popitem()[1] if is_polynomial else None)

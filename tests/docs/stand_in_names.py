@@ -134,7 +134,14 @@ class TensorRT(Training):
         return self.trt.Builder(ts.tensorrt.logger(self.trt))
 
 
-BY_PAGE = {"guard.md": Trainers, "headroom.md": Inference, "jax.md": Jax, "onnx.md": Onnx, "tensorrt.md": TensorRT}
+BY_PAGE = {
+    "guard.md": Trainers,
+    "headroom.md": Inference,
+    "jax.md": Jax,
+    "jax-guard.md": Jax,
+    "onnx.md": Onnx,
+    "tensorrt.md": TensorRT,
+}
 
 
 def provide_names(page, source):

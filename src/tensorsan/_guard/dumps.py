@@ -1,4 +1,4 @@
-"""A guard's dump: a folder that appears whole or not at all. docs/guard.md gives its format."""
+"""A guard's dump: a folder that appears whole or not at all. docs/guard-files.md gives its format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What JAX adds to a dump: the step's arguments, and their types. docs/jax.md gives the format."""
+"""What JAX adds to a dump: the step's arguments, and their types. docs/jax-guard.md gives the format."""
 
 from __future__ import annotations
 

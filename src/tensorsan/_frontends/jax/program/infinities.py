@@ -195,18 +195,18 @@ def _result(equation: Any, variable: Any, operands: Sequence[Sources], site: Jax
 
 
 def _with_shrinks(result: Sources, equation: Any, operands: Sequence[Sources], site: JaxPlace) -> Sources:
-    name, arrays = equation.primitive.name, zip(equation.invars, operands, strict=True)
+    name = equation.primitive.name
     if name in ops.END_MASKS:
         return result
-    variables = {
-        id(each.polynomial_of or atom): each.polynomial_of or atom for atom, each in arrays if each.number is None
-    }
+    given = zip(equation.invars, operands, strict=True)
+    roots = [each.polynomial_of or atom for atom, each in given if each.number is None]
+    variables = len(set(map(id, roots)))
     shrinks = frozenset[Suspect]().union(*(each.shrinks for each in operands))
     scaled = operands[:1] if name == "div" else operands
-    if any(each.suspects or each.seen for each in scaled) and _may_shrink(name, operands, len(variables)):
+    if any(each.suspects or each.seen for each in scaled) and _may_shrink(name, operands, variables):
         shrinks |= {Suspect(site, equation.outvars[0])}
-    is_polynomial = name in _POLYNOMIAL and len(variables) == 1
-    return result._replace(shrinks=shrinks, polynomial_of=variables.popitem()[1] if is_polynomial else None)
+    is_polynomial = name in _POLYNOMIAL and variables == 1
+    return result._replace(shrinks=shrinks, polynomial_of=roots[0] if is_polynomial else None)
 
 
 def _may_shrink(name: str, operands: Sequence[Sources], variables: int) -> bool:
@@ -264,6 +264,5 @@ def _merged(sources: Sequence[Sources]) -> Sources:
         masks, seen = masks | each.masks, seen | each.seen
     suspects = frozenset[Suspect]().union(*(_newcomers(each) if seen else each.suspects for each in sources))
     makers = frozenset[Suspect]().union(*(each.makers for each in sources))
-    return Sources(
-        masks, seen, suspects, makers, shrinks=frozenset[Suspect]().union(*(each.shrinks for each in sources))
-    )
+    shrinks = frozenset[Suspect]().union(*(each.shrinks for each in sources))
+    return Sources(masks, seen, suspects, makers, shrinks=shrinks)

@@ -5,7 +5,10 @@ import contextlib
 import json
 import os
 import pickle
+import shutil
 import sqlite3
+import subprocess
+import sys
 import time
 
 import h5py
@@ -23,6 +26,8 @@ import tensorsan as ts
 from commands import run
 from compare.calls import assert_clean, refusal
 from tensorsan._compare.file_contents import contents_of
+from tensorsan._compare.written_files import read_written
+from tensorsan._launch.opened_files import OpenedFiles
 
 
 @pytest.fixture
@@ -34,6 +39,13 @@ def x():
 def write_atomically(path, values):
     path.with_suffix(".tmp").write_text(json.dumps(values.tolist()))
     os.replace(path.with_suffix(".tmp"), path)
+
+
+def write_folder(path, values):
+    shutil.rmtree(path, ignore_errors=True)
+    (folder := path.with_suffix(".tmp")).mkdir()
+    np.save(folder / "scores.npy", values)
+    folder.rename(path)
 
 
 def write_hdf5(file, values):
@@ -73,8 +85,15 @@ def to_open_file(write):
         ("floats.pkl", lambda path, values: path.write_bytes(pickle.dumps([10**9, *values.ravel().tolist()]))),
         ("half.pkl", lambda path, values: path.write_bytes(pickle.dumps(values.astype(ml_dtypes.bfloat16)))),
         ("table.pkl", lambda path, values: pd.DataFrame(values).to_pickle(path)),
+        ("text.pkl", lambda path, values: path.write_bytes(pickle.dumps([f"{x:.4f}" for x in values.ravel()]))),
+        ("two.pkl", to_open_file(lambda file, values: [pickle.dump(each, file) for each in (np.ones(4), values)])),
+        ("two.npy", to_open_file(lambda file, values: [np.save(file, each) for each in (np.ones(4), values)])),
+        ("mixed.pkl", lambda path, values: path.write_bytes(pickle.dumps([torch.ones(4), values]))),
+        ("array.pt", to_open_file(lambda file, values: torch.save([torch.ones(4), values], file))),
+        ("floats.pt", to_open_file(lambda file, values: torch.save([torch.ones(4), values.tolist()], file))),
         ("scores.msgpack", write_flax),
         ("scores.json", write_atomically),
+        ("folder", write_folder),
         ("scores.h5", to_open_file(write_hdf5)),
         ("scores.parquet", to_open_file(lambda file, x: pyarrow.parquet.write_table(pa.table({"a": list(x)}), file))),
         ("scores.feather", lambda path, values: pd.DataFrame(values).to_feather(path)),
@@ -121,6 +140,21 @@ def test_pickle_gives_its_arrays_and_runs_none_of_its_code(tmp_path):
     contents = contents_of(pickle.dumps(collections.OrderedDict(step=7, weights=jnp.arange(3.0), other=Maker())))
     assert ([each.tolist() for each in contents.arrays], contents.text) == ([[0, 1, 2]], "7")
     assert not (tmp_path / "made").exists()
+
+
+def test_database_with_a_write_ahead_log_is_read(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "scores.db")) as database:
+        database.executescript("pragma journal_mode=wal; create table scores (score); insert into scores values (42)")
+    assert "VALUES(42)" in contents_of((tmp_path / "scores.db").read_bytes()).text
+
+
+def test_safetensors_of_numpy_are_read_unless_the_run_saved_tensors(tmp_path):
+    opened, path = OpenedFiles(str(tmp_path)), str(tmp_path / "scores.safetensors")
+    code = f"import numpy, safetensors.numpy; safetensors.numpy.save_file(dict(a=numpy.ones(9)), {path!r})"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | opened.environment, check=True)
+    (written,) = read_written(opened.written_parts(), has_saved_tensors=False)
+    assert [each.counts for each in written.arrays] == [(9, 0)]
+    assert not read_written(opened.written_parts(), has_saved_tensors=True)
 
 
 def test_an_array_that_only_one_file_holds_is_unchecked(x, tmp_path):

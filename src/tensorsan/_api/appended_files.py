@@ -108,8 +108,11 @@ class AppendWatch:
 
     def _move(self, original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        if len(args) == 2 and not kwargs and self._is_watched() and os.path.isfile(args[1]):
-            self._note((_MOVED, os.path.realpath(os.fsdecode(args[1])), 0, 0, 0))
+        if len(args) == 2 and not kwargs and self._is_watched():
+            target = os.path.realpath(os.fsdecode(args[1]))
+            inside = (os.path.join(folder, name) for folder, _, names in os.walk(target) for name in names)
+            for path in filter(os.path.isfile, (target, *sorted(inside))):
+                self._note((_MOVED, path, 0, 0, 0))
 
     def wrote(self, path: str, descriptor: int, data: Any, count: int) -> None:
         if self._is_watched():

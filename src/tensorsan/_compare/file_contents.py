@@ -10,6 +10,7 @@ import pickle
 import re
 import sqlite3
 import warnings
+import zipfile
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -20,6 +21,7 @@ from tensorsan._trace.results import Array
 
 MOST_BYTES = 1 << 30
 _MOST_TEXT = 8 << 20
+_FRACTION = re.compile(r"-?\d+\.\d+(e[-+]?\d+)?")
 
 
 class Contents(NamedTuple):
@@ -68,7 +70,14 @@ class _NumpyUnpickler(pickle.Unpickler):
         is_numpys = package == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar")
         if is_numpys or (package == "ml_dtypes" and name.startswith(("bfloat", "float"))):
             return super().find_class(module, name)
+        if (module, name) == ("_codecs", "encode"):  # how protocol 2 holds bytes
+            return lambda text, _: text.encode("latin1")
+        if package == "torch" and name.startswith(("_rebuild", "_load_from_bytes")):
+            return self.persistent_load
         return _array_of_jax if (package, name) == ("jax", "_reconstruct_array") else _Inert
+
+    def persistent_load(self, *_: object) -> None:
+        """PyTorch's tensors were compared as they were saved."""
 
 
 def _array_of_jax(reconstruct: Callable[..., Any], args: tuple[Any, ...], state: object, _: object) -> Any:
@@ -82,7 +91,7 @@ def _of_tree(tree: object) -> Contents:
     seen: dict[int, object] = {}
     while waiting:
         each = waiting.pop()
-        if isinstance(each, int | float | np.number):
+        if isinstance(each, int | float | np.number) or (isinstance(each, str) and _FRACTION.fullmatch(each)):
             numbers.append(each)
         elif isinstance(each, bytes):
             rest.append(each)
@@ -101,10 +110,27 @@ def _of_tree(tree: object) -> Contents:
     return Contents(tuple(arrays), "\n".join(map(str, numbers))[:_MOST_TEXT], b"".join(rest))
 
 
-def _numpy(data: bytes) -> Contents:
+def _zip(data: bytes) -> Contents:
     """The other members of a zip file come as bytes, without the times in its headers."""
-    loaded = np.load(io.BytesIO(data))
-    return _of_tree(loaded if isinstance(loaded, np.ndarray) else dict(loaded))
+    return _of_tree(dict(np.load(io.BytesIO(data))))
+
+
+def _all_in(data: bytes, load: Callable[[io.BytesIO], object]) -> Contents:
+    """A loop may save one object after another to the same file."""
+    file, objects = io.BytesIO(data), []
+    while file.tell() < len(data):
+        objects.append(load(file))
+    return _of_tree(objects)
+
+
+def beside_tensors(path: str) -> Contents:
+    """The arrays and fractions in a file of `torch.save`. Its integers are mostly sizes and settings."""
+    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
+        name = next(each for each in archive.namelist() if each.endswith("/data.pkl"))
+        contents = _pickle(archive.read(name))
+        fractions = (each for each in contents.text.splitlines() if not each.lstrip("-").isalnum())
+        return Contents(contents.arrays, "\n".join(fractions))
+    return Contents()
 
 
 def _msgpack(data: bytes) -> Contents:
@@ -116,7 +142,7 @@ def _msgpack(data: bytes) -> Contents:
 
 
 def _pickle(data: bytes) -> Contents:
-    return _of_tree(_NumpyUnpickler(io.BytesIO(data)).load())
+    return _all_in(data, lambda file: _NumpyUnpickler(file).load())
 
 
 def _gzip(data: bytes) -> Contents:
@@ -147,7 +173,8 @@ def _arrow(data: bytes) -> Contents:
 
 def _sqlite(data: bytes) -> Contents:
     with contextlib.closing(sqlite3.connect(":memory:")) as database:
-        database.deserialize(data)
+        # These two bytes mark a write-ahead log, which a database in memory cannot have.
+        database.deserialize(data[:18] + b"\1\1" + data[20:])
         dump = "\n".join(database.iterdump()).replace(",", ", ")
     return contents_of(dump.encode())._replace(rest="".join(re.findall(r"X'\w+'", dump)).encode())
 
@@ -159,6 +186,10 @@ def _image(data: bytes) -> Contents:
     return Contents(tuple(map(np.asarray, pixels)), are_samples=True)
 
 
+def _safetensors(data: bytes) -> Contents:
+    return _of_tree(importlib.import_module("safetensors.numpy").load(data))
+
+
 def _sound(data: bytes) -> Contents:
     return Contents((importlib.import_module("scipy.io.wavfile").read(io.BytesIO(data))[1],), are_samples=True)
 
@@ -168,7 +199,9 @@ def _matlab(data: bytes) -> Contents:
 
 
 _FORMATS: dict[bytes, Callable[[bytes], Contents]] = {
-    rb"\x93NUMPY|PK": _numpy,
+    rb'....\x00{4}\{"': _safetensors,
+    rb"\x93NUMPY": lambda data: _all_in(data, np.load),
+    rb"PK": _zip,
     rb"\x80": _pickle,
     rb"[\x81-\x8f\xde]": _msgpack,
     rb"\x1f\x8b": _gzip,

@@ -10,38 +10,43 @@ import ml_dtypes
 import numpy as np
 
 from tensorsan._census.sketch import Sketcher
-from tensorsan._compare.file_contents import MOST_BYTES, contents_of
+from tensorsan._compare.file_contents import MOST_BYTES, Contents, beside_tensors, contents_of
 from tensorsan._trace.results import Array, Written, WrittenArray
 
 _HEAD = 4096
 _NO_RESULT = re.compile(
     r"^/(dev|proc|sys)/|(^|/)(\.?cache|__pycache__|\.triton|\.nv|\.cupy|torchinductor[^/]*|tensorsan-[^/]*)/"
-    r"|\.(pyc?|cpp|so|lock|distcp|safetensors|onnx|onnx.data|pt2)$"
+    r"|(^|/)d/[0-9a-f]{32}$|\.(pyc?|cpp|so|lock|ocdbt|distcp|onnx|onnx.data|pt2)$"
 )
-"""Caches and code, and the files of tensors, which were compared as they were saved."""
-_OF_TENSORS = re.compile(rb"/data\.pkl|torch\._utils|protocol_version")
-"""In PyTorch's files and pickles, whatever their names."""
+"""Caches and code, and the files of tensors, such as Orbax's, which were compared as they were saved."""
+_OF_TORCH_SAVE = re.compile(rb"\APK.*/data\.pkl|\A.{,64}protocol_version", re.DOTALL)
+"""In its files, old and new, whatever their names."""
 
 
-def read_written(starts: dict[str, int]) -> list[Written]:
-    """`starts` has the path of each file, and where the run's own part of it begins."""
+def read_written(starts: dict[str, int], *, has_saved_tensors: bool = True) -> list[Written]:
+    """`starts` has the path of each file, and where the run's own part of it begins.
+
+    If the run saved no tensor, a file of safetensors holds NumPy's arrays.
+    """
     found, here = [], os.path.join(os.getcwd(), "")
     for path, start in starts.items():
-        if _NO_RESULT.search(name := path.removeprefix(here)):
+        if _NO_RESULT.search(name := path.removeprefix(here)) or (has_saved_tensors and name.endswith(".safetensors")):
             continue
         try:
-            with open(path, "rb") as file:
-                file.seek(start)
-                head = file.read(_HEAD)
-                if b"\0" in head and _OF_TENSORS.search(head):
-                    continue
-                data = head + file.read(MOST_BYTES)
+            contents, sketcher = _contents(path, start), Sketcher()
         except OSError:  # the run has removed it
             continue
-        contents, sketcher = contents_of(data), Sketcher()
         arrays = tuple(_sketched(each, sketcher, contents.are_samples) for each in contents.arrays if each.size)
         found.append(Written(name, contents.text, arrays, zlib.crc32(contents.rest)))
     return found
+
+
+def _contents(path: str, start: int) -> Contents:
+    with open(path, "rb") as file:
+        file.seek(start)
+        head = file.read(_HEAD)
+        is_torchs = b"\0" in head and _OF_TORCH_SAVE.search(head)
+        return beside_tensors(path) if is_torchs else contents_of(head + file.read(MOST_BYTES))
 
 
 def _sketched(array: Array, sketcher: Sketcher, are_samples: bool) -> WrittenArray:

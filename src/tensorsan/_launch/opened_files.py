@@ -30,6 +30,9 @@ class OpenedFiles:
         for entry in self._list.read_bytes().split(b"\0")[:-1]:
             start, _, path = os.fsdecode(entry).partition(" ")
             starts[path] = min(int(start), starts.get(path, int(start)))
+        # The library safetensors renames a temporary file with a system call that no preloaded code sees.
+        for folder in {Path(path).parent for path in starts if not os.path.exists(path)}:
+            starts |= {str(path): 0 for path in sorted(folder.glob("*.safetensors"))}
         return {path: start for path, start in starts.items() if self._has_changed(path)}
 
     def _has_changed(self, path: str) -> bool:

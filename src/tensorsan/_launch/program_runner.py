@@ -68,11 +68,13 @@ class ProgramRunner:
                     raise KeyboardInterrupt
                 lost = _lost_recordings(mailbox)
                 said, text = _end_of(errors), _start_of(printed)
-                written = read_written(opened.written_parts() | written_parts(read_journal(journal)))
-            # The folder is private, and only our own agents have written to it.
-            tapes: list[ResultTape] = [
-                pickle.loads(path.read_bytes()) for path in sorted(Path(mailbox.parts).glob(f"*{TAPE}"))
-            ]
+                # The folder is private, and only our own agents have written to it.
+                tapes: list[ResultTape] = [
+                    pickle.loads(path.read_bytes()) for path in sorted(Path(mailbox.parts).glob(f"*{TAPE}"))
+                ]
+                parts = opened.written_parts() | written_parts(read_journal(journal))
+                has_saved = any(output.how == "saved" for tape in tapes for output in tape.outputs)
+                written = read_written(parts, has_saved_tensors=has_saved)
             if program.returncode and not any(tape.failure for tape in tapes):
                 raise RunFailedError(_how_it_ended(program.returncode, (*mailbox.texts(DIED), said)))
             if why := next(iter(mailbox.texts(UNARMED)), None):

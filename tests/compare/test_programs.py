@@ -297,3 +297,47 @@ def test_grouped_product_of_experts_and_its_gradients(device, ends, verdict):
     report = ts.compare(grouped, against=one_by_one)
     assert report.verdict == verdict, str(report)
     assert verdict != "clean" or report.comparison.widened_error < 1e-9
+
+
+@pytest.mark.parametrize("rate", [None, 1e-3])
+@pytest.mark.parametrize(("layout", "verdict"), [("transposed", "findings"), ("fused", "incomplete")])
+def test_gradient_must_be_in_the_order_of_its_weight(layout, verdict, rate):
+    def step(weights, product):
+        optimizer = rate and torch.optim.SGD(weights, rate)
+        gate, value = product.chunk(2, 1)
+        (F.silu(gate) * value).square().mean().backward()
+        if optimizer:
+            optimizer.step()
+
+    torch.manual_seed(0)
+    x, whole = torch.randn(8, 16), torch.randn(16, 16) / 4
+    is_fused = layout == "fused"
+    parts = [each.clone().requires_grad_() for each in whole.chunk(1 + is_fused)]
+    weight = whole.T.contiguous().requires_grad_()
+    sides = lambda: step([weight], x @ weight), lambda: step(parts, F.linear(x, torch.cat(parts)))
+    assert_clean(ts.compare(sides[0], against=sides[1]))
+    for each in (weight, *parts):
+        each.grad = None
+    with torch.no_grad():
+        weight.copy_(torch.cat(parts).T)
+    weight.register_hook(lambda gradient: gradient.roll(8, 1) if is_fused else gradient.T)
+    report = ts.compare(sides[0], against=sides[1])
+    assert report.verdict == verdict and "order" in str(report), str(report)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_buffer_that_was_cast_with_the_weights_loses_precision(dtype):
+    def rotating(frequencies, weight):
+        def rotate(x):
+            cosines = (torch.arange(0.0, 4096, 64)[:, None] * frequencies.float()).cos()
+            result = (x * cosines).to(weight.dtype) @ weight
+            return result if result.abs().max().item() else None
+
+        return rotate
+
+    torch.manual_seed(0)
+    frequencies, weight, x = 1e4 ** -(torch.arange(16) / 16), torch.randn(16, 16), torch.randn(64, 16)
+    reference = rotating(frequencies, weight.to(dtype))
+    assert_clean(ts.compare(rotating(frequencies, weight.bfloat16()), (x,), against=reference))
+    report = ts.compare(rotating(frequencies.bfloat16(), weight.bfloat16()), (x,), against=reference)
+    assert ".cos()" in source_of(report, "lost_precision") and "input of shape [16]" in str(report)

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
+from tensorsan import formats
 from tensorsan._analyses.compare import printed, wording, written
 from tensorsan._analyses.compare.first_sight import at_first_sight
 from tensorsan._analyses.compare.inputs import inputs_rounded_in
@@ -13,6 +14,7 @@ from tensorsan._analyses.compare.outcome import SUPPRESSED, Outcome
 from tensorsan._analyses.compare.precision import Precision
 from tensorsan._analyses.compare.programs import Programs
 from tensorsan._analyses.compare.repeats import judge_repeats
+from tensorsan._analyses.compare.rounded_inputs import judge_rounded_inputs
 from tensorsan._analyses.compare.shadow_errors import loses_updates, measure
 from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side
 from tensorsan._analyses.compare.wording import percent
@@ -81,7 +83,7 @@ class Methods:
             self._note_unmeasured(error)
             return _with_sizes(self._judge(ours, theirs, (False, False)), first)
         outcome, last = self._judge_widened(own, other)
-        outcome = self._explain_real_errors(outcome, first, ours, own.tapes, other.tapes)
+        outcome = self._explain_real_errors(outcome, first, ours, own.tapes, other)
         return self._with_printed(outcome, reference, (ours, theirs), last)
 
     def _judge_widened(self, own: Look, other: Look) -> tuple[Outcome, Sequence[Tapes]]:
@@ -128,9 +130,10 @@ class Methods:
         return outcome, last
 
     def _explain_real_errors(
-        self, outcome: Outcome, first: Outcome, ours: Tapes, wide_ours: Tapes, wide_theirs: Tapes
+        self, outcome: Outcome, first: Outcome, ours: Tapes, wide_ours: Tapes, other: Look
     ) -> Outcome:
         """`outcome` is that of the widened runs, and `first` that of the plain ones."""
+        wide_theirs = other.tapes
         if flip := next((tape.flips[0] for tape in (*wide_ours, *wide_theirs) if tape.flips), None):
             outcome.flip = outcome.flip or wording.computed(flip.op, flip.place, flip.when)
         held, was_steered = outcome.worst_error, any(tape.steered for tape in (*wide_ours, *wide_theirs))
@@ -154,6 +157,8 @@ class Methods:
         outcome.unchecked += [] if found.is_refused else found.unchecked
         if is_healthy:
             return outcome
+        if lost := self._lost_in_inputs(wide_ours, other):
+            return dataclasses.replace(outcome, findings=lost.findings, unchecked=outcome.unchecked + lost.unchecked)
         _judge_references_rounding(outcome, wide_ours, wide_theirs)
         if first.worst_error > 10 * held and not (outcome.flip or was_steered):
             why = (
@@ -162,6 +167,18 @@ class Methods:
             )
             outcome.unchecked.append(Unchecked(f"a difference of {percent(first.worst_error)}", why))
         return outcome
+
+    def _lost_in_inputs(self, wide_ours: Tapes, other: Look) -> Outcome | None:
+        """Both shadows started from rounded inputs, so neither has shown what that rounding costs."""
+        if not (dtypes := {dtype for _, dtype in other.recording.rounded}):
+            return None
+        exact = self._runs.record(other.runner, _CLOSE_LOOK, "measuring what narrow inputs cost")
+        narrowest = max(dtypes, key=lambda each: formats.get(each).eps)
+        judge = functools.partial(judge_rounded_inputs, program=wide_ours, dtype=narrowest)
+        lost = judge_ranks(judge, other.tapes, exact)
+        if not (lost.findings or lost.unchecked):
+            return None
+        return dataclasses.replace(lost, findings=[each for each in lost.findings if not self._is_allowed(each[1])])
 
     def _with_printed(
         self, outcome: Outcome, reference: Runner, plain: Sequence[Tapes], closest: Sequence[Tapes]

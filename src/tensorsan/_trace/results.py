@@ -165,6 +165,8 @@ class Output(NamedTuple):
     """For a gradient or an update: the sketch of the weight before its first step, if that is known."""
     handed: int = -1
     """The sketch of what Python got, if a close look gave it the shadow's values."""
+    alignment: float | None = None
+    """For a gradient that no optimizer takes, in a close look: its inner product with the weight."""
 
 
 class Trend(NamedTuple):

@@ -7,7 +7,7 @@ import math
 
 from tensorsan._analyses.compare import inputs, wording
 from tensorsan._analyses.compare.output_pairs import Pair
-from tensorsan._analyses.compare.pairing import Match
+from tensorsan._analyses.compare.pairing import Match, Pairing
 from tensorsan._analyses.compare.relations import how_they_differ
 from tensorsan._analyses.compare.side import Side
 from tensorsan._analyses.compare.stretch import Disagreement, Stretch
@@ -83,6 +83,22 @@ def difference_finding(
         difference=difference,
     )
     return finding, place, at
+
+
+def misalignment_finding(pairing: Pairing, pair: Pair) -> tuple[Finding, Place, int]:
+    side, output = pairing.program.side, pair.ours.output
+    ours, theirs = side.results[output.result], pairing.reference.side.results[pair.theirs.output.result]
+    finding = Finding(
+        wording.origin_of(ours.op, ours.place, ours.when, side.tape, output.how or None),
+        "different_computation",
+        f"The programs keep this weight's elements in different orders, and its {output.kind} does not follow that.",
+        "Transpose or reorder the gradient exactly as the weight is.",
+        wording.symptom_of(output, f"{wording.name_of(output)} differs from the reference's", side.tape),
+        stack=ours.place.frames,
+        uncertain="Only sums can be compared for this weight, so the fault may lie on any line of its gradient.",
+        difference=Difference((), (shown(ours),), (shown(theirs),)),
+    )
+    return finding, ours.place, output.result
 
 
 def _difference(disagreement: Disagreement, stretch: Stretch) -> Difference:

@@ -26,7 +26,8 @@ def at_first_sight(program: ResultTape, reference: ResultTape) -> Outcome:
     if why := _other_shapes(outputs):
         return outcome.refuse(why)
     outcome.errors = errors_of(outputs.pairs)
-    is_whole = not (outputs.only_ours or outputs.only_theirs)
+    # The gradient of a transposed weight may be wrong just because it is the same.
+    is_whole = not (outputs.only_ours or outputs.only_theirs or any(pair.is_transposed for pair in outputs.pairs))
     if outputs.is_reordered:
         outcome.warnings.append(
             Note("the runs give out their values in different orders, and they were paired by value")
@@ -48,9 +49,17 @@ def _other_shapes(outputs: OutputPairs) -> str | None:
         ours, theirs = [misfit.ours], [misfit.theirs]
     elif any(map(is_result, ours)) and any(map(is_result, theirs)):
         ours, theirs = list(filter(is_result, ours)), list(filter(is_result, theirs))
-    elif any(pair.ours.output.kind != "loss" for pair in outputs.pairs) or (outputs.pairs and not (ours or theirs)):
-        return None
+    else:
+        # One run may have fused all its weights.
+        are_fused = _trained(ours) == _trained(theirs) > 0
+        has_more_than_loss = any(pair.ours.output.kind != "loss" for pair in outputs.pairs)
+        if are_fused or has_more_than_loss or (outputs.pairs and not (ours or theirs)):
+            return None
     return f"the results have other shapes: the program gives {listed(ours)}, and the reference {listed(theirs)}"
+
+
+def _trained(outputs: list[Sketched]) -> int:
+    return sum(each.size for each in outputs if each.output.kind == "gradient")
 
 
 def _axes(each: Sketched) -> list[int]:

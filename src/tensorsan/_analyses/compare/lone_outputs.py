@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
 from tensorsan._analyses.compare import printed, wording
 from tensorsan._analyses.compare.first_sight import listed
-from tensorsan._analyses.compare.output_pairs import OutputPairs, Sketched, is_result
+from tensorsan._analyses.compare.output_pairs import OutputPairs, Sketched, are_aligned, is_result
 from tensorsan._analyses.compare.pairing import Match, Pairing
 from tensorsan._report import Unchecked
 from tensorsan._trace import thresholds
-from tensorsan._trace.results import Array
 
 _SOON = 32
 """In results: how far on from a number that was read an op is looked for that takes it."""
@@ -20,7 +20,15 @@ _LARGEST_FACTOR = 1 << 16
 
 
 def lone_outputs(outputs: OutputPairs, pairing: Pairing) -> Unchecked | None:
-    ours, theirs = _without_fused(outputs.only_ours, outputs.only_theirs)
+    ours, theirs = list[Sketched](), list[Sketched]()
+    for one, other in _by_kind_and_step(outputs):
+        is_fused = _may_be_fused(one, other)
+        if is_fused and not are_aligned(one, other, thresholds.LEAST_DIFFERENCE):
+            why = "the reference splits or joins these weights, and gives them other values, or in another order"
+            return Unchecked(f"the program's {listed(one)}", why)
+        if not (is_fused and _add_up_alike(one, other)):
+            ours += one
+            theirs += other
     ours, theirs = _unexplained(ours, pairing.program), _unexplained(theirs, pairing.reference)
     if ours and theirs:
         return Unchecked(f"the program's {listed(ours)}", f"the reference has none of that size, but {listed(theirs)}")
@@ -33,20 +41,24 @@ def lone_outputs(outputs: OutputPairs, pairing: Pairing) -> Unchecked | None:
     return Unchecked(f"the {name}'s {listed(left)}", why)
 
 
-def _without_fused(*sides: list[Sketched]) -> list[list[Sketched]]:
+def _by_kind_and_step(outputs: OutputPairs) -> Iterable[tuple[list[Sketched], list[Sketched]]]:
+    groups: dict[tuple[str, int], tuple[list[Sketched], list[Sketched]]] = {}
+    for at, side in enumerate((outputs.only_ours, outputs.only_theirs)):
+        for each in side:
+            groups.setdefault((each.output.kind, each.output.when.step), ([], []))[at].append(each)
+    return groups.values()
+
+
+def _may_be_fused(ours: list[Sketched], theirs: list[Sketched]) -> bool:
     """One run may keep several weights in one. Then a step's gradients, or its updates, add up to the same."""
-    totals: dict[tuple[str, int], Array] = {}
-    for sign, side in zip((1, -1), sides, strict=True):
-        for each in (each for each in side if each.output.kind in ("gradient", "update")):
-            key, wide = (each.output.kind, each.output.when.step), each.wide
-            row = sign * each.size, sign * wide["total"], sign * wide["magnitude"], wide["squares"]
-            totals[key] = totals.get(key, 0) + np.array(row)
-    alike = {
-        key
-        for key, (size, total, magnitude, squares) in totals.items()
-        if not size and max(abs(total), abs(magnitude)) <= thresholds.LEAST_DISAGREEMENT * squares**0.5
-    }
-    return [[each for each in side if (each.output.kind, each.output.when.step) not in alike] for side in sides]
+    sizes = [sum(each.size for each in side) for side in (ours, theirs)]
+    return sizes[0] == sizes[1] > 0 and ours[0].output.kind in ("gradient", "update")
+
+
+def _add_up_alike(ours: list[Sketched], theirs: list[Sketched]) -> bool:
+    one, other = (np.array([each.wide for each in side]) for side in (ours, theirs))
+    apart = max(abs(one[name].sum() - other[name].sum()) for name in ("total", "magnitude"))
+    return bool(apart <= thresholds.LEAST_DISAGREEMENT * math.sqrt(one["squares"].sum() + other["squares"].sum()))
 
 
 def _unexplained(left: list[Sketched], match: Match) -> list[Sketched]:

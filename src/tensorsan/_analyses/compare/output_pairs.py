@@ -11,7 +11,7 @@ import numpy as np
 from tensorsan._analyses.compare.nearest import nearest
 from tensorsan._analyses.compare.pairing import Pairing
 from tensorsan._analyses.compare.side import FLOAT32_EPSILON, Side, norm, relative
-from tensorsan._analyses.compare.weights import paired_weights, transposed_weights
+from tensorsan._analyses.compare.weights import Alignment, alignment_of, paired_weights, transposed_weights
 from tensorsan._trace import thresholds
 from tensorsan._trace.results import OUTSIDE, Array, Output, ResultTape
 
@@ -22,6 +22,7 @@ class Sketched(NamedTuple):
     output: Output
     real: np.void
     wide: np.void
+    alignment: Alignment | None = None
 
     @property
     def size(self) -> int:
@@ -149,6 +150,18 @@ def tolerance_of(pair: Pair, pairing: Pairing, *, with_coarse: bool = True) -> f
     return max(allowed, least)
 
 
+def are_aligned(ours: Sequence[Sketched], theirs: Sequence[Sketched], tolerance: float) -> bool:
+    """Whether gradients or updates may be the same, element by element of weights that are in another order."""
+    sides = [[each.alignment for each in side if each.alignment] for side in (ours, theirs)]
+    if len(sides[0]) + len(sides[1]) < len(ours) + len(theirs):
+        return True
+    one, other = (Alignment(*map(sum, zip(*side, strict=True))) for side in sides)
+    size = math.hypot(*(norm(each.wide["sums"]) for each in theirs))
+    # By Cauchy and Schwarz, an error moves the product by no more than its norm times the weight's.
+    allowed = tolerance * size * math.sqrt(other.squares) + one.rounding + other.rounding
+    return not abs(one.product - other.product) > allowed
+
+
 def least_difference(*tapes: ResultTape) -> float:
     """Outputs that are nearer agree, whatever noise was measured."""
     is_wide = all(tape.is_in_float64 for tape in tapes)
@@ -173,7 +186,7 @@ def sketched(tape: ResultTape) -> Iterator[Sketched]:
         real, wide = tape.sketches_of(output)[:2]
         # A loss scaler skips such a step. Where none does, the run under the tracer reports it.
         if output.kind in KINDS and not (output.kind == "gradient" and real["nan"] + real["inf"]):
-            yield Sketched(output, real, wide)
+            yield Sketched(output, real, wide, alignment_of(tape, output))
 
 
 def _that_matter(program: ResultTape, reference: ResultTape) -> tuple[list[Sketched], list[Sketched]]:

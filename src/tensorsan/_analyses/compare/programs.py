@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from tensorsan._analyses.compare import inputs, wording
-from tensorsan._analyses.compare.differences import difference_finding
+from tensorsan._analyses.compare.differences import difference_finding, misalignment_finding
 from tensorsan._analyses.compare.first_sight import errors_of, listed
 from tensorsan._analyses.compare.integer_faults import miscomputed, overclipped
 from tensorsan._analyses.compare.lone_outputs import lone_outputs
@@ -16,6 +16,7 @@ from tensorsan._analyses.compare.outcome import SUPPRESSED, Outcome, curve_of
 from tensorsan._analyses.compare.output_pairs import (
     OutputPairs,
     Pair,
+    are_aligned,
     is_chaotic,
     least_difference,
     tolerance_of,
@@ -73,7 +74,7 @@ class Programs:
         if origin is None:
             origin = self._first_fault(list(filter(self._disagrees, suspects)))
         if not (outcome.findings or outcome.is_refused or self._only_rounds):
-            origin = self._first_of(itertools.chain(overclipped(self.pairing), layers.biased()))
+            origin = self._first_of(itertools.chain(self._misaligned(), overclipped(self.pairing), layers.biased()))
         if not (outcome.findings or outcome.is_refused):
             outcome.unchecked += filter(None, [lone_outputs(self._outputs, self.pairing)])
             self._account_for_coarse_rounding(layers)
@@ -104,6 +105,14 @@ class Programs:
             why = f"they differ, and so did {2 * _MOST_EXCUSES} others for which rounding or a suppression accounts"
             outcome.unchecked.append(Unchecked(listed([pair.ours for pair in bad]), why))
         return None
+
+    def _misaligned(self) -> Iterator[tuple[Finding, Place, int]]:
+        """Sums cannot tell whether the gradient of a transposed weight is transposed with it."""
+        for pair in self._outputs.pairs if self.pairing.both_widened else ():
+            if pair.is_transposed and not is_chaotic(pair):
+                tolerance = max(tolerance_of(pair, self.pairing), thresholds.LEAST_DIFFERENCE)
+                if not are_aligned([pair.ours], [pair.theirs], tolerance):
+                    yield misalignment_finding(self.pairing, pair)
 
     def _first_of(self, found: Iterable[tuple[Finding, Place, int]]) -> int | None:
         for finding, place, origin in found:

@@ -21,6 +21,8 @@ from tensorsan._trace.places import Place
 from tensorsan._trace.results import Kind, Output, Substituted, Trend
 
 _LEAST_WEIGHT = 256
+_MOST_OF_ROUNDED_WEIGHTS = 1.0
+"""In epsilons. They cost a product about a fifth of one, and more where its terms cancel."""
 _LEAST_SHARE, _LEAST_SHRINKING = 0.25, 0.75
 """Of a layer's error. Sound quantizers have smaller trends. They clip the largest weights by up to half a step, and
 where those make most of a result, it shrinks: in SmolLM2-135M by up to 0.45 of the error."""
@@ -73,6 +75,12 @@ class QuantizedLayers:
                     "up for it; compare without the quantization, or on more data"
                 )
                 return Unchecked(step, why)
+            if found.error > self._allowed_to_weights(layer):
+                why = (
+                    f"the programs hold other weights for it, and it is {percent(found.error)} off, which is more than "
+                    "their format's rounding, so a fault could hide there; compare with both programs in float32"
+                )
+                return Unchecked(what, why)
             if found.error > self._allowed_to_kernel(layer):
                 why = (
                     f"its kernel cannot run in float64, and is {percent(found.error)} off, which is more than its "
@@ -80,6 +88,14 @@ class QuantizedLayers:
                 )
                 return Unchecked(what, why)
         return None
+
+    def _allowed_to_weights(self, layer: list[int]) -> float:
+        """Inf unless all its rounding is that of weights which were folded or merged, and then cast to a float."""
+        match, side = self._match, self._side
+        rounding = [at for at in layer if match.roundings.get(at, 0.0) > FLOAT32_EPSILON]
+        if not (rounding and all(side.is_source[at] and rounds_to_format(match, at) for at in rounding)):
+            return math.inf
+        return _MOST_OF_ROUNDED_WEIGHTS * max(match.roundings[at] for at in rounding)
 
     def _allowed_to_kernel(self, layer: list[int]) -> float:
         """One unit in the last place, and the noise of the real operands. Inf if the layer quantizes."""

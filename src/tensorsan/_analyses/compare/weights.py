@@ -3,16 +3,37 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorsan._analyses.compare.layouts import nearest_by_moments
 from tensorsan._analyses.compare.nearest import by_size, nearest
-from tensorsan._analyses.compare.side import norm
-from tensorsan._trace.results import ResultTape
+from tensorsan._analyses.compare.side import FLOAT32_EPSILON, norm
+from tensorsan._trace.results import Output, ResultTape
 
 _ROUNDING = 0.05
 """One run may hold a weight in a narrower format."""
+
+
+class Alignment(NamedTuple):
+    """How a gradient or an update lies to its weight. Moving the elements of both alike changes nothing in it."""
+
+    product: float
+    squares: float
+    """The weight's."""
+    rounding: float
+    """Of the product."""
+
+
+def alignment_of(tape: ResultTape, output: Output) -> Alignment | None:
+    if output.before:
+        before, after = (float(tape.sketches["squares"][slots[1]]) for slots in (output.before, output.sketches))
+        # That is the update's inner product with the weight, halfway through the update.
+        return Alignment((after - before) / 2, max(before, after), FLOAT32_EPSILON * before)
+    if output.alignment is None or output.weight < 0:
+        return None
+    return Alignment(output.alignment, float(tape.sketches["squares"][output.weight]), 0.0)
 
 
 def transposed_weights(program: ResultTape, reference: ResultTape, paired: dict[int, int]) -> dict[int, int]:

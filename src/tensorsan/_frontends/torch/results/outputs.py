@@ -112,7 +112,14 @@ class Outputs:
                 count = len(outputs)
                 self._begin_updates(leaf, weight)
                 self.add(leaf.grad, "gradient", weight.name, at, weight.start)
-                weight.gradient, outputs[count:] = outputs[count:], []
+                alignment = self._alignment(leaf, leaf.grad)
+                weight.gradient, outputs[count:] = [each._replace(alignment=alignment) for each in outputs[count:]], []
+
+    def _alignment(self, weight: Tensor, gradient: Tensor) -> float | None:
+        if not (self._writer.recording.close and is_plain(weight) and is_plain(gradient)) or weight.is_complex():
+            return None
+        one, other = ((self._shadows_of(each, updating=False) or [each])[0].detach() for each in (weight, gradient))
+        return float(one.double().flatten() @ other.double().flatten())
 
     def before_step(self, optimizer: Any, at: At, *, with_gradients: bool) -> None:
         for tensor, weight in self._known(_weights_of(optimizer)):

@@ -15,6 +15,7 @@ from torch.nn.utils import clip_grad_value_
 import tensorsan as ts
 from guard import training as small
 from guard.training import batches, skipped
+from tensorsan._guard.torch.logits import logits_among
 
 FORMS = pytest.mark.parametrize("form", ["loop", "function"])
 
@@ -377,3 +378,33 @@ def test_model_may_return_a_parameter_that_has_no_values_yet():
     model = Lazy(2, 2)
     with ts.guard(model, torch.optim.SGD(model.parameters())):
         assert torch.nn.parameter.is_lazy(model(torch.ones(2))[1])
+
+
+def test_logits_of_a_language_model_are_left_to_its_loss():
+    import transformers
+
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1))
+    ids = torch.ones(2, 4, dtype=torch.long)
+    with torch.autocast("cpu"):
+        output = model(ids, labels=ids, output_hidden_states=True, num_items_in_batch=6)
+    wide, part = output.logits.float(), output.logits[:, :2]
+    assert logits_among([output.loss, output.logits, wide, part, *output.hidden_states]) == {
+        id(output.logits),
+        id(wide),
+    }
+    assert not logits_among([output.logits])
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_bad_logit_in_an_ignored_row_is_a_fault(value):
+    class Classifier(nn.Linear):
+        def forward(self, offset):
+            logits = super().forward(torch.ones(2, 2)) + offset
+            return nn.functional.cross_entropy(logits, torch.tensor([0, -100])), logits
+
+    model = Classifier(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    with ts.guard(model, optimizer), pytest.raises(ts.NumericsError):
+        for last in (0.0, 0.0, 0.0, value):
+            model(torch.tensor([[0, 0], [0, last]]))[0].backward()
+            optimizer.step()

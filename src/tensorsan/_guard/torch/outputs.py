@@ -17,6 +17,7 @@ from torch.utils.hooks import unserializable_hook
 
 from tensorsan._census import Counts
 from tensorsan._frontends.torch.leaves import leaves
+from tensorsan._guard.torch.logits import logits_among
 from tensorsan._guard.torch.private import as_plain
 from tensorsan._guard.torch.probe import CountQueue, is_plain
 from tensorsan._guard.torch.step_check import Verdict
@@ -68,11 +69,14 @@ class Reading:
         self.outputs.count(self, scores, _in_choice, op)
 
     def read_output(self, output: object) -> None:
-        for path, leaf in leaves(output, "output"):
-            if isinstance(leaf, Tensor):
+        found = [(path, leaf) for path, leaf in leaves(output, "output") if isinstance(leaf, Tensor)]
+        # A language model's logits take gigabytes, and reading them would be most of the guard's cost.
+        covered = logits_among([leaf for _, leaf in found]) if self.is_part_of_step and self.is_usual else ()
+        for path, leaf in found:
+            if id(leaf) not in covered:
                 self.outputs.count(self, leaf, _in_output, path)
-                if leaf.grad_fn is not None and self._is_in_doubt:
-                    leaf.register_hook(unserializable_hook(functools.partial(self.outputs.reached, self)))  # type: ignore[no-untyped-call]
+            if leaf.grad_fn is not None and self._is_in_doubt:
+                leaf.register_hook(unserializable_hook(functools.partial(self.outputs.reached, self)))  # type: ignore[no-untyped-call]
         # No step may follow an evaluation, to bring its counts in.
         self.outputs.tell(wait=self.is_evaluation and not self.has_graph and self.outcome.verdict is not None)
 

@@ -23,5 +23,9 @@ def test_wheel(wheel):
     (compiled,) = (name for name in names if name.startswith("tensorsan/_census/_native.") and name.endswith(".so"))
     # The census comes compiled. The hook comes as source, and is built against the user's PyTorch.
     sources = {name for name in in_checkout(ROOT / "src") if not name.endswith(".cpp") or "/_frontends/" in name}
-    assert {name for name in names if ".dist-info/" not in name} == {*sources, compiled, "tensorsan/_launch/_file_watch.so"}
+    assert {name for name in names if ".dist-info/" not in name} == {
+        *sources,
+        compiled,
+        "tensorsan/_launch/_file_watch.so",
+    }
     assert {name.partition("/licenses/")[2] for name in names} == {"", "LICENSE", "NOTICE"}

@@ -259,15 +259,14 @@ def compiled(function):
     [
         (torch.enable_grad, (math.nan, 0.0), "The model's output holds NaN"),
         (torch.no_grad, (math.inf, 0.0), "The model's output holds Inf"),
-        (torch.inference_mode, (0.0, math.nan), "A NaN decides the model's argmax"),
     ],
 )
 def test_model_inside_a_compiled_evaluation(mode, values, expected, device, caplog):
     run = Run("function" if mode is torch.no_grad else "loop", device)
-    evaluate, graphs = compiled(lambda offset, bias: run.model(run.x, offset, bias)["metric"].argmax(-1))
+    evaluate, graphs = compiled(lambda offset, bias: run.model(run.x, offset, bias)["metric"])
     with mode():
         found = [evaluate(*torch.tensor(pair, device=device)) for pair in ((0.0, 0.0), (-math.inf, math.inf), values)]
-        assert torch.equal(found[0], run.model(run.x)["metric"].argmax(-1))
+        assert torch.equal(found[0], run.model(run.x)["metric"])
     run.guard.close()
     assert (told(caplog), len(graphs)) == ([expected], 1)
 
@@ -296,12 +295,15 @@ def test_graph_that_trains_is_unchanged(caplog):
     assert codes[0] == codes[1] and caplog.text.count("without gradients in a compiled graph that trains") == 1
 
 
-@pytest.mark.parametrize(("last", "is_read"), [(nn.Flatten(), True), (nn.Sigmoid(), False)])
-def test_narrow_output_is_read_only_where_that_changes_no_rounding(last, is_read, caplog):
-    model = nn.Sequential(nn.Linear(4, 4), last).bfloat16()
-    with ts.guard(model, torch.optim.SGD(model.parameters())):
-        compiled(lambda x: model(x).argmax(-1))[0](torch.full((2, 4), math.nan).bfloat16())
-    assert (len(told(caplog)), "how it is rounded" in caplog.text) == (is_read, not is_read)
+def test_compiled_evaluation_is_unchanged_and_what_it_keeps_is_said_to_be_unread(caplog):
+    model, codes = nn.Linear(4, 4), []
+    guard = ts.guard(model, torch.optim.SGD(model.parameters()))
+    for _ in range(2):
+        evaluate, graphs = compiled(lambda x: model(x).argmax(-1))
+        evaluate(torch.ones(2, 4)), evaluate(torch.ones(2, 4))
+        codes.append(graphs[0].code)
+        guard.close()
+    assert codes[0] == codes[1] and caplog.text.count("keeps them to itself") == 1
 
 
 def test_harm_by_a_step_without_hooks_is_told_at_the_end(caplog):
@@ -360,7 +362,7 @@ def test_evaluation_under_inductor_is_read_and_keeps_its_bits(mode, caplog):
 
     def results():
         torch.compiler.reset()
-        evaluate = torch.compile(lambda x: model(x).float().logsumexp(-1), mode=mode)
+        evaluate = torch.compile(lambda x: model(x), mode=mode)
         with torch.no_grad():
             return [evaluate(each).clone() for each in (x, x, x, x * math.nan)][:3]
 

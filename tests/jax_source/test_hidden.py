@@ -59,7 +59,7 @@ CASES = {
     "selected at last": (lambda x: jnp.where(KEEP, jnp.log(9 - x), -jnp.inf), lambda x: x.T, "log", 1),
     "missing labels": (lambda x: (jnp.sqrt(x) @ ONES - LABELS > 1).mean(), lambda x: x - 2, "sqrt", 1),
     "sentinel": (lambda x: jnp.where(x.sum() > 0, jnp.nan, jnp.sqrt(x).sum()), lambda x: -x, "sqrt", 1),
-    "kernel in float32": (lambda x: jnp.exp(-x * x / x.max() / x.max()), lambda x: x * 3e18, "mul", 0),
+    "kernel in float32": (lambda x: jnp.exp(-x * x / 5e37), lambda x: x * 2.1e18, "mul", 0),
     "bound on a logarithm": (lambda x: jnp.minimum(jnp.log(1 + jnp.exp(x)), 100), lambda x: x * 10, "exp", 0),
     "bound that is an array": (lambda x: jnp.minimum(jnp.log(1 + jnp.exp(x)), 2 * x), lambda x: x * 10, "exp", 0),
     "in a masked log_softmax": (lambda x: jax.nn.log_softmax(x + BIAS), lambda x: FAR_APART, "log_softmax", 1),

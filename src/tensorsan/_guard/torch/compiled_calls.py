@@ -1,14 +1,12 @@
 """Reads a model's outputs and choices inside a compiled graph that has no backward pass, where no hook sees them.
 
-Such a graph gets one more result for each, a single number. A graph that trains is left as it is.
+Only what the graph returns is read. One more op could change how the compiler fuses the others, and so their bits.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -22,16 +20,13 @@ from tensorsan._imports import when_imported
 from tensorsan._patching import wrap
 
 _CHOICES = {"argmax": "argmax", "argmin": "argmin", "topk": "topk", "sort": "sort", "argsort": "sort"}
-_PRODUCTS = "linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d", "conv3d"
-_KEEP_VALUES = "getitem", "view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "detach"
-_NARROW, _WIDE = (torch.float16, torch.bfloat16), (torch.float32, torch.float64)
 _IN_TRAINING = "it is called without gradients in a compiled graph that trains"
-_FUSED = "the compiler may fuse a tensor of 16 bits, and reading that would change how it is rounded"
+_INSIDE = "a compiled function keeps them to itself"
 _IN_BODY = "it is compiled inside a branch, a loop or a checkpoint"
 _WRAPPED = "it is compiled, and its tensors are sharded, of a subclass, or under torch.func"
 
-Sums = list[tuple[str | None, Tensor]]
-"""Each is 0, or else Inf or NaN as its tensor is. The name is that of a choice, or None for an output."""
+Returned = list[tuple[str | None, Tensor]]
+"""Each has the name of the op that chooses by it, or None if it is an output of the model."""
 
 
 class Reader(Protocol):
@@ -39,20 +34,21 @@ class Reader(Protocol):
 
     def is_guarded(self, weight: Tensor) -> bool: ...
 
-    def read(self, weight: Tensor | None, sums: Sums, why_unread: str | None) -> None:
+    def read(self, weight: Tensor | None, returned: Returned, why_unread: str | None) -> None:
         """A graph has run. `weight` is one of the model's, or None if the whole graph lies inside the model."""
 
 
 class _Call(NamedTuple):
     weight: int | None
     """Its place among the graph's arguments."""
-    sums: list[tuple[str | None, Node]]
+    returned: list[tuple[str | None, int]]
+    """As `Returned`, with places among the graph's results."""
     why_unread: str | None
 
 
 @functools.cache
 def install(reader: Reader) -> None:
-    """It is never removed, and changes only the graphs of a model that has a guard."""
+    """It is never removed, and wraps only the graphs of a model that has a guard."""
     module, kind, method = private.GRAPH_COMPILER
     when_imported(module, lambda found: wrap(getattr(found, kind), method, functools.partial(_reading, reader)))
 
@@ -60,35 +56,28 @@ def install(reader: Reader) -> None:
 def _reading(reader: Reader, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def compile_graph(output: Any, module: Any, examples: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        calls = [] if private.is_graph_saved(output) else _add_sums(module.graph, reader)
-        if not calls:
-            return original(output, module, examples, *args, **kwargs)
-        end = module.graph.output_node()
-        own = end.args[0]
-        end.args = ((*own, *(node for call in calls for _, node in call.sums)),)
-        private.recompile(module)
+        calls = [] if private.is_graph_saved(output) else _calls_in(module.graph, reader)
         compiled = original(output, module, examples, *args, **kwargs)
-        plan = [(call.weight, [name for name, _ in call.sums], call.why_unread) for call in calls]
-        return functools.partial(_run, compiled, len(own), plan, reader)
+        return functools.partial(_run, compiled, calls, reader) if calls else compiled
 
     return compile_graph
 
 
 @uncompiled
-def _run(compiled: Callable[..., Any], count: int, plan: Sequence[Any], reader: Reader, *args: Any) -> Any:
+def _run(compiled: Callable[..., Any], calls: Sequence[_Call], reader: Reader, *args: Any) -> Any:
     results = compiled(*args)
-    sums = iter(results[count:])
-    for weight, names, why_unread in plan:
-        reader.read(None if weight is None else args[weight], list(zip(names, sums, strict=False)), why_unread)
-    return results[:count]
+    for weight, returned, why_unread in calls:
+        reader.read(None if weight is None else args[weight], [(op, results[at]) for op, at in returned], why_unread)
+    return results
 
 
-def _add_sums(graph: Graph, reader: Reader) -> list[_Call]:
+def _calls_in(graph: Graph, reader: Reader) -> list[_Call]:
     nodes = [node for node in graph.nodes if node.op.startswith("call")]
     if any(node.target is torch.autograd.grad for node in nodes):
         return []
     trains = any(map(_has_gradient, graph.output_node().all_input_nodes))
-    calls = []
+    given_out: Any = graph.output_node().args[0]
+    results, calls = {node: at for at, node in enumerate(given_out)}, []
     for node in () if trains or reader.is_in_model() else nodes:
         has_body = is_higher_order(node.target) and not private.outermost_module(node)
         if has_body and (weight := _weight_of(graph, [node], reader)) is not None:
@@ -100,18 +89,14 @@ def _add_sums(graph: Graph, reader: Reader) -> list[_Call]:
                 calls.append(_Call(weight, [], _IN_TRAINING))
             continue
         members = set(inside)
-        wanted: list[tuple[str | None, Node, Node]]
-        wanted = [(name, node.all_input_nodes[0], node) for node in inside if (name := _choice_of(node))]
-        # An output is read after the call's last op, which may have written to it.
-        wanted += [(None, node, inside[-1]) for node in inside if weight is not None and set(node.users) - members]
-        wanted = [each for each in wanted if getattr(_value(each[1]), "dtype", None) in _NARROW + _WIDE]
-        is_plain = all(private.stands_for_plain(_value(node)) for _, node, _ in wanted)
-        sums = [(name, _sum(node, after, name)) for name, node, after in wanted if _can_read(node)]
-        calls += (
-            [_Call(weight, sums, (_FUSED if is_plain else _WRAPPED) if len(sums) < len(wanted) else None)]
-            if wanted
-            else []
-        )
+        wanted: list[tuple[str | None, Node]]
+        wanted = [(name, node.all_input_nodes[0]) for node in inside if (name := _choice_of(node))]
+        wanted += [(None, node) for node in inside if weight is not None and set(node.users) - members]
+        wanted = [each for each in wanted if isinstance(value := _value(each[1]), Tensor) and value.is_floating_point()]
+        plain = [each for each in wanted if private.stands_for_plain(_value(each[1]))]
+        returned = [(name, results[node]) for name, node in plain if node in results]
+        why_unread = _WRAPPED if len(plain) < len(wanted) else _INSIDE if len(returned) < len(wanted) else None
+        calls += [_Call(weight, returned, why_unread)] if wanted else []
     return calls
 
 
@@ -134,26 +119,6 @@ def _choice_of(node: Node) -> str | None:
     name = _name(node)
     # With no axis, `max` and `min` give no index.
     return name if name in ("max", "min") and isinstance(_value(node), tuple) else _CHOICES.get(name)
-
-
-def _can_read(node: Node) -> bool:
-    """Inductor skips the rounding to 16 bits between ops that it fuses, and one more use may keep it from fusing."""
-    if not private.stands_for_plain(_value(node)):
-        return False
-    if _value(node).dtype in _WIDE or any(user.op == "output" for user in node.users):
-        return True
-    while _name(node) in _KEEP_VALUES:
-        node = node.all_input_nodes[0]
-    return node.op == "placeholder" or _name(node) in _PRODUCTS
-
-
-def _sum(node: Node, after: Node, choice: str | None) -> Node:
-    """Of the NaNs, and for an output the +Infs. Other infinities are masks."""
-    graph = node.graph
-    with graph.inserting_before(after.next):
-        values = graph.call_method("detach", (node,))
-        is_sound = graph.call_function(operator.le if choice else operator.lt, (values, math.inf))
-        return graph.call_method("sum", (graph.call_method("masked_fill", (values, is_sound, 0)),))
 
 
 def _name(node: Node) -> str:

@@ -75,18 +75,18 @@ class _Graphs:
     def is_guarded(self, weight: Tensor) -> bool:
         return any(guard.owns(weight) for guard in list(_guards))
 
-    def read(self, weight: Tensor | None, sums: compiled_calls.Sums, why_unread: str | None) -> None:
+    def read(self, weight: Tensor | None, returned: compiled_calls.Returned, why_unread: str | None) -> None:
         if unwatched.is_set or ((call := current_call()) is not None and call.replay) or private.is_transformed():
             return
         if _thread.in_model:
             # What a part of the model returns is no output of the model.
-            reading, sums = _thread.reading, [each for each in sums if each[0]]
+            reading, returned = _thread.reading, [each for each in returned if each[0]]
         else:
             reading = next((each.begin_graph_reading() for each in list(_guards) if each.owns(weight)), None)
         if reading is not None and is_capturing():
             reading.leave_unread(_CAPTURED)
         elif reading is not None:
-            reading.read_sums(sums, why_unread)
+            reading.read_results(returned, why_unread)
 
 
 _CAPTURED = "it is in a CUDA graph"

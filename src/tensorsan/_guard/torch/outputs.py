@@ -80,9 +80,9 @@ class Reading:
         # No step may follow an evaluation, to bring its counts in.
         self.outputs.tell(wait=self.is_evaluation and not self.has_graph and self.outcome.verdict is not None)
 
-    def read_sums(self, sums: Sequence[tuple[str | None, Tensor]], why_unread: str | None) -> None:
-        for op, total in sums:
-            self.outputs.count(self, total, _in_choice if op else _in_output, op or "output")
+    def read_results(self, returned: Sequence[tuple[str | None, Tensor]], why_unread: str | None) -> None:
+        for op, tensor in returned:
+            self.outputs.count(self, tensor, _in_choice if op else _in_output, op or "output")
         if why_unread:
             self.leave_unread(why_unread)
         self.outputs.tell()

@@ -81,12 +81,6 @@ def is_graph_saved(output: Any) -> bool:
     return bool(output.export or output.package is not None or output.shape_env.specializations)
 
 
-def recompile(module: Any) -> None:
-    """Dynamo's graph modules would put that off until their first call."""
-    module.recompile()
-    torch.fx._lazy_graph_module._LazyGraphModule.force_recompile(module)
-
-
 def outermost_module(node: torch.fx.Node) -> str | None:
     """A key for the call of a module that an op of Dynamo's graph is in."""
     return next(iter(node.meta.get("nn_module_stack") or ()), None)

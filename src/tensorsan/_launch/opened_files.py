@@ -36,7 +36,7 @@ class OpenedFiles:
         return {path: start for path, start in starts.items() if self._has_changed(path)}
 
     def _has_changed(self, path: str) -> bool:
-        """A database is opened to write even if it is only read. Some file systems round their times down."""
+        """SQLite opens a file for writing even to read it. The margin is for file systems that round times down."""
         try:
             return os.stat(path).st_mtime >= self._began - 2
         except OSError:  # the run has removed it

@@ -158,7 +158,7 @@ class Pairing:
         for match, other, (moments, rows), tolerance in zip(
             matches, matches[::-1], self._layouts, tolerances, strict=True
         ):
-            # A small error changes the moments little too, but not by so much less.
+            # Moments that agree far better than the values do mean another order, and not a small error.
             is_permuted = (moments.error <= tolerance) & (match.error > np.minimum(0.3, 1e5 * moments.error))
             holds_samples = rows.holds_one_of((other.row_share == 1) & ~other.tight)
             match.padded = _padded(match, holds_samples)

@@ -17,7 +17,7 @@ _ROUNDING = 0.05
 
 
 class Alignment(NamedTuple):
-    """How a gradient or an update lies to its weight. Moving the elements of both alike changes nothing in it."""
+    """The inner product of a gradient or an update with its weight. Transposing both leaves it the same."""
 
     product: float
     squares: float
@@ -54,7 +54,7 @@ def transposed_weights(program: ResultTape, reference: ResultTape, paired: dict[
 
 
 def paired_weights(program: ResultTape, reference: ResultTape) -> dict[int, int]:
-    """By `Output.weight`. A weight that is transposed or fused in one run has no counterpart."""
+    """By `Output.weight`. Only weights whose elements are in the same order in both runs."""
     shapes = [{each.weight: each.shape for each in tape.outputs if each.weight >= 0} for tape in (program, reference)]
     if not all(shapes):
         return {}

@@ -25,7 +25,7 @@ from tensorsan._guard.torch.diagnose import StepContext
 from tensorsan._guard.torch.early_buffers import EarlyBuffers
 from tensorsan._guard.torch.findings import Update
 from tensorsan._guard.torch.model_calls import ModelCall, ModelCalls
-from tensorsan._guard.torch.outputs import Outputs, Reading
+from tensorsan._guard.torch.outputs import Outcome, Outputs, Reading
 from tensorsan._guard.torch.overflows import Overflows
 from tensorsan._guard.torch.pending_update import PendingUpdate
 from tensorsan._guard.torch.probe import Probe
@@ -152,9 +152,8 @@ class Guard:
     def begin_reading(self, module: Module) -> Reading | None:
         if not (self._is_attached and self.watched.is_model(module)):
             return None
-        outcome = None if (call := current_call()) is None else call.outcome
         trains = bool(self.watched.optimizers)
-        reading = self._outputs.begin(self._here(), self.machine.step, outcome, module, trains=trains)
+        reading = self._outputs.begin(self._here(), self.machine.step, _current_outcome(), module, trains=trains)
         # Before the first update no line is known, and the next call with gradients may be the one that trains.
         may_train = reading.has_graph and self._is_first_window
         if reading.is_usual or (may_train and self._evaluation and self._evaluation.place is not reading.place):
@@ -170,17 +169,15 @@ class Guard:
         return self._is_attached and weight is not None and self.watched.owns(weight)
 
     def begin_graph_reading(self) -> Reading:
-        outcome = None if (call := current_call()) is None else call.outcome
         trains = bool(self.watched.optimizers)
-        return self._outputs.begin(self._here(), self.machine.step, outcome, trains=trains)
+        return self._outputs.begin(self._here(), self.machine.step, _current_outcome(), trains=trains)
 
     def clipping_values(self, gradients: Sequence[Tensor]) -> None:
         """`clip_grad_value_` is about to make any Inf finite, where the check cannot see it."""
         if self._is_attached and not self.machine.dropped:
             clipped = set(map(id, gradients))
             own = [each for each in zip(*self.watched.trained()["gradient"], strict=True) if id(each[1]) in clipped]
-            outcome = None if (call := current_call()) is None else call.outcome
-            self._outputs.read_clipped(own, self._here(), self.machine.step, outcome)
+            self._outputs.read_clipped(own, self._here(), self.machine.step, _current_outcome())
 
     def reloaded(self) -> None:
         self._is_numbered = self.machine.options.first_step is not None
@@ -380,6 +377,11 @@ class Guard:
 
     def _here(self) -> Place:
         return self._places.at(sys._getframe(1), self._places.bottom)
+
+
+def _current_outcome() -> Outcome | None:
+    """None outside a guarded function."""
+    return None if (call := current_call()) is None else call.outcome
 
 
 def _steps_taken(optimizer: Optimizer) -> int:

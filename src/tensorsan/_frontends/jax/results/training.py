@@ -45,7 +45,7 @@ class Training:
         self._latest: dict[_Weight, tuple[Operand, At]] = {}
         self._gradients: list[Output] = []
         self._only_accumulates: bool | None = None
-        """Whether `optax.MultiSteps` holds this update back, which its first test says. It is then no step."""
+        """Whether `optax.MultiSteps` only accumulates in this call, which is then no step. Its first `==` decides."""
 
     @property
     def has_ended(self) -> bool:
